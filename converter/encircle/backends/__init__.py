@@ -1,0 +1,1 @@
+"""Writing a graph out, as a flatbuffer or as a SavedModel."""

@@ -1,0 +1,50 @@
+"""The `encircle` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from encircle.errors import ConversionError
+from encircle.version import __version__
+
+COMMANDS = {
+    "convert": "convert an ONNX model to .tflite, .circle or .savedmodel",
+    "verify": "compare a converted model with its ONNX source",
+    "inspect": "describe an ONNX, TFLite or Circle file",
+    "legalize": "rewrite an ONNX model into simpler ONNX",
+    "strip": "replace the weights of an ONNX model, for a bug report",
+    "rewrite": "rewrite a .tflite file as .circle",
+}
+
+
+def make_parser(chosen: str | None) -> argparse.ArgumentParser:
+    """Only the chosen command's module is imported. Its docstring, less the first line, ends its help."""
+    parser = argparse.ArgumentParser(prog="encircle", description="Converts ONNX models to TensorFlow Lite and Circle.")
+    parser.add_argument("--version", action="version", version=f"encircle {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=purpose, description=purpose, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        if name == chosen:
+            module = importlib.import_module(f"encircle.cli.{name}")
+            module.add_arguments(command)
+            command.add_argument("-q", "--quiet", action="store_true", help="print nothing but errors")
+            command.epilog = (module.__doc__ or "").partition("\n\n")[2]
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    arguments = make_parser(next(iter(words), None)).parse_args(words)
+    try:
+        arguments.run(arguments)
+    except ConversionError as error:
+        print(f"encircle: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("encircle: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,37 @@
+"""The ways in which encircle refuses. Each message is one line that names its cause."""
+
+
+def one_line(text: str) -> str:
+    """`text` with line breaks and control characters escaped, as names from a model may hold any."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+class ConversionError(Exception):
+    """The base of every refusal."""
+
+    def __str__(self) -> str:
+        return one_line(super().__str__())
+
+
+class InvalidModelError(ConversionError):
+    """The source cannot be read, or breaks the rules of its format."""
+
+
+class UnsupportedError(ConversionError):
+    """The source is valid, but has no exact form on this target or passes a stated limit."""
+
+
+class OptionError(ConversionError):
+    """An option, a target file or a data file is wrong, or does not fit the model."""
+
+
+class OutputError(ConversionError):
+    """The output cannot be written."""
+
+
+class StageError(ConversionError):
+    """A stage that runs in another process is missing, failed or was killed."""
+
+
+class VerificationError(ConversionError):
+    """The converted model does not compute what the source computes."""

@@ -1,0 +1,54 @@
+"""What a conversion is asked to do."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from encircle.errors import OptionError
+from encircle.files import StrPath
+
+ROUTES = ("direct", "savedmodel", "onnx-tf")
+QUANTIZE_MODES = ("float16", "dynamic-int8", "int8", "int16x8")
+Samples = StrPath | Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `encircle.convert`. Each has a flag of the same name; docs/commands.md explains them."""
+
+    input_shapes: Mapping[str, Sequence[int]] | None = None
+    route: str = "direct"
+    target: StrPath | None = None
+    circle_schema: str | None = None
+    unroll: bool = False
+    unroll_rnn: bool = False
+    unroll_lstm: bool = False
+    unroll_gru: bool = False
+    unfold_batch_matmul: bool = False
+    int32: bool = False
+    channels_last: bool | Sequence[str] = False
+    inputs: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+    quantize: str | None = None
+    calibration: Samples | None = None
+    integer_io: bool = False
+    keep_float: Sequence[str] = ()
+    verify: bool = False
+    data: StrPath | Mapping[str, Any] | None = None
+    report: StrPath | Sequence[StrPath] | None = None
+    save_intermediate: bool = False
+
+    def __post_init__(self) -> None:
+        if self.route not in ROUTES:
+            raise OptionError(f"unknown route {self.route!r}: --route takes {', '.join(ROUTES)}")
+        if self.quantize not in (None, *QUANTIZE_MODES):
+            raise OptionError(f"unknown mode {self.quantize!r}: --quantize takes {', '.join(QUANTIZE_MODES)}")
+        for field in ("channels_last", "inputs", "outputs", "keep_float"):
+            if isinstance(name := getattr(self, field), str):
+                object.__setattr__(self, field, (name,))
+
+    @property
+    def unrolled(self) -> frozenset[str]:
+        """The ONNX operators that are to be unrolled."""
+        asked = {"RNN": self.unroll_rnn, "LSTM": self.unroll_lstm, "GRU": self.unroll_gru, "Loop": False, "Scan": False}
+        return frozenset(kind for kind, alone in asked.items() if alone or self.unroll)

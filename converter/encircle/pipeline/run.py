@@ -1,0 +1,77 @@
+"""The record of one conversion: its log file, the times of its stages and what the user should be told."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TextIO
+
+from encircle.errors import ConversionError, one_line
+from encircle.files import writing
+from encircle.pipeline.options import Options
+
+logger = logging.getLogger("encircle")
+
+
+class Run:
+    """Handed to every stage. Lines go to `<output>.log` and to the `encircle` logger."""
+
+    def __init__(self, output: Path, options: Options, log_file: TextIO, cleanup: ExitStack) -> None:
+        self.output = output
+        self.options = options
+        self.stages: dict[str, float] = {}
+        self.notes: list[str] = []
+        self._log_file = log_file
+        self._cleanup = cleanup
+
+    def log(self, line: str) -> None:
+        line = one_line(line.expandtabs())
+        logger.debug("%s", line)
+        with writing(log_path(self.output)):
+            self._log_file.write(line + "\n")
+
+    def note(self, text: str) -> None:
+        """Say something in the summary and the report."""
+        if text not in self.notes:
+            self.notes.append(text)
+            self.log(f"note: {text}")
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        logger.info("%s", name, extra={"stage": name})
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            seconds = time.perf_counter() - start
+            self.stages[name] = self.stages.get(name, 0) + seconds
+            self.log(f"stage {name}: {seconds:.3f} s")
+
+    @cached_property
+    def scratch(self) -> Path:
+        """A temporary folder that goes when the run ends."""
+        import tempfile
+
+        return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="encircle-")))
+
+
+def log_path(output: Path) -> Path:
+    return output.with_name(output.name + ".log")
+
+
+@contextmanager
+def start_run(output: Path, options: Options) -> Iterator[Run]:
+    """Open the log, and end it with the outcome."""
+    with ExitStack() as cleanup:
+        with writing(output):
+            log_file = log_path(output).open("w", encoding="utf-8", buffering=1)
+        cleanup.enter_context(writing(log_path(output)))
+        run = Run(output, options, cleanup.enter_context(log_file), cleanup)
+        try:
+            yield run
+        except BaseException as error:
+            run.log(f"refused: {error}" if isinstance(error, ConversionError) else f"stopped: {error!r}")
+            raise
+        run.log("done")
