@@ -1,0 +1,32 @@
+"""Reading the fields of unpacked tables that take more than an attribute access."""
+
+from encircle.backends.flatbuffer.schema import Schema, Table
+
+SEE_BUILTIN_CODE = 127
+"""In the old one-byte field of an operator code: the code is in the new field."""
+
+
+def text(value: bytes | str | None) -> str:
+    """Strings are bytes in a table that was read, and may be absent."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value or ""
+
+
+def vector(values: Table) -> list[int]:
+    """Vectors of numbers are arrays in a table that was read, and may be absent."""
+    return [] if values is None else [int(value) for value in values]
+
+
+def builtin_name(schema: Schema, code: Table) -> str:
+    """Old files fill only the one-byte field, some writers only the new one, and Circle's own codes are negative."""
+    return schema.name("BuiltinOperator", code.builtinCode or getattr(code, "deprecatedBuiltinCode", 0))
+
+
+def operator_name(schema: Schema, code: Table) -> str:
+    """As `builtin_name`, but a custom operator is given with its own name."""
+    name = builtin_name(schema, code)
+    return f"CUSTOM {text(code.customCode)}" if name == "CUSTOM" else name
+
+
+def dimensions(tensor: Table) -> list[int]:
+    """The shape, with -1 for what is known only at run time."""
+    return vector(getattr(tensor, "shapeSignature", None)) or vector(tensor.shape)

@@ -1,0 +1,73 @@
+"""Checks that a file's tables agree with each other. Each raises a ValueError that says what is wrong."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from encircle.backends.flatbuffer.fields import text, vector
+from encircle.backends.flatbuffer.schema import Schema, Table
+
+_OFFSET_SIZE = 4
+_HIGHEST_RANK = 64
+_ABSENT = -1
+
+
+def check_counts(root: Table, file_size: int) -> None:
+    """Before unpacking: a small file can list one long subgraph or signature again and again."""
+    room = file_size // _OFFSET_SIZE - root.SubgraphsLength()
+    for index in range(root.SubgraphsLength() if room >= 0 else 0):
+        subgraph = root.Subgraphs(index)
+        room -= subgraph.TensorsLength() + subgraph.OperatorsLength()
+    for index in range(root.SignatureDefsLength() if hasattr(root, "SignatureDefs") else 0):
+        signature = root.SignatureDefs(index)
+        room -= signature.InputsLength() + signature.OutputsLength()
+    if room < 0:
+        raise ValueError("it lists more tables than it has room for")
+
+
+def check_model(schema: Schema, model: Table, buffer_sizes: Sequence[int]) -> None:
+    if not model.subgraphs:
+        raise ValueError("it has no subgraph")
+    for subgraph in model.subgraphs:
+        tensor_count = len(subgraph.tensors or ())
+        for tensor in subgraph.tensors or ():
+            _check_tensor(schema, tensor, buffer_sizes)
+        _check_indices("tensor", vector(subgraph.inputs) + vector(subgraph.outputs), tensor_count)
+        for operator in subgraph.operators or ():
+            _check_operator(operator, model, tensor_count)
+    _check_indices("buffer", [entry.buffer for entry in getattr(model, "metadata", None) or ()], len(buffer_sizes))
+    for signature in getattr(model, "signatureDefs", None) or ():
+        index = getattr(signature, "subgraphIndex", 0)
+        _check_indices("subgraph", [index], len(model.subgraphs))
+        entries = [*(signature.inputs or ()), *(signature.outputs or ())]
+        _check_indices("tensor", [entry.tensorIndex for entry in entries], len(model.subgraphs[index].tensors or ()))
+
+
+def _check_tensor(schema: Schema, tensor: Table, buffer_sizes: Sequence[int]) -> None:
+    if tensor.shape is not None and len(tensor.shape) > _HIGHEST_RANK:
+        raise ValueError(f"tensor {text(tensor.name)!r} has {len(tensor.shape)} dimensions")
+    if not tensor.buffer:
+        return
+    _check_indices("buffer", [tensor.buffer], len(buffer_sizes))
+    size = buffer_sizes[tensor.buffer]
+    is_packed = getattr(tensor, "sparsity", None) or getattr(tensor, "compressionType", 0)
+    plain_type = re.fullmatch(r"(?:U?INT|B?FLOAT|COMPLEX)(\d+)|BOOL", schema.name("TensorType", tensor.type))
+    if size and plain_type and not is_packed:
+        shape = vector(tensor.shape)
+        if min(shape, default=0) < 0 or size * 8 < math.prod(shape) * int(plain_type[1] or 8):
+            raise ValueError(f"tensor {text(tensor.name)!r} has {size} bytes, which do not fill its shape {shape}")
+
+
+def _check_operator(operator: Table, model: Table, tensor_count: int) -> None:
+    _check_indices("operator code", [operator.opcodeIndex], len(model.operatorCodes or ()))
+    for tensors in (operator.inputs, operator.outputs, getattr(operator, "intermediates", None)):
+        _check_indices("tensor", [index for index in vector(tensors) if index != _ABSENT], tensor_count)
+    for options in filter(None, (operator.builtinOptions, getattr(operator, "builtinOptions2", None))):
+        called = [index for field, index in vars(options).items() if field.endswith("SubgraphIndex")]
+        _check_indices("subgraph", called, len(model.subgraphs))
+
+
+def _check_indices(what: str, indices: Iterable[int], count: int) -> None:
+    for index in indices:
+        if not 0 <= index < count:
+            raise ValueError(f"it refers to {what} {index}, and has {count}")
