@@ -1,0 +1,98 @@
+"""Ways through a model: its graphs, nodes and tensors at every depth."""
+
+from collections.abc import Iterator
+
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
+DEFAULT_DOMAINS = ("", "ai.onnx")
+Body = GraphProto | FunctionProto
+
+
+def is_op(node: NodeProto, *op_types: str) -> bool:
+    return node.op_type in op_types and node.domain in DEFAULT_DOMAINS
+
+
+def label(node: NodeProto) -> str:
+    """How messages name a node. One without a name goes by its first output."""
+    return f"{node.op_type} node '{node.name or next(filter(None, node.output), '')}'"
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    found = []
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            found.append(attribute.g)
+        elif attribute.type == attribute.GRAPHS:
+            found.extend(attribute.graphs)
+    return found
+
+
+def nested_graphs(body: Body) -> Iterator[GraphProto]:
+    """The graphs inside `body` at any depth, outer ones first."""
+    for node in body.node:
+        for graph in subgraphs(node):
+            yield graph
+            yield from nested_graphs(graph)
+
+
+def all_bodies(model: ModelProto) -> Iterator[Body]:
+    """Everything that holds nodes: the main graph, the functions and their subgraphs."""
+    roots: list[Body] = [model.graph, *model.functions]
+    for root in roots:
+        yield root
+        yield from nested_graphs(root)
+
+
+def all_tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    """Each stored tensor with the name that a user knows it by. A sparse one comes as its two parts."""
+    for body in all_bodies(model):
+        if isinstance(body, GraphProto):
+            for tensor in body.initializer:
+                yield tensor.name, tensor
+            for sparse in body.sparse_initializer:
+                yield sparse.values.name, sparse.values
+                yield sparse.values.name, sparse.indices
+        for node in body.node:
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    held = [attribute.t]
+                elif attribute.HasField("sparse_tensor"):
+                    held = [attribute.sparse_tensor.values, attribute.sparse_tensor.indices]
+                elif attribute.type == attribute.TENSORS:
+                    held = list(attribute.tensors)
+                else:
+                    continue
+                yield from ((next(iter(node.output), node.name), tensor) for tensor in held)
+
+
+def initializer_names(graph: GraphProto) -> set[str]:
+    return {tensor.name for tensor in graph.initializer} | {sparse.values.name for sparse in graph.sparse_initializer}
+
+
+def real_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """The inputs that must be fed. Old exporters list their weights as inputs too."""
+    weights = initializer_names(graph)
+    return [value for value in graph.input if value.name not in weights]
+
+
+def defined_names(body: Body) -> set[str]:
+    """The names that `body` itself gives a value."""
+    names = {name for node in body.node for name in node.output if name}
+    if isinstance(body, FunctionProto):
+        return names.union(body.input)
+    return names.union(initializer_names(body), (value.name for value in body.input))
+
+
+def captured_names(graph: GraphProto) -> list[str]:
+    """The names that `graph` takes from the graphs around it, in order of use."""
+    used = [name for node in graph.node for name in used_names(node)] + [value.name for value in graph.output]
+    own = defined_names(graph)
+    return [name for name in dict.fromkeys(used) if name not in own]
+
+
+def used_names(node: NodeProto) -> list[str]:
+    """The node's inputs and what its subgraphs capture."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        names += captured_names(graph)
+    return names
