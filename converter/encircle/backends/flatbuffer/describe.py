@@ -1,0 +1,50 @@
+"""A summary of a TFLite or Circle file, ready for JSON."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.fields import dimensions, operator_name, text, vector
+from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
+
+_FORMATS = {TFLITE.identifier: "tflite", CIRCLE.identifier: "circle"}
+
+
+def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
+    """The interface, the operators of all subgraphs by falling count, and the sizes. No weight is read."""
+    schema, model, buffers = container.read(path, schema)
+    main = model.subgraphs[0]
+    names = [operator_name(schema, code) for code in model.operatorCodes or ()]
+    counts = Counter(names[operator.opcodeIndex] for graph in model.subgraphs for operator in graph.operators or ())
+    weights = [buffers[index] for index in _weight_buffers(model)]
+    return {
+        "format": _FORMATS.get(schema.identifier, schema.identifier),
+        "inputs": [_describe_tensor(schema, main.tensors[index]) for index in vector(main.inputs)],
+        "outputs": [_describe_tensor(schema, main.tensors[index]) for index in vector(main.outputs)],
+        "operators": dict(counts.most_common()),
+        "subgraphs": len(model.subgraphs),
+        "weight_bytes": sum(blob.nbytes for blob in weights if blob),
+        "file_bytes": path.stat().st_size,
+    }
+
+
+def _weight_buffers(model: Table) -> set[int]:
+    return {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors or () if tensor.buffer}
+
+
+def _describe_tensor(schema: Schema, tensor: Table) -> dict[str, Any]:
+    """An open dimension is None. Only a quantized tensor has the key `quantization`."""
+    description: dict[str, Any] = {
+        "name": text(tensor.name),
+        "type": schema.name("TensorType", tensor.type).lower(),
+        "shape": [None if size < 0 else size for size in dimensions(tensor)],
+    }
+    quantization = tensor.quantization
+    if quantization and quantization.scale is not None and len(quantization.scale):
+        description["quantization"] = {
+            "scale": quantization.scale.tolist(),
+            "zero_point": vector(quantization.zeroPoint),
+            "axis": quantization.quantizedDimension,
+        }
+    return description

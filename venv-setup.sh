@@ -1,0 +1,73 @@
+#!/usr/bin/env bash
+# Makes .venv with an editable install of encircle. Does nothing if that is already up to date.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")"
+
+usage() {
+    cat <<'END'
+usage: ./venv-setup.sh [--with-tensorflow] [--with-onnx-tf] [--with-quantize] [--with-tests] [--with-lint]
+
+  --with-tensorflow  TensorFlow, for --route savedmodel and .savedmodel outputs
+  --with-onnx-tf     a second environment, .venv/onnx-tf, for --route onnx-tf
+  --with-quantize    the quantizer, for --quantize
+  --with-tests       what the tests need
+  --with-lint        the linters and the type checker
+
+PYTHON picks the interpreter (3.11 or later), ONNX_TF_PYTHON the one for onnx-tf (3.9 to 3.11).
+END
+}
+
+# onnx-tf 1.10 cannot be imported beside onnx 1.19 or later, and needs the Keras 2 of TensorFlow 2.15.
+onnx_tf_pins=(
+    "tensorflow-cpu==2.15.1; platform_machine == 'x86_64'" "tensorflow==2.15.1; platform_machine != 'x86_64'"
+    onnx==1.18.0 onnx-tf==1.10.0 tensorflow-probability==0.23.0 tensorflow-addons==0.23.0 'setuptools<80'
+)
+
+# make_venv FOLDER VERSION_TEST ADVICE CANDIDATE...: uses the first interpreter whose version `v` passes the test.
+make_venv() {
+    local folder=$1 test=$2 advice=$3 python
+    shift 3
+    "$folder/bin/python" -c 'import pip' 2>/dev/null && return
+    for python in "$@"; do
+        if "$python" -c "import sys; v = sys.version_info[:2]; sys.exit(not ($test))" 2>/dev/null; then
+            "$python" -m venv "$folder"
+            return
+        fi
+    done
+    echo "venv-setup.sh: $advice" >&2
+    exit 1
+}
+
+# install FOLDER STATE PIP_ARGUMENT...: STATE is noted once pip has succeeded, so that the next call can skip it.
+install() {
+    local folder=$1 state=$2
+    shift 2
+    grep -qsxF "$state" "$folder/installed.txt" && return
+    echo "Installing into $folder ..." >&2
+    "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+    echo "$state" >>"$folder/installed.txt"
+}
+
+extras=
+with_onnx_tf=false
+for flag in "$@"; do
+    case $flag in
+        --with-tensorflow | --with-quantize | --with-lint) extras+=,${flag#--with-} ;;
+        --with-tests) extras+=,test ;;
+        --with-onnx-tf) with_onnx_tf=true ;;
+        -h | --help) usage; exit ;;
+        *) echo "venv-setup.sh: unknown flag $flag" >&2; usage >&2; exit 2 ;;
+    esac
+done
+
+make_venv .venv 'v >= (3, 11)' 'encircle needs Python 3.11 or later; set PYTHON to one' \
+    "${PYTHON:-python3}" python3.13 python3.12 python3.11
+requirement=.${extras:+[${extras#,}]}
+install .venv "$PWD $(cksum <pyproject.toml) $requirement" --editable "$requirement"
+.venv/bin/python -m compileall -q converter  # pip leaves an editable install uncompiled
+
+if $with_onnx_tf; then
+    make_venv .venv/onnx-tf '(3, 9) <= v <= (3, 11)' 'onnx-tf needs Python 3.9 to 3.11; set ONNX_TF_PYTHON to one' \
+        "${ONNX_TF_PYTHON:-python3}" python3.11 python3.10 python3.9
+    install .venv/onnx-tf "${onnx_tf_pins[*]}" "${onnx_tf_pins[@]}"
+fi
