@@ -82,7 +82,7 @@ def fields(buffer: Buffer, position: int, end: int) -> Iterator[Field]:
 
 @dataclass(frozen=True)
 class TensorSwap(Generic[Piece]):
-    """Enters only the messages that `worth_entering(start, end)` picks, and has `swap` rewrite the tensors among them."""
+    """Enters only the messages that `worth_entering(start, end)` picks, and has `swap` rewrite their tensors."""
 
     buffer: Buffer
     worth_entering: Callable[[int, int], bool]
