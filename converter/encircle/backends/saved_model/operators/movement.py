@@ -1,0 +1,111 @@
+"""Operators that make, pick or rearrange elements."""
+
+import tensorflow as tf
+
+from encircle.backends.flatbuffer.fields import vector
+from encircle.backends.saved_model.exporter import Exporters, Operator, Tensor
+
+EXPORTERS = Exporters()
+EXPORTERS.add_plain(
+    BATCH_TO_SPACE_ND=tf.batch_to_space,
+    BROADCAST_ARGS=tf.broadcast_dynamic_shape,
+    BROADCAST_TO=tf.broadcast_to,
+    EMBEDDING_LOOKUP=lambda indices, table: tf.gather(table, indices),
+    EXPAND_DIMS=tf.expand_dims,
+    FILL=tf.fill,
+    GATHER_ND=tf.gather_nd,
+    PAD=tf.pad,
+    PADV2=lambda x, amounts, value: tf.raw_ops.PadV2(input=x, paddings=amounts, constant_values=tf.reshape(value, [])),
+    RANGE=lambda start, limit, delta: tf.range(*(tf.reshape(x, []) for x in (start, limit, delta))),
+    RANK=tf.rank,
+    RESHAPE=tf.reshape,
+    REVERSE_V2=tf.reverse,
+    SCATTER_ND=tf.scatter_nd,
+    SLICE=tf.slice,
+    SPACE_TO_BATCH_ND=tf.space_to_batch,
+    TILE=tf.tile,
+    TRANSPOSE=tf.transpose,
+    WHERE=tf.where,
+)
+
+
+@EXPORTERS.of("CONCATENATION")
+def concatenation(operator: Operator, *parts: Tensor) -> Tensor:
+    return tf.concat(parts, operator.options.axis)
+
+
+@EXPORTERS.of("PACK")
+def pack(operator: Operator, *parts: Tensor) -> Tensor:
+    return tf.stack(parts, operator.options.axis)
+
+
+@EXPORTERS.of("UNPACK")
+def unpack(operator: Operator, x: Tensor) -> Tensor:
+    return tf.unstack(x, operator.options.num, operator.options.axis)
+
+
+@EXPORTERS.of("SPLIT")
+def split(operator: Operator, axis: Tensor, x: Tensor) -> Tensor:
+    return tf.split(x, operator.options.numSplits, tf.reshape(axis, []))
+
+
+@EXPORTERS.of("SPLIT_V")
+def split_v(operator: Operator, x: Tensor, sizes: Tensor, axis: Tensor) -> Tensor:
+    return tf.split(x, sizes, tf.reshape(axis, []), operator.options.numSplits)
+
+
+@EXPORTERS.of("SQUEEZE")
+def squeeze(operator: Operator, x: Tensor) -> Tensor:
+    return tf.squeeze(x, vector(operator.options.squeezeDims))
+
+
+@EXPORTERS.of("SHAPE")
+def shape(operator: Operator, x: Tensor) -> Tensor:
+    return tf.shape(x, operator.output_types[0])
+
+
+@EXPORTERS.of("STRIDED_SLICE")
+def strided_slice(operator: Operator, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+    options = operator.options
+    masks = options.beginMask, options.endMask, options.ellipsisMask, options.newAxisMask, options.shrinkAxisMask
+    return tf.strided_slice(x, begin, end, strides, *masks)
+
+
+@EXPORTERS.of("GATHER")
+def gather(operator: Operator, x: Tensor, indices: Tensor) -> Tensor:
+    return tf.gather(x, indices, axis=operator.options.axis, batch_dims=operator.options.batchDims)
+
+
+@EXPORTERS.of("MIRROR_PAD")
+def mirror_pad(operator: Operator, x: Tensor, amounts: Tensor) -> Tensor:
+    return tf.pad(x, amounts, operator.schema.name("MirrorPadMode", operator.options.mode))
+
+
+@EXPORTERS.of("ONE_HOT")
+def one_hot(operator: Operator, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
+    return tf.one_hot(indices, *(tf.reshape(x, []) for x in (depth, on, off)), operator.options.axis)
+
+
+@EXPORTERS.of("REVERSE_SEQUENCE")
+def reverse_sequence(operator: Operator, x: Tensor, lengths: Tensor) -> Tensor:
+    return tf.reverse_sequence(x, lengths, operator.options.seqDim, operator.options.batchDim)
+
+
+@EXPORTERS.of("DEPTH_TO_SPACE")
+def depth_to_space(operator: Operator, x: Tensor) -> Tensor:
+    return tf.nn.depth_to_space(x, operator.options.blockSize)
+
+
+@EXPORTERS.of("SPACE_TO_DEPTH")
+def space_to_depth(operator: Operator, x: Tensor) -> Tensor:
+    return tf.nn.space_to_depth(x, operator.options.blockSize)
+
+
+@EXPORTERS.of("DYNAMIC_UPDATE_SLICE")
+def dynamic_update_slice(_: Operator, x: Tensor, update: Tensor, start: Tensor) -> Tensor:
+    """TensorFlow has this only for XLA."""
+    room = tf.shape(x) - tf.shape(update)
+    before = tf.maximum(tf.minimum(tf.cast(start, tf.int32), room), 0)
+    amounts = tf.stack([before, room - before], axis=1)
+    is_updated = tf.pad(tf.ones_like(update, tf.float32), amounts) > 0
+    return tf.where(is_updated, tf.pad(update, amounts), x)
