@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import logging
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -39,6 +41,10 @@ def make_parser(chosen: str | None) -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     arguments = make_parser(next(iter(words), None)).parse_args(words)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and children are cleaned up
+    if getattr(arguments, "verbose", False):
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("encircle").setLevel(logging.DEBUG)
     try:
         arguments.run(arguments)
     except ConversionError as error:

@@ -1,0 +1,258 @@
+"""Dimensions: an int, or a canonical polynomial over sizes that are known only at run time.
+
+Equal expressions are equal sizes. Unequal ones may still be, so `a != b` proves nothing; `differ` does.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+INT32_MAX = 2**31 - 1
+Dim: TypeAlias = "int | Expr"
+Shape: TypeAlias = "tuple[int | Expr, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+_ages = itertools.count()
+
+
+class Atom:
+    """What a polynomial cannot see into: a symbol, or `function` of `arguments`. One object stands for each."""
+
+    __slots__ = ("age", "arguments", "derived", "function", "high", "low")
+
+    def __init__(self, function: str, arguments: Shape, low: int, high: int) -> None:
+        self.function, self.arguments, self.low, self.high = function, arguments, low, high
+        self.age = next(_ages)
+        self.derived: dict[tuple[str, Shape], Atom] = {}
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.age < other.age
+
+    def __repr__(self) -> str:
+        return f"{self.function}{self.arguments or self.age}"
+
+
+class Expr:
+    """A sum of products of atoms, leading term first. It is never constant: arithmetic gives an int then."""
+
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this is, if it is no more than one."""
+        (monomial, factor), *rest = self.terms
+        return monomial[0] if len(monomial) == 1 and factor == 1 and not rest else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return hash(self.terms)
+
+    def __add__(self, other: Dim) -> Dim:
+        return _sum([*self.terms, *terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _sum((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms(other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Expr) else (((), int(dim)),)
+
+
+def symbol(*, signed: bool = False) -> Expr:
+    """A new unknown: a size, or any int32 if `signed`."""
+    return _of(Atom("symbol", (), -INT32_MAX if signed else 0, INT32_MAX))
+
+
+def is_static(dims: Iterable[Dim]) -> bool:
+    return Expr not in map(type, dims)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def bounds(dim: Dim) -> tuple[int, int]:
+    """The least and the greatest that `dim` can be."""
+    low = high = 0
+    for monomial, factor in terms(dim):
+        corners = [factor]
+        for atom in monomial:
+            corners = [corner * end for corner in (min(corners), max(corners)) for end in (atom.low, atom.high)]
+        low, high = low + min(corners), high + max(corners)
+    return low, high
+
+
+def at_least(a: Dim, b: Dim) -> bool:
+    """Whether a >= b at every size."""
+    if bounds(a - b)[0] >= 0:
+        return True
+    return any(at_least(part, b) for part in _parts(a, "max")) or any(at_least(a, part) for part in _parts(b, "min"))
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Whether a != b at every size."""
+    low, high = bounds(a - b)
+    return low > 0 or high < 0
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    for larger, smaller in ((a, b), (b, a)):
+        if at_least(larger, smaller):
+            return larger
+    return _call("max", _unordered([a, b]), *map(max, bounds(a), bounds(b)))
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    for larger, smaller in ((a, b), (b, a)):
+        # Open sizes are int32, so a bound beyond that only means "to the end".
+        if at_least(larger, smaller) or (isinstance(smaller, Expr) and at_least(larger, INT32_MAX)):
+            return smaller
+    return _call("min", _unordered([a, b]), *map(min, bounds(a), bounds(b)))
+
+
+def if_negative(test: Dim, then: Dim, otherwise: Dim) -> Dim:
+    """`then` where `test` is below zero, else `otherwise`."""
+    return otherwise + minimum(maximum(-test, 0), 1) * (then - otherwise)
+
+
+def if_equal(a: Dim, b: Dim, then: Dim, otherwise: Dim) -> Dim:
+    return otherwise if differ(a, b) else if_negative(minimum(a - b, b - a), otherwise, then)
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The size that two axes broadcast to, given that they do."""
+    if a == b or b == 1:
+        return a
+    if a == 1 or isinstance(b, int):
+        return b
+    if isinstance(a, int):
+        return a
+    parts = {part for dim in (a, b) for part in _parts(dim, "broadcast") or [dim]}
+    return _call("broadcast", _unordered(parts), 0, INT32_MAX)
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """a / b, if b is a factor of a as a polynomial."""
+    if b == 0:
+        return None
+    lead, lead_factor = terms(b)[0]
+    quotient: Dim = 0
+    while a != 0:
+        monomial, factor = terms(a)[0]
+        if factor % lead_factor or Counter(lead) - Counter(monomial):
+            return None
+        step = _sum([(tuple((Counter(monomial) - Counter(lead)).elements()), factor // lead_factor)])
+        quotient, a = quotient + step, a - step * b
+    return quotient
+
+
+def atoms(dim: Dim) -> Iterator[Atom]:
+    return (atom for monomial, _ in terms(dim) for atom in monomial)
+
+
+def symbols(dim: Dim) -> set[Atom]:
+    """The symbols that `dim` depends on, at any depth."""
+    seen: set[Atom] = set()
+    pending = list(atoms(dim))
+    while pending:
+        if (atom := pending.pop()) not in seen:
+            seen.add(atom)
+            pending += [inner for argument in atom.arguments for inner in atoms(argument)]
+    return {atom for atom in seen if not atom.arguments}
+
+
+def _of(atom: Atom) -> Expr:
+    return Expr((((atom,), 1),))
+
+
+def _sum(parts: Iterable[tuple[Monomial, int]]) -> Dim:
+    factors: dict[Monomial, int] = {}
+    for monomial, factor in parts:
+        factors[monomial] = factors.get(monomial, 0) + factor
+    return _polynomial(factors)
+
+
+def _polynomial(factors: Mapping[Monomial, int]) -> Dim:
+    kept = sorted((term for term in factors.items() if term[1]), key=lambda term: (-len(term[0]), term[0]))
+    return Expr(tuple(kept)) if kept and kept[0][0] else factors.get((), 0)
+
+
+def _parts(dim: Dim, function: str) -> Shape:
+    atom = dim.atom if isinstance(dim, Expr) else None
+    return atom.arguments if atom and atom.function == function else ()
+
+
+def _unordered(dims: Iterable[Dim]) -> Shape:
+    return tuple(sorted(dims, key=terms))
+
+
+def _call(function: str, arguments: Shape, low: int, high: int) -> Expr:
+    # The youngest atom keeps the table, so that it lives exactly as long as its conversion's symbols.
+    table = max(atom for argument in arguments for atom in atoms(argument)).derived
+    if (function, arguments) not in table:
+        table[function, arguments] = Atom(function, arguments, low, high)
+    return _of(table[function, arguments])
+
+
+def _floor_divide(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, Expr):
+        content = math.gcd(*(factor for _, factor in b.terms))
+        if (quotient := exact_quotient(a, b // content)) is not None:
+            return quotient // content
+        reach = max(map(abs, bounds(a)))
+        return _call("floordiv", (a, b), 0 if at_least(a, 0) and at_least(b, 0) else -reach, reach)
+    if b < 0:
+        return -a // -b
+    whole = _polynomial({monomial: factor // b for monomial, factor in terms(a) if not (monomial and factor % b)})
+    rest = a - whole * b
+    if isinstance(rest, int):
+        return whole
+    offset = dict(rest.terms).get((), 0)
+    match _parts(rest - offset, "floordiv"):
+        case (inner, int(divisor)):
+            return whole + (inner + offset * divisor) // (divisor * b)
+    common = math.gcd(b, *(factor for monomial, factor in rest.terms if monomial))
+    rest, b = _polynomial({monomial: factor // common for monomial, factor in rest.terms}), b // common
+    low, high = bounds(rest)
+    return whole + (low // b if low // b == high // b else _call("floordiv", (rest, b), low // b, high // b))

@@ -1,0 +1,47 @@
+"""Element types, which are NumPy's."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = NDArray[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+INT8: DType = np.dtype(np.int8)
+INT16: DType = np.dtype(np.int16)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+UINT8: DType = np.dtype(np.uint8)
+UINT16: DType = np.dtype(np.uint16)
+UINT32: DType = np.dtype(np.uint32)
+UINT64: DType = np.dtype(np.uint64)
+FLOAT16: DType = np.dtype(np.float16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f"
+
+
+def lowest(dtype: DType) -> float:
+    """What no element is below: the start of a running maximum."""
+    return -np.inf if is_float(dtype) else 0 if dtype == BOOL else np.iinfo(dtype).min
+
+
+def highest(dtype: DType) -> float:
+    return np.inf if is_float(dtype) else 1 if dtype == BOOL else np.iinfo(dtype).max
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` survives a cast to `wide`."""
+    if is_float(wide) and is_integer(narrow):
+        return wide.itemsize > narrow.itemsize
+    return bool(np.can_cast(narrow, wide))

@@ -1,0 +1,70 @@
+"""Adding operators to a graph, with their types, shapes and constant values worked out on the way."""
+
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from encircle.ir import dims
+from encircle.ir.constants import Constant
+from encircle.ir.dims import Expr
+from encircle.ir.dtypes import DType
+from encircle.ir.folding import fold
+from encircle.ir.graph import Graph, Op, Origin, Value
+from encircle.ir.operators import OPERATORS
+
+Contents: TypeAlias = "ArrayLike | Expr | Sequence[Contents]"
+
+
+class Emitter:
+    """Appends to `graph`. A value of an enclosing graph becomes an input of this one when it is first read."""
+
+    def __init__(self, graph: Graph, origin: Origin | None = None) -> None:
+        self.graph = graph
+        self.origin = origin or graph.sink.origin
+        self.captured: dict[Value, Value] = {}
+
+    def nested(self) -> Self:
+        """A builder of a new subgraph."""
+        return type(self)(Graph(self.graph.notes), self.origin)
+
+    def note(self, text: str) -> None:
+        """Say something in the summary and the report."""
+        self.graph.notes[text] = None
+
+    def constant(self, contents: Contents, dtype: DType) -> Value:
+        """Numbers, or with an integer type also open dimensions, nested to any depth."""
+        return Value.holding(Constant.of(np.asarray(contents), dtype))
+
+    def local(self, value: Value) -> Value:
+        if value.graph is None or value.graph is self.graph:
+            return value
+        if value not in self.captured:
+            self.captured[value] = self.graph.add_input(value.dtype, value.shape)
+        return self.captured[value]
+
+    def emit(self, kind: str, /, *inputs: Value, **attrs: Any) -> Value:
+        """The result of an operator of the table. Attributes are hashable: tuples, not lists."""
+        return self.emit_all(kind, *inputs, **attrs)[0]
+
+    def emit_all(self, kind: str, /, *inputs: Value, **attrs: Any) -> list[Value]:
+        inferred = OPERATORS[kind].infer(*inputs, **attrs)
+        results = inferred if isinstance(inferred, list) else [inferred]
+        known = [value.constant for value in inputs if value.constant and not value.quantization]
+        if len(known) == len(inputs) and (folded := fold(kind, known, attrs, results, self.origin)):
+            return [Value.holding(constant) for constant in folded]
+
+        op = Op(kind, [self.local(value) for value in inputs], attrs, self.origin)
+        op.graphs = attrs.get("graphs", ())
+        self.graph.ops.append(op)
+        for dtype, sizes in results:
+            shape = tuple([dims.symbol() if size is None else size for size in sizes])
+            op.outputs.append(Value(dtype, shape, self.graph, op))
+            if None in sizes:
+                self.emit_all("NAME_SHAPE", op.outputs[-1], names=shape)
+        return list(op.outputs)
+
+    def redo(self, op: Op, *inputs: Value, **changes: Any) -> list[Value]:
+        """`op` once more, on other inputs and with some attributes changed."""
+        return self.emit_all(op.kind, *inputs, **op.attrs | changes)

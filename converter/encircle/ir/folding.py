@@ -1,0 +1,67 @@
+"""Constant folding: the results of an operator whose inputs are all known."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from encircle.errors import InvalidModelError
+from encircle.ir.constants import SMALL_BYTES, Constant
+from encircle.ir.dims import Expr
+from encircle.ir.dtypes import Array
+from encircle.ir.graph import Origin
+from encircle.ir.operators import OPERATORS
+from encircle.ir.operators.table import Result, UndecidedError
+
+GROWTH_LIMIT = 16 << 20
+"""A result above this many bytes that is also larger than its inputs is left to the runtime."""
+RECIPE_LIMIT = 48
+"""A recipe of more steps is worked out at once, which bounds both recursion and repeated work."""
+
+
+def holds_symbols(setting: object) -> bool:
+    return isinstance(setting, Expr) or (isinstance(setting, tuple) and any(map(holds_symbols, setting)))
+
+
+def fold(
+    kind: str, inputs: Sequence[Constant], attrs: Mapping[str, Any], results: Sequence[Result], origin: Origin
+) -> list[Constant] | None:
+    symbolic = any(constant.symbolic for constant in inputs)
+    rule = OPERATORS[kind].evaluate_dims if symbolic else OPERATORS[kind].evaluate
+    if rule is None or holds_symbols(tuple(attrs.values())):
+        return None
+    forms = [(dtype, cast(tuple[int, ...], tuple(shape))) for dtype, shape in results]
+    nbytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in forms)
+    input_bytes = sum(constant.nbytes for constant in inputs)
+    if nbytes > (SMALL_BYTES if symbolic else max(GROWTH_LIMIT, 4 * input_bytes)):
+        return None
+    run = functools.partial(_evaluate, rule, inputs, attrs, origin, symbolic)
+    cost = 1 + sum(constant.cost for constant in inputs)
+    if symbolic or cost > RECIPE_LIMIT or max(nbytes, input_bytes) <= SMALL_BYTES:
+        try:
+            return [Constant.of(array, dtype) for array, (dtype, _) in zip(run(), forms, strict=True)]
+        except UndecidedError:
+            return None
+
+    def make(place: int) -> Array:
+        return run()[place].astype(forms[place][0], copy=False)
+
+    recipe = (kind, *attrs.items(), *(constant.key for constant in inputs))
+    return [
+        Constant(dtype, shape, functools.partial(make, place), cost=cost, key=(recipe, place))
+        for place, (dtype, shape) in enumerate(forms)
+    ]
+
+
+def _evaluate(
+    rule: Callable[..., Any], inputs: Sequence[Constant], attrs: Mapping[str, Any], origin: Origin, symbolic: bool
+) -> list[Array]:
+    arrays = [constant.load().astype(object) if symbolic else constant.load() for constant in inputs]
+    try:
+        with np.errstate(all="ignore"):
+            result = rule(*arrays, **attrs)
+    except (IndexError, ValueError, ZeroDivisionError) as error:
+        raise InvalidModelError(f"{origin} cannot be computed: {error}") from error
+    return [np.asarray(part, object if symbolic else None) for part in (result if type(result) is list else [result])]

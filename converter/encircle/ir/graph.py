@@ -1,0 +1,195 @@
+"""Values, operators and graphs, with the links from each value to its producer and its users."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from encircle.ir.constants import Constant
+from encircle.ir.dims import Dim, Shape, is_static, product
+from encircle.ir.dtypes import Array, DType
+
+
+class Origin(NamedTuple):
+    """The ONNX node that an operator came from. Its first output identifies it, as names may be absent or equal."""
+
+    op_type: str
+    name: str
+    output: str
+
+    def __str__(self) -> str:
+        if not self.op_type:
+            return f"tensor '{self.output}'"
+        return f"{self.op_type} node '{self.name}'" if self.name else f"{self.op_type} node that makes '{self.output}'"
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """real = scale * (stored - zero_point), with one pair for the tensor or one for each index along `axis`."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None = None
+
+
+class Value:
+    """A tensor: a constant (usable in any graph), an input of `graph`, or a result of `producer`.
+
+    A value with a `name` holds the ONNX tensor of that name, transposed by `order` if that is set.
+    """
+
+    __slots__ = ("constant", "dtype", "graph", "name", "order", "producer", "quantization", "shape", "users")
+
+    def __init__(self, dtype: DType, shape: Shape, graph: Graph | None = None, producer: Op | None = None) -> None:
+        self.dtype, self.shape, self.graph, self.producer = dtype, shape, graph, producer
+        self.users: dict[Op, None] = {}
+        self.constant: Constant | None = None
+        self.quantization: Quantization | None = None
+        self.name: str | None = None
+        self.order: tuple[int, ...] | None = None
+
+    @classmethod
+    def holding(cls, constant: Constant) -> Value:
+        value = cls(constant.dtype, constant.shape)
+        value.constant = constant
+        return value
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return is_static(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the contents are numbers known now, rather than open dimensions or a result."""
+        return self.constant is not None and not self.constant.symbolic
+
+    @property
+    def array(self) -> Array:
+        assert self.constant is not None
+        return self.constant.load()
+
+    @property
+    def scalar(self) -> float | None:
+        """The one number that fills a small constant, else None."""
+        if not (self.constant and self.constant.small and self.constant.nbytes and self.is_constant):
+            return None
+        array = self.array
+        first: float = array.item(0)
+        return first if array.size == 1 or (array == first).all() else None
+
+    def made_by(self, *kinds: str) -> Op | None:
+        return self.producer if self.producer and self.producer.kind in kinds else None
+
+    def made_only_by(self, *kinds: str) -> Op | None:
+        """The producer, if it is of one of `kinds` and this value has one user, so that the two may be merged."""
+        return self.made_by(*kinds) if len(self.users) == 1 else None
+
+    def replace_with(self, other: Value) -> None:
+        """Make every user read `other`, which takes over the name."""
+        if other is self:
+            return
+        for user in self.users:
+            user.inputs = [other if value is self else value for value in user.inputs]
+        other.users.update(self.users)
+        self.users = {}
+        if other.name is None:
+            other.name, other.order = self.name, self.order
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Op:
+    """One operator of the table in `ir.operators`.
+
+    Settings that TFLite passes as tensors (a shape, a permutation, axes) are in `attrs` here, and may hold open
+    dimensions. The last pass computes those, appends them to `inputs` and lists their names in `computed`.
+    """
+
+    __slots__ = ("attrs", "computed", "erased", "graphs", "inputs", "kind", "origin", "outputs")
+
+    def __init__(self, kind: str, inputs: Sequence[Value], attrs: dict[str, Any], origin: Origin) -> None:
+        self.kind, self.attrs, self.origin = kind, attrs, origin
+        self.inputs: list[Value] = []
+        self.outputs: list[Value] = []
+        self.graphs: tuple[Graph, ...] = ()
+        self.computed: tuple[str, ...] = ()
+        self.erased = False
+        self.set_inputs(inputs)
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def set_inputs(self, inputs: Sequence[Value]) -> None:
+        for value in self.inputs:
+            value.users.pop(self, None)
+        self.inputs = list(inputs)
+        for value in inputs:
+            value.users[self] = None
+
+    def erase(self) -> None:
+        """Unlink this operator, and with it whatever only served it. `Graph.prune` drops them from the list."""
+        pending = [self]
+        while pending:
+            op = pending.pop()
+            inputs, op.erased = op.inputs, True
+            op.set_inputs([])
+            pending += [value.producer for value in inputs if value.producer and value.producer.is_unused]
+            pending += [inner for graph in op.graphs for inner in (graph.sink, *graph.ops)]
+            op.graphs = ()
+
+    @property
+    def is_unused(self) -> bool:
+        """Operators without results only name sizes, and stay until the last pass has read them."""
+        return bool(self.outputs) and not any(value.users for value in self.outputs)
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({self.inputs}, {self.attrs}) -> {self.outputs}"
+
+
+class Graph:
+    """Operators in execution order. A subgraph is closed: all that it reads, bar constants, is among its inputs.
+
+    The outputs are the inputs of `sink`, so that they count as uses. `notes` is shared with the subgraphs.
+    """
+
+    def __init__(self, notes: dict[str, None] | None = None) -> None:
+        self.inputs: list[Value] = []
+        self.ops: list[Op] = []
+        self.sink = Op("RETURN", [], {}, Origin("", "", ""))
+        self.output_names: list[str] = []
+        self.notes = {} if notes is None else notes
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self.sink.inputs
+
+    def add_input(self, dtype: DType, shape: Shape) -> Value:
+        self.inputs.append(Value(dtype, shape, self))
+        return self.inputs[-1]
+
+    def prune(self) -> None:
+        """Remove dead code."""
+        for op in reversed(self.ops):
+            if not op.erased and op.is_unused:
+                op.erase()
+        self.ops = [op for op in self.ops if not op.erased]
+
+    def walk(self) -> Iterator[Graph]:
+        """This graph, then its subgraphs at any depth. The caller may rewrite each as it comes."""
+        yield self
+        for graph in [graph for op in self.ops for graph in op.graphs]:
+            yield from graph.walk()
+
+    def all_ops(self) -> Iterator[Op]:
+        return (op for graph in self.walk() for op in graph.ops)

@@ -1,0 +1,40 @@
+"""Reading a node's settings, which ONNX gives as attributes at one opset and as inputs at another."""
+
+from collections.abc import Sequence
+from typing import TypeAlias, cast
+
+from encircle.errors import UnsupportedError
+from encircle.ir.builder import Builder
+from encircle.ir.dims import Dim, Shape, is_static
+from encircle.ir.dtypes import Array
+from encircle.ir.graph import Value
+
+IntList: TypeAlias = Value | Sequence[int]
+
+
+def require(condition: object, complaint: str) -> None:
+    """Refuse a valid node that has no exact lowering. The driver adds the node's name."""
+    if not condition:
+        raise UnsupportedError(complaint)
+
+
+def known(value: Value, what: str) -> Array:
+    """The contents of an input that has to be constant."""
+    hint = "; fix the input sizes with --input-shape" if value.constant else ""
+    require(value.is_constant, f"{what} must be constant{hint}")
+    return value.array
+
+
+def ints(setting: IntList, what: str) -> tuple[int, ...]:
+    return tuple(known(setting, what).ravel().tolist() if isinstance(setting, Value) else setting)
+
+
+def sizes(b: Builder, setting: IntList) -> Shape:
+    """A list of integers that may be known only at run time."""
+    return b.as_dims(setting) if isinstance(setting, Value) else tuple(setting)
+
+
+def fixed(shape: Sequence[Dim], what: str) -> tuple[int, ...]:
+    """Sizes that a lowering cannot leave open."""
+    require(is_static(shape), f"{what} must be known; fix the input sizes with --input-shape")
+    return cast(tuple[int, ...], tuple(shape))

@@ -1,0 +1,58 @@
+"""From an ONNX model to a graph with the same inputs and outputs."""
+
+import onnx
+
+from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT64
+from encircle.ir.graph import Graph, Origin, Value
+from encircle.lowering.registry import refuse_unsupported
+from encircle.lowering.scope import Item, Scope
+from encircle.lowering.tensors import declared_type, working_type
+from encircle.onnx_tools.infer import dims_of
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.walk import real_inputs
+
+
+def lower(model: Model, unrolled: frozenset[str] = frozenset()) -> Graph:
+    """`model` has no local functions left (see `prepare`)."""
+    source, b = model.proto.graph, Builder(Graph())
+    try:
+        inputs = [_input(b, declared) for declared in real_inputs(source)]
+        results = Scope(model, model.opset, unrolled).lower_graph(b, source, *inputs)
+    except ConversionError:
+        refuse_unsupported(model)
+        raise
+    b.graph.sink.set_inputs([_output(b, *pair) for pair in zip(source.output, results, strict=True)])
+    b.graph.output_names = [declared.name for declared in source.output]
+    b.graph.prune()
+    if any(value.dtype == FLOAT64 for value in (*b.graph.inputs, *b.graph.outputs)):
+        b.note("float64 is computed in float32")
+    return b.graph
+
+
+def _input(b: Builder, declared: onnx.ValueInfoProto) -> Value:
+    name = declared.name
+    if not declared.type.HasField("tensor_type"):
+        raise UnsupportedError(f"input '{name}' is not a tensor")
+    sizes = dims_of(declared.type)
+    if sizes is None:
+        raise UnsupportedError(f"input '{name}' has no declared rank; give it with --input-shape {name}=...")
+    if not declared.type.tensor_type.elem_type:
+        raise InvalidModelError(f"input '{name}' has no element type")
+    # Equal names are no proof of equal sizes: exporters write "?" or "None" for any, and onnxruntime does not check.
+    shape = tuple(size if isinstance(size, int) else dims.symbol() for size in sizes)
+    value = b.graph.add_input(declared_type(declared.type.tensor_type.elem_type), shape)
+    value.name, b.origin = name, Origin("", "", name)
+    return b.cast(value, working_type(value.dtype))
+
+
+def _output(b: Builder, declared: onnx.ValueInfoProto, result: Item) -> Value:
+    if not isinstance(result, Value):
+        raise UnsupportedError(f"output '{declared.name}' is not a tensor")
+    code, b.origin = declared.type.tensor_type.elem_type, Origin("", "", declared.name)
+    dtype = declared_type(code) if code else result.dtype
+    if working_type(dtype) != working_type(result.dtype):
+        raise InvalidModelError(f"output '{declared.name}' is declared {dtype}, but the graph gives {result.dtype}")
+    return b.cast(result, dtype)

@@ -1,0 +1,110 @@
+"""Which function lowers which ONNX operator, at which opsets.
+
+A lowering takes the builder, the node's inputs by position (None for an omitted one) and its attributes as keywords.
+A parameter named `node` gets the `Node`. It returns a value, or a tuple for several outputs; a sequence is a list.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import onnx
+
+from encircle.errors import UnsupportedError
+from encircle.lowering import families
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.order import ordered_nodes
+from encircle.onnx_tools.walk import DEFAULT_DOMAINS, label, subgraphs
+
+NEWEST_OPSET = 29
+"""The lowerings were written against the definitions up to this opset."""
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    since: int
+    limits: str
+    """What it refuses, for the table of operators."""
+
+    @functools.cached_property
+    def parameters(self) -> tuple[str, ...]:
+        code = self.function.__code__
+        return code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+
+
+LOWERINGS: dict[str, list[Lowering]] = {}
+REFUSALS: dict[str, str] = {}
+
+
+def lowering(*op_types: str, since: int = 1, limits: str = "") -> Callable[[Function], Function]:
+    """Register a lowering for opsets from `since` up to the next one's. Other domains are written `domain::Type`."""
+
+    def register(function: Function) -> Function:
+        for op_type in op_types:
+            LOWERINGS.setdefault(op_type, []).append(Lowering(function, since, limits))
+        return function
+
+    return register
+
+
+def refuse(*op_types: str, because: str) -> None:
+    """Say why operators have no lowering."""
+    REFUSALS.update(dict.fromkeys(op_types, because))
+
+
+@functools.cache
+def load_families() -> None:
+    for module in pkgutil.iter_modules(families.__path__):
+        importlib.import_module(f"{families.__name__}.{module.name}")
+
+
+def qualified_type(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}::{node.op_type}"
+
+
+@functools.cache
+def find(op_type: str, opset: int) -> Lowering | None:
+    load_families()
+    old_enough = [candidate for candidate in LOWERINGS.get(op_type, ()) if candidate.since <= opset]
+    if not old_enough or _may_have_changed(op_type, opset):
+        return None
+    return max(old_enough, key=lambda candidate: candidate.since)
+
+
+def _may_have_changed(op_type: str, opset: int) -> bool:
+    if opset <= NEWEST_OPSET or "::" in op_type:
+        return False
+    return opset > onnx.defs.onnx_opset_version() or onnx.defs.get_schema(op_type, opset).since_version > NEWEST_OPSET
+
+
+def unsupported(model: Model) -> dict[str, list[onnx.NodeProto]]:
+    """The nodes that the outputs need and that have no lowering, by operator."""
+    found: dict[str, list[onnx.NodeProto]] = {}
+    opset = model.opset
+    for node in _needed_nodes(model.proto.graph):
+        if not find(qualified_type(node), opset):
+            found.setdefault(qualified_type(node), []).append(node)
+    return found
+
+
+def refuse_unsupported(model: Model) -> None:
+    """One error that lists every such operator, so that the user need not meet them one by one."""
+    entries = []
+    for op_type, nodes in unsupported(model).items():
+        newer = op_type in LOWERINGS and _may_have_changed(op_type, model.opset)
+        reason = f"opset {model.opset} is newer than {NEWEST_OPSET}" if newer else REFUSALS.get(op_type)
+        entries.append(f"{op_type} x{len(nodes)} (such as {label(nodes[0])}{': ' + reason if reason else ''})")
+    if entries:
+        raise UnsupportedError(f"unsupported operators: {'; '.join(entries)}")
+
+
+def _needed_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in ordered_nodes(graph):
+        yield node
+        for inner in subgraphs(node):
+            yield from _needed_nodes(inner)

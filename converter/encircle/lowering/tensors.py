@@ -1,0 +1,30 @@
+"""ONNX's element types and stored tensors, as the IR sees them."""
+
+import onnx
+
+from encircle.errors import InvalidModelError
+from encircle.ir.constants import Constant
+from encircle.ir.dtypes import FLOAT32, Array, DType
+from encircle.ir.graph import Value
+from encircle.onnx_tools.model import Model
+
+
+def declared_type(code: int) -> DType:
+    try:
+        return onnx.helper.tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        raise InvalidModelError(f"{code} is not an element type") from None
+
+
+def working_type(dtype: DType) -> DType:
+    """Inside the graph every float of 16 bits or more is a float32. The declared type is kept at the model's edge."""
+    return FLOAT32 if dtype != FLOAT32 and dtype.name in ("float16", "bfloat16", "float64") else dtype
+
+
+def stored_value(model: Model, tensor: onnx.TensorProto) -> Value:
+    dtype = working_type(declared_type(tensor.data_type))
+    return Value.holding(Constant(dtype, tuple(tensor.dims), lambda: model.array(tensor).astype(dtype, copy=False)))
+
+
+def array_value(array: Array) -> Value:
+    return Value.holding(Constant.of(array, working_type(array.dtype)))

@@ -1,0 +1,69 @@
+"""The engine of most passes: rules indexed by the last operator of their pattern, applied in one sweep."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from encircle.ir.builder import Builder
+from encircle.ir.graph import Graph, Op, Value
+
+Replacement = Value | Sequence[Value] | None
+Rule = Callable[[Builder, Op], Replacement]
+"""Gives what replaces the operator's results, or None to leave it. What it emits meets the rules in its turn."""
+SomeRule = TypeVar("SomeRule", bound=Rule)
+
+
+class Rules:
+    """A set of rules, and itself a rule: the first one that gives a replacement wins."""
+
+    def __init__(self, *others: "Rules") -> None:
+        self._by_kind: dict[str, list[Rule]] = {}
+        for other in others:
+            for kind, rules in other._by_kind.items():
+                self._by_kind.setdefault(kind, []).extend(rules)
+
+    def on(self, *kinds: str) -> Callable[[SomeRule], SomeRule]:
+        def add(rule: SomeRule) -> SomeRule:
+            for kind in kinds:
+                self._by_kind.setdefault(kind, []).append(rule)
+            return rule
+
+        return add
+
+    def __call__(self, b: Builder, op: Op) -> Replacement:
+        for rule in self._by_kind.get(op.kind, ()):
+            if (replacement := rule(b, op)) is not None:
+                return replacement
+        return None
+
+
+def rewrite(graph: Graph, rule: Rule) -> None:
+    """Apply `rule` to every operator, in subgraphs too, until it has no more to say."""
+    for each in graph.walk():
+        _sweep(each, rule)
+
+
+def _sweep(graph: Graph, rule: Rule) -> None:
+    b = Builder(graph)
+    pending, kept = graph.ops[::-1], []
+    emitted = graph.ops = []
+    while pending:
+        op = pending.pop()
+        if op.erased:
+            continue
+        b.origin = op.origin
+        replacement = None if op.computed else rule(b, op)
+        if replacement is None:
+            kept.append(op)
+        else:
+            for old, new in zip(
+                op.outputs, [replacement] if isinstance(replacement, Value) else replacement, strict=True
+            ):
+                old.replace_with(new)
+            op.erase()
+        for fresh in reversed(emitted):
+            if fresh.is_unused:
+                fresh.erase()
+            else:
+                pending.append(fresh)
+        emitted.clear()
+    graph.ops = [op for op in kept if not op.erased]

@@ -1,0 +1,96 @@
+"""The way of a model from its source to the output, on each route."""
+
+import importlib
+import platform
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from encircle.backends.flatbuffer.encode import schema_of, write_graph
+from encircle.backends.flatbuffer.schema import TFLITE
+from encircle.errors import OptionError
+from encircle.files import StrPath, draft_of, protect, writing
+from encircle.ir.graph import Graph
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.prepare import prepare
+from encircle.onnx_tools.read import read
+from encircle.pipeline.graphs import build_graph
+from encircle.pipeline.options import Options
+from encircle.pipeline.report import Report, conclude
+from encircle.pipeline.run import Run, log_path, start_run
+from encircle.targets.target import Target, load_target
+from encircle.version import __version__
+
+Source = StrPath | onnx.ModelProto
+
+
+def convert(source: Source, output: StrPath, **keywords: Any) -> Report:
+    """Convert an ONNX model to the format that the suffix of `output` names: .circle, .tflite or .savedmodel.
+
+    The keywords are the flags of `encircle convert`. Every refusal is a `ConversionError`, and leaves an existing
+    output as it was.
+    """
+    output, options = Path(output), Options(**keywords)
+    if not isinstance(source, onnx.ModelProto):
+        protect([Path(source)], output, log_path(output))
+    with start_run(output, options) as run:
+        return run_conversion(run, source, load_target(options.target, output.suffix, options.circle_schema))
+
+
+def run_conversion(run: Run, source: Source, target: Target) -> Report:
+    options = run.options
+    _log_setting(run, source, target)
+    with run.stage("read"):
+        model = prepare(read(source), input_shapes=options.input_shapes, inputs=options.inputs, outputs=options.outputs)
+    protect(model.files, run.output)
+    graph = None if options.route == "onnx-tf" else build_graph(run, model, target)
+    if run.output.suffix == ".savedmodel":
+        return _export(run, model, graph, target)
+    with draft_of(run.output) as draft:
+        _write(run, model, graph, target, draft)
+        return conclude(run, model, graph, draft, target)
+
+
+def _export(run: Run, model: Model, graph: Graph | None, target: Target) -> Report:
+    from encircle.pipeline.routes import export_saved_model
+
+    if graph is None or run.options.quantize or run.options.verify:
+        raise OptionError("a .savedmodel output takes none of --route onnx-tf, --quantize and --verify")
+    export_saved_model(run, graph, run.output)
+    return conclude(run, model, graph, run.output, target)
+
+
+def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: Path) -> None:
+    if graph and run.options.route == "direct" and not run.options.quantize:
+        with run.stage("write"), draft.open("wb") as file:
+            write_graph(graph, file, schema_of(target), large=target.large_files)
+        return
+    from encircle.pipeline.rewrite import rewrite_file
+
+    tflite = _float_tflite(run, model, graph)
+    if run.options.quantize:
+        from encircle.pipeline.quantize import quantize_file
+
+        tflite = quantize_file(run, model, tflite, target)
+    with run.stage("rewrite"), draft.open("wb") as file:
+        rewrite_file(tflite, file, target)
+
+
+def _float_tflite(run: Run, model: Model, graph: Graph | None) -> Path:
+    if graph and run.options.route == "direct":
+        path = run.scratch / "float.tflite"
+        with run.stage("write"), writing(path), path.open("wb") as file:
+            write_graph(graph, file, TFLITE)
+        return path
+    from encircle.pipeline.routes import through_onnx_tf, through_saved_model
+
+    return through_saved_model(run, graph) if graph else through_onnx_tf(run, model)
+
+
+def _log_setting(run: Run, source: Source, target: Target) -> None:
+    packages = [f"{name} {importlib.import_module(name).__version__}" for name in ("onnx", "numpy", "flatbuffers")]
+    run.log(", ".join([f"encircle {__version__}", f"Python {platform.python_version()}", *packages]))
+    run.log(f"source: {'a ModelProto' if isinstance(source, onnx.ModelProto) else source}")
+    run.log(f"output: {run.output}, target {target.name}")
+    run.log(f"options: {run.options}")
