@@ -1,14 +1,16 @@
 """Small edits that the rewrites share."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from google.protobuf.message import Message
-from onnx import GraphProto, ModelProto
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from encircle.onnx_tools.order import ordered_nodes
-from encircle.onnx_tools.walk import all_bodies, defined_names, nested_graphs, subgraphs, used_names
+from encircle.onnx_tools.walk import all_bodies, all_graphs, defined_names, nested_graphs, used_names
 
 Entry = TypeVar("Entry", bound=Message)
 
@@ -48,7 +50,7 @@ def keep(field: "RepeatedCompositeFieldContainer[Entry]", wanted: Callable[[Entr
 
 def sort_nodes(graph: GraphProto) -> None:
     """Order the nodes of `graph` and its subgraphs, as ONNX's checker and shape inference expect. None is dropped."""
-    for inner in [*reversed(list(nested_graphs(graph))), graph]:
+    for inner in reversed(all_graphs(graph)):
         nodes = ordered_nodes(inner, [name for node in inner.node for name in node.output])
         if any(node is not before for node, before in zip(nodes, inner.node, strict=False)):
             assign(inner.node, nodes)
@@ -67,17 +69,32 @@ def prune(graph: GraphProto) -> None:
 
 
 def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
-    """Rename tensors in `graph`, and in subgraphs unless they have a tensor of that name of their own."""
-    sparse_values = (sparse.values for sparse in graph.sparse_initializer)
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        value.name = names.get(value.name, value.name)
-    for tensor in (*graph.initializer, *sparse_values):
-        tensor.name = names.get(tensor.name, tensor.name)
-    for annotation in graph.quantization_annotation:
-        annotation.tensor_name = names.get(annotation.tensor_name, annotation.tensor_name)
-    for node in graph.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        for inner in subgraphs(node):
-            shadowed = defined_names(inner) & names.keys()
-            rename(inner, {old: new for old, new in names.items() if old not in shadowed} if shadowed else names)
+    """Rename tensors in `graph` and its subgraphs, all at once."""
+    for inner in all_graphs(graph):
+        for value in (*inner.input, *inner.output, *inner.value_info):
+            value.name = names.get(value.name, value.name)
+        for tensor in (*inner.initializer, *(sparse.values for sparse in inner.sparse_initializer)):
+            tensor.name = names.get(tensor.name, tensor.name)
+        for annotation in inner.quantization_annotation:
+            annotation.tensor_name = names.get(annotation.tensor_name, annotation.tensor_name)
+            for parameter in annotation.quant_parameter_tensor_names:
+                parameter.value = names.get(parameter.value, parameter.value)
+        for node in inner.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+
+
+def make_names_unique(model: ModelProto) -> None:
+    """Subgraphs may reuse a name. Afterwards each name means one tensor, and the main graph's are as they were."""
+    inner_graphs = list(nested_graphs(model.graph))
+    if not inner_graphs:
+        return
+    names = Names(model)
+    uses = Counter(name for graph in (model.graph, *inner_graphs) for name in defined_names(graph))
+    for graph in reversed(inner_graphs):
+        if reused := sorted(name for name in defined_names(graph) if uses[name] > 1):
+            rename(graph, {name: names.fresh(name) for name in reused})
+
+
+def constant_node(name: str, value: NDArray[Any]) -> NodeProto:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))

@@ -1,46 +1,100 @@
 """The types and shapes that ONNX's own inference finds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 
 import onnx
-from onnx import GraphProto, TypeProto, ValueInfoProto, helper
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
 
 from encircle.errors import InvalidModelError
 from encircle.onnx_tools import storage
 from encircle.onnx_tools.edit import sort_nodes
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import DEFAULT_DOMAINS, all_bodies, all_tensors
+from encircle.onnx_tools.walk import DEFAULT_DOMAINS, all_bodies, all_graphs, all_tensors
 
 SHAPE_BYTES = 1024  # a larger tensor does not decide a shape
 Dims = list[int | str | None]
+# Writes into a model's declarations what it knows beyond ONNX's inference, and drops the branches that cannot run.
+Annotator = Callable[[Model], None]
 
 
-def inferred(model: Model, *, need_data: bool = True) -> onnx.ModelProto:
-    """A copy without weights and with sorted nodes, in which each graph declares all that is known of its tensors."""
+def weightless(model: Model, *, need_data: bool = True) -> onnx.ModelProto:
+    """A copy as ONNX's own tools need it: sorted, with all data that may decide a shape, and without the rest.
+
+    Without `need_data`, external tensors stay as they are, even the smallest.
+    """
     light = model.edit().proto
     for name, tensor in all_tensors(light):
         size = storage.byte_size(tensor)
-        if size > SHAPE_BYTES:
-            storage.point_to(tensor, storage.EMBEDDED, 0, size)
-        elif storage.on_disk(tensor) and need_data:
+        if size > SHAPE_BYTES and tensor.data_type not in (TensorProto.INT64, TensorProto.STRING):
+            if need_data or not storage.on_disk(tensor):
+                storage.point_to(tensor, storage.EMBEDDED, 0, size)
+        elif storage.on_disk(tensor) and (need_data or storage.external_location(tensor) is None):
             model.load(tensor, name)
-    sort_nodes(light.graph)
-    spell_default_domain(light)
-    try:
+    tidy(light)
+    return light
+
+
+def inferred(model: Model, *, need_data: bool = True) -> onnx.ModelProto:
+    """A weightless copy in which each graph declares all that is known of its tensors."""
+    light = weightless(model, need_data=need_data)
+    with onnx_rules():
         return onnx.shape_inference.infer_shapes(light, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
-        raise InvalidModelError(f"the model breaks ONNX's rules: {str(error).strip()}") from error
 
 
-def spell_default_domain(model: onnx.ModelProto) -> None:
-    """ONNX's own tools know the default domain only by its empty name."""
+def all_types(model: Model) -> dict[str, TypeProto]:
+    """The known types at every depth, of a model whose names are unique."""
+    graphs = reversed(all_graphs(inferred(model).graph))
+    return {name: declared for graph in graphs for name, declared in declared_types(graph).items()}
+
+
+@contextmanager
+def onnx_rules() -> Iterator[None]:
+    """Turn the complaints of ONNX's checker, inference and inliner into a refusal."""
+    try:
+        yield
+    except (InferenceError, ValidationError, DecodeError, RuntimeError, ValueError, IndexError) as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise InvalidModelError(f"the model breaks ONNX's rules: {first_line}") from error
+
+
+def tidy(model: onnx.ModelProto) -> None:
+    """Mend what runtimes forgive and ONNX's own tools do not."""
+    sort_nodes(model.graph)
     for entry in (*model.opset_import, *(entry for function in model.functions for entry in function.opset_import)):
         if entry.domain and entry.domain in DEFAULT_DOMAINS:
             entry.domain = ""
     for body in all_bodies(model):
+        body.name = body.name or "graph"
         for node in body.node:
             if node.domain and node.domain in DEFAULT_DOMAINS:
                 node.domain = ""
+    for value in (*model.graph.input, *derived_declarations(model)):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_value < 0:
+                dim.ClearField("dim_value")
+
+
+def schema_of(node: NodeProto, opset: int) -> onnx.defs.OpSchema | None:
+    """None for an operator outside the default domain, or one that ONNX does not know."""
+    return _schema(node.op_type, opset) if node.domain in DEFAULT_DOMAINS else None
+
+
+@cache
+def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, max(0, min(opset, onnx.defs.onnx_opset_version())))
+    except onnx.defs.SchemaError:
+        return None
+
+
+def allowed_types(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], position: int) -> set[str]:
+    """The types, such as "tensor(int32)", of an input or output. The last parameter stands for all after it."""
+    return parameters[min(position, len(parameters) - 1)].types if parameters else set()
 
 
 def declared_types(graph: GraphProto) -> dict[str, TypeProto]:
@@ -61,6 +115,11 @@ def dims_of(declared: TypeProto) -> Dims | None:
     return [
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None for dim in dims
     ]
+
+
+def is_static(declared: TypeProto) -> bool:
+    dims = dims_of(declared)
+    return dims is not None and all(isinstance(dim, int) for dim in dims)
 
 
 def derived_declarations(model: onnx.ModelProto) -> Iterator[ValueInfoProto]:

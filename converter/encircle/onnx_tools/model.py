@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from encircle.errors import InvalidModelError
 from encircle.onnx_tools import storage
-from encircle.onnx_tools.walk import DEFAULT_DOMAINS
+from encircle.onnx_tools.walk import all_tensors, default_opset
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class Model:
     @property
     def opset(self) -> int:
         """The version of the default domain."""
-        return max((entry.version for entry in self.proto.opset_import if entry.domain in DEFAULT_DOMAINS), default=1)
+        return default_opset(self.proto)
 
     @property
     def files(self) -> list[Path]:
@@ -102,3 +102,10 @@ class Model:
         """Move the data of a tensor on disk into `tensor` itself."""
         tensor.raw_data = self.span(tensor, name).read().tobytes()
         storage.drop_reference(tensor)
+
+    def loaded(self, *, external_data: bool = True) -> onnx.ModelProto:
+        """`proto`, after loading into it all that is on disk, or only what was left in the model file."""
+        for name, tensor in all_tensors(self.proto):
+            if storage.on_disk(tensor) and (external_data or storage.external_location(tensor) is None):
+                self.load(tensor, name)
+        return self.proto

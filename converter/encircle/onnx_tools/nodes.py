@@ -1,13 +1,13 @@
 """An emitter that writes ONNX nodes, spelled as the model's own opset wants them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper
 
-from encircle.onnx_tools.edit import Names
+from encircle.onnx_tools.edit import Names, constant_node
 from encircle.onnx_tools.emitter import Attribute
 
 # The opset from which these attributes are inputs.
@@ -20,10 +20,10 @@ BECAME_INPUTS = {
 
 
 class NodeWriter:
-    """Collects `nodes` whose tensors are named after `scope`. `dtype` is that of the floats they work on."""
+    """Collects nodes whose tensors are named after `scope`. `dtype` is that of the floats they work on."""
 
     def __init__(self, opset: int, names: Names, scope: str, dtype: np.dtype[Any]) -> None:
-        self.nodes: list[NodeProto] = []
+        self._nodes: list[NodeProto] = []
         self._opset = opset
         self._names = names
         self._scope = scope
@@ -52,9 +52,16 @@ class NodeWriter:
                 )
             else:
                 name = self._names.fresh(f"{self._scope}/Constant")
-                self.nodes.append(helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(value)))
+                self._nodes.append(constant_node(name, value))
             self._constants[key] = name
         return self._constants[key]
+
+    def finish(self, outputs: Mapping[str, str]) -> list[NodeProto]:
+        """The nodes, with the tensors that are keys of `outputs`, which no node reads, under their final names."""
+        for node in self._nodes:
+            if node.output[0] in outputs:
+                node.output[0] = outputs[node.output[0]]
+        return self._nodes
 
     def _add(self, op_type: str, inputs: Sequence[str], attributes: dict[str, Attribute], count: int = 1) -> list[str]:
         since, moved = BECAME_INPUTS.get(op_type, (0, ()))
@@ -65,7 +72,7 @@ class NodeWriter:
         outputs = [self._names.fresh(f"{self._scope}/{op_type}") for _ in range(count)]
         node = NodeProto(op_type=op_type, name=outputs[0], input=inputs, output=outputs)
         node.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
-        self.nodes.append(node)
+        self._nodes.append(node)
         return outputs
 
     def _blend(self, condition: str, chosen: str, other: str) -> str:

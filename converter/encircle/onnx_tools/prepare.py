@@ -8,9 +8,10 @@ from numbers import Integral
 import onnx
 from onnx import GraphProto, ValueInfoProto
 
-from encircle.errors import InvalidModelError, OptionError
-from encircle.onnx_tools.edit import assign, keep, prune, sort_nodes
-from encircle.onnx_tools.infer import declared_types, dims_of, forget_sizes, inferred, spell_default_domain
+from encircle.errors import OptionError
+from encircle.onnx_tools.edit import assign, keep, prune
+from encircle.onnx_tools.functions import inline_functions
+from encircle.onnx_tools.infer import Annotator, declared_types, dims_of, forget_sizes, inferred, is_static
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.read import MAX_DIMENSION
 from encircle.onnx_tools.walk import captured_names, defined_names, real_inputs, used_names
@@ -24,6 +25,7 @@ def prepare(
     input_shapes: Shapes | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    annotate: Annotator | None = None,
 ) -> Model:
     """`model` itself if there is nothing to do. `input_shapes` may name inputs of the whole model and of the cut."""
     shapes = dict(input_shapes or {})
@@ -31,7 +33,7 @@ def prepare(
         return model
     model = model.edit()
     if model.proto.functions:
-        _inline_functions(model)
+        inline_functions(model)
 
     graph = model.proto.graph
     declared = {value.name: value for value in real_inputs(graph)}
@@ -42,7 +44,7 @@ def prepare(
     for name in [name for name in shapes if name in declared]:
         _fix_shape(declared[name], shapes.pop(name))
     if inputs or outputs:
-        _cut(model, inputs or (), outputs or [value.name for value in graph.output], shapes)
+        _cut(model, inputs or (), outputs or [value.name for value in graph.output], shapes, annotate)
     return model
 
 
@@ -51,17 +53,6 @@ def require_name(name: str, known: Collection[str], flag: str, kind: str) -> Non
     if name not in known:
         nearest = ", ".join(f"'{match}'" for match in difflib.get_close_matches(name, sorted(set(known)), 3, cutoff=0))
         raise OptionError(f"{flag}: the model has no {kind} '{name}'" + (f"; nearest: {nearest}" if nearest else ""))
-
-
-def _inline_functions(model: Model) -> None:
-    from onnx import inliner
-
-    spell_default_domain(model.proto)
-    sort_nodes(model.proto.graph)
-    try:
-        model.proto = inliner.inline_local_functions(model.proto)
-    except (onnx.checker.ValidationError, RuntimeError) as error:
-        raise InvalidModelError(f"cannot inline the model's functions: {str(error).strip()}") from error
 
 
 def _fix_shape(value: ValueInfoProto, shape: Sequence[int]) -> None:
@@ -81,7 +72,9 @@ def _fix_shape(value: ValueInfoProto, shape: Sequence[int]) -> None:
     value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, list(map(int, shape))))
 
 
-def _cut(model: Model, inputs: Sequence[str], outputs: Sequence[str], shapes: Shapes) -> None:
+def _cut(
+    model: Model, inputs: Sequence[str], outputs: Sequence[str], shapes: Shapes, annotate: Annotator | None
+) -> None:
     graph = model.proto.graph
     known = defined_names(graph)
     for flag, names in (("--inputs", inputs), ("--outputs", outputs)):
@@ -91,6 +84,11 @@ def _cut(model: Model, inputs: Sequence[str], outputs: Sequence[str], shapes: Sh
                 raise OptionError(f"{flag} names '{name}' twice")
 
     types = declared_types(inferred(model).graph)
+    unsettled = [name for name in inputs if name not in types or not (name in shapes or is_static(types[name]))]
+    if annotate and (unsettled or not types.keys() >= set(outputs)):
+        annotated = model.edit()
+        annotate(annotated)
+        types |= declared_types(inferred(annotated).graph)
     for name in (*inputs, *outputs):
         if name not in types:
             raise OptionError(f"cannot cut at '{name}': its element type is unknown")

@@ -42,13 +42,18 @@ def read(source: StrPath | onnx.ModelProto, *, need_data: bool = True) -> Model:
         raise InvalidModelError(f"{model.path or 'the source'} is not a whole ONNX model: it has no {lacking}")
     for value in model.proto.graph.input:
         _check_declaration(value)
+    check_tensors(model, need_data=need_data)
+    return model
+
+
+def check_tensors(model: Model, *, need_data: bool = True) -> None:
+    """Refuse a tensor whose data is missing or does not fit its shape. No data is read."""
     for name, tensor in all_tensors(model.proto):
         storage.check_header(name, tensor)
         if not storage.on_disk(tensor):
             _check_length(name, tensor)
         elif need_data:
             model.span(tensor, name)
-    return model
 
 
 def _parse(path: Path) -> onnx.ModelProto:

@@ -12,9 +12,18 @@ def is_op(node: NodeProto, *op_types: str) -> bool:
     return node.op_type in op_types and node.domain in DEFAULT_DOMAINS
 
 
+def node_name(node: NodeProto) -> str:
+    """A node without a name goes by its first output."""
+    return node.name or next(filter(None, node.output), "")
+
+
 def label(node: NodeProto) -> str:
-    """How messages name a node. One without a name goes by its first output."""
-    return f"{node.op_type} node '{node.name or next(filter(None, node.output), '')}'"
+    """How messages name a node."""
+    return f"{node.op_type} node '{node_name(node)}'"
+
+
+def default_opset(owner: ModelProto | FunctionProto) -> int:
+    return max((entry.version for entry in owner.opset_import if entry.domain in DEFAULT_DOMAINS), default=1)
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -33,6 +42,11 @@ def nested_graphs(body: Body) -> Iterator[GraphProto]:
         for graph in subgraphs(node):
             yield graph
             yield from nested_graphs(graph)
+
+
+def all_graphs(graph: GraphProto) -> list[GraphProto]:
+    """`graph`, then the graphs inside it. Whoever replaces nodes goes backwards, as a node's copy has new subgraphs."""
+    return [graph, *nested_graphs(graph)]
 
 
 def all_bodies(model: ModelProto) -> Iterator[Body]:

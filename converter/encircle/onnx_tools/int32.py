@@ -1,0 +1,156 @@
+"""Turns int64 tensors into int32, with a Cast wherever an operator has only an int64 form."""
+
+import math
+from collections.abc import Iterator
+
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from encircle.onnx_tools.constants import constant_value, constants, elements
+from encircle.onnx_tools.edit import Names, assign, constant_node
+from encircle.onnx_tools.infer import all_types, allowed_types, schema_of
+from encircle.onnx_tools.int32_range import SMALL_ELEMENTS, Range
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.walk import all_graphs, is_op, subgraphs
+
+# ONNX allows int32 here, but onnxruntime has no kernel for it.
+INT64_KERNELS = ("OneHot", "Unique")
+CONTROL_FLOW = ("If", "Loop", "Scan")
+
+
+def narrow_to_int32(model: Model) -> None:
+    """The model must be valid, sorted, and have unique names."""
+    _Narrowing(model).run()
+
+
+class _Narrowing:
+    """Each place that gives or takes an int64 tensor is *narrow*, and gets int32, or *wide*, and keeps int64.
+
+    A tensor that meets both kinds keeps its name as int32 and gets an int64 twin.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._types = all_types(model)
+        self._integers = {name for name, kind in self._types.items() if kind.tensor_type.elem_type == TensorProto.INT64}
+        self._range = Range(model, self._integers)
+        self._given_wide: set[str] = set()
+        self._taken_wide: set[str] = set()
+        self._taken_narrow = {value.name for value in model.proto.graph.output}
+        self._narrowed: set[str] = set()
+        self._twins: dict[str, str] = {}
+
+    def run(self) -> None:
+        self._range.check_arithmetic()
+        graphs = all_graphs(self._model.proto.graph)
+        for node in (node for graph in graphs for node in graph.node):
+            self._classify(node)
+        stored = {name for graph in graphs for name, _ in constants(graph)}
+        stays_wide = (self._given_wide | (stored & self._taken_wide)) - self._taken_narrow
+        self._narrowed = self._integers - stays_wide
+        names = Names(self._model.proto)
+        for name in sorted(self._narrowed & (self._given_wide | self._taken_wide)):
+            self._twins[name] = names.fresh(f"{name}_int64")
+
+        # Values first: their range is judged by the readers they have now.
+        added = [self._narrow_values(graph) for graph in graphs]
+        for node in (node for graph in graphs for node in graph.node):
+            self._connect(node)
+        for graph, constant_twins in reversed(list(zip(graphs, added, strict=True))):
+            self._add_casts(graph, constant_twins)
+
+    def _is_opaque(self, node: NodeProto) -> bool:
+        """Whether the node is left as it is, as not all that it handles is known to be a plain tensor."""
+        if is_op(node, *INT64_KERNELS) or schema_of(node, self._model.opset) is None:
+            return True
+        if is_op(node, *CONTROL_FLOW):
+            return False
+        if subgraphs(node):
+            return True
+        kinds = (self._types.get(name) for name in (*node.input, *node.output) if name)
+        return not all(kind is not None and kind.HasField("tensor_type") for kind in kinds)
+
+    def _places(self, node: NodeProto, outputs: bool) -> Iterator[tuple[int, str, bool]]:
+        """The position and name of each int64 input or output, and whether it is wide."""
+        names = node.output if outputs else node.input
+        if not self._integers.isdisjoint(names):
+            schema = None if self._is_opaque(node) else schema_of(node, self._model.opset)
+            parameters = [] if schema is None else schema.outputs if outputs else schema.inputs
+            for position, name in enumerate(names):
+                if name in self._integers:
+                    yield position, name, "tensor(int32)" not in allowed_types(parameters, position)
+
+    def _classify(self, node: NodeProto) -> None:
+        for _, name, wide in self._places(node, outputs=False):
+            (self._taken_wide if wide else self._taken_narrow).add(name)
+        self._given_wide.update(name for _, name, wide in self._places(node, outputs=True) if wide)
+        for graph in subgraphs(node):
+            inputs, outputs = ([value.name for value in values] for values in (graph.input, graph.output))
+            if self._is_opaque(node):
+                self._given_wide.update(inputs)
+                self._taken_wide.update(outputs)
+            else:
+                self._given_wide.update(inputs[:1] if node.op_type == "Loop" else ())  # the iteration number
+                self._taken_narrow.update(outputs)
+
+    def _narrow_values(self, graph: GraphProto) -> dict[str, NodeProto]:
+        """Narrow what is stored. A small constant's twin is a constant too, as shape inference needs to read it."""
+        twins = {}
+        for name, stored in constants(graph):
+            if name in self._narrowed and name not in self._given_wide:
+                tensor = elements(stored)
+                values = self._model.array(tensor)
+                if name in self._twins and tensor is stored and self._is_small_constant(tensor):
+                    twins[name] = constant_node(self._twins[name], values)
+                tensor.CopyFrom(numpy_helper.from_array(self._range.narrow(name, values), tensor.name))
+        for node in graph.node:
+            if node.output and node.output[0] in self._narrowed and node.output[0] not in self._given_wide:
+                self._narrow_attributes(node)
+        return twins
+
+    def _is_small_constant(self, tensor: TensorProto) -> bool:
+        return math.prod(tensor.dims) <= SMALL_ELEMENTS and self._model.opset >= 9
+
+    def _narrow_attributes(self, node: NodeProto) -> None:
+        for attribute in node.attribute:
+            if attribute.name in ("to", "dtype", "output_datatype") and attribute.i == TensorProto.INT64:
+                attribute.i = TensorProto.INT32
+        value = node.attribute[0].t if is_op(node, "ConstantOfShape") else constant_value(node)
+        if isinstance(value, TensorProto) and value.data_type == TensorProto.INT64:
+            narrow = numpy_helper.from_array(self._range.narrow(node.output[0], self._model.array(value)))
+            assign(node.attribute, [helper.make_attribute("value", narrow)])
+
+    def _connect(self, node: NodeProto) -> None:
+        """Point the wide places that take a tensor to its twin."""
+        if subgraphs(node) and self._is_opaque(node):
+            for value in (value for graph in subgraphs(node) for value in graph.output):
+                value.name = self._twins.get(value.name, value.name)
+        for position, name, wide in list(self._places(node, outputs=False)):
+            if wide:
+                node.input[position] = self._twins.get(name, name)
+
+    def _add_casts(self, graph: GraphProto, constant_twins: dict[str, NodeProto]) -> None:
+        nodes = list(constant_twins.values())
+
+        def given(name: str) -> str:
+            """Add the Cast that follows the giving of `name`, and return the name under which it is given."""
+            if name not in self._twins or name in constant_twins:
+                return name
+            if name in self._given_wide:
+                nodes.append(helper.make_node("Cast", [self._twins[name]], [name], to=TensorProto.INT32))
+                return self._twins[name]
+            nodes.append(helper.make_node("Cast", [name], [self._twins[name]], to=TensorProto.INT64))
+            return name
+
+        listed = {value.name for value in graph.input}
+        for value in graph.input:
+            value.name = given(value.name)
+        for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
+            if tensor.name not in listed:
+                given(tensor.name)
+        for node in graph.node:
+            nodes.append(node)
+            node.output[:] = list(map(given, node.output))
+        assign(graph.node, nodes)
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.name in self._narrowed and value.type.HasField("tensor_type"):
+                value.type.tensor_type.elem_type = TensorProto.INT32

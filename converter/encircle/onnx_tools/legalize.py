@@ -1,0 +1,49 @@
+"""The legalizer: rewrites ONNX into ONNX that simpler consumers take, and that computes the same."""
+
+from collections.abc import Collection
+
+from encircle.errors import InvalidModelError
+from encircle.onnx_tools.check import make_valid, refuse_dangling_names
+from encircle.onnx_tools.edit import make_names_unique
+from encircle.onnx_tools.functions import functions_of
+from encircle.onnx_tools.infer import Annotator, tidy
+from encircle.onnx_tools.int32 import narrow_to_int32
+from encircle.onnx_tools.io_order import number_inputs_and_outputs
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.prepare import Shapes, prepare
+from encircle.onnx_tools.unroll import unroll_layers
+
+
+def legalized(
+    source: Model,
+    *,
+    input_shapes: Shapes | None = None,
+    unrolled: Collection[str] = (),
+    int32: bool = False,
+    keep_io_order: bool = False,
+    annotate: Annotator | None = None,
+) -> Model:
+    """A new, valid model. `unrolled` names the operators to unroll."""
+    model = prepare(source, input_shapes=input_shapes)
+    model = model.edit() if model is source else model
+    refuse_dangling_names(model.proto.graph)
+    tidy(model.proto)
+    make_names_unique(model.proto)
+    try:
+        make_valid(model)
+    except InvalidModelError:
+        if annotate is None:
+            raise
+        annotate(model)  # fixed shapes can be nonsense in a branch that they never take
+        make_valid(model)
+
+    unroll_layers(model, unrolled, annotate)
+    if int32:
+        narrow_to_int32(model)
+    if keep_io_order:
+        number_inputs_and_outputs(model.proto)
+    if unrolled or int32:
+        make_valid(model)
+    left = functions_of(model.proto)
+    model.proto.functions.extend(function for key, function in functions_of(source.proto).items() if key not in left)
+    return model

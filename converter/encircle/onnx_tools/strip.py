@@ -1,0 +1,140 @@
+"""Replaces a model's weights by operators that make filler of the same type and shape."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from encircle.errors import OptionError, UnsupportedError
+from encircle.onnx_tools.check import refuse_dangling_names
+from encircle.onnx_tools.constants import Stored, constants, elements
+from encircle.onnx_tools.decisive import decisive_constants, scopes
+from encircle.onnx_tools.edit import Names, assign, constant_node, keep
+from encircle.onnx_tools.functions import all_nodes, callee, functions_of, inline_functions
+from encircle.onnx_tools.infer import allowed_types, schema_of, tidy
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.walk import DEFAULT_DOMAINS, Body, all_bodies, is_op, label
+
+THRESHOLD = 128
+FIRST_OPSET = 9
+# Filler for these inputs is 0: runtimes and converters take no other zero point for weights and biases.
+ZERO_POINTS = {
+    "QuantizeLinear": (2,),
+    "DequantizeLinear": (2,),
+    "QLinearConv": (2, 5, 7),
+    "QLinearMatMul": (2, 5, 7),
+    "ConvInteger": (2, 3),
+    "MatMulInteger": (2, 3),
+}
+
+
+@dataclass
+class Stripped:
+    model: Model
+    replaced: int = 0
+    # Whatever above the threshold is still the owner's, in words.
+    kept: list[str] = field(default_factory=list)
+
+
+def stripped(source: Model, threshold: int = THRESHOLD, op_type: str = "ConstantOfShape", domain: str = "") -> Stripped:
+    """A new model in which `op_type` takes the place of each constant of more than `threshold` elements."""
+    if threshold < 0:
+        raise OptionError(f"--threshold must be 0 or more, not {threshold}")
+    if source.opset < FIRST_OPSET:
+        raise UnsupportedError(
+            f"cannot strip a model of opset {source.opset}: ConstantOfShape needs opset {FIRST_OPSET} or later"
+        )
+    refuse_dangling_names(source.proto.graph)
+    model = source.edit()
+    model.proto.ClearField("training_info")
+    tidy(model.proto)
+    if _passes_weights_to_functions(model, threshold):
+        inline_functions(model)
+
+    result = Stripped(model)
+    decisive = decisive_constants(model.proto)
+    names = Names(model.proto)
+    for scope, opset, bodies in scopes(model.proto):
+        filler = _Filler(op_type, domain, opset, names, _zero_points(bodies[0]))
+        for body in reversed(bodies):
+            large = {name: stored for name, stored in constants(body) if math.prod(stored.dims) > threshold}
+            result.kept += [f"tensor '{name}'" for name in large if (scope, name) in decisive]
+            result.kept += [label(node) for node in body.node if _holds_weights(node, threshold)]
+            weights = {name: stored for name, stored in large.items() if (scope, name) not in decisive}
+            _replace(body, weights, filler)
+            result.replaced += len(weights)
+
+    owners = (model.proto.opset_import, *(function.opset_import for function in model.proto.functions))
+    for imports in owners if domain not in DEFAULT_DOMAINS else ():
+        if all(entry.domain != domain for entry in imports):
+            imports.add(domain=domain, version=1)
+    return result
+
+
+@dataclass(frozen=True)
+class _Filler:
+    op_type: str
+    domain: str
+    opset: int
+    names: Names
+    zero_points: Collection[str]
+
+    def nodes(self, name: str, stored: Stored) -> list[NodeProto]:
+        data_type = elements(stored).data_type
+        value = self._value(name, data_type)
+        shape = constant_node(self.names.fresh(f"{name}_shape"), np.array(stored.dims, np.int64))
+        fill = helper.make_node(self.op_type, shape.output, [name], domain=self.domain or None, value=value)
+        schema = schema_of(fill, self.opset)
+        type_name = TensorProto.DataType.Name(data_type).lower()
+        if schema is None or f"tensor({type_name})" in allowed_types(schema.outputs, 0):
+            return [shape, fill]
+        if data_type in (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128):
+            element = constant_node(self.names.fresh(f"{name}_element"), numpy_helper.to_array(value))
+            return [shape, element, helper.make_node("Expand", [*element.output, *shape.output], [name])]
+        # A number type that ConstantOfShape learned only in a later opset.
+        fill.output[0] = self.names.fresh(f"{name}_float")
+        fill.attribute[0].t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(value).astype(np.float32)))
+        return [shape, fill, helper.make_node("Cast", fill.output, [name], to=data_type)]
+
+    def _value(self, name: str, data_type: int) -> TensorProto:
+        if data_type == TensorProto.STRING:
+            return helper.make_tensor("", data_type, [1], [b""])
+        dtype = helper.tensor_dtype_to_np_dtype(data_type)
+        is_float = "float" in dtype.name or "complex" in dtype.name
+        return numpy_helper.from_array(np.array([0 if name in self.zero_points else 0.5 if is_float else 1], dtype))
+
+
+def _replace(body: Body, weights: dict[str, Stored], filler: _Filler) -> None:
+    if not weights:
+        return
+    others = [node for node in body.node if not (is_op(node, "Constant") and node.output[0] in weights)]
+    assign(body.node, [*(node for name, stored in weights.items() for node in filler.nodes(name, stored)), *others])
+    if isinstance(body, GraphProto):
+        keep(body.initializer, lambda tensor: tensor.name not in weights)
+        keep(body.sparse_initializer, lambda sparse: sparse.values.name not in weights)
+        keep(body.input, lambda value: value.name not in weights)
+
+
+def _zero_points(root: Body) -> set[str]:
+    places = ((node, ZERO_POINTS.get(node.op_type, ())) for node in all_nodes(root))
+    return {name for node, positions in places for position, name in enumerate(node.input) if position in positions}
+
+
+def _holds_weights(holder: NodeProto | FunctionProto, threshold: int) -> bool:
+    """Whether there are many numbers among the attributes of a node that is no Constant, or a function's defaults."""
+    if isinstance(holder, NodeProto) and is_op(holder, "Constant", "ConstantOfShape"):
+        return False
+    attributes = holder.attribute if isinstance(holder, NodeProto) else holder.attribute_proto
+    tensors = (attribute.t for attribute in attributes if attribute.HasField("t"))
+    sizes = [*(len(attribute.floats) for attribute in attributes), *(math.prod(tensor.dims) for tensor in tensors)]
+    return max(sizes, default=0) > threshold
+
+
+def _passes_weights_to_functions(model: Model, threshold: int) -> bool:
+    """Such weights become Constant nodes, which can be replaced, once the functions are inlined."""
+    functions = functions_of(model.proto)
+    calls = [node for body in all_bodies(model.proto) for node in body.node if callee(node) in functions]
+    holders: list[NodeProto | FunctionProto] = [*calls, *functions.values()]
+    return any(_holds_weights(holder, threshold) for holder in holders)

@@ -1,0 +1,76 @@
+"""Replaces RNN, GRU and LSTM nodes by one copy of their cell for each step."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from onnx import NodeProto, TypeProto, helper
+
+from encircle.errors import InvalidModelError, OptionError, UnsupportedError
+from encircle.onnx_tools.cells import CELLS
+from encircle.onnx_tools.edit import Names, assign
+from encircle.onnx_tools.infer import Annotator, all_types, dims_of
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.nodes import NodeWriter
+from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS, Layer
+from encircle.onnx_tools.walk import all_graphs, is_op, label
+
+Types = Mapping[str, TypeProto]
+
+
+def unroll_layers(model: Model, op_types: Collection[str], annotate: Annotator | None = None) -> None:
+    """Unroll the recurrent layers among `op_types`, in a model whose names are unique."""
+    op_types = CELLS.keys() & op_types
+
+    def layers() -> list[NodeProto]:
+        return [node for graph in all_graphs(model.proto.graph) for node in graph.node if is_op(node, *op_types)]
+
+    if not layers():
+        return
+    types = all_types(model)
+    if annotate and any(_steps(node, types) is None for node in layers()):
+        annotate(model)
+        types = all_types(model)
+
+    names = Names(model.proto)
+    for graph in reversed(all_graphs(model.proto.graph)):
+        nodes: list[NodeProto] = []
+        for node in graph.node:
+            nodes += _unroll(node, types, model.opset, names) if is_op(node, *op_types) else [node]
+        assign(graph.node, nodes)
+
+
+def _attributes(node: NodeProto) -> dict[str, Any]:
+    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    if "direction" in values:
+        values["direction"] = values["direction"].decode(errors="replace")
+    values["activations"] = [name.decode(errors="replace") for name in values.get("activations", ())]
+    return values
+
+
+def _size(name: str, axis: int, types: Types) -> int | None:
+    dims = dims_of(types.get(name, TypeProto())) or []
+    size = dims[axis] if len(dims) == 3 else None
+    return size if isinstance(size, int) else None
+
+
+def _steps(node: NodeProto, types: Types) -> int | None:
+    return _size(node.input[0], 1 if _attributes(node).get("layout") else 0, types)
+
+
+def _unroll(node: NodeProto, types: Types, opset: int, names: Names) -> list[NodeProto]:
+    steps = _steps(node, types)
+    if steps is None:
+        raise OptionError(f"cannot unroll {label(node)}: its sequence length is unknown; fix it with --input-shape")
+    if not 0 < steps <= MAX_UNROLLED_STEPS:
+        raise UnsupportedError(f"cannot unroll {label(node)}: it has {steps:,} steps, not 1 to {MAX_UNROLLED_STEPS:,}")
+
+    attributes = _attributes(node)
+    attributes.setdefault("hidden_size", _size(node.input[2], 2, types) or 0)
+    dtype = helper.tensor_dtype_to_np_dtype(types[node.input[0]].tensor_type.elem_type)
+    writer = NodeWriter(opset, names, node.name or node.op_type, dtype)
+    try:
+        layer = Layer(writer, node.op_type, [name or None for name in node.input], dtype, **attributes)
+    except InvalidModelError as error:
+        raise InvalidModelError(f"{label(node)}: {error}") from error
+    results = layer.unrolled(steps, [bool(name) for name in node.output])
+    return writer.finish({result: name for result, name in zip(results, node.output, strict=True) if result})

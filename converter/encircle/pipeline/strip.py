@@ -1,0 +1,32 @@
+"""`encircle.strip`: from an ONNX model to one without its weights."""
+
+import logging
+
+import onnx
+
+from encircle.files import StrPath
+from encircle.onnx_tools.read import read
+from encircle.onnx_tools.save import save
+from encircle.onnx_tools.strip import THRESHOLD, stripped
+
+logger = logging.getLogger("encircle")
+
+
+def strip(
+    source: StrPath | onnx.ModelProto,
+    output: StrPath | None = None,
+    *,
+    threshold: int = THRESHOLD,
+    op_type: str = "ConstantOfShape",
+    domain: str = "",
+) -> onnx.ModelProto:
+    """The model with filler for each constant above `threshold` elements. It is also written to `output`, if given.
+
+    `op_type` in `domain` makes the filler: it gets the shape as its input and one element as the attribute `value`.
+    """
+    result = stripped(read(source), threshold, op_type, domain)
+    for kept in result.kept:
+        logger.info("kept the values of %s", kept)
+    if output is not None:
+        save(result.model, output)
+    return result.model.loaded()
