@@ -81,7 +81,8 @@ UNARY: dict[str, ValueRule] = {
     "SQRT": np.sqrt,
     "SQUARE": np.square,
     "TANH": np.tanh,
-} | {kind: _clamp(*limits) for kind, limits in CLAMPS.items()}
+    **{kind: _clamp(*limits) for kind, limits in CLAMPS.items()},
+}
 ARITHMETIC: dict[str, ValueRule] = {
     "ADD": _activated(np.add),
     "SUB": _activated(np.subtract),
