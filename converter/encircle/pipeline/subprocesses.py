@@ -5,7 +5,7 @@ import re
 import shlex
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from encircle.errors import StageError
 from encircle.files import StrPath
@@ -21,8 +21,8 @@ class StageExitError(StageError):
     exit_code = 1
 
 
-def run_stage(run: Run, name: str, command: Sequence[StrPath]) -> None:
-    """Run `command` to its end. However this function is left, the process is gone."""
+def run_stage(run: Run, name: str, command: Sequence[StrPath], relay: Callable[[str], None] | None = None) -> None:
+    """Run `command` to its end, and give `relay` each line that it prints. However this function is left, the process is gone."""
     words = [os.fspath(word) for word in command]
     # TensorFlow leaves temporary files behind; in the scratch folder they go with the run.
     environment = os.environ | {"TMPDIR": str(run.scratch), "PYTHONUNBUFFERED": "1"}
@@ -33,6 +33,8 @@ def run_stage(run: Run, name: str, command: Sequence[StrPath]) -> None:
             try:
                 for line in process.stdout or ():
                     run.log(line.rstrip())
+                    if relay:
+                        relay(line.rstrip())
                     last_line = line.strip() or last_line
                     if match := _EXCEPTION_LINE.match(line):
                         exception = match[1]

@@ -12,6 +12,7 @@ import flatbuffers
 import numpy as np
 
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
+from encircle.backends.flatbuffer.unknown_fields import refuse_unknown_fields
 from encircle.backends.flatbuffer.validate import check_counts, check_model
 from encircle.errors import InvalidModelError, UnsupportedError
 
@@ -137,8 +138,11 @@ class _Mapping(mmap.mmap):
         return super().__getitem__(span)
 
 
-def read(path: Path, schema: Schema | None = None) -> tuple[Schema, Table, list[Blob | None]]:
-    """A file's schema, its checked `ModelT` without buffers, and the buffers. `schema` adds to TFLite and Circle."""
+def read(path: Path, schema: Schema | None = None, *, whole: bool = False) -> tuple[Schema, Table, list[Blob | None]]:
+    """A file's schema, its checked `ModelT` without buffers, and the buffers. `schema` adds to TFLite and Circle.
+
+    Fields that the schema does not know are skipped, or with `whole` refused.
+    """
     try:
         with path.open("rb") as file:
             schema = _identify(path, file.read(64), schema)
@@ -156,7 +160,9 @@ def read(path: Path, schema: Schema | None = None) -> tuple[Schema, Table, list[
         model.buffers = None
         check_model(schema, model, [blob.nbytes if blob else 0 for blob in buffers])
         _inline_custom_options(model, contents)
-    except (struct.error, TypeError, OverflowError) as error:
+        if whole:
+            refuse_unknown_fields(schema, root)
+    except (struct.error, TypeError, IndexError, OverflowError) as error:
         raise InvalidModelError(f"{path} is truncated or corrupted: it points outside itself") from error
     except ValueError as error:
         raise InvalidModelError(f"{path} is truncated or corrupted: {error}") from error

@@ -1,11 +1,10 @@
 """A summary of a TFLite or Circle file, ready for JSON."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from encircle.backends.flatbuffer import container
-from encircle.backends.flatbuffer.fields import dimensions, operator_name, text, vector
+from encircle.backends.flatbuffer.fields import dimensions, operator_counts, text, vector
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 
 _FORMATS = {TFLITE.identifier: "tflite", CIRCLE.identifier: "circle"}
@@ -15,14 +14,12 @@ def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
     """The interface, the operators of all subgraphs by falling count, and the sizes. No weight is read."""
     schema, model, buffers = container.read(path, schema)
     main = model.subgraphs[0]
-    names = [operator_name(schema, code) for code in model.operatorCodes or ()]
-    counts = Counter(names[operator.opcodeIndex] for graph in model.subgraphs for operator in graph.operators or ())
     weights = [buffers[index] for index in _weight_buffers(model)]
     return {
         "format": _FORMATS.get(schema.identifier, schema.identifier),
         "inputs": [_describe_tensor(schema, main.tensors[index]) for index in vector(main.inputs)],
         "outputs": [_describe_tensor(schema, main.tensors[index]) for index in vector(main.outputs)],
-        "operators": dict(counts.most_common()),
+        "operators": dict(operator_counts(schema, model).most_common()),
         "subgraphs": len(model.subgraphs),
         "weight_bytes": sum(blob.nbytes for blob in weights if blob),
         "file_bytes": path.stat().st_size,

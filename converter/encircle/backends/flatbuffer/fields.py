@@ -1,5 +1,7 @@
 """Reading the fields of unpacked tables that take more than an attribute access."""
 
+from collections import Counter
+
 from encircle.backends.flatbuffer.schema import Schema, Table
 
 SEE_BUILTIN_CODE = 127
@@ -21,8 +23,13 @@ def builtin_name(schema: Schema, code: Table) -> str:
     return schema.name("BuiltinOperator", code.builtinCode or getattr(code, "deprecatedBuiltinCode", 0))
 
 
-def operator_name(schema: Schema, code: Table) -> str:
-    """As `builtin_name`, but a custom operator is given with its own name."""
+def operator_counts(schema: Schema, model: Table) -> Counter[str]:
+    """The operators of all subgraphs by name. A custom operator is `CUSTOM` and its own name."""
+    names = [_operator_name(schema, code) for code in model.operatorCodes or ()]
+    return Counter(names[operator.opcodeIndex] for graph in model.subgraphs for operator in graph.operators or ())
+
+
+def _operator_name(schema: Schema, code: Table) -> str:
     name = builtin_name(schema, code)
     return f"CUSTOM {text(code.customCode)}" if name == "CUSTOM" else name
 

@@ -1,7 +1,7 @@
 """Carrying a model's inputs and outputs through TensorFlow, which renames, sorts and merges them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from encircle.backends.flatbuffer.fields import text, vector
@@ -19,13 +19,13 @@ class Port:
     type: str
 
 
-def signature_keys(names: Iterable[str]) -> dict[str, str]:
-    """For each name a key that TensorFlow accepts: the name itself where possible. Keys differ in more than case."""
+def signature_keys(names: Iterable[str], in_use: Container[str] = ()) -> dict[str, str]:
+    """For each name a key that TensorFlow accepts: the name itself where possible, else one that is not `in_use`."""
     keys: dict[str, str] = {}
-    taken = set()
+    taken = set()  # in lower case, as TensorFlow's names must differ in more than case
     for name in sorted(dict.fromkeys(names), key=lambda name: name != _plain(name)):
         key = _plain(name)
-        while key.lower() in taken:
+        while key.lower() in taken or (key != name and key in in_use):
             key += "_"
         taken.add(key.lower())
         keys[name] = key

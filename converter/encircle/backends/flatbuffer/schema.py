@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import flatbuffers
+
 from encircle.errors import OptionError, UnsupportedError
 
 Table = Any
@@ -48,6 +50,12 @@ class Schema:
     def reader_class(self, kind: str) -> Any:
         """The class that reads single fields of a table in place."""
         return _definition(self.bindings, kind)
+
+    def slot_count(self, kind: str) -> int:
+        """How many fields a table has, retired ones included."""
+        builder = flatbuffers.Builder(0)
+        _definition(self.bindings, kind, suffix="Start")(builder)
+        return len(builder.current_vtable)
 
     def defaults(self, kind: str) -> dict[str, object]:
         """The fields of a table with their default values; none if there is no such table."""
@@ -111,7 +119,7 @@ def _names(bindings: str, enum: str) -> dict[int, str]:
 
 @cache
 def _definition(bindings: str, name: str, suffix: str = "") -> Any:
-    """A generated class or None, whether the bindings are one module or a module per definition."""
+    """A generated class or function, or None, whether the bindings are one module or a module per definition."""
     module = _load(bindings)
     if hasattr(module, "__path__"):
         if not importlib.util.find_spec(f"{module.__name__}.{name}"):

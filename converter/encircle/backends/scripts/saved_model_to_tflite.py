@@ -18,6 +18,7 @@ def main() -> None:
     # What has no builtin form becomes a custom operator, which the caller finds in the file and refuses by name.
     converter.allow_custom_ops = True
     converter.unfold_batchmatmul = arguments.unfold_batch_matmul
+    converter.canonicalizing_inf_as_min_max_float = False
     arguments.output.write_bytes(converter.convert())
 
 

@@ -8,11 +8,9 @@ EXPORTERS = Exporters()
 EXPORTERS.add_plain(
     ABS=tf.abs,
     ADD=tf.add,
-    ADD_N=lambda *terms: tf.add_n(terms),
     ATAN2=tf.atan2,
     BITWISE_XOR=tf.bitwise.bitwise_xor,
     CEIL=tf.math.ceil,
-    COMPLEX_ABS=tf.abs,
     COS=tf.cos,
     DIV=lambda x, y: tf.realdiv(x, y) if x.dtype.is_floating else tf.raw_ops.Div(x=x, y=y),
     ELU=tf.nn.elu,
@@ -47,7 +45,6 @@ EXPORTERS.add_plain(
     RIGHT_SHIFT=tf.bitwise.right_shift,
     ROUND=tf.round,
     RSQRT=tf.math.rsqrt,
-    SELECT=tf.compat.v1.where,
     SELECT_V2=tf.where,
     SIGN=tf.sign,
     SIN=tf.sin,
@@ -56,7 +53,6 @@ EXPORTERS.add_plain(
     SQUARED_DIFFERENCE=tf.math.squared_difference,
     SUB=tf.subtract,
     TANH=tf.tanh,
-    ZEROS_LIKE=tf.zeros_like,
 )
 
 
@@ -79,6 +75,18 @@ def gelu(operator: Operator, x: Tensor) -> Tensor:
 @EXPORTERS.of("LEAKY_RELU")
 def leaky_relu(operator: Operator, x: Tensor) -> Tensor:
     return tf.nn.leaky_relu(x, operator.options.alpha)
+
+
+@EXPORTERS.of("MULTINOMIAL")
+def multinomial(operator: Operator, logits: Tensor, count: Tensor) -> Tensor:
+    options = operator.options
+    return tf.raw_ops.Multinomial(
+        logits=logits,
+        num_samples=tf.reshape(count, []),
+        seed=options.seed,
+        seed2=options.seed2,
+        output_dtype=operator.output_types[0],
+    )
 
 
 @EXPORTERS.of("RANDOM_UNIFORM")

@@ -2,27 +2,20 @@
 
 import tensorflow as tf
 
-from encircle.backends.flatbuffer.fields import vector
 from encircle.backends.saved_model.exporter import Exporters, Operator, Tensor
 
 EXPORTERS = Exporters()
 EXPORTERS.add_plain(
-    BATCH_TO_SPACE_ND=tf.batch_to_space,
-    BROADCAST_ARGS=tf.broadcast_dynamic_shape,
     BROADCAST_TO=tf.broadcast_to,
-    EMBEDDING_LOOKUP=lambda indices, table: tf.gather(table, indices),
-    EXPAND_DIMS=tf.expand_dims,
     FILL=tf.fill,
     GATHER_ND=tf.gather_nd,
     PAD=tf.pad,
     PADV2=lambda x, amounts, value: tf.raw_ops.PadV2(input=x, paddings=amounts, constant_values=tf.reshape(value, [])),
     RANGE=lambda start, limit, delta: tf.range(*(tf.reshape(x, []) for x in (start, limit, delta))),
-    RANK=tf.rank,
     RESHAPE=tf.reshape,
     REVERSE_V2=tf.reverse,
     SCATTER_ND=tf.scatter_nd,
     SLICE=tf.slice,
-    SPACE_TO_BATCH_ND=tf.space_to_batch,
     TILE=tf.tile,
     TRANSPOSE=tf.transpose,
     WHERE=tf.where,
@@ -52,11 +45,6 @@ def split(operator: Operator, axis: Tensor, x: Tensor) -> Tensor:
 @EXPORTERS.of("SPLIT_V")
 def split_v(operator: Operator, x: Tensor, sizes: Tensor, axis: Tensor) -> Tensor:
     return tf.split(x, sizes, tf.reshape(axis, []), operator.options.numSplits)
-
-
-@EXPORTERS.of("SQUEEZE")
-def squeeze(operator: Operator, x: Tensor) -> Tensor:
-    return tf.squeeze(x, vector(operator.options.squeezeDims))
 
 
 @EXPORTERS.of("SHAPE")

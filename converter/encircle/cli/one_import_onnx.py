@@ -1,0 +1,43 @@
+"""`one-import-onnx`, in the place of ONE's command of that name, with its exit codes and its error line."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from encircle.cli.main import set_up
+from encircle.cli.onecc.arguments import parse_arguments
+from encircle.cli.onecc.drivers import DRIVER, EXTENSION, install
+from encircle.errors import one_line
+from encircle.pipeline.subprocesses import StageExitError
+
+_FAILED = 255
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    logging.basicConfig(format=f"{DRIVER}: %(message)s")
+    try:
+        _run(argv)
+    except Exception as error:
+        print(f"{DRIVER}: {type(error).__name__}: {one_line(str(error))}", file=sys.stderr)
+        return error.exit_code if isinstance(error, StageExitError) else _FAILED
+    except KeyboardInterrupt:
+        print(f"{DRIVER}: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(argv: Sequence[str] | None) -> None:
+    arguments = parse_arguments(argv)
+    set_up(bool(arguments.verbose))
+    folders = {DRIVER: arguments.install_driver, EXTENSION: arguments.install_extension}
+    for name, folder in folders.items():
+        if folder:
+            print(f"wrote {install(name, folder)}")
+    if not any(folders.values()):
+        from encircle.cli.onecc.importing import import_onnx
+
+        import_onnx(arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

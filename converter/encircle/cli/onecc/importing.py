@@ -1,0 +1,118 @@
+"""One run of `one-import-onnx`: its settings as a conversion, its working files, and the extension."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+
+from encircle.backends.flatbuffer.describe import describe
+from encircle.backends.flatbuffer.encode import schema_of
+from encircle.cli.onecc.arguments import CONVERSION_SWITCHES
+from encircle.cli.onecc.drivers import EXTENSION, find_extension, is_ours
+from encircle.cli.onecc.shapes import Shapes, parse_shapes, single_batches
+from encircle.errors import OptionError, UnsupportedError, VerificationError, one_line
+from encircle.files import protect
+from encircle.onnx_tools.infer import forget_sizes
+from encircle.onnx_tools.legalize import legalized
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.prepare import prepare
+from encircle.onnx_tools.read import read
+from encircle.onnx_tools.save import save
+from encircle.onnx_tools.walk import real_inputs
+from encircle.pipeline.convert import run_conversion
+from encircle.pipeline.options import Options
+from encircle.pipeline.rewrite import rewrite
+from encircle.pipeline.routes import intermediate
+from encircle.pipeline.run import Run, log_path, start_run
+from encircle.pipeline.subprocesses import StageExitError, run_stage
+from encircle.targets.target import load_target
+
+logger = logging.getLogger("encircle")
+
+
+def import_onnx(arguments: Namespace) -> None:
+    source, output = Path(arguments.input_path), Path(arguments.output_path)
+    if output.is_symlink():
+        output = output.resolve()  # the log goes beside the real file
+    protect(filter(None, [source, arguments.config]), output, log_path(output))
+    options = Options(
+        route=arguments.route or "direct",
+        unroll_rnn=bool(arguments.unroll_rnn),
+        unroll_lstm=bool(arguments.unroll_lstm),
+        unfold_batch_matmul=not arguments.experimental_disable_batchmatmul_unfold,
+        save_intermediate=bool(arguments.save_intermediate),
+    )
+    with start_run(output, options) as run:
+        model = _with_shapes(read(source), arguments)
+        protect(model.files, output)
+        _check_names(
+            run, "--input_arrays", arguments.input_arrays, [each.name for each in real_inputs(model.proto.graph)]
+        )
+        _check_names(run, "--output_arrays", arguments.output_arrays, [each.name for each in model.proto.graph.output])
+        if arguments.force_ext:
+            _run_extension(run, model, arguments)
+            return
+        try:
+            _convert(run, model, arguments)
+        except (UnsupportedError, VerificationError, StageExitError) as error:
+            extension = None if arguments.disable_ext else find_extension()
+            if extension is None or is_ours(extension):
+                raise
+            _warn(run, f"{error}; trying {extension}")
+            _run_extension(run, model, arguments)
+
+
+def _with_shapes(model: Model, arguments: Namespace) -> Model:
+    shapes = parse_shapes("--input_shapes", arguments.input_shapes or "", real_inputs(model.proto.graph))
+    model = prepare(model, input_shapes=shapes)
+    if arguments.dynamic_batch_to_single_batch:
+        model = model.edit()
+        single_batches(real_inputs(model.proto.graph))
+        forget_sizes(model.proto)
+    return model
+
+
+def _convert(run: Run, model: Model, arguments: Namespace) -> None:
+    expected = parse_shapes("--output_shapes", arguments.output_shapes or "", model.proto.graph.output)
+    target = load_target(arguments.target or None, ".circle")
+    if arguments.keep_io_order and arguments.save_intermediate:
+        _save_legalized(run, model, arguments)
+    tflite = intermediate(run, ".tflite")
+    if tflite:
+        protect(model.files, tflite)
+    run_conversion(run, model, target)
+    if tflite and run.options.route == "direct":
+        rewrite(run.output, tflite)
+    if expected:
+        _check_shapes(run, expected, describe(run.output, schema_of(target))["outputs"])
+
+
+def _run_extension(run: Run, model: Model, arguments: Namespace) -> None:
+    extension = find_extension()
+    if extension is None:
+        raise OptionError(f"--force_ext: there is no executable {EXTENSION} beside this command")
+    flags = [f"--{name}" for name in CONVERSION_SWITCHES if getattr(arguments, name)]
+    copy = _save_legalized(run, model, arguments)
+    run_stage(run, EXTENSION, [extension, *flags, copy.absolute(), run.output.absolute()], relay=print)
+
+
+def _save_legalized(run: Run, model: Model, arguments: Namespace) -> Path:
+    folder = run.output.parent if arguments.save_intermediate else run.scratch
+    copy = legalized(model, unrolled=run.options.unrolled, keep_io_order=bool(arguments.keep_io_order))
+    return save(copy, folder / f"{Path(arguments.input_path).stem}~.onnx")[0]
+
+
+def _check_names(run: Run, flag: str, given: str | None, names: list[str]) -> None:
+    if given and {name.strip() for name in given.split(",")} != set(names):
+        _warn(run, f"{flag} {given} differs from the model's {','.join(names)}; the graph is not cut")
+
+
+def _check_shapes(run: Run, expected: Shapes, outputs: list[dict[str, str]]) -> None:
+    for output in outputs:
+        name, shape = output["name"], output["shape"]
+        if expected.get(name, shape) != shape:
+            _warn(run, f"--output_shapes: with these inputs {name} has the shape {shape}, not {expected[name]}")
+
+
+def _warn(run: Run, text: str) -> None:
+    logger.warning("warning: %s", one_line(text))
+    run.note(text)

@@ -1,0 +1,32 @@
+"""`tflite2circle IN OUT`, in the place of ONE's command of that name."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from encircle.backends.flatbuffer.schema import CIRCLE
+from encircle.errors import ConversionError
+from encircle.pipeline.rewrite import rewrite
+from encircle.version import __version__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tflite2circle", description="Rewrites a TensorFlow Lite model as Circle.")
+    parser.add_argument("--version", action="version", version=f"tflite2circle (encircle) {__version__}")
+    parser.add_argument("-V", "--verbose", action="store_true", help="accepted, as ONE's commands pass it")
+    parser.add_argument("tflite", help="the source")
+    parser.add_argument("circle", help="the output")
+    arguments = parser.parse_args(argv)
+    try:
+        rewrite(arguments.tflite, arguments.circle, schema=CIRCLE)
+    except ConversionError as error:
+        print(f"tflite2circle: error: {error}", file=sys.stderr)
+        return 255
+    except KeyboardInterrupt:
+        print("tflite2circle: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,124 @@
+"""The routes through TensorFlow. Each TensorFlow stage is another process; this one never imports it."""
+
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx import TensorProto, ValueInfoProto
+
+from encircle.backends import scripts
+from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.encode import write_graph
+from encircle.backends.flatbuffer.fields import operator_counts
+from encircle.backends.flatbuffer.interface import Port, ports_of, restore_interface, signature_keys
+from encircle.backends.flatbuffer.schema import TFLITE
+from encircle.errors import OptionError, StageError, UnsupportedError
+from encircle.files import replacing, writing
+from encircle.ir.graph import Graph
+from encircle.onnx_tools.edit import rename, sort_nodes
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.save import save
+from encircle.onnx_tools.walk import all_bodies, defined_names, real_inputs
+from encircle.pipeline.folders import check_replaceable, publish_saved_model
+from encircle.pipeline.run import Run
+from encircle.pipeline.subprocesses import run_stage
+
+ONNX_TF_SETTING = "ENCIRCLE_ONNX_TF_PYTHON"
+_SCRIPTS = Path(scripts.__file__).parent
+_TYPE_NAMES = {"FLOAT": "FLOAT32", "DOUBLE": "FLOAT64"}  # the other types are named alike in ONNX and TFLite
+
+
+def export_saved_model(run: Run, graph: Graph, folder: Path) -> None:
+    check_replaceable(folder)
+    exported, _, _ = _export(run, graph)
+    publish_saved_model(exported, folder)
+
+
+def through_saved_model(run: Run, graph: Graph) -> Path:
+    """A .tflite that TensorFlow's converter made of the exported graph."""
+    return _to_tflite(run, [sys.executable, "-P"], *_export(run, graph))
+
+
+def through_onnx_tf(run: Run, model: Model) -> Path:
+    """A .tflite that TensorFlow's converter made of what onnx-tf exported."""
+    if run.options.channels_last:
+        raise OptionError("--route onnx-tf keeps the ONNX layout; --channels-last needs another route")
+    python = [find_onnx_tf(), "-I"]  # isolated, so that this environment's PYTHONPATH does not reach that one
+    with run.stage("legalize"):
+        model = model.edit()
+        inputs, outputs = _rename_for_tensorflow(model)
+        source = save(model, run.scratch / "model.onnx")[0]
+    folder = run.scratch / "model.savedmodel"
+    run_stage(run, "onnx-tf", [*python, _SCRIPTS / "onnx_to_saved_model.py", source, folder])
+    return _to_tflite(run, python, folder, inputs, outputs)
+
+
+def find_onnx_tf() -> str:
+    """The Python of the onnx-tf environment: the one that the setting names, else the one of venv-setup.sh."""
+    setting = os.environ.get(ONNX_TF_SETTING)
+    place = Path(setting or Path(sys.prefix, "onnx-tf")).expanduser()
+    if python := shutil.which(place / "bin" / "python" if place.is_dir() else place):
+        return python
+    advice = f"run ./venv-setup.sh --with-onnx-tf, or set {ONNX_TF_SETTING} to a Python that has onnx-tf"
+    raise StageError(f"--route onnx-tf finds no environment at {place}: {advice}")
+
+
+def _rename_for_tensorflow(model: Model) -> tuple[list[Port], list[Port]]:
+    graph = model.proto.graph
+    inputs, outputs = real_inputs(graph), list(graph.output)
+    in_use = {name for body in all_bodies(model.proto) for name in defined_names(body)}
+    keys = signature_keys((value.name for value in inputs + outputs), in_use)
+
+    def port(value: ValueInfoProto) -> Port:
+        type_name = TensorProto.DataType.Name(value.type.tensor_type.elem_type)
+        if type_name == "UNDEFINED":
+            raise UnsupportedError(f"--route onnx-tf needs a tensor of a declared type for {value.name!r}")
+        return Port(value.name, keys[value.name], _TYPE_NAMES.get(type_name, type_name))
+
+    ports = list(map(port, inputs)), list(map(port, outputs))
+    rename(graph, keys)
+    sort_nodes(graph)
+    return ports
+
+
+def _export(run: Run, graph: Graph) -> tuple[Path, list[Port], list[Port]]:
+    """The SavedModel in the scratch folder, with its inputs and outputs."""
+    if not importlib.util.find_spec("tensorflow"):
+        advice = "run ./venv-setup.sh --with-tensorflow, or pip install 'encircle[tensorflow]'"
+        raise StageError(f"a SavedModel needs TensorFlow, which is not installed: {advice}")
+    source, folder = run.scratch / "graph.tflite", run.scratch / "model.savedmodel"
+    with run.stage("write"), writing(source), source.open("wb") as file:
+        write_graph(graph, file, TFLITE, large=False)  # a SavedModel's graph is one protobuf, with the same limit
+    run_stage(run, "export", [sys.executable, "-P", "-m", "encircle.backends.saved_model", source, folder])
+    schema, model, _ = container.read(source)
+    return folder, *ports_of(schema, model)
+
+
+def _to_tflite(run: Run, python: Sequence[str], folder: Path, inputs: list[Port], outputs: list[Port]) -> Path:
+    if kept := intermediate(run, ".savedmodel"):
+        publish_saved_model(folder, kept)
+    converted = run.scratch / "converted.tflite"
+    flags = ["--unfold-batch-matmul"] if run.options.unfold_batch_matmul else []
+    run_stage(run, "tflite-converter", [*python, _SCRIPTS / "saved_model_to_tflite.py", folder, converted, *flags])
+
+    with run.stage("restore"):
+        schema, model, buffers = container.read(converted)
+        if foreign := [name for name in operator_counts(schema, model) if name.startswith("CUSTOM")]:
+            names = ", ".join(name.removeprefix("CUSTOM ") for name in foreign)
+            raise UnsupportedError(
+                f"--route {run.options.route} leaves the custom or Flex operator {names}; try --route direct"
+            )
+        restore_interface(model, inputs, outputs)
+        restored = intermediate(run, ".tflite") or run.scratch / "restored.tflite"
+        with replacing(restored) as file:
+            container.write(file, schema, model, buffers)
+    return restored
+
+
+def intermediate(run: Run, suffix: str) -> Path | None:
+    """Where `save_intermediate` keeps a working file: beside the output, unless it would be the output."""
+    path = run.output.with_suffix(suffix)
+    return path if run.options.save_intermediate and path != run.output else None
