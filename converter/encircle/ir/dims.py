@@ -149,11 +149,21 @@ def minimum(a: Dim, b: Dim) -> Dim:
 
 def if_negative(test: Dim, then: Dim, otherwise: Dim) -> Dim:
     """`then` where `test` is below zero, else `otherwise`."""
-    return otherwise + minimum(maximum(-test, 0), 1) * (then - otherwise)
+    if then == otherwise or at_least(test, 0):
+        return otherwise
+    if at_least(-1, test):
+        return then
+    ends = (*bounds(then), *bounds(otherwise))
+    return _call("if_negative", (test, then, otherwise), min(ends), max(ends))
 
 
 def if_equal(a: Dim, b: Dim, then: Dim, otherwise: Dim) -> Dim:
     return otherwise if differ(a, b) else if_negative(minimum(a - b, b - a), otherwise, then)
+
+
+def slice_bound(index: Dim, size: Dim) -> Dim:
+    """Where a slice begins or ends, by Python's rules: negative counts from the end, and nothing lies outside."""
+    return if_negative(index, maximum(index + size, 0), minimum(index, size))
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:
@@ -200,6 +210,11 @@ def symbols(dim: Dim) -> set[Atom]:
             seen.add(atom)
             pending += [inner for argument in atom.arguments for inner in atoms(argument)]
     return {atom for atom in seen if not atom.arguments}
+
+
+def is_data(dim: Dim) -> bool:
+    """Whether `dim` depends on the elements of a tensor, rather than on sizes alone."""
+    return any(atom.low < 0 for atom in symbols(dim))
 
 
 def _of(atom: Atom) -> Expr:

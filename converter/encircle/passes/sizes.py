@@ -88,6 +88,10 @@ class _Sizes:
         if atom not in self.known:
             if atom in self.sources:
                 self.known[atom] = self._read(*self.sources[atom])
+            elif atom.function == "if_negative":
+                test, then, otherwise = map(self._size, atom.arguments)
+                sign = self.b.minimum(self.b.maximum(test, -1), 0)
+                self.known[atom] = self.b.add(otherwise, self.b.mul(sign, self.b.sub(otherwise, then)))
             elif atom.arguments:
                 self.known[atom] = functools.reduce(self._function(atom.function), map(self._size, atom.arguments))
             else:

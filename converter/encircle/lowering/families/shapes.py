@@ -1,0 +1,82 @@
+"""Reading a tensor's shape, and giving its elements another."""
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder, axis_of
+from encircle.ir.dims import Dim
+from encircle.ir.dtypes import INT64
+from encircle.ir.graph import Value
+from encircle.ir.operators.table import expect
+from encircle.lowering.arguments import IntList, fixed, ints, sizes
+from encircle.lowering.registry import lowering
+
+
+@lowering("Shape")
+def shape_of(b: Builder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return b.sizes(x.shape[start:end], INT64)
+
+
+@lowering("Size")
+def size_of(b: Builder, x: Value) -> Value:
+    return b.constant(x.size, INT64)
+
+
+@lowering("Reshape", limits="the length of the shape must be known")
+def reshape(b: Builder, x: Value, shape: IntList = (), *, allowzero: int = 0) -> Value:
+    wanted = list(sizes(b, shape))
+    expect(wanted.count(-1) <= 1, "shape {} has more than one -1", wanted)
+    if not allowzero:
+        expect(0 not in wanted[x.rank :], "shape {} copies an axis that {} lacks", wanted, x)
+        for axis, (size, own) in enumerate(zip(wanted, x.shape, strict=False)):
+            wanted[axis] = dims.if_equal(size, 0, own, size) if _may_be_code(size) else size
+    if any(size == -1 or dims.is_data(size) for size in wanted):
+        given = dims.product(dims.if_negative(size, 1, size) if _may_be_code(size) else size for size in wanted)
+        expect(given != 0, "the -1 of shape {} could be any size", wanted)
+        wanted = [dims.if_equal(size, -1, x.size // given, size) if _may_be_code(size) else size for size in wanted]
+    return b.reshape(x, wanted)
+
+
+def _may_be_code(size: Dim) -> bool:
+    """Whether it may be Reshape's 0 or -1. What is computed from other tensors' sizes is taken as a size."""
+    return isinstance(size, int) or dims.is_data(size)
+
+
+@lowering("Flatten")
+def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
+    expect(-x.rank <= axis <= x.rank, "axis {} is outside a tensor of {} axes", axis, x.rank)
+    return b.reshape(x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
+
+
+@lowering("Squeeze", limits="constant axes; without axes, known sizes")
+def squeeze(b: Builder, x: Value, axes: IntList = ()) -> Value:
+    named = ints(axes, "axes")
+    if not named:
+        return b.reshape(x, [size for size in fixed(x.shape, "without axes, every size") if size != 1])
+    for axis in named:
+        expect(not dims.differ(x.shape[axis_of(axis, x.rank)], 1), "axis {} of {} is not of size 1", axis, x)
+    return b.squeeze(x, *named)
+
+
+@lowering("Unsqueeze", limits="constant axes")
+def unsqueeze(b: Builder, x: Value, axes: IntList) -> Value:
+    return b.unsqueeze(x, *ints(axes, "axes"))
+
+
+@lowering("Transpose")
+def transpose(b: Builder, x: Value, *, perm: tuple[int, ...] | None = None) -> Value:
+    return b.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@lowering("Concat")
+def concat(b: Builder, *parts: Value, axis: int = 1) -> Value:
+    return b.concat(parts, axis)
+
+
+@lowering("Expand", limits="the length of the shape must be known")
+def expand(b: Builder, x: Value, shape: Value) -> Value:
+    return b.broadcast_to(x, sizes(b, shape))
+
+
+@lowering("Tile", since=6)
+def tile(b: Builder, x: Value, repeats: Value) -> Value:
+    multiples = sizes(b, repeats)
+    return x if multiples == (1,) * x.rank else b.emit("TILE", x, multiples=multiples)

@@ -1,0 +1,95 @@
+"""Taking parts of a tensor along its axes."""
+
+import itertools
+from collections.abc import Sequence
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder, axis_of
+from encircle.ir.dims import INT32_MAX, Dim
+from encircle.ir.dtypes import INT32
+from encircle.ir.graph import Value
+from encircle.ir.operators.table import expect
+from encircle.lowering.arguments import IntList, ints, sizes
+from encircle.lowering.indices import wrap_indices
+from encircle.lowering.registry import lowering
+from encircle.lowering.scope import Node
+
+_LONGEST_STRIDE = 2**30  # kernels add the stride to an int32 index
+_TO_THE_END = (INT32_MAX, 2**63 - 1)  # onnxruntime reads these so in either direction
+
+
+@lowering("Slice", limits="constant axes")
+def slice_(
+    b: Builder, x: Value, starts: IntList, ends: IntList, axes: IntList | None = None, steps: IntList | None = None
+) -> Value:
+    firsts = sizes(b, starts)
+    places = [axis_of(axis, x.rank) for axis in (range(len(firsts)) if axes is None else ints(axes, "axes"))]
+    expect(len(set(places)) == len(places), "axes {} repeat", places)
+    strides = [1] * len(firsts) if steps is None else sizes(b, steps)
+    for axis, start, end, step in zip(places, firsts, sizes(b, ends), strides, strict=True):
+        expect(step != 0, "a step is 0")
+        x = _slice_axis(b, x, axis, start, end, step)
+    return x
+
+
+def _slice_axis(b: Builder, x: Value, axis: int, start: Dim, end: Dim, step: Dim) -> Value:
+    size = x.shape[axis]
+    if dims.at_least(step, 0):
+        return b.slice(x, axis, *_forward_span(start, end, size), _stride(step))
+    if dims.at_least(0, step):
+        return b.slice(b.reverse(x, axis), axis, *_backward_span(start, end, size), _stride(-step))
+    spans = zip(_backward_span(start, end, size), _forward_span(start, end, size), strict=True)
+    begin, end = (dims.if_negative(step, backward, forward) for backward, forward in spans)
+    count = dims.ceil_divide(end - begin, _stride(dims.maximum(step, -step)))
+    first = dims.if_negative(step, size - 1 - begin, begin)
+    return b.gather(x, b.add(b.mul(b.arange(count), step), first), axis)
+
+
+def _stride(step: Dim) -> Dim:
+    return dims.minimum(step, _LONGEST_STRIDE)
+
+
+def _forward_span(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
+    begin = dims.slice_bound(start, size)
+    return begin, dims.maximum(begin, dims.slice_bound(end, size))
+
+
+def _backward_span(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
+    """The span of the reversed axis, where place i is -1 - i. A start before the axis still takes one element."""
+    begin = dims.minimum(dims.slice_bound(-1 - start, size), dims.maximum(size - 1, 0))
+    return begin, size if end in _TO_THE_END else dims.maximum(begin, dims.slice_bound(-1 - end, size))
+
+
+@lowering("Split")
+def split(
+    b: Builder, x: Value, split: IntList = (), *, axis: int = 0, num_outputs: int | None = None, node: Node
+) -> tuple[Value, ...]:
+    size, count = x.shape[axis_of(axis, x.rank)], len(node.outputs)
+    if lengths := sizes(b, split):
+        expect(len(lengths) == count, "{} sizes for {} outputs", len(lengths), count)
+    elif num_outputs is None:
+        expect(not dims.differ(size % count, 0), "{} does not split into {} equal parts", size, count)
+        return tuple(b.emit_all("SPLIT", x, axis=axis_of(axis, x.rank), count=count)) if count > 1 else (x,)
+    else:
+        expect(num_outputs == count, "num_outputs is {}, but the node has {}", num_outputs, count)
+        most = dims.ceil_divide(size, count)
+        lengths = (*[most] * (count - 1), size - most * (count - 1))
+    return tuple(cut(b, x, axis, lengths))
+
+
+def cut(b: Builder, x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
+    """Parts of open length are slices, whose bounds can often be spelled as constants."""
+    if dims.is_static(lengths):
+        return b.split(x, axis, lengths)
+    return [b.slice(x, axis, *span) for span in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+
+
+@lowering("Gather")
+def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return b.gather(x, wrap_indices(b, indices, x.shape[axis_of(axis, x.rank)]), axis)
+
+
+@lowering("ReverseSequence")
+def reverse_sequence(b: Builder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    expect({batch_axis, time_axis} == {0, 1} and x.rank > 1, "batch and time must be the first two axes")
+    return b.emit("REVERSE_SEQUENCE", x, b.cast(lengths, INT32), seq_dim=time_axis, batch_dim=batch_axis)
