@@ -4,14 +4,14 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from encircle.onnx_tools import storage
 from encircle.onnx_tools.constants import Stored, constant_value, elements
 from encircle.onnx_tools.functions import FunctionId, all_nodes, callee, check_calls, functions_of
 from encircle.onnx_tools.infer import declared_types, dims_of, inferred
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import node_name, real_inputs
+from encircle.onnx_tools.walk import all_tensors, node_name, real_inputs
 
 Row = dict[str, Any]
 COLUMNS = (
@@ -57,6 +57,10 @@ def describe_tensor(stored: Stored) -> Row:
         "bytes": sum(map(storage.byte_size, parts)),
         "external": storage.external_location(elements(stored)),
     }
+
+
+def stored_tensors(model: ModelProto) -> list[Row]:
+    return [{"name": name, **describe_tensor(tensor)} for name, tensor in all_tensors(model)]
 
 
 def rows(model: Model) -> list[Row]:

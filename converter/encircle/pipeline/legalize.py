@@ -9,6 +9,7 @@ from encircle.onnx_tools.legalize import legalized
 from encircle.onnx_tools.read import read
 from encircle.onnx_tools.save import EXTERNAL_THRESHOLD, save
 from encircle.pipeline.options import Options
+from encircle.pipeline.shapes import annotate
 
 
 def legalize(
@@ -31,7 +32,12 @@ def legalize(
     """
     unrolled = Options(unroll=unroll, unroll_rnn=unroll_rnn, unroll_lstm=unroll_lstm, unroll_gru=unroll_gru).unrolled
     model = legalized(
-        read(source), input_shapes=input_shapes, unrolled=unrolled, int32=int32, keep_io_order=keep_io_order
+        read(source),
+        input_shapes=input_shapes,
+        unrolled=unrolled,
+        int32=int32,
+        keep_io_order=keep_io_order,
+        annotate=annotate,
     )
     if output is None:
         return model.loaded()

@@ -11,7 +11,7 @@ from encircle.onnx_tools import storage
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import require_name
 from encircle.onnx_tools.read import check_tensors, read
-from encircle.onnx_tools.rows import describe_tensor
+from encircle.onnx_tools.rows import stored_tensors
 from encircle.onnx_tools.save import EXTERNAL_THRESHOLD, save
 from encircle.onnx_tools.walk import all_tensors
 
@@ -23,8 +23,7 @@ def load_onnx(path: StrPath, *, external_data: bool = True) -> onnx.ModelProto:
 
 def list_tensors(source: StrPath | onnx.ModelProto) -> list[dict[str, Any]]:
     """The name, type, shape, bytes and data file (`external`) of each stored tensor, at any depth. None is loaded."""
-    tensors = all_tensors(read(source, need_data=False).proto)
-    return [{"name": name, **describe_tensor(tensor)} for name, tensor in tensors]
+    return stored_tensors(read(source, need_data=False).proto)
 
 
 def load_tensors(model: onnx.ModelProto, names: Iterable[str], source: StrPath) -> None:

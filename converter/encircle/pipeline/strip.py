@@ -26,7 +26,7 @@ def strip(
     """
     result = stripped(read(source), threshold, op_type, domain)
     for kept in result.kept:
-        logger.info("kept the values of %s", kept)
+        logger.warning("kept the values of %s", kept)
     if output is not None:
         save(result.model, output)
     return result.model.loaded()

@@ -1,0 +1,74 @@
+"""`encircle inspect`.
+
+examples:
+  encircle inspect model.onnx
+  encircle inspect model.circle --json
+"""
+
+import argparse
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from encircle.errors import one_line
+
+NAMES_SHOWN = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="FILE", help="an ONNX, TFLite or Circle model")
+    parser.add_argument("--json", action="store_true", help="print JSON; for ONNX, with a row for each node and tensor")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from encircle.pipeline.inspect import inspect
+
+    description = inspect(arguments.source)
+    if not arguments.quiet:
+        print(json.dumps(description) if arguments.json else "\n".join(map(one_line, _lines(description))))
+
+
+def _lines(description: Mapping[str, Any]) -> Iterator[str]:
+    yield f"format: {description['format']}"
+    if description["format"] == "onnx":
+        yield f"producer: {description['producer'] or 'not stated'}"
+        yield f"IR version: {description['ir_version']}"
+        yield "opsets: " + ", ".join(f"{domain} {version}" for domain, version in description["opsets"].items())
+    else:
+        yield f"subgraphs: {description['subgraphs']}"
+    yield f"file: {description['file_bytes']:,} bytes"
+    yield f"weights: {description['weight_bytes']:,} bytes"
+    yield from _external_lines(description.get("external", []))
+    for side in ("inputs", "outputs"):
+        yield f"{side}:"
+        yield from (f"  {_tensor(tensor)}" for tensor in description[side])
+    yield from _count_lines("operators", description["operators"])
+    if "unsupported" in description:
+        yield from _count_lines("cannot be converted", description["unsupported"])
+
+
+def _external_lines(tensors: list[dict[str, Any]]) -> Iterator[str]:
+    files: dict[str, list[dict[str, Any]]] = {}
+    for tensor in tensors:
+        files.setdefault(tensor["external"], []).append(tensor)
+    for file, held in files.items():
+        names = ", ".join(tensor["name"] for tensor in held[:NAMES_SHOWN])
+        more = f" and {len(held) - NAMES_SHOWN} more" if len(held) > NAMES_SHOWN else ""
+        yield f"  {sum(tensor['bytes'] for tensor in held):,} bytes in {file}: {names}{more}"
+
+
+def _tensor(tensor: Mapping[str, Any]) -> str:
+    text = f"{tensor['name']}: {tensor['type'] or 'unknown type'}"
+    if tensor["shape"] is not None:
+        text += f" [{', '.join('?' if size is None else str(size) for size in tensor['shape'])}]"
+    if quantization := tensor.get("quantization"):
+        scales, zero_points = quantization["scale"], quantization["zero_point"]
+        if len(scales) > 1:
+            return f"{text}, {len(scales)} scales along axis {quantization['axis']}"
+        return f"{text}, scale {scales[0]:.6g}, zero point {next(iter(zero_points), 0)}"
+    return text
+
+
+def _count_lines(title: str, counts: Mapping[str, int]) -> Iterator[str]:
+    yield f"{title}: {sum(counts.values()) or 'none'}"
+    yield from (f"  {count:6} {name}" for name, count in counts.items())

@@ -1,0 +1,61 @@
+"""`encircle.inspect`: what an ONNX, TFLite or Circle model holds."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from encircle.files import StrPath
+from encircle.lowering.registry import qualified_type, unsupported
+from encircle.onnx_tools import storage
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.prepare import prepare
+from encircle.onnx_tools.read import read
+from encircle.onnx_tools.rows import rows, stored_tensors
+from encircle.onnx_tools.walk import all_bodies
+
+FLATBUFFER_SUFFIXES = (".tflite", ".circle")
+FLATBUFFER_IDENTIFIERS = (b"TFL3", b"CIR0")
+
+
+def inspect(source: StrPath | onnx.ModelProto) -> dict[str, Any]:
+    """A description that is ready for JSON; docs/onnx-tools.md lists its keys. No external weight is loaded."""
+    if not isinstance(source, onnx.ModelProto) and _is_flatbuffer(Path(source)):
+        from encircle.backends.flatbuffer.describe import describe
+
+        return describe(Path(source))
+    return _describe_onnx(read(source, need_data=False))
+
+
+def _is_flatbuffer(path: Path) -> bool:
+    with storage.reading(path):
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(8)[4:] in FLATBUFFER_IDENTIFIERS or path.suffix in FLATBUFFER_SUFFIXES
+
+
+def _describe_onnx(model: Model) -> dict[str, Any]:
+    proto, table = model.proto, rows(model)
+    tensors = stored_tensors(proto)
+    operators = Counter(qualified_type(node) for body in all_bodies(proto) for node in body.node)
+
+    def interface(kind: str) -> list[dict[str, Any]]:
+        chosen = (row for row in table if row["kind"] == kind and row["level"] == 0)
+        return [{key: row[key] for key in ("name", "type", "shape")} for row in chosen]
+
+    return {
+        "format": "onnx",
+        "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
+        "ir_version": proto.ir_version,
+        "opsets": {entry.domain or "ai.onnx": entry.version for entry in proto.opset_import},
+        "inputs": interface("input"),
+        "outputs": interface("output"),
+        "operators": dict(operators.most_common()),
+        "unsupported": {op_type: len(nodes) for op_type, nodes in unsupported(prepare(model)).items()},
+        "weight_bytes": sum(tensor["bytes"] for tensor in tensors),
+        "file_bytes": model.path.stat().st_size if model.path else None,
+        "external": [tensor for tensor in tensors if tensor["external"] is not None],
+        "rows": table,
+    }
