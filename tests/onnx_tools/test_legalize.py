@@ -2,11 +2,11 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
-from onnx_models import assert_same, floats, op_types, parse, run
 
 from encircle.cli.main import main
 from encircle.errors import ConversionError
 from encircle.pipeline.legalize import legalize
+from onnx_models import assert_same, floats, op_types, parse, run
 
 END = np.iinfo(np.int64).max
 IDS = np.array([[3, 1, 2], [0, 2, 1]])
@@ -40,8 +40,8 @@ INT32_CASES = {
     ),
     "loop": (
         """g (int64[2,3] x) => (int64[2,3] y, int64[?] turns) {
-            y, turns = Loop(end, yes, x) <body = b (int64 i, bool go, int64[2,3] sum) => (bool on, int64[2,3] new, int64 i) {
-                new = Add(sum, i)  on = Less(i, two) }> }""",
+            y, turns = Loop(end, yes, x) <body = b (int64 i, bool go, int64[2,3] sum) => (bool on, int64[2,3] new, int64 turn) {
+                new = Add(sum, i)  on = Less(i, two)  turn = Neg(i) }> }""",
         {"end": END, "yes": True, "two": 2},
     ),
     "branches that reuse names": (
@@ -159,7 +159,9 @@ def test_refuses_broken_graphs(nodes, message):
 
 
 def test_command_writes_external_data(tmp_path, capsys):
-    model = parse("g (float[1,64] x) => (float[1,64] y) { a = MatMul(x, w)  y = Add(a, b) }", w=floats(64, 64), b=floats(64))
+    model = parse(
+        "g (float[1,64] x) => (float[1,64] y) { a = MatMul(x, w)  y = Add(a, b) }", w=floats(64, 64), b=floats(64)
+    )
     source, output = tmp_path / "model.onnx", tmp_path / "out.onnx"
     onnx.save(model, source)
     assert main(["legalize", str(source), "-o", str(output), "--external-data", "--int32"]) == 0

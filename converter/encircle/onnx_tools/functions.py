@@ -1,13 +1,24 @@
 """Model-local functions."""
 
+from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
+from itertools import zip_longest
 
-from onnx import FunctionProto, ModelProto, NodeProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from encircle.errors import InvalidModelError, UnsupportedError
-from encircle.onnx_tools.infer import onnx_rules, schema_of, tidy
-from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import DEFAULT_DOMAINS, Body, default_opset, nested_graphs
+from encircle.onnx_tools.edit import Names, assign, keep, rename
+from encircle.onnx_tools.infer import schema_of
+from encircle.onnx_tools.walk import (
+    DEFAULT_DOMAINS,
+    all_graphs,
+    all_nodes,
+    captured_names,
+    default_opset,
+    defined_names,
+    label,
+    subgraphs,
+)
 
 MAX_INLINED_NODES = 1_000_000
 MAX_CALL_DEPTH = 64
@@ -20,10 +31,6 @@ def callee(node: NodeProto) -> FunctionId:
 
 def functions_of(model: ModelProto) -> dict[FunctionId, FunctionProto]:
     return {(function.domain, function.name, function.overload): function for function in model.functions}
-
-
-def all_nodes(body: Body) -> list[NodeProto]:
-    return [*body.node, *(node for graph in nested_graphs(body) for node in graph.node)]
 
 
 def check_calls(model: ModelProto) -> None:
@@ -44,25 +51,75 @@ def check_calls(model: ModelProto) -> None:
         raise UnsupportedError(f"the model's functions expand to more than {MAX_INLINED_NODES:,} nodes")
 
 
-def inline_functions(model: Model) -> None:
-    """Replace each call by the function's nodes. A function stays if its operators mean something else in the model."""
-    from onnx import inliner
+def inline_functions(model: ModelProto) -> None:
+    """Replace each call by the function's nodes. A function stays if its operators mean something else in the model.
 
-    check_calls(model.proto)
-    tidy(model.proto)
-    for function in model.proto.functions:
-        _adopt_opset(function, model.proto)
-    with onnx_rules():
-        model.proto = inliner.inline_local_functions(model.proto)
+    ONNX's own inliner will not do: it loses the defaults of attributes.
+    """
+    check_calls(model)
+    functions = {key: function for key, function in functions_of(model).items() if _fits(function, model)}
+    domains = {entry.domain for entry in model.opset_import}.union(DEFAULT_DOMAINS)
+    for entry in (entry for function in functions.values() for entry in function.opset_import):
+        if entry.domain not in domains:
+            domains.add(entry.domain)
+            model.opset_import.append(entry)
+    _inline(model.graph, functions, Names(model))
+    if len(functions) == len(model.functions):
+        model.ClearField("functions")
 
 
-def _adopt_opset(function: FunctionProto, model: ModelProto) -> None:
-    """ONNX's inliner passes over a function of another opset, even if none of its operators changed in between."""
+def bind_attributes(body: GraphProto, function: FunctionProto, call: NodeProto) -> None:
+    """In `body`, a copy of the function's nodes, put what `call` gives or the default in place of each reference."""
+    given = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
+    for node in all_nodes(body):
+        if any(attribute.ref_attr_name for attribute in node.attribute):
+            keep(node.attribute, lambda attribute: not attribute.ref_attr_name or attribute.ref_attr_name in given)
+            for attribute in node.attribute:
+                if attribute.ref_attr_name:
+                    name = attribute.name
+                    attribute.CopyFrom(given[attribute.ref_attr_name])
+                    attribute.name = name
+
+
+def _fits(function: FunctionProto, model: ModelProto) -> bool:
+    """Whether none of the function's operators changed between its opset and the model's."""
     own, wanted = default_opset(function), default_opset(model)
-    if own == wanted:
-        return
     schemas = ((schema_of(node, own), schema_of(node, wanted)) for node in all_nodes(function))
-    if all((old and old.since_version) == (new and new.since_version) for old, new in schemas):
-        for entry in function.opset_import:
-            if entry.domain in DEFAULT_DOMAINS:
-                entry.version = wanted
+    return own == wanted or all((old and old.since_version) == (new and new.since_version) for old, new in schemas)
+
+
+def _inline(graph: GraphProto, functions: Mapping[FunctionId, FunctionProto], names: Names) -> None:
+    nodes: list[NodeProto] = []
+    for node in graph.node:
+        if function := functions.get(callee(node)):
+            body = _instance(function, node, names)
+            _inline(body, functions, names)
+            nodes += body.node
+        else:
+            for inner in subgraphs(node):
+                _inline(inner, functions, names)
+            nodes.append(node)
+    assign(graph.node, nodes)
+
+
+def _instance(function: FunctionProto, call: NodeProto, names: Names) -> GraphProto:
+    """The function's nodes, wired to the inputs and outputs of `call`."""
+    if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+        raise InvalidModelError(f"{label(call)} has more inputs or outputs than its function")
+    body = GraphProto(node=function.node)
+    if outside := set(captured_names(body)).difference(function.input):
+        raise InvalidModelError(f"nothing gives tensor '{min(outside)}' in function '{function.name}'")
+    prefix = call.name or function.name
+    wiring = dict(zip_longest(function.input, call.input, fillvalue=""))
+    copies = []
+    for formal, actual in zip(function.output, call.output, strict=False):
+        if actual and wiring.setdefault(formal, actual) != actual:
+            copies.append(helper.make_node("Identity", [wiring[formal]], [actual]))
+    for name in sorted({name for graph in all_graphs(body) for name in defined_names(graph)} - wiring.keys()):
+        wiring[name] = names.fresh(f"{prefix}/{name}")
+    rename(body, wiring)
+    for node in body.node:
+        node.name = node.name and names.fresh(f"{prefix}/{node.name}")
+    bind_attributes(body, function, call)
+    body.node.extend(copies)
+    return body

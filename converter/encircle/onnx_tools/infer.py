@@ -54,7 +54,7 @@ def all_types(model: Model) -> dict[str, TypeProto]:
 
 @contextmanager
 def onnx_rules() -> Iterator[None]:
-    """Turn the complaints of ONNX's checker, inference and inliner into a refusal."""
+    """Turn the complaints of ONNX's own tools into a refusal."""
     try:
         yield
     except (InferenceError, ValidationError, DecodeError, RuntimeError, ValueError, IndexError) as error:

@@ -10,7 +10,7 @@ from encircle.onnx_tools.edit import Names, assign, constant_node
 from encircle.onnx_tools.infer import all_types, allowed_types, schema_of
 from encircle.onnx_tools.int32_range import SMALL_ELEMENTS, Range
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import all_graphs, is_op, subgraphs
+from encircle.onnx_tools.walk import all_graphs, all_nodes, is_op, subgraphs
 
 # ONNX allows int32 here, but onnxruntime has no kernel for it.
 INT64_KERNELS = ("OneHot", "Unique")
@@ -42,7 +42,7 @@ class _Narrowing:
     def run(self) -> None:
         self._range.check_arithmetic()
         graphs = all_graphs(self._model.proto.graph)
-        for node in (node for graph in graphs for node in graph.node):
+        for node in all_nodes(graphs[0]):
             self._classify(node)
         stored = {name for graph in graphs for name, _ in constants(graph)}
         stays_wide = (self._given_wide | (stored & self._taken_wide)) - self._taken_narrow
@@ -53,7 +53,7 @@ class _Narrowing:
 
         # Values first: their range is judged by the readers they have now.
         added = [self._narrow_values(graph) for graph in graphs]
-        for node in (node for graph in graphs for node in graph.node):
+        for node in all_nodes(graphs[0]):
             self._connect(node)
         for graph, constant_twins in reversed(list(zip(graphs, added, strict=True))):
             self._add_casts(graph, constant_twins)

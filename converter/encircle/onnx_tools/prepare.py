@@ -33,7 +33,7 @@ def prepare(
         return model
     model = model.edit()
     if model.proto.functions:
-        inline_functions(model)
+        inline_functions(model.proto)
 
     graph = model.proto.graph
     declared = {value.name: value for value in real_inputs(graph)}

@@ -3,10 +3,12 @@
 import math
 import mmap
 import stat
+from functools import cache
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto, helper
 
 from encircle.errors import InvalidModelError
@@ -17,6 +19,7 @@ from encircle.onnx_tools.walk import all_tensors
 
 LARGE_BYTES = 8192
 MAX_DIMENSION = 2**31 - 1
+SYNTAX_FIELD = 12  # of a FileDescriptorProto
 LOOKALIKES = (
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model: fetch it with `git lfs pull`"),
     (
@@ -65,9 +68,19 @@ def _parse(path: Path) -> onnx.ModelProto:
             raise InvalidModelError(f"{path} is empty")
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             try:
-                return onnx.ModelProto.FromString(without_large_weights(content))
+                light = _without_large_weights(content)
+                _strict_model_class().FromString(light)
+                return onnx.ModelProto.FromString(light)
             except DecodeError as error:
                 raise InvalidModelError(f"{path} is {_what_else(content[:32])}") from error
+
+
+@cache
+def _strict_model_class() -> type[Message]:
+    """ModelProto under the rules of proto3, which refuse a name that is not UTF-8. Those of proto2 hand out bytes."""
+    schema = onnx.ModelProto.DESCRIPTOR.file.serialized_pb + wire.header(SYNTAX_FIELD, len(b"proto3")) + b"proto3"
+    file = descriptor_pool.DescriptorPool().AddSerializedFile(schema)
+    return message_factory.GetMessageClass(file.message_types_by_name["ModelProto"])
 
 
 def _what_else(start: bytes) -> str:
@@ -75,7 +88,7 @@ def _what_else(start: bytes) -> str:
     return next(guesses, "not an ONNX model, or is truncated or corrupted")
 
 
-def without_large_weights(content: wire.Buffer) -> bytes:
+def _without_large_weights(content: wire.Buffer) -> bytes:
     """The serialized model, with references into `content` in place of large data."""
 
     def leave_data(start: int, end: int) -> list[bytes]:

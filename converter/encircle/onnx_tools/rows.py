@@ -8,7 +8,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 
 from encircle.onnx_tools import storage
 from encircle.onnx_tools.constants import Stored, constant_value, elements
-from encircle.onnx_tools.functions import FunctionId, all_nodes, callee, check_calls, functions_of
+from encircle.onnx_tools.functions import FunctionId, bind_attributes, callee, check_calls, functions_of
 from encircle.onnx_tools.infer import declared_types, dims_of, inferred
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.walk import all_tensors, node_name, real_inputs
@@ -131,12 +131,6 @@ class _Table:
         inputs = [ValueInfoProto(name=name, type=types.get(actual.get(name, ""))) for name in function.input]
         outputs = [ValueInfoProto(name=name) for name in function.output]
         graph = helper.make_graph(function.node, function.name, inputs, outputs, value_info=function.value_info)
-        given = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
-        for node in all_nodes(graph):
-            for attribute in node.attribute:
-                if attribute.ref_attr_name in given:
-                    name = attribute.name
-                    attribute.CopyFrom(given[attribute.ref_attr_name])
-                    attribute.name = name
+        bind_attributes(graph, function, call)
         proto = helper.make_model(graph, opset_imports=function.opset_import, functions=self._model.proto.functions)
         yield from self._root(Model(proto, self._model.path), f"function {function.domain}.{function.name}", level)

@@ -12,10 +12,11 @@ from encircle.onnx_tools.check import refuse_dangling_names
 from encircle.onnx_tools.constants import Stored, constants, elements
 from encircle.onnx_tools.decisive import decisive_constants, scopes
 from encircle.onnx_tools.edit import Names, assign, constant_node, keep
-from encircle.onnx_tools.functions import all_nodes, callee, functions_of, inline_functions
+from encircle.onnx_tools.functions import callee, functions_of, inline_functions
 from encircle.onnx_tools.infer import allowed_types, schema_of, tidy
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import DEFAULT_DOMAINS, Body, all_bodies, is_op, label
+from encircle.onnx_tools.storage import BITS
+from encircle.onnx_tools.walk import DEFAULT_DOMAINS, Body, all_bodies, all_nodes, is_op, label
 
 THRESHOLD = 128
 FIRST_OPSET = 9
@@ -51,7 +52,7 @@ def stripped(source: Model, threshold: int = THRESHOLD, op_type: str = "Constant
     model.proto.ClearField("training_info")
     tidy(model.proto)
     if _passes_weights_to_functions(model, threshold):
-        inline_functions(model)
+        inline_functions(model.proto)
 
     result = Stripped(model)
     decisive = decisive_constants(model.proto)
@@ -88,12 +89,12 @@ class _Filler:
         fill = helper.make_node(self.op_type, shape.output, [name], domain=self.domain or None, value=value)
         schema = schema_of(fill, self.opset)
         type_name = TensorProto.DataType.Name(data_type).lower()
-        if schema is None or f"tensor({type_name})" in allowed_types(schema.outputs, 0):
+        if schema is None or (f"tensor({type_name})" in allowed_types(schema.outputs, 0) and BITS[data_type] >= 8):
             return [shape, fill]
         if data_type in (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128):
             element = constant_node(self.names.fresh(f"{name}_element"), numpy_helper.to_array(value))
             return [shape, element, helper.make_node("Expand", [*element.output, *shape.output], [name])]
-        # A number type that ConstantOfShape learned only in a later opset.
+        # A number type that ConstantOfShape learned in a later opset, or a packed one, which onnxruntime cannot fill.
         fill.output[0] = self.names.fresh(f"{name}_float")
         fill.attribute[0].t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(value).astype(np.float32)))
         return [shape, fill, helper.make_node("Cast", fill.output, [name], to=data_type)]

@@ -3,17 +3,18 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from onnx import NodeProto, TypeProto, helper
+from onnx import ModelProto, NodeProto, TypeProto, helper
 
 from encircle.errors import InvalidModelError, OptionError, UnsupportedError
 from encircle.onnx_tools.cells import CELLS
-from encircle.onnx_tools.edit import Names, assign
-from encircle.onnx_tools.infer import Annotator, all_types, dims_of
+from encircle.onnx_tools.edit import Names, assign, keep
+from encircle.onnx_tools.infer import Annotator, all_types, dims_of, inferred, onnx_rules
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.nodes import NodeWriter
 from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS, Layer
-from encircle.onnx_tools.walk import all_graphs, is_op, label
+from encircle.onnx_tools.walk import all_graphs, all_nodes, is_op, label
 
+FIRST_OPSET = 7  # the cells need its broadcasting
 Types = Mapping[str, TypeProto]
 
 
@@ -22,7 +23,7 @@ def unroll_layers(model: Model, op_types: Collection[str], annotate: Annotator |
     op_types = CELLS.keys() & op_types
 
     def layers() -> list[NodeProto]:
-        return [node for graph in all_graphs(model.proto.graph) for node in graph.node if is_op(node, *op_types)]
+        return [node for node in all_nodes(model.proto.graph) if is_op(node, *op_types)]
 
     if not layers():
         return
@@ -31,12 +32,37 @@ def unroll_layers(model: Model, op_types: Collection[str], annotate: Annotator |
         annotate(model)
         types = all_types(model)
 
+    if model.opset < FIRST_OPSET:
+        _raise_opset(model)
     names = Names(model.proto)
     for graph in reversed(all_graphs(model.proto.graph)):
         nodes: list[NodeProto] = []
         for node in graph.node:
             nodes += _unroll(node, types, model.opset, names) if is_op(node, *op_types) else [node]
         assign(graph.node, nodes)
+
+
+def _raise_opset(model: Model) -> None:
+    """ONNX's converter has no rule for recurrent layers, which need none, so they pass it in another domain."""
+    from onnx import version_converter
+
+    def move_layers(proto: ModelProto, old: str, new: str) -> None:
+        for node in all_nodes(proto.graph):
+            if node.op_type in CELLS and node.domain == old:
+                node.domain = new
+                keep(node.attribute, lambda attribute: attribute.name != "output_sequence")
+
+    hidden = model.edit().proto
+    assign(hidden.graph.value_info, inferred(model).graph.value_info)
+    move_layers(hidden, "", "encircle.hidden")
+    hidden.opset_import.add(domain="encircle.hidden", version=1)
+    with onnx_rules():
+        converted = version_converter.convert_version(hidden, FIRST_OPSET)
+    move_layers(converted, "encircle.hidden", "")
+    model.proto.graph.CopyFrom(converted.graph)
+    for entry in model.proto.opset_import:
+        if not entry.domain:
+            entry.version = FIRST_OPSET
 
 
 def _attributes(node: NodeProto) -> dict[str, Any]:

@@ -49,6 +49,10 @@ def all_graphs(graph: GraphProto) -> list[GraphProto]:
     return [graph, *nested_graphs(graph)]
 
 
+def all_nodes(body: Body) -> list[NodeProto]:
+    return [*body.node, *(node for graph in nested_graphs(body) for node in graph.node)]
+
+
 def all_bodies(model: ModelProto) -> Iterator[Body]:
     """Everything that holds nodes: the main graph, the functions and their subgraphs."""
     roots: list[Body] = [model.graph, *model.functions]
