@@ -1,0 +1,127 @@
+"""Arithmetic on each element, with broadcasting."""
+
+import functools
+
+from encircle.ir.builder import Builder, axis_of
+from encircle.ir.dtypes import FLOAT32, is_float
+from encircle.ir.graph import Value
+from encircle.lowering.registry import lowering
+from encircle.lowering.scope import Node
+
+# ONNX operators that are one operator of the IR.
+UNARY = {
+    "Abs": "ABS",
+    "Ceil": "CEIL",
+    "Cos": "COS",
+    "Erf": "ERF",
+    "Exp": "EXP",
+    "Floor": "FLOOR",
+    "Log": "LOG",
+    "Neg": "NEG",
+    "Not": "LOGICAL_NOT",
+    "Round": "ROUND",
+    "Sigmoid": "LOGISTIC",
+    "Sign": "SIGN",
+    "Sin": "SIN",
+    "Sqrt": "SQRT",
+    "Tanh": "TANH",
+}
+BINARY = {
+    "Add": "ADD",
+    "Sub": "SUB",
+    "Mul": "MUL",
+    "Div": "DIV",
+    "Equal": "EQUAL",
+    "Greater": "GREATER",
+    "GreaterOrEqual": "GREATER_EQUAL",
+    "Less": "LESS",
+    "LessOrEqual": "LESS_EQUAL",
+    "And": "LOGICAL_AND",
+    "Or": "LOGICAL_OR",
+    "Xor": "NOT_EQUAL",
+}
+VARIADIC = {"Sum": "ADD", "Max": "MAXIMUM", "Min": "MINIMUM"}
+
+
+def aligned(b: Builder, y: Value, x: Value, axis: int | None) -> Value:
+    """Before opset 7, `axis` says where the axes of `y` start among those of `x`."""
+    if axis is None or y.size == 1:
+        return y
+    return b.reshape(y, y.shape + (1,) * (x.rank - axis_of(axis, x.rank) - y.rank))
+
+
+@lowering(*UNARY)
+def unary(b: Builder, x: Value, *, node: Node) -> Value:
+    return b.emit(UNARY[node.op_type], x)
+
+
+@lowering(*BINARY)
+def binary(b: Builder, x: Value, y: Value, *, node: Node, broadcast: int = 0, axis: int | None = None) -> Value:
+    return b.emit(BINARY[node.op_type], x, aligned(b, y, x, axis) if broadcast else y)
+
+
+@lowering(*VARIADIC)
+def variadic(b: Builder, *operands: Value, node: Node) -> Value:
+    return functools.reduce(functools.partial(b.binary, VARIADIC[node.op_type]), operands)
+
+
+@lowering("Mean")
+def mean(b: Builder, *operands: Value) -> Value:
+    return b.div(functools.reduce(b.add, operands), len(operands))
+
+
+@lowering("Reciprocal")
+def reciprocal(b: Builder, x: Value) -> Value:
+    return b.div(1, x)
+
+
+@lowering("Mod")
+def mod(b: Builder, x: Value, y: Value, *, fmod: int = 0) -> Value:
+    """The result has the sign of `y`, or with `fmod` that of `x`."""
+    if not fmod or x.dtype.kind == "u":
+        return b.binary("FLOOR_MOD", x, y)
+    if not is_float(x.dtype):
+        return b.sub(x, b.mul(b.div(x, y), y))
+    magnitude = b.binary("FLOOR_MOD", b.emit("ABS", x), b.emit("ABS", y))
+    return b.select(b.less(x, 0), b.emit("NEG", magnitude), magnitude)
+
+
+@lowering("Pow")
+def power(b: Builder, x: Value, y: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
+    y = aligned(b, y, x, axis) if broadcast else y
+    if y.scalar is not None and (cheap := _constant_power(b, x, y.scalar)):
+        return b.broadcast_to(cheap, y.shape)
+    if is_float(x.dtype):
+        return b.binary("POW", x, b.cast(y, x.dtype))
+    whole = _integer_power(b, x, b.cast(y, x.dtype))
+    if not is_float(y.dtype):
+        return whole
+    # float32 would round a whole power beyond 2**24.
+    fractional = b.cast(b.binary("POW", b.cast(x, FLOAT32), y), x.dtype)
+    return b.select(b.equal(b.emit("FLOOR", y), y), whole, fractional)
+
+
+def _constant_power(b: Builder, x: Value, exponent: float) -> Value | None:
+    """Forms that are many times as fast as POW."""
+    match exponent, is_float(x.dtype):
+        case 1, _:
+            return x
+        case 2, True:
+            return b.emit("SQUARE", x)
+        case 0.5, True:
+            return b.emit("SQRT", x)
+        case -0.5, True:
+            return b.emit("RSQRT", x)
+        case -1, True:
+            return b.div(1, x)
+        case 2 | 3 | 4, _:
+            return functools.reduce(b.mul, [x] * int(exponent))
+    return None
+
+
+def _integer_power(b: Builder, x: Value, y: Value) -> Value:
+    """POW fails on a negative exponent, whose result is truncated to 0 unless the base is 1 or -1."""
+    if y.is_constant and (y.array >= 0).all():
+        return b.binary("POW", x, y)
+    vanishes = b.binary("LOGICAL_AND", b.less(y, 0), b.less(1, b.emit("ABS", x)))
+    return b.select(vanishes, 0, b.binary("POW", x, b.emit("ABS", y)))

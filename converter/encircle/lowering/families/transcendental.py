@@ -1,0 +1,94 @@
+"""Functions that TFLite lacks, in forms that keep float32's relative accuracy near zero and do not overflow early."""
+
+import math
+
+from encircle.ir.builder import Builder
+from encircle.ir.graph import Value
+from encircle.lowering.registry import lowering
+
+HUGE = 2.0**12
+"""Beyond this, x * x + 1 is x * x in float32."""
+
+
+def lost_beside_one(b: Builder, x: Value) -> Value:
+    """What rounding takes from 1 + x. For |x| <= 1, adding it to log(1 + x) gives log1p."""
+    return b.sub(x, b.sub(b.add(x, 1), 1))
+
+
+@lowering("Log1p")
+def log1p(b: Builder, x: Value) -> Value:
+    result = b.add(b.emit("LOG", b.add(x, 1)), lost_beside_one(b, b.clip(x, -1, 1)))
+    # ADD may clamp infinity to the largest float, whose logarithm is only 88.
+    return b.select(b.equal(x, math.inf), x, result)
+
+
+@lowering("Expm1")
+def expm1(b: Builder, x: Value) -> Value:
+    return b.mul(b.emit("TANH", b.mul(x, 0.5)), b.add(b.emit("EXP", x), 1))
+
+
+@lowering("Cosh")
+def cosh(b: Builder, x: Value) -> Value:
+    root = b.emit("EXP", b.mul(b.emit("ABS", x), 0.5))  # exp(x) overflows before its half does
+    half = b.mul(b.mul(root, 0.5), root)
+    return b.add(half, b.div(0.25, half))
+
+
+@lowering("Sinh")
+def sinh(b: Builder, x: Value) -> Value:
+    return b.mul(b.emit("TANH", x), cosh(b, x))
+
+
+@lowering("Asinh")
+def asinh(b: Builder, x: Value) -> Value:
+    size, square = b.emit("ABS", x), b.emit("SQUARE", x)
+    excess = b.add(size, b.div(square, b.add(b.emit("SQRT", b.add(square, 1)), 1)))
+    return _with_sign_of(b, x, _area(b, size, excess))
+
+
+@lowering("Acosh")
+def acosh(b: Builder, x: Value) -> Value:
+    above = b.sub(x, 1)
+    root = b.mul(b.emit("SQRT", above), b.emit("SQRT", b.add(x, 1)))
+    return _area(b, x, b.add(above, root))
+
+
+@lowering("Atanh")
+def atanh(b: Builder, x: Value) -> Value:
+    size = b.emit("ABS", x)
+    result = b.mul(log1p(b, b.div(b.add(size, size), b.sub(1, size))), 0.5)
+    return _with_sign_of(b, x, b.select(b.equal(size, 1), math.inf, result))
+
+
+@lowering("Tan")
+def tan(b: Builder, x: Value) -> Value:
+    return b.div(b.emit("SIN", x), b.emit("COS", x))
+
+
+@lowering("Atan")
+def atan(b: Builder, x: Value) -> Value:
+    return b.binary("ATAN2", x, b.full(x.shape, 1, x.dtype))
+
+
+@lowering("Asin")
+def asin(b: Builder, x: Value) -> Value:
+    return b.binary("ATAN2", x, _other_leg(b, x))
+
+
+@lowering("Acos")
+def acos(b: Builder, x: Value) -> Value:
+    return b.binary("ATAN2", _other_leg(b, x), x)
+
+
+def _other_leg(b: Builder, x: Value) -> Value:
+    """sqrt(1 - x * x), without cancellation near 1."""
+    return b.emit("SQRT", b.mul(b.sub(1, x), b.add(x, 1)))
+
+
+def _area(b: Builder, x: Value, excess: Value) -> Value:
+    """log(1 + excess), where the excess tends to 2 * x and may overflow."""
+    return b.select(b.less(HUGE, x), b.add(b.emit("LOG", x), math.log(2)), log1p(b, excess))
+
+
+def _with_sign_of(b: Builder, x: Value, magnitude: Value) -> Value:
+    return b.select(b.less(x, 0), b.emit("NEG", magnitude), magnitude)
