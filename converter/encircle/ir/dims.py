@@ -12,9 +12,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 INT32_MAX = 2**31 - 1
-Dim: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[int | Expr, ...]"
-Monomial: TypeAlias = "tuple[Atom, ...]"
 _ages = itertools.count()
 
 
@@ -86,6 +83,11 @@ class Expr:
 
     def __repr__(self) -> str:
         return "?"
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+Monomial: TypeAlias = tuple[Atom, ...]
 
 
 def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
