@@ -1,0 +1,65 @@
+"""What a report says of the source and of the result, in the form of schemas/report.schema.json."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from encircle.backends.flatbuffer.describe import describe
+from encircle.backends.flatbuffer.schema import Schema
+from encircle.ir.graph import Graph, Value
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.storage import byte_size
+from encircle.onnx_tools.walk import all_graphs, all_tensors
+
+Facts = dict[str, Any]
+_LARGEST_WEIGHTS = 8
+
+
+def of_source(model: Model) -> Facts:
+    weights = [(byte_size(tensor), name, tensor) for name, tensor in all_tensors(model.proto)]
+    largest = heapq.nlargest(_LARGEST_WEIGHTS, weights, key=lambda weight: weight[0])
+    return {
+        "path": str(model.path) if model.path else None,
+        "opset": model.opset,
+        "operators": _counted(node.op_type for graph in all_graphs(model.proto.graph) for node in graph.node),
+        "weight_bytes": sum(size for size, _, _ in weights),
+        "largest_weights": [
+            {"name": name, "shape": list(tensor.dims), "bytes": size} for size, name, tensor in largest
+        ],
+    }
+
+
+def of_file(path: Path, schema: Schema | None) -> Facts:
+    described = describe(path, schema)
+    return {key: described[key] for key in ("inputs", "outputs", "operators", "weight_bytes", "file_bytes")}
+
+
+def of_graph(graph: Graph, written: Path) -> Facts:
+    """As `of_file`, for a file or folder that holds this graph and so need not be read."""
+    constants = {value.constant.key: value.constant for op in graph.all_ops() for value in op.inputs if value.constant}
+    files = [path for path in written.rglob("*") if path.is_file()] if written.is_dir() else [written]
+    return {
+        "inputs": [_tensor(value.name or "", value) for value in graph.inputs],
+        "outputs": list(map(_tensor, graph.output_names, graph.outputs)),
+        "operators": _counted(op.kind for op in graph.all_ops()),
+        "weight_bytes": sum(constant.nbytes for constant in constants.values()),
+        "file_bytes": sum(path.stat().st_size for path in files),
+    }
+
+
+def _counted(kinds: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(kinds).most_common())
+
+
+def _tensor(name: str, value: Value) -> Facts:
+    shape = [size if isinstance(size, int) else None for size in value.shape]
+    tensor: Facts = {"name": name, "type": value.dtype.name, "shape": shape}
+    if quantization := value.quantization:
+        tensor["quantization"] = {
+            "scale": list(quantization.scales),
+            "zero_point": list(quantization.zero_points),
+            "axis": quantization.axis or 0,
+        }
+    return tensor

@@ -1,0 +1,73 @@
+"""A report for the terminal, and the wording that the page shares with it."""
+
+from collections.abc import Iterator, Sequence
+
+from encircle.errors import one_line
+from encircle.pipeline.reporting.facts import Facts
+
+_MOST_TENSORS = 6
+
+
+def summary(report: Facts) -> str:
+    lines = [*_conversion(report)] if report["command"] == "convert" else []
+    if report["verification"]:
+        lines += _verification(report["verification"])
+    lines += [f"note: {note}" for note in report["notes"]]
+    return "\n".join(map(one_line, lines))
+
+
+def _conversion(report: Facts) -> Iterator[str]:
+    result, seconds = report["result"], sum(report["stages"].values())
+    yield f"wrote {result['path']}: {size(result['file_bytes'])} for target {report['target']}, in {seconds:.2f} s"
+    for side in ("input", "output"):
+        tensors = result[f"{side}s"]
+        for tensor in tensors[:_MOST_TENSORS]:
+            yield f"  {side:6} {tensor['name']}: {tensor['type']}{shape(tensor['shape'])} {scale(tensor)}".rstrip()
+        if len(tensors) > _MOST_TENSORS:
+            yield f"  and {counted(len(tensors) - _MOST_TENSORS, f'more {side}')}"
+    nodes = counted(sum(report["source"]["operators"].values()), "ONNX node")
+    operators = counted(sum(result["operators"].values()), "operator")
+    yield f"  {nodes} -> {operators}, {counted(result['operators'].get('TRANSPOSE', 0), 'transpose')} among them"
+
+
+def _verification(verification: Facts) -> Iterator[str]:
+    yield verdict(verification)
+    for output in verification["outputs"]:
+        yield f"  {output['name']}: {output['description']}"
+    if verification["losses"]:
+        yield "  layers that lose most:"
+    for loss in verification["losses"]:
+        yield f"    {loss['node']}: {decibels(loss['snr_db_before'])} -> {decibels(loss['snr_db'])}"
+
+
+def verdict(verification: Facts) -> str:
+    outcome = "verified" if verification["passed"] else "verification failed"
+    return f"{outcome} on {verification['runtime']} against onnxruntime, with {verification['inputs']}"
+
+
+def size(byte_count: float) -> str:
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if byte_count >= unit:
+            return f"{byte_count / unit:.1f} {name}"
+    return f"{byte_count} B"
+
+
+def shape(sizes: Sequence[int | None]) -> str:
+    return f"[{','.join('?' if each is None else str(each) for each in sizes)}]"
+
+
+def scale(tensor: Facts) -> str:
+    """Empty for a tensor that is not quantized."""
+    if not (quantization := tensor.get("quantization")):
+        return ""
+    if len(quantization["scale"]) > 1:
+        return f"{len(quantization['scale'])} scales along axis {quantization['axis']}"
+    return f"scale {quantization['scale'][0]:.9g}, zero point {next(iter(quantization['zero_point']), 0)}"
+
+
+def decibels(snr: float | None) -> str:
+    return "exact" if snr is None else f"{snr:.1f} dB"
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
