@@ -40,14 +40,16 @@ INT32_CASES = {
     ),
     "loop": (
         """g (int64[2,3] x) => (int64[2,3] y, int64[?] turns) {
-            y, turns = Loop(end, yes, x) <body = b (int64 i, bool go, int64[2,3] sum) => (bool on, int64[2,3] new, int64 turn) {
-                new = Add(sum, i)  on = Less(i, two)  turn = Neg(i) }> }""",
+            y, turns = Loop(end, yes, x) <
+                body = b (int64 i, bool go, int64[2,3] sum) => (bool on, int64[2,3] new, int64 turn) {
+                    new = Add(sum, i)  on = Less(i, two)  turn = Neg(i) }> }""",
         {"end": END, "yes": True, "two": 2},
     ),
     "branches that reuse names": (
         """g (int64[2,3] x) => (int64[?] y) {
-            y = If(yes) <then_branch = a () => (int64[2] r) { t = Shape(x)  r = Identity(t) },
-                         else_branch = b () => (int64[1] r) { t = Constant<value_floats=[1.0]>()  r = Cast<to=7>(t) }> }""",
+            y = If(yes) <
+                then_branch = a () => (int64[2] r) { t = Shape(x)  r = Identity(t) },
+                else_branch = b () => (int64[1] r) { t = Constant<value_floats=[1.0]>()  r = Cast<to=7>(t) }> }""",
         {"yes": True},
     ),
     "sequences": (
@@ -72,6 +74,13 @@ def test_int32_adds_no_cast_that_it_can_avoid():
     result = legalize(parse(text, table=np.arange(4), flat=[6]), int32=True)
     assert op_types(result) == ["Gather", "Reshape"]
     assert [tensor.data_type for tensor in result.graph.initializer] == [TensorProto.INT32, TensorProto.INT64]
+
+
+def test_int32_of_a_sparse_initializer():
+    model = parse("g (int64[2,3] x) => (int64[2,3] y) { y = Add(x, few) }")
+    values, indices = (helper.make_tensor(name, TensorProto.INT64, [1], [2]) for name in ("few", "where"))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [3]))
+    assert_same(legalize(model, int32=True), model, IDS)
 
 
 def test_int32_around_another_domain():

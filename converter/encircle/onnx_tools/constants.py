@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
-from encircle.onnx_tools.walk import Body, is_op
+from encircle.onnx_tools.edit import assign, keep
+from encircle.onnx_tools.walk import Body, all_graphs, is_op
 
 Stored = TensorProto | SparseTensorProto
 LITERAL_TYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
@@ -33,6 +34,16 @@ def constants(body: Body) -> Iterator[tuple[str, Stored]]:
     for node in body.node:
         if (value := constant_value(node)) is not None:
             yield node.output[0], value
+
+
+def sparse_initializers_to_nodes(graph: GraphProto) -> None:
+    """Runtimes read a sparse initializer as a dense tensor. ONNX's checker does so only for a Constant node."""
+    for inner in reversed(all_graphs(graph)):
+        if held := {sparse.values.name: sparse for sparse in inner.sparse_initializer}:
+            nodes = [helper.make_node("Constant", [], [name], sparse_value=sparse) for name, sparse in held.items()]
+            assign(inner.node, [*nodes, *inner.node])
+            keep(inner.input, lambda value: value.name not in held)
+            inner.ClearField("sparse_initializer")
 
 
 def elements(stored: Stored) -> TensorProto:

@@ -18,7 +18,7 @@ CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
 def narrow_to_int32(model: Model) -> None:
-    """The model must be valid, sorted, and have unique names."""
+    """The model must be valid and sorted, with unique names and no sparse initializer."""
     _Narrowing(model).run()
 
 
@@ -144,7 +144,7 @@ class _Narrowing:
         listed = {value.name for value in graph.input}
         for value in graph.input:
             value.name = given(value.name)
-        for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
+        for tensor in graph.initializer:
             if tensor.name not in listed:
                 given(tensor.name)
         for node in graph.node:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from encircle.errors import InvalidModelError
 from encircle.onnx_tools.check import make_valid, refuse_dangling_names
+from encircle.onnx_tools.constants import sparse_initializers_to_nodes
 from encircle.onnx_tools.edit import make_names_unique
 from encircle.onnx_tools.functions import functions_of
 from encircle.onnx_tools.infer import Annotator, tidy
@@ -29,6 +30,7 @@ def legalized(
     refuse_dangling_names(model.proto.graph)
     tidy(model.proto)
     make_names_unique(model.proto)
+    sparse_initializers_to_nodes(model.proto.graph)
     try:
         make_valid(model)
     except InvalidModelError:

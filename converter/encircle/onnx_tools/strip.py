@@ -101,7 +101,7 @@ class _Filler:
 
     def _value(self, name: str, data_type: int) -> TensorProto:
         if data_type == TensorProto.STRING:
-            return helper.make_tensor("", data_type, [1], [b""])
+            return TensorProto(data_type=data_type, dims=[1], string_data=[b""])
         dtype = helper.tensor_dtype_to_np_dtype(data_type)
         is_float = "float" in dtype.name or "complex" in dtype.name
         return numpy_helper.from_array(np.array([0 if name in self.zero_points else 0.5 if is_float else 1], dtype))

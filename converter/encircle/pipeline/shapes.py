@@ -9,7 +9,7 @@ from encircle.ir.graph import Value
 from encircle.lowering.driver import lower
 from encircle.onnx_tools.branches import take_branches
 from encircle.onnx_tools.edit import assign, make_names_unique
-from encircle.onnx_tools.infer import all_types
+from encircle.onnx_tools.infer import all_types, onnx_rules
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.walk import all_graphs
 
@@ -32,7 +32,8 @@ def annotate(model: Model) -> None:
         lower(model, observe=observe)
     except ConversionError as error:
         logger.debug("shapes are known only in part: %s", error)
-    take_branches(model.proto.graph, conditions)
+    with onnx_rules():
+        take_branches(model.proto.graph, conditions)
 
     types = all_types(model)
     for graph in all_graphs(model.proto.graph):
