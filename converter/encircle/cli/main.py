@@ -38,13 +38,21 @@ def make_parser(chosen: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def set_up(*, verbose: bool, quiet: bool = True) -> None:
+    """What every command does first. The level INFO of the `encircle` logger means that progress may be shown."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and children are cleaned up
+    logger = logging.getLogger("encircle")
+    if verbose:
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.DEBUG)
+    elif not quiet:
+        logger.setLevel(logging.INFO)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     arguments = make_parser(next(iter(words), None)).parse_args(words)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and children are cleaned up
-    if getattr(arguments, "verbose", False):
-        logging.basicConfig(format="%(message)s")
-        logging.getLogger("encircle").setLevel(logging.DEBUG)
+    set_up(verbose=getattr(arguments, "verbose", False), quiet=arguments.quiet)
     try:
         arguments.run(arguments)
     except ConversionError as error:

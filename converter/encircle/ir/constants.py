@@ -16,7 +16,7 @@ SMALL_BYTES = 16384
 class Constant:
     """`cost` counts the steps that a load takes. `symbolic` contents are an object array of dimensions."""
 
-    __slots__ = ("_array", "_key", "_make", "cost", "dtype", "nbytes", "shape", "symbolic")
+    __slots__ = ("_array", "_key", "_make", "cost", "dtype", "nbytes", "shape", "symbolic", "transposes")
 
     def __init__(
         self, dtype: DType, shape: tuple[int, ...], make: Callable[[], Array], *, cost: int = 1, key: Hashable = None
@@ -24,6 +24,8 @@ class Constant:
         self.dtype, self.shape, self.cost = dtype, shape, cost
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.symbolic = False
+        self.transposes: tuple[Constant, tuple[int, ...]] | None = None
+        """The constant that this one is a transpose of, and the permutation."""
         self._make, self._key = make, key
         self._array: Array | None = None
 

@@ -28,6 +28,8 @@ def holds_symbols(setting: object) -> bool:
 def fold(
     kind: str, inputs: Sequence[Constant], attrs: Mapping[str, Any], results: Sequence[Result], origin: Origin
 ) -> list[Constant] | None:
+    if kind == "TRANSPOSE" and not inputs[0].small:
+        return [transposed(inputs[0], attrs["perm"])]
     symbolic = any(constant.symbolic for constant in inputs)
     rule = OPERATORS[kind].evaluate_dims if symbolic else OPERATORS[kind].evaluate
     if rule is None or holds_symbols(tuple(attrs.values())):
@@ -53,6 +55,19 @@ def fold(
         Constant(dtype, shape, functools.partial(make, place), cost=cost, key=(recipe, place))
         for place, (dtype, shape) in enumerate(forms)
     ]
+
+
+def transposed(constant: Constant, perm: tuple[int, ...]) -> Constant:
+    """Transposes in a row are merged, so that tied weights that come back to one order are one constant again."""
+    if constant.transposes:
+        constant, first = constant.transposes
+        perm = tuple(first[axis] for axis in perm)
+    if list(perm) == sorted(perm):
+        return constant
+    shape, key = tuple(constant.shape[axis] for axis in perm), (constant.key, perm)
+    result = Constant(constant.dtype, shape, lambda: constant.load().transpose(perm), cost=constant.cost + 1, key=key)
+    result.transposes = constant, perm
+    return result
 
 
 def _evaluate(

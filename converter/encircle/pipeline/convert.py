@@ -1,6 +1,7 @@
 """The way of a model from its source to the output, on each route."""
 
 import importlib
+import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -38,11 +39,16 @@ def convert(source: Source, output: StrPath, **keywords: Any) -> Report:
         return run_conversion(run, source, load_target(options.target, output.suffix, options.circle_schema))
 
 
-def run_conversion(run: Run, source: Source, target: Target) -> Report:
+def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
     options = run.options
     _log_setting(run, source, target)
     with run.stage("read"):
-        model = prepare(read(source), input_shapes=options.input_shapes, inputs=options.inputs, outputs=options.outputs)
+        model = prepare(
+            source if isinstance(source, Model) else read(source),
+            input_shapes=options.input_shapes,
+            inputs=options.inputs,
+            outputs=options.outputs,
+        )
     protect(model.files, run.output)
     graph = None if options.route == "onnx-tf" else build_graph(run, model, target)
     if run.output.suffix == ".savedmodel":
@@ -88,9 +94,9 @@ def _float_tflite(run: Run, model: Model, graph: Graph | None) -> Path:
     return through_saved_model(run, graph) if graph else through_onnx_tf(run, model)
 
 
-def _log_setting(run: Run, source: Source, target: Target) -> None:
+def _log_setting(run: Run, source: Source | Model, target: Target) -> None:
     packages = [f"{name} {importlib.import_module(name).__version__}" for name in ("onnx", "numpy", "flatbuffers")]
     run.log(", ".join([f"encircle {__version__}", f"Python {platform.python_version()}", *packages]))
-    run.log(f"source: {'a ModelProto' if isinstance(source, onnx.ModelProto) else source}")
+    run.log(f"source: {source if isinstance(source, str | os.PathLike) else 'in memory'}")
     run.log(f"output: {run.output}, target {target.name}")
     run.log(f"options: {run.options}")

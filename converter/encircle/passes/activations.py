@@ -1,0 +1,133 @@
+"""Recognizes activations that exporters spell out, and fuses clamps into the operator before them."""
+
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32, Array
+from encircle.ir.graph import Op, Value
+from encircle.ir.operators.elementwise import CLAMPS
+from encircle.ir.operators.network import CONVOLUTIONS, POOLS
+from encircle.passes.patterns import with_scalar
+from encircle.passes.rewriting import Replacement, Rules
+
+recognize = Rules()
+fuse = Rules()
+
+_DEPTH = 8
+"""No spelling of an activation nests deeper."""
+_ROOT = math.sqrt(2 / math.pi)
+# x * (offset + gate(polynomial of x)) * factor, by gate: offset, polynomial, factor, operator and its attributes.
+_GATED = {
+    "ERF": (1, (0, math.sqrt(0.5)), 1 / 2, "GELU", {"approximate": False}),
+    "TANH": (1, (0, _ROOT, 0, 0.044715 * _ROOT), 1 / 2, "GELU", {"approximate": True}),
+    "RELU6": (0, (3, 1), 1 / 6, "HARD_SWISH", {}),
+    "RELU_0_TO_1": (0, (1 / 2, 1 / 6), 1, "HARD_SWISH", {}),
+}
+
+
+@recognize.on("MAXIMUM", "MINIMUM")
+def clamp(b: Builder, op: Op) -> Replacement:
+    if op.output.dtype != FLOAT32:
+        return None
+    outer = _limits(op)
+    inner = outer and _limits(outer[0].producer)
+    both = outer and inner and (inner[0], max(inner[1], outer[1]), min(inner[2], outer[2]))
+    for x, *span in filter(None, (both, outer)):
+        for kind, limits in CLAMPS.items():
+            if limits == tuple(span):
+                return b.emit(kind, x)
+    return None
+
+
+def _limits(op: Op | None) -> tuple[Value, float, float] | None:
+    if op and op.kind in CLAMPS:
+        return op.inputs[0], *CLAMPS[op.kind]
+    if op and op.kind in ("MAXIMUM", "MINIMUM") and (found := with_scalar(op)):
+        return (*found, math.inf) if op.kind == "MAXIMUM" else (found[0], -math.inf, found[1])
+    return None
+
+
+@recognize.on("MUL", "DIV")
+def gated(b: Builder, op: Op) -> Replacement:
+    """GELU and hard-swish, with their factors in any order. A factor that comes later cancels the one left here."""
+    if op.output.dtype != FLOAT32:
+        return None
+    scale, factors = _factors(op, _DEPTH)
+    if len(factors) == 1 and factors[0].made_by("GELU", "HARD_SWISH") and _close([scale], [1]):
+        return factors[0]
+    for x, other in (factors, factors[::-1]) if len(factors) == 2 else ():
+        gate = _gate_under(other)
+        if gate is None or x.shape != op.output.shape:
+            continue
+        offset, argument, factor, kind, attrs = _GATED[gate.kind]
+        outer, inner = _polynomial(other, gate.output, _DEPTH), _polynomial(gate.inputs[0], x, _DEPTH)
+        if outer is not None and inner is not None and len(outer) == 2:
+            if _close(inner, argument) and _close(outer, (offset * outer[1], outer[1])):
+                rest = scale * outer[1] / factor
+                return b.mul(b.emit(kind, x, **attrs), 1 if _close([rest], [1]) else rest)
+    return None
+
+
+def _factors(op: Op, depth: int) -> tuple[float, list[Value]]:
+    """A product as a number and the other factors. It looks into the factors that nothing else uses."""
+    if found := with_scalar(op):
+        scale, parts = found[1] if op.kind == "MUL" else 1 / (found[1] or math.nan), [found[0]]
+    elif op.kind == "MUL" and not op.attrs.get("activation"):
+        scale, parts = 1, op.inputs
+    else:
+        return 1, [op.output]
+    factors = []
+    for part in parts:
+        inner = part.made_only_by("MUL", "DIV") if depth and parts.count(part) == 1 else None
+        inner_scale, inner_factors = _factors(inner, depth - 1) if inner else (1, [part])
+        scale *= inner_scale
+        factors += inner_factors
+    return scale, factors
+
+
+def _gate_under(value: Value) -> Op | None:
+    for _ in range(_DEPTH):
+        if not (found := with_scalar(value.made_by("ADD", "MUL"))):
+            break
+        value = found[0]
+    return value.made_by(*_GATED)
+
+
+def _polynomial(value: Value, x: Value, depth: int) -> Array | None:
+    """The coefficients of `value` as a polynomial in `x`, lowest first."""
+    if value is x or value.scalar is not None:
+        return np.array([0.0, 1.0] if value is x else [value.scalar])
+    op = value.made_by("ADD", "MUL", "DIV", "POW", "SQUARE")
+    if op is None or not depth or op.attrs.get("activation"):
+        return None
+    first, second = (_polynomial(part, x, depth - 1) for part in (op.inputs[0], op.inputs[-1]))
+    if first is None or second is None:
+        return None
+    if op.kind in ("DIV", "POW"):
+        number = op.inputs[1].scalar
+        if op.kind == "DIV":
+            return first / number if number else None
+        return functools.reduce(np.convolve, [first] * int(number)) if number in (2, 3) else None
+    if op.kind == "ADD":
+        return np.array([a + b for a, b in itertools.zip_longest(first, second, fillvalue=0)])
+    return np.convolve(first, second)
+
+
+def _close(found: Array | list[float], wanted: tuple[float, ...] | list[float]) -> bool:
+    """To float32's rounding, and the seven digits that exporters print."""
+    return len(found) == len(wanted) and all(
+        math.isclose(a, b, rel_tol=3e-6) for a, b in zip(found, wanted, strict=True)
+    )
+
+
+@fuse.on("RELU", "RELU6", "RELU_N1_TO_1")
+def into_producer(b: Builder, op: Op) -> Replacement:
+    producer = op.inputs[0].made_only_by(*CONVOLUTIONS, *POOLS, "FULLY_CONNECTED", "ADD", "SUB", "MUL")
+    if producer is None or producer.attrs.get("activation") or op.output.dtype != FLOAT32:
+        return None
+    b.origin = producer.origin
+    return b.redo(producer, *producer.inputs, activation=op.kind)

@@ -1,0 +1,84 @@
+"""Replaces operators by ones that compute the same with less work, or that the layout pass sees through."""
+
+import numpy as np
+
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32, holds
+from encircle.ir.graph import Op
+from encircle.ir.operators.elementwise import ARITHMETIC, COMPARISONS
+from encircle.ir.operators.table import broadcast_shapes
+from encircle.passes.patterns import is_weight
+from encircle.passes.rewriting import Replacement, Rules
+
+rules = Rules()
+
+
+@rules.on("BATCH_MATMUL")
+def fully_connected(b: Builder, op: Op) -> Replacement:
+    x, y = op.inputs
+    adj_x, adj_y = op.attrs["adj_x"], op.attrs["adj_y"]
+    if x.dtype != FLOAT32:
+        return None
+    if is_weight(y) and y.shape[:-2] == (1,) * (y.rank - 2):
+        weights = b.reshape(y, y.shape[-2:])
+        rows = b.move_axis(x, -1, -2) if adj_x else x
+        product = b.emit("FULLY_CONNECTED", rows, weights if adj_y else b.transpose(weights, (1, 0)))
+        return b.reshape(product, op.output.shape)
+    if is_weight(x) and x.shape[:-2] == (1,) * (x.rank - 2):
+        return b.move_axis(b.matmul(y, x, adj_x=not adj_y, adj_y=not adj_x), -1, -2)
+    if adj_x:  # XNNPACK lacks it, and the layout pass may cancel the transpose
+        return b.matmul(b.move_axis(x, -1, -2), y, adj_y=adj_y)
+    return None
+
+
+@rules.on("GATHER")
+def slice_evenly_spaced(b: Builder, op: Op) -> Replacement:
+    (x, indices), axis = op.inputs, op.attrs["axis"]
+    size = x.shape[axis]
+    if not indices.is_constant or not isinstance(size, int) or indices.size == 0:
+        return None
+    places = indices.array.ravel()
+    first, last = int(places[0]), int(places[-1])
+    step = int(places[1]) - first if len(places) > 1 else 1
+    if step <= 0 or first < 0 or last >= size or (np.diff(places) != step).any():
+        return None
+    return b.reshape(b.slice(x, axis, first, last + 1, step), op.output.shape)
+
+
+@rules.on("SPLIT", "SPLIT_V")
+def slice_one_part(b: Builder, op: Op) -> Replacement:
+    used = [place for place, part in enumerate(op.outputs) if part.users]
+    if len(used) != 1:
+        return None
+    axis = op.attrs["axis"]
+    begin = sum(part.shape[axis] for part in op.outputs[: used[0]])
+    return [b.slice(op.inputs[0], axis, begin, begin + op.outputs[used[0]].shape[axis])] * len(op.outputs)
+
+
+@rules.on(*ARITHMETIC.keys() - {"ATAN2", "PRELU"}, *COMPARISONS, "SELECT_V2")
+def broadcast_in_place(b: Builder, op: Op) -> Replacement:
+    """These operators broadcast by themselves."""
+    inputs = [wide.inputs[0] if (wide := x.made_by("BROADCAST_TO")) else x for x in op.inputs]
+    if inputs != op.inputs and broadcast_shapes(*(x.shape for x in inputs)) == op.output.shape:
+        return b.redo(op, *inputs)
+    return None
+
+
+@rules.on("CAST")
+def skip_lossless_cast(b: Builder, op: Op) -> Replacement:
+    inner = op.inputs[0].made_by("CAST")
+    if inner and inner.output.dtype != FLOAT32 and holds(inner.output.dtype, inner.inputs[0].dtype):
+        return b.cast(inner.inputs[0], op.output.dtype)
+    return None
+
+
+@rules.on("DIV")
+def multiply_by_rsqrt(b: Builder, op: Op) -> Replacement:
+    """A normalization divides many elements by few roots."""
+    x, divisor = op.inputs
+    root = divisor.made_only_by("SQRT")
+    if root and x.scalar == 1 and divisor.shape == op.output.shape:
+        return b.emit("RSQRT", *root.inputs)
+    if root and divisor.size != op.output.size:
+        return b.emit("MUL", x, b.emit("RSQRT", *root.inputs), **op.attrs)
+    return None

@@ -1,0 +1,66 @@
+"""Axis orders. A tensor `x` that is stored in an order is stored as `x.transpose(order)`."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from encircle.ir import dims
+from encircle.ir.dims import Shape
+
+Order = tuple[int, ...]
+T = TypeVar("T")
+
+
+def identity(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def pick(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
+    """`items`, one for each axis, in `order`."""
+    return tuple([items[axis] for axis in order])
+
+
+def essence(order: Order, shape: Shape) -> Order:
+    """The order without its axes of size 1. Orders with one essence are a reshape apart."""
+    return tuple([axis for axis in order if shape[axis] != 1])
+
+
+def completed(part: Sequence[int], rank: int) -> Order:
+    """`part` with the missing axes, each at its own place."""
+    rest = iter(part)
+    return tuple(next(rest) if axis in part else axis for axis in range(rank))
+
+
+def without(order: Order, axes: Sequence[int]) -> Order:
+    """The order of what is left when `axes` are removed."""
+    return tuple(axis - sum(gone < axis for gone in axes) for axis in order if axis not in axes)
+
+
+def across_reshape(order: Order, source: Shape, target: Shape) -> Order | None:
+    """The order in which the same elements hold `target`. Axes that merge must be stored side by side, in order."""
+    groups = _groups(source, target)
+    if groups is None:
+        return None
+    stored, result = essence(order, source), []
+    while stored:
+        merged, made = groups.get(stored[0], ((), ()))
+        if not merged or stored[: len(merged)] != merged:
+            return None
+        stored = stored[len(merged) :]
+        result += made
+    return completed(result, len(target))
+
+
+def _groups(source: Shape, target: Shape) -> dict[int, tuple[Order, Order]] | None:
+    """Runs of axes with equal products, by their first source axis."""
+    left, right = (list(reversed(essence(identity(len(shape)), shape))) for shape in (source, target))
+    groups = {}
+    while left and right:
+        merged, made = [left.pop()], [right.pop()]
+        while (have := dims.product(pick(source, merged))) != (want := dims.product(pick(target, made))):
+            short = have < want if isinstance(have, int) and isinstance(want, int) else dims.exact_quotient(want, have)
+            run, rest = (merged, left) if (short and left) or not right else (made, right)
+            if not rest:
+                return None
+            run.append(rest.pop())
+        groups[merged[0]] = tuple(merged), tuple(made)
+    return None if left or right else groups

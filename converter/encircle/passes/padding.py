@@ -1,0 +1,33 @@
+"""Merges explicit padding, and folds it into a convolution's padding mode where the two are the same."""
+
+from encircle.ir.builder import Builder
+from encircle.ir.graph import Op
+from encircle.ir.operators.network import same_padding, span
+from encircle.passes.rewriting import Replacement, Rules
+
+rules = Rules()
+
+
+@rules.on("PAD")
+def merge_pads(b: Builder, op: Op) -> Replacement:
+    inner = op.inputs[0].made_only_by("PAD")
+    if inner is None:
+        return None
+    pairs = zip(inner.attrs["paddings"], op.attrs["paddings"], strict=True)
+    return b.pad(inner.inputs[0], [(one[0] + other[0], one[1] + other[1]) for one, other in pairs])
+
+
+@rules.on("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D")
+def pad_as_same(b: Builder, op: Op) -> Replacement:
+    """Padding at the end that no window reaches may differ: the output's size tells."""
+    pad = op.inputs[0].made_by("PAD")
+    if pad is None or op.attrs["padding"] != "VALID":
+        return None
+    x, (batch, *spatial, channels) = pad.inputs[0], pad.attrs["paddings"]
+    kernel = op.inputs[1].shape[:3] if op.kind == "CONV_3D" else op.inputs[1].shape[1:3]
+    axes = zip(x.shape[1:-1], kernel, op.attrs["dilations"], op.attrs["strides"], strict=True)
+    starts = [same_padding(size, span(taps, dilation), stride)[0] for size, taps, dilation, stride in axes]
+    if batch != (0, 0) or channels != (0, 0) or starts != [start for start, _ in spatial]:
+        return None
+    same = b.redo(op, x, *op.inputs[1:], padding="SAME")[0]
+    return same if same.shape == op.output.shape else None

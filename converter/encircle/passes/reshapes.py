@@ -1,0 +1,61 @@
+"""Moves reshapes down past operators that do not mind them, so that they meet and cancel, and layers meet their bias."""
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.graph import Op, Value
+from encircle.ir.operators.elementwise import ELEMENTWISE
+from encircle.passes.patterns import is_per_channel
+from encircle.passes.rewriting import Replacement, Rules
+
+rules = Rules()
+_PLAIN_RANK = 4
+"""Every kernel takes this many axes, so no operator is moved to more."""
+
+
+@rules.on(*ELEMENTWISE)
+def sink_through_elementwise(b: Builder, op: Op) -> Replacement:
+    sources = {x: _source(x) for x in op.inputs if not x.constant}
+    first = next(iter(sources.values()), None)
+    if first is None or any(x.shape != op.output.shape or not s or s.shape != first.shape for x, s in sources.items()):
+        return None
+    inputs = []
+    for x in op.inputs:
+        if x.constant and not (x.size == 1 or (is_per_channel(x) and first.shape[-1:] == x.shape[-1:])):
+            return None
+        inputs.append(sources.get(x) or b.reshape(x, () if x.size == 1 else x.shape[-1:]))
+    return b.reshape(b.redo(op, *inputs)[0], op.output.shape)
+
+
+@rules.on("FULLY_CONNECTED")
+def sink_through_fully_connected(b: Builder, op: Op) -> Replacement:
+    """Exporters flatten the leading axes for Gemm and restore them after it. It keeps them by itself."""
+    source = _source(op.inputs[0])
+    if source is None or source.rank < 2 or source.shape[-1] != op.inputs[0].shape[-1]:
+        return None
+    if not all(user.kind in ("RESHAPE", *ELEMENTWISE) for user in op.output.users):
+        return None
+    return b.reshape(b.redo(op, source, *op.inputs[1:])[0], op.output.shape)
+
+
+@rules.on("FULLY_CONNECTED")
+def permute_weights(b: Builder, op: Op) -> Replacement:
+    """A transpose before a flatten only orders the features, and the weights can take that order instead."""
+    flat, weights, *bias = op.inputs
+    flatten = flat.made_only_by("RESHAPE")
+    transpose = flatten and flatten.inputs[0].made_only_by("TRANSPOSE")
+    if not transpose or not weights.is_constant or len(weights.users) > 1:
+        return None
+    perm, shape = transpose.attrs["perm"], transpose.output.shape
+    kept = next(place for place, axis in enumerate(perm) if place != axis)
+    features = next((at for at in range(kept + 1) if dims.product(shape[at:]) == flat.shape[-1]), None)
+    if features is None:
+        return None
+    spread = b.reshape(weights, (weights.shape[0], *shape[features:]))
+    back = [0, *(1 + perm.index(axis) - features for axis in range(features, len(perm)))]
+    permuted = b.reshape(b.transpose(spread, back), weights.shape)
+    return b.redo(op, b.reshape(transpose.inputs[0], flat.shape), permuted, *bias)
+
+
+def _source(x: Value) -> Value | None:
+    reshape = x.made_only_by("RESHAPE")
+    return reshape.inputs[0] if reshape and reshape.inputs[0].rank <= _PLAIN_RANK else None

@@ -1,0 +1,133 @@
+"""Folds constant scales and shifts, batch norms among them, into the weights and bias before or after them."""
+
+import numpy as np
+
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32
+from encircle.ir.graph import Op, Value
+from encircle.ir.operators.network import CONVOLUTIONS
+from encircle.passes.patterns import is_per_channel, is_weight, with_constant
+from encircle.passes.rewriting import Replacement, Rules
+
+after = Rules()
+before = Rules()
+
+LINEAR = (*CONVOLUTIONS, "FULLY_CONNECTED")
+_REACH = 6
+"""How many operators a scalar factor is carried back through, in search of weights."""
+
+
+@after.on("ADD", "SUB")
+def shift_into_bias(b: Builder, op: Op) -> Replacement:
+    x, addend = op.inputs if op.kind == "SUB" or not is_weight(op.inputs[0]) else op.inputs[::-1]
+    layer = _plain_layer(x)
+    if not layer or x.shape != op.output.shape or not is_weight(addend) or not is_per_channel(addend):
+        return None
+    bias = _bias(b, layer)
+    if addend.is_constant and bias.is_constant:
+        bias = b.binary(op.kind, bias, _vector(b, addend))
+    elif bias.scalar == 0 and op.kind == "ADD" and addend.size == bias.size:
+        bias = _vector(b, addend)  # quantized, and left so
+    else:
+        return None
+    b.origin = layer.origin
+    return b.redo(layer, *layer.inputs[:2], bias, **op.attrs)
+
+
+@after.on("MUL", "DIV")
+def scale_into_weights(b: Builder, op: Op) -> Replacement:
+    found = _scaling(b, op)
+    return found and _scaled(b, *found, _REACH)
+
+
+def _scaled(b: Builder, x: Value, scale: Value, reach: int) -> Value | None:
+    """x * scale at no cost, if there are weights to take the scale."""
+    if (layer := _plain_layer(x)) and _owns_weights(layer):
+        source, weights, *bias = layer.inputs
+        along = scale if layer.kind == "DEPTHWISE_CONV_2D" else b.unsqueeze(scale, *range(1, weights.rank))
+        b.origin = layer.origin
+        return b.redo(layer, source, b.mul(weights, along), *(b.mul(part, scale) for part in bias))[0]
+    if not reach or scale.size != 1:
+        return None
+    if (shift := x.made_only_by("ADD")) and (found := with_constant(shift)):
+        scaled = _scaled(b, found[0], scale, reach - 1)
+        return scaled and b.add(scaled, b.mul(found[1], b.reshape(scale, ())))
+    if op := x.made_only_by("RESHAPE", "TRANSPOSE", "STRIDED_SLICE", "BATCH_MATMUL"):
+        for place, operand in enumerate(op.inputs):
+            if op.inputs.count(operand) == 1 and (scaled := _scaled(b, operand, scale, reach - 1)):
+                b.origin = op.origin
+                return b.redo(op, *op.inputs[:place], scaled, *op.inputs[place + 1 :])[0]
+    return None
+
+
+@before.on("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+def absorb_input(b: Builder, op: Op) -> Replacement:
+    """Only if every user of the scaled or shifted tensor can do so, for then its operator goes away."""
+    x, weights, *bias = op.inputs
+    affine = x.made_by("ADD", "SUB", "MUL", "DIV")
+    if affine is None or not all(_can_absorb(user, x) for user in x.users):
+        return None
+    if found := _scaling(b, affine):
+        return b.redo(op, found[0], b.mul(weights, found[1]), *bias)
+    found = with_constant(affine)
+    if not found or affine.kind not in ("ADD", "SUB") or not _is_finite_vector(found[1]):
+        return None
+    source, shift = found[0], _vector(b, found[1])
+    if not any(map(_sees_padding, x.users)):
+        return b.redo(op, source, weights, b.binary(affine.kind, _bias(b, op), _response(b, op, shift)))
+    # The padding is not shifted, so the shift stays. But x*s + t = (x + t/s)*s frees a scale from behind it.
+    scaling = _scaling(b, inner) if len(x.users) == 1 and (inner := source.made_only_by("MUL", "DIV")) else None
+    if scaling and np.abs(scaling[1].array).min() > 1e-6:
+        shifted = b.binary(affine.kind, scaling[0], b.div(shift, scaling[1]))
+        return b.redo(op, shifted, b.mul(weights, scaling[1]), *bias)
+    return None
+
+
+def _response(b: Builder, layer: Op, shift: Value) -> Value:
+    """What each output channel gains when `shift` is added to the input channels."""
+    weights = layer.inputs[1]
+    if layer.kind == "DEPTHWISE_CONV_2D":
+        return b.mul(b.reduce("SUM", weights, (0, 1, 2), keep_dims=False), shift)
+    column = b.unsqueeze(b.broadcast_to(shift, weights.shape[-1:]), 1)
+    return b.reduce("SUM", b.matmul(weights, column), range(1, weights.rank), keep_dims=False)
+
+
+def _can_absorb(op: Op, x: Value) -> bool:
+    """Each input channel has to meet its own last-axis slice of the weights, as it does not in a grouped layer."""
+    takes = op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED") and _owns_weights(op)
+    return takes and op.inputs[1].shape[-1] == x.shape[-1]
+
+
+def _sees_padding(op: Op) -> bool:
+    return op.attrs.get("padding") == "SAME" and op.inputs[1].shape[1:3] != (1, 1)
+
+
+def _plain_layer(x: Value) -> Op | None:
+    layer = x.made_only_by(*LINEAR)
+    return layer if layer and not layer.attrs.get("activation") else None
+
+
+def _owns_weights(layer: Op) -> bool:
+    """Changing shared weights would store them twice."""
+    return all(value.is_constant for value in layer.inputs[1:]) and len(layer.inputs[1].users) == 1
+
+
+def _scaling(b: Builder, op: Op) -> tuple[Value, Value] | None:
+    """The tensor that `op` scales, and the factors as a vector."""
+    found = with_constant(op)
+    if not found or op.kind not in ("MUL", "DIV") or not _is_finite_vector(found[1]):
+        return None
+    scale = _vector(b, found[1] if op.kind == "MUL" else b.div(1, found[1]))
+    return (found[0], scale) if _is_finite_vector(scale) else None
+
+
+def _is_finite_vector(constant: Value) -> bool:
+    return constant.dtype == FLOAT32 and is_per_channel(constant) and bool(np.isfinite(constant.array).all())
+
+
+def _vector(b: Builder, constant: Value) -> Value:
+    return b.reshape(constant, [constant.size])
+
+
+def _bias(b: Builder, layer: Op) -> Value:
+    return layer.inputs[2] if len(layer.inputs) > 2 else b.full(layer.output.shape[-1:], 0, layer.output.dtype)
