@@ -12,15 +12,37 @@ from encircle.version import __version__
 
 if TYPE_CHECKING:
     from encircle.pipeline.convert import convert
+    from encircle.pipeline.inspect import inspect
+    from encircle.pipeline.legalize import legalize
+    from encircle.pipeline.onnx_files import list_tensors, load_onnx, load_tensors, save_onnx
     from encircle.pipeline.report import Report
+    from encircle.pipeline.rewrite import rewrite
+    from encircle.pipeline.strip import strip
+    from encircle.pipeline.verify import verify
 
-__all__ = ["ConversionError", "Report", "__version__", "convert"]
-_HOMES = {"convert": "pipeline.convert", "Report": "pipeline.report"}
+__all__ = [
+    "ConversionError",
+    "Report",
+    "__version__",
+    "convert",
+    "inspect",
+    "legalize",
+    "list_tensors",
+    "load_onnx",
+    "load_tensors",
+    "rewrite",
+    "save_onnx",
+    "strip",
+    "verify",
+]
+_MODULES = {"Report": "report"} | dict.fromkeys(
+    ["list_tensors", "load_onnx", "load_tensors", "save_onnx"], "onnx_files"
+)
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.pipeline.{_MODULES.get(name, name)}"), name)

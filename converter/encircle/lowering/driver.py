@@ -8,19 +8,19 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT64
 from encircle.ir.graph import Graph, Origin, Value
 from encircle.lowering.registry import refuse_unsupported
-from encircle.lowering.scope import Item, Scope
+from encircle.lowering.scope import Item, Observer, Scope
 from encircle.lowering.tensors import declared_type, working_type
 from encircle.onnx_tools.infer import dims_of
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.walk import real_inputs
 
 
-def lower(model: Model, unrolled: frozenset[str] = frozenset()) -> Graph:
+def lower(model: Model, unrolled: frozenset[str] = frozenset(), observe: Observer | None = None) -> Graph:
     """`model` has no local functions left (see `prepare`)."""
     source, b = model.proto.graph, Builder(Graph())
     try:
         inputs = [_input(b, declared) for declared in real_inputs(source)]
-        results = Scope(model, model.opset, unrolled).lower_graph(b, source, *inputs)
+        results = Scope(model, model.opset, unrolled, observe).lower_graph(b, source, *inputs)
     except ConversionError:
         refuse_unsupported(model)
         raise

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import onnx
@@ -21,6 +21,8 @@ from encircle.onnx_tools.walk import real_inputs
 
 Item: TypeAlias = Value | list[Value] | None
 """A tensor, a sequence, or an optional that is empty."""
+Observer: TypeAlias = Callable[[str, Value], None]
+"""Is shown each ONNX tensor as it is made, in subgraphs too."""
 # What a lowering raises when a node breaks its operator's definition in a way that nothing checks.
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError, MemoryError)
 
@@ -32,10 +34,11 @@ class Scope:
     model: Model
     opset: int
     unrolled: frozenset[str]
+    observe: Observer | None = None
     items: ChainMap[str, Item] = field(default_factory=ChainMap)
 
     def enter(self, names: Mapping[str, Item]) -> Scope:
-        return Scope(self.model, self.opset, self.unrolled, self.items.new_child(dict(names)))
+        return replace(self, items=self.items.new_child(dict(names)))
 
     def item(self, name: str) -> Item:
         try:
@@ -63,8 +66,10 @@ class Scope:
             for place, name in enumerate(names):
                 if name:
                     item = self.items[name] = results[place]
-                    if isinstance(item, Value) and item.name is None:
-                        item.name = name
+                    if isinstance(item, Value):
+                        item.name = item.name or name
+                        if self.observe:
+                            self.observe(name, item)
         except ConversionError as error:
             raise type(error)(f"{origin}: {error}") from error
         except _MALFORMED as error:

@@ -65,10 +65,11 @@ def gated(b: Builder, op: Op) -> Replacement:
             continue
         offset, argument, factor, kind, attrs = _GATED[gate.kind]
         outer, inner = _polynomial(other, gate.output, _DEPTH), _polynomial(gate.inputs[0], x, _DEPTH)
-        if outer is not None and inner is not None and len(outer) == 2:
-            if _close(inner, argument) and _close(outer, (offset * outer[1], outer[1])):
-                rest = scale * outer[1] / factor
-                return b.mul(b.emit(kind, x, **attrs), 1 if _close([rest], [1]) else rest)
+        if outer is None or inner is None:
+            continue
+        if _close(inner, argument) and _close(outer, (offset * outer[-1], outer[-1])):
+            rest = scale * outer[-1] / factor
+            return b.mul(b.emit(kind, x, **attrs), 1 if _close([rest], [1]) else rest)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Moves reshapes down past operators that do not mind them, so that they meet and cancel, and layers meet their bias."""
+"""Moves reshapes down past operators that do not mind them, so that they cancel and layers meet their bias."""
 
 from encircle.ir import dims
 from encircle.ir.builder import Builder
