@@ -1,6 +1,5 @@
 """`one-import-onnx`, in the place of ONE's command of that name, with its exit codes and its error line."""
 
-import logging
 import sys
 from collections.abc import Sequence
 
@@ -14,7 +13,6 @@ _FAILED = 255
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    logging.basicConfig(format=f"{DRIVER}: %(message)s")
     try:
         _run(argv)
     except Exception as error:
@@ -28,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> None:
     arguments = parse_arguments(argv)
-    set_up(bool(arguments.verbose))
+    set_up(verbose=bool(arguments.verbose))
     folders = {DRIVER: arguments.install_driver, EXTENSION: arguments.install_extension}
     for name, folder in folders.items():
         if folder:

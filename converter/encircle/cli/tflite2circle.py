@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from encircle.backends.flatbuffer.schema import CIRCLE
+from encircle.cli.main import set_up
 from encircle.errors import ConversionError
 from encircle.pipeline.rewrite import rewrite
 from encircle.version import __version__
@@ -17,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("tflite", help="the source")
     parser.add_argument("circle", help="the output")
     arguments = parser.parse_args(argv)
+    set_up(verbose=arguments.verbose)
     try:
         rewrite(arguments.tflite, arguments.circle, schema=CIRCLE)
     except ConversionError as error:

@@ -22,7 +22,7 @@ class StageExitError(StageError):
 
 
 def run_stage(run: Run, name: str, command: Sequence[StrPath], relay: Callable[[str], None] | None = None) -> None:
-    """Run `command` to its end, and give `relay` each line that it prints. However this function is left, the process is gone."""
+    """Run `command` to its end, and give `relay` each line that it prints. The process never outlives the call."""
     words = [os.fspath(word) for word in command]
     # TensorFlow leaves temporary files behind; in the scratch folder they go with the run.
     environment = os.environ | {"TMPDIR": str(run.scratch), "PYTHONUNBUFFERED": "1"}

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
+from encircle.cli.onecc.drivers import DRIVER
 from encircle.errors import OptionError
 
 logger = logging.getLogger("encircle")
@@ -44,7 +45,7 @@ def read_section(path: Path, section: str, texts: Collection[str], switches: Col
             elif key not in parser.defaults():
                 nearest = difflib.get_close_matches(key.lower(), [*texts, *switches], n=1)
                 hint = f"; did you mean {nearest[0]}?" if nearest else ""
-                logger.warning("warning: %s: the unknown key %s in [%s] is ignored%s", path, key, section, hint)
+                logger.warning("%s: warning: %s: the unknown key %s is ignored%s", DRIVER, path, key, hint)
         except (ValueError, configparser.Error) as error:
             raise OptionError(f"{path}: {key} in [{section}]: {error}") from error
     return values

@@ -7,7 +7,7 @@ from pathlib import Path
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.cli.onecc.arguments import CONVERSION_SWITCHES
-from encircle.cli.onecc.drivers import EXTENSION, find_extension, is_ours
+from encircle.cli.onecc.drivers import DRIVER, EXTENSION, find_extension, is_ours
 from encircle.cli.onecc.shapes import Shapes, parse_shapes, single_batches
 from encircle.errors import OptionError, UnsupportedError, VerificationError, one_line
 from encircle.files import protect
@@ -114,5 +114,5 @@ def _check_shapes(run: Run, expected: Shapes, outputs: list[dict[str, str]]) -> 
 
 
 def _warn(run: Run, text: str) -> None:
-    logger.warning("warning: %s", one_line(text))
+    logger.warning("%s: warning: %s", DRIVER, one_line(text))
     run.note(text)

@@ -10,6 +10,10 @@ from encircle.backends.saved_model.exporter import Exporters, Operator, Tensor
 EXPORTERS = Exporters()
 EXPORTERS.add_plain(
     TOPK_V2=lambda x, count: tf.math.top_k(x, tf.reshape(count, [])),
+    UNSORTED_SEGMENT_MAX=tf.math.unsorted_segment_max,
+    UNSORTED_SEGMENT_MIN=tf.math.unsorted_segment_min,
+    UNSORTED_SEGMENT_PROD=tf.math.unsorted_segment_prod,
+    UNSORTED_SEGMENT_SUM=tf.math.unsorted_segment_sum,
     RFFT2D=tf.signal.rfft2d,
 )
 
