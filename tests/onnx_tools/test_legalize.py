@@ -56,13 +56,22 @@ INT32_CASES = {
         "g (int64[2,3] x) => (int64[?,3] y) { s = SplitToSequence(x)  t = SequenceAt(s, one)  y = Add(t, one) }",
         {"one": 1},
     ),
+    "range over a shape": (
+        """g (int64[2,3] x) => (int64[?] y) {
+            s = Shape(x)  n = Gather(s, one)  square = Mul(n, n)  y = Range(one, square, one) }""",
+        {"one": 1},
+    ),
+    "axes and sizes": (
+        "g (int64[2,3] x) => (int64[?,?] y) { wide = Pad(x, two, seven, last)  y = CenterCropPad(wide, two) }",
+        {"two": [2, 2], "seven": 7, "last": [1]},
+    ),
     "passed through": ("g (int64[2,3] x) => (int64[2,3] x, int64[1] one) { }", {"one": [1]}),
 }
 
 
 @pytest.mark.parametrize(("text", "weights"), INT32_CASES.values(), ids=INT32_CASES)
 def test_int32(text, weights):
-    model = parse(text, **weights)
+    model = parse(text, 18, **weights)
     result = legalize(model, int32=True)
     assert_same(result, model, IDS)
     interface = [*result.graph.input, *result.graph.output]
@@ -144,6 +153,11 @@ def test_inlines_calls_and_keeps_the_rest(function_opset):
     np.testing.assert_allclose(run(result, np.float32([-8, 1]))[0], [-1, 1])
     for field in ("ir_version", "doc_string", "producer_name", "metadata_props", "opset_import", "functions"):
         assert getattr(result, field) == getattr(model, field)
+
+
+def test_operator_whose_defaults_onnx_forgets():
+    model = parse("g (float[2,2,2,2] x) => (float[2,2,2,2] y) { y = MeanVarianceNormalization(x) }")
+    assert_same(legalize(model), model, floats(2, 2, 2, 2))
 
 
 def test_mends_what_only_the_checker_minds():

@@ -14,8 +14,9 @@ from encircle.errors import InvalidModelError
 from encircle.onnx_tools import storage
 from encircle.onnx_tools.edit import sort_nodes
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import DEFAULT_DOMAINS, all_bodies, all_graphs, all_tensors
+from encircle.onnx_tools.walk import DEFAULT_DOMAINS, all_bodies, all_graphs, all_tensors, default_opset
 
+FALLBACK_OPSET = 13  # for the nodes that a rewrite adds to a model made of other domains only
 SHAPE_BYTES = 1024  # a larger tensor does not decide a shape
 Dims = list[int | str | None]
 # Writes into a model's declarations what it knows beyond ONNX's inference, and drops the branches that cannot run.
@@ -68,15 +69,28 @@ def tidy(model: onnx.ModelProto) -> None:
     for entry in (*model.opset_import, *(entry for function in model.functions for entry in function.opset_import)):
         if entry.domain and entry.domain in DEFAULT_DOMAINS:
             entry.domain = ""
+    if all(entry.domain for entry in model.opset_import):
+        model.opset_import.add(domain="", version=FALLBACK_OPSET)
+    opset = default_opset(model)
     for body in all_bodies(model):
         body.name = body.name or "graph"
         for node in body.node:
             if node.domain and node.domain in DEFAULT_DOMAINS:
                 node.domain = ""
+            _spell_out_defaults(node, opset)
     for value in (*model.graph.input, *derived_declarations(model)):
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_value < 0:
                 dim.ClearField("dim_value")
+
+
+def _spell_out_defaults(node: NodeProto, opset: int) -> None:
+    """ONNX infers some operators through a function body, and forgets their defaults on the way."""
+    schema = schema_of(node, opset)
+    if schema and not schema.has_type_and_shape_inference_function:
+        given = {attribute.name for attribute in node.attribute}
+        defaults = (attribute.default_value for name, attribute in schema.attributes.items() if name not in given)
+        node.attribute.extend(default for default in defaults if default.name)
 
 
 def schema_of(node: NodeProto, opset: int) -> onnx.defs.OpSchema | None:

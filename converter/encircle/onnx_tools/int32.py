@@ -12,8 +12,9 @@ from encircle.onnx_tools.int32_range import SMALL_ELEMENTS, Range
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.walk import all_graphs, all_nodes, is_op, subgraphs
 
-# ONNX allows int32 here, but onnxruntime has no kernel for it.
-INT64_KERNELS = ("OneHot", "Unique")
+# ONNX's definitions allow int32 in these operators and inputs, but its shape inference or onnxruntime fails on it.
+INT64_OPERATORS = ("CenterCropPad", "OneHot", "Unique")
+INT64_INPUTS = {("Pad", 3)}
 CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
@@ -32,6 +33,7 @@ class _Narrowing:
         self._model = model
         self._types = all_types(model)
         self._integers = {name for name, kind in self._types.items() if kind.tensor_type.elem_type == TensorProto.INT64}
+        self._stored = {name for graph in all_graphs(model.proto.graph) for name, _ in constants(graph)}
         self._range = Range(model, self._integers)
         self._given_wide: set[str] = set()
         self._taken_wide: set[str] = set()
@@ -44,8 +46,7 @@ class _Narrowing:
         graphs = all_graphs(self._model.proto.graph)
         for node in all_nodes(graphs[0]):
             self._classify(node)
-        stored = {name for graph in graphs for name, _ in constants(graph)}
-        stays_wide = (self._given_wide | (stored & self._taken_wide)) - self._taken_narrow
+        stays_wide = (self._given_wide | (self._stored & self._taken_wide)) - self._taken_narrow
         self._narrowed = self._integers - stays_wide
         names = Names(self._model.proto)
         for name in sorted(self._narrowed & (self._given_wide | self._taken_wide)):
@@ -60,12 +61,14 @@ class _Narrowing:
 
     def _is_opaque(self, node: NodeProto) -> bool:
         """Whether the node is left as it is, as not all that it handles is known to be a plain tensor."""
-        if is_op(node, *INT64_KERNELS) or schema_of(node, self._model.opset) is None:
+        if is_op(node, *INT64_OPERATORS) or schema_of(node, self._model.opset) is None:
             return True
         if is_op(node, *CONTROL_FLOW):
             return False
         if subgraphs(node):
             return True
+        if is_op(node, "Range") and not self._stored.issuperset(node.input):
+            return True  # onnxruntime folds a limit that comes from a shape to int64, whatever its type
         kinds = (self._types.get(name) for name in (*node.input, *node.output) if name)
         return not all(kind is not None and kind.HasField("tensor_type") for kind in kinds)
 
@@ -77,7 +80,8 @@ class _Narrowing:
             parameters = [] if schema is None else schema.outputs if outputs else schema.inputs
             for position, name in enumerate(names):
                 if name in self._integers:
-                    yield position, name, "tensor(int32)" not in allowed_types(parameters, position)
+                    allowed = "tensor(int32)" in allowed_types(parameters, position)
+                    yield position, name, not allowed or (node.op_type, position) in INT64_INPUTS
 
     def _classify(self, node: NodeProto) -> None:
         for _, name, wide in self._places(node, outputs=False):

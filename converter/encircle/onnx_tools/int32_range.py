@@ -60,9 +60,10 @@ class Range:
         known: dict[str, NDArray[Any]] = {}
         for graph in self._graphs:
             for name, stored in constants(graph):
-                is_small = isinstance(stored, TensorProto) and math.prod(stored.dims) <= SMALL_ELEMENTS
-                if is_small and name in self._readers and (values := self._model.array(stored)).dtype.kind in "iuf":
-                    known[name] = values.astype(np.float64)
+                if isinstance(stored, TensorProto) and math.prod(stored.dims) <= SMALL_ELEMENTS:
+                    values = self._model.array(stored)
+                    if values.dtype.kind in "iuf":
+                        known[name] = values.astype(np.float64)
             for node in graph.node:
                 if is_op(node, *ARITHMETIC) and all(name in known for name in node.input):
                     self._compute(node, known)
