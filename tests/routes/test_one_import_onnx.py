@@ -66,7 +66,7 @@ def test_unrolling(flags, loops):
 
 def test_intermediate_files():
     assert main([*PATHS, "--save_intermediate", "--keep_io_order"]) == 0
-    assert [value.name for value in onnx.load("in~.onnx").graph.input] == ["i_0001_z", "i_0002_a"]
+    assert [value.name for value in onnx.load("in~.onnx").graph.input] == ["0001_z", "0002_a"]
     assert [each["name"] for each in written("inputs")] == ["z", "a"]
     assert_right(PRODUCT, "out.tflite")
 
@@ -80,11 +80,11 @@ def test_intermediate_files():
         (["--input_shapes", "x[3,4]", "--dynamic_batch_to_single_batch"], [3, 4]),
     ],
 )
-def test_shapes(flags, shape, caplog):
+def test_shapes(flags, shape, capsys):
     onnx.save(OPEN, "in.onnx")
     assert main([*PATHS, *flags]) == 0
     assert written("outputs")[0]["shape"] == shape
-    assert not caplog.text
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -97,10 +97,10 @@ def test_shapes(flags, shape, caplog):
         (SECTION + "[other]\ninput_path=in.onnx\noutput_path=other.circle\n", ["-S", "other"], "other.circle"),
     ],
 )
-def test_configs_as_people_save_them(text, flags, output, caplog):
+def test_configs_as_people_save_them(text, flags, output, capsys):
     assert configured(text, *flags) == 0
     assert describe(Path(output))["format"] == "circle"
-    assert not caplog.text
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,9 @@ def test_configs_as_people_save_them(text, flags, output, caplog):
         ("output_shapes=y[2,3,9]", "y has the shape [2, 3, 5]"),
     ],
 )
-def test_warnings(line, warning, caplog):
+def test_warnings(line, warning, capsys):
     assert configured(SECTION + line) == 0
-    assert warning in caplog.text
+    assert warning in capsys.readouterr().err
     assert_right(PRODUCT)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from encircle.cli.main import set_up
 from encircle.cli.onecc.arguments import parse_arguments
 from encircle.cli.onecc.drivers import DRIVER, EXTENSION, install
-from encircle.errors import one_line
+from encircle.cli.onecc.messages import complain
 from encircle.pipeline.subprocesses import StageExitError
 
 _FAILED = 255
@@ -16,10 +16,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _run(argv)
     except Exception as error:
-        print(f"{DRIVER}: {type(error).__name__}: {one_line(str(error))}", file=sys.stderr)
+        complain(type(error).__name__, error)
         return error.exit_code if isinstance(error, StageExitError) else _FAILED
     except KeyboardInterrupt:
-        print(f"{DRIVER}: interrupted", file=sys.stderr)
+        complain("KeyboardInterrupt", "interrupted")
         return 130
     return 0
 

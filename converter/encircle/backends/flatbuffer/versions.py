@@ -6,20 +6,25 @@ A runtime or delegate that is too old then says so, rather than ignore an option
 from encircle.ir.dtypes import INT8, INT16, INT64
 from encircle.ir.graph import Op, Value
 
+
+def _each(versions: dict[str, int], *kinds: str) -> dict[str, dict[str, int]]:
+    return dict.fromkeys(kinds, versions)
+
+
 _QUANTIZED = {"int8": 2, "int16": 3}
 # The version that brought each type of the first input.
 BY_TYPE: dict[str, dict[str, int]] = {
-    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "BATCH_MATMUL", "LOGISTIC", "TANH", "SOFTMAX"), _QUANTIZED),
-    **dict.fromkeys(("MEAN", "REDUCE_MAX", "REDUCE_MIN", "MIRROR_PAD", "RELU6", "RSQRT"), _QUANTIZED),
-    **dict.fromkeys(("LESS", "GREATER_EQUAL", "TOPK_V2"), _QUANTIZED),
-    **dict.fromkeys(("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "SPLIT_V", "SUM", "LOG_SOFTMAX"), {"int8": 2}),
-    **dict.fromkeys(("GREATER", "LESS_EQUAL", "SQUARED_DIFFERENCE", "L2_NORMALIZATION", "TRANSPOSE_CONV"), {"int8": 2}),
-    **dict.fromkeys(("EXP", "LOG", "REDUCE_PROD", "SQRT", "FLOOR_MOD"), {"int8": 2, "int16": 2}),
-    **dict.fromkeys(("MAXIMUM", "MINIMUM", "NOT_EQUAL"), {"int8": 2, "int16": 4}),
-    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), {"int8": 2, "int16": 4}),
-    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), {"int8": 2, "bool": 3}),
-    **dict.fromkeys(("CONCATENATION", "PACK"), _QUANTIZED | {"uint32": 4}),
-    **dict.fromkeys(("PAD", "PADV2"), _QUANTIZED | {"bool": 5}),
+    **_each(_QUANTIZED, "AVERAGE_POOL_2D", "MAX_POOL_2D", "BATCH_MATMUL", "LOGISTIC", "TANH", "SOFTMAX"),
+    **_each(_QUANTIZED, "MEAN", "REDUCE_MAX", "REDUCE_MIN", "MIRROR_PAD", "RELU6", "RSQRT"),
+    **_each(_QUANTIZED, "LESS", "GREATER_EQUAL", "TOPK_V2"),
+    **_each({"int8": 2}, "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "SPLIT_V", "SUM", "LOG_SOFTMAX"),
+    **_each({"int8": 2}, "GREATER", "LESS_EQUAL", "SQUARED_DIFFERENCE", "L2_NORMALIZATION", "TRANSPOSE_CONV"),
+    **_each({"int8": 2, "int16": 2}, "EXP", "LOG", "REDUCE_PROD", "SQRT", "FLOOR_MOD"),
+    **_each({"int8": 2, "int16": 4}, "MAXIMUM", "MINIMUM", "NOT_EQUAL"),
+    **_each({"int8": 2, "int16": 4}, "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
+    **_each({"int8": 2, "bool": 3}, "ARG_MAX", "ARG_MIN"),
+    **_each(_QUANTIZED | {"uint32": 4}, "CONCATENATION", "PACK"),
+    **_each(_QUANTIZED | {"bool": 5}, "PAD", "PADV2"),
     "ABS": {"int8": 2, "uint8": 2, "int16": 3, "int32": 5},
     "ADD": _QUANTIZED | {"int64": 4, "float16": 6},
     "BROADCAST_TO": {"int8": 3, "int16": 3},

@@ -2,14 +2,11 @@
 
 import configparser
 import difflib
-import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from encircle.cli.onecc.drivers import DRIVER
+from encircle.cli.onecc.messages import complain
 from encircle.errors import OptionError
-
-logger = logging.getLogger("encircle")
 
 _SWITCH_STATES = {**configparser.ConfigParser.BOOLEAN_STATES, "y": True, "t": True, "n": False, "f": False, "": False}
 
@@ -45,7 +42,7 @@ def read_section(path: Path, section: str, texts: Collection[str], switches: Col
             elif key not in parser.defaults():
                 nearest = difflib.get_close_matches(key.lower(), [*texts, *switches], n=1)
                 hint = f"; did you mean {nearest[0]}?" if nearest else ""
-                logger.warning("%s: warning: %s: the unknown key %s is ignored%s", DRIVER, path, key, hint)
+                complain("warning", f"{path}: the unknown key {key} is ignored{hint}")
         except (ValueError, configparser.Error) as error:
             raise OptionError(f"{path}: {key} in [{section}]: {error}") from error
     return values

@@ -1,15 +1,15 @@
 """One run of `one-import-onnx`: its settings as a conversion, its working files, and the extension."""
 
-import logging
 from argparse import Namespace
 from pathlib import Path
 
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.cli.onecc.arguments import CONVERSION_SWITCHES
-from encircle.cli.onecc.drivers import DRIVER, EXTENSION, find_extension, is_ours
+from encircle.cli.onecc.drivers import EXTENSION, find_extension, is_ours
+from encircle.cli.onecc.messages import complain
 from encircle.cli.onecc.shapes import Shapes, parse_shapes, single_batches
-from encircle.errors import OptionError, UnsupportedError, VerificationError, one_line
+from encircle.errors import OptionError, UnsupportedError, VerificationError
 from encircle.files import protect
 from encircle.onnx_tools.infer import forget_sizes
 from encircle.onnx_tools.legalize import legalized
@@ -25,8 +25,6 @@ from encircle.pipeline.routes import intermediate
 from encircle.pipeline.run import Run, log_path, start_run
 from encircle.pipeline.subprocesses import StageExitError, run_stage
 from encircle.targets.target import load_target
-
-logger = logging.getLogger("encircle")
 
 
 def import_onnx(arguments: Namespace) -> None:
@@ -114,5 +112,5 @@ def _check_shapes(run: Run, expected: Shapes, outputs: list[dict[str, str]]) -> 
 
 
 def _warn(run: Run, text: str) -> None:
-    logger.warning("%s: warning: %s", DRIVER, one_line(text))
+    complain("warning", text)
     run.note(text)

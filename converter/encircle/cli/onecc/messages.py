@@ -1,0 +1,11 @@
+"""The lines that `one-import-onnx` writes to stderr."""
+
+import sys
+
+from encircle.cli.onecc.drivers import DRIVER
+from encircle.errors import one_line
+
+
+def complain(kind: str, text: object) -> None:
+    """`kind` is `warning`, or as in ONE the class of an exception."""
+    print(f"{DRIVER}: {kind}: {one_line(str(text))}", file=sys.stderr)
