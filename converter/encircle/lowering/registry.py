@@ -6,6 +6,7 @@ A parameter named `node` gets the `Node`. It returns a value, or a tuple for sev
 
 import functools
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -35,6 +36,11 @@ class Lowering:
     def parameters(self) -> tuple[str, ...]:
         code = self.function.__code__
         return code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+
+    @property
+    def takes_any(self) -> bool:
+        """Whether it has `**attributes`, to hand on to a lowering that checks them."""
+        return bool(self.function.__code__.co_flags & inspect.CO_VARKEYWORDS)
 
 
 LOWERINGS: dict[str, list[Lowering]] = {}

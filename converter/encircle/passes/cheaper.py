@@ -7,7 +7,7 @@ from encircle.ir.dtypes import FLOAT32, holds
 from encircle.ir.graph import Op
 from encircle.ir.operators.elementwise import ARITHMETIC, COMPARISONS
 from encircle.ir.operators.table import broadcast_shapes
-from encircle.passes.patterns import is_weight
+from encircle.passes.patterns import is_per_channel, is_weight, with_constant
 from encircle.passes.rewriting import Replacement, Rules
 
 rules = Rules()
@@ -62,6 +62,20 @@ def broadcast_in_place(b: Builder, op: Op) -> Replacement:
     if inputs != op.inputs and broadcast_shapes(*(x.shape for x in inputs)) == op.output.shape:
         return b.redo(op, *inputs)
     return None
+
+
+@rules.on("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")
+def shrink_constant(b: Builder, op: Op) -> Replacement:
+    """Exporters store masks and scales expanded to the size of the tensor that they meet."""
+    found = with_constant(op)
+    if not found or is_per_channel(found[1]) or found[1].size == 0:
+        return None
+    x, array = found[0], found[1].array
+    for axis in range(array.ndim):
+        first = array.take([0], axis)
+        if (array == first).all():
+            array = first
+    return None if array.shape == found[1].shape else b.redo(op, x, b.constant(array, x.dtype))
 
 
 @rules.on("CAST")

@@ -13,6 +13,7 @@ after = Rules()
 before = Rules()
 
 LINEAR = (*CONVOLUTIONS, "FULLY_CONNECTED")
+_ABSORBING = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _REACH = 6
 """How many operators a scalar factor is carried back through, in search of weights."""
 
@@ -60,26 +61,30 @@ def _scaled(b: Builder, x: Value, scale: Value, reach: int) -> Value | None:
     return None
 
 
-@before.on("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+@before.on(*_ABSORBING)
 def absorb_input(b: Builder, op: Op) -> Replacement:
     """Only if every user of the scaled or shifted tensor can do so, for then its operator goes away."""
-    x, weights, *bias = op.inputs
+    pad = op.inputs[0].made_only_by("PAD")
+    x, (weights, *bias) = (pad or op).inputs[0], op.inputs[1:]
     affine = x.made_by("ADD", "SUB", "MUL", "DIV")
-    if affine is None or not all(_can_absorb(user, x) for user in x.users):
+    if affine is None or (pad and pad.attrs["paddings"][-1] != (0, 0)):
         return None
-    if found := _scaling(b, affine):
-        return b.redo(op, found[0], b.mul(weights, found[1]), *bias)
-    found = with_constant(affine)
-    if not found or affine.kind not in ("ADD", "SUB") or not _is_finite_vector(found[1]):
+
+    def rescaled(source: Value, scale: Value) -> Replacement:
+        return b.redo(op, b.redo(pad, source)[0] if pad else source, b.mul(weights, scale), *bias)
+
+    alone = len(x.users) == 1 and _can_absorb(op)
+    if scaling := _scaling(b, affine):
+        return rescaled(*scaling) if alone or all(map(_takes_scale, x.users)) else None
+    if not (shifting := _shifting(b, affine)):
         return None
-    source, shift = found[0], _vector(b, found[1])
-    if not any(map(_sees_padding, x.users)):
-        return b.redo(op, source, weights, b.binary(affine.kind, _bias(b, op), _response(b, op, shift)))
-    # The padding is not shifted, so the shift stays. But x*s + t = (x + t/s)*s frees a scale from behind it.
-    scaling = _scaling(b, inner) if len(x.users) == 1 and (inner := source.made_only_by("MUL", "DIV")) else None
-    if scaling and np.abs(scaling[1].array).min() > 1e-6:
-        shifted = b.binary(affine.kind, scaling[0], b.div(shift, scaling[1]))
-        return b.redo(op, shifted, b.mul(weights, scaling[1]), *bias)
+    source, shift = shifting
+    if all(map(_takes_shift, x.users)):
+        return b.redo(op, source, weights, b.add(_bias(b, op), _response(b, op, shift)))
+    # Padding is not shifted, so the shift stays. But x*s + t = (x + t/s)*s frees a scale from behind it.
+    inner = source.made_only_by("MUL", "DIV")
+    if alone and inner and (scaling := _scaling(b, inner)) and np.abs(scaling[1].array).min() > 1e-6:
+        return rescaled(b.add(scaling[0], b.div(shift, scaling[1])), scaling[1])
     return None
 
 
@@ -92,14 +97,19 @@ def _response(b: Builder, layer: Op, shift: Value) -> Value:
     return b.reduce("SUM", b.matmul(weights, column), range(1, weights.rank), keep_dims=False)
 
 
-def _can_absorb(op: Op, x: Value) -> bool:
+def _can_absorb(op: Op) -> bool:
     """Each input channel has to meet its own last-axis slice of the weights, as it does not in a grouped layer."""
-    takes = op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED") and _owns_weights(op)
-    return takes and op.inputs[1].shape[-1] == x.shape[-1]
+    return op.kind in _ABSORBING and _owns_weights(op) and op.inputs[1].shape[-1] == op.inputs[0].shape[-1]
 
 
-def _sees_padding(op: Op) -> bool:
-    return op.attrs.get("padding") == "SAME" and op.inputs[1].shape[1:3] != (1, 1)
+def _takes_shift(op: Op) -> bool:
+    return _can_absorb(op) and (op.attrs.get("padding") != "SAME" or op.inputs[1].shape[1:3] == (1, 1))
+
+
+def _takes_scale(op: Op) -> bool:
+    """A layer, or a shift that is about to go into the layers after it."""
+    shifts = op.kind in ("ADD", "SUB") and with_constant(op)
+    return all(map(_takes_shift, op.output.users)) if shifts else _can_absorb(op)
 
 
 def _plain_layer(x: Value) -> Op | None:
@@ -119,6 +129,13 @@ def _scaling(b: Builder, op: Op) -> tuple[Value, Value] | None:
         return None
     scale = _vector(b, found[1] if op.kind == "MUL" else b.div(1, found[1]))
     return (found[0], scale) if _is_finite_vector(scale) else None
+
+
+def _shifting(b: Builder, op: Op) -> tuple[Value, Value] | None:
+    found = with_constant(op)
+    if not found or op.kind not in ("ADD", "SUB") or not _is_finite_vector(found[1]):
+        return None
+    return found[0], _vector(b, found[1] if op.kind == "ADD" else b.emit("NEG", found[1]))
 
 
 def _is_finite_vector(constant: Value) -> bool:
