@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 
@@ -16,7 +17,7 @@ SMALL_BYTES = 16384
 class Constant:
     """`cost` counts the steps that a load takes. `symbolic` contents are an object array of dimensions."""
 
-    __slots__ = ("_array", "_key", "_make", "cost", "dtype", "nbytes", "shape", "symbolic", "transposes")
+    __slots__ = ("_array", "_key", "_make", "cost", "dtype", "ends", "nbytes", "shape", "symbolic", "transposes")
 
     def __init__(
         self, dtype: DType, shape: tuple[int, ...], make: Callable[[], Array], *, cost: int = 1, key: Hashable = None
@@ -24,6 +25,8 @@ class Constant:
         self.dtype, self.shape, self.cost = dtype, shape, cost
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.symbolic = False
+        self.ends: Callable[[], bytes] | None = None
+        """Reads just the first and the last element, which no transpose changes, if that is cheap."""
         self.transposes: tuple[Constant, tuple[int, ...]] | None = None
         """The constant that this one is a transpose of, and the permutation."""
         self._make, self._key = make, key
@@ -54,8 +57,32 @@ class Constant:
 
     @property
     def key(self) -> Hashable:
-        """Equal keys mean equal contents: by value if small, else by the recipe."""
+        """Equal keys mean equal contents: by value if small or straight from the model, else by the recipe."""
         if self.small:
             array = self.load()
             return self.dtype, self.shape, tuple(array.flat) if self.symbolic else array.tobytes()
+        if self._key is None and self.ends:
+            self._key = _Contents(self, self.ends())
         return self._key or self
+
+
+class _Contents:
+    """Compares large constants by value, but reads them whole only if their ends agree."""
+
+    def __init__(self, constant: Constant, ends: bytes) -> None:
+        self.constant, self.outline = constant, (constant.dtype, constant.shape, ends)
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        import hashlib
+
+        return hashlib.blake2b(np.ascontiguousarray(self.constant.load()).view(np.uint8).data).digest()
+
+    def __hash__(self) -> int:
+        return hash(self.outline)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Contents) or self.outline != other.outline:
+            return False
+        one_recipe = self.constant.transposes and self.constant.transposes == other.constant.transposes
+        return bool(one_recipe) or self.digest == other.digest

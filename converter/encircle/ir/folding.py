@@ -64,9 +64,9 @@ def transposed(constant: Constant, perm: tuple[int, ...]) -> Constant:
         perm = tuple(first[axis] for axis in perm)
     if list(perm) == sorted(perm):
         return constant
-    shape, key = tuple(constant.shape[axis] for axis in perm), (constant.key, perm)
+    shape, key = tuple(constant.shape[axis] for axis in perm), None if constant.ends else (constant.key, perm)
     result = Constant(constant.dtype, shape, lambda: constant.load().transpose(perm), cost=constant.cost + 1, key=key)
-    result.transposes = constant, perm
+    result.transposes, result.ends = (constant, perm), constant.ends
     return result
 
 

@@ -6,6 +6,7 @@ from encircle.errors import InvalidModelError
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT32, Array, DType
 from encircle.ir.graph import Value
+from encircle.onnx_tools import storage
 from encircle.onnx_tools.model import Model
 
 
@@ -23,7 +24,17 @@ def working_type(dtype: DType) -> DType:
 
 def stored_value(model: Model, tensor: onnx.TensorProto) -> Value:
     dtype = working_type(declared_type(tensor.data_type))
-    return Value.holding(Constant(dtype, tuple(tensor.dims), lambda: model.array(tensor).astype(dtype, copy=False)))
+    constant = Constant(dtype, tuple(tensor.dims), lambda: model.array(tensor).astype(dtype, copy=False))
+    constant.ends = lambda: _ends(model, tensor)
+    return Value.holding(constant)
+
+
+def _ends(model: Model, tensor: onnx.TensorProto) -> bytes:
+    if not storage.on_disk(tensor):
+        return model.array(tensor).flat[[0, -1]].tobytes()
+    span, width = model.span(tensor), declared_type(tensor.data_type).itemsize
+    starts = (span.offset, span.offset + span.length - width)
+    return b"".join(storage.Span(span.path, start, width).read().tobytes() for start in starts)
 
 
 def array_value(array: Array) -> Value:

@@ -3,12 +3,12 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO
 
-from encircle.errors import ConversionError, one_line
+from encircle.errors import ConversionError, OutputError, one_line
 from encircle.files import writing
 from encircle.pipeline.options import Options
 
@@ -18,7 +18,7 @@ logger = logging.getLogger("encircle")
 class Run:
     """Handed to every stage. Lines go to `<output>.log` and to the `encircle` logger."""
 
-    def __init__(self, output: Path, options: Options, log_file: TextIO, cleanup: ExitStack) -> None:
+    def __init__(self, output: Path, options: Options, log_file: BinaryIO, cleanup: ExitStack) -> None:
         self.output = output
         self.options = options
         self.stages: dict[str, float] = {}
@@ -30,7 +30,7 @@ class Run:
         line = one_line(line.expandtabs())
         logger.debug("%s", line)
         with writing(log_path(self.output)):
-            self._log_file.write(line + "\n")
+            self._log_file.write(f"{line}\n".encode())
 
     def note(self, text: str) -> None:
         """Say something in the summary and the report."""
@@ -66,12 +66,12 @@ def start_run(output: Path, options: Options) -> Iterator[Run]:
     """Open the log, and end it with the outcome."""
     with ExitStack() as cleanup:
         with writing(output):
-            log_file = log_path(output).open("w", encoding="utf-8", buffering=1)
-        cleanup.enter_context(writing(log_path(output)))
+            log_file = log_path(output).open("wb", buffering=0)  # unbuffered, so that closing cannot fail
         run = Run(output, options, cleanup.enter_context(log_file), cleanup)
         try:
             yield run
         except BaseException as error:
-            run.log(f"refused: {error}" if isinstance(error, ConversionError) else f"stopped: {error!r}")
+            with suppress(OutputError):  # a full disk must not hide the first cause
+                run.log(f"refused: {error}" if isinstance(error, ConversionError) else f"stopped: {error!r}")
             raise
         run.log("done")

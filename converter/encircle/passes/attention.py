@@ -1,0 +1,68 @@
+"""The NaN guard of attention, `where(isnan(p), 0, p)`, decided from the mask instead of from the probabilities.
+
+PyTorch exports the guard for rows that the mask hides in full. XNNPACK has neither of its operators, so it splits the
+graph at each layer's largest tensor. A NaN in the input reaches the values too and survives the guard, so with queries,
+keys and values projected from one tensor, hidden rows are all that it changes.
+"""
+
+import numpy as np
+
+from encircle.ir.builder import Builder
+from encircle.ir.graph import Op, Value
+from encircle.passes.rewriting import Replacement, Rules
+
+rules = Rules()
+_REACH = 12
+"""How far back from the products the projections are looked for."""
+
+
+@rules.on("BATCH_MATMUL")
+def guard_rows(b: Builder, op: Op) -> Replacement:
+    guarded, values = op.inputs
+    softmax = _guarded_softmax(guarded)
+    if softmax is None:
+        return None
+    masking = softmax.inputs[0].made_by("ADD")
+    scores, mask = masking.inputs if masking else (softmax.inputs[0], None)
+    product = scores.made_by("BATCH_MATMUL")
+    if product is None or not set.intersection(*map(_projected_from, (*product.inputs, values))):
+        return None
+    if mask is None:
+        return b.redo(op, softmax.output, values)
+    entries = _entries(mask)
+    if entries is None or not (entries < np.inf).all() or not mask.rank:
+        return None
+    if np.isfinite(entries).all() or (mask.is_constant and np.isfinite(entries).any(-1).all()):
+        return b.redo(op, softmax.output, values)
+    visible = b.less(-np.inf, b.reduce("REDUCE_MAX", mask, [-1]))
+    probabilities = b.emit("SOFTMAX", b.add(scores, b.select(visible, mask, 0)))
+    return b.mul(b.redo(op, probabilities, values)[0], b.cast(visible, values.dtype))
+
+
+def _guarded_softmax(guarded: Value) -> Op | None:
+    guard = guarded.made_only_by("SELECT_V2")
+    if guard is None:
+        return None
+    condition, zero, probabilities = guard.inputs
+    test = condition.made_by("NOT_EQUAL")
+    matches = test and test.inputs == [probabilities] * 2 and zero.scalar == 0 and probabilities.shape == guarded.shape
+    return probabilities.made_by("SOFTMAX") if matches else None
+
+
+def _entries(mask: Value) -> np.ndarray | None:
+    """Every number that the mask can hold, if it is a constant or a choice between two."""
+    if mask.is_constant:
+        return mask.array
+    choice = mask.made_by("SELECT_V2")
+    if choice and all(value.is_constant for value in choice.inputs[1:]):
+        return np.concatenate([value.array.ravel() for value in choice.inputs[1:]])
+    return None
+
+
+def _projected_from(value: Value) -> set[Value]:
+    sources, level = set(), {value}
+    for _ in range(_REACH):
+        producers = {value.producer for value in level if value.producer}
+        sources |= {op.inputs[0] for op in producers if op.kind == "FULLY_CONNECTED"}
+        level = {value for op in producers if op.kind != "FULLY_CONNECTED" for value in op.inputs}
+    return sources
