@@ -67,7 +67,7 @@ def tan(b: Builder, x: Value) -> Value:
 
 @lowering("Atan")
 def atan(b: Builder, x: Value) -> Value:
-    return b.binary("ATAN2", x, b.full(x.shape, 1, x.dtype))
+    return b.binary("ATAN2", x, 1)
 
 
 @lowering("Asin")
