@@ -4,7 +4,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, is_float
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import expect
-from encircle.lowering.families.transcendental import expm1, lost_beside_one
+from encircle.lowering.families.transcendental import expm1, softplus_excess
 from encircle.lowering.registry import lowering
 
 
@@ -62,9 +62,7 @@ def hard_swish(b: Builder, x: Value) -> Value:
 
 @lowering("Softplus")
 def softplus(b: Builder, x: Value) -> Value:
-    """max(x, 0) + log1p(exp(-|x|)), which neither overflows nor rounds a small result to zero."""
-    tail = b.emit("EXP", b.emit("NEG", b.emit("ABS", x)))
-    return b.add(relu(b, x), b.add(b.emit("LOG", b.add(tail, 1)), lost_beside_one(b, tail)))
+    return b.add(relu(b, x), softplus_excess(b, x))
 
 
 @lowering("Softsign")

@@ -10,14 +10,20 @@ HUGE = 2.0**12
 """Beyond this, x * x + 1 is x * x in float32."""
 
 
-def lost_beside_one(b: Builder, x: Value) -> Value:
+def _lost_beside_one(b: Builder, x: Value) -> Value:
     """What rounding takes from 1 + x. For |x| <= 1, adding it to log(1 + x) gives log1p."""
     return b.sub(x, b.sub(b.add(x, 1), 1))
 
 
+def softplus_excess(b: Builder, x: Value) -> Value:
+    """log(1 + exp(x)) - max(x, 0), which neither overflows nor rounds a small result to zero."""
+    tail = b.emit("EXP", b.emit("NEG", b.emit("ABS", x)))
+    return b.add(b.emit("LOG", b.add(tail, 1)), _lost_beside_one(b, tail))
+
+
 @lowering("Log1p")
 def log1p(b: Builder, x: Value) -> Value:
-    result = b.add(b.emit("LOG", b.add(x, 1)), lost_beside_one(b, b.clip(x, -1, 1)))
+    result = b.add(b.emit("LOG", b.add(x, 1)), _lost_beside_one(b, b.clip(x, -1, 1)))
     # ADD may clamp infinity to the largest float, whose logarithm is only 88.
     return b.select(b.equal(x, math.inf), x, result)
 

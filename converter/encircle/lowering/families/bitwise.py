@@ -1,0 +1,80 @@
+"""Operators on the bits of integers, built from arithmetic: TFLite has only XOR and a right shift, and ONE neither."""
+
+import numpy as np
+
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT64, Array, DType, is_float
+from encircle.ir.graph import Value
+from encircle.ir.operators.table import expect
+from encircle.lowering.arguments import require
+from encircle.lowering.ordering import mirrored
+from encircle.lowering.registry import lowering
+from encircle.lowering.scope import Node
+from encircle.lowering.tensors import declared_type
+
+ON_BITS = {"BitwiseAnd": "LOGICAL_AND", "BitwiseOr": "LOGICAL_OR", "BitwiseXor": "NOT_EQUAL"}
+
+
+@lowering("BitwiseNot")
+def bitwise_not(b: Builder, x: Value) -> Value:
+    return mirrored(b, x)
+
+
+@lowering(*ON_BITS)
+def bitwise(b: Builder, x: Value, y: Value, *, node: Node) -> Value:
+    if node.op_type == "BitwiseAnd" and (modulus := _modulus_of_mask(y)):
+        return b.broadcast_to(b.binary("FLOOR_MOD", x, modulus), y.shape)
+    bits = b.binary(ON_BITS[node.op_type], _bits(b, x), _bits(b, y))
+    return _total(b, bits, b.constant(_place_values(x.dtype), _carrier(x.dtype)), x.dtype)
+
+
+@lowering("BitShift")
+def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
+    expect(direction in ("LEFT", "RIGHT"), "'{}' is no direction", direction)
+    carrier, width = _carrier(x.dtype), 8 * x.dtype.itemsize
+    if direction == "RIGHT" and y.scalar in range(width - 1) and x.dtype != UINT64:
+        return b.broadcast_to(b.binary("FLOOR_DIV", x, 2**y.scalar), y.shape)
+    # Any amount outside the width shifts everything out, as the width itself does.
+    amount = b.cast(y, carrier)
+    amount = b.cast(b.select(b.less(amount, 0), width, b.minimum(amount, width)), INT32)
+    if direction == "LEFT":
+        factors = b.constant(np.append(_place_values(x.dtype), np.zeros(1, x.dtype)), carrier)
+        return b.cast(b.mul(b.cast(x, carrier), b.gather(factors, amount, 0)), x.dtype)
+    shifted_places = _place_values(x.dtype) >> np.arange(width + 1, dtype=x.dtype)[:, None]
+    return _total(b, _bits(b, x), b.gather(b.constant(shifted_places, carrier), amount, 0), x.dtype)
+
+
+@lowering("BitCast", limits="between integers, bool and float32")
+def bit_cast(b: Builder, x: Value, *, to: int) -> Value:
+    dtype = declared_type(to)
+    kept_as_declared = dtype.kind in "biu" or dtype == FLOAT32
+    require(kept_as_declared and dtype.itemsize == x.dtype.itemsize, "only integers, bool and float32 keep their bits")
+    return b.emit("BITCAST", x, dtype=dtype) if is_float(dtype) != is_float(x.dtype) else b.cast(x, dtype)
+
+
+def _modulus_of_mask(mask: Value) -> int | None:
+    """2**n, if the mask keeps the n lowest bits and its type holds that number."""
+    if mask.scalar is None or mask.dtype == UINT64 or not 0 <= mask.scalar < np.iinfo(mask.dtype).max:
+        return None
+    modulus = int(mask.scalar) + 1
+    return modulus if modulus.bit_count() == 1 else None
+
+
+def _carrier(dtype: DType) -> DType:
+    return INT64 if dtype.itemsize == 8 else INT32
+
+
+def _place_values(dtype: DType) -> Array:
+    """What each bit is worth, the lowest first. The sign bit's worth is negative."""
+    return np.left_shift(np.ones((), dtype), np.arange(8 * dtype.itemsize, dtype=dtype))
+
+
+def _bits(b: Builder, x: Value) -> Value:
+    """Booleans along a new last axis. A product that wraps around moves each bit into the sign's place."""
+    carrier = _carrier(x.dtype)
+    factors = _place_values(carrier)[::-1][: 8 * x.dtype.itemsize]
+    return b.less(b.mul(b.unsqueeze(b.cast(x, carrier), -1), factors), 0)
+
+
+def _total(b: Builder, bits: Value, worths: Value, dtype: DType) -> Value:
+    return b.cast(b.reduce("SUM", b.mul(b.cast(bits, worths.dtype), worths), [-1], keep_dims=False), dtype)

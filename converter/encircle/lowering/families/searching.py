@@ -1,0 +1,84 @@
+"""Operators that pick elements by their values, so that most results have a length that depends on the data."""
+
+from encircle.ir import control, dims
+from encircle.ir.builder import Builder, axis_of
+from encircle.ir.dtypes import BOOL, INT32, INT64
+from encircle.ir.graph import Value
+from encircle.ir.operators.table import expect, replaced
+from encircle.lowering.families.casts import convert
+from encircle.lowering.ordering import ascending_order, mirrored, true_places
+from encircle.lowering.registry import lowering
+
+
+@lowering("TopK")
+def top_k(
+    b: Builder, x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Value, Value]:
+    """The result is always sorted. Ties go to the lower index."""
+    axis, count = axis_of(axis, x.rank), b.as_dims(k)[0] if isinstance(k, Value) else k
+    impossible = dims.at_least(count, x.shape[axis] + 1) or dims.at_least(-1, count)
+    expect(not impossible, "cannot take {} of {} elements", count, x.shape[axis])
+    if 0 in (shape := replaced(x.shape, axis, count)):
+        return b.full(shape, 0, x.dtype), b.full(shape, 0, INT64)
+    rows = b.move_axis(x, axis, -1)
+    values, places = b.emit_all("TOPK_V2", rows if largest else mirrored(b, rows), k=count)
+    values = values if largest else mirrored(b, values)
+    return b.move_axis(values, -1, axis), b.cast(b.move_axis(places, -1, axis), INT64)
+
+
+@lowering("NonZero")
+def non_zero(b: Builder, x: Value) -> Value:
+    """A scalar counts as a vector, as in onnxruntime."""
+    return b.transpose(true_places(b, convert(b, b.with_rank(x, max(x.rank, 1)), BOOL)), (1, 0))
+
+
+@lowering("Compress")
+def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    if axis is None:
+        x, axis = b.reshape(x, [x.size]), 0
+    within = b.slice(condition, 0, 0, dims.minimum(condition.shape[0], x.shape[axis_of(axis, x.rank)]))
+    return b.gather(x, b.squeeze(true_places(b, within), 1), axis)
+
+
+@lowering("Unique")
+def unique(b: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
+    """Sorting puts equal items in runs. Each run gives one item, its first place and its count."""
+    if axis is None:
+        x, axis = b.reshape(x, [x.size]), 0
+    items = b.move_axis(x, axis, 0)
+    count = items.shape[0]
+    items = b.reshape(items, (count, dims.product(items.shape[1:])))
+    order = _lexical_order(b, items)
+
+    ranks = b.arange(count)
+    previous = b.gather(order, b.maximum(b.sub(ranks, 1), 0), 0)
+    differs = b.binary("NOT_EQUAL", b.gather(items, order, 0), b.gather(items, previous, 0))
+    is_start = b.binary("LOGICAL_OR", b.reduce("REDUCE_ANY", differs, [1], keep_dims=False), b.equal(ranks, 0))
+    starts = b.cast(b.squeeze(true_places(b, is_start), 1), INT32)
+    ends = b.slice(b.concat([starts, b.sizes([count])], 0), 0, 1, starts.size + 1)
+    runs = b.sub(b.emit("CUMSUM", b.cast(is_start, INT32), axis=0, exclusive=False, reverse=False), 1)
+
+    first, inverse, counts = (
+        b.gather(order, starts, 0),
+        b.gather(runs, ascending_order(b, order), 0),
+        b.sub(ends, starts),
+    )
+    if not sorted:
+        arrival = ascending_order(b, first)
+        first, counts = b.gather(first, arrival, 0), b.gather(counts, arrival, 0)
+        inverse = b.gather(ascending_order(b, arrival), inverse, 0)
+    return b.gather(x, first, axis), *(b.cast(result, INT64) for result in (first, inverse, counts))
+
+
+def _lexical_order(b: Builder, rows: Value) -> Value:
+    """A stable sort by each column in turn, from the last to the first."""
+    count, width = rows.shape
+    if width == 1:
+        return ascending_order(b, b.squeeze(rows, 1))
+
+    def sort_by(b: Builder, order: Value, column: Value) -> list[Value]:
+        keys = b.gather(b.gather(rows, column, 1), order, 0)
+        return [b.gather(order, ascending_order(b, keys), 0), b.sub(column, 1)]
+
+    state = [b.arange(count), b.constant(width - 1, INT32)]
+    return b.reshape(control.loop(b, state, lambda b, _, column: b.less(-1, column), sort_by)[0], [count])
