@@ -8,8 +8,10 @@ examples:
 
 import argparse
 import dataclasses
+import sys
 
 from encircle.cli.arguments import add_cut, add_input_shapes, add_target, add_unroll, names
+from encircle.cli.progress import stage_display
 from encircle.pipeline.options import QUANTIZE_MODES, ROUTES, Options
 
 
@@ -53,6 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     from encircle.pipeline.convert import convert
 
     keywords = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)}
-    report = convert(arguments.source, arguments.output, **keywords)
+    with stage_display(sys.stderr.isatty() and not (arguments.quiet or arguments.verbose)):
+        report = convert(arguments.source, arguments.output, **keywords)
     if not arguments.quiet:
         print(report.summary())

@@ -20,6 +20,7 @@ from encircle.pipeline.graphs import build_graph
 from encircle.pipeline.options import Options
 from encircle.pipeline.report import Report, conclude
 from encircle.pipeline.run import Run, log_path, start_run
+from encircle.pipeline.shapes import annotate
 from encircle.targets.target import Target, load_target
 from encircle.version import __version__
 
@@ -43,11 +44,9 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
     options = run.options
     _log_setting(run, source, target)
     with run.stage("read"):
+        model = source if isinstance(source, Model) else read(source)
         model = prepare(
-            source if isinstance(source, Model) else read(source),
-            input_shapes=options.input_shapes,
-            inputs=options.inputs,
-            outputs=options.outputs,
+            model, input_shapes=options.input_shapes, inputs=options.inputs, outputs=options.outputs, annotate=annotate
         )
     protect(model.files, run.output)
     graph = None if options.route == "onnx-tf" else build_graph(run, model, target)

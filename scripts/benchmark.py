@@ -1,0 +1,214 @@
+#!/usr/bin/env python3
+"""What converting costs and how fast the result runs, as ratios within one run.
+
+    benchmark.py models A.onnx [B.onnx ...]   time and memory against the floor; latency against onnxruntime
+    benchmark.py scaling                      a graph of 5,000 nodes against one of 50,000
+    benchmark.py large                        peak memory for 3 GiB of external weights (needs 6 GiB of disk)
+
+The floor is a process that only loads and saves the file with onnx. Each conversion is a new process, so start-up
+counts; `models` also shows it alone, on a model of four nodes. Inputs are read from a `data.npz` beside the model
+(`in_0`, `in_1`, ...) if there is one, and are seeded otherwise.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FLOOR = "import onnx, sys; onnx.save(onnx.load(sys.argv[1]), sys.argv[2])"
+MIB = 2**20
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_mb: float
+
+
+def cost(*arguments: object, repeats: int = 3) -> Cost:
+    """The best of some runs of Python with these arguments."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    costs = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        child = subprocess.Popen([sys.executable, *map(str, arguments)], env=environment)
+        _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            sys.exit(f"failed: {arguments}")
+        costs.append(Cost(time.perf_counter() - start, usage.ru_maxrss / 1024))
+    return min(costs)
+
+
+def converting(source: Path, output: Path, *flags: str, repeats: int = 3) -> Cost:
+    return cost("-m", "encircle", "convert", source, "-o", output, "--quiet", *flags, repeats=repeats)
+
+
+def apart(function: Callable[..., Any], *arguments: object) -> Any:
+    """Heavy work runs in a process of its own, as a child's peak memory starts at its parent's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def feeds_of(source: Path) -> dict[str, Any]:
+    import numpy as np
+    import onnx
+
+    graph = onnx.load(source, load_external_data=False).graph
+    inputs = [value for value in graph.input if value.name not in {tensor.name for tensor in graph.initializer}]
+    if (stored := source.with_name("data.npz")).exists():
+        return {value.name: np.load(stored)[f"in_{place}"] for place, value in enumerate(inputs)}
+    rng, feeds = np.random.default_rng(0), {}
+    for value in inputs:
+        declared = value.type.tensor_type
+        numbers = rng.uniform(0, 2, [dim.dim_value or 1 for dim in declared.shape.dim])
+        feeds[value.name] = numbers.astype(onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type))
+    return feeds
+
+
+def shape_flags(source: Path) -> list[str]:
+    return [f"--input-shape={name}={','.join(map(str, array.shape))}" for name, array in feeds_of(source).items()]
+
+
+def interpreter_of(path: Path, feeds: dict[str, Any]) -> Any:
+    from ai_edge_litert.interpreter import Interpreter
+
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # LiteRT announces its delegate there
+    interpreter = Interpreter(str(path), num_threads=1)
+    interpreter.allocate_tensors()
+    for slot in interpreter.get_input_details():
+        interpreter.set_tensor(slot["index"], feeds[slot["name"]])
+    return interpreter
+
+
+def latency_ratio(source: Path, converted: Path) -> float:
+    """The best of interleaved runs on one thread: LiteRT with XNNPACK over onnxruntime."""
+    import onnxruntime
+
+    feeds, options = feeds_of(source), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    ours = interpreter_of(converted, feeds).invoke
+    session = onnxruntime.InferenceSession(source, options)
+    best, rounds, deadline = [float("inf")] * 2, 0, time.perf_counter() + 3
+    while (rounds := rounds + 1) <= 5 or time.perf_counter() < deadline:
+        for place, run in enumerate((ours, lambda: session.run(None, feeds))):
+            start = time.perf_counter()
+            run()
+            best[place] = min(best[place], time.perf_counter() - start)
+    return best[0] / best[1]
+
+
+def write_chain(path: Path, nodes: int) -> None:
+    """Residual blocks of convolution, scale and activation, so that every pass has work to do."""
+    import numpy as np
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    rng, steps, weights = np.random.default_rng(0), [], []
+    for block in range(nodes // 4):
+        x, w, s, conv, scaled, active = (f"{letter}{block}" for letter in "xwscma")
+        weights += [
+            numpy_helper.from_array(rng.random(shape, np.float32), name)
+            for name, shape in ((w, (4, 4, 1, 1)), (s, (4, 1, 1)))
+        ]
+        steps += [helper.make_node("Conv", [x, w], [conv]), helper.make_node("Mul", [conv, s], [scaled])]
+        steps += [helper.make_node("Tanh", [scaled], [active]), helper.make_node("Add", [x, active], [f"x{block + 1}"])]
+    first, last = (helper.make_tensor_value_info(f"x{at}", TensorProto.FLOAT, [1, 4, 8, 8]) for at in (0, nodes // 4))
+    save(helper.make_model(helper.make_graph(steps, "chain", [first], [last], weights)), path)
+
+
+def write_large(path: Path, layers: int = 48, width: int = 4096) -> None:
+    """A stack of MatMul and Tanh with weights of 64 MiB each, and in `expected.npy` its result for an input of ones."""
+    import numpy as np
+    from onnx import TensorProto, helper, save
+
+    rng, steps, weights, x = np.random.default_rng(0), [], [], np.ones((1, width), np.float32)
+    with path.with_name("weights.bin").open("wb") as file:
+        for layer in range(layers):
+            array = (rng.random((width, width), np.float32) - 0.5) * (12 / width) ** 0.5
+            tensor = TensorProto(
+                name=f"w{layer}", dims=array.shape, data_type=TensorProto.FLOAT, data_location="EXTERNAL"
+            )
+            for key, value in (("location", "weights.bin"), ("offset", file.tell()), ("length", array.nbytes)):
+                tensor.external_data.add(key=key, value=str(value))
+            array.tofile(file)
+            weights.append(tensor)
+            steps.append(helper.make_node("MatMul", [f"x{layer}", tensor.name], [f"p{layer}"]))
+            steps.append(helper.make_node("Tanh", [f"p{layer}"], [f"x{layer + 1}"]))
+            x = np.tanh(x @ array)
+    np.save(path.with_name("expected.npy"), x)
+    first, last = (helper.make_tensor_value_info(f"x{at}", TensorProto.FLOAT, [1, width]) for at in (0, layers))
+    save(helper.make_model(helper.make_graph(steps, "large", [first], [last], weights)), path)
+
+
+def largest_error(converted: Path) -> float:
+    import numpy as np
+
+    expected = np.load(converted.with_name("expected.npy"))
+    interpreter = interpreter_of(converted, {"x0": np.ones_like(expected)})
+    interpreter.invoke()
+    result = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+    return float(np.abs(result - expected).max() / np.abs(expected).max())
+
+
+def models(sources: list[Path], folder: Path) -> None:
+    output, tiny, ratios = folder / "out.tflite", folder / "tiny.onnx", []
+    apart(write_chain, tiny, 4)
+    ours, floor = converting(tiny, output), cost("-c", FLOOR, tiny, folder / "out.onnx")
+    print(f"start-up: {ours.seconds:.2f} s, {ours.seconds / floor.seconds:.2f} x floor\n")
+    print("| Model | Seconds | x floor | Peak MB | x floor | Latency x onnxruntime |\n|---|---|---|---|---|---|")
+    for source in sources:
+        floor = cost("-c", FLOOR, source, folder / "out.onnx")
+        ours = converting(source, output, *apart(shape_flags, source))
+        ratios.append(
+            (ours.seconds / floor.seconds, ours.peak_mb / floor.peak_mb, apart(latency_ratio, source, output))
+        )
+        name = source.parent.name if source.stem == "model" else source.stem
+        print(
+            "| {} | {:.2f} | {time:.2f} | {:.0f} | {:.2f} | {:.2f} |".format(
+                name, *ours, *ratios[-1][1:], time=ratios[-1][0]
+            )
+        )
+    print(
+        "| Geometric mean | | {:.2f} | | {:.2f} | {:.2f} |".format(
+            *map(statistics.geometric_mean, zip(*ratios, strict=True))
+        )
+    )
+
+
+def scaling(folder: Path) -> None:
+    costs = []
+    for nodes in (5_000, 50_000):
+        apart(write_chain, folder / "chain.onnx", nodes)
+        costs.append(converting(folder / "chain.onnx", folder / "out.tflite"))
+        print(f"{nodes} nodes: {costs[-1].seconds:.2f} s, {costs[-1].peak_mb:.0f} MB")
+    print(f"time x {costs[1].seconds / costs[0].seconds:.1f}, memory x {costs[1].peak_mb / costs[0].peak_mb:.1f}")
+
+
+def large(folder: Path) -> None:
+    source, output = folder / "large.onnx", folder / "large.tflite"
+    apart(write_large, source)
+    seconds, peak_mb = converting(source, output, repeats=1)
+    print(f"{output.stat().st_size / MIB:.0f} MiB written in {seconds:.1f} s with a peak of {peak_mb:.0f} MB")
+    print(f"largest error on LiteRT, as a share of the largest value: {apart(largest_error, output):.1e}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["models", "scaling", "large"])
+    parser.add_argument("sources", nargs="*", type=Path, metavar="MODEL.onnx")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.what == "models":
+            models(arguments.sources or parser.error("name some models"), Path(folder))
+        else:
+            (scaling if arguments.what == "scaling" else large)(Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+#!/usr/bin/env python3
+"""Writes a small image classifier with seeded weights: the `model.onnx` of the demo and of the manual's examples."""
+
+import sys
+
+import numpy as np
+import onnx
+
+TEXT = """
+<ir_version: 10, opset_import: ["": 21]>
+example (float[1,3,32,32] image) => (float[1,10] scores) {
+    [stem] stem = Conv <pads = [1,1,1,1]> (image, stem_weights)
+    [norm] normed = BatchNormalization(stem, scale, shift, mean, variance)
+    [relu] features = Relu(normed)
+    [depthwise] spatial = Conv <group = 16, pads = [1,1,1,1]> (features, depthwise_weights)
+    [swish] gated = HardSwish(spatial)
+    [pointwise] mixed = Conv(gated, pointwise_weights, pointwise_bias)
+    [residual] block = Add(features, mixed)
+    [pool] pooled = MaxPool <kernel_shape = [4,4], strides = [4,4]> (block)
+    [flatten] flat = Flatten(pooled)
+    [classifier] logits = Gemm <transB = 1> (flat, classifier_weights)
+    [softmax] scores = Softmax(logits)
+}
+"""
+SHAPES = {
+    "stem_weights": (16, 3, 3, 3),
+    "depthwise_weights": (16, 1, 3, 3),
+    "pointwise_weights": (16, 16, 1, 1),
+    "classifier_weights": (10, 1024),
+}
+
+
+def example_model() -> onnx.ModelProto:
+    rng = np.random.default_rng(0)
+    weights = {name: rng.normal(0, np.prod(shape[1:]) ** -0.5, shape) for name, shape in SHAPES.items()}
+    weights |= {name: rng.normal(0, 0.2, 16) for name in ("shift", "mean", "pointwise_bias")}
+    weights |= {name: rng.uniform(0.5, 1.5, 16) for name in ("scale", "variance")}
+    model = onnx.parser.parse_model(TEXT)
+    for name, array in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype(np.float32), name))
+    return model
+
+
+if __name__ == "__main__":
+    onnx.save(example_model(), sys.argv[1] if len(sys.argv) > 1 else "model.onnx")
