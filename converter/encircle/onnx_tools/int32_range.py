@@ -55,6 +55,7 @@ class Range:
             raise _too_wide(name, lowest)
         return np.asarray(values.clip(INT32.min, INT32.max), np.int32)
 
+    @np.errstate(all="ignore")
     def check_arithmetic(self) -> None:
         """Refuse constants that fit while their sum, product or cast does not."""
         known: dict[str, NDArray[Any]] = {}
@@ -72,8 +73,7 @@ class Range:
         name, operands = node.output[0], [known[name] for name in node.input]
         if name not in self._integers or len({operand.shape for operand in operands if operand.size != 1}) > 1:
             return
-        with np.errstate(all="ignore"):
-            known[name] = result = np.nan_to_num(np.trunc(ARITHMETIC[node.op_type](*operands)))
+        known[name] = result = np.nan_to_num(np.trunc(ARITHMETIC[node.op_type](*operands)))
         is_copy = len(operands) == 1 and node.op_type != "Neg" and node.input[0] in self._integers
         if not is_copy and (result.max(initial=0) > INT32.max or result.min(initial=0) < INT32.min):
             raise _too_wide(name, max(result.flat, key=abs))
