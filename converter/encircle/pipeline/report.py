@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from encircle.backends.flatbuffer.encode import schema_of
-from encircle.errors import OptionError, OutputError
+from encircle.errors import OptionError, OutputError, VerificationError
 from encircle.files import StrPath, protect, replacing
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.model import Model
@@ -50,6 +50,12 @@ class Report:
         return f"<encircle.Report of {self.output}>"
 
 
+class MismatchError(VerificationError):
+    """A verification that ran and failed. `report` has the figures."""
+
+    report: Report
+
+
 def check_reports(paths: ReportPaths, *kept: Path) -> None:
     """Refuse, before any work, a report that cannot be written or would take the place of one of `kept`."""
     for path in _listed(paths):
@@ -62,16 +68,23 @@ def check_reports(paths: ReportPaths, *kept: Path) -> None:
         protect(kept, path)
 
 
-def write_reports(report: Report, paths: ReportPaths) -> None:
+def publish(content: Facts, paths: ReportPaths) -> Report:
+    """Write the reports, and only then refuse if the verification failed."""
+    report = Report(content)
     for path in _listed(paths):
         import json
 
         from encircle.pipeline.reporting.page import page
 
-        content = report.to_dict()
-        written = page(content) if path.suffix.lower() == ".html" else json.dumps(content, indent=2) + "\n"
+        whole = report.to_dict()
+        written = page(whole) if path.suffix.lower() == ".html" else json.dumps(whole, indent=2) + "\n"
         with replacing(path) as file:
             file.write(written.encode())
+    if content["verification"] and (failure := content["verification"]["failure"]):
+        error = MismatchError(failure)
+        error.report = report
+        raise error
+    return report
 
 
 def _listed(paths: ReportPaths) -> list[Path]:
@@ -87,18 +100,19 @@ def conclude(run: Run, model: Model, graph: Graph | None, written: Path, target:
     else:
         result = facts.of_file(written, schema_of(target))
     verification = None
-    report = Report(
-        {
-            "command": "convert",
-            "target": target.name,
-            "route": options.route,
-            "source": facts.of_source(model),
-            "result": {"path": str(run.output), **result},
-            "stages": dict(run.stages),
-            "transposes": explain_transposes(graph) if graph and options.route == "direct" else None,
-            "notes": list(run.notes),
-            "verification": verification,
-        }
-    )
-    write_reports(report, options.report)
-    return report
+    if (options.verify or options.route != "direct") and not written.is_dir():  # TensorFlow's files may be wrong
+        from encircle.pipeline.verify import verify_draft
+
+        verification = verify_draft(run, model, written, target)
+    content = {
+        "command": "convert",
+        "target": target.name,
+        "route": options.route,
+        "source": facts.of_source(model),
+        "result": {"path": str(run.output), **result},
+        "stages": dict(run.stages),
+        "transposes": explain_transposes(graph) if graph and options.route == "direct" else None,
+        "notes": list(run.notes),
+        "verification": verification,
+    }
+    return publish(content, options.report)

@@ -9,9 +9,11 @@ _MOST_TENSORS = 6
 
 
 def summary(report: Facts) -> str:
-    lines = [*_conversion(report)] if report["command"] == "convert" else []
-    if report["verification"]:
-        lines += _verification(report["verification"])
+    verification = report["verification"]
+    was_written = report["command"] == "convert" and (not verification or verification["passed"])
+    lines = [*_conversion(report)] if was_written else []
+    if verification:
+        lines += _verification(verification)
     lines += [f"note: {note}" for note in report["notes"]]
     return "\n".join(map(one_line, lines))
 

@@ -1,0 +1,36 @@
+"""`encircle verify`.
+
+examples:
+  encircle verify model.onnx model.tflite
+  encircle verify model.onnx model.circle --target onert --data inputs.npz --report report.html
+"""
+
+import argparse
+
+from encircle.cli.arguments import add_cut, add_input_shapes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="MODEL.onnx")
+    parser.add_argument("converted", metavar="CONVERTED", help="a .tflite or .circle file, from any converter")
+    parser.add_argument("--data", metavar="FILE.npz", help="an array for each ONNX input (default: seeded ones)")
+    parser.add_argument("--target", metavar="NAME|FILE", help="run on this target's runtime (default: LiteRT)")
+    parser.add_argument("--tolerance", type=float, help="the error allowed, over the largest value (default: 0.0002)")
+    parser.add_argument("--report", action="append", metavar="FILE", help="write a .json or .html report")
+    add_input_shapes(parser)
+    add_cut(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from encircle.pipeline.report import MismatchError
+    from encircle.pipeline.verify import verify
+
+    flags = ("data", "target", "tolerance", "input_shapes", "inputs", "outputs", "report")
+    try:
+        report = verify(arguments.source, arguments.converted, **{flag: getattr(arguments, flag) for flag in flags})
+    except MismatchError as error:
+        if not arguments.quiet:
+            print(error.report.summary(), flush=True)
+        raise
+    if not arguments.quiet:
+        print(report.summary())

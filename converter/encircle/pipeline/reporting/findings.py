@@ -1,0 +1,45 @@
+"""A verdict in the form of schemas/report.schema.json."""
+
+import math
+from collections.abc import Mapping
+
+from encircle.onnx_tools.walk import node_name
+from encircle.pipeline.reporting import text
+from encircle.pipeline.reporting.facts import Facts
+from encircle.verification.difference import Difference
+from encircle.verification.given import Data
+from encircle.verification.layers import Layer
+from encircle.verification.verdict import Verdict
+
+
+def of_verdict(verdict: Verdict, data: Data | None) -> Facts:
+    def measured(difference: Difference) -> Facts:
+        description = difference.description
+        if verdict.quantized and math.isfinite(difference.snr):
+            description = f"signal-to-noise {text.decibels(difference.snr)}, {description}"
+        snr = _finite(difference.snr) if difference.is_numeric else 0.0
+        return {"error": _finite(difference.error), "snr_db": snr, "description": description}
+
+    def located(layer: Layer) -> Facts:
+        node = layer.node
+        place = {"node": str(layer), "name": node_name(node), "op_type": node.op_type, "tensor": layer.tensor}
+        return place | measured(layer.difference) | {"snr_db_before": _finite(max(layer.snr_before, -100))}
+
+    return {
+        "passed": verdict.failure is None,
+        "failure": verdict.failure,
+        "runtime": verdict.runtime,
+        "inputs": "seeded inputs" if data is None else "the given inputs" if isinstance(data, Mapping) else str(data),
+        "input_shapes": {name: list(shape) for name, shape in verdict.shapes.items()},
+        "quantized": verdict.quantized,
+        "limit": verdict.limit,
+        "outputs": [{"name": name, **measured(difference)} for name, difference in verdict.outputs.items()],
+        "first_difference": verdict.culprit and located(verdict.culprit),
+        "losses": list(map(located, verdict.losses)),
+        "layers": list(map(located, verdict.layers)),
+    }
+
+
+def _finite(number: float) -> float | None:
+    """JSON has no infinity."""
+    return float(number) if math.isfinite(number) else None

@@ -1,0 +1,96 @@
+"""Verification as a stage of a conversion, and as a command of its own."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from encircle.backends.flatbuffer.encode import schema_of
+from encircle.errors import OptionError
+from encircle.files import StrPath
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.prepare import prepare
+from encircle.onnx_tools.read import read
+from encircle.onnx_tools.walk import defined_names, real_inputs
+from encircle.pipeline.report import Report, ReportPaths, check_reports, publish
+from encircle.pipeline.reporting import facts
+from encircle.pipeline.reporting.facts import Facts
+from encircle.pipeline.reporting.findings import of_verdict
+from encircle.pipeline.run import Run
+from encircle.targets.target import Target, load_target
+from encircle.verification.converted import Converted
+from encircle.verification.given import Data
+from encircle.verification.source import UnverifiableError
+from encircle.verification.verdict import judge
+
+
+def verify(
+    source: StrPath | onnx.ModelProto,
+    converted: StrPath,
+    *,
+    data: Data | None = None,
+    target: StrPath | None = None,
+    tolerance: float | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    report: ReportPaths = None,
+) -> Report:
+    """Run an ONNX model and a .tflite or .circle file on the same inputs; raise a `ConversionError` if they differ.
+
+    The keywords are the flags of `encircle verify`.
+    """
+    start, path = time.perf_counter(), Path(converted)
+    if tolerance is not None and not 0 < tolerance < 1:
+        raise OptionError(f"--tolerance is a part of the largest value, between 0 and 1, not {tolerance}")
+    consumer = None if target is None else load_target(target, path.suffix)
+    schema = consumer and schema_of(consumer)
+    model, file = read(source), Converted(path, schema, getattr(consumer, "runtime", "litert"))
+    check_reports(report, path, *model.files)
+    if file.is_ours and not (inputs or outputs):
+        inputs, outputs = _cut_of(model, file)
+    model = prepare(model, input_shapes=input_shapes, inputs=inputs, outputs=outputs)
+    verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=file.is_ours)
+    content = {
+        "command": "verify",
+        "target": consumer and consumer.name,
+        "route": None,
+        "source": facts.of_source(model),
+        "result": {"path": str(path), **facts.of_file(path, schema)},
+        "stages": {"verify": time.perf_counter() - start},
+        "transposes": None,
+        "notes": verdict.notes,
+        "verification": of_verdict(verdict, data),
+    }
+    return publish(content, report)
+
+
+def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] | None]:
+    """The --inputs and --outputs with which the file was made, from the names at its edge."""
+    graph = model.proto.graph
+    inputs, outputs = ([port.name for port in side] for side in (file.inputs, file.outputs))
+    inner = [name for name in inputs if name not in {value.name for value in real_inputs(graph)}]
+    is_whole = not inner and outputs == [value.name for value in graph.output]
+    return (None, None) if is_whole or not defined_names(graph).issuperset(inputs + outputs) else (inner, outputs)
+
+
+def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts | None:
+    """Without --verify, as on the TensorFlow routes, a source that cannot be run is only noted."""
+    options = run.options
+    with run.stage("verify"):
+        file = Converted(draft, schema_of(target), getattr(target, "runtime", "litert") if options.verify else "litert")
+        try:
+            verdict = judge(
+                model, file, data=options.data, channels_last=options.channels_last, by_layer=options.route == "direct"
+            )
+        except UnverifiableError as error:
+            if options.verify:
+                raise
+            run.note(f"the result is not verified: {error}")
+            return None
+    for name, difference in verdict.outputs.items():
+        run.log(f"output '{name}' on {verdict.runtime}: {difference.description}")
+    for note in verdict.notes:
+        run.note(note)
+    return of_verdict(verdict, options.data)

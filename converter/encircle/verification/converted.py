@@ -1,0 +1,155 @@
+"""The file under test: its inputs and outputs, the ONNX tensors that it holds, and how it is run."""
+
+import copy
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.encode import ORDER_MARK
+from encircle.backends.flatbuffer.fields import builtin_name, dimensions, text, vector
+from encircle.backends.flatbuffer.schema import TFLITE, Schema
+from encircle.backends.flatbuffer.translate import translate
+from encircle.errors import UnsupportedError
+from encircle.files import writing
+from encircle.ir.dtypes import Array, DType
+from encircle.verification.runtimes import TITLES, execute
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor of the main subgraph. An open size is None, and `scale` is None unless it is quantized."""
+
+    index: int
+    name: str
+    signature_key: str
+    type: str
+    shape: tuple[int | None, ...]
+    scale: Array | None
+    zero_point: Array
+
+    @property
+    def dtype(self) -> DType:
+        try:
+            return np.dtype(self.type)
+        except TypeError:
+            raise UnsupportedError(f"tensor '{self.name}' is of type {self.type}, which cannot be verified") from None
+
+    def real(self, stored: Array) -> Array:
+        if self.scale is None or stored.dtype.kind == "f":
+            return stored
+        return np.asarray((stored.astype(np.float32) - self.zero_point) * self.scale, np.float32)
+
+    def stored(self, values: Array) -> Array:
+        if self.scale is not None and values.dtype.kind == "f" and self.dtype.kind != "f":
+            limits = np.iinfo(self.type)
+            values = np.clip(np.rint(values / self.scale) + self.zero_point, limits.min, limits.max)
+        return np.asarray(values).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A tensor that holds the ONNX tensor `name`, transposed by `order`."""
+
+    name: str
+    order: tuple[int, ...]
+    tensor: Tensor
+
+
+class Converted:
+    def __init__(self, path: Path, schema: Schema | None, runtime: str) -> None:
+        self.path, self.runtime = path, runtime
+        self._schema, self._model, self._buffers = container.read(path, schema)
+        self._main = self._model.subgraphs[0]
+        self._kinds = [builtin_name(self._schema, code) for code in self._model.operatorCodes or ()]
+        self._signature_keys = {
+            entry.tensorIndex: text(entry.name)
+            for signature in (getattr(self._model, "signatureDefs", None) or ())[:1]
+            for entry in (*(signature.inputs or ()), *(signature.outputs or ()))
+        }
+        self.inputs = [self._tensor(index) for index in vector(self._main.inputs)]
+        self.outputs = [self._tensor(index) for index in vector(self._main.outputs)]
+        self.is_ours = text(self._model.description).startswith("encircle")
+        self._needs_translation = runtime != "onert" and self._schema.identifier != TFLITE.identifier
+
+    @property
+    def runtime_title(self) -> str:
+        translated = " (read back from disk and translated to TFLite)" if self._needs_translation else ""
+        return TITLES[self.runtime] + translated
+
+    def run(self, inputs: Sequence[Array], exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
+        """The outputs, or the `exposed` tensors from a copy of the file that has them as its outputs."""
+        if exposed is None and not self._needs_translation and self.runtime != "onert":
+            yield from execute(self.runtime, self.path, inputs)
+            return
+        suffix = ".tflite" if self._needs_translation or self._schema.identifier == TFLITE.identifier else ".circle"
+        with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
+            path = Path(folder, "model" + suffix)  # onert picks its loader by the suffix
+            with writing(path):
+                if exposed is None and not self._needs_translation:
+                    path.symlink_to(self.path.absolute())
+                else:
+                    self._write_copy(path, self.outputs if exposed is None else exposed)
+            yield from execute(self.runtime, path, inputs)
+
+    def _write_copy(self, path: Path, outputs: Sequence[Tensor]) -> None:
+        model, main, schema = copy.copy(self._model), copy.copy(self._main), self._schema
+        model.subgraphs, model.signatureDefs = [main, *model.subgraphs[1:]], None
+        main.outputs = [tensor.index for tensor in outputs]
+        if self._needs_translation:
+            model, schema = translate(model, schema, TFLITE), TFLITE
+        with path.open("wb") as file:
+            container.write(file, schema, model, self._buffers)
+
+    def probes(self, names: set[str]) -> dict[str, Probe]:
+        """For each of `names` that the file computes, the first tensor that holds it."""
+        found: dict[str, Probe] = {}
+        for operator in self._main.operators or ():
+            for tensor in map(self._tensor, vector(operator.outputs)):
+                name, _, axes = (tensor.name, "", "") if tensor.name in names else tensor.name.rpartition(ORDER_MARK)
+                order = axes.split(",") if axes else []
+                if name in names and all(map(str.isdecimal, order)):
+                    found.setdefault(name, Probe(name, tuple(map(int, order)), tensor))
+        return found
+
+    def computes_quantized(self) -> bool:
+        """Weights that are only stored as integers, and widened before use, do not count."""
+        return any(
+            self._tensor(index).scale is not None
+            for operator in self._main.operators or ()
+            if self._kinds[operator.opcodeIndex] != "DEQUANTIZE"
+            for index in vector(operator.inputs) + vector(operator.outputs)
+            if index >= 0
+        )
+
+    def holds_float16(self) -> bool:
+        return any(self._schema.name("TensorType", tensor.type) == "FLOAT16" for tensor in self._main.tensors or ())
+
+    def calibrated_range(self, port: Tensor) -> tuple[float, float] | None:
+        """The real values that an input can take without being clipped, if it is quantized on its way in."""
+        tensor = port
+        for operator in self._main.operators or ():
+            kind = self._kinds[operator.opcodeIndex]
+            moves_on = kind in ("QUANTIZE", "TRANSPOSE", "RESHAPE", "PAD") and tensor.index == operator.inputs[0]
+            if moves_on and tensor.scale is None:
+                tensor = self._tensor(operator.outputs[0])
+        if tensor.scale is None or tensor.scale.size > 1 or tensor.dtype.kind == "f":
+            return None
+        limits = np.iinfo(tensor.type)
+        low, high = tensor.real(np.array([limits.min, limits.max])).tolist()
+        return low, high
+
+    def _tensor(self, index: int) -> Tensor:
+        table = self._main.tensors[index]
+        shape = tuple(None if size < 0 else size for size in dimensions(table))
+        scale, zero_point = None, np.zeros((), np.float32)
+        if (quantization := table.quantization) and quantization.scale is not None and len(quantization.scale):
+            trailing = len(shape) - quantization.quantizedDimension - 1
+            spread = (-1,) + (1,) * trailing if len(quantization.scale) > 1 else ()
+            scale = np.array(quantization.scale, np.float32).reshape(spread)
+            zero_point = np.resize(np.array(vector(quantization.zeroPoint), np.float32), scale.shape)
+        type_name = self._schema.name("TensorType", table.type).lower()
+        return Tensor(index, text(table.name), self._signature_keys.get(index, ""), type_name, shape, scale, zero_point)

@@ -1,0 +1,81 @@
+"""How far a tensor is from the one that was expected."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from encircle.ir.dtypes import Array
+
+ABSOLUTE_TOLERANCE = 1e-6
+"""Where terms cancel, a result near zero keeps their rounding errors."""
+_STANDS_FOR_INFINITY = 1e30  # as in attention masks; such values must not set the scale for the others
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`error` is the largest difference over the largest value, and `snr` is in decibels. Both may be infinite.
+
+    `share` is the part of the values that is beyond the tolerance. Integers have no tolerance.
+    """
+
+    error: float
+    snr: float
+    share: float
+    description: str
+    has_right_shape: bool = True
+
+    @property
+    def agrees(self) -> bool:
+        return not self.share
+
+    @property
+    def is_numeric(self) -> bool:
+        """False where shapes differ, or one side has a NaN or an infinity that the other lacks."""
+        return math.isfinite(self.error)
+
+
+EQUAL = Difference(0, math.inf, 0, "equal")
+
+
+def incomparable(description: str, *, has_right_shape: bool = False) -> Difference:
+    return Difference(math.inf, -math.inf, 1, description, has_right_shape)
+
+
+def measure(got: Array, want: Array, tolerance: float) -> Difference:
+    if got.shape != want.shape:
+        return incomparable(f"shape {list(got.shape)}, where the source gives {list(want.shape)}")
+    if np.array_equal(got, want):
+        return EQUAL
+    if want.dtype.kind != "f":
+        wrong = np.count_nonzero(got != want)
+        close = _measure_finite(got.astype(np.float64), want.astype(np.float64), tolerance)
+        return Difference(close.error, close.snr, wrong / want.size, f"{wrong:,} of {want.size:,} values differ")
+
+    finite = np.isfinite(got) & np.isfinite(want)
+    if not finite.all():
+        odd_got, odd_want = got[~finite], want[~finite]
+        if wrong := np.count_nonzero((odd_got != odd_want) & ~(np.isnan(odd_got) & np.isnan(odd_want))):
+            return incomparable(
+                f"{wrong:,} of {want.size:,} values are NaN or infinite on one side only", has_right_shape=True
+            )
+        got, want = got[finite], want[finite]
+    working = np.promote_types(want.dtype, np.float32)
+    return _measure_finite(got.astype(working, copy=False), want.astype(working, copy=False), tolerance)
+
+
+@np.errstate(all="ignore")
+def _measure_finite(got: Array, want: Array, tolerance: float) -> Difference:
+    distance, size = np.abs(got - want).ravel(), np.abs(want).ravel()
+    if not distance.any():
+        return EQUAL
+    ordinary = size < _STANDS_FOR_INFINITY
+    largest = float(size.max(where=ordinary, initial=0))
+    scale = np.maximum(size, largest or 1)
+    wrong = np.count_nonzero(distance > np.maximum(tolerance * np.maximum(size, largest), ABSOLUTE_TOLERANCE))
+    error = float((distance / scale).max())
+    signal, noise = (float(np.square(values[ordinary], dtype=np.float64).sum()) for values in (size, distance))
+    # Next to a signal of zeros, noise has no ratio; it is measured against the absolute tolerance.
+    snr = 10 * float(np.log10(max(signal, 1e4 * ABSOLUTE_TOLERANCE**2 * size.size) / noise)) if noise else math.inf
+    description = f"error {error:.1e} (off by {distance.max():.3g}, the largest value is {largest:.3g})"
+    return Difference(error, snr, wrong / size.size, description)

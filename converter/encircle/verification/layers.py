@@ -1,0 +1,147 @@
+"""The difference at each ONNX tensor that the file holds, and the node at which a difference arises."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx import NodeProto
+
+from encircle.ir.dtypes import Array
+from encircle.onnx_tools.walk import label, used_names
+from encircle.verification.converted import Converted, Probe
+from encircle.verification.difference import Difference
+from encircle.verification.matching import compare
+from encircle.verification.source import Feeds, Source
+
+_BYTES_AT_ONCE = 2**28
+_ROUNDING = 5e-6  # errors up to here are usual in float32
+_STEEP = 30  # a sound layer seldom multiplies an error by this much
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "QLinearConv", "QLinearMatMul", "LSTM", "GRU", "RNN")
+_VANISHING = (
+    *("Cast", "DequantizeLinear", "Dropout", "Flatten", "Identity", "Pad", "QuantizeLinear", "Reshape", "Squeeze"),
+    *("Transpose", "Unsqueeze"),
+)
+
+
+@dataclass(eq=False)
+class Layer:
+    """The `nodes` that lead to `tensor` from the tensors of `parents`, which the file computes in one go."""
+
+    tensor: str
+    difference: Difference
+    nodes: list[NodeProto] = field(default_factory=list)
+    parents: list["Layer"] = field(default_factory=list)
+
+    @property
+    def node(self) -> NodeProto:
+        """The one that does the work: a Conv, rather than the Pad before it or the Relu after it."""
+        return min(self.nodes, key=lambda node: (node.op_type not in _WEIGHTED, node.op_type in _VANISHING))
+
+    @property
+    def error_before(self) -> float:
+        return max((parent.difference.error for parent in self.parents), default=0)
+
+    @property
+    def snr_before(self) -> float:
+        return min((parent.difference.snr for parent in self.parents), default=math.inf)
+
+    @property
+    def fused(self) -> list[NodeProto]:
+        main = self.node
+        return [node for node in self.nodes if node is not main and node.op_type not in _VANISHING]
+
+    def __str__(self) -> str:
+        kinds = list(dict.fromkeys(node.op_type for node in self.fused))
+        return label(self.node) + (f" (fused with {', '.join(kinds)})" if kinds else "")
+
+
+def trace(
+    source: Source,
+    converted: Converted,
+    feeds: Feeds,
+    inputs: Sequence[Array],
+    outputs: Mapping[str, Difference],
+    tolerance: float,
+) -> list[Layer]:
+    """Run both again with their inner tensors exposed, a share at a time to bound the memory."""
+    made = {name for node in source.nodes for name in node.output if name}
+    probes = converted.probes(made - source.random - outputs.keys())
+    differences = {name: difference for name, difference in outputs.items() if name not in source.random}
+    for share in _shares(list(probes.values()), sum(array.nbytes for array in inputs)):
+        wanted = source.run(feeds, [probe.name for probe in share])
+        results = converted.run(inputs, [probe.tensor for probe in share])
+        for probe, want, stored in zip(share, wanted, results, strict=True):
+            if len(probe.order) == want.ndim:
+                want = want.transpose(probe.order)
+            if want.size == stored.size:  # a target may need axes merged or added
+                differences[probe.name] = compare(probe.tensor, stored, want.reshape(stored.shape), tolerance)
+    return _connect(source, differences)
+
+
+def _shares(probes: Sequence[Probe], input_bytes: int) -> Iterator[list[Probe]]:
+    share: list[Probe] = []
+    filled = 0
+    for probe in probes:
+        shape = probe.tensor.shape
+        size = 2 * input_bytes if None in shape else 4 * math.prod(size or 0 for size in shape)
+        if share and filled + size > _BYTES_AT_ONCE:
+            yield share
+            share, filled = [], 0
+        share.append(probe)
+        filled += size
+    if share:
+        yield share
+
+
+def _connect(source: Source, differences: Mapping[str, Difference]) -> list[Layer]:
+    """In the source's order. Nodes that work on constants or sizes alone belong to no layer."""
+    live = {value.name for value in source.inputs}
+    makers: dict[str, int] = {}
+    layers: dict[str, Layer] = {}
+    for place, node in enumerate(source.nodes):
+        if node.op_type not in ("Shape", "Size") and not live.isdisjoint(used_names(node)):
+            live.update(node.output)
+            makers |= dict.fromkeys(node.output, place)
+        for name in node.output:
+            if name in differences:
+                layers[name] = Layer(name, differences[name], *_trace_back(place, source.nodes, makers, layers))
+    return list(layers.values())
+
+
+def _trace_back(
+    last: int, nodes: Sequence[NodeProto], makers: Mapping[str, int], layers: Mapping[str, Layer]
+) -> tuple[list[NodeProto], list[Layer]]:
+    places, pending, parents = {last}, [last], {}
+    while pending:
+        for name in used_names(nodes[pending.pop()]):
+            if name in layers:
+                parents[name] = layers[name]
+            elif name in makers and makers[name] not in places:
+                places.add(makers[name])
+                pending.append(makers[name])
+    return [nodes[place] for place in sorted(places)], list(parents.values())
+
+
+def origin_of(layer: Layer) -> Layer:
+    """Where the difference in `layer` begins: it may have been within the tolerance for some layers before."""
+    while layer.difference.is_numeric and layer.error_before > max(_ROUNDING, layer.difference.error / _STEEP):
+        layer = max(layer.parents, key=lambda parent: parent.difference.error)
+    return layer
+
+
+def first_wrong_weights(layers: Sequence[Layer]) -> Layer | None:
+    """A layer with weights that turns sound inputs into a wrong result, which later layers may average away."""
+    for layer in layers:
+        is_sudden = layer.error_before < min(_ROUNDING, layer.difference.error / _STEEP)
+        if layer.node.op_type in _WEIGHTED and not layer.difference.agrees and is_sudden:
+            return layer
+    return None
+
+
+def greatest_losses(layers: Sequence[Layer], count: int) -> list[Layer]:
+    """The layers that add most noise to what they receive, relative to their signal."""
+
+    def added_noise(layer: Layer) -> float:
+        return float(10 ** (-max(layer.difference.snr, -100) / 10) - 10 ** (-max(layer.snr_before, -100) / 10))
+
+    return sorted((layer for layer in layers if added_noise(layer) > 0), key=added_noise, reverse=True)[:count]

@@ -1,0 +1,145 @@
+"""Seeded inputs that suit their use: sizes that the model takes, indices in range, masks of 0 and 1."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto, TypeProto, helper
+
+from encircle.ir.dtypes import Array, DType
+from encircle.onnx_tools.infer import Dims, all_types, dims_of
+from encircle.onnx_tools.walk import all_tensors
+from encircle.verification.source import Feeds, Source, UnverifiableError
+
+Shapes = dict[str, tuple[int, ...]]
+Bounds = Mapping[str, tuple[float, float]]
+
+
+class _Guess(NamedTuple):
+    """Sizes for the batch, for an input's first other open axis, and for those after it."""
+
+    batch: int
+    first: int
+    later: int
+
+
+# Unequal sizes above 1 show the most faults. The others are for models that take less than they declare.
+_GUESSES = [_Guess(2, 64, 96), *(_Guess(1, size, size) for size in (64, 224, 256, 512, 16, 1))]
+_MOST_VALUES = 2**25
+_KEEPS_VALUES = ("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Unsqueeze")
+_INDEXED_BY_SECOND = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
+
+
+def guess_shapes(declared: Mapping[str, Dims]) -> list[Shapes]:
+    """Shapes to try in turn, until the source runs."""
+    found: list[Shapes] = []
+    for guess in _GUESSES:
+        named: dict[str, int] = {}
+        shapes = {name: _shape(dims, guess, named, place == 0) for place, (name, dims) in enumerate(declared.items())}
+        if shapes not in found and sum(map(math.prod, shapes.values())) <= _MOST_VALUES:
+            found.append(shapes)
+    smallest = {name: _shape(dims, _GUESSES[-1], {}, True) for name, dims in declared.items()}
+    return found or [smallest]
+
+
+def _shape(dims: Dims, guess: _Guess, named: dict[str, int], is_first_input: bool) -> tuple[int, ...]:
+    shape, size = [], guess.first
+    for axis, dim in enumerate(dims):
+        if isinstance(dim, int):
+            shape.append(dim)
+            continue
+        label = (dim or "").lower()
+        # A recurrent state has its layers first and its batch second.
+        is_state_batch = axis == 1 and len(dims) == 3 and isinstance(dims[0], int) and not is_first_input and not label
+        if "batch" in label or is_state_batch or (axis == 0 and len(dims) > 1):
+            chosen = guess.batch
+        elif "+" in label or "total" in label:  # the cached tokens and the new ones
+            chosen = 2 * guess.first
+        else:
+            chosen, size = size, guess.later
+        shape.append(chosen if label in ("", "?", "none") else named.setdefault(label, chosen))
+    return tuple(shape)
+
+
+class Sampler:
+    """Draws the same values at every call."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def draw(self, shapes: Shapes, bounds: Bounds) -> Feeds:
+        """Floats are uniform within their `bounds`, else normal."""
+        rng, feeds = np.random.default_rng(0), {}
+        for value in self._source.inputs:
+            name, shape = value.name, shapes[value.name]
+            if not value.type.tensor_type.elem_type:
+                raise UnverifiableError(f"input '{name}' of the source is not a tensor")
+            dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            if "mask" in name.lower():
+                numbers = _mask(shape)
+            elif dtype.kind in "iu":
+                numbers = rng.integers(*self._integer_range(name, dtype, math.prod(shape)), shape)
+            elif dtype.kind == "b":
+                numbers = rng.integers(0, 2, shape) if math.prod(shape) > 1 else np.ones(shape)
+            else:
+                numbers = rng.uniform(*bounds[name], shape) if name in bounds else rng.normal(size=shape)
+            feeds[name] = np.asarray(numbers).astype(dtype)
+        return feeds
+
+    def _integer_range(self, name: str, dtype: DType, count: int) -> tuple[int, int]:
+        uses = list(self._uses(name))
+        if limits := [
+            self._index_limit(node) for node, place in uses if place == 1 and node.op_type in _INDEXED_BY_SECOND
+        ]:
+            return 0, min(*limits, np.iinfo(dtype.name).max)
+        for node, place in uses:
+            # One number that is tested against a constant picks a branch, as a sample rate does.
+            if node.op_type == "Equal" and count == 1 and (tested := self._scalar(node.input[1 - place])) is not None:
+                return tested, tested + 1
+        if dtype.itemsize == 1:  # pixels, or quantized values
+            return np.iinfo(dtype.name).min, np.iinfo(dtype.name).max + 1
+        return 1, 3  # fit to be a divisor, a length or a count
+
+    def _uses(self, name: str) -> Iterator[tuple[NodeProto, int]]:
+        """Each node that reads the values of an input, with the place at which it does."""
+        pending, seen = [name], {name}
+        while pending:
+            for node, place in self._readers[pending.pop()]:
+                yield node, place
+                if place == 0 and node.op_type in _KEEPS_VALUES and node.output[0] not in seen:
+                    seen.add(node.output[0])
+                    pending.append(node.output[0])
+
+    def _index_limit(self, node: NodeProto) -> int:
+        dims = dims_of(self._types.get(node.input[0], TypeProto())) or []
+        axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+        indexed = dims if node.op_type.endswith("ND") or not -len(dims) <= axis < len(dims) else [dims[axis]]
+        return min((max(dim, 1) if isinstance(dim, int) else 1 for dim in indexed), default=1)
+
+    def _scalar(self, name: str) -> int | None:
+        model = self._source.model
+        held = (tensor for known, tensor in all_tensors(model.proto) if known == name and math.prod(tensor.dims) == 1)
+        return next((int(model.array(tensor).item()) for tensor in held), None)
+
+    @cached_property
+    def _types(self) -> dict[str, TypeProto]:
+        return all_types(self._source.model)
+
+    @cached_property
+    def _readers(self) -> dict[str, list[tuple[NodeProto, int]]]:
+        readers = defaultdict(list)
+        for node in self._source.all_nodes:
+            for place, name in enumerate(node.input):
+                readers[name].append((node, place))
+        return readers
+
+
+def _mask(shape: tuple[int, ...]) -> Array:
+    """Ones, with the last quarter of each row padding."""
+    mask = np.ones(shape)
+    if shape:
+        mask[..., shape[-1] - shape[-1] // 4 :] = 0
+    return mask

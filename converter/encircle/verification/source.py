@@ -1,0 +1,61 @@
+"""The ONNX side of a comparison: what its graph implies for the verdict, and running it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from onnx import NodeProto, TensorProto, ValueInfoProto
+
+from encircle.errors import VerificationError
+from encircle.ir.dtypes import Array
+from encircle.onnx_tools.edit import assign
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.order import ordered_nodes
+from encircle.onnx_tools.save import as_file
+from encircle.onnx_tools.walk import all_graphs, all_tensors, nested_graphs, real_inputs, subgraphs, used_names
+from encircle.verification.runtimes import execute
+
+Feeds = Mapping[str, Array]
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+
+
+class UnverifiableError(VerificationError):
+    """The source gives nothing to compare with, which says nothing about the converted file."""
+
+
+class Source:
+    def __init__(self, model: Model) -> None:
+        self.model, graph = model, model.proto.graph
+        self.inputs = real_inputs(graph)
+        self.outputs = list(dict.fromkeys(value.name for value in graph.output))
+        self.nodes = ordered_nodes(graph)
+        self.all_nodes = [node for each in all_graphs(graph) for node in each.node]
+        self.random = self._downstream(name for node in self.nodes if _is_random(node) for name in node.output)
+
+    def run(self, feeds: Feeds, exposed: Sequence[str] | None = None) -> Iterator[Array]:
+        """The `outputs`, or the `exposed` tensors."""
+        model, names = self.model, list(self.outputs if exposed is None else exposed)
+        if names != [value.name for value in model.proto.graph.output]:
+            model = model.edit()
+            assign(model.proto.graph.output, [ValueInfoProto(name=name) for name in names])
+        with as_file(model) as path:
+            yield from execute("onnxruntime", path, [feeds[value.name] for value in self.inputs])
+
+    def has_float16(self) -> bool:
+        types = {value.type.tensor_type.elem_type for value in self.inputs}
+        types.update(tensor.data_type for _, tensor in all_tensors(self.model.proto))
+        types.update(entry.i for node in self.all_nodes for entry in node.attribute if entry.name == "to")
+        return not types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
+
+    def quantizes(self) -> bool:
+        return any(node.op_type.endswith("QuantizeLinear") for node in self.all_nodes)
+
+    def _downstream(self, starts: Iterator[str]) -> set[str]:
+        reached = set(starts)
+        for node in self.nodes if reached else ():
+            if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(used_names(node)):
+                reached.update(filter(None, node.output))
+        return reached - {""}
+
+
+def _is_random(node: NodeProto) -> bool:
+    graphs = [graph for body in subgraphs(node) for graph in (body, *nested_graphs(body))]
+    return node.op_type in _RANDOM or any(inner.op_type in _RANDOM for graph in graphs for inner in graph.node)
