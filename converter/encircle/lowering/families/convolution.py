@@ -14,6 +14,7 @@ from encircle.lowering.windows import (
     channels_first,
     channels_last,
     pad_for,
+    pad_or_crop,
     taps_along,
     windows_over,
 )
@@ -100,3 +101,23 @@ def _by_planes(
         parts.append(convolve(b, planes, b.gather(weights, tap, 2), None if tap else bias, others, group))
     total = functools.reduce(b.add, parts)
     return b.move_axis(b.reshape(total, (batch, count, *total.shape[1:])), 1, 2)
+
+
+@lowering("CausalConvWithState", limits="the weights have a known shape")
+def causal_conv_with_state(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Value, Value]:
+    expect(activation in ("none", "silu", "swish"), "'{}' is not an activation of this operator", activation)
+    channels, _, taps = fixed(weights.shape, "the shape of the weights")
+    window = Window(taps, dilation=dilation)
+    history = b.concat([past, x], 2) if past else pad_or_crop(b, x, [(window.reach - 1, 0)])
+    y = x if x.shape[2] == 0 else b.reshape(convolve(b, history, weights, bias, [window], channels), x.shape)
+    present = b.slice(history, 2, x.shape[2], x.shape[2] + window.reach - 1)
+    return y if activation == "none" else b.mul(y, b.emit("LOGISTIC", y)), present

@@ -120,9 +120,9 @@ def rms_normalization(
 
 
 @lowering("MeanVarianceNormalization")
-def mean_variance_normalization(b: Builder, x: Value, *, axes: Ints = (0, 2, 3)) -> Value:
-    _, deviations, variance = _moments(b, x, axes)
-    return b.div(deviations, b.add(b.emit("SQRT", variance), 1e-9))
+def mean_variance_normalization(b: Builder, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    _, deviations, variance = _moments(b, x, axes or range(x.rank))
+    return b.div(deviations, b.add(b.emit("SQRT", variance), epsilon))
 
 
 @lowering("LpNormalization")

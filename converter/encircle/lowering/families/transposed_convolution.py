@@ -44,9 +44,16 @@ def conv_transpose(
     given = explicit_windows(kernel_of(weights), strides, dilations, pads if is_explicit(auto_pad) else ())
     axes = zip(given, x.shape[2:], output_padding or [0] * rank, output_shape[-rank:] or [None] * rank, strict=True)
     windows = [_with_margins(window, size, extra, wanted, auto_pad) for window, size, extra, wanted in axes]
-    if group > 1 or rank > 3 or any(window.reach != window.taps for window in windows):
+    return convolve_transposed(b, x, weights, bias, windows, group)
+
+
+def convolve_transposed(
+    b: Builder, x: Value, weights: Value, bias: Value | None, windows: Sequence[Window], group: int = 1
+) -> Value:
+    """`weights` are [in, out / group, *kernel]."""
+    if group > 1 or len(windows) > 3 or any(window.reach != window.taps for window in windows):
         return _as_convolution(b, x, weights, bias, windows, group)
-    if rank == 1:
+    if len(windows) == 1:
         return b.squeeze(_builtin(b, b.unsqueeze(x, 2), b.unsqueeze(weights, 2), bias, [Window(), *windows]), 2)
     return _builtin(b, x, weights, bias, windows)
 

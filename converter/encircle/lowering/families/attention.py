@@ -1,0 +1,148 @@
+"""Scaled dot-product attention and rotary embeddings. Heads are [batch, heads, sequence, width]."""
+
+import functools
+import math
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dims import Dim
+from encircle.ir.dtypes import BOOL, FLOAT32, INT32
+from encircle.ir.graph import Value
+from encircle.ir.operators.table import expect
+from encircle.lowering.registry import lowering
+from encircle.lowering.resampling import as_float
+
+
+def split_heads(b: Builder, x: Value, heads: int) -> Value:
+    """From [batch, sequence, heads * width], unless `x` has its heads already."""
+    if x.rank == 4:
+        return x
+    expect(heads > 0, "an input of three axes needs a number of heads")
+    batch, length, hidden = x.shape
+    return b.move_axis(b.reshape(x, (batch, length, heads, hidden // heads)), 2, 1)
+
+
+def join_heads(b: Builder, x: Value) -> Value:
+    batch, heads, length, width = x.shape
+    return b.reshape(b.move_axis(x, 1, 2), (batch, length, heads * width))
+
+
+@lowering("Attention")
+def attention(
+    b: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+) -> tuple[Value, Value, Value, Value]:
+    queries = split_heads(b, query, q_num_heads)
+    keys, values = split_heads(b, key, kv_num_heads), split_heads(b, value, kv_num_heads)
+    if past_key and past_value:
+        keys, values = b.concat([past_key, keys], 2), b.concat([past_value, values], 2)
+    count, total = queries.shape[2], keys.shape[2]
+
+    factor = b.emit("RSQRT", as_float(b, queries.shape[3])) if scale is None else scale
+    products = _by_groups(b, b.mul(queries, factor), keys, adj_y=True)
+    capped = b.mul(b.emit("TANH", b.div(products, softcap)), softcap) if softcap > 0 else products
+
+    window = (left_window_size, 0 if is_causal else right_window_size)
+    visible = _visible(b, count, total, past_key.shape[2] if past_key else 0, lengths, *window)
+    bias = _bias(b, mask, visible, total)
+    if bias is None:
+        scores, weights = capped, b.emit("SOFTMAX", capped)
+    else:
+        scores, weights = b.add(capped, bias), _masked_softmax(b, capped, bias, bool(mask or lengths) or window[0] >= 0)
+    y = _by_groups(b, weights, values, adj_y=False)
+    stages = (products, capped, scores, weights)
+    return y if query.rank == 4 else join_heads(b, y), keys, values, stages[qk_matmul_output_mode]
+
+
+def _by_groups(b: Builder, x: Value, shared: Value, *, adj_y: bool) -> Value:
+    """The heads of `x` that share one of `shared` become more rows of one matrix, so that nothing is repeated."""
+    batch, heads, count, width = x.shape
+    groups = shared.shape[1]
+    product = b.matmul(b.reshape(x, (batch, groups, heads // groups * count, width)), shared, adj_y=adj_y)
+    return b.reshape(product, (batch, heads, count, product.shape[3]))
+
+
+def _visible(
+    b: Builder, count: Dim, total: Dim, past: Dim, lengths: Value | None, left: int, right: int
+) -> list[Value]:
+    """The conditions, beside the mask, under which a query sees a key."""
+    keys, conditions = b.arange(total), []
+    offset = b.sizes([past])
+    if lengths:
+        lengths = b.unsqueeze(b.cast(lengths, INT32), 1, 2, 3)
+        conditions.append(b.less(keys, lengths))
+        offset = b.sub(lengths, count)
+    ahead = b.sub(keys, b.add(b.unsqueeze(b.arange(count), 1), offset))
+    if left >= 0:
+        conditions.append(b.binary("GREATER_EQUAL", ahead, -min(left, dims.INT32_MAX)))
+    if right >= 0:
+        conditions.append(b.binary("LESS_EQUAL", ahead, min(right, dims.INT32_MAX)))
+    return conditions
+
+
+def _bias(b: Builder, mask: Value | None, visible: list[Value], total: Dim) -> Value | None:
+    """What is added to the scores: minus infinity hides a key."""
+    if mask:
+        if mask.dtype == BOOL:
+            mask = b.select(mask, b.constant(0, FLOAT32), -math.inf)
+        mask = b.with_rank(b.cast(mask, FLOAT32), max(mask.rank, 2))
+        mask = b.pad(mask, [(0, 0)] * (mask.rank - 1) + [(0, total - mask.shape[-1])], -math.inf)
+    if not visible:
+        return mask
+    seen = functools.reduce(functools.partial(b.binary, "LOGICAL_AND"), visible)
+    return b.select(seen, mask or b.constant(0, FLOAT32), -math.inf)
+
+
+def _masked_softmax(b: Builder, scores: Value, bias: Value, may_hide_rows: bool) -> Value:
+    """A query that sees no key gets zeros, not NaN."""
+    if may_hide_rows:
+        alive = b.reduce("REDUCE_MAX", b.cast(b.less(-math.inf, bias), FLOAT32), [-1])
+        if alive.scalar != 1:
+            return b.mul(b.emit("SOFTMAX", b.add(scores, b.select(b.less(0, alive), bias, 0))), alive)
+    return b.emit("SOFTMAX", b.add(scores, bias))
+
+
+@lowering("RotaryEmbedding")
+def rotary_embedding(
+    b: Builder,
+    x: Value,
+    cos: Value,
+    sin: Value,
+    position_ids: Value | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    heads = split_heads(b, x, num_heads)
+    *leading, width = heads.shape
+    turned = rotary_embedding_dim or width
+    cos, sin = (
+        b.unsqueeze(b.slice(b.gather(table, position_ids, 0) if position_ids else table, -1, 0, turned // 2), 1)
+        for table in (cos, sin)
+    )
+    if interleaved:
+        real, imaginary = (b.slice(heads, 3, start, turned, 2) for start in (0, 1))
+    else:
+        real, imaginary = b.split(b.slice(heads, 3, 0, turned), 3, [turned // 2] * 2)
+    parts = [b.sub(b.mul(real, cos), b.mul(imaginary, sin)), b.add(b.mul(real, sin), b.mul(imaginary, cos))]
+    if interleaved:
+        parts = [b.reshape(b.stack(parts, -1), (*leading, turned))]
+    y = b.concat([*parts, b.slice(heads, 3, turned, width)], 3)
+    return y if x.rank == 4 else join_heads(b, y)

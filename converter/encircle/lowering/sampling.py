@@ -1,0 +1,64 @@
+"""Reading an image at coordinates that the graph computes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dims import Dim
+from encircle.ir.dtypes import FLOAT32, INT32
+from encircle.ir.graph import Value
+from encircle.lowering.windows import channels_last
+
+
+class Tap(NamedTuple):
+    """A neighbour of each coordinate along one axis. The places are whole numbers, held as floats."""
+
+    places: Value
+    weights: Value
+
+
+def linear_taps(b: Builder, coordinates: Value) -> list[Tap]:
+    below = b.emit("FLOOR", coordinates)
+    fraction = b.sub(coordinates, below)
+    return [Tap(below, b.sub(1, fraction)), Tap(b.add(below, 1), fraction)]
+
+
+def clamped(b: Builder, tap: Tap, size: Dim) -> Tap:
+    return Tap(b.clip(tap.places, 0, size - 1), tap.weights)
+
+
+def zero_outside(b: Builder, tap: Tap, size: Dim) -> Tap:
+    places = b.clip(tap.places, 0, size - 1)
+    return Tap(places, b.mul(tap.weights, b.cast(b.equal(places, tap.places), FLOAT32)))
+
+
+def along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
+    """Shaped to broadcast along `axis` of a tensor of `rank` axes."""
+    return b.reshape(vector, [vector.size if place == axis else 1 for place in range(rank)])
+
+
+def sample(
+    b: Builder,
+    x: Value,
+    images: Value,
+    taps: Sequence[Sequence[Tap]],
+    combine: Callable[[Value, Value], Value] | None = None,
+) -> Value:
+    """The sum of the weighted neighbours, channels last. `images` picks from the batch, and broadcasts with the taps."""
+    batch, channels, *sizes = x.shape
+    pixels = b.reshape(channels_last(b, x), (batch * dims.product(sizes), channels))
+    corners: list[tuple[Value, list[Value]]] = [(images, [])]
+    for size, neighbours in zip(sizes, taps, strict=True):
+        steps = [(b.cast(tap.places, INT32), tap.weights) for tap in neighbours]
+        corners = [
+            (b.add(b.mul(index, size), step), [*weights, weight])
+            for index, weights in corners
+            for step, weight in steps
+        ]
+    terms = [
+        b.mul(b.gather(pixels, index, 0), b.unsqueeze(functools.reduce(b.mul, weights), -1))
+        for index, weights in corners
+    ]
+    return functools.reduce(combine or b.add, terms)
