@@ -1,4 +1,4 @@
-"""Building IF and WHILE from functions that fill their subgraphs."""
+"""Building IF and WHILE from functions that fill their subgraphs, and may read values of any enclosing graph."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,59 +9,109 @@ from encircle.ir.graph import Value
 from encircle.ir.operators.table import Result
 
 Block = Callable[..., Sequence[Value]]
-"""Takes a builder, then the loop's state if there is one. It may read values of any enclosing graph."""
+"""Takes a builder, then the loop's state if there is one."""
 
 
 def branch(b: Builder, condition: Value, then: Block, otherwise: Block) -> list[Value]:
     arms = b.nested(), b.nested()
-    for arm, block in zip(arms, (then, otherwise), strict=True):
-        arm.graph.sink.set_inputs([arm.local(value) for value in block(arm)])
-    outer = _share_captures(arms)
-    results = [_either(*pair) for pair in zip(arms[0].graph.outputs, arms[1].graph.outputs, strict=True)]
-    return b.emit_all("IF", b.reshape(condition, ()), *outer, graphs=(arms[0].graph, arms[1].graph), results=results)
+    return join(b, condition, arms, [block(arm) for arm, block in zip(arms, (then, otherwise), strict=True)])
+
+
+def join(b: Builder, condition: Value, arms: Sequence[Builder], results: Sequence[Sequence[Value]]) -> list[Value]:
+    """The IF of two nested builders that are filled already."""
+    forms = [_cover((one.dtype, one.shape), other) for one, other in zip(*results, strict=True)]
+    for arm, values in zip(arms, results, strict=True):
+        arm.graph.sink.set_inputs([arm.local(value) for value in values])
+    outer = _share_captures(arms, [[], []])
+    graphs = tuple(arm.graph for arm in arms)
+    return b.emit_all("IF", b.reshape(condition, ()), *outer, graphs=graphs, results=forms)
+
+
+def inline(b: Builder, nested: Builder) -> None:
+    """Move what a nested builder holds into `b`. Its values stay valid."""
+    for outer, local in nested.captured.items():
+        local.replace_with(b.local(outer))
+    for op in nested.graph.ops:
+        for value in op.outputs:
+            value.graph = b.graph
+    b.graph.ops += nested.graph.ops
+
+
+def discard(nested: Builder) -> None:
+    for op in nested.graph.ops:
+        op.erase()
 
 
 def loop(b: Builder, state: Sequence[Value], proceed: Callable[..., Value], step: Block) -> list[Value]:
-    """The last state of `while proceed(state): state = step(state)`. Sizes that a step changes are left open."""
-    forms: list[Result] = [(value.dtype, value.shape) for value in state]
-    while True:
-        body = b.nested()
-        before = _open_inputs(body, forms)
-        after = [body.local(value) for value in step(body, *before)]
-        settled = [_either(old, new, form) for old, new, form in zip(before, after, forms, strict=True)]
-        if settled == forms:
-            break
-        forms = settled
-        for op in body.graph.ops:
-            op.erase()
-    test = b.nested()
-    test.graph.sink.set_inputs([test.local(test.reshape(proceed(test, *_open_inputs(test, forms)), ()))])
-    outer = _share_captures((test, body))
-    body.graph.sink.set_inputs([*after, *body.graph.inputs[len(state) :]])
-    results = [*forms, *((value.dtype, value.shape) for value in outer)]
-    return b.emit_all("WHILE", *state, *outer, graphs=(test.graph, body.graph), results=results)[: len(state)]
+    """The last state of `while proceed(state): state = step(state)`."""
+    return Loop(b, state, step).close(proceed)
 
 
-def _open_inputs(b: Builder, forms: Sequence[Result]) -> list[Value]:
-    for dtype, sizes in forms:
-        value = b.graph.add_input(dtype, tuple(dims.symbol() if size is None else size for size in sizes))
-        if None in sizes:
-            b.emit_all("NAME_SHAPE", value, names=value.shape)
-    return list(b.graph.inputs)
+class Loop:
+    """A WHILE whose body is filled, and which can take more state until it is closed.
+
+    Sizes that a step changes are left open. What `step` returns beyond the next state is in `extras`.
+    """
+
+    def __init__(self, b: Builder, state: Sequence[Value], step: Block) -> None:
+        self.outer = b
+        self._initial = list(state)
+        self._forms: list[Result] = [(value.dtype, value.shape) for value in state]
+        while True:
+            self.body = b.nested()
+            self.before = [_add_input(self.body, form) for form in self._forms]
+            results = list(step(self.body, *self.before))
+            self._after, self.extras = results[: len(state)], results[len(state) :]
+            covered = [_cover(form, value) for form, value in zip(self._forms, self._after, strict=True)]
+            if covered == self._forms:
+                return
+            self._forms = covered
+            discard(self.body)
+
+    def carry(self, initial: Value, advance: Callable[[Value], Value], *, grows: bool = False) -> int:
+        """Add to the state, and say at which place. What `grows` may change any of its sizes."""
+        self._initial.append(initial)
+        self._forms.append((initial.dtype, (None,) * initial.rank if grows else initial.shape))
+        self.before.append(_add_input(self.body, self._forms[-1]))
+        self._after.append(advance(self.before[-1]))
+        return len(self._after) - 1
+
+    def close(self, proceed: Callable[..., Value]) -> list[Value]:
+        """The last state. `proceed` takes a builder and the state."""
+        body, test = self.body, self.outer.nested()
+        tested = [_add_input(test, form) for form in self._forms]
+        test.graph.sink.set_inputs([test.local(test.reshape(proceed(test, *tested), ()))])
+        after = [body.local(value) for value in self._after]
+        outer = _share_captures((test, body), (tested, self.before))
+        body.graph.sink.set_inputs([*after, *body.graph.inputs[len(after) :]])
+        results = [*self._forms, *((value.dtype, value.shape) for value in outer)]
+        graphs = test.graph, body.graph
+        return self.outer.emit_all("WHILE", *self._initial, *outer, graphs=graphs, results=results)[: len(after)]
 
 
-def _either(one: Value, other: Value, form: Result | None = None) -> Result:
-    """The type and shape that cover both values, and leave open what `form` does."""
-    if (one.dtype, one.rank) != (other.dtype, other.rank):
-        raise UnsupportedError(f"a result is {one} on one path and {other} on another, and TFLite needs one rank")
-    sizes = form[1] if form else one.shape
-    return one.dtype, tuple(size if size == second else None for size, second in zip(sizes, other.shape, strict=True))
+def _add_input(b: Builder, form: Result) -> Value:
+    dtype, sizes = form
+    value = b.graph.add_input(dtype, tuple(dims.symbol() if size is None else size for size in sizes))
+    if None in sizes:
+        b.emit_all("NAME_SHAPE", value, names=value.shape)
+    return value
 
 
-def _share_captures(builders: Sequence[Builder]) -> list[Value]:
+def _cover(form: Result, value: Value) -> Result:
+    """`form`, with the sizes left open in which `value` may differ from it."""
+    dtype, sizes = form
+    if (dtype, len(sizes)) != (value.dtype, value.rank):
+        raise UnsupportedError(
+            f"a result is {dtype} of rank {len(sizes)} on one path and {value.dtype} of rank {value.rank} on another,"
+            " and TFLite needs one type and rank"
+        )
+    return dtype, tuple(size if size == other else None for size, other in zip(sizes, value.shape, strict=True))
+
+
+def _share_captures(builders: Sequence[Builder], own_inputs: Sequence[Sequence[Value]]) -> list[Value]:
     """Give the subgraphs the same inputs: their own, then all that any of them reads from outside."""
     outer = list({value: None for builder in builders for value in builder.captured})
-    for builder in builders:
-        own = builder.graph.inputs[: len(builder.graph.inputs) - len(builder.captured)]
-        builder.graph.inputs = own + [builder.local(value) for value in outer]
+    for builder, own in zip(builders, own_inputs, strict=True):
+        shared = [builder.local(value) for value in outer]
+        builder.graph.inputs = [*own, *shared]
     return outer

@@ -94,9 +94,19 @@ def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     return dim.terms if isinstance(dim, Expr) else (((), int(dim)),)
 
 
-def symbol(*, signed: bool = False) -> Expr:
+class Moment:
+    """Tells the symbols that exist now from those that come later, as inside a loop's body."""
+
+    def __init__(self) -> None:
+        self._age = next(_ages)
+
+    def knows(self, dim: Dim) -> bool:
+        return all(atom.age < self._age for atom in symbols(dim))
+
+
+def symbol(*, signed: bool = False, high: int = INT32_MAX) -> Expr:
     """A new unknown: a size, or any int32 if `signed`."""
-    return _of(Atom("symbol", (), -INT32_MAX if signed else 0, INT32_MAX))
+    return _of(Atom("symbol", (), -INT32_MAX if signed else 0, high))
 
 
 def is_static(dims: Iterable[Dim]) -> bool:

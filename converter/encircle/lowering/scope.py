@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -13,14 +14,17 @@ from onnx import AttributeProto
 from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Origin, Value
+from encircle.ir.operators.table import expect
+from encircle.lowering.arguments import require
+from encircle.lowering.limits import MAX_NESTING, Budget
+from encircle.lowering.paths import Fork, Outcome, settled
+from encircle.lowering.paths import Item as Item
 from encircle.lowering.registry import find, qualified_type
 from encircle.lowering.tensors import array_value, stored_value
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.order import ordered_nodes
 from encircle.onnx_tools.walk import real_inputs
 
-Item: TypeAlias = Value | list[Value] | None
-"""A tensor, a sequence, or an optional that is empty."""
 Observer: TypeAlias = Callable[[str, Value], None]
 """Is shown each ONNX tensor as it is made, in subgraphs too."""
 # What a lowering raises when a node breaks its operator's definition in a way that nothing checks.
@@ -36,8 +40,16 @@ class Scope:
     unrolled: frozenset[str]
     observe: Observer | None = None
     items: ChainMap[str, Item] = field(default_factory=ChainMap)
+    budget: Budget = field(default_factory=Budget)
+    _stored: dict[int, tuple[object, Value]] = field(default_factory=dict)
+
+    @property
+    def depth(self) -> int:
+        """1 in the main graph."""
+        return len(self.items.maps) - 1
 
     def enter(self, names: Mapping[str, Item]) -> Scope:
+        require(self.depth <= MAX_NESTING, f"control flow is nested deeper than the limit of {MAX_NESTING}")
         return replace(self, items=self.items.new_child(dict(names)))
 
     def item(self, name: str) -> Item:
@@ -47,22 +59,49 @@ class Scope:
             raise InvalidModelError(f"nothing produces tensor '{name}'") from None
 
     def lower_graph(self, b: Builder, graph: onnx.GraphProto, *inputs: Item) -> list[Item]:
-        given: dict[str, Item] = {tensor.name: stored_value(self.model, tensor) for tensor in graph.initializer}
-        given |= {sparse.values.name: array_value(self.model.dense(sparse)) for sparse in graph.sparse_initializer}
-        given |= {declared.name: item for declared, item in zip(real_inputs(graph), inputs, strict=True)}
-        scope, origin = self.enter(given), b.origin
-        for node in ordered_nodes(graph):
-            scope.lower_node(b, node)
-        b.origin = origin
-        return [scope.item(declared.name) for declared in graph.output]
+        return settled(self.follow_graph(b, graph, *inputs))
 
-    def lower_node(self, b: Builder, proto: onnx.NodeProto) -> None:
+    def follow_graph(self, b: Builder, graph: onnx.GraphProto, *inputs: Item) -> Outcome:
+        given: dict[str, Item] = {tensor.name: self._constant(tensor) for tensor in graph.initializer}
+        given |= {sparse.values.name: self._constant(sparse) for sparse in graph.sparse_initializer}
+        declared = real_inputs(graph)
+        expect(
+            len(declared) == len(inputs), "graph '{}' takes {} inputs, not {}", graph.name, len(declared), len(inputs)
+        )
+        given |= {value.name: item for value, item in zip(declared, inputs, strict=True)}
+        origin = b.origin
+        outcome = self.enter(given)._follow(b, ordered_nodes(graph), [value.name for value in graph.output])
+        b.origin = origin
+        return outcome
+
+    def _follow(self, b: Builder, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> Outcome:
+        if self.depth > 1:
+            self.budget.spend(len(nodes) + 1)
+        for place, node in enumerate(nodes):
+            if fork := self._lower_node(b, node):
+                return fork.extended(b, functools.partial(self._resume, node, nodes[place + 1 :], outputs))
+        return [self.item(name) for name in outputs]
+
+    def _resume(
+        self,
+        node: onnx.NodeProto,
+        rest: Sequence[onnx.NodeProto],
+        outputs: Sequence[str],
+        b: Builder,
+        items: list[Item],
+    ) -> Outcome:
+        """The rest of the graph, on one path of a fork at `node`."""
+        return self.enter(dict(zip(node.output, items, strict=False)))._follow(b, rest, outputs)
+
+    def _lower_node(self, b: Builder, proto: onnx.NodeProto) -> Fork | None:
         names = tuple(proto.output)
         origin = b.origin = Origin(proto.op_type, proto.name, next(filter(None, names), ""))
         try:
             inputs = [self.item(name) if name else None for name in proto.input]
             attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
             results = Node(qualified_type(proto), names, self).lower(b, inputs, attributes)
+            if results and isinstance(results[0], Fork):
+                return results[0]
             for place, name in enumerate(names):
                 if name:
                     item = self.items[name] = results[place]
@@ -74,14 +113,23 @@ class Scope:
             raise type(error)(f"{origin}: {error}") from error
         except _MALFORMED as error:
             raise InvalidModelError(f"{origin}: its inputs or attributes do not fit the operator ({error})") from error
+        return None
+
+    def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+        """One value for each stored tensor, however often its graph is lowered, so that weights are written once."""
+        if id(tensor) not in self._stored:
+            if isinstance(tensor, onnx.TensorProto):
+                value = stored_value(self.model, tensor)
+            else:
+                value = array_value(self.model.dense(tensor))
+            self._stored[id(tensor)] = tensor, value  # keeping the message keeps its id
+        return self._stored[id(tensor)][1]
 
     def _attribute(self, attribute: AttributeProto) -> object:
         value = onnx.helper.get_attribute_value(attribute)
         match attribute.type:
-            case AttributeProto.TENSOR:
-                return stored_value(self.model, value)
-            case AttributeProto.SPARSE_TENSOR:
-                return array_value(self.model.dense(value))
+            case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+                return self._constant(value)
             case AttributeProto.GRAPH:
                 return Body(value, self)
             case AttributeProto.STRING:
@@ -101,6 +149,10 @@ class Body:
     def __call__(self, b: Builder, *inputs: Item) -> list[Item]:
         return self.scope.lower_graph(b, self.graph, *inputs)
 
+    def follow(self, b: Builder) -> Outcome:
+        """For a branch, whose fork can go on in the graph around it."""
+        return self.scope.follow_graph(b, self.graph)
+
 
 @dataclass(frozen=True)
 class Node:
@@ -117,14 +169,15 @@ class Node:
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
 
-    def lower(self, b: Builder, inputs: list[Item], attributes: dict[str, Any]) -> tuple[Item, ...]:
+    def lower(self, b: Builder, inputs: list[Item], attributes: dict[str, Any]) -> tuple[Any, ...]:
+        """The items that the node gives, or a `Fork` alone."""
         lowering = find(self.op_type, self.opset)
         if lowering is None:
             raise UnsupportedError(f"{self.op_type} is not supported")
         while inputs and inputs[-1] is None:
             inputs.pop()
         attributes.pop("consumed_inputs", None)  # a hint about memory, before opset 6
-        if unknown := attributes.keys() - lowering.parameters:
+        if not lowering.takes_any and (unknown := attributes.keys() - lowering.parameters):
             raise UnsupportedError(f"attribute '{min(unknown)}' is not supported")
         if "node" in lowering.parameters:
             attributes["node"] = self

@@ -79,7 +79,7 @@ def split(
 
 def cut(b: Builder, x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
     """Parts of open length are slices, whose bounds can often be spelled as constants."""
-    if dims.is_static(lengths):
+    if lengths and dims.is_static(lengths):
         return b.split(x, axis, lengths)
     return [b.slice(x, axis, *span) for span in itertools.pairwise([0, *itertools.accumulate(lengths)])]
 

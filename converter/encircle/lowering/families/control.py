@@ -1,0 +1,171 @@
+"""If, Loop and Scan."""
+
+from collections.abc import Callable, Sequence
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder, axis_of
+from encircle.ir.constants import SMALL_BYTES
+from encircle.ir.dims import INT32_MAX, Dim
+from encircle.ir.dtypes import BOOL, INT32, INT64
+from encircle.ir.graph import Value
+from encircle.ir.iteration import Turn, iterate
+from encircle.ir.operators.table import common_size, expect
+from encircle.lowering.arguments import require
+from encircle.lowering.limits import limit_steps
+from encircle.lowering.paths import Fork, Item, choose
+from encircle.lowering.registry import lowering
+from encircle.lowering.scope import Body, Node
+from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS
+from encircle.onnx_tools.walk import real_inputs
+
+Step = Callable[[Builder, Value, Sequence[Item]], list[Item]]
+"""From the step's index and the state to a Loop body's results: whether to go on, the next state, and the rows."""
+
+
+@lowering("If", limits="branches of different rank must agree again, or one be invalid, by the end of their graph")
+def if_(b: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Item, ...] | Fork:
+    expect(condition.dtype == BOOL, "the condition is {}, not bool", condition.dtype)
+    if condition.is_constant:
+        outcome = (then_branch if condition.array.item() else else_branch).follow(b)
+    else:
+        outcome = choose(b, condition, [then_branch.follow, else_branch.follow])
+    return outcome if isinstance(outcome, Fork) else tuple(outcome)
+
+
+@lowering("Loop", limits="carried tensors keep their rank; carried sequences need a known number of steps")
+def loop(
+    b: Builder, trips: Value | None = None, proceed: Value | None = None, *state: Item, body: Body, node: Node
+) -> tuple[Item, ...]:
+    def step(b: Builder, index: Value, state: Sequence[Item]) -> list[Item]:
+        return body(b, b.cast(index, INT64), b.constant(True, BOOL), *state)
+
+    # The node's omitted last inputs are not passed, and an empty optional looks like one.
+    state += (None,) * (len(real_inputs(body.graph)) - 2 - len(state))
+    count = INT32_MAX if trips is None else dims.minimum(dims.maximum(*b.as_dims(trips), 0), INT32_MAX)
+    return tuple(_run(b, node, count, state, step, proceed))
+
+
+@lowering("Scan", since=9)
+def scan(
+    b: Builder,
+    *inputs: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+    node: Node,
+) -> tuple[Value, ...]:
+    state, scanned = _state_and_scanned(inputs, num_scan_inputs)
+    axes = scan_input_axes or [0] * len(scanned)
+    scanned = _directed(
+        b, [b.move_axis(x, axis, 0) for x, axis in zip(scanned, axes, strict=True)], scan_input_directions
+    )
+    results = _scan(b, node, state, scanned, body)
+    stacks = _directed(b, results[len(state) :], scan_output_directions)
+    axes = scan_output_axes or [0] * len(stacks)
+    return *results[: len(state)], *(b.move_axis(x, 0, axis) for x, axis in zip(stacks, axes, strict=True))
+
+
+@lowering("Scan", since=8)
+def batched_scan(
+    b: Builder,
+    lengths: Value | None,
+    *inputs: Value,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+    node: Node,
+) -> tuple[Value, ...]:
+    """A scan over the batch, of scans over each sequence. Beyond its length a sequence gives zeros."""
+
+    def one_sequence(b: Builder, *given: Value) -> list[Value]:
+        state, scanned = _state_and_scanned(given[: len(inputs)], num_scan_inputs)
+        length = full = scanned[0].shape[0]
+        if lengths:
+            length = dims.minimum(dims.maximum(*b.as_dims(given[-1]), 0), full)
+        results = _scan(b, node, state, _directed(b, [b.slice(x, 0, 0, length) for x in scanned], directions), body)
+        padded = [b.pad(x, [(0, full - length)] + [(0, 0)] * (x.rank - 1)) for x in results[len(state) :]]
+        return [*results[: len(state)], *padded]
+
+    return tuple(_scan(b, node, [], [*inputs, lengths] if lengths else inputs, one_sequence))
+
+
+def _state_and_scanned(inputs: Sequence[Value], count: int) -> tuple[Sequence[Value], Sequence[Value]]:
+    expect(0 < count <= len(inputs), "num_scan_inputs is {}, with {} inputs", count, len(inputs))
+    return inputs[:-count], inputs[-count:]
+
+
+def _directed(b: Builder, stacks: Sequence[Value], directions: Sequence[int]) -> list[Value]:
+    return [b.reverse(x, 0) if back else x for x, back in zip(stacks, directions or [0] * len(stacks), strict=True)]
+
+
+def _scan(
+    b: Builder, node: Node, state: Sequence[Value], scanned: Sequence[Value], body: Callable[..., Sequence[Item]]
+) -> list[Value]:
+    def step(b: Builder, index: Value, state: Sequence[Item]) -> list[Item]:
+        return [b.constant(True, BOOL), *body(b, *state, *(b.gather(x, index, 0) for x in scanned))]
+
+    count = scanned[0].shape[axis_of(0, scanned[0].rank)]
+    for x in scanned:
+        count = common_size(count, x.shape[0], "the lengths of the scanned inputs")
+    return _only_tensors(_run(b, node, count, state, step))
+
+
+def _run(
+    b: Builder, node: Node, count: Dim, state: Sequence[Item], step: Step, proceed: Value | None = None
+) -> list[Item]:
+    """The last state, then the stacked rows."""
+    if proceed and proceed.is_constant:
+        count, proceed = count if proceed.array.item() else 0, None
+    carries_sequences = not all(isinstance(item, Value) for item in state)
+    if (
+        isinstance(count, int)
+        and not proceed
+        and (node.op_type in node.scope.unrolled or carries_sequences or count == 1)
+    ):
+        if count == 0 and len(node.outputs) == len(state):
+            return list(state)
+        if count and (results := _unroll(b, node, count, state, step)):
+            return results
+
+    def turn(b: Builder, index: Value, before: Sequence[Value]) -> Turn:
+        again, *after = _only_tensors(step(b, index, before))
+        return Turn(after[: len(state)], after[len(state) :], None if again.scalar else again)
+
+    last, stacks = iterate(b, count, _only_tensors(state), turn, proceed=proceed)
+    return [*last, *stacks]
+
+
+def _unroll(b: Builder, node: Node, count: int, state: Sequence[Item], step: Step) -> list[Item] | None:
+    """None if the data decide when the loop ends."""
+    budget, rows = node.scope.budget, []
+    for index in range(count):
+        limit_steps(index + 1)
+        spent, emitted = budget.spent, len(b.graph.ops)
+        again, *results = step(b, b.constant(index, INT32), state)
+        state = results[: len(state)]
+        rows.append(_only_tensors(results[len(state) :]))
+        # Long lowerings and large folded tensors cost more than their nodes say.
+        folded = sum(item.constant.nbytes for item in results if isinstance(item, Value) and item.constant)
+        budget.spend(max(len(b.graph.ops) - emitted - (budget.spent - spent), 0) + folded // SMALL_BYTES)
+        if index + 1 == count:
+            break
+        assert isinstance(again, Value)
+        if not again.is_constant:
+            return None
+        if not again.array.item():
+            break
+        if count <= MAX_UNROLLED_STEPS:
+            budget.foresee((budget.spent - spent) * (count - index - 1))
+    return [*state, *(b.stack(column, 0) for column in zip(*rows, strict=True))]
+
+
+def _only_tensors(items: Sequence[Item]) -> list[Value]:
+    tensors = [item for item in items if isinstance(item, Value)]
+    require(
+        len(tensors) == len(items),
+        "a loop that carries a sequence needs a known number of steps; if sizes decide it, fix them with --input-shape",
+    )
+    return tensors

@@ -1,0 +1,87 @@
+"""RNN, GRU and LSTM, from the cells that the legalizer uses too."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dims import Dim
+from encircle.ir.dtypes import Array
+from encircle.ir.graph import Value
+from encircle.ir.iteration import Turn, iterate
+from encircle.ir.operators.table import expect
+from encircle.lowering.arguments import fixed
+from encircle.lowering.limits import limit_steps
+from encircle.lowering.registry import lowering
+from encircle.lowering.scope import Node, Scope
+from encircle.lowering.tensors import array_value
+from encircle.onnx_tools.cells import CELLS, Cell
+from encircle.onnx_tools.emitter import EMITTER_OPSET, Attribute
+from encircle.onnx_tools.recurrent import Layer
+
+_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_NODES_PER_STEP = 12  # about what an LSTM takes
+
+
+@dataclasses.dataclass(frozen=True)
+class _Emitter:
+    """Lowers each operator of a cell as it is named."""
+
+    b: Builder
+    scope: Scope
+
+    def __call__(self, op_type: str, *inputs: Value, **attributes: Attribute) -> Value:
+        result: Value = Node(op_type, ("result",), self.scope).lower(self.b, list(inputs), attributes)[0]
+        return result
+
+    def split(self, tensor: Value, parts: int | Sequence[int], axis: int) -> Sequence[Value]:
+        return self.b.split(tensor, axis, [tensor.shape[axis] // parts] * parts if isinstance(parts, int) else parts)
+
+    def constant(self, value: Array) -> Value:
+        return array_value(value)
+
+
+@lowering("RNN", "GRU", "LSTM", limits="the hidden size must be known, and for unrolling the sequence length")
+def recurrent(
+    b: Builder, x: Value, weights: Value, recurrence: Value, *optional: Value | None, node: Node, **attributes: Any
+) -> tuple[Value | None, ...]:
+    """`Layer` knows the attributes."""
+    inputs = x, weights, recurrence, *optional
+    attributes.setdefault("hidden_size", *fixed(recurrence.shape[-1:], "the hidden size"))
+    steps = _checked_steps(node.op_type, x, inputs, attributes)
+    scope = dataclasses.replace(node.scope, opset=EMITTER_OPSET)
+    layer = Layer(_Emitter(b, scope), node.op_type, inputs, x.dtype, **attributes)
+    wanted = [bool(name) for name in node.outputs]
+
+    if steps == 1 or (steps != 0 and node.op_type in scope.unrolled):
+        (count,) = fixed([steps], "to unroll the layer, its sequence length")
+        limit_steps(count)
+        scope.budget.spend(count * len(layer.cells) * _NODES_PER_STEP)
+        return tuple(layer.unrolled(count, wanted))
+
+    def run(cell: Cell[Value], keep_rows: bool) -> tuple[Value | None, Sequence[Value]]:
+        def step(body: Builder, time: Value, state: Sequence[Value]) -> Turn:
+            output, state = cell.step(_Emitter(body, scope), body.gather(cell.projected, time, 0), time, state)
+            return Turn(state, [output] if keep_rows else [])
+
+        last, stacks = iterate(b, steps, cell.initial, step, reverse=cell.reverse)
+        return stacks[0] if keep_rows else None, last
+
+    return tuple(layer.outputs(run, wanted))
+
+
+def _checked_steps(op_type: str, x: Value, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> Dim:
+    """The sequence length. Inputs of a wrong shape are refused here, as the cell would broadcast some of them."""
+    expect(x.rank == 3, "X is {}, but must have three axes", x)
+    hidden, batch_first = attributes["hidden_size"], attributes.get("layout")
+    directions = 2 if attributes.get("direction") == "bidirectional" else 1
+    steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
+    width = CELLS[op_type].gates * hidden
+    state = (batch, directions, hidden) if batch_first else (directions, batch, hidden)
+    weights = [(directions, width, x.shape[2]), (directions, width, hidden), (directions, 2 * width)]
+    shapes = [x.shape, *weights, (batch,), state, state, (directions, 3 * hidden)]
+    for name, value, shape in zip(_INPUTS, inputs, shapes, strict=False):
+        fits = not value or (value.rank == len(shape) and not any(map(dims.differ, value.shape, shape)))
+        expect(fits, "{} is {}, but must have shape {}", name, value, list(shape))
+    return steps
