@@ -14,7 +14,7 @@ from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
 from encircle.pipeline.rewrite import rewrite
 from flatbuffer_support import WEIGHTS, packed, product_model, saved
 
-WIDE = np.arange(6000, dtype=np.float32).reshape(1, 3, 2000).transpose(0, 2, 1)
+WIDE = np.arange(90_000, dtype=np.float32).reshape(3, 30_000).T
 
 
 def blob(array):

@@ -19,6 +19,7 @@ from encircle.errors import InvalidModelError, UnsupportedError
 FLATBUFFER_LIMIT = 2**31 - 1
 ALIGNMENT = 16
 _ALWAYS_INLINE = 4096  # bytes; readers look for metadata and shapes in the flatbuffer proper
+_SLAB = 256 * 1024
 _LENGTH = struct.Struct("<I")
 
 
@@ -84,7 +85,7 @@ def write(file: BinaryIO, schema: Schema, model: Table, buffers: Sequence[Blob |
         if (blob := placement.blob) is not None:
             length = _LENGTH.pack(blob.nbytes) if placement.inline else b""
             file.write(length.rjust(placement.start - written, b"\0"))
-            file.write(_bytes_of(blob))
+            _write_blob(file, blob)
             written = placement.start + blob.nbytes
 
 
@@ -119,11 +120,14 @@ def _pack_large(schema: Schema, model: Table, placements: Sequence[_Placement]) 
     return _pack(schema, model)
 
 
-def _bytes_of(blob: Blob) -> memoryview:
-    data = np.ascontiguousarray(blob.load()).reshape(-1).view(np.uint8)
-    if data.size != blob.nbytes:
-        raise InvalidModelError(f"a weight has {data.size} bytes where {blob.nbytes} were expected")
-    return data.data
+def _write_blob(file: BinaryIO, blob: Blob) -> None:
+    """A transposed weight is gathered in slabs of rows that fit the cache, and never copied whole."""
+    array = np.atleast_1d(blob.load())
+    if array.nbytes != blob.nbytes:
+        raise InvalidModelError(f"a weight has {array.nbytes} bytes where {blob.nbytes} were expected")
+    rows = len(array) if array.flags.c_contiguous else max(1, _SLAB * len(array) // array.nbytes)
+    for start in range(0, len(array), rows):
+        file.write(np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data)
 
 
 class _Mapping(mmap.mmap):
