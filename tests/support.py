@@ -66,6 +66,8 @@ def single(op_type, *arguments, opset=21, outputs=1, **attributes):
 
 
 def _with_output_types(model):
+    if all(output.HasField("type") for output in model.graph.output):
+        return model
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
     del bare.graph.output[:]

@@ -56,6 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.run(arguments)
     except ConversionError as error:
+        if (report := getattr(error, "report", None)) and not arguments.quiet:  # the figures of a failed verification
+            print(report.summary(), flush=True)
         print(f"encircle: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

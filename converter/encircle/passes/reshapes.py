@@ -37,6 +37,16 @@ def sink_through_fully_connected(b: Builder, op: Op) -> Replacement:
     return b.reshape(b.redo(op, source, *op.inputs[1:])[0], op.output.shape)
 
 
+@rules.on("RESHAPE")
+def join_reshape_before_fully_connected(b: Builder, op: Op) -> Replacement:
+    layer, shape = op.inputs[0].made_only_by("FULLY_CONNECTED"), op.output.shape
+    earlier = layer and layer.inputs[0].made_only_by("RESHAPE")
+    if not layer or not earlier or not 2 <= len(shape) <= _PLAIN_RANK or shape[-1] != layer.output.shape[-1]:
+        return None
+    b.origin = layer.origin
+    return b.redo(layer, b.reshape(earlier.inputs[0], (*shape[:-1], earlier.output.shape[-1])), *layer.inputs[1:])
+
+
 @rules.on("FULLY_CONNECTED")
 def permute_weights(b: Builder, op: Op) -> Replacement:
     """A transpose before a flatten only orders the features, and the weights can take that order instead."""

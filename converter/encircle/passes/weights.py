@@ -88,6 +88,20 @@ def absorb_input(b: Builder, op: Op) -> Replacement:
     return None
 
 
+@before.on("TRANSPOSE")
+def hoist_above_affine(b: Builder, op: Op) -> Replacement:
+    """Brings the scale and shift of an input's channels next to the first layer."""
+    affine = op.inputs[0].made_only_by("ADD", "SUB", "MUL", "DIV")
+    if not affine or not (found := with_constant(affine)):
+        return None
+    constant = b.redo(op, b.with_rank(found[1], op.output.rank))[0]
+    if not is_per_channel(constant):
+        return None
+    moved = b.redo(op, found[0])[0]
+    b.origin = affine.origin
+    return b.redo(affine, moved, _vector(b, constant))
+
+
 def _response(b: Builder, layer: Op, shift: Value) -> Value:
     """What each output channel gains when `shift` is added to the input channels."""
     weights = layer.inputs[1]

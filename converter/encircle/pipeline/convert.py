@@ -18,7 +18,7 @@ from encircle.onnx_tools.prepare import prepare
 from encircle.onnx_tools.read import read
 from encircle.pipeline.graphs import build_graph
 from encircle.pipeline.options import Options
-from encircle.pipeline.report import Report, conclude
+from encircle.pipeline.report import Report, check_reports, conclude
 from encircle.pipeline.run import Run, log_path, start_run
 from encircle.pipeline.shapes import annotate
 from encircle.targets.target import Target, load_target
@@ -49,6 +49,7 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
             model, input_shapes=options.input_shapes, inputs=options.inputs, outputs=options.outputs, annotate=annotate
         )
     protect(model.files, run.output)
+    check_reports(options.report, run.output, *model.files)
     graph = None if options.route == "onnx-tf" else build_graph(run, model, target)
     if run.output.suffix == ".savedmodel":
         return _export(run, model, graph, target)

@@ -43,6 +43,8 @@ class Options:
             raise OptionError(f"unknown route {self.route!r}: --route takes {', '.join(ROUTES)}")
         if self.quantize not in (None, *QUANTIZE_MODES):
             raise OptionError(f"unknown mode {self.quantize!r}: --quantize takes {', '.join(QUANTIZE_MODES)}")
+        if self.data is not None and not self.verify:
+            raise OptionError("--data gives the inputs for --verify; add that flag")
         for field in ("channels_last", "inputs", "outputs", "keep_float"):
             if isinstance(name := getattr(self, field), str):
                 object.__setattr__(self, field, (name,))

@@ -52,7 +52,7 @@ class _ModelEncoder:
         )
 
     def buffer(self, constant: Constant | None) -> int:
-        if constant is None:
+        if constant is None or not constant.nbytes:  # LiteRT cannot hand out an empty tensor that has a buffer
             return 0
         place = self._buffer_places.setdefault(constant.key, len(self.buffers))
         if place == len(self.buffers):

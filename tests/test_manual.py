@@ -1,0 +1,62 @@
+"""The manual's examples run, its links lead somewhere, and its generated page is current."""
+
+import argparse
+import re
+import shlex
+from pathlib import Path
+
+import onnx
+import pytest
+
+import encircle
+import operators_page
+from encircle.cli.main import COMMANDS, main, make_parser
+from example_model import example_model
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_and_links(page, tmp_path, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("encircle.cli.main.set_up", lambda **_: None)  # it would change this process's handlers
+    onnx.save(example_model(), "model.onnx")
+    names = {}
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if language == "python":
+            exec(block, names)
+        elif language == "toml" and (named := re.match(r"# (\S+\.toml)", block)):
+            Path(named[1]).write_text(block, encoding="utf-8")
+        elif language == "sh":
+            for line in re.findall(r"^encircle (.*)", block.replace("\\\n", " "), re.MULTILINE):
+                assert main(shlex.split(line, comments=True)) == 0, line
+
+
+def test_the_page_of_operators_is_current():
+    assert operators_page.PAGE.read_text(encoding="utf-8") == operators_page.page(), "run scripts/operators_page.py"
+
+
+def test_every_onnx_operator_is_converted_or_has_a_reason():
+    page = operators_page.page()
+    schemas = onnx.defs.get_all_schemas_with_history()
+    known = {s.name for s in schemas if not s.domain and s.since_version <= operators_page.NEWEST_OPSET}
+    assert not known - set(re.findall(r"\w+", page))
+
+
+def test_every_public_name_is_documented():
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    assert [name for name in encircle.__all__ if getattr(encircle, name) and name not in page] == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_flag_is_documented(command):
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    commands = next(a for a in make_parser(command)._actions if isinstance(a, argparse._SubParsersAction))
+    assert [
+        flag for flag in re.findall(r"--[\w-]+", commands.choices[command].format_help()) if flag not in manual
+    ] == []
