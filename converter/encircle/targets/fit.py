@@ -1,8 +1,134 @@
 """Rewrites what a target lacks into what it has, or refuses."""
 
-from encircle.ir.graph import Graph
-from encircle.targets.target import Target
+from collections import Counter
+
+from encircle.errors import UnsupportedError
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32, INT64
+from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.operators import OPERATORS
+from encircle.passes.rewriting import Replacement, rewrite
+from encircle.passes.simplify import merge_reshapes, simplify
+from encircle.targets.casts import merge_casts
+from encircle.targets.decompositions.network import unfold_matmul
+from encircle.targets.edges import check_constants, check_edges, open_inputs_hint
+from encircle.targets.narrowing import narrow
+from encircle.targets.retyping import retype_control_flow
+from encircle.targets.roles import CONTROL_FLOW, data_types, is_quantized
+from encircle.targets.search import Search, awaits_neighbours
+from encircle.targets.target import Objection, Target
+
+_ROUNDS = 4
+"""What is left after neighbours have merged may need rewriting in its turn, but not for ever."""
 
 
 def fit(graph: Graph, target: Target, *, int32: bool = False, unfold_batch_matmul: bool = False) -> None:
-    pass
+    target = target.without_int64() if int32 else target
+    check_edges(graph, target)
+    fitter = _Fitter(graph, target, unfold_batch_matmul)
+    narrow(graph)
+    rewrite(graph, fitter.prepare)
+    rewrite(graph, fitter.fit)
+    if fitter.has_changed:
+        rewrite(graph, fitter.merge_neighbours)
+        simplify(graph)
+        for _ in range(_ROUNDS):
+            fitter.has_changed = False
+            rewrite(graph, fitter.fit_strictly)
+            if not fitter.has_changed:
+                break
+            rewrite(graph, fitter.merge_neighbours)
+        else:
+            rewrite(graph, fitter.insist)
+    check_constants(graph, target)
+    if target.fallback and (left := Counter(op.kind for op in graph.all_ops() if not target.takes(op))):
+        listed = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
+        graph.notes[f"left to the CPU, as target '{target.name}' lacks them: {listed}"] = None
+
+
+class _Fitter:
+    """Its methods are the rules of the sweeps."""
+
+    def __init__(self, graph: Graph, target: Target, unfold: bool) -> None:
+        self.graph, self.target, self.unfold = graph, target, unfold
+        self.host = target.fallback or target
+        self.has_changed = False
+
+    def prepare(self, b: Builder, op: Op) -> Replacement:
+        if op.kind in CONTROL_FLOW:
+            return retype_control_flow(b, op, self.host)
+        if is_quantized(op) or not op.outputs:
+            return None
+        if op.kind == "BATCH_MATMUL" and self.unfold and op.output.dtype == FLOAT32:
+            return unfold_matmul(b, *op.inputs, **op.attrs)
+        return _without_empty_tensors(b, op) or self.merge_neighbours(b, op)
+
+    def merge_neighbours(self, b: Builder, op: Op) -> Replacement:
+        if op.kind not in ("CAST", "RESHAPE") or is_quantized(op):
+            return None
+        return merge_casts(b, op, self.host) if op.kind == "CAST" else merge_reshapes(b, op)
+
+    def fit(self, b: Builder, op: Op) -> Replacement:
+        objection = self.target.objection(op)
+        if objection is None:
+            return None
+        self.has_changed = True
+        return None if awaits_neighbours(op, objection) else self._rewritten(b, op, objection)
+
+    def fit_strictly(self, b: Builder, op: Op) -> Replacement:
+        if self.target.fallback and self.host.takes(op):
+            return None
+        objection = self.target.objection(op)
+        if objection is None or (self.has_changed and awaits_neighbours(op, objection)):
+            return None
+        self.has_changed = True
+        return self._rewritten(b, op, objection)
+
+    def insist(self, b: Builder, op: Op) -> Replacement:
+        if not self.target.takes(op) and (objection := self.host.objection(op)):
+            raise self._refusal(op, objection)
+        return None
+
+    def _rewritten(self, b: Builder, op: Op, objection: Objection) -> Replacement:
+        if self.target.fallback:
+            if results := Search(b, self.target, exact=True).solve(op, objection):
+                return results
+            if (left := self.host.objection(op)) is None:
+                return None
+            objection = left
+        for exact in (True, False):
+            if results := Search(b, self.host, exact=exact).solve(op, objection):
+                return results
+        raise self._refusal(op, objection)
+
+    def _refusal(self, op: Op, objection: Objection) -> UnsupportedError:
+        hint = ""
+        if op.kind == "WHILE":
+            hint = "; --unroll removes a loop whose trip count is known"
+        elif op.kind == "CAST" and INT64 in data_types(op):
+            hint = "; --int32 makes int64 inputs and outputs int32"
+        elif not all(value.is_static for value in op.inputs + op.outputs):
+            hint = open_inputs_hint(self.graph)
+        return UnsupportedError(f"{op.origin}: target '{self.target.name}' has no {objection.text}{hint}")
+
+
+def _without_empty_tensors(b: Builder, op: Op) -> Replacement:
+    """Kernels are at their least reliable on tensors without elements, and the results are known anyway."""
+    if all(map(_is_empty, op.outputs)):
+        return [_empty_like(b, value) for value in op.outputs]
+    if not any(map(_is_empty, op.inputs)):
+        return None
+    if op.kind == "CONCATENATION":
+        return b.concat(op.inputs, op.attrs["axis"])
+    if OPERATORS[op.kind].evaluate and all(_is_empty(value) or value.is_constant for value in op.inputs):
+        results = b.redo(op, *(_empty_like(b, value) if _is_empty(value) else value for value in op.inputs))
+        return results if results[0].constant else None
+    return None
+
+
+def _is_empty(value: Value) -> bool:
+    return 0 in value.shape and value.is_static
+
+
+def _empty_like(b: Builder, value: Value) -> Value:
+    return b.reshape(b.constant([], value.dtype), value.shape)

@@ -1,27 +1,127 @@
 """A target: the flatbuffer schema that is written, and what its consumer takes."""
 
-import tomllib
-from dataclasses import dataclass
-from pathlib import Path
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
 
 from encircle.errors import OptionError
 from encircle.files import StrPath
+from encircle.ir.dtypes import INT32, INT64, DType
+from encircle.ir.graph import Op
+from encircle.targets.description import Description, Kernel, Tensors, read_description
+from encircle.targets.forms import FORMS
+from encircle.targets.roles import data_types, index_operands, is_quantized, rank_of
 
-BUILT_IN = Path(__file__).parent.parent / "schemas"
+DEFAULTS = {".tflite": "litert", ".savedmodel": "litert", ".circle": "circle"}
+CIRCLE_SCHEMAS = {f"0.{minor}": f"circle_schema.v0_{minor}.circle" for minor in range(6, 11)}
+_FIRST_LARGE_CIRCLE = 7
+
+
+class Lack(Enum):
+    OPERATOR = auto()
+    FORM = auto()
+    ACTIVATION = auto()
+    INDICES = auto()
+    TYPE = auto()
+    RANK = auto()
+
+
+class Objection(NamedTuple):
+    """Why an operator does not fit. `text` completes "the target has no ..."."""
+
+    lack: Lack
+    text: str
 
 
 @dataclass(frozen=True)
 class Target:
+    """docs/targets.md explains the fields, as the keys of a target file."""
+
     name: str
     bindings: str
     identifier: str
     version: int
     large_files: bool
+    suffixes: tuple[str, ...]
+    runtime: str
+    activations: tuple[str, ...]
+    tensors: Tensors
+    operators: Mapping[str, Kernel]
+    fallback: Target | None
+
+    def takes(self, op: Op) -> bool:
+        return self.objection(op) is None
+
+    def takes_quantized(self, kind: str, dtype: DType) -> bool:
+        """For QUANTIZE, `dtype` is that of the result; for the others, that of the input."""
+        return kind in self.operators and dtype in self.operators[kind].quantized
+
+    def objection(self, op: Op) -> Objection | None:
+        if not op.outputs:  # it only names sizes, and is in no file
+            return None
+        kind, kernel = op.kind, self.operators.get(op.kind)
+        if kernel is None:
+            return Objection(Lack.OPERATOR, kind)
+        if is_quantized(op):
+            return None
+        if (activation := op.attrs.get("activation")) and activation not in self.activations:
+            return Objection(Lack.ACTIVATION, f"{kind} with a fused {activation}")
+        if indices := [value for value in index_operands(op) if value.dtype != INT32]:
+            return Objection(Lack.INDICES, f"{kind} with {indices[0].dtype} indices")
+        for name in kernel.without:
+            if FORMS[name].is_of(op):
+                return Objection(Lack.FORM, f"{kind} {FORMS[name].text}")
+        for dtype in data_types(op):
+            if dtype not in kernel.types:
+                return Objection(Lack.TYPE, f"{kind} for {dtype}")
+        if rank_of(op) > self.rank_limit(kind):
+            return Objection(Lack.RANK, f"{kind} of {rank_of(op)} axes")
+        if kind == "WHERE" and INT64 not in self.tensors.types:
+            return Objection(Lack.FORM, "WHERE without int64")
+        return None
+
+    def rank_limit(self, kind: str) -> int:
+        return min(self.operators[kind].rank, self.tensors.rank)
+
+    def without_int64(self) -> Target:
+        """This target as --int32 makes it."""
+
+        def narrow(types: tuple[DType, ...]) -> tuple[DType, ...]:
+            return tuple(dtype for dtype in types if dtype != INT64)
+
+        return replace(
+            self,
+            tensors=replace(self.tensors, types=narrow(self.tensors.types)),
+            operators={kind: replace(kernel, types=narrow(kernel.types)) for kind, kernel in self.operators.items()},
+            fallback=self.fallback and self.fallback.without_int64(),
+        )
 
 
 def load_target(name: StrPath | None, suffix: str, circle_schema: str | None = None) -> Target:
     """The target of that name or file; by default the one for outputs that end in `suffix`."""
-    name = name or {".tflite": "litert", ".savedmodel": "litert", ".circle": "circle"}.get(suffix)
+    name = name or DEFAULTS.get(suffix)
     if name is None:
-        raise OptionError("the output must end in .circle, .tflite or .savedmodel")
-    return Target(str(name), **tomllib.loads((BUILT_IN / f"{name}.toml").read_text(encoding="utf-8"))["format"])
+        raise OptionError("the output must end in .circle, .tflite or .savedmodel, unless --target names a format")
+    target = _target(read_description(name))
+    if suffix not in target.suffixes:
+        raise OptionError(f"target '{target.name}' writes {' or '.join(target.suffixes)}, not '{suffix}' files")
+    return target if circle_schema is None else _with_circle_schema(target, str(circle_schema))
+
+
+def _target(description: Description) -> Target:
+    fields = dict(description)
+    fallback = fields.pop("fallback")
+    # What runs elsewhere still lies in the same file, so the limits on tensors hold for it too.
+    return Target(**fields, fallback=fallback and replace(_target(fallback), tensors=fields["tensors"]))
+
+
+def _with_circle_schema(target: Target, version: str) -> Target:
+    if version not in CIRCLE_SCHEMAS:
+        raise OptionError(f"unknown version '{version}': --circle-schema takes {', '.join(CIRCLE_SCHEMAS)}")
+    if target.bindings not in CIRCLE_SCHEMAS.values():
+        raise OptionError(f"--circle-schema does not apply to target '{target.name}', which does not write Circle")
+    large_files = target.large_files and int(version.removeprefix("0.")) >= _FIRST_LARGE_CIRCLE
+    return replace(target, bindings=CIRCLE_SCHEMAS[version], large_files=large_files)

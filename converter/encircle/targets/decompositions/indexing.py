@@ -1,0 +1,129 @@
+"""Operators that read or write at places that the data gives."""
+
+import functools
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder, inverse
+from encircle.ir.dims import Dim, Shape
+from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, highest, lowest
+from encircle.ir.graph import Value
+from encircle.ir.operators.table import replaced
+from encircle.targets.decompositions.registry import decomposes
+
+_LARGEST_TABLE = 1 << 24
+"""To compare each index with each place takes a table of both, which must not outgrow a device."""
+_FEW_SLICES = 16
+
+
+def places_along(b: Builder, shape: Shape, axis: int) -> Value:
+    """0, 1, ... along `axis` of a tensor of this shape, ready to broadcast."""
+    return b.reshape(b.arange(shape[axis]), replaced((1,) * len(shape), axis, shape[axis]))
+
+
+def _flat_places(b: Builder, indices: Value, shape: Shape) -> Value:
+    """Rows of indices into `shape`, as a vector of indices into its elements."""
+    strides = b.sizes([dims.product(shape[axis + 1 :]) for axis in range(len(shape))])
+    rows = b.reshape(b.cast(indices, INT32), (dims.product(indices.shape[:-1]), len(shape)))
+    return (
+        b.reshape(rows, rows.shape[:1])
+        if len(shape) == 1
+        else b.reduce("SUM", b.mul(rows, strides), [1], keep_dims=False)
+    )
+
+
+@decomposes("GATHER")
+def gather_by_slicing(b: Builder, x: Value, indices: Value, *, axis: int) -> Value | None:
+    if not indices.is_constant or not 0 < indices.array.size <= _FEW_SLICES:
+        return None
+    joined = b.concat([b.slice(x, axis, place, place + 1) for place in indices.array.ravel().tolist()], axis)
+    return b.reshape(joined, replaced(x.shape, axis, *indices.shape))
+
+
+@decomposes("GATHER_ND")
+def gather_nd(b: Builder, x: Value, indices: Value) -> Value:
+    depth = indices.shape[-1]
+    assert isinstance(depth, int)
+    rows = b.reshape(x, (dims.product(x.shape[:depth]), dims.product(x.shape[depth:])))
+    gathered = b.gather(rows, _flat_places(b, indices, x.shape[:depth]), 0)
+    return b.reshape(gathered, indices.shape[:-1] + x.shape[depth:])
+
+
+@decomposes("SCATTER_ND")
+def scatter_nd(b: Builder, indices: Value, updates: Value, *, shape: Shape) -> Value:
+    depth = indices.shape[-1]
+    assert isinstance(depth, int)
+    places = _flat_places(b, indices, shape[:depth])
+    rows = b.reshape(updates, (places.size, dims.product(shape[depth:])))
+    return b.reshape(b.emit("UNSORTED_SEGMENT_SUM", rows, places, count=dims.product(shape[:depth])), shape)
+
+
+@decomposes("UNSORTED_SEGMENT_SUM")
+def segment_sum(b: Builder, x: Value, ids: Value, *, count: Dim) -> Value:
+    return b.emit("SCATTER_ND", b.unsqueeze(ids, -1), x, shape=(count, *x.shape[ids.rank :]))
+
+
+def segments_by_comparing(reduction: str, b: Builder, x: Value, ids: Value, *, count: Dim) -> Value | None:
+    if isinstance(size := x.size * count, int) and size > _LARGEST_TABLE:
+        return None
+    neutral = {"SUM": 0, "REDUCE_PROD": 1, "REDUCE_MAX": lowest(x.dtype), "REDUCE_MIN": highest(x.dtype)}[reduction]
+    rows = b.reshape(x, (1, ids.size, dims.product(x.shape[ids.rank :])))
+    belongs = b.equal(places_along(b, (count, 1, 1), 0), b.reshape(b.cast(ids, INT32), (1, ids.size, 1)))
+    return b.reshape(b.reduce(reduction, b.select(belongs, rows, neutral), [1]), (count, *x.shape[ids.rank :]))
+
+
+for _how, _reduction in {"SUM": "SUM", "PROD": "REDUCE_PROD", "MAX": "REDUCE_MAX", "MIN": "REDUCE_MIN"}.items():
+    decomposes(f"UNSORTED_SEGMENT_{_how}")(functools.partial(segments_by_comparing, _reduction))
+
+
+@decomposes("DYNAMIC_UPDATE_SLICE")
+def dynamic_update_slice(b: Builder, x: Value, update: Value, begin: Value) -> Value:
+    """The update is stretched over all of `x`, and chosen where it belongs. Like the kernel, this clamps `begin`."""
+    inside = []
+    for axis, (size, length) in enumerate(zip(x.shape, update.shape, strict=True)):
+        if size != length:
+            start = b.clip(b.cast(b.slice(begin, 0, axis, axis + 1), INT32), 0, size - length)
+            offsets = b.sub(b.arange(size), start)
+            nearest = b.clip(offsets, 0, length - 1)
+            update = update if length == 1 else b.gather(update, nearest, axis)
+            inside.append(b.reshape(b.equal(offsets, nearest), replaced((1,) * x.rank, axis, size)))
+    if not inside:
+        return update
+    return b.select(functools.reduce(functools.partial(b.binary, "LOGICAL_AND"), inside), update, x)
+
+
+@decomposes("REVERSE_SEQUENCE")
+def reverse_sequence(b: Builder, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) -> Value:
+    order = [batch_dim, seq_dim, *(axis for axis in range(x.rank) if axis not in (batch_dim, seq_dim))]
+    ordered = b.transpose(x, order)
+    batch, steps, *rest = ordered.shape
+    times, ends = places_along(b, (batch, steps), 1), b.reshape(b.cast(lengths, INT32), (batch, 1))
+    sources = b.select(b.less(times, ends), b.sub(b.sub(ends, 1), times), times)
+    places = b.add(sources, b.mul(places_along(b, (batch, steps), 0), steps))
+    gathered = b.gather(b.reshape(ordered, (batch * steps, dims.product(rest))), places, 0)
+    return b.transpose(b.reshape(gathered, ordered.shape), inverse(order))
+
+
+@decomposes("ONE_HOT")
+def one_hot(b: Builder, indices: Value, on: Value, off: Value, *, depth: Dim, axis: int) -> Value:
+    column = b.unsqueeze(b.cast(indices, INT32), axis)
+    return b.select(b.equal(column, places_along(b, replaced(column.shape, axis, depth), axis)), on, off)
+
+
+@decomposes("RANGE")
+def range_(b: Builder, start: Value, limit: Value, delta: Value, *, length: Dim) -> Value:
+    return b.add(b.mul(b.cast(b.arange(length), start.dtype), delta), start)
+
+
+@decomposes("WHERE")
+def where(b: Builder, condition: Value) -> Value | None:
+    """TOPK_V2 lists equal elements by their places, so the first that it gives are those of the true ones."""
+    if condition.rank == 0:
+        return None
+    marks = b.cast(b.cast(b.reshape(condition, [condition.size]), BOOL), INT32)
+    [count] = b.as_dims(b.reduce("SUM", marks, [0]))
+    places = b.emit_all("TOPK_V2", b.cast(marks, FLOAT32), k=marks.size)[1]
+    column = b.unsqueeze(b.slice(places, 0, 0, count), 1)
+    if condition.rank > 1:
+        strides = b.sizes([dims.product(condition.shape[axis + 1 :]) for axis in range(condition.rank)])
+        column = b.binary("FLOOR_MOD", b.binary("FLOOR_DIV", column, strides), b.sizes(condition.shape))
+    return b.cast(column, INT64)

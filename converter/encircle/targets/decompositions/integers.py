@@ -1,0 +1,148 @@
+"""Integer arithmetic that kernels lack, exact over the whole range of the type."""
+
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT64, DType, is_float, lowest
+from encircle.ir.graph import Value
+from encircle.targets.decompositions.registry import INTEGERS, SIGNED, decomposes
+from encircle.targets.ranges import range_of
+from encircle.targets.retyping import bitcast
+
+
+def _count(b: Builder, condition: Value, like: Value) -> Value:
+    """1 where the condition holds, else 0."""
+    return b.cast(condition, like.dtype)
+
+
+@decomposes("SELECT_V2", of=SIGNED)
+def select(b: Builder, condition: Value, x: Value, y: Value) -> Value:
+    chosen = _count(b, condition, x)
+    return b.add(b.mul(chosen, x), b.mul(b.sub(1, chosen), y))
+
+
+@decomposes("MAXIMUM", of=INTEGERS)
+def maximum(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.less(x, y), y, x)
+
+
+@decomposes("MINIMUM", of=INTEGERS)
+def minimum(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.less(x, y), x, y)
+
+
+def _rounds_down(b: Builder, x: Value, y: Value, remainder: Value) -> Value:
+    """1 where the quotient is negative and not whole: there FLOOR_DIV gives one less than DIV."""
+    signs_differ = b.binary("NOT_EQUAL", b.less(x, 0), b.less(y, 0))
+    return _count(b, b.binary("LOGICAL_AND", signs_differ, b.binary("NOT_EQUAL", remainder, 0)), x)
+
+
+def _is_natural(*values: Value) -> bool:
+    return all(range_of(value).low >= 0 for value in values)
+
+
+@decomposes("DIV", of=SIGNED)
+def divide(b: Builder, x: Value, y: Value) -> Value:
+    floor = b.binary("FLOOR_DIV", x, y)
+    return floor if _is_natural(x, y) else b.add(floor, _rounds_down(b, x, y, b.sub(x, b.mul(floor, y))))
+
+
+@decomposes("FLOOR_DIV", of=SIGNED)
+def floor_divide(b: Builder, x: Value, y: Value) -> Value:
+    truncated = b.div(x, y)
+    if _is_natural(x, y):
+        return truncated
+    return b.sub(truncated, _rounds_down(b, x, y, b.sub(x, b.mul(truncated, y))))
+
+
+@decomposes("FLOOR_DIV", of=SIGNED)
+def floor_divide_by_estimates(b: Builder, x: Value, y: Value) -> Value:
+    """Without its remainder `x` is a multiple of `y`. Each estimate in float32 finds 21 more bits of the factor."""
+    remainder = b.binary("FLOOR_MOD", x, y)
+    correction = _rounds_down(b, x, y, remainder)
+    rest, quotient = b.sub(x, b.sub(remainder, b.mul(correction, y))), b.emit("NEG", correction)
+    divisor = b.cast(y, FLOAT32)
+    for shortfall in (2**-22, 0, 0):  # the first estimate must not round up beyond the type
+        estimate = b.mul(b.div(b.cast(rest, FLOAT32), divisor), 1 - shortfall)
+        part = b.cast(b.emit("ROUND", estimate), x.dtype)
+        rest, quotient = b.sub(rest, b.mul(part, y)), b.add(quotient, part)
+    return quotient
+
+
+@decomposes("DIV", of="u")
+@decomposes("FLOOR_DIV", of="u")
+def divide_unsigned(b: Builder, x: Value, y: Value) -> Value | None:
+    """Half of `x` fits int64. Twice its quotient is at most one too small."""
+    if x.dtype != UINT64:
+        return None
+    dividend, divisor = bitcast(b, x, INT64), bitcast(b, y, INT64)
+    top_bit = b.mul(_count(b, b.less(dividend, 0), dividend), lowest(INT64))
+    half = b.sub(b.binary("FLOOR_DIV", dividend, 2), top_bit)
+    doubled = b.mul(b.binary("FLOOR_DIV", half, divisor), b.mul(_count(b, b.less(0, divisor), divisor), 2))
+    rest = bitcast(b, b.sub(dividend, b.mul(doubled, divisor)), UINT64)
+    return bitcast(b, b.add(doubled, _count(b, b.binary("GREATER_EQUAL", rest, y), doubled)), UINT64)
+
+
+@decomposes("FLOOR_MOD", of=INTEGERS)
+def floor_modulo(b: Builder, x: Value, y: Value) -> Value:
+    return b.sub(x, b.mul(b.binary("FLOOR_DIV", x, y), y))
+
+
+@decomposes("POW", of=SIGNED)
+def power(b: Builder, x: Value, y: Value) -> Value:
+    """Squares and multiplies. Beyond the type's width only 0, 1 and -1 have powers, and only parity counts."""
+    width = 8 * x.dtype.itemsize
+    exponent = b.cast(b.minimum(y, b.add(b.binary("FLOOR_MOD", y, 2), width - 2)), INT32)
+    result = b.like(1, x)
+    for bit in reversed(range((width - 1).bit_length())):
+        is_set = b.less((1 << bit) - 1, exponent)
+        exponent = b.sub(exponent, b.mul(_count(b, is_set, exponent), 1 << bit))
+        result = b.mul(b.mul(result, result), b.select(is_set, x, 1))
+    return result
+
+
+@decomposes("RIGHT_SHIFT")
+def right_shift(b: Builder, x: Value, y: Value) -> Value:
+    """Two divisions by powers of two, since the largest of these does not fit a signed type."""
+    width = 8 * x.dtype.itemsize
+    powers = b.constant([1 << bits for bits in range(width // 2 + 1)], x.dtype)
+    shift = b.clip(b.cast(y, INT32), 0, width)
+    half = b.binary("FLOOR_DIV", shift, 2)
+    for bits in (half, b.sub(shift, half)):
+        x = b.binary("FLOOR_DIV", x, b.gather(powers, bits, 0))
+    return x
+
+
+@decomposes("BITWISE_XOR", of=INTEGERS)
+def exclusive_or(b: Builder, x: Value, y: Value) -> Value | None:
+    """The sum of the bits that differ."""
+    width = 8 * x.dtype.itemsize
+    if x.dtype.kind == "u":
+        wide = INT32 if width < 32 else INT64
+        return b.cast(b.binary("BITWISE_XOR", b.cast(x, wide), b.cast(y, wide)), x.dtype) if width < 64 else None
+    magnitude = int(max(range_of(x).magnitude, range_of(y).magnitude))
+    count = max(min(magnitude.bit_length(), width - 1), 1)
+    units = b.constant([1 << bit for bit in range(count)], x.dtype)
+
+    def bits(number: Value) -> Value:
+        column = b.unsqueeze(number, -1)
+        return b.binary("FLOOR_MOD", b.binary("FLOOR_DIV", column, units), 2)
+
+    differing = b.mul(_count(b, b.binary("NOT_EQUAL", bits(x), bits(y)), x), units)
+    signs_differ = _count(b, b.binary("NOT_EQUAL", b.less(x, 0), b.less(y, 0)), x)
+    return b.add(b.reduce("SUM", differing, [-1], keep_dims=False), b.mul(signs_differ, -(1 << count)))
+
+
+@decomposes("CAST")
+def cast_through_int64(b: Builder, x: Value, *, dtype: DType) -> Value | None:
+    """No kernel casts uint64."""
+    if x.dtype == UINT64:
+        signed = bitcast(b, x, INT64)
+        if not is_float(dtype):
+            return b.cast(signed, dtype)
+        wrapped = b.mul(b.cast(b.less(signed, 0), FLOAT32), 2.0**64)
+        return b.cast(b.add(b.cast(signed, FLOAT32), wrapped), dtype)
+    if dtype != UINT64:
+        return None
+    if is_float(x.dtype):
+        x = b.cast(x, FLOAT32)
+        x = b.select(b.less(x, 2.0**63), x, b.sub(x, 2.0**64))
+    return bitcast(b, b.cast(x, INT64), UINT64)

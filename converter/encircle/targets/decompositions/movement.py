@@ -1,0 +1,156 @@
+"""Splitting, padding, repeating and reordering, in terms of one another."""
+
+import functools
+import itertools
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dims import Shape
+from encircle.ir.dtypes import INT32
+from encircle.ir.graph import Value
+from encircle.ir.operators.movement import Paddings
+from encircle.ir.operators.table import replaced
+from encircle.targets.decompositions.registry import FLOATS, SIGNED, decomposes
+from encircle.targets.forms import MANY_INPUTS
+
+
+@decomposes("SPLIT_V")
+def split_unevenly(b: Builder, x: Value, *, axis: int, sizes: Shape) -> list[Value]:
+    ends = itertools.accumulate(sizes, initial=0)
+    return [b.slice(x, axis, begin, end) for begin, end in itertools.pairwise(ends)]
+
+
+@decomposes("SPLIT")
+def split(b: Builder, x: Value, *, axis: int, count: int) -> list[Value]:
+    return split_unevenly(b, x, axis=axis, sizes=(x.shape[axis] // count,) * count)
+
+
+@decomposes("UNPACK")
+def unpack(b: Builder, x: Value, *, axis: int, count: int) -> list[Value]:
+    return [b.squeeze(part, axis) for part in b.split(x, axis, [1] * count)]
+
+
+@decomposes("PACK")
+def pack(b: Builder, *parts: Value, axis: int) -> Value:
+    return b.stack(parts, axis)
+
+
+@decomposes("CONCATENATION")
+def concatenate_in_batches(b: Builder, *parts: Value, axis: int) -> Value | None:
+    if len(parts) <= MANY_INPUTS:
+        return None
+    while len(parts) > 1:
+        parts = tuple(b.concat(parts[start : start + MANY_INPUTS], axis) for start in range(0, len(parts), MANY_INPUTS))
+    return parts[0]
+
+
+@decomposes("SLICE")
+def slice_(b: Builder, x: Value, *, begin: Shape, size: Shape) -> Value:
+    end = tuple(start + length for start, length in zip(begin, size, strict=True))
+    return b.emit("STRIDED_SLICE", x, begin=begin, end=end, strides=(1,) * x.rank)
+
+
+@decomposes("STRIDED_SLICE")
+def slice_without_strides(b: Builder, x: Value, *, begin: Shape, end: Shape, strides: Shape) -> Value | None:
+    if strides != (1,) * x.rank:
+        return None
+    return b.emit("SLICE", x, begin=begin, size=tuple(stop - start for start, stop in zip(begin, end, strict=True)))
+
+
+@decomposes("STRIDED_SLICE")
+def slice_by_gathering(b: Builder, x: Value, *, begin: Shape, end: Shape, strides: Shape) -> Value:
+    for axis, (start, stop, stride) in enumerate(zip(begin, end, strides, strict=True)):
+        if (start, stop, stride) != (0, x.shape[axis], 1):
+            x = b.gather(x, b.add(b.mul(b.arange(dims.ceil_divide(stop - start, stride)), stride), start), axis)
+    return x
+
+
+@decomposes("PAD")
+def pad_with_zeros(b: Builder, x: Value, *, paddings: Paddings) -> Value:
+    return b.emit("PADV2", x, b.like(0, x), paddings=paddings)
+
+
+@decomposes("PADV2")
+def pad_by_joining(b: Builder, x: Value, fill: Value, *, paddings: Paddings) -> Value:
+    for axis, amounts in enumerate(paddings):
+        before, after = (b.broadcast_to(fill, replaced(x.shape, axis, amount)) for amount in amounts)
+        x = b.concat([before, x, after], axis)
+    return x
+
+
+@decomposes("MIRROR_PAD")
+def mirror_pad(b: Builder, x: Value, *, paddings: Paddings, mode: str) -> Value:
+    skipped = int(mode == "REFLECT")
+    for axis, (before, after) in enumerate(paddings):
+        if (before, after) != (0, 0):
+            size = x.shape[axis]
+            places = b.sub(b.arange(before + size + after), before)
+            places = b.maximum(places, b.sub(skipped - 1, places))
+            x = b.gather(x, b.minimum(places, b.sub(2 * size - 1 - skipped, places)), axis)
+    return x
+
+
+@decomposes("REVERSE_V2")
+def reverse_each_axis(b: Builder, x: Value, *, axes: tuple[int, ...]) -> Value:
+    return functools.reduce(b.reverse, axes, x)
+
+
+@decomposes("REVERSE_V2")
+def reverse_by_gathering(b: Builder, x: Value, *, axes: tuple[int, ...]) -> Value:
+    for axis in axes:
+        x = b.gather(x, b.sub(x.shape[axis] - 1, b.arange(x.shape[axis])), axis)
+    return x
+
+
+@decomposes("TILE")
+def tile_by_broadcasting(b: Builder, x: Value, *, multiples: Shape) -> Value:
+    for axis, times in enumerate(multiples):
+        if times != 1:
+            copies = b.broadcast_to(b.unsqueeze(x, axis), replaced(x.shape, axis, times, x.shape[axis]))
+            x = b.reshape(copies, replaced(x.shape, axis, times * x.shape[axis]))
+    return x
+
+
+@decomposes("FILL")
+def fill(b: Builder, x: Value, *, shape: Shape) -> Value:
+    return b.broadcast_to(x, shape)
+
+
+@decomposes("BROADCAST_TO")
+def broadcast_by_tiling(b: Builder, x: Value, *, shape: Shape) -> Value | None:
+    x = b.with_rank(x, len(shape))
+    if not all(size in (1, wanted) for size, wanted in zip(x.shape, shape, strict=True)):
+        return None
+    multiples = tuple(wanted if size == 1 else 1 for size, wanted in zip(x.shape, shape, strict=True))
+    return b.emit("TILE", x, multiples=multiples)
+
+
+@decomposes("BROADCAST_TO", of=SIGNED)
+def broadcast_by_adding(b: Builder, x: Value, *, shape: Shape) -> Value:
+    x = b.with_rank(x, len(shape))
+    grown = [1 if size == wanted else wanted for size, wanted in zip(x.shape, shape, strict=True)]
+    return b.add(x, b.cast(b.full(grown, 0, INT32), x.dtype))
+
+
+@decomposes("BROADCAST_TO", of=FLOATS)
+def broadcast_by_gathering(b: Builder, x: Value, *, shape: Shape) -> Value:
+    x = b.with_rank(x, len(shape))
+    for axis, wanted in enumerate(shape):
+        if x.shape[axis] != wanted:
+            x = b.gather(x, b.minimum(b.arange(wanted), x.shape[axis] - 1), axis)
+    return x
+
+
+@decomposes("DEPTH_TO_SPACE")
+def depth_to_space(b: Builder, x: Value, *, block_size: int) -> Value:
+    n, h, w, c = x.shape
+    rows = b.transpose(b.reshape(x, (n * h, w, block_size, c // block_size)), (0, 2, 1, 3))
+    return b.reshape(rows, (n, h * block_size, w * block_size, c // block_size**2))
+
+
+@decomposes("SPACE_TO_DEPTH")
+def space_to_depth(b: Builder, x: Value, *, block_size: int) -> Value:
+    n, h, w, c = x.shape
+    h, w = h // block_size, w // block_size
+    blocks = b.transpose(b.reshape(x, (n * h, block_size, w, block_size * c)), (0, 2, 1, 3))
+    return b.reshape(blocks, (n, h, w, c * block_size**2))

@@ -1,0 +1,188 @@
+"""Convolutions, resizing and matrix products."""
+
+import functools
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dims import Dim, Shape
+from encircle.ir.dtypes import FLOAT32, INT32
+from encircle.ir.graph import Value
+from encircle.ir.operators.network import Ints, same_padding, span
+from encircle.ir.operators.table import broadcast_shapes, replaced
+from encircle.targets.casts import convert
+from encircle.targets.decompositions.registry import FLOATS, INTEGERS, decomposes
+from encircle.targets.ranges import EXACT_IN_FLOAT32, range_of
+
+_MOST_UNFOLDED = 1024
+
+
+@decomposes("CONV_2D")
+def convolve_each_group(b: Builder, x: Value, weights: Value, bias: Value, **attrs: object) -> Value | None:
+    groups = x.shape[3] // weights.shape[3]
+    if not isinstance(groups, int) or groups == 1:
+        return None
+    count = weights.shape[0] // groups
+    results = []
+    for group, part in enumerate(b.split(x, 3, [weights.shape[3]] * groups)):
+        own = [b.slice(operand, 0, group * count, (group + 1) * count) for operand in (weights, bias)]
+        results.append(b.emit("CONV_2D", part, *own, **attrs))
+    return b.concat(results, 3)
+
+
+@decomposes("CONV_3D")
+def convolve_each_depth(
+    b: Builder, x: Value, weights: Value, bias: Value, *, padding: str, strides: Ints, dilations: Ints
+) -> Value | None:
+    """The frames that a window covers become channels of one image."""
+    taps, stride, dilation = weights.shape[0], strides[0], dilations[0]
+    if not isinstance(taps, int):
+        return None
+    n, depth, height, width, channels = x.shape
+    frames = b.reshape(x, (n, depth, height * width, channels))
+    if padding == "SAME":
+        frames = b.pad(frames, [(0, 0), same_padding(depth, span(taps, dilation), stride), (0, 0), (0, 0)])
+    starts = frames.shape[1] - span(taps, dilation) + 1
+    stacked = b.concat([b.slice(frames, 1, tap * dilation, tap * dilation + starts, stride) for tap in range(taps)], 3)
+    images = b.reshape(stacked, (n * stacked.shape[1], height, width, taps * channels))
+    filters = b.reshape(b.transpose(weights, (4, 1, 2, 0, 3)), (weights.shape[4], *weights.shape[1:3], taps * channels))
+    y = b.emit("CONV_2D", images, filters, bias, padding=padding, strides=strides[1:], dilations=dilations[1:])
+    return b.reshape(y, (n, stacked.shape[1], *y.shape[1:]))
+
+
+def _spread(b: Builder, x: Value, kernel: Shape, shape: Shape, padding: str, strides: Ints) -> Value:
+    """`x` with zeros between and around its elements, so that a plain convolution makes `shape` of it."""
+    margins: list[tuple[Dim, Dim]] = []
+    for axis, (taps, stride) in enumerate(zip(kernel, strides, strict=True), 1):
+        before, size, after = dims.product(x.shape[:axis]), x.shape[axis], dims.product(x.shape[axis + 1 :])
+        spaced = b.pad(b.reshape(x, (before * size, 1, after)), [(0, 0), (0, stride - 1), (0, 0)])
+        x = b.reshape(spaced, replaced(x.shape, axis, size * stride))
+        leading = taps - 1 - (same_padding(shape[axis], taps, stride)[0] if padding == "SAME" else 0)
+        trailing = shape[axis] + taps - 1 - leading - size * stride
+        x = b.slice(x, axis, 0, size * stride + dims.minimum(trailing, 0))
+        margins.append((leading, dims.maximum(trailing, 0)))
+    return b.pad(x, [(0, 0), *margins, (0, 0)])
+
+
+@decomposes("TRANSPOSE_CONV")
+def transposed_conv_without_overlap(
+    b: Builder, x: Value, weights: Value, bias: Value, *, shape: Shape, padding: str, strides: Ints
+) -> Value | None:
+    """Each pixel makes one square block of the result."""
+    side = strides[0]
+    if (*weights.shape[1:3], *strides) != (side,) * 4 or shape[1:3] != (x.shape[1] * side, x.shape[2] * side):
+        return None
+    filters = b.reshape(b.transpose(weights, (1, 2, 0, 3)), (side * side * shape[3], 1, 1, x.shape[3]))
+    biases = b.concat([bias] * side**2, 0)
+    blocks = b.emit("CONV_2D", x, filters, biases, padding="VALID", strides=(1, 1), dilations=(1, 1))
+    return b.emit("DEPTH_TO_SPACE", blocks, block_size=side) if side > 1 else blocks
+
+
+@decomposes("TRANSPOSE_CONV")
+def transposed_conv(
+    b: Builder, x: Value, weights: Value, bias: Value, *, shape: Shape, padding: str, strides: Ints
+) -> Value:
+    spread = _spread(b, x, weights.shape[1:3], shape, padding, strides)
+    mirrored = functools.reduce(b.reverse, (1, 2), weights)
+    return b.emit("CONV_2D", spread, mirrored, bias, padding="VALID", strides=(1, 1), dilations=(1, 1))
+
+
+@decomposes("CONV_3D_TRANSPOSE")
+def transposed_conv_3d(
+    b: Builder, x: Value, weights: Value, bias: Value, *, shape: Shape, padding: str, strides: Ints
+) -> Value:
+    spread = _spread(b, x, weights.shape[:3], shape, padding, strides)
+    mirrored = b.transpose(functools.reduce(b.reverse, (0, 1, 2), weights), (0, 1, 2, 4, 3))
+    return b.emit("CONV_3D", spread, mirrored, bias, padding="VALID", strides=(1, 1, 1), dilations=(1, 1, 1))
+
+
+def _scale(b: Builder, size: Dim, wanted: Dim, align_corners: bool) -> Value:
+    """The kernels' ratio of source to result, in their float32."""
+    steps = (size - 1, dims.maximum(wanted - 1, 1)) if align_corners else (size, wanted)
+    return b.div(*(b.cast(b.constant(count, INT32), FLOAT32) for count in steps))
+
+
+@decomposes("RESIZE_NEAREST_NEIGHBOR")
+def resize_nearest(b: Builder, x: Value, *, size: Shape, align_corners: bool, half_pixel_centers: bool) -> Value:
+    for axis, wanted in enumerate(size, 1):
+        if wanted != x.shape[axis]:
+            centres = b.add(b.cast(b.arange(wanted), FLOAT32), 0.5 * half_pixel_centers)
+            sources = b.add(b.mul(centres, _scale(b, x.shape[axis], wanted, align_corners)), 0.5 * align_corners)
+            x = b.gather(x, b.minimum(b.cast(sources, INT32), x.shape[axis] - 1), axis)
+    return x
+
+
+@decomposes("RESIZE_BILINEAR", of=FLOATS)
+def resize_bilinear(b: Builder, x: Value, *, size: Shape, align_corners: bool, half_pixel_centers: bool) -> Value:
+    shift = 0.5 * half_pixel_centers
+    for axis, wanted in enumerate(size, 1):
+        if wanted != x.shape[axis]:
+            centres = b.add(b.cast(b.arange(wanted), FLOAT32), shift)
+            sources = b.maximum(b.sub(b.mul(centres, _scale(b, x.shape[axis], wanted, align_corners)), shift), 0)
+            floor = b.emit("FLOOR", sources)
+            places = [b.minimum(b.add(b.cast(floor, INT32), step), x.shape[axis] - 1) for step in (0, 1)]
+            before, after = (b.gather(x, place, axis) for place in places)
+            share = b.reshape(b.sub(sources, floor), replaced((1, 1, 1, 1), axis, wanted))
+            x = b.add(b.mul(before, b.sub(1, share)), b.mul(after, share))
+    return x
+
+
+def _swapped(b: Builder, x: Value, swap: bool = True) -> Value:
+    return b.move_axis(x, -1, -2) if swap else x
+
+
+@decomposes("BATCH_MATMUL", of=INTEGERS)
+def integer_matmul_in_floats(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value | None:
+    """In pieces so short that float32 sums them exactly."""
+    x, y = _swapped(b, x, adj_x), _swapped(b, y, adj_y)
+    inner = x.shape[-1]
+    step = int(EXACT_IN_FLOAT32 // max(range_of(x).times(range_of(y)).magnitude, 1))
+    if not isinstance(inner, int) or step < min(inner, 16) or inner == 0:
+        return None
+    left, right = convert(b, x, FLOAT32), convert(b, y, FLOAT32)
+    pieces = [(start, min(start + step, inner)) for start in range(0, inner, step)]
+    products = [b.matmul(b.slice(left, -1, *piece), b.slice(right, -2, *piece)) for piece in pieces]
+    return functools.reduce(b.add, [b.cast(b.cast(product, INT32), x.dtype) for product in products])
+
+
+@decomposes("BATCH_MATMUL", of=INTEGERS)
+def integer_matmul(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value:
+    rows, columns = b.unsqueeze(_swapped(b, x, adj_x), -2), b.unsqueeze(_swapped(b, y, not adj_y), -3)
+    return b.reduce("SUM", b.mul(rows, columns), [-1], keep_dims=False)
+
+
+@decomposes("BATCH_MATMUL", of=FLOATS)
+def matmul_with_constant_second(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value | None:
+    return _swapped(b, b.matmul(y, x, adj_x=not adj_y, adj_y=not adj_x)) if x.is_constant else None
+
+
+@decomposes("BATCH_MATMUL", of=FLOATS)
+def unfold_matmul(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value | None:
+    """One FULLY_CONNECTED for each matrix of `y`."""
+    batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    count = dims.product(batch)
+    is_shared = dims.product(y.shape[:-2]) == 1
+    if not (is_shared or (isinstance(count, int) and 0 < count <= _MOST_UNFOLDED)) or not dims.is_static(y.shape[-2:]):
+        return None
+    rows, weights = _swapped(b, x, adj_x), _swapped(b, y, not adj_y)
+    shape = (*batch, rows.shape[-2], weights.shape[-2])
+    if is_shared:
+        return b.reshape(b.emit("FULLY_CONNECTED", rows, b.reshape(weights, weights.shape[-2:])), shape)
+
+    def matrices(stack: Value) -> list[Value]:
+        *leading, height, width = b.with_rank(stack, len(shape)).shape
+        own_count = dims.product(leading)
+        assert isinstance(own_count, int)
+        parts = b.split(b.reshape(stack, (own_count * height, width)), 0, [height] * own_count)
+        places = b.broadcast_to(b.reshape(b.arange(own_count), leading), batch)
+        return [parts[place] for place in places.array.flat]
+
+    if not dims.is_static(x.shape[:-2] + y.shape[:-2]):
+        return None
+    products = [b.emit("FULLY_CONNECTED", *pair) for pair in zip(matrices(rows), matrices(weights), strict=True)]
+    return b.reshape(b.concat(products, 0), shape)
+
+
+@decomposes("FULLY_CONNECTED")
+def fully_connected(b: Builder, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    product = b.matmul(b.with_rank(x, 2), weights, adj_y=True)
+    return b.add(product, bias) if bias else product

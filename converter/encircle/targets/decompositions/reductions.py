@@ -1,0 +1,137 @@
+"""Reductions, running sums and normalizations."""
+
+import functools
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import BOOL, FLOAT32, is_float
+from encircle.ir.graph import Value
+from encircle.ir.operators.reductions import REDUCTIONS
+from encircle.ir.operators.table import replaced
+from encircle.targets.decompositions.indexing import places_along
+from encircle.targets.decompositions.registry import BOOLS, FLOATS, INTEGERS, SIGNED, decomposes
+
+Axes = tuple[int, ...]
+_PAIRWISE = {
+    "SUM": "ADD",
+    "REDUCE_PROD": "MUL",
+    "REDUCE_MAX": "MAXIMUM",
+    "REDUCE_MIN": "MINIMUM",
+    "REDUCE_ANY": "LOGICAL_OR",
+    "REDUCE_ALL": "LOGICAL_AND",
+}
+_L2_EPSILON = 1e-6
+"""The least norm by which the kernel divides."""
+
+
+def keeping_axes(kind: str, b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value | None:
+    return None if keep_dims else b.reduce(kind, x, axes)
+
+
+for _kind in REDUCTIONS:
+    decomposes(_kind)(functools.partial(keeping_axes, _kind))
+
+
+@decomposes("MEAN", of=FLOATS + SIGNED)
+def mean(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
+    return b.div(b.reduce("SUM", x, axes), dims.product(x.shape[axis] for axis in axes))
+
+
+def _reversed_order(b: Builder, x: Value) -> Value:
+    """For integers -1 - x, which never overflows."""
+    return b.emit("NEG", x) if is_float(x.dtype) else b.sub(-1, x)
+
+
+@decomposes("REDUCE_MIN", of=FLOATS + SIGNED)
+def least(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
+    return _reversed_order(b, b.reduce("REDUCE_MAX", _reversed_order(b, x), axes))
+
+
+@decomposes("REDUCE_ALL", of=BOOLS)
+def all_(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
+    return b.emit("LOGICAL_NOT", b.reduce("REDUCE_ANY", b.emit("LOGICAL_NOT", x), axes))
+
+
+@decomposes("REDUCE_ANY", of=BOOLS)
+def any_(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
+    return b.cast(b.reduce("SUM", b.cast(x, FLOAT32), axes), BOOL)
+
+
+def by_halving(kind: str, b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value | None:
+    for axis in axes:
+        size = x.shape[axis]
+        if not isinstance(size, int) or size == 0:
+            return None
+        while size > 1:
+            half = size // 2
+            pairs = b.binary(kind, b.slice(x, axis, 0, half), b.slice(x, axis, half, 2 * half))
+            x, size = b.concat([pairs, b.slice(x, axis, 2 * half, size)], axis), size - half
+    return x
+
+
+for _kind, _pairwise in _PAIRWISE.items():
+    decomposes(_kind)(functools.partial(by_halving, _pairwise))
+
+
+def first_extreme(reduction: str, b: Builder, x: Value, *, axis: int) -> Value:
+    return b.emit("ARG_MAX", b.cast(b.equal(x, b.reduce(reduction, x, [axis])), FLOAT32), axis=axis)
+
+
+decomposes("ARG_MAX", of=INTEGERS)(functools.partial(first_extreme, "REDUCE_MAX"))
+decomposes("ARG_MIN")(functools.partial(first_extreme, "REDUCE_MIN"))
+
+
+@decomposes("CUMSUM")
+def cumulative_sum(b: Builder, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value | None:
+    """Adds shifted copies, each twice as far as the one before."""
+    size = x.shape[axis]
+    if not isinstance(size, int):
+        return None
+
+    def shifted(rows: Value, distance: int) -> Value:
+        kept = b.slice(rows, axis, distance, size) if reverse else b.slice(rows, axis, 0, size - distance)
+        amounts = (0, distance) if reverse else (distance, 0)
+        return b.pad(kept, [amounts if place == axis else (0, 0) for place in range(x.rank)])
+
+    if exclusive:
+        x = shifted(x, 1) if size > 1 else b.full(x.shape, 0, x.dtype)
+    for step in range((size - 1).bit_length()):
+        x = b.add(x, shifted(x, 1 << step))
+    return x
+
+
+@decomposes("CUMSUM")
+def cumulative_sum_of_open_length(b: Builder, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
+    """Each result is the sum of a masked copy of the axis."""
+    square = replaced(x.shape, axis, x.shape[axis], x.shape[axis])
+    result, term = places_along(b, square, axis), places_along(b, square, axis + 1)
+    counts = b.binary("LESS" if exclusive else "LESS_EQUAL", *((result, term) if reverse else (term, result)))
+    return b.reduce("SUM", b.select(counts, b.unsqueeze(x, axis), 0), [axis + 1], keep_dims=False)
+
+
+def _below_maximum(b: Builder, x: Value) -> Value:
+    return b.sub(x, b.reduce("REDUCE_MAX", x, [-1]))
+
+
+@decomposes("SOFTMAX")
+def softmax(b: Builder, x: Value, *, beta: float = 1) -> Value:
+    powers = b.emit("EXP", _below_maximum(b, b.mul(x, beta)))
+    return b.div(powers, b.reduce("SUM", powers, [-1]))
+
+
+@decomposes("LOG_SOFTMAX")
+def log_softmax(b: Builder, x: Value) -> Value:
+    lowered = _below_maximum(b, x)
+    return b.sub(lowered, b.emit("LOG", b.reduce("SUM", b.emit("EXP", lowered), [-1])))
+
+
+@decomposes("L2_NORMALIZATION")
+def l2_normalization(b: Builder, x: Value) -> Value:
+    return b.div(x, b.maximum(b.emit("SQRT", b.reduce("SUM", b.mul(x, x), [-1])), _L2_EPSILON))
+
+
+@decomposes("LOCAL_RESPONSE_NORMALIZATION")
+def local_response(b: Builder, x: Value, *, radius: int, bias: float, alpha: float, beta: float) -> Value:
+    squares = b.pad(b.mul(x, x), [(0, 0)] * (x.rank - 1) + [(radius, radius)])
+    window = [b.slice(squares, -1, start, start + x.shape[-1]) for start in range(2 * radius + 1)]
+    return b.mul(x, b.binary("POW", b.add(b.mul(functools.reduce(b.add, window), alpha), bias), -beta))

@@ -1,0 +1,237 @@
+"""Reading a target file and those that it extends. Each mistake is reported with its file and key."""
+
+import difflib
+import importlib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from encircle.errors import OptionError
+from encircle.files import StrPath
+from encircle.ir.dtypes import FLOAT32, DType
+from encircle.ir.operators import OPERATORS
+from encircle.targets.forms import FORMS
+
+BUILT_IN = Path(__file__).parent.parent / "schemas"
+ANY_RANK = 64
+"""NumPy's own limit."""
+_TYPE_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
+TYPES = {name: np.dtype(name) for name in _TYPE_NAMES.split()}
+
+Description: TypeAlias = dict[str, Any]
+"""The fields of a `Target`."""
+Reader: TypeAlias = Callable[[Any], object]
+"""Turns a TOML value into a setting, or raises ValueError with what is wrong."""
+Keys: TypeAlias = "Mapping[str, Reader | Keys]"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What a consumer takes of one operator."""
+
+    types: tuple[DType, ...] = (FLOAT32,)
+    quantized: tuple[DType, ...] = ()
+    rank: int = ANY_RANK
+    without: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """What holds for all tensors. `types` are those between operators."""
+
+    types: tuple[DType, ...] = tuple(TYPES.values())
+    inputs: tuple[DType, ...] = tuple(TYPES.values())
+    outputs: tuple[DType, ...] = tuple(TYPES.values())
+    constants: tuple[DType, ...] = tuple(TYPES.values())
+    rank: int = ANY_RANK
+    open_sizes: bool = True
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+
+
+def read_description(name: StrPath) -> Description:
+    try:
+        path = _locate(name, Path())
+    except ValueError as error:
+        raise OptionError(f"--target {error}") from None
+    return _describe(path, ())
+
+
+def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
+    settings = _settings(path, readers)
+    written = {"version": 3, "large_files": False, "suffixes": (".tflite",)} | settings.get("format", {})
+    for key in ("bindings", "identifier"):
+        if key not in written:
+            raise _mistake(path, f"format.{key}", "is missing")
+    if not (listed := settings.get("operators")):
+        raise _mistake(path, "operators", "is missing")
+    return written | {
+        "name": path.stem,
+        "runtime": settings.get("runtime", "litert"),
+        "activations": settings.get("activations", ()),
+        "tensors": Tensors(**settings.get("tensors", {})),
+        "operators": {kind: Kernel(**kernel) for kind, kernel in listed.items() if kernel is not None},
+        "fallback": settings.get("fallback"),
+    }
+
+
+def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
+    """The checked tables of a file, laid over those of the one it extends. `readers` are the files that led here."""
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise OptionError(f"cannot read the target file {path}: {error}") from error
+    readers = (*readers, path.resolve())
+
+    def other_file(name: object) -> Path:
+        other = _locate(_text(name), path.parent)
+        if other.resolve() in readers:
+            raise ValueError(f"leads back to {other.name}")
+        return other
+
+    keys: Keys = {
+        "extends": lambda name: _settings(other_file(name), readers),
+        "fallback": lambda name: _describe(other_file(name), readers),
+        "runtime": _one_of(("litert", "onert", "micro")),
+        "activations": _list_of(_one_of(("RELU", "RELU6", "RELU_N1_TO_1"))),
+        "format": {
+            "bindings": lambda name: _bindings(_text(name), path.parent),
+            "identifier": _matching(r"[ -~]{4}", "four ASCII characters"),
+            "version": _integer(0, 2**32 - 1),
+            "large_files": _truth,
+            "suffixes": _list_of(_matching(r"\.\w+", "a suffix, such as '.tflite'")),
+        },
+        "tensors": {
+            **dict.fromkeys(("types", "inputs", "outputs", "constants"), _types),
+            "rank": _rank,
+            "open_sizes": _truth,
+        },
+        "operators": lambda table: _operators(path, table),
+    }
+    own = _table(path, "", document, keys)
+    return _merged(own.pop("extends", {}), own)
+
+
+def _operators(path: Path, table: object) -> dict[str, Any]:
+    """`true` stands for the defaults, and `false` removes an operator."""
+    if not isinstance(table, dict):
+        raise ValueError("must be a table")
+    keys: Keys = {"types": _types, "quantized": _types, "rank": _rank, "without": _list_of(_one_of(FORMS))}
+    kernels: dict[str, Any] = {}
+    for kind, kernel in table.items():
+        if kind not in OPERATORS and path.parent != BUILT_IN and kind not in _builtins():
+            raise _mistake(path, f"operators.{kind}", f"is no builtin operator{_nearest(kind.upper(), _builtins())}")
+        stated = {} if kernel is True else kernel
+        kernels[kind] = None if kernel is False else _table(path, f"operators.{kind}", stated, keys)
+    return kernels
+
+
+def _builtins() -> set[str]:
+    """All that TFLite and Circle name: a file from elsewhere may hold operators that the IR lacks."""
+    modules = ("ai_edge_litert.schema_py_generated", "circle_schema.v0_10.circle.BuiltinOperator")
+    return {name for module in modules for name in vars(importlib.import_module(module).BuiltinOperator)}
+
+
+def _table(path: Path, name: str, table: object, keys: Keys) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise _mistake(path, name, "must be a table")
+    settings = {}
+    for key, value in table.items():
+        full_name, reader = f"{name}.{key}" if name else key, keys.get(key)
+        if reader is None:
+            raise _mistake(path, full_name, f"is none of the keys {', '.join(keys)}")
+        try:
+            settings[key] = reader(value) if callable(reader) else _table(path, full_name, value, reader)
+        except ValueError as error:
+            raise _mistake(path, full_name, str(error)) from None
+    return settings
+
+
+def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    both = [key for key in own if isinstance(own[key], dict) and isinstance(base.get(key), dict) and key != "fallback"]
+    return base | own | {key: _merged(base[key], own[key]) for key in both}
+
+
+def _mistake(path: Path, key: str, complaint: str) -> OptionError:
+    return OptionError(f"target file {path}: '{key}' {complaint}")
+
+
+def _locate(name: StrPath, folder: Path) -> Path:
+    if name in built_in_names():
+        return BUILT_IN / f"{name}.toml"
+    if not os.path.isfile(folder / name):
+        raise ValueError(f"names '{name}', which is neither a file nor one of {', '.join(built_in_names())}")
+    return folder / name
+
+
+def _bindings(name: str, folder: Path) -> str:
+    """A path from the target file's folder, or else the name of a module."""
+    if name and os.path.exists(folder / name):
+        return str((folder / name).resolve())
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError(f"names {folder / name}, which does not exist")
+    return name
+
+
+def _nearest(word: str, choices: Collection[str]) -> str:
+    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, sorted(choices), n=1))
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"must be a string, not {value!r}")
+    return value
+
+
+def _truth(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"must be true or false, not {value!r}")
+    return value
+
+
+def _integer(low: int, high: int) -> Reader:
+    def read(value: object) -> int:
+        if type(value) is not int or not low <= value <= high:
+            raise ValueError(f"must be an integer from {low} to {high}, not {value!r}")
+        return value
+
+    return read
+
+
+def _matching(pattern: str, meaning: str) -> Reader:
+    def read(value: object) -> object:
+        if not re.fullmatch(pattern, _text(value)):
+            raise ValueError(f"must be {meaning}, not {value!r}")
+        return value
+
+    return read
+
+
+def _one_of(choices: Collection[str]) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if _text(value) not in choices:
+            raise ValueError(f"takes {', '.join(choices)}, not {value!r}")
+        return _text(value)
+
+    return read
+
+
+def _list_of(read_item: Reader) -> Reader:
+    def read(value: object) -> tuple[object, ...]:
+        if not isinstance(value, list):
+            raise ValueError(f"must be a list, not {value!r}")
+        return tuple(map(read_item, value))
+
+    return read
+
+
+_rank = _integer(1, ANY_RANK)
+_types = _list_of(lambda name: TYPES[_one_of(TYPES)(name)])

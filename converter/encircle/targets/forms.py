@@ -1,0 +1,45 @@
+"""The forms of an operator that a target file can rule out by name, with `without`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from encircle.ir import dims
+from encircle.ir.folding import holds_symbols
+from encircle.ir.graph import Op
+from encircle.passes.patterns import is_weight
+
+MANY_INPUTS = 10
+
+
+class Form(NamedTuple):
+    text: str
+    is_of: Callable[[Op], bool]
+
+
+def _is_grouped(op: Op) -> bool:
+    return op.kind == "CONV_2D" and op.inputs[0].shape[3] != op.inputs[1].shape[3]
+
+
+def _is_per_axis(op: Op) -> bool:
+    quantization = op.attrs.get("quantization")
+    return quantization is not None and quantization.axis is not None
+
+
+def _has_open_settings(op: Op) -> bool:
+    return holds_symbols(tuple(op.attrs.values()))
+
+
+FORMS = {
+    "broadcast": Form("that broadcasts", lambda op: any(x.shape != op.output.shape for x in op.inputs)),
+    "broadcast_first": Form("that broadcasts its input", lambda op: op.inputs[0].shape != op.output.shape),
+    "constant_first": Form("with a constant first operand", lambda op: op.inputs[0].is_constant),
+    "dropped_axes": Form("that drops axes", lambda op: op.attrs.get("keep_dims") is False),
+    "grouped": Form("with groups", _is_grouped),
+    "many_inputs": Form(f"of more than {MANY_INPUTS} tensors", lambda op: len(op.inputs) > MANY_INPUTS),
+    "open_image": Form("on an open height or width", lambda op: not dims.is_static(op.inputs[0].shape[1:3])),
+    "open_settings": Form("with settings that are known only at run time", _has_open_settings),
+    "per_axis": Form("with a scale for each channel", _is_per_axis),
+    "run_time_operands": Form("with run-time weights or indices", lambda op: not all(map(is_weight, op.inputs[1:]))),
+    "scalar": Form("of scalars", lambda op: any(x.rank == 0 for x in op.inputs)),
+    "several_axes": Form("along several axes", lambda op: len(op.attrs.get("axes", ())) > 1),
+}

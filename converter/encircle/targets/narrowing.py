@@ -1,0 +1,65 @@
+"""Takes int64 out of a graph wherever that provably changes no result."""
+
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import INT32, INT64, DType
+from encircle.ir.graph import Graph, Op, Value
+from encircle.passes.rewriting import Replacement, rewrite
+from encircle.targets.casts import convert
+from encircle.targets.ranges import range_of
+from encircle.targets.retyping import NOT_RETYPED, in_type, is_exact_in, redo_with
+from encircle.targets.roles import MODULAR, MOVES, data_operands, data_results, is_quantized
+
+
+def narrow(graph: Graph) -> None:
+    """An operator leaves int64 if its numbers fit int32, or if its users only cast its result to something else."""
+    wanted = {op: dtype for each in graph.walk() for op, dtype in _wanted_types(each).items()}
+    stand_ins: dict[Value, Value] = {}
+
+    def enter(b: Builder, value: Value, dtype: DType) -> Value:
+        return stand_ins.get(value) or convert(b, value, dtype)
+
+    def leave(b: Builder, result: Value) -> Value:
+        placeholder = b.emit("CAST", result, dtype=INT64)
+        stand_ins[placeholder] = result
+        return placeholder
+
+    def rule(b: Builder, op: Op) -> Replacement:
+        if op.kind == "CAST" and op.inputs[0] in stand_ins:
+            return stand_ins[op.inputs[0]]
+        if op in wanted:
+            return redo_with(b, op, lambda x: enter(b, x, wanted[op]), lambda y: leave(b, y))
+        return in_type(b, op, INT32) if _computes_in_int64(op) and is_exact_in(op, INT32) else None
+
+    rewrite(graph, rule)
+
+
+def _computes_in_int64(op: Op) -> bool:
+    if not (op.outputs and any(value.dtype == INT64 for value in op.inputs)) or op.kind in NOT_RETYPED:
+        return False
+    return data_operands(op)[0].dtype == INT64 and not is_quantized(op)
+
+
+def _wanted_types(graph: Graph) -> dict[Op, DType]:
+    """The int64 operators that can as well come after the cast that all their users make, and its type."""
+    wanted: dict[Op, DType] = {}
+
+    def wish(user: Op, value: Value) -> DType | None:
+        if user.kind == "CAST":
+            return user.output.dtype
+        if user.outputs and value not in data_operands(user):
+            return INT32  # as indices
+        return wanted.get(user)
+
+    for op in reversed(graph.ops):
+        if (op.kind in MOVES or op.kind in MODULAR) and _computes_in_int64(op):
+            wishes = {wish(user, value) for value in data_results(op) for user in value.users}
+            dtype = wishes.pop() if len(wishes) == 1 else None
+            if dtype is not None and _commutes(op, dtype):
+                wanted[op] = dtype
+    return wanted
+
+
+def _commutes(op: Op, dtype: DType) -> bool:
+    if any(value.constant and not range_of(value).fits(INT32) for value in data_operands(op)):
+        return False
+    return dtype == INT32 or (op.kind in MOVES and dtype.name in ("float32", "bool"))

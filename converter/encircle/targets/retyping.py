@@ -1,0 +1,180 @@
+"""Computing an operator in another type, with the same result."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from encircle.errors import UnsupportedError
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT64, DType, highest, holds, is_float, is_integer, lowest
+from encircle.ir.graph import Op, Value
+from encircle.ir.operators.elementwise import COMPARISONS
+from encircle.passes.rewriting import Replacement, Rule
+from encircle.targets.casts import NARROWED, convert
+from encircle.targets.ranges import range_of, unwrapped_range
+from encircle.targets.roles import (
+    CONTROL_FLOW,
+    MODULAR,
+    MOVES,
+    ORDERS,
+    data_operands,
+    data_places,
+    data_results,
+    index_operands,
+)
+from encircle.targets.target import Target
+
+Change = Callable[[Value], Value]
+NOT_RETYPED = ("CAST", "BITCAST", *CONTROL_FLOW)
+_DIGIT_BITS = 21
+
+
+def redo_with(b: Builder, op: Op, enter: Change, leave: Change) -> list[Value]:
+    """`op` on changed data, with the change undone in its results."""
+    places, results = set(data_places(op)), data_results(op)
+    inputs = [enter(value) if place in places else value for place, value in enumerate(op.inputs)]
+    return [leave(new) if old in results else new for old, new in zip(op.outputs, b.redo(op, *inputs), strict=True)]
+
+
+def with_int32_indices(b: Builder, op: Op) -> Replacement:
+    """An index beyond int32 would be outside any tensor."""
+    [indices], data = index_operands(op), data_places(op)
+    return b.redo(op, *(x if place in data else convert(b, indices, INT32) for place, x in enumerate(op.inputs)))
+
+
+def in_type(b: Builder, op: Op, dtype: DType) -> list[Value]:
+    """The cast back wraps around, as ONNX does."""
+    own = data_operands(op)[0].dtype
+
+    def leave(result: Value) -> Value:
+        if op.kind in ("UNSORTED_SEGMENT_MAX", "UNSORTED_SEGMENT_MIN") and holds(dtype, own):
+            result = b.clip(result, lowest(own), highest(own))  # an empty segment holds the end of the type
+        return b.cast(b.cast(result, INT32) if is_float(dtype) and is_integer(own) else result, own)
+
+    return redo_with(b, op, lambda value: convert(b, value, dtype), leave)
+
+
+def is_exact_in(op: Op, dtype: DType) -> bool:
+    operands = data_operands(op)
+    if is_float(operands[0].dtype):  # float16 and float64, next to the cast that the model's edge has anyway
+        return dtype == FLOAT32 and op.kind in MOVES
+    if is_integer(dtype) and holds(dtype, operands[0].dtype):
+        return True
+    if not all(range_of(value).fits(dtype) for value in operands):
+        return False
+    return op.kind == "WHERE" or (unwrapped_range(op).fits(dtype) and not (is_float(dtype) and op.kind == "MEAN"))
+
+
+def exact_retypings(op: Op, target: Target) -> Iterator[Rule]:
+    """The types of the kernel in which `op` is exact."""
+    own = data_operands(op)[0].dtype
+    if op.kind in NOT_RETYPED or own == FLOAT32:
+        return
+    for dtype in (INT32, FLOAT32, INT64):
+        if dtype in target.operators[op.kind].types and dtype in target.tensors.types and is_exact_in(op, dtype):
+            yield functools.partial(in_type, dtype=dtype)
+    if own == UINT64:
+        yield as_signed
+
+
+def as_signed(b: Builder, op: Op) -> Replacement:
+    """uint64 has the bits of int64, and its order too once the top bit is flipped."""
+    if op.kind not in MOVES | MODULAR | ORDERS and op.kind not in ("POW", "WHERE"):
+        return None
+
+    def flip(x: Value) -> Value:
+        return b.add(x, lowest(INT64)) if op.kind in ORDERS else x
+
+    return redo_with(b, op, lambda x: flip(bitcast(b, x, INT64)), lambda y: bitcast(b, flip(y), UINT64))
+
+
+def bitcast(b: Builder, x: Value, dtype: DType) -> Value:
+    if x.dtype == dtype:
+        return x
+    inner = x.made_by("BITCAST")
+    return bitcast(b, inner.inputs[0], dtype) if inner else b.emit("BITCAST", x, dtype=dtype)
+
+
+def in_digits(b: Builder, op: Op) -> Replacement:
+    """Wide integers are moved in two or three parts, each small enough for float32."""
+    dtype = data_operands(op)[0].dtype if op.kind in MOVES else None
+    if dtype is None or dtype not in (INT32, INT64):
+        return None
+    rests = {value: value for value in data_operands(op)}
+    totals: list[Value] = []
+    for shift in reversed(range(0, 8 * dtype.itemsize - 1, _DIGIT_BITS)):
+        unit = 1 << shift
+        digits = {value: b.cast(b.mul(b.cast(rest, FLOAT32), 1 / unit), dtype) for value, rest in rests.items()}
+        rests = {value: b.sub(rest, b.mul(digits[value], unit)) for value, rest in rests.items()}
+        floats = {value: b.cast(digit, FLOAT32) for value, digit in digits.items()}
+        parts = [b.mul(part, unit) for part in redo_with(b, op, floats.__getitem__, lambda y: b.cast(y, dtype))]
+        totals = list(map(b.add, totals, parts)) if totals else parts
+    return totals
+
+
+def narrowed(b: Builder, op: Op) -> Replacement:
+    """The last resort for int64, and the only rewrite that is not exact for all inputs. The summary says so."""
+    operands = data_operands(op)
+    if op.kind in NOT_RETYPED or operands[0].dtype != INT64:
+        return None
+    if not is_exact_in(op, INT32):
+        b.note(NARROWED)
+    wide = [value for value in operands if value.constant and not range_of(value).fits(INT32)]
+    if not wide:
+        return in_type(b, op, INT32)
+    if (saturated := _saturated(b, op, wide[0])) is None:
+        raise UnsupportedError(f"{op.origin}: {beyond_int32(wide[0])}")
+    return saturated
+
+
+def beyond_int32(constant: Value) -> str:
+    name = f"constant '{constant.name}'" if constant.name else "a constant"
+    return f"{name} holds {max(range_of(constant), key=abs)}, which does not fit int32"
+
+
+def _saturated(b: Builder, op: Op, constant: Value) -> Replacement:
+    """Where a constant beyond int32 only bounds, or is only compared with, int32 values."""
+    if not constant.is_constant:
+        return None
+    limited = np.clip(constant.array, lowest(INT32), highest(INT32))
+    inputs = [b.constant(limited, INT64) if value is constant else value for value in op.inputs]
+    if op.kind in COMPARISONS:
+        answers = COMPARISONS[op.kind](*(constant.array if value is constant else 0 for value in op.inputs))
+        is_beyond = limited != constant.array
+        compared = b.binary("LOGICAL_AND", b.redo(op, *inputs)[0], ~is_beyond)
+        return b.binary("LOGICAL_OR", compared, is_beyond & answers)
+    only_bounds = {"MINIMUM": constant.array >= limited, "MAXIMUM": constant.array <= limited}
+    return b.redo(op, *inputs) if op.kind in only_bounds and only_bounds[op.kind].all() else None
+
+
+def retype_control_flow(b: Builder, op: Op, target: Target) -> Replacement:
+    """Integers of a type that the target lacks pass into and out of the subgraphs as int32."""
+    kernel = target.operators.get(op.kind)
+
+    def carrier(dtype: DType) -> DType:
+        is_lacking = kernel and not (dtype in kernel.types and dtype in target.tensors.types)
+        return INT32 if is_lacking and is_integer(dtype) and (dtype == INT64 or holds(INT32, dtype)) else dtype
+
+    def carried(builder: Builder, value: Value) -> Value:
+        if value.dtype == INT64 != carrier(INT64) and not range_of(value).fits(INT32):
+            if value.constant:
+                raise UnsupportedError(f"{op.origin}: {beyond_int32(value)}")
+            b.note(NARROWED)
+        return convert(builder, value, carrier(value.dtype))
+
+    if all(carrier(value.dtype) == value.dtype for value in op.inputs + op.outputs):
+        return None
+    for graph in op.graphs:
+        inner, body, graph.ops = Builder(graph, op.origin), graph.ops, []
+        for place, old in enumerate(graph.inputs):
+            if carrier(old.dtype) != old.dtype:
+                graph.inputs[place] = Value(INT32, old.shape, graph)
+                old.replace_with(inner.cast(graph.inputs[place], old.dtype))
+        graph.ops += body
+        graph.sink.set_inputs([carried(inner, value) for value in graph.outputs])
+        graph.prune()
+    forms = [(carrier(value.dtype), value.shape) for value in op.outputs]
+    results = b.redo(op, *(carried(b, value) for value in op.inputs), results=forms)
+    op.graphs = ()  # they have a new owner, and must not be erased with this one
+    return [b.cast(new, old.dtype) for old, new in zip(op.outputs, results, strict=True)]

@@ -1,0 +1,103 @@
+"""Finds rewrites that turn one operator into operators that a target takes, going back on those that lead nowhere."""
+
+import functools
+from collections.abc import Hashable, Iterator
+
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import INT64
+from encircle.ir.graph import Op, Value
+from encircle.passes.rewriting import Replacement, Rule
+from encircle.targets.decompositions import decompositions_of
+from encircle.targets.ranks import with_fewer_axes
+from encircle.targets.retyping import exact_retypings, in_digits, narrowed, with_int32_indices
+from encircle.targets.roles import data_types
+from encircle.targets.target import Lack, Objection, Target
+
+_DEAD_ENDS = 500
+"""A search gives up after this many, whatever the target file says."""
+
+
+def awaits_neighbours(op: Op, objection: Objection) -> bool:
+    """Rewrites put casts and reshapes around an operator. They may cancel, and are judged once they could."""
+    return (op.kind, objection.lack) in (("CAST", Lack.TYPE), ("RESHAPE", Lack.RANK))
+
+
+class Search:
+    """Unless it is `exact`, int64 may be computed in int32 where nothing else helps."""
+
+    def __init__(self, b: Builder, target: Target, *, exact: bool) -> None:
+        self.b, self.target = b, target
+        self.exact = exact and INT64 in target.tensors.types
+        self.dead_ends = 0
+
+    def solve(self, op: Op, objection: Objection, problems: frozenset[Hashable] = frozenset()) -> list[Value] | None:
+        """`problems` are those being solved further up. To meet one again is to go in a circle."""
+        problem = (op.kind, objection.text, *data_types(op))
+        if problem in problems:
+            return None
+        for rule in self._rules(op, objection):
+            if self.dead_ends > _DEAD_ENDS:
+                break
+            if (results := self._attempt(op, rule, problems | {problem})) is not None:
+                return results
+            self.dead_ends += 1
+        return None
+
+    def _rules(self, op: Op, objection: Objection) -> Iterator[Rule]:
+        """The cheapest first."""
+        match objection.lack:
+            case Lack.ACTIVATION:
+                yield _unfused
+            case Lack.INDICES:
+                yield with_int32_indices
+            case Lack.RANK:
+                yield functools.partial(with_fewer_axes, limit=self.target.rank_limit(op.kind))
+            case Lack.TYPE:
+                if INT64 not in self.target.tensors.types:
+                    yield narrowed
+                yield from exact_retypings(op, self.target)
+        yield from [_unfused] if op.attrs.get("activation") else decompositions_of(op)
+        if objection.lack == Lack.TYPE:
+            yield in_digits
+        if not self.exact and op.inputs:
+            yield narrowed
+
+    def _attempt(self, op: Op, rule: Rule, problems: frozenset[Hashable]) -> list[Value] | None:
+        emitted = self.b.graph.ops
+        start = len(emitted)
+        replacement = rule(self.b, op)
+        results = [replacement] if isinstance(replacement, Value) else replacement
+        holder = Op("RETURN", results or [], {}, op.origin)  # follows the results as they are replaced in turn
+        steps = emitted[start:]
+        del emitted[start:]
+        for step in reversed(steps):
+            if step.is_unused:
+                step.erase()
+        if results is not None and all(self._settle(step, problems) for step in steps):
+            results = holder.inputs
+            holder.set_inputs([])
+            return results
+        for step in (holder, *steps, *emitted[start:]):
+            step.erase()
+        del emitted[start:]
+        return None
+
+    def _settle(self, op: Op, problems: frozenset[Hashable]) -> bool:
+        if op.erased:
+            return True
+        objection = self.target.objection(op)
+        if objection is None or awaits_neighbours(op, objection):
+            self.b.graph.ops.append(op)
+            return True
+        results = self.solve(op, objection, problems)
+        if results is None:
+            return False
+        for old, new in zip(op.outputs, results, strict=True):
+            old.replace_with(new)
+        op.erase()
+        return True
+
+
+def _unfused(b: Builder, op: Op) -> Replacement:
+    plain = {name: setting for name, setting in op.attrs.items() if name != "activation"}
+    return b.emit(op.attrs["activation"], b.emit(op.kind, *op.inputs, **plain))
