@@ -84,7 +84,8 @@ def test_attention_scale_goes_into_the_projection():
         ("a = Div(x, root2) e = Erf(a) b = Add(e, one) p = Mul(x, b) y = Mul(p, half)", "GELU"),
         ("a = Div(x, root2) e = Erf(a) b = Add(one, e) p = Mul(half, x) y = Mul(p, b)", "GELU"),
         (
-            "p = Pow(x, three) a = Mul(c, p) b = Add(x, a) d = Mul(k, b) e = Tanh(d) f = Add(e, one) h = Mul(x, half) y = Mul(h, f)",
+            "p = Pow(x, three) a = Mul(c, p) b = Add(x, a) d = Mul(k, b) "
+            "e = Tanh(d) f = Add(e, one) h = Mul(x, half) y = Mul(h, f)",
             "GELU",
         ),
         ("a = Relu(x) y = Min(a, six)", "RELU6"),
@@ -92,7 +93,7 @@ def test_attention_scale_goes_into_the_projection():
     ],
 )
 def test_spelled_out_activations(body, kind):
-    assert operators(f"{body}", "3,40") == {kind: 1}
+    assert operators(body, "3,40") == {kind: 1}
 
 
 @pytest.mark.parametrize(
@@ -144,6 +145,7 @@ def test_the_nan_guard_follows_the_mask(mask, hidden):
 
 
 def test_a_nan_guard_on_unknown_scores_stays():
-    text = "(float[2,3] a, float[3,2] v) => (y) { p = Softmax(a) bad = IsNaN(p) safe = Where(bad, zero, p) y = MatMul(safe, v) }"
+    text = """(float[2,3] a, float[3,2] v) => (y) {
+        p = Softmax(a) bad = IsNaN(p) safe = Where(bad, zero, p) y = MatMul(safe, v) }"""
     model = parse(text, zero=F(0))
     check(model, feeds_for(model) | {"a": np.array([[-np.inf] * 3, [0, 1, -np.inf]], F)})

@@ -1,4 +1,4 @@
-"""Transposes go wherever axis orders allow, and the values stay. Sizes are equal on purpose: a wrong order still fits."""
+"""Transposes go and values stay. Sizes are equal on purpose, so that a wrong order still fits."""
 
 import numpy as np
 import pytest

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -55,11 +56,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     set_up(verbose=getattr(arguments, "verbose", False), quiet=arguments.quiet)
     try:
         arguments.run(arguments)
+        sys.stdout.flush()
     except ConversionError as error:
         if (report := getattr(error, "report", None)) and not arguments.quiet:  # the figures of a failed verification
             print(report.summary(), flush=True)
         print(f"encircle: error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as in `encircle inspect ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("encircle: interrupted", file=sys.stderr)
         return 130

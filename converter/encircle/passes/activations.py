@@ -125,10 +125,22 @@ def _close(found: Array | list[float], wanted: tuple[float, ...] | list[float]) 
     )
 
 
+@fuse.on("RELU_0_TO_1")
+def split_for_fusing(b: Builder, op: Op) -> Replacement:
+    """XNNPACK lacks it. After an operator that takes the lower bound, MINIMUM for the upper one costs nothing more."""
+    quantized = any(user.kind == "QUANTIZE" for user in op.output.users)
+    return b.minimum(b.emit("RELU", *op.inputs), 1) if _fusing_producer(op) and not quantized else None
+
+
 @fuse.on("RELU", "RELU6", "RELU_N1_TO_1")
 def into_producer(b: Builder, op: Op) -> Replacement:
-    producer = op.inputs[0].made_only_by(*CONVOLUTIONS, *POOLS, "FULLY_CONNECTED", "ADD", "SUB", "MUL")
-    if producer is None or producer.attrs.get("activation") or op.output.dtype != FLOAT32:
+    producer = _fusing_producer(op)
+    if producer is None:
         return None
     b.origin = producer.origin
     return b.redo(producer, *producer.inputs, activation=op.kind)
+
+
+def _fusing_producer(op: Op) -> Op | None:
+    producer = op.inputs[0].made_only_by(*CONVOLUTIONS, *POOLS, "FULLY_CONNECTED", "ADD", "SUB", "MUL")
+    return producer if producer and not producer.attrs.get("activation") and op.output.dtype == FLOAT32 else None
