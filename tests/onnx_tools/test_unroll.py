@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from onnx_models import assert_same, floats, op_types, parse, run
 
 from encircle.errors import ConversionError
 from encircle.pipeline.legalize import legalize
+from onnx_models import assert_same, floats, op_types, parse, run
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 BATCH, FEATURES, HIDDEN = 3, 2, 5
@@ -40,7 +40,11 @@ def layer(kind, opset=17, steps=4, given="B", outputs=None, batch=BATCH, hidden=
         [helper.make_node(kind, names, outputs, hidden_size=hidden, **attributes)],
         "layer",
         inputs,
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * (3 + (name == "Y"))) for name in outputs if name],
+        [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * (3 + (name == "Y")))
+            for name in outputs
+            if name
+        ],
         [numpy_helper.from_array(array, name) for name, array in weights.items() if name in names],
     )
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)]), list(fed.values())
@@ -153,6 +157,22 @@ def test_length_that_onnx_cannot_infer():
     }"""
     model = parse(text, W=floats(1, 5, 2), R=floats(1, 5, 5), two=[2], zero=[0])
     assert_unrolls(model, [floats(6, 3, 2)], input_shapes={"x": [6, 3, 2]})
+
+
+def test_branch_that_the_shapes_rule_out_still_fails():
+    text = """
+    main (float[N,3,2] x, bool which) => (float[1,3,5] y) {
+        y = If(which) <
+            then_branch = a () => (float[1,3,5] h) { all, h = RNN<hidden_size=5>(x, W, R) },
+            else_branch = b () => (float[1,3,5] k) { r = Reshape(x, fives)  t = Neg(r)  k = Slice(t, zero, one) }>
+    }"""
+    model = parse(text, W=floats(1, 5, 2), R=floats(1, 5, 5), fives=[-1, 3, 5], zero=[0], one=[1])
+    result = legalize(model, unroll=True, input_shapes={"x": [4, 3, 2]})
+    assert not {"If", "RNN"}.intersection(op_types(result))
+    assert_same(result, model, floats(4, 3, 2), True)
+    for failing in (model, result):
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            run(failing, floats(4, 3, 2), False)
 
 
 def test_size_is_linear_and_weights_are_stored_once():

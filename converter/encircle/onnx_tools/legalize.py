@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from encircle.errors import InvalidModelError
 from encircle.onnx_tools.check import make_valid, refuse_dangling_names
 from encircle.onnx_tools.constants import sparse_initializers_to_nodes
 from encircle.onnx_tools.edit import make_names_unique
@@ -13,6 +12,7 @@ from encircle.onnx_tools.io_order import number_inputs_and_outputs
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import Shapes, prepare
 from encircle.onnx_tools.unroll import unroll_layers
+from encircle.onnx_tools.walk import all_nodes, is_op
 
 
 def legalized(
@@ -31,13 +31,9 @@ def legalized(
     tidy(model.proto)
     make_names_unique(model.proto)
     sparse_initializers_to_nodes(model.proto.graph)
-    try:
-        make_valid(model)
-    except InvalidModelError:
-        if annotate is None:
-            raise
-        annotate(model)  # fixed shapes can be nonsense in a branch that they never take
-        make_valid(model)
+    if annotate and input_shapes and any(is_op(node, "If") for node in all_nodes(model.proto.graph)):
+        annotate(model)  # runtimes check fixed shapes even in the branches that those shapes rule out
+    make_valid(model)
 
     unroll_layers(model, unrolled, annotate)
     if int32:

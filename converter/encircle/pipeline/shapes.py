@@ -1,8 +1,9 @@
 """Lends the ONNX tools what the lowering knows: ONNX's own inference loses track in most real exports."""
 
 import logging
+from typing import NamedTuple
 
-from onnx import TypeProto, ValueInfoProto, helper
+from onnx import ValueInfoProto, helper
 
 from encircle.errors import ConversionError
 from encircle.ir.graph import Value
@@ -11,39 +12,60 @@ from encircle.onnx_tools.branches import take_branches
 from encircle.onnx_tools.edit import assign, make_names_unique
 from encircle.onnx_tools.infer import all_types, onnx_rules
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import all_graphs
+from encircle.onnx_tools.walk import all_graphs, all_nodes, is_op, nested_graphs
 
 logger = logging.getLogger("encircle")
-Sizes = list[int | None]
+
+
+class Sighting(NamedTuple):
+    """What the lowering knew of a tensor. It passes some nodes more than once, and then must find the same."""
+
+    sizes: tuple[int | None, ...]
+    truth: bool | None
+
+
+Sightings = dict[str, set[Sighting]]
 
 
 def annotate(model: Model) -> None:
     """Drop the branches of `model` that cannot run, and declare the shapes of its tensors."""
     make_names_unique(model.proto)
-    shapes: dict[str, list[Sizes]] = {}  # a loop's body may be lowered more than once
-    conditions: dict[str, bool] = {}
+    sightings = _observe(model)
+    certain = {name: next(iter(seen)) for name, seen in sightings.items() if len(seen) == 1}
+    if sightings and any(nested_graphs(model.proto.graph)):
+        conditions = {name: seen.truth for name, seen in certain.items() if seen.truth is not None}
+        with onnx_rules():
+            take_branches(model, conditions, _never_reached(model, sightings))
+
+    types = all_types(model)
+    for name, seen in certain.items():
+        if name in types and types[name].HasField("tensor_type"):
+            types[name] = helper.make_tensor_type_proto(types[name].tensor_type.elem_type, seen.sizes)
+    for graph in all_graphs(model.proto.graph):
+        outputs = {value.name for value in graph.output}
+        names = [name for node in graph.node for name in node.output if name in types and name not in outputs]
+        assign(graph.value_info, [ValueInfoProto(name=name, type=types[name]) for name in names])
+
+
+def _observe(model: Model) -> Sightings:
+    sightings: Sightings = {}
 
     def observe(name: str, value: Value) -> None:
-        shapes.setdefault(name, []).append([size if isinstance(size, int) else None for size in value.shape])
-        if value.dtype.kind == "b" and value.scalar is not None:
-            conditions[name] = bool(value.scalar)
+        sizes = tuple(size if isinstance(size, int) else None for size in value.shape)
+        truth = bool(value.scalar) if value.dtype.kind == "b" and value.scalar is not None else None
+        sightings.setdefault(name, set()).add(Sighting(sizes, truth))
 
     try:
         lower(model, observe=observe)
     except ConversionError as error:
-        logger.debug("shapes are known only in part: %s", error)
-    with onnx_rules():
-        take_branches(model.proto.graph, conditions)
-
-    types = all_types(model)
-    for graph in all_graphs(model.proto.graph):
-        outputs = {value.name for value in graph.output}
-        names = [name for node in graph.node for name in node.output if name in types and name not in outputs]
-        declared = [ValueInfoProto(name=name, type=_refined(types[name], shapes.get(name, []))) for name in names]
-        assign(graph.value_info, declared)
+        logger.debug("the lowering stopped: %s", error)
+        if any(nested_graphs(model.proto.graph)):
+            return {}  # what it saw may hold for one path or turn only
+    return sightings
 
 
-def _refined(declared: TypeProto, seen: list[Sizes]) -> TypeProto:
-    if not seen or any(sizes != seen[0] for sizes in seen) or not declared.HasField("tensor_type"):
-        return declared
-    return helper.make_tensor_type_proto(declared.tensor_type.elem_type, seen[0])
+def _never_reached(model: Model, sightings: Sightings) -> set[str]:
+    """The lowering gives up on a branch at the first node whose inputs cannot fit. It shows only plain tensors."""
+    tensors = {name for name, declared in all_types(model).items() if declared.HasField("tensor_type")}
+    nodes = (node for node in all_nodes(model.proto.graph) if not is_op(node, "If"))
+    return {name for node in nodes for name in node.output if name in tensors and name not in sightings}
