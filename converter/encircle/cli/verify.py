@@ -22,15 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from encircle.pipeline.report import MismatchError
     from encircle.pipeline.verify import verify
 
     flags = ("data", "target", "tolerance", "input_shapes", "inputs", "outputs", "report")
-    try:
-        report = verify(arguments.source, arguments.converted, **{flag: getattr(arguments, flag) for flag in flags})
-    except MismatchError as error:
-        if not arguments.quiet:
-            print(error.report.summary(), flush=True)
-        raise
+    report = verify(arguments.source, arguments.converted, **{flag: getattr(arguments, flag) for flag in flags})
     if not arguments.quiet:
         print(report.summary())

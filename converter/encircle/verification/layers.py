@@ -14,9 +14,11 @@ from encircle.verification.matching import compare
 from encircle.verification.source import Feeds, Source
 
 _BYTES_AT_ONCE = 2**28
-_ROUNDING = 5e-6  # errors up to here are usual in float32
-_STEEP = 30  # a sound layer seldom multiplies an error by this much
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "QLinearConv", "QLinearMatMul", "LSTM", "GRU", "RNN")
+_ROUNDING = 3e-5  # errors up to here are usual in float32
+_STEEP = 10  # a sound layer seldom multiplies an error by this much
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_WEIGHTED = (*_PRODUCTS, "QLinearConv", "QLinearMatMul", "LSTM", "GRU", "RNN")
+_GENTLE = ("Add", "BatchNormalization", "Clip", "Div", "Mul", "Relu", "Sub")  # these do not magnify an error
 _VANISHING = (
     *("Cast", "DequantizeLinear", "Dropout", "Flatten", "Identity", "Pad", "QuantizeLinear", "Reshape", "Squeeze"),
     *("Transpose", "Unsqueeze"),
@@ -133,7 +135,8 @@ def first_wrong_weights(layers: Sequence[Layer]) -> Layer | None:
     """A layer with weights that turns sound inputs into a wrong result, which later layers may average away."""
     for layer in layers:
         is_sudden = layer.error_before < min(_ROUNDING, layer.difference.error / _STEEP)
-        if layer.node.op_type in _WEIGHTED and not layer.difference.agrees and is_sudden:
+        is_plain = layer.node.op_type in _PRODUCTS and all(node.op_type in _GENTLE for node in layer.fused)
+        if is_plain and is_sudden and not layer.difference.agrees:
             return layer
     return None
 

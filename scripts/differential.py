@@ -1,0 +1,80 @@
+#!/usr/bin/env python3
+"""Converts seeded random graphs and compares them with onnxruntime. Each that fails is reduced and printed."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import onnx
+
+import encircle
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+from fuzz.cases import SUFFIXES, random_case, shrink
+
+
+def outcome(case):
+    """The kind of result, and its message."""
+    try:
+        case.check()
+    except encircle.ConversionError as error:
+        return "refused", str(error)
+    except Exception as error:
+        kind = "different" if isinstance(error, AssertionError) else "broken"
+        return kind, " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    return "same", ""
+
+
+def examine(seed, targets):
+    case = random_case(seed, targets)
+    kind, message = outcome(case)
+    if kind == "same":
+        return kind, ""
+    if kind == "refused":
+        return kind, f"{case.target}: {message}"
+    case = shrink(case, lambda smaller: outcome(smaller)[0] == kind)
+    model = case.model()
+    for weight in model.graph.initializer:
+        array = case.graph.constants[weight.name]
+        if array.size <= 8:  # raw data is not printed
+            weight.CopyFrom(onnx.helper.make_tensor(weight.name, weight.data_type, array.shape, array.ravel()))
+    shapes = [[array.shape for array in feed.values()] for feed in case.feeds()]
+    setting = f"target {case.target}, channels_last {case.channels_last}, fed {shapes}"
+    return kind, f"{outcome(case)[1]}\n{setting}\n{onnx.printer.to_text(model.graph)}"
+
+
+def start_worker():
+    """A process for the runtime to crash in, and to keep its chatter to itself."""
+    silence = (os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer=os.dup2, initargs=silence)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument(
+        "--targets", nargs="+", choices=SUFFIXES, default=["litert", "circle"], help="all run on LiteRT"
+    )
+    arguments = parser.parse_args()
+    counts, worker = Counter(), start_worker()
+    for seed in range(arguments.start, arguments.start + arguments.count):
+        try:
+            kind, details = worker.submit(examine, seed, arguments.targets).result()
+        except BrokenProcessPool:
+            kind, details, worker = "crashed", "the process died", start_worker()
+        counts[kind] += 1
+        if details:
+            print(f"seed {seed} {kind}: {details}", flush=True)
+    worker.shutdown()
+    print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+    return int(bool(counts.keys() - {"same", "refused"}))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
