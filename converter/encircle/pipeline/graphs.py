@@ -7,6 +7,7 @@ from encircle.passes.interface import move_channels_last, narrow_to_int32, separ
 from encircle.passes.optimize import optimize
 from encircle.passes.sizes import compute_sizes
 from encircle.pipeline.run import Run
+from encircle.quantization.native.sweep import use_integer_kernels
 from encircle.targets.fit import fit
 from encircle.targets.target import Target
 
@@ -21,6 +22,7 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
             narrow_to_int32(graph)
     with run.stage("optimize"):
         optimize(graph)
+        use_integer_kernels(graph, target)
     with run.stage("fit"):
         fit(graph, target, int32=options.int32, unfold_batch_matmul=options.unfold_batch_matmul)
         separate_outputs(graph)

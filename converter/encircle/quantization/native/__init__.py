@@ -1,0 +1,1 @@
+"""DEQUANTIZE, float operator, QUANTIZE becomes one integer operator with the same scales."""

@@ -1,0 +1,81 @@
+"""The real numbers that a quantized tensor can hold, and which float values are known to lie on them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from encircle.ir.affine import limits
+from encircle.ir.dtypes import FLOAT32, DType
+from encircle.ir.graph import Op, Quantization, Value
+from encircle.ir.operators.elementwise import CLAMPS
+
+SELECTIONS = frozenset({
+    "BROADCAST_TO", "CONCATENATION", "DEPTH_TO_SPACE", "GATHER", "GATHER_ND", "MAX_POOL_2D", "MAXIMUM", "MINIMUM",
+    "MIRROR_PAD", "PACK", "PAD", "PADV2", "REDUCE_MAX", "REDUCE_MIN", "RESHAPE", "RESIZE_NEAREST_NEIGHBOR",
+    "REVERSE_V2", "SELECT_V2", "SLICE", "SPACE_TO_DEPTH", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "TILE", "TRANSPOSE",
+    "UNPACK",
+})  # fmt: skip
+"""Each result is one of their inputs' elements (or 0), so it is all the same on which side of them one rounds."""
+_LOOKAHEAD = 64
+"""How many operators are searched for the QUANTIZE that a value is bound for."""
+
+
+class Grid(NamedTuple):
+    """scale * (integer - zero_point), for each integer of the signed type `dtype`.
+
+    An unsigned type with a zero point that is higher by half its range holds the same numbers, and so the same grid.
+    """
+
+    dtype: DType
+    scale: float
+    zero_point: int
+
+    @classmethod
+    def of(cls, op: Op | None) -> Grid | None:
+        """Of a QUANTIZE or DEQUANTIZE with one scale."""
+        quantization = op and op.attrs.get("quantization")
+        if not op or not quantization or quantization.axis is not None:
+            return None
+        stored = op.attrs.get("dtype", op.inputs[0].dtype)
+        signed = np.dtype(f"i{stored.itemsize}")
+        return cls(signed, quantization.scales[0], quantization.zero_points[0] - middle(stored))
+
+    def stored_as(self, dtype: DType) -> Quantization:
+        return Quantization((self.scale,), (self.zero_point + middle(dtype),))
+
+    @property
+    def span(self) -> tuple[float, float]:
+        low, high = limits(self.dtype)
+        return self.scale * (low - self.zero_point), self.scale * (high - self.zero_point)
+
+
+def middle(dtype: DType) -> int:
+    """What stands for 0 in a symmetric tensor of this type."""
+    return limits(dtype)[1] // 2 + 1 if dtype.kind == "u" else 0
+
+
+def grid_of(x: Value) -> Grid | None:
+    """The grid that a dequantized value came from."""
+    return Grid.of(x.made_by("DEQUANTIZE"))
+
+
+def reals(op: Op) -> list[Value]:
+    """The inputs that are data, rather than indices or conditions."""
+    return [x for x in op.inputs if x.dtype == FLOAT32]
+
+
+def destination(op: Op) -> Grid | None:
+    """The grid that the results are rounded to on every path, so that they may as well be rounded at once."""
+    found, pending, seen = set(), [op], {op}
+    while pending:
+        for user in (user for result in pending.pop().outputs for user in result.users if user not in seen):
+            seen.add(user)
+            if user.kind == "QUANTIZE":
+                found.add(Grid.of(user))
+            elif (user.kind in SELECTIONS or user.kind in CLAMPS) and len(seen) < _LOOKAHEAD:
+                pending.append(user)
+            else:
+                return None
+    return found.pop() if len(found) == 1 else None

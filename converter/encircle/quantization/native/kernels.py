@@ -1,0 +1,92 @@
+"""Which float operators have an integer kernel, and what each kernel asks of its scales."""
+
+import math
+from collections.abc import Callable
+
+from encircle.ir.dtypes import INT8, INT16
+from encircle.ir.graph import Op
+from encircle.ir.operators.elementwise import CLAMPS
+from encircle.passes.patterns import is_weight
+from encircle.passes.rewriting import Replacement
+from encircle.quantization.native.grids import SELECTIONS, Grid, destination, grid_of, reals
+from encircle.quantization.native.integers import Integers, quantized_source
+from encircle.quantization.native.layers import CHANNEL_AXES, average_as_layer, layer
+
+_FIXED_RESULTS = {
+    ("LOGISTIC", INT8): Grid(INT8, 2**-8, -128),
+    ("SOFTMAX", INT8): Grid(INT8, 2**-8, -128),
+    ("TANH", INT8): Grid(INT8, 2**-7, 0),
+    **{(kind, INT16): Grid(INT16, 2**-15, 0) for kind in ("LOGISTIC", "SOFTMAX", "TANH")},
+}
+_COARSEST = 2
+"""A kernel that dictates its result's grid is used if its steps are at most this many steps of the source's."""
+_GAINS = {"ADD": (2**-10, 2**8), "SUB": (2**-10, 2**8), "MUL": (2**-16, 2**8), "LEAKY_RELU": (2**-8, 2**7)}
+"""The steps of the result that one step of an input (for a product, of both) may be worth. XNNPACK's are the limits."""
+_USUAL_GAINS = (2**-16, 2**8)
+
+
+def _rescaling(q: Integers, op: Op) -> Replacement:
+    """Kernels that take any grid for each input and for the result."""
+    sources, result = [grid for grid in map(grid_of, op.inputs) if grid], destination(op)
+    if not result or len(sources) < len(op.inputs) or not (dtype := q.type_for(op, result, *sources)):
+        return None
+    scales = [grid.scale for grid in sources]
+    low, high = _GAINS.get(op.kind, _USUAL_GAINS)
+    steps = [math.prod(scales)] if op.kind in ("MUL", "BATCH_MATMUL") else scales
+    if not all(low <= step / result.scale < high for step in steps):
+        return None
+    return q.compute(op, q.operands(op, dtype), result)
+
+
+def _dictating(q: Integers, op: Op) -> Replacement:
+    """Kernels whose result has a fixed grid, or else their input's. The QUANTIZE after them then changes the grid."""
+    source, wanted = grid_of(op.inputs[0]), destination(op)
+    if not source or not wanted:
+        return None
+    result = _FIXED_RESULTS.get((op.kind, source.dtype), source)
+    if op.kind == "AVERAGE_POOL_2D" and result != wanted and (exact := average_as_layer(q, op)):
+        return exact
+    if result.scale > _COARSEST * wanted.scale or not (dtype := q.type_for(op, source, result, wanted)):
+        return None
+    return q.compute(op, q.operands(op, dtype), result)
+
+
+def _selection(q: Integers, op: Op) -> Replacement:
+    """One grid serves all inputs and results. If the inputs do not share one, it is the one they are bound for."""
+    sources = {grid_of(x) for x in reals(op)}
+    if not all(grid_of(x) or x.is_constant for x in reals(op)) or all(map(is_weight, op.inputs)):
+        return None
+    shared = len(sources) == 1 and op.attrs.get("activation") in (None, "RELU")
+    grid = next(iter(sources)) if shared else destination(op)
+    if not grid or not (dtype := q.type_for(op, grid, *filter(None, sources))):
+        return None
+    operands = q.operands(op, dtype, grid)
+    if op.kind == "PADV2" and operands[1].scalar == grid.stored_as(dtype).zero_points[0] and q.has("PAD", dtype):
+        return q.real(q.b.emit("PAD", operands[0], **op.attrs), grid)  # which XNNPACK and NPUs take
+    return q.compute(op, operands, grid)
+
+
+def _clamp(q: Integers, op: Op) -> Replacement:
+    x, (low, high) = op.inputs[0], CLAMPS[op.kind]
+    source, result = grid_of(x), destination(op)
+    if result and low <= result.span[0] and result.span[1] <= high:
+        return x
+    stored = quantized_source(x)
+    producer = stored and stored.made_only_by(*CHANNEL_AXES, "ADD", "SUB", "MUL")
+    fusable = len(x.users) == 1 and source == result and op.kind in q.target.activations
+    if fusable and result and producer and not producer.attrs.get("activation"):
+        q.b.origin = producer.origin
+        return q.compute(producer, producer.inputs, result, activation=op.kind)
+    return _rescaling(q, op)
+
+
+_RESCALING = (
+    "ABS", "ADD", "BATCH_MATMUL", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "MEAN", "MUL", "PRELU", "SUB", "SUM",
+)  # fmt: skip
+KERNELS: dict[str, Callable[[Integers, Op], Replacement]] = {
+    **dict.fromkeys(CHANNEL_AXES, layer),
+    **dict.fromkeys(SELECTIONS, _selection),
+    **dict.fromkeys(CLAMPS, _clamp),
+    **dict.fromkeys(_RESCALING, _rescaling),
+    **dict.fromkeys(("AVERAGE_POOL_2D", "LOGISTIC", "RESIZE_BILINEAR", "SOFTMAX", "TANH"), _dictating),
+}

@@ -1,0 +1,74 @@
+"""Integer kernels for convolutions and FULLY_CONNECTED, whose weights and bias have rules of their own."""
+
+import numpy as np
+
+from encircle.ir.affine import limits
+from encircle.ir.dtypes import INT8, INT16, INT32, INT64, UINT8, Array, DType
+from encircle.ir.graph import Op, Quantization, Value
+from encircle.passes.rewriting import Replacement
+from encircle.quantization.native.grids import destination, grid_of, middle
+from encircle.quantization.native.integers import Integers, annotated
+
+CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 0}
+"""The axis of the weights that may have a scale for each index."""
+_LARGEST_GAIN = 256
+"""XNNPACK fails to start a layer where one step of the sum is this many steps of the result."""
+
+
+def layer(q: Integers, op: Op) -> Replacement:
+    x, real_weights, *real_bias = op.inputs
+    source, result = grid_of(x), destination(op)
+    weights = _weights(q, real_weights, CHANNEL_AXES[op.kind])
+    if not source or not result or not weights or not weights.quantization:
+        return None
+    dtype = UINT8 if weights.dtype == UINT8 else source.dtype
+    sum_scales = np.float32(source.scale) * np.array(weights.quantization.scales, np.float32)
+    fits = sum_scales.min() > 0 and sum_scales.max() < _LARGEST_GAIN * result.scale
+    if not fits or not q.has(op.kind, dtype, source, result):
+        return None
+    bias = [_bias(q, each, sum_scales, INT64 if dtype == INT16 else INT32) for each in real_bias]
+    if None in bias:
+        return None
+    return q.compute(op, [q.stored(x, source, dtype), weights, *filter(None, bias)], result)
+
+
+def _weights(q: Integers, real: Value, channel_axis: int) -> Value | None:
+    """As int8 if they are symmetric. Only the older uint8 kernels take a zero point, and those only one scale."""
+    dequantize = real.made_by("DEQUANTIZE")
+    if not dequantize or not (stored := dequantize.inputs[0]).is_constant or stored.dtype.itemsize != 1:
+        return None
+    given: Quantization = dequantize.attrs["quantization"]
+    if set(given.zero_points) != {middle(stored.dtype)}:
+        grid = grid_of(real)
+        return grid and q.stored(real, grid, UINT8)
+    if given.axis not in (None, channel_axis):
+        return None
+    assert stored.constant
+    signed = Value.holding(stored.constant)
+    if stored.dtype == UINT8:
+        signed = q.b.cast(q.b.sub(q.b.cast(signed, INT16), middle(UINT8)), INT8)
+    return annotated(signed, Quantization(given.scales, (0,) * len(given.scales), given.axis))
+
+
+def _bias(q: Integers, real: Value, scales: Array, dtype: DType) -> Value | None:
+    """In steps of the sums that it is added to. A bias that came as such integers gets them back."""
+    constant = q.known(real)
+    if constant is None:
+        return None
+    steps, (low, high) = np.round(constant.array.astype(np.float64) / scales), limits(dtype)
+    if not np.all((low <= steps) & (steps <= high)):
+        return None
+    quantization = Quantization(tuple(scales.tolist()), (0,) * len(scales), 0 if len(scales) > 1 else None)
+    return annotated(q.b.constant(steps, dtype), quantization)
+
+
+def average_as_layer(q: Integers, op: Op) -> Replacement:
+    """The pooling kernel keeps its input's grid. A depthwise convolution with ones can round to a finer one."""
+    x, window = op.inputs[0], op.attrs["window"]
+    channels = x.shape[3]
+    if op.attrs["padding"] != "VALID" or not isinstance(channels, int):
+        return None
+    b, share = q.b, Quantization((1 / (window[0] * window[1]),), (0,))
+    ones = b.emit("DEQUANTIZE", b.full((1, *window, channels), 1, INT8), quantization=share)
+    settings = {name: setting for name, setting in op.attrs.items() if name != "window"}
+    return b.emit("DEPTHWISE_CONV_2D", x, ones, b.full([channels], 0, x.dtype), dilations=(1, 1), **settings)

@@ -1,0 +1,152 @@
+"""--quantize: each mode, the calibration data, the notes, and the consumers of integer models."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import encircle
+from encircle.backends.flatbuffer.describe import describe
+from support import floats, load_litert, parse, refusal, run_litert, run_onnx
+
+pytest.importorskip("litert_quantizer")
+
+CNN = parse(
+    """(float[1,3,16,16] image) => (scores, features) {
+        [stem] a = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(image, w, bias)  r = Relu(a)
+        p = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(r)
+        d = Conv<pads = [1, 1, 1, 1], group = 8>(p, depthwise)  l = LeakyRelu(d)  features = Add(p, l)
+        g = GlobalAveragePool(features)  f = Flatten(g)  [head] scores = Gemm<transB = 1>(f, dense)
+    }""",
+    w=floats(8, 3, 3, 3) / 5,
+    bias=floats(8),
+    depthwise=floats(8, 1, 3, 3) / 3,
+    dense=floats(10, 8),
+)
+PICTURES = floats(16, 3, 16, 16)
+INT8 = {"quantize": "int8", "calibration": {"image": PICTURES}}
+
+
+def decibels(got, want):
+    return 10 * np.log10(np.sum(want**2) / np.sum((got - want) ** 2))
+
+
+def weight_types(path):
+    interpreter = load_litert(path, xnnpack=False)
+    types = {tensor["index"]: tensor["dtype"].__name__ for tensor in interpreter.get_tensor_details()}
+    operators = interpreter._get_ops_details()
+    layers = [op for op in operators if op["op_name"] in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")]
+    widened = {op["outputs"][0]: op["inputs"][0] for op in operators if op["op_name"] == "DEQUANTIZE"}
+    return [types[widened.get(op["inputs"][1], op["inputs"][1])] for op in layers]
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix", "weights", "least"),
+    [
+        ("float16", ".tflite", "float16", 60),
+        ("dynamic-int8", ".tflite", "int8", 30),
+        ("int8", ".circle", "int8", 25),
+        ("int16x8", ".tflite", "int8", 35),
+    ],
+)
+def test_modes_keep_the_interface_and_print_nothing(tmp_path, capfd, mode, suffix, weights, least):
+    path, feeds = tmp_path / f"model{suffix}", {"image": PICTURES[:1]}
+    calibration = (picture[None] for picture in PICTURES) if mode.startswith("int") else None
+    report = encircle.convert(CNN, path, quantize=mode, calibration=calibration)
+    assert capfd.readouterr() == ("", "")
+    assert not report.notes
+    assert weight_types(path) == [weights] * 3
+    by_name = load_litert(path).get_signature_runner()(**feeds)
+    for name, got, want in zip(("scores", "features"), run_litert(path, feeds), run_onnx(CNN, feeds), strict=True):
+        assert got.dtype == np.float32
+        assert decibels(got, want) > least
+        np.testing.assert_array_equal(by_name[name], got)
+
+
+def test_nodes_are_kept_in_float_by_name_also_when_fused(tmp_path):
+    encircle.convert(CNN, tmp_path / "model.tflite", keep_float=["stem", "he*"], **INT8)
+    assert weight_types(tmp_path / "model.tflite") == ["float32", "int8", "float32"]
+
+
+def test_a_folder_is_calibrated_on_in_full_and_vela_takes_every_operator(tmp_path):
+    pytest.importorskip("ethosu.vela")
+    np.save(tmp_path / "a.npy", PICTURES[0])
+    np.save(tmp_path / "b.npy", PICTURES[1:8])
+    np.savez(tmp_path / "c.npz", image=PICTURES[8:, None])
+    path = tmp_path / "model.tflite"
+    report = encircle.convert(CNN, path, quantize="int8", calibration=tmp_path, integer_io=True, channels_last=True)
+    image = describe(path)["inputs"][0]
+    assert (image["type"], image["shape"]) == ("int8", [1, 16, 16, 3])
+    assert image["quantization"]["scale"] == pytest.approx([np.ptp(PICTURES) / 255])
+    assert f"{image['quantization']['scale'][0]:.3g}"[:-1] in report.summary()
+
+    command = [sys.executable, "-m", "ethosu.vela", path, "--accelerator-config=ethos-u55-128"]
+    compiled = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "CPU operators = 0 " in compiled.stdout
+
+
+def test_an_unrolled_lstm_agrees_on_a_microcontroller_runtime(tmp_path):
+    micro = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    model = parse(
+        """(float[1,3,12] x) => (y) {
+            c = Conv<strides = [2]>(x, k)  r = Relu(c)  t = Transpose<perm = [2, 0, 1]>(r)
+            y = LSTM<hidden_size = 6>(t, w, u, bias)
+        }""",
+        k=floats(8, 3, 3) / 3,
+        w=floats(1, 24, 8) / 3,
+        u=floats(1, 24, 6) / 3,
+        bias=floats(1, 48) / 3,
+    )
+    path, data = tmp_path / "model.tflite", floats(16, 3, 12)
+    options = {"target": "micro", "unroll": True, "integer_io": True}
+    assert not encircle.convert(model, path, quantize="int8", calibration=data, **options).notes
+    given, result = (describe(path)[side][0]["quantization"] for side in ("inputs", "outputs"))
+    x = (np.round(data[:1] / given["scale"]) + given["zero_point"]).clip(-128, 127).astype(np.int8)
+    interpreter = micro.Interpreter.from_file(str(path))
+    interpreter.set_input(x, 0)
+    interpreter.invoke()
+    y = interpreter.get_output(0).astype(int)
+    np.testing.assert_allclose(y, run_litert(load_litert(path, xnnpack=False), {"x": x})[0], atol=2)
+    assert decibels((y - result["zero_point"]) * result["scale"], run_onnx(model, {"x": data[:1]})[0]) > 25
+
+
+def test_boxes_beside_scores_and_float_leftovers_are_reported(tmp_path):
+    text = """(float[N,4] x, int64[2] ids) => (y, picked, x) {
+        boxes = Mul(x, size)  [wave] s = Sin(x)  scores = Sigmoid(s)  [join] y = Concat<axis = 1>(boxes, scores)
+        picked = Gather<axis = 1>(x, ids)
+    }"""
+    data = [{"x": floats(3, 4), "ids": np.array([1, 0])}]
+    path = tmp_path / "model.tflite"
+    summary = encircle.convert(parse(text, size=np.float32(320)), path, quantize="int8", calibration=data).summary()
+    assert "SIN 'wave'" in summary
+    assert "Concat 'join'" in summary
+    assert "--outputs boxes,scores" in summary
+    assert [port["name"] for port in describe(path)["outputs"]] == ["y", "picked", "x"]
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"calibration": None}, "needs --calibration"),
+        ({"calibration": "absent.npz"}, "absent.npz does not exist"),
+        ({"calibration": __file__}, "not a readable"),
+        ({"calibration": []}, "no sample"),
+        ({"calibration": {"picture": PICTURES}}, "not input 'image'"),
+        ({"calibration": {"image": PICTURES[:0]}}, "'image' is empty"),
+        ({"calibration": [PICTURES, PICTURES.transpose(0, 2, 3, 1)]}, "item 1: 'image' has shape [16, 16, 16, 3]"),
+        ({"calibration": PICTURES.astype(np.uint8)}, "'image' is uint8"),
+        ({"calibration": PICTURES * np.inf}, "not finite"),
+        ({"quantize": "float16"}, "need --quantize int8"),
+        ({"quantize": None, "calibration": None, "keep_float": ["stem"]}, "--keep-float needs --quantize"),
+        ({"keep_float": ["tail"]}, "no node or tensor 'tail'"),
+        ({"quantize": "float16", "calibration": None, "target": "micro"}, "micro has no kernels"),
+    ],
+)
+def test_refusals(options, complaint):
+    assert complaint in refusal(CNN, **INT8 | options)
+
+
+def test_a_quantized_model_is_not_calibrated_again():
+    model = parse("(float[4] x) => (y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }", s=np.float32(0.1))
+    assert "quantized already" in refusal(model, quantize="dynamic-int8")
