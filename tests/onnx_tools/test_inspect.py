@@ -3,17 +3,18 @@ import json
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
-from onnx_models import floats, parse
 
 import encircle
 from encircle.cli.main import main
 from encircle.pipeline.inspect import inspect
 from encircle.pipeline.onnx_files import save_onnx
+from onnx_models import floats, parse
 
 TEXT = """
 g (float[N,64] x, bool which) => (float[N,8] y, float[N,8] odd) {
     wide = MatMul(x, w)
-    y = If(which) <then_branch = t () => (r) { r = local.twice<axis=1>(wide) }, else_branch = e () => (s) { s = Neg(wide) }>
+    y = If(which) <then_branch = t () => (r) { r = local.twice<axis=1>(wide) },
+                   else_branch = e () => (s) { s = Neg(wide) }>
     odd = local.Mystery(y)
 }
 <domain: "local", opset_import: ["": 17]>
@@ -57,7 +58,11 @@ def test_rows(path):
 def test_command(path, capsys):
     assert main(["inspect", str(path)]) == 0
     text = capsys.readouterr().out
-    for line in ("x: float32 [N, 64]", "2,048 bytes in model.onnx.data: w", "cannot be converted: 1\n       1 local::Mystery"):
+    for line in (
+        "x: float32 [N, 64]",
+        "2,048 bytes in model.onnx.data: w",
+        "cannot be converted: 1\n       1 local::Mystery",
+    ):
         assert line in text
     assert main(["inspect", str(path), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == inspect(path)

@@ -1,13 +1,13 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_models import floats, op_types, parse, run
 
 from encircle.errors import ConversionError
 from encircle.onnx_tools.infer import dims_of
 from encircle.onnx_tools.prepare import prepare
 from encircle.onnx_tools.read import read
 from encircle.pipeline.shapes import annotate
+from onnx_models import floats, op_types, parse, run
 
 TEXT = """
 g (float[N,4] image, float[N,2] extra) => (float[1,2] scores) <float[1,4] hidden> {
@@ -53,7 +53,8 @@ def test_cut_at_one_of_two_outputs_keeps_the_inputs_still_needed():
 
 def test_cut_where_onnx_cannot_infer_the_shape():
     text = """g (float[6] x) => (float[?] y) {
-        size = Shape(x)  two = Constant<value_ints=[2]>()  half = Div(size, two)  part = Slice(x, two, half)  y = Neg(part) }"""
+        size = Shape(x)  two = Constant<value_ints=[2]>()  half = Div(size, two)
+        part = Slice(x, two, half)  y = Neg(part) }"""
     assert dims_of(prepared(text, inputs=["part"], annotate=annotate).graph.input[0].type) == [1]
 
 
@@ -79,6 +80,7 @@ def test_functions_that_never_end(last, message):
     text = "g (float[4] x) => (float[4] y) { y = local.f0(x) }"
     for depth in range(40):
         inner = f"local.f{depth + 1}" if depth < 39 else last
-        text += f'<domain: "local", opset_import: ["": 17, "local": 1]> f{depth} (x) => (y) {{ t = {inner}(x) y = {inner}(t) }}'
+        text += '<domain: "local", opset_import: ["": 17, "local": 1]>'
+        text += f"f{depth} (x) => (y) {{ t = {inner}(x) y = {inner}(t) }}"
     with pytest.raises(ConversionError, match=message):
         prepared(text)

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from onnx_models import assert_same, floats, parse
 
 from encircle.errors import ConversionError
 from encircle.onnx_tools import save as saving
@@ -18,6 +17,7 @@ from encircle.pipeline.inspect import inspect
 from encircle.pipeline.legalize import legalize
 from encircle.pipeline.onnx_files import list_tensors, load_onnx, load_tensors, save_onnx
 from encircle.pipeline.strip import strip
+from onnx_models import assert_same, floats, parse
 
 X = floats(1, 64)
 
@@ -117,7 +117,9 @@ def test_bad_external_data(external, tmp_path, key, value, message):
     (tmp_path / "outside.data").write_bytes(bytes(50_000))
     external.with_name("link.data").symlink_to(tmp_path / "outside.data")
     proto = onnx.load(external, load_external_data=False)
-    next(entry for entry in proto.graph.initializer[0].external_data if entry.key == key).value = value.format(root=tmp_path)
+    next(entry for entry in proto.graph.initializer[0].external_data if entry.key == key).value = value.format(
+        root=tmp_path
+    )
     external.write_bytes(proto.SerializeToString())
     with pytest.raises(ConversionError, match=message):
         read(external)
@@ -154,7 +156,12 @@ def test_missing_truncated_and_garbled_files(model, tmp_path):
     whole = model.SerializeToString()
     (tmp_path / "half.onnx").write_bytes(whole[:30_000])
     (tmp_path / "garbled.onnx").write_bytes(whole.replace(b"inner", b"inn\xffr"))
-    cases = {"absent.onnx": "No such file", ".": "not a regular file", "half.onnx": "truncated", "garbled.onnx": "corrupted"}
+    cases = {
+        "absent.onnx": "No such file",
+        ".": "not a regular file",
+        "half.onnx": "truncated",
+        "garbled.onnx": "corrupted",
+    }
     for name, message in cases.items():
         with pytest.raises(ConversionError, match=message):
             read(tmp_path / name)

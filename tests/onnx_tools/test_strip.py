@@ -3,12 +3,12 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from onnx_models import floats, op_types, parse, run
 
 from encircle.cli.main import main
 from encircle.errors import ConversionError
 from encircle.pipeline.onnx_files import list_tensors
 from encircle.pipeline.strip import strip
+from onnx_models import floats, op_types, parse, run
 
 LONG = f"float[200] {{{', '.join(['3.0'] * 200)}}}"
 
