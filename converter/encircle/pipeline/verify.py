@@ -46,7 +46,7 @@ def verify(
         raise OptionError(f"--tolerance is a part of the largest value, between 0 and 1, not {tolerance}")
     consumer = None if target is None else load_target(target, path.suffix)
     schema = consumer and schema_of(consumer)
-    model, file = read(source), Converted(path, schema, getattr(consumer, "runtime", "litert"))
+    model, file = read(source), Converted(path, schema, consumer.runtime if consumer else "litert")
     check_reports(report, path, *model.files)
     if file.is_ours and not (inputs or outputs):
         inputs, outputs = _cut_of(model, file)
@@ -79,7 +79,7 @@ def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts |
     """Without --verify, as on the TensorFlow routes, a source that cannot be run is only noted."""
     options = run.options
     with run.stage("verify"):
-        file = Converted(draft, schema_of(target), getattr(target, "runtime", "litert") if options.verify else "litert")
+        file = Converted(draft, schema_of(target), target.runtime if options.verify else "litert")
         try:
             verdict = judge(
                 model, file, data=options.data, channels_last=options.channels_last, by_layer=options.route == "direct"

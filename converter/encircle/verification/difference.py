@@ -7,8 +7,8 @@ import numpy as np
 
 from encircle.ir.dtypes import Array
 
-ABSOLUTE_TOLERANCE = 1e-6
-"""Where terms cancel, a result near zero keeps their rounding errors."""
+SMALLEST_SCALE = 5e-3
+"""Errors are relative to at least this: where terms cancel, a result near zero keeps their rounding errors."""
 _STANDS_FOR_INFINITY = 1e30  # as in attention masks; such values must not set the scale for the others
 
 
@@ -71,11 +71,10 @@ def _measure_finite(got: Array, want: Array, tolerance: float) -> Difference:
         return EQUAL
     ordinary = size < _STANDS_FOR_INFINITY
     largest = float(size.max(where=ordinary, initial=0))
-    scale = np.maximum(size, largest or 1)
-    wrong = np.count_nonzero(distance > np.maximum(tolerance * np.maximum(size, largest), ABSOLUTE_TOLERANCE))
-    error = float((distance / scale).max())
+    errors = distance / np.maximum(size, max(largest, SMALLEST_SCALE))
+    error, wrong = float(errors.max()), np.count_nonzero(errors > tolerance)
     signal, noise = (float(np.square(values[ordinary], dtype=np.float64).sum()) for values in (size, distance))
-    # Next to a signal of zeros, noise has no ratio; it is measured against the absolute tolerance.
-    snr = 10 * float(np.log10(max(signal, 1e4 * ABSOLUTE_TOLERANCE**2 * size.size) / noise)) if noise else math.inf
+    signal = signal or size.size * SMALLEST_SCALE**2
+    snr = 10 * float(np.log10(signal / noise)) if noise else math.inf
     description = f"error {error:.1e} (off by {distance.max():.3g}, the largest value is {largest:.3g})"
     return Difference(error, snr, wrong / size.size, description)

@@ -36,6 +36,12 @@ class Source:
         if names != [value.name for value in model.proto.graph.output]:
             model = model.edit()
             assign(model.proto.graph.output, [ValueInfoProto(name=name) for name in names])
+        if model.edited and any(map(subgraphs, self.nodes)):
+            # With fixed sizes, onnxruntime refuses a model for a branch that these sizes never take.
+            model = model.edit()
+            for value in real_inputs(model.proto.graph):
+                for dim in value.type.tensor_type.shape.dim:
+                    dim.Clear()
         with as_file(model) as path:
             yield from execute("onnxruntime", path, [feeds[value.name] for value in self.inputs])
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from encircle.onnx_tools.model import Model
 from encircle.verification.converted import Converted
-from encircle.verification.difference import Difference
+from encircle.verification.difference import SMALLEST_SCALE, Difference
 from encircle.verification.given import Data, read_feeds
 from encircle.verification.layers import Layer, first_wrong_weights, greatest_losses, origin_of, trace
 from encircle.verification.matching import ChannelsLast
@@ -135,6 +135,8 @@ def _blind_spots(source: Source, trial: Trial) -> list[str]:
     for name, array in trial.expected.items():
         if name in source.random:
             notes.append(f"output '{name}' comes from a random operator, so its values cannot be compared")
-        elif not np.isfinite(array).any():
+        elif not np.isfinite(array).any():  # an empty one too
             notes.append(f"output '{name}' has no finite value on these inputs, so they show little; try --data")
+        elif 0 < np.abs(array).max() < SMALLEST_SCALE / 100:
+            notes.append(f"output '{name}' is almost zero on these inputs, so they show little; try --data")
     return notes
