@@ -1,8 +1,11 @@
 """The way of a model from its source to the output, on each route."""
 
+import gc
 import importlib
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +53,8 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
         )
     protect(model.files, run.output)
     check_reports(options.report, run.output, *model.files)
-    graph = None if options.route == "onnx-tf" else build_graph(run, model, target)
+    with _collector_paused():
+        graph = None if options.route == "onnx-tf" else build_graph(run, model, target)
     if run.output.suffix == ".savedmodel":
         return _export(run, model, graph, target)
     with draft_of(run.output) as draft:
@@ -69,7 +73,7 @@ def _export(run: Run, model: Model, graph: Graph | None, target: Target) -> Repo
 
 def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: Path) -> None:
     if graph and run.options.route == "direct" and not run.options.quantize:
-        with run.stage("write"), draft.open("wb") as file:
+        with run.stage("write"), _collector_paused(), draft.open("wb") as file:
             write_graph(graph, file, schema_of(target), large=target.large_files)
         return
     from encircle.pipeline.rewrite import rewrite_file
@@ -92,6 +96,18 @@ def _float_tflite(run: Run, model: Model, graph: Graph | None) -> Path:
     from encircle.pipeline.routes import through_onnx_tf, through_saved_model
 
     return through_saved_model(run, graph) if graph else through_onnx_tf(run, model)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python's cycle collector would walk the growing graph again and again: a fifth of the time on a large one."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _log_setting(run: Run, source: Source | Model, target: Target) -> None:

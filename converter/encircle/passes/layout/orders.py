@@ -1,5 +1,6 @@
 """Axis orders. A tensor `x` that is stored in an order is stored as `x.transpose(order)`."""
 
+import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ Order = tuple[int, ...]
 T = TypeVar("T")
 
 
+@functools.cache
 def identity(rank: int) -> Order:
     return tuple(range(rank))
 

@@ -50,7 +50,7 @@ def _remapped(op: Op, order: Order) -> dict[str, Any]:
 
 def _trailing(order: Order, rank: int) -> Order:
     """The order of an operand with fewer axes, which broadcasting aligns at the end."""
-    return without(order, range(len(order) - rank))
+    return order if rank == len(order) else without(order, range(len(order) - rank))
 
 
 BROADCASTING = frozenset({*ELEMENTWISE, "BROADCAST_TO", "BATCH_MATMUL"})
@@ -59,7 +59,7 @@ BROADCASTING = frozenset({*ELEMENTWISE, "BROADCAST_TO", "BATCH_MATMUL"})
 @_plans(*ELEMENTWISE, "QUANTIZE", "DEQUANTIZE", "BITCAST", "BROADCAST_TO", "CONCATENATION", "SPLIT", "SPLIT_V")
 @_plans("STRIDED_SLICE", "SLICE", "PAD", "PADV2", "MIRROR_PAD", "TILE", "REVERSE_V2", "CUMSUM")
 def any_order(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
-    for order in (*held, *wished):
+    for order in dict.fromkeys((*held, *wished)):
         if len(order) == op.output.rank:
             yield Plan([_trailing(order, x.rank) for x in op.inputs], order, _remapped(op, order))
 

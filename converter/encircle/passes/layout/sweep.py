@@ -6,8 +6,9 @@ ones appear where an operator needs an order that is not at hand. An operator wi
 missing plan costs speed, never correctness.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from encircle.ir.builder import Builder, inverse
 from encircle.ir.graph import Graph, Op, Value
@@ -85,7 +86,7 @@ class _Sweep:
             held = list({order: None for x in op.inputs if not is_weight(x) for order, _ in self._held(x)})
             wished = list({order: None for value in op.outputs for order in self.wishes.get(value, ())})
             if held and (op.kind == "BATCH_MATMUL" or any(order != identity(len(order)) for order in held + wished)):
-                plan = min([*PLANNERS[op.kind](op, held, wished), plain], key=lambda plan: self._cost(op, plan))
+                plan = self._cheapest(op, itertools.chain(PLANNERS[op.kind](op, held, wished), [plain]))
         inputs = [self._fetch(*pair) for pair in zip(op.inputs, plan.inputs, strict=True)]
         if list(plan.inputs) == plain.inputs and plan.result == plain.result:
             op.set_inputs(inputs)
@@ -107,6 +108,14 @@ class _Sweep:
         while len(shape) > max(x.rank, 1) and shape[0] == 1:
             del shape[0]
         return self.b.reshape(x, shape) if x.rank else x
+
+    def _cheapest(self, op: Op, plans: Iterable[Plan]) -> Plan:
+        costed = []
+        for plan in plans:
+            if (cost := self._cost(op, plan)) == (0, 0):
+                return plan
+            costed.append((cost, plan))
+        return min(costed, key=lambda pair: pair[0])[1]
 
     def _cost(self, op: Op, plan: Plan) -> tuple[float, int]:
         """The elements moved now and, for a result that nobody wishes so, later. A tie leaves the move for later."""
