@@ -46,6 +46,10 @@ def convert(source: Source, output: StrPath, **keywords: Any) -> Report:
 def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
     options = run.options
     _log_setting(run, source, target)
+    if options.quantize or options.calibration is not None or options.integer_io or options.keep_float:
+        from encircle.pipeline.quantize import check_quantization
+
+        check_quantization(options, target)
     with run.stage("read"):
         model = source if isinstance(source, Model) else read(source)
         model = prepare(
@@ -82,7 +86,7 @@ def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: P
     if run.options.quantize:
         from encircle.pipeline.quantize import quantize_file
 
-        tflite = quantize_file(run, model, tflite, target)
+        tflite = quantize_file(run, model, graph, tflite, target)
     with run.stage("rewrite"), draft.open("wb") as file:
         rewrite_file(tflite, file, target)
 

@@ -1,7 +1,7 @@
 """What a conversion is asked to do."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from encircle.errors import OptionError
@@ -9,7 +9,7 @@ from encircle.files import StrPath
 
 ROUTES = ("direct", "savedmodel", "onnx-tf")
 QUANTIZE_MODES = ("float16", "dynamic-int8", "int8", "int16x8")
-Samples = StrPath | Iterable[Mapping[str, Any]]
+Samples = StrPath | Mapping[str, Any] | Iterable[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +30,11 @@ class Options:
     inputs: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
     quantize: str | None = None
-    calibration: Samples | None = None
+    calibration: Samples | None = field(default=None, repr=False)
     integer_io: bool = False
     keep_float: Sequence[str] = ()
     verify: bool = False
-    data: StrPath | Mapping[str, Any] | None = None
+    data: StrPath | Mapping[str, Any] | None = field(default=None, repr=False)
     report: StrPath | Sequence[StrPath] | None = None
     save_intermediate: bool = False
 
@@ -45,9 +45,9 @@ class Options:
             raise OptionError(f"unknown mode {self.quantize!r}: --quantize takes {', '.join(QUANTIZE_MODES)}")
         if self.data is not None and not self.verify:
             raise OptionError("--data gives the inputs for --verify; add that flag")
-        for field in ("channels_last", "inputs", "outputs", "keep_float"):
-            if isinstance(name := getattr(self, field), str):
-                object.__setattr__(self, field, (name,))
+        for keyword in ("channels_last", "inputs", "outputs", "keep_float"):
+            if isinstance(name := getattr(self, keyword), str):
+                object.__setattr__(self, keyword, (name,))
 
     @property
     def unrolled(self) -> frozenset[str]:
