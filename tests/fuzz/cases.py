@@ -11,7 +11,7 @@ from onnx import helper
 import encircle
 from fuzz.growing import Growing, Unfit
 from fuzz.steps import STEPS
-from support import assert_same, load_litert, run_litert, run_onnx
+from support import assert_same, load_litert, run_litert, run_onert, run_onnx
 
 TOLERANCE = 1e-4
 SUFFIXES = {"litert": ".tflite", "circle": ".circle", "onert": ".circle", "gpu": ".tflite", "micro": ".tflite"}
@@ -45,17 +45,29 @@ class Case:
         return [{tensor.name: tensor.values[size] for tensor in inputs} for size in range(len(inputs[0].values))]
 
     def results(self):
-        """What the converted file gives for each of the feeds, in ONNX's layout."""
+        """What the converted file gives for each of the feeds. Only `litert` has to keep all sizes open."""
+        feeds = self.feeds()
+        try:
+            return self._results(feeds, None)
+        except encircle.ConversionError as error:
+            if self.target == "litert" or "--input-shape" not in str(error):
+                raise
+        return [self._results([feed], {name: array.shape for name, array in feed.items()})[0] for feed in feeds]
 
+    def _results(self, feeds, input_shapes):
         def moved(array, source, destination):
             return np.moveaxis(array, source, destination) if self.channels_last and array.ndim in (4, 5) else array
 
+        options = {"target": self.target, "channels_last": self.channels_last, "input_shapes": input_shapes}
+        feeds = [{name: moved(array, 1, -1) for name, array in feed.items()} for feed in feeds]
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model" + SUFFIXES[self.target])
-            encircle.convert(self.model(), path, target=self.target, channels_last=self.channels_last)
-            interpreter = load_litert(path)
-        feeds = [{name: moved(array, 1, -1) for name, array in feed.items()} for feed in self.feeds()]
-        return [[moved(array, -1, 1) for array in run_litert(interpreter, feed)] for feed in feeds]
+            path = encircle.convert(self.model(), Path(folder, "model" + SUFFIXES[self.target]), **options).output
+            if self.target == "onert":
+                runs = [run_onert(path, feed.values()) for feed in feeds]
+            else:
+                interpreter = load_litert(path)
+                runs = [run_litert(interpreter, feed) for feed in feeds]
+        return [[moved(array, -1, 1) for array in run] for run in runs]
 
     def check(self):
         for results, feed in zip(self.results(), self.feeds(), strict=True):

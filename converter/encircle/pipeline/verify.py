@@ -18,6 +18,7 @@ from encircle.pipeline.reporting import facts
 from encircle.pipeline.reporting.facts import Facts
 from encircle.pipeline.reporting.findings import of_verdict
 from encircle.pipeline.run import Run
+from encircle.pipeline.shapes import annotate
 from encircle.targets.target import Target, load_target
 from encircle.verification.converted import Converted
 from encircle.verification.given import Data
@@ -50,7 +51,7 @@ def verify(
     check_reports(report, path, *model.files)
     if file.is_ours and not (inputs or outputs):
         inputs, outputs = _cut_of(model, file)
-    model = prepare(model, input_shapes=input_shapes, inputs=inputs, outputs=outputs)
+    model = prepare(model, input_shapes=input_shapes, inputs=inputs, outputs=outputs, annotate=annotate)
     verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=file.is_ours)
     content = {
         "command": "verify",
