@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from encircle.errors import UnsupportedError
 from encircle.ir import dims
 from encircle.ir.builder import Builder
-from encircle.ir.graph import Value
+from encircle.ir.graph import Op, Value
 from encircle.ir.operators.table import Result
 
 Block = Callable[..., Sequence[Value]]
@@ -59,7 +59,7 @@ class Loop:
         self._forms: list[Result] = [(value.dtype, value.shape) for value in state]
         while True:
             self.body = b.nested()
-            self.before = [_add_input(self.body, form) for form in self._forms]
+            self.before = [_state_input(self.body, form) for form in self._forms]
             results = list(step(self.body, *self.before))
             self._after, self.extras = results[: len(state)], results[len(state) :]
             covered = [_cover(form, value) for form, value in zip(self._forms, self._after, strict=True)]
@@ -72,14 +72,14 @@ class Loop:
         """Add to the state, and say at which place. What `grows` may change any of its sizes."""
         self._initial.append(initial)
         self._forms.append((initial.dtype, (None,) * initial.rank if grows else initial.shape))
-        self.before.append(_add_input(self.body, self._forms[-1]))
+        self.before.append(_state_input(self.body, self._forms[-1]))
         self._after.append(advance(self.before[-1]))
         return len(self._after) - 1
 
     def close(self, proceed: Callable[..., Value]) -> list[Value]:
         """The last state. `proceed` takes a builder and the state."""
         body, test = self.body, self.outer.nested()
-        tested = [_add_input(test, form) for form in self._forms]
+        tested = [_state_input(test, form) for form in self._forms]
         test.graph.sink.set_inputs([test.local(test.reshape(proceed(test, *tested), ()))])
         after = [body.local(value) for value in self._after]
         outer = _share_captures((test, body), (tested, self.before))
@@ -89,7 +89,19 @@ class Loop:
         return self.outer.emit_all("WHILE", *self._initial, *outer, graphs=graphs, results=results)[: len(after)]
 
 
-def _add_input(b: Builder, form: Result) -> Value:
+def add_input(op: Op, value: Value) -> None:
+    """Hand `value` to the subgraphs of a finished IF or WHILE, as their last input."""
+    op.set_inputs([*op.inputs, value])
+    for graph in op.graphs:
+        graph.add_input(value.dtype, value.shape)
+    if op.kind == "WHILE":
+        body = op.graphs[1]
+        body.sink.set_inputs([*body.outputs, body.inputs[-1]])
+        op.outputs.append(Value(value.dtype, value.shape, op.output.graph, op))
+        op.attrs = op.attrs | {"results": [*op.attrs["results"], (value.dtype, value.shape)]}
+
+
+def _state_input(b: Builder, form: Result) -> Value:
     dtype, sizes = form
     value = b.graph.add_input(dtype, tuple(dims.symbol() if size is None else size for size in sizes))
     if None in sizes:

@@ -12,6 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 INT32_MAX = 2**31 - 1
+_PROOF_DEPTH = 4
+_LARGEST_PRODUCT = 256
+"""A product that would hold more atoms is not multiplied out, so that expressions cannot grow exponentially."""
 _ages = itertools.count()
 
 
@@ -56,6 +59,9 @@ class Expr:
         return _sum([*self.terms, *terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, Expr) and len([*atoms(self)]) * len([*atoms(other)]) > _LARGEST_PRODUCT:
+            low = 0 if at_least(self, 0) and at_least(other, 0) else -INT32_MAX
+            return _call("mul", _unordered([self, other]), low, INT32_MAX)
         return _sum((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms(other))
 
     __radd__, __rmul__ = __add__, __mul__
@@ -106,7 +112,7 @@ class Moment:
 
 def symbol(*, signed: bool = False, high: int = INT32_MAX) -> Expr:
     """A new unknown: a size, or any int32 if `signed`."""
-    return _of(Atom("symbol", (), -INT32_MAX if signed else 0, high))
+    return of(Atom("symbol", (), -INT32_MAX if signed else 0, high))
 
 
 def is_static(dims: Iterable[Dim]) -> bool:
@@ -122,6 +128,8 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def bounds(dim: Dim) -> tuple[int, int]:
     """The least and the greatest that `dim` can be."""
+    if not isinstance(dim, Expr):
+        return dim, dim
     low = high = 0
     for monomial, factor in terms(dim):
         corners = [factor]
@@ -133,15 +141,12 @@ def bounds(dim: Dim) -> tuple[int, int]:
 
 def at_least(a: Dim, b: Dim) -> bool:
     """Whether a >= b at every size."""
-    if bounds(a - b)[0] >= 0:
-        return True
-    return any(at_least(part, b) for part in _parts(a, "max")) or any(at_least(a, part) for part in _parts(b, "min"))
+    return _never_negative(a - b, _PROOF_DEPTH)
 
 
 def differ(a: Dim, b: Dim) -> bool:
     """Whether a != b at every size."""
-    low, high = bounds(a - b)
-    return low > 0 or high < 0
+    return at_least(a, b + 1) or at_least(b, a + 1)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
@@ -175,6 +180,8 @@ def if_equal(a: Dim, b: Dim, then: Dim, otherwise: Dim) -> Dim:
 
 def slice_bound(index: Dim, size: Dim) -> Dim:
     """Where a slice begins or ends, by Python's rules: negative counts from the end, and nothing lies outside."""
+    if index == 0 or at_least(-INT32_MAX, index):
+        return 0
     return if_negative(index, maximum(index + size, 0), minimum(index, size))
 
 
@@ -190,8 +197,8 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return b
     if isinstance(a, int):
         return a
-    parts = {part for dim in (a, b) for part in _parts(dim, "broadcast") or [dim]}
-    return _call("broadcast", _unordered(parts), 0, INT32_MAX)
+    sizes = {part for dim in (a, b) for part in parts(dim, "broadcast") or [dim]}
+    return _call("broadcast", _unordered(sizes), 0, INT32_MAX)
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
@@ -229,7 +236,33 @@ def is_data(dim: Dim) -> bool:
     return any(atom.low < 0 for atom in symbols(dim))
 
 
-def _of(atom: Atom) -> Expr:
+def parts(dim: Dim, function: str) -> Shape:
+    """The arguments, if `dim` is a call of `function`."""
+    atom = dim.atom if isinstance(dim, Expr) else None
+    return atom.arguments if atom and atom.function == function else ()
+
+
+def _never_negative(dim: Dim, depth: int) -> bool:
+    """By the bounds of its atoms, or else with the youngest one replaced by what it is computed from."""
+    low, high = bounds(dim)
+    if low >= 0 or high < 0 or depth == 0:
+        return low >= 0
+    calls = [(monomial[0], factor) for monomial, factor in terms(dim) if len(monomial) == 1 and monomial[0].arguments]
+    if not calls:
+        return False
+    atom, factor = max(calls)
+    rest = dim - of(atom) * factor
+    match atom.function, atom.arguments:
+        case "floordiv", (dividend, int(divisor)):
+            return _never_negative(rest * divisor + factor * (dividend - (divisor - 1 if factor > 0 else 0)), depth - 1)
+        case "max" | "min" | "if_negative", (*_, one, other):
+            one_is_enough = atom.function == ("max" if factor > 0 else "min")
+            proofs = (_never_negative(rest + factor * part, depth - 1) for part in (one, other))
+            return any(proofs) if one_is_enough else all(proofs)
+    return False
+
+
+def of(atom: Atom) -> Expr:
     return Expr((((atom,), 1),))
 
 
@@ -245,11 +278,6 @@ def _polynomial(factors: Mapping[Monomial, int]) -> Dim:
     return Expr(tuple(kept)) if kept and kept[0][0] else factors.get((), 0)
 
 
-def _parts(dim: Dim, function: str) -> Shape:
-    atom = dim.atom if isinstance(dim, Expr) else None
-    return atom.arguments if atom and atom.function == function else ()
-
-
 def _unordered(dims: Iterable[Dim]) -> Shape:
     return tuple(sorted(dims, key=terms))
 
@@ -259,7 +287,7 @@ def _call(function: str, arguments: Shape, low: int, high: int) -> Expr:
     table = max(atom for argument in arguments for atom in atoms(argument)).derived
     if (function, arguments) not in table:
         table[function, arguments] = Atom(function, arguments, low, high)
-    return _of(table[function, arguments])
+    return of(table[function, arguments])
 
 
 def _floor_divide(a: Dim, b: Dim) -> Dim:
@@ -276,7 +304,7 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
     if isinstance(rest, int):
         return whole
     offset = dict(rest.terms).get((), 0)
-    match _parts(rest - offset, "floordiv"):
+    match parts(rest - offset, "floordiv"):
         case (inner, int(divisor)):
             return whole + (inner + offset * divisor) // (divisor * b)
     common = math.gcd(b, *(factor for monomial, factor in rest.terms if monomial))

@@ -1,5 +1,8 @@
 """Bounds on the work that control flow can make of a small file. docs/dynamic-shapes.md states them."""
 
+import contextlib
+from collections.abc import Iterator
+
 from encircle.lowering.arguments import require
 from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS
 
@@ -14,15 +17,24 @@ class Budget:
 
     def __init__(self) -> None:
         self.spent = 0
+        self._repeats = 1
 
     def spend(self, nodes: int) -> None:
-        self.foresee(nodes)
         self.spent += nodes
+        self.foresee(nodes)
 
     def foresee(self, nodes: int) -> None:
-        """Refuse now what would be refused after so many more nodes."""
+        """Refuse now if `nodes`, at each step of the loops that are being unrolled, will be too many."""
         complaint = f"unrolled and nested control flow passes the limit of {MAX_SUBGRAPH_NODES} nodes"
-        require(self.spent + nodes <= MAX_SUBGRAPH_NODES, complaint)
+        require(max(self.spent, nodes * self._repeats) <= MAX_SUBGRAPH_NODES, complaint)
+
+    @contextlib.contextmanager
+    def repeating(self, steps: int) -> Iterator[None]:
+        self._repeats *= steps
+        try:
+            yield
+        finally:
+            self._repeats //= steps
 
 
 def limit_steps(steps: int) -> None:

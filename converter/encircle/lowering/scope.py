@@ -27,6 +27,7 @@ from encircle.onnx_tools.walk import real_inputs
 
 Observer: TypeAlias = Callable[[str, Value], None]
 """Is shown each ONNX tensor as it is made, in subgraphs too."""
+_GRAPH_COST = 4  # entering a graph takes about as long as so many nodes
 # What a lowering raises when a node breaks its operator's definition in a way that nothing checks.
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError, MemoryError)
 
@@ -76,7 +77,7 @@ class Scope:
 
     def _follow(self, b: Builder, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> Outcome:
         if self.depth > 1:
-            self.budget.spend(len(nodes) + 1)
+            self.budget.spend(len(nodes) + _GRAPH_COST)
         for place, node in enumerate(nodes):
             if fork := self._lower_node(b, node):
                 return fork.extended(b, functools.partial(self._resume, node, nodes[place + 1 :], outputs))

@@ -1,138 +1,204 @@
-"""The last pass: open dimensions in settings and constants become operators that compute them at run time."""
+"""Open dimensions in settings and constants become operators that compute them at run time.
+
+This runs after the graph is fitted to its target, so it keeps to int32 operators that every target with open sizes has:
+SHAPE, STRIDED_SLICE, CONCATENATION, RESHAPE, CAST, ADD, SUB, MUL, FLOOR_DIV and MINIMUM.
+"""
+
+from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
+from encircle.errors import UnsupportedError
 from encircle.ir import dims
 from encircle.ir.builder import Builder
-from encircle.ir.dims import Atom, Dim, Expr
-from encircle.ir.dtypes import INT32, Array
+from encircle.ir.control import add_input
+from encircle.ir.dims import INT32_MAX, Atom, Dim, Expr, Shape
+from encircle.ir.dtypes import INT32, Array, DType
 from encircle.ir.folding import holds_symbols
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
+from encircle.passes.runtime_traps import copy_moved_state, steer_litert
+from encircle.passes.spelling import spell_with_constants
+from encircle.passes.subgraphs import prune_subgraphs
 
 
 def compute_sizes(graph: Graph) -> None:
+    """The last pass."""
+    copy_moved_state(graph)
     _Sizes(graph).run()
+    prune_subgraphs(graph)
+    steer_litert(graph)
+
+
+class _Source(NamedTuple):
+    """A tensor whose shape, or else whose elements, are `names`."""
+
+    value: Value
+    names: Shape
+    is_shape: bool
 
 
 class _Sizes:
-    """Sizes are int32 vectors of one element. A subgraph gets those that it cannot measure as further inputs."""
+    """Sizes are int32 vectors. Each is read from the first tensor that has it, and computed only if none has.
 
-    def __init__(self, graph: Graph, outer: "tuple[_Sizes, Op] | None" = None) -> None:
+    A subgraph gets the symbols that it cannot read as further inputs.
+    """
+
+    def __init__(self, graph: Graph, outer: tuple[_Sizes, Op] | None = None) -> None:
         self.b, self.outer = Builder(graph), outer
-        self.sources: dict[Atom, tuple[str, Value, int]] = {}
-        self.known: dict[Dim | Atom, Value] = {}
-        self.vectors: dict[tuple[str, Value], Value] = {}
-        for value in graph.inputs:
-            self._learn("NAME_SHAPE", value, value.shape)
+        self.places: dict[Dim, tuple[_Source, int]] = {}
+        self.wholes: dict[Shape, _Source] = {}
+        self.known: dict[Hashable, Value] = {}
+        self.measures: dict[Op | None, list[Op]] = {}
+        """Each SHAPE goes right after the producer of its input, so that it keeps no tensor in memory."""
+        # LiteRT copies every input that a loop's condition reads, at every step.
+        if not (outer and outer[1].kind == "WHILE" and graph is outer[1].graphs[0]):
+            for value in graph.inputs:
+                self._learn(_Source(value, value.shape, True))
 
     def run(self) -> None:
         graph = self.b.graph
         ops, graph.ops = graph.ops, []
         for op in ops:
-            if op.kind in ("NAME_SHAPE", "NAME_VALUES"):
-                self._learn(op.kind, op.inputs[0], op.attrs["names"])
+            if not op.outputs:
+                self._learn(_Source(op.inputs[0], op.attrs["names"], op.kind == "NAME_SHAPE"))
                 continue
             self.b.origin = op.origin
             self._settle(op)
             for inner in op.graphs:
                 _Sizes(inner, (self, op)).run()
             graph.ops.append(op)
+            for value in op.outputs:
+                self._learn(_Source(value, value.shape, True))
         self._compute_inputs(graph.sink)
+        graph.ops = [each for op in (None, *graph.ops) for each in (op, *self.measures.get(op, ())) if each]
         for op in ops:
             if not op.outputs:
                 op.erase()
         graph.prune()
 
-    def _learn(self, kind: str, value: Value, names: dims.Shape) -> None:
-        for place, name in enumerate(names):
-            if isinstance(name, Expr) and name.atom:
-                self.sources.setdefault(name.atom, (kind, value, place))
+    def _learn(self, source: _Source) -> None:
+        if not dims.is_static(source.names):
+            self.wholes.setdefault(source.names, source)
+            for place, name in enumerate(source.names):
+                if isinstance(name, Expr):
+                    self.places.setdefault(name, (source, place))
 
     def _settle(self, op: Op) -> None:
         self._compute_inputs(op)
         if not holds_symbols(tuple(op.attrs.values())):
             return
-        _spell_with_constants(op)
-        names = [
-            name for name in OPERATORS[op.kind].operands if isinstance(name, str) and holds_symbols(op.attrs[name])
-        ]
-        op.set_inputs([*op.inputs, *(self._tensor(np.array(op.attrs[name], object)) for name in names)])
-        op.computed = tuple(names)
+        spell_with_constants(op)
+        settings = [name for name in OPERATORS[op.kind].operands if isinstance(name, str)]
+        op.computed = tuple(name for name in settings if holds_symbols(op.attrs[name]))
+        op.set_inputs([*op.inputs, *(self._tensor(np.array(op.attrs[name], object), INT32) for name in op.computed)])
 
     def _compute_inputs(self, op: Op) -> None:
         for value in op.inputs:
             if value.constant and value.constant.symbolic:
-                computed = self.b.cast(self._tensor(value.array), value.dtype)
-                if op.kind == "RETURN" and computed in op.inputs:  # each output has a tensor of its own
-                    computed = self.b.emit("RESHAPE", computed, shape=computed.shape)
+                computed = self._tensor(value.array, value.dtype)
+                if op.kind == "RETURN" and (computed in op.inputs or not computed.producer):
+                    computed = self.b.emit("RESHAPE", computed, shape=computed.shape)  # each output has its own tensor
                 op.set_inputs([computed if other is value else other for other in op.inputs])
 
-    def _tensor(self, sizes: Array) -> Value:
-        return self.b.reshape(self.b.concat([self._size(dim) for dim in sizes.flat], 0), sizes.shape)
+    def _tensor(self, sizes: Array, dtype: DType) -> Value:
+        flat = tuple(sizes.flat)
+        key = flat, sizes.shape, dtype
+        if key not in self.known:
+            source = self.wholes.get(flat)
+            whole = source.value if source and not source.is_shape else self._vector(flat)
+            self.known[key] = self.b.cast(self.b.reshape(whole, sizes.shape), dtype)
+        return self.known[key]
+
+    def _vector(self, sizes: Shape) -> Value:
+        if sizes not in self.known:
+            self.known[sizes] = self._assemble(sizes)
+        return self.known[sizes]
+
+    def _assemble(self, sizes: Shape) -> Value:
+        if dims.is_static(sizes):
+            if max(map(abs, np.array(sizes, object))) > INT32_MAX:
+                raise UnsupportedError(
+                    f"{self.b.origin}: arithmetic on sizes leaves int32; fix them with --input-shape"
+                )
+            return self.b.sizes(sizes)
+        if len(sizes) > 1 and sizes in self.wholes:
+            return self._read(self.wholes[sizes])
+        runs, start = [], 0
+        while start < len(sizes):
+            runs.append(sizes[start : start + self._run_length(sizes, start)])
+            start += len(runs[-1])
+        if len(runs) > 1:
+            return self.b.concat([self._vector(run) for run in runs], 0)
+        if sizes[0] in self.places:
+            source, place = self.places[sizes[0]]
+            return self.b.slice(self._read(source), 0, place, place + len(sizes))
+        return self._compute(sizes[0])
+
+    def _run_length(self, sizes: Shape, start: int) -> int:
+        """How many of `sizes` from `start` on are all numbers, or are open and lie side by side in one source."""
+        end = start + 1
+        if not isinstance(sizes[start], Expr):
+            while end < len(sizes) and not isinstance(sizes[end], Expr):
+                end += 1
+        elif sizes[start] in self.places:
+            source, place = self.places[sizes[start]]
+            for name in source.names[place + 1 :]:
+                if not isinstance(name, Expr) or sizes[end : end + 1] != (name,):
+                    break
+                end += 1
+        return end - start
+
+    def _read(self, source: _Source) -> Value:
+        if source not in self.known:
+            if source.is_shape:
+                self.known[source] = self.b.emit("SHAPE", source.value)
+                if self.known[source].producer:
+                    self.measures.setdefault(source.value.producer, []).append(self.b.graph.ops.pop())
+            else:
+                self.known[source] = self.b.reshape(source.value, [len(source.names)])
+        return self.known[source]
 
     def _size(self, dim: Dim) -> Value:
-        if not isinstance(dim, Expr):
-            return self.b.sizes([dim])
-        if dim not in self.known:
-            products = [
-                [*map(self._atom, monomial), *([] if factor == 1 and monomial else [self._size(factor)])]
-                for monomial, factor in dim.terms
-            ]
-            self.known[dim] = functools.reduce(self.b.add, [functools.reduce(self.b.mul, part) for part in products])
-        return self.known[dim]
+        return self._vector((dim,))
 
-    def _atom(self, atom: Atom) -> Value:
-        if atom not in self.known:
-            if atom in self.sources:
-                self.known[atom] = self._read(*self.sources[atom])
-            elif atom.function == "if_negative":
-                test, then, otherwise = map(self._size, atom.arguments)
-                sign = self.b.minimum(self.b.maximum(test, -1), 0)
-                self.known[atom] = self.b.add(otherwise, self.b.mul(sign, self.b.sub(otherwise, then)))
-            elif atom.arguments:
-                self.known[atom] = functools.reduce(self._function(atom.function), map(self._size, atom.arguments))
-            else:
-                self.known[atom] = self._from_outside(atom)
-        return self.known[atom]
+    def _compute(self, dim: Dim) -> Value:
+        if isinstance(dim, Expr) and dim.atom:
+            return self._call(dim.atom) if dim.atom.arguments else self._from_outside(dim)
+        total = None
+        for monomial, factor in sorted(dims.terms(dim), key=lambda term: term[1] < 0):
+            scale = factor if total is None else abs(factor)
+            factors = [*map(dims.of, monomial), *([] if scale == 1 and monomial else [scale])]
+            term = functools.reduce(self.b.mul, map(self._size, factors))
+            total = term if total is None else self.b.binary("SUB" if factor < 0 else "ADD", total, term)
+        assert total
+        return total
 
-    def _function(self, name: str) -> "functools.partial[Value]":
-        if name == "broadcast":
-            return functools.partial(_broadcast, self.b)
-        return functools.partial(self.b.binary, {"floordiv": "FLOOR_DIV", "max": "MAXIMUM", "min": "MINIMUM"}[name])
+    def _call(self, atom: Atom) -> Value:
+        b, arguments = self.b, [self._size(argument) for argument in atom.arguments]
+        if atom.function == "if_negative":
+            test, then, otherwise = arguments
+            negative = b.minimum(b.sub(0, b.minimum(test, 0)), 1)
+            return b.add(otherwise, b.mul(negative, b.sub(then, otherwise)))
+        return functools.reduce(functools.partial(_combine, b, atom.function), arguments)
 
-    def _read(self, kind: str, value: Value, place: int) -> Value:
-        if (kind, value) not in self.vectors:
-            vector = self.b.emit("SHAPE", value) if kind == "NAME_SHAPE" else self.b.reshape(value, [value.size])
-            self.vectors[kind, value] = vector
-        return self.b.slice(self.vectors[kind, value], 0, place, place + 1)
-
-    def _from_outside(self, atom: Atom) -> Value:
+    def _from_outside(self, symbol: Expr) -> Value:
         assert self.outer, "every symbol is named before it is used"
         sizes, op = self.outer
-        op.set_inputs([*op.inputs, sizes._atom(atom)])
-        for graph in op.graphs:
-            graph.add_input(INT32, (1,))
-        if op.kind == "WHILE":
-            body = op.graphs[1]
-            body.sink.set_inputs([*body.outputs, body.inputs[-1]])
-            op.outputs.append(Value(INT32, (1,), sizes.b.graph, op))
+        add_input(op, sizes._size(symbol))
         return self.b.graph.inputs[-1]
 
 
-def _broadcast(b: Builder, one: Value, other: Value) -> Value:
-    """The larger, unless one is zero."""
-    return b.mul(b.maximum(one, other), b.minimum(b.minimum(one, other), 1))
-
-
-def _spell_with_constants(op: Op) -> None:
-    """Use TFLite's own ways to say "the rest" and "to the end", which need no operators."""
-    if op.kind == "RESHAPE":
-        shape = op.attrs["shape"]
-        if sum(isinstance(size, Expr) for size in shape) == 1 and 0 not in shape:
-            op.attrs["shape"] = tuple(-1 if isinstance(size, Expr) else size for size in shape)
-    elif op.kind == "STRIDED_SLICE":
-        ends = zip(op.attrs["end"], op.inputs[0].shape, strict=True)
-        op.attrs["end"] = tuple(dims.INT32_MAX if isinstance(end, Expr) and end == size else end for end, size in ends)
+def _combine(b: Builder, function: str, one: Value, other: Value) -> Value:
+    if function in ("floordiv", "mul"):
+        return b.binary("MUL" if function == "mul" else "FLOOR_DIV", one, other)
+    least = b.minimum(one, other)
+    if function == "min":
+        return least
+    most = b.sub(other if one.scalar == 0 else b.add(one, other), least)
+    # Sizes broadcast to the larger, unless one is zero.
+    return b.mul(most, b.minimum(least, 1)) if function == "broadcast" else most

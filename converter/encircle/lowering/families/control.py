@@ -11,7 +11,7 @@ from encircle.ir.graph import Value
 from encircle.ir.iteration import Turn, iterate
 from encircle.ir.operators.table import common_size, expect
 from encircle.lowering.arguments import require
-from encircle.lowering.limits import limit_steps
+from encircle.lowering.limits import Budget, limit_steps
 from encircle.lowering.paths import Fork, Item, choose
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Body, Node
@@ -140,26 +140,31 @@ def _run(
 
 def _unroll(b: Builder, node: Node, count: int, state: Sequence[Item], step: Step) -> list[Item] | None:
     """None if the data decide when the loop ends."""
-    budget, rows = node.scope.budget, []
+    rows = []
     for index in range(count):
         limit_steps(index + 1)
-        spent, emitted = budget.spent, len(b.graph.ops)
-        again, *results = step(b, b.constant(index, INT32), state)
+        # A count beyond the limit is taken as a bound that the condition undercuts.
+        with node.scope.budget.repeating(count if count <= MAX_UNROLLED_STEPS else 1):
+            again, *results = _charged_step(b, node.scope.budget, step, index, state)
         state = results[: len(state)]
         rows.append(_only_tensors(results[len(state) :]))
-        # Long lowerings and large folded tensors cost more than their nodes say.
-        folded = sum(item.constant.nbytes for item in results if isinstance(item, Value) and item.constant)
-        budget.spend(max(len(b.graph.ops) - emitted - (budget.spent - spent), 0) + folded // SMALL_BYTES)
-        if index + 1 == count:
-            break
         assert isinstance(again, Value)
-        if not again.is_constant:
+        if not again.is_constant and index + 1 < count:
             return None
-        if not again.array.item():
+        if not again.scalar:
             break
-        if count <= MAX_UNROLLED_STEPS:
-            budget.foresee((budget.spent - spent) * (count - index - 1))
     return [*state, *(b.stack(column, 0) for column in zip(*rows, strict=True))]
+
+
+def _charged_step(b: Builder, budget: Budget, step: Step, index: int, state: Sequence[Item]) -> list[Item]:
+    """Long lowerings and large folded tensors cost more than their nodes say."""
+    spent, emitted = budget.spent, len(b.graph.ops)
+    results = step(b, b.constant(index, INT32), state)
+    nodes, operators = budget.spent - spent, len(b.graph.ops) - emitted
+    folded = [item.constant for item in results if isinstance(item, Value) and item.constant and item not in state]
+    budget.spend(max(operators - nodes, 0) + sum(constant.nbytes for constant in folded) // SMALL_BYTES)
+    budget.foresee(budget.spent - spent)
+    return results
 
 
 def _only_tensors(items: Sequence[Item]) -> list[Value]:

@@ -30,8 +30,9 @@ def reshape(b: Builder, x: Value, shape: IntList = (), *, allowzero: int = 0) ->
             wanted[axis] = dims.if_equal(size, 0, own, size) if _may_be_code(size) else size
     if any(size == -1 or dims.is_data(size) for size in wanted):
         given = dims.product(dims.if_negative(size, 1, size) if _may_be_code(size) else size for size in wanted)
-        expect(given != 0, "the -1 of shape {} could be any size", wanted)
-        wanted = [dims.if_equal(size, -1, x.size // given, size) if _may_be_code(size) else size for size in wanted]
+        expect(given != 0 or -1 not in wanted, "the -1 of shape {} could be any size", wanted)
+        rest = x.size // (dims.maximum(given, 1) if _may_be_code(given) else given)
+        wanted = [dims.if_equal(size, -1, rest, size) if _may_be_code(size) else size for size in wanted]
     return b.reshape(x, wanted)
 
 

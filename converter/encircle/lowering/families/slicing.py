@@ -50,14 +50,17 @@ def _stride(step: Dim) -> Dim:
 
 
 def _forward_span(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
-    begin = dims.slice_bound(start, size)
-    return begin, dims.maximum(begin, dims.slice_bound(end, size))
+    return _span(dims.slice_bound(start, size), dims.slice_bound(end, size), size)
 
 
 def _backward_span(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
     """The span of the reversed axis, where place i is -1 - i. A start before the axis still takes one element."""
     begin = dims.minimum(dims.slice_bound(-1 - start, size), dims.maximum(size - 1, 0))
-    return begin, size if end in _TO_THE_END else dims.maximum(begin, dims.slice_bound(-1 - end, size))
+    return _span(begin, size if end in _TO_THE_END else dims.slice_bound(-1 - end, size), size)
+
+
+def _span(begin: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
+    return begin, end if begin == 0 or end == size else dims.maximum(begin, end)
 
 
 @lowering("Split")

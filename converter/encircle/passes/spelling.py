@@ -1,0 +1,49 @@
+"""TFLite's own ways to say "the rest", "from the end" and "at most". They spare computing sizes at run time."""
+
+from encircle.ir import dims
+from encircle.ir.dims import INT32_MAX, Dim, Expr, Shape
+from encircle.ir.graph import Op
+
+
+def spell_with_constants(op: Op) -> None:
+    """Afterwards the settings are fit for a backend only."""
+    attrs = op.attrs = dict(op.attrs)
+    if op.kind == "RESHAPE":
+        attrs["shape"] = _with_rest(attrs["shape"])
+    elif op.kind == "STRIDED_SLICE":
+        shape = op.inputs[0].shape
+        attrs["end"] = tuple(map(_slice_bound, attrs["end"], shape))
+        attrs["begin"] = tuple(map(_slice_bound, attrs["begin"], shape))
+    elif op.kind == "SLICE":
+        spans = zip(attrs["begin"], attrs["size"], op.inputs[0].shape, strict=True)
+        attrs["size"] = tuple(-1 if isinstance(n, Expr) and begin + n == size else n for begin, n, size in spans)
+
+
+def _with_rest(shape: Shape) -> Shape:
+    """-1 cannot stand beside a size that may be 0, unless the size that it stands for is a quotient by that one."""
+    open_axes = [axis for axis, size in enumerate(shape) if isinstance(size, Expr)]
+    if len(open_axes) > 1:
+        open_axes = [axis for axis in open_axes if _divides_by_open_size(shape[axis])]
+    if len(open_axes) != 1 or 0 in shape:
+        return shape
+    return tuple(-1 if axis in open_axes else size for axis, size in enumerate(shape))
+
+
+def _divides_by_open_size(dim: Dim) -> bool:
+    return not dims.is_static(dims.parts(dim, "floordiv")[1:]) and not dims.is_data(dim)
+
+
+def _slice_bound(bound: Dim, size: Dim) -> Dim:
+    """The kernel clamps a bound to the axis, and counts a negative one from the end."""
+    if not isinstance(bound, Expr):
+        return bound
+    if bound == size:
+        return INT32_MAX
+    for part in dims.parts(bound, "min"):
+        if dims.at_least(part, 0) and dims.minimum(part, size) == bound:
+            return part
+    for part in (bound, *dims.parts(bound, "max")):
+        index = part - size
+        if isinstance(index, int) and index < 0 and bound in (part, dims.maximum(part, 0)):
+            return index
+    return bound
