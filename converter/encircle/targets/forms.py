@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from encircle.ir import dims
 from encircle.ir.folding import holds_symbols
-from encircle.ir.graph import Op
+from encircle.ir.graph import Op, Value
 from encircle.passes.patterns import is_weight
+from encircle.targets.roles import index_operands
 
+FEW_AXES = 3
 MANY_INPUTS = 10
 
 
@@ -18,6 +20,10 @@ class Form(NamedTuple):
 
 def _is_grouped(op: Op) -> bool:
     return op.kind == "CONV_2D" and op.inputs[0].shape[3] != op.inputs[1].shape[3]
+
+
+def _is_stretched(x: Value, op: Op) -> bool:
+    return x.size != op.output.size
 
 
 def _is_per_axis(op: Op) -> bool:
@@ -31,9 +37,14 @@ def _has_open_settings(op: Op) -> bool:
 
 FORMS = {
     "broadcast": Form("that broadcasts", lambda op: any(x.shape != op.output.shape for x in op.inputs)),
+    "broadcast_both": Form("that broadcasts both operands", lambda op: all(_is_stretched(x, op) for x in op.inputs)),
+    "broadcast_choices": Form(
+        "that broadcasts its choices", lambda op: any(x.rank and x.shape != op.output.shape for x in op.inputs[1:])
+    ),
     "broadcast_first": Form("that broadcasts its input", lambda op: op.inputs[0].shape != op.output.shape),
     "constant_first": Form("with a constant first operand", lambda op: op.inputs[0].is_constant),
     "dropped_axes": Form("that drops axes", lambda op: op.attrs.get("keep_dims") is False),
+    "few_axes": Form(f"of fewer than {FEW_AXES} axes", lambda op: op.output.rank < FEW_AXES),
     "grouped": Form("with groups", _is_grouped),
     "many_inputs": Form(f"of more than {MANY_INPUTS} tensors", lambda op: len(op.inputs) > MANY_INPUTS),
     "open_image": Form("on an open height or width", lambda op: not dims.is_static(op.inputs[0].shape[1:3])),
@@ -42,4 +53,6 @@ FORMS = {
     "run_time_operands": Form("with run-time weights or indices", lambda op: not all(map(is_weight, op.inputs[1:]))),
     "scalar": Form("of scalars", lambda op: any(x.rank == 0 for x in op.inputs)),
     "several_axes": Form("along several axes", lambda op: len(op.attrs.get("axes", ())) > 1),
+    "shaped_indices": Form("with indices that are no vector", lambda op: any(x.rank != 1 for x in index_operands(op))),
+    "symmetric": Form("in SYMMETRIC mode", lambda op: op.attrs.get("mode") == "SYMMETRIC"),
 }

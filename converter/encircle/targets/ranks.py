@@ -24,6 +24,16 @@ def with_fewer_axes(b: Builder, op: Op, limit: int) -> Replacement:
     return results and [b.reshape(new, old.shape) for old, new in zip(op.outputs, results, strict=True)]
 
 
+def with_more_axes(b: Builder, op: Op, rank: int) -> Replacement:
+    """For kernels that take only images."""
+    x, *others = op.inputs
+    if _MERGES.get(op.kind) is not _axis_by_axis or x.rank >= rank:
+        return None
+    neutral = _neutral_settings(op.kind, 1)
+    changes = {name: (setting,) * (rank - op.output.rank) + op.attrs[name] for name, setting in neutral.items()}
+    return b.reshape(b.redo(op, b.with_rank(x, rank), *others, **changes)[0], op.output.shape)
+
+
 def _runs(axes: Iterable[int], key: Callable[[int], Hashable]) -> Groups:
     return [list(run) for _, run in itertools.groupby(axes, key)]
 

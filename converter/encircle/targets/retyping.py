@@ -7,7 +7,19 @@ import numpy as np
 
 from encircle.errors import UnsupportedError
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT64, DType, highest, holds, is_float, is_integer, lowest
+from encircle.ir.dtypes import (
+    FLOAT32,
+    INT32,
+    INT64,
+    UINT32,
+    UINT64,
+    DType,
+    highest,
+    holds,
+    is_float,
+    is_integer,
+    lowest,
+)
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators.elementwise import COMPARISONS
 from encircle.passes.rewriting import Replacement, Rule
@@ -76,6 +88,11 @@ def exact_retypings(op: Op, target: Target) -> Iterator[Rule]:
             yield functools.partial(in_type, dtype=dtype)
     if own == UINT64:
         yield as_signed
+
+
+def widened(b: Builder, op: Op) -> Replacement:
+    """To a type that the kernel may lack as well, but in which the operator can be decomposed."""
+    return in_type(b, op, INT64) if op.kind not in NOT_RETYPED and data_operands(op)[0].dtype == UINT32 else None
 
 
 def as_signed(b: Builder, op: Op) -> Replacement:

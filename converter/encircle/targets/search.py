@@ -8,8 +8,9 @@ from encircle.ir.dtypes import INT64
 from encircle.ir.graph import Op, Value
 from encircle.passes.rewriting import Replacement, Rule
 from encircle.targets.decompositions import decompositions_of
-from encircle.targets.ranks import with_fewer_axes
-from encircle.targets.retyping import exact_retypings, in_digits, narrowed, with_int32_indices
+from encircle.targets.forms import FEW_AXES
+from encircle.targets.ranks import with_fewer_axes, with_more_axes
+from encircle.targets.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
 from encircle.targets.roles import data_types
 from encircle.targets.target import Lack, Objection, Target
 
@@ -32,7 +33,7 @@ class Search:
 
     def solve(self, op: Op, objection: Objection, problems: frozenset[Hashable] = frozenset()) -> list[Value] | None:
         """`problems` are those being solved further up. To meet one again is to go in a circle."""
-        problem = (op.kind, objection.text, *data_types(op))
+        problem = (op.kind, objection.text, op.attrs.get("activation"), *data_types(op))
         if problem in problems:
             return None
         for rule in self._rules(op, objection):
@@ -50,6 +51,8 @@ class Search:
                 yield _unfused
             case Lack.INDICES:
                 yield with_int32_indices
+            case Lack.FORM if "few_axes" in self.target.operators[op.kind].without:
+                yield functools.partial(with_more_axes, rank=FEW_AXES)
             case Lack.RANK:
                 yield functools.partial(with_fewer_axes, limit=self.target.rank_limit(op.kind))
             case Lack.TYPE:
@@ -58,7 +61,7 @@ class Search:
                 yield from exact_retypings(op, self.target)
         yield from [_unfused] if op.attrs.get("activation") else decompositions_of(op)
         if objection.lack == Lack.TYPE:
-            yield in_digits
+            yield from (in_digits, widened)
         if not self.exact and op.inputs:
             yield narrowed
 

@@ -34,6 +34,7 @@ for _kind, _limits in CLAMPS.items():
 for _kind, _mirror in _MIRRORED.items():
     decomposes(_kind)(functools.partial(mirrored, _mirror))
 decomposes("ATAN2")(functools.partial(spelled_out, "ATAN2"))
+decomposes("MUL")(functools.partial(spelled_out, "MUL"))
 decomposes("ATAN2")(atan2)
 decomposes("ERF")(erf)
 
@@ -136,6 +137,14 @@ def whole_power(b: Builder, x: Value, y: Value) -> Value | None:
     return b.broadcast_to(power, y.shape)
 
 
+@decomposes("POW", of=FLOATS)
+def fractional_power(b: Builder, x: Value, y: Value) -> Value | None:
+    """A negative base gives NaN, either way."""
+    if y.scalar is None or not math.isfinite(y.scalar) or y.scalar % 1 == 0:
+        return None
+    return b.emit("EXP", b.mul(b.emit("LOG", x), y))
+
+
 @decomposes("FLOOR_DIV", of=FLOATS)
 def floor_divide(b: Builder, x: Value, y: Value) -> Value:
     return b.emit("FLOOR", b.div(x, y))
@@ -169,6 +178,13 @@ def logical_and(b: Builder, x: Value, y: Value) -> Value:
 @decomposes("LOGICAL_OR")
 def logical_or(b: Builder, x: Value, y: Value) -> Value:
     return b.cast(b.add(b.cast(x, FLOAT32), b.cast(y, FLOAT32)), BOOL)
+
+
+@decomposes("SELECT_V2", of=FLOATS)
+def select_among_equals(b: Builder, condition: Value, x: Value, y: Value) -> Value:
+    shape = broadcast_shapes(condition.shape, x.shape, y.shape)
+    choices = [b.reshape(choice, ()) if choice.size == 1 else b.broadcast_to(choice, shape) for choice in (x, y)]
+    return b.broadcast_to(b.select(condition, *choices), shape)
 
 
 @decomposes("SELECT_V2", of=BOOLS)

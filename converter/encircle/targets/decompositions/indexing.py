@@ -32,6 +32,11 @@ def _flat_places(b: Builder, indices: Value, shape: Shape) -> Value:
 
 
 @decomposes("GATHER")
+def gather_by_vector(b: Builder, x: Value, indices: Value, *, axis: int) -> Value | None:
+    return None if indices.rank == 1 else b.gather(x, b.reshape(indices, [indices.size]), axis)
+
+
+@decomposes("GATHER")
 def gather_by_slicing(b: Builder, x: Value, indices: Value, *, axis: int) -> Value | None:
     if not indices.is_constant or not 0 < indices.array.size <= _FEW_SLICES:
         return None

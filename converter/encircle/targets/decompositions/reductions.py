@@ -134,4 +134,4 @@ def l2_normalization(b: Builder, x: Value) -> Value:
 def local_response(b: Builder, x: Value, *, radius: int, bias: float, alpha: float, beta: float) -> Value:
     squares = b.pad(b.mul(x, x), [(0, 0)] * (x.rank - 1) + [(radius, radius)])
     window = [b.slice(squares, -1, start, start + x.shape[-1]) for start in range(2 * radius + 1)]
-    return b.mul(x, b.binary("POW", b.add(b.mul(functools.reduce(b.add, window), alpha), bias), -beta))
+    return b.div(x, b.binary("POW", b.add(b.mul(functools.reduce(b.add, window), alpha), bias), beta))
