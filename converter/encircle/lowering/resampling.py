@@ -104,7 +104,7 @@ def _coordinates(b: Builder, stretch: Stretch, method: Method) -> Value:
         case "align_corners":
             return b.div(b.mul(places, last), steps)
         case "tf_half_pixel_for_nn":
-            return b.div(b.add(places, 0.5), scale)
+            return b.select(b.equal(scale, 1), places, b.div(b.add(places, 0.5), scale))
         case "half_pixel":
             return b.sub(b.div(b.add(places, 0.5), scale), 0.5)
         case "pytorch_half_pixel":

@@ -34,11 +34,6 @@ def zero_outside(b: Builder, tap: Tap, size: Dim) -> Tap:
     return Tap(places, b.mul(tap.weights, b.cast(b.equal(places, tap.places), FLOAT32)))
 
 
-def along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
-    """Shaped to broadcast along `axis` of a tensor of `rank` axes."""
-    return b.reshape(vector, [vector.size if place == axis else 1 for place in range(rank)])
-
-
 def sample(
     b: Builder,
     x: Value,
@@ -46,7 +41,7 @@ def sample(
     taps: Sequence[Sequence[Tap]],
     combine: Callable[[Value, Value], Value] | None = None,
 ) -> Value:
-    """The sum of the weighted neighbours, channels last. `images` picks from the batch, and broadcasts with the taps."""
+    """The sum of the weighted neighbours, channels last. `images` are places in the batch, shaped as the taps."""
     batch, channels, *sizes = x.shape
     pixels = b.reshape(channels_last(b, x), (batch * dims.product(sizes), channels))
     corners: list[tuple[Value, list[Value]]] = [(images, [])]

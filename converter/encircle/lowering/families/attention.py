@@ -9,8 +9,12 @@ from encircle.ir.dims import Dim
 from encircle.ir.dtypes import BOOL, FLOAT32, INT32
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import expect
-from encircle.lowering.registry import lowering
+from encircle.lowering.arguments import require
+from encircle.lowering.registry import lowering, refuse
 from encircle.lowering.resampling import as_float
+from encircle.lowering.scope import Node
+
+refuse("ai.onnx.preview::FlexAttention", because="its definition is a preview that may still change")
 
 
 def split_heads(b: Builder, x: Value, heads: int) -> Value:
@@ -27,7 +31,11 @@ def join_heads(b: Builder, x: Value) -> Value:
     return b.reshape(b.move_axis(x, 1, 2), (batch, length, heads * width))
 
 
-@lowering("Attention")
+def scaled(b: Builder, queries: Value, scale: float | None) -> Value:
+    return b.mul(queries, b.emit("RSQRT", as_float(b, queries.shape[3])) if scale is None else scale)
+
+
+@lowering("Attention", limits="no qk_matmul_output in mode 1 with a mask or softcap, nor in modes 2 and 3 with both")
 def attention(
     b: Builder,
     query: Value,
@@ -38,6 +46,7 @@ def attention(
     past_value: Value | None = None,
     lengths: Value | None = None,
     *,
+    node: Node,
     is_causal: int = 0,
     kv_num_heads: int = 0,
     left_window_size: int = -1,
@@ -54,23 +63,33 @@ def attention(
         keys, values = b.concat([past_key, keys], 2), b.concat([past_value, values], 2)
     count, total = queries.shape[2], keys.shape[2]
 
-    factor = b.emit("RSQRT", as_float(b, queries.shape[3])) if scale is None else scale
-    products = _by_groups(b, b.mul(queries, factor), keys, adj_y=True)
+    products = product_by_groups(b, scaled(b, queries, scale), keys, adj_y=True)
     capped = b.mul(b.emit("TANH", b.div(products, softcap)), softcap) if softcap > 0 else products
 
     window = (left_window_size, 0 if is_causal else right_window_size)
     visible = _visible(b, count, total, past_key.shape[2] if past_key else 0, lengths, *window)
     bias = _bias(b, mask, visible, total)
-    if bias is None:
-        scores, weights = capped, b.emit("SOFTMAX", capped)
+    if node.wants(3):
+        _require_one_meaning(qk_matmul_output_mode, masked=bias is not None, capped=softcap > 0)
+    scores = b.add(capped, bias) if bias else capped
+    if bias and (mask or lengths or left_window_size >= 0):
+        # A query that sees no key gets zeros, not NaN.
+        alive = b.reduce("REDUCE_MAX", b.cast(b.less(-math.inf, bias), FLOAT32), [-1])
+        weights = b.emit("SOFTMAX", b.add(capped, b.select(b.less(0, alive), bias, 0)))
     else:
-        scores, weights = b.add(capped, bias), _masked_softmax(b, capped, bias, bool(mask or lengths) or window[0] >= 0)
-    y = _by_groups(b, weights, values, adj_y=False)
-    stages = (products, capped, scores, weights)
+        alive, weights = b.constant(1, FLOAT32), b.emit("SOFTMAX", scores)
+    y = b.mul(product_by_groups(b, weights, values), alive)
+    stages = (products, capped, scores, b.mul(weights, alive))
     return y if query.rank == 4 else join_heads(b, y), keys, values, stages[qk_matmul_output_mode]
 
 
-def _by_groups(b: Builder, x: Value, shared: Value, *, adj_y: bool) -> Value:
+def _require_one_meaning(mode: int, *, masked: bool, capped: bool) -> None:
+    """In onnx 1.20 the mask came before the softcap. Later releases swapped these stages without a new opset."""
+    disputed = (masked or capped) if mode == 1 else (mode > 1 and masked and capped)
+    require(not disputed, f"ONNX releases disagree on what qk_matmul_output holds in mode {mode}; remove that output")
+
+
+def product_by_groups(b: Builder, x: Value, shared: Value, *, adj_y: bool = False) -> Value:
     """The heads of `x` that share one of `shared` become more rows of one matrix, so that nothing is repeated."""
     batch, heads, count, width = x.shape
     groups = shared.shape[1]
@@ -107,15 +126,6 @@ def _bias(b: Builder, mask: Value | None, visible: list[Value], total: Dim) -> V
         return mask
     seen = functools.reduce(functools.partial(b.binary, "LOGICAL_AND"), visible)
     return b.select(seen, mask or b.constant(0, FLOAT32), -math.inf)
-
-
-def _masked_softmax(b: Builder, scores: Value, bias: Value, may_hide_rows: bool) -> Value:
-    """A query that sees no key gets zeros, not NaN."""
-    if may_hide_rows:
-        alive = b.reduce("REDUCE_MAX", b.cast(b.less(-math.inf, bias), FLOAT32), [-1])
-        if alive.scalar != 1:
-            return b.mul(b.emit("SOFTMAX", b.add(scores, b.select(b.less(0, alive), bias, 0))), alive)
-    return b.emit("SOFTMAX", b.add(scores, bias))
 
 
 @lowering("RotaryEmbedding")

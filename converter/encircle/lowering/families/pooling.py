@@ -10,7 +10,7 @@ import numpy as np
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT32, INT64
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, lowest
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import sizes
@@ -64,14 +64,13 @@ def max_pool(
     strides: Ints = (),
 ) -> tuple[Value, ...]:
     windows = _rounded(x, windows_over(x, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
-    numbers = b.cast(x, FLOAT32)  # the integer types have 8 bits
-    if node.wants(1):
-        largest, places = _largest_with_places(b, numbers, windows, storage_order)
+    if node.wants(1):  # in floats, where no integer ties with the padding
+        largest, places = _largest_with_places(b, b.cast(x, FLOAT32), windows, storage_order)
         return b.cast(largest, x.dtype), b.cast(places, INT64)
-    # XNNPACK pads only with zeros, which serve as well where nothing is negative.
-    fill = 0 if x.made_by("RELU", "RELU6") and all(window.dilation == 1 for window in windows) else LOWEST
-    largest = _same_pool(b, MAX, numbers, windows) or _pool(b, MAX, pad_for(b, numbers, windows, fill), windows)
-    return (b.cast(largest, x.dtype),)
+    fill = max(lowest(x.dtype), LOWEST)
+    if x.made_by("RELU", "RELU6") and all(window.dilation == 1 for window in windows):
+        fill = 0  # XNNPACK pads only with zeros, which serve as well where nothing is negative
+    return (_same_pool(b, MAX, x, windows) or _pool(b, MAX, pad_for(b, x, windows, fill), windows),)
 
 
 @lowering("AveragePool")

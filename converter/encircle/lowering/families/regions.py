@@ -8,7 +8,7 @@ from encircle.ir.graph import Value
 from encircle.ir.operators.table import expect
 from encircle.lowering.registry import lowering
 from encircle.lowering.resampling import float_range
-from encircle.lowering.sampling import Tap, along, clamped, linear_taps, sample
+from encircle.lowering.sampling import Tap, clamped, linear_taps, sample
 from encircle.lowering.scope import Node
 from encircle.lowering.windows import Ints, channels_first
 
@@ -43,7 +43,7 @@ def _aligned_taps(b: Builder, start: Value, width: Value, size: Dim, bins: int, 
     counts = b.constant([[[ratio]]], FLOAT32) if ratio > 0 else b.emit("CEIL", width)
     numbers, divisor = _sample_numbers(b, counts), b.maximum(counts, 1)
     steps = b.add(b.minimum(numbers, b.sub(divisor, 1)), 0.5)
-    origins = b.add(start, b.mul(along(b, float_range(b, bins), 1, 3), width))
+    origins = b.add(start, b.mul(b.unsqueeze(float_range(b, bins), 1), width))
     coordinates = b.add(origins, b.div(b.mul(steps, width), divisor))
     counted = b.cast(b.less(numbers if mode == "avg" else 0, counts), FLOAT32)
     near = b.cast(b.equal(coordinates, b.clip(coordinates, -1, size)), FLOAT32)
@@ -59,7 +59,7 @@ def max_roi_pool(b: Builder, x: Value, rois: Value, *, pooled_shape: Ints, spati
     taps = []
     for start, end, size, bins in zip((top, left), (bottom, right), x.shape[2:], pooled_shape, strict=True):
         width = b.div(b.maximum(b.add(b.sub(end, start), 1), 1), bins)
-        numbers = along(b, float_range(b, bins), 1, 3)
+        numbers = b.unsqueeze(float_range(b, bins), 1)
         first = b.clip(b.add(b.emit("FLOOR", b.mul(numbers, width)), start), 0, size)
         stop = b.clip(b.add(b.emit("CEIL", b.mul(b.add(numbers, 1), width)), start), 0, size)
         places = b.minimum(b.add(first, _sample_numbers(b, b.sub(stop, first))), b.sub(stop, 1))
@@ -89,5 +89,5 @@ def _pooled(b: Builder, x: Value, images: Value, taps: list[list[Tap]], reductio
         for axis, others in zip(taps, [(3, 4), (1, 2)], strict=True)
     )
     combine = b.add if reduction == "SUM" else b.maximum
-    samples = sample(b, x, along(b, b.cast(images, INT32), 0, 5), [rows, columns], combine)
+    samples = sample(b, x, b.reshape(b.cast(images, INT32), (images.size, 1, 1, 1, 1)), [rows, columns], combine)
     return channels_first(b, b.reduce(reduction, samples, [2, 4], keep_dims=False))

@@ -127,14 +127,25 @@ def _ratio(b: Builder, resized: Dim, size: Dim) -> Value:
 def _resize(b: Builder, x: Value, stretches: list[Stretch], method: Method) -> Value:
     expect(method.mode in ("nearest", "linear", "cubic"), "'{}' is not a mode", method.mode)
     require(method.mode == "nearest" or is_float(x.dtype), f"mode {method.mode} is not supported for integers")
+    if method.transformation != CROP:
+        groups = [[stretch] for stretch in stretches] if method.antialias else [stretches]
+        stretches = [stretch for group in groups for stretch in _idle_if_no_size_changes(b, group)]
     changed = sorted((stretch for stretch in stretches if not stretch.is_idle), key=lambda stretch: stretch.axis)
-    if method.transformation != CROP and all(stretch.resized == stretch.size for stretch in changed):
-        return x  # as in onnxruntime, even if a scale is a little more than 1
     if builtin := _builtin(b, x, changed, method):
         return builtin
     for stretch in changed:
         x = resample(b, x, stretch, method)
     return x
+
+
+def _idle_if_no_size_changes(b: Builder, group: list[Stretch]) -> list[Stretch]:
+    """As in onnxruntime and PyTorch, scales a little over 1 that add no element leave the values alone."""
+    scales = [stretch.scale.scalar for stretch in group]
+    if all(stretch.fills for stretch in group) or any(scale and not 1 <= scale < 2 for scale in scales):
+        return group
+    same = dims.product(dims.if_equal(stretch.resized, stretch.size, 1, 0) for stretch in group)
+    idle = b.equal(b.sizes([same]), 1)
+    return [stretch if stretch.fills else replace(stretch, scale=b.select(idle, 1, stretch.scale)) for stretch in group]
 
 
 def _builtin(b: Builder, x: Value, changed: list[Stretch], method: Method) -> Value | None:

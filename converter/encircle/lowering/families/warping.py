@@ -10,9 +10,10 @@ from encircle.ir.graph import Value
 from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import require
 from encircle.lowering.families.convolution import convolve, kernel_of, with_kernel
+from encircle.lowering.ordering import positions
 from encircle.lowering.registry import lowering
-from encircle.lowering.resampling import cubic_weight, float_range
-from encircle.lowering.sampling import Tap, along, clamped, linear_taps, sample, zero_outside
+from encircle.lowering.resampling import cubic_weight
+from encircle.lowering.sampling import Tap, clamped, linear_taps, sample, zero_outside
 from encircle.lowering.windows import Ints, Window, channels_first, tap_places, windows_over
 
 
@@ -30,7 +31,7 @@ def grid_sample(
         if padding_mode == "reflection":
             neighbours = [Tap(_reflected(b, tap.places, size, align_corners), tap.weights) for tap in neighbours]
         taps.append([(zero_outside if padding_mode == "zeros" else clamped)(b, tap, size) for tap in neighbours])
-    return channels_first(b, sample(b, x, along(b, b.arange(x.shape[0]), 0, grid.rank - 1), taps))
+    return channels_first(b, sample(b, x, positions(b, x.shape[0], 0, grid.rank - 1), taps))
 
 
 def _neighbours(b: Builder, coordinates: Value, mode: str) -> list[Tap]:
@@ -56,9 +57,10 @@ def affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: int = 0
     image = b.as_dims(size)[2:]
     columns = []
     for axis, length in enumerate(image):
-        doubled = b.mul(float_range(b, length), 2)
-        spread = b.div(doubled, dims.maximum(length - 1, 1)) if align_corners else b.div(b.add(doubled, 1), length)
-        columns.append(b.broadcast_to(along(b, b.sub(spread, 1), axis, len(image)), image))
+        extent = dims.maximum(length - 1, 1) if align_corners else length
+        places = b.cast(positions(b, length, axis, len(image)), FLOAT32)
+        from_end = b.sub(length - 1, places) if align_corners else b.sub(length, b.add(places, 0.5))
+        columns.append(b.broadcast_to(b.sub(1, b.div(b.mul(from_end, 2), extent)), image))
     points = b.stack([*reversed(columns), b.full(image, 1, FLOAT32)], -1)
     moved = b.matmul(b.reshape(points, (1, dims.product(image), len(image) + 1)), theta, adj_y=True)
     return b.reshape(moved, (theta.shape[0], *image, len(image)))
@@ -96,7 +98,7 @@ def deform_conv(
         coordinates = b.add(b.gather(shifts, axis, 2), regular)
         taps.append([zero_outside(b, tap, size) for tap in linear_taps(b, coordinates)])
     images = b.reshape(x, (points[0], channels // offset_group, *image))
-    seen = sample(b, images, along(b, b.arange(points[0]), 0, len(points)), taps)
+    seen = sample(b, images, positions(b, points[0], 0, len(points)), taps)
     if mask:
         seen = b.mul(seen, b.reshape(mask, (*points, 1)))
     columns = b.reshape(channels_first(b, seen), (batch, channels * len(tap_numbers), *counts))
