@@ -5,9 +5,11 @@ from encircle.passes import activations, attention, cheaper, padding, reshapes, 
 from encircle.passes.duplicates import merge_duplicates
 from encircle.passes.layout.sweep import choose_layouts
 from encircle.passes.rewriting import Rules, rewrite
+from encircle.passes.subgraphs import prune_subgraphs
 
 
 def optimize(graph: Graph) -> None:
+    prune_subgraphs(graph)
     # Spelled-out activations are recognized first, before weights take their constants.
     rewrite(graph, Rules(simplify.rules, cheaper.rules, activations.recognize))
     merge_duplicates(graph)
