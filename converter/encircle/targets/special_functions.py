@@ -30,7 +30,7 @@ def erf(b: Builder, x: Value) -> Value:
 
 
 def atan2(b: Builder, y: Value, x: Value) -> Value:
-    """`y` and `x` are not both zero, nor both infinite: the lowerings give the sine and cosine of an angle, or x = 1."""
+    """`y` and `x` are not both zero, nor both infinite: lowerings give the sine and cosine of an angle, or x = 1."""
     height, width = b.emit("ABS", y), b.emit("ABS", x)
     steep = b.less(width, height)
     angle = _atan_of_fraction(b, b.div(b.select(steep, width, height), b.select(steep, height, width)))

@@ -4,8 +4,11 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, is_float
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import expect
-from encircle.lowering.families.transcendental import expm1, softplus_excess
+from encircle.lowering.families.transcendental import expm1
 from encircle.lowering.registry import lowering
+
+SOFTPLUS_IS_LINEAR = 20
+"""From here on softplus(x) is x in float32, long before exp(x) overflows."""
 
 
 @lowering("Relu")
@@ -62,7 +65,12 @@ def hard_swish(b: Builder, x: Value) -> Value:
 
 @lowering("Softplus")
 def softplus(b: Builder, x: Value) -> Value:
-    return b.add(relu(b, x), softplus_excess(b, x))
+    """log(1 + exp(x)) rounds a small result to zero. A step of Newton's on 1 - exp(-y) = sigmoid(x) restores it."""
+    growth = b.emit("EXP", b.minimum(x, SOFTPLUS_IS_LINEAR))
+    total = b.add(growth, 1)
+    rough = b.emit("LOG", total)
+    miss = b.add(b.div(growth, total), b.emit("ELU", b.emit("NEG", rough)))
+    return b.add(b.add(rough, miss), relu(b, b.sub(x, SOFTPLUS_IS_LINEAR)))
 
 
 @lowering("Softsign")

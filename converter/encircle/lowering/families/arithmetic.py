@@ -5,6 +5,7 @@ import functools
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import FLOAT32, is_float
 from encircle.ir.graph import Value
+from encircle.lowering.families.transcendental import with_sign_of
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Node
 
@@ -82,8 +83,7 @@ def mod(b: Builder, x: Value, y: Value, *, fmod: int = 0) -> Value:
         return b.binary("FLOOR_MOD", x, y)
     if not is_float(x.dtype):
         return b.sub(x, b.mul(b.div(x, y), y))
-    magnitude = b.binary("FLOOR_MOD", b.emit("ABS", x), b.emit("ABS", y))
-    return b.select(b.less(x, 0), b.emit("NEG", magnitude), magnitude)
+    return with_sign_of(b, x, b.binary("FLOOR_MOD", b.emit("ABS", x), b.emit("ABS", y)))
 
 
 @lowering("Pow")

@@ -3,7 +3,7 @@
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.graph import Value
 from encircle.lowering.arguments import ints
-from encircle.lowering.families.transcendental import softplus_excess
+from encircle.lowering.families.activations import softplus
 from encircle.lowering.ordering import running
 from encircle.lowering.registry import lowering
 
@@ -31,5 +31,5 @@ def log_cumulative_sum_exp(b: Builder, x: Value, *, axis: int = 0) -> Value:
 
 
 def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
-    gap = b.select(b.equal(x, y), 0, b.sub(x, y))  # equal infinities differ by NaN
-    return b.add(b.maximum(x, y), softplus_excess(b, gap))
+    gap = b.select(b.equal(x, y), 0, b.emit("NEG", b.emit("ABS", b.sub(x, y))))  # equal infinities differ by NaN
+    return b.add(b.maximum(x, y), softplus(b, gap))

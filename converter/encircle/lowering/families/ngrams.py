@@ -37,15 +37,15 @@ def tf_idf(
             for skip in range(max_skip_count + 1 if length > 1 else 1):
                 counts = b.add(counts, _occurrences(b, texts, grams, skip + 1))
         columns.append(counts)
+    scores = b.concat(columns, 1)
+    if mode == "IDF":
+        scores = b.minimum(scores, 1)
+    if mode != "TF" and weights:
+        scores = b.mul(scores, np.array(weights))
     # An output that no n-gram names reads a last column of zeros.
     sources = np.full(max(ngram_indexes) + 1, len(ngram_indexes))
     sources[list(ngram_indexes)] = range(len(ngram_indexes))
-    result = b.gather(b.pad(b.concat(columns, 1), [(0, 0), (0, 1)]), sources, 1)
-    if mode == "IDF":
-        result = b.minimum(result, 1)
-    if mode != "TF" and weights:
-        result = b.mul(result, np.array(weights))
-    return b.reshape(result, (*tokens.shape[:-1], len(sources)))
+    return b.reshape(b.gather(b.pad(scores, [(0, 0), (0, 1)]), sources, 1), (*tokens.shape[:-1], len(sources)))
 
 
 def _occurrences(b: Builder, texts: Value, grams: Array, stride: int) -> Value:

@@ -2,9 +2,11 @@
 
 from encircle.lowering.registry import refuse
 
-CLASSICAL = """ArrayFeatureExtractor Binarizer CastMap CategoryMapper DictVectorizer FeatureVectorizer Imputer LabelEncoder
+CLASSICAL = """
+ArrayFeatureExtractor Binarizer CastMap CategoryMapper DictVectorizer FeatureVectorizer Imputer LabelEncoder
 LinearClassifier LinearRegressor Normalizer OneHotEncoder SVMClassifier SVMRegressor Scaler TreeEnsemble
-TreeEnsembleClassifier TreeEnsembleRegressor ZipMap"""
+TreeEnsembleClassifier TreeEnsembleRegressor ZipMap
+"""
 TRAINING = "Adagrad Adam Gradient Momentum"
 
 refuse("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", because="no builtin operator works on text")

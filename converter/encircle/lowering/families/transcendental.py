@@ -10,21 +10,12 @@ HUGE = 2.0**12
 """Beyond this, x * x + 1 is x * x in float32."""
 
 
-def _lost_beside_one(b: Builder, x: Value) -> Value:
-    """What rounding takes from 1 + x. For |x| <= 1, adding it to log(1 + x) gives log1p."""
-    return b.sub(x, b.sub(b.add(x, 1), 1))
-
-
-def softplus_excess(b: Builder, x: Value) -> Value:
-    """log(1 + exp(x)) - max(x, 0), which neither overflows nor rounds a small result to zero."""
-    tail = b.emit("EXP", b.emit("NEG", b.emit("ABS", x)))
-    return b.add(b.emit("LOG", b.add(tail, 1)), _lost_beside_one(b, tail))
-
-
 @lowering("Log1p")
 def log1p(b: Builder, x: Value) -> Value:
-    result = b.add(b.emit("LOG", b.add(x, 1)), _lost_beside_one(b, b.clip(x, -1, 1)))
-    # ADD may clamp infinity to the largest float, whose logarithm is only 88.
+    """Near zero, log(1 + x) has lost its low digits. A step of Newton's on tanh(y / 2) = x / (x + 2) restores them."""
+    rough = b.emit("LOG", b.add(x, 1))
+    miss = b.sub(b.div(x, b.add(x, 2)), b.emit("TANH", b.mul(rough, 0.5)))
+    result = b.add(rough, b.add(miss, miss))
     return b.select(b.equal(x, math.inf), x, result)
 
 
@@ -35,9 +26,10 @@ def expm1(b: Builder, x: Value) -> Value:
 
 @lowering("Cosh")
 def cosh(b: Builder, x: Value) -> Value:
-    root = b.emit("EXP", b.mul(b.emit("ABS", x), 0.5))  # exp(x) overflows before its half does
-    half = b.mul(b.mul(root, 0.5), root)
-    return b.add(half, b.div(0.25, half))
+    """exp(|x|) / (1 + tanh(|x|)), from the root of the exponential, which overflows later."""
+    size = b.emit("ABS", x)
+    root = b.emit("EXP", b.mul(size, 0.5))
+    return b.mul(b.div(root, b.add(b.emit("TANH", size), 1)), root)
 
 
 @lowering("Sinh")
@@ -49,7 +41,7 @@ def sinh(b: Builder, x: Value) -> Value:
 def asinh(b: Builder, x: Value) -> Value:
     size, square = b.emit("ABS", x), b.emit("SQUARE", x)
     excess = b.add(size, b.div(square, b.add(b.emit("SQRT", b.add(square, 1)), 1)))
-    return _with_sign_of(b, x, _area(b, size, excess))
+    return with_sign_of(b, x, _area(b, size, excess))
 
 
 @lowering("Acosh")
@@ -63,7 +55,7 @@ def acosh(b: Builder, x: Value) -> Value:
 def atanh(b: Builder, x: Value) -> Value:
     size = b.emit("ABS", x)
     result = b.mul(log1p(b, b.div(b.add(size, size), b.sub(1, size))), 0.5)
-    return _with_sign_of(b, x, b.select(b.equal(size, 1), math.inf, result))
+    return with_sign_of(b, x, b.select(b.equal(size, 1), math.inf, result))
 
 
 @lowering("Tan")
@@ -96,5 +88,5 @@ def _area(b: Builder, x: Value, excess: Value) -> Value:
     return b.select(b.less(HUGE, x), b.add(b.emit("LOG", x), math.log(2)), log1p(b, excess))
 
 
-def _with_sign_of(b: Builder, x: Value, magnitude: Value) -> Value:
+def with_sign_of(b: Builder, x: Value, magnitude: Value) -> Value:
     return b.select(b.less(x, 0), b.emit("NEG", magnitude), magnitude)
