@@ -1,8 +1,9 @@
 """Writing outputs so that nothing is lost: whole or not at all, and never over a source."""
 
 import os
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,7 +23,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """A file name beside `path`, with its suffix. The file takes the place of `path` if the block ends well."""
+    """A file name beside `path`, with its suffix. If the block ends well, it takes the place and mode of `path`."""
     real = Path(os.path.realpath(path))
     draft = real.with_name(f".encircle-{os.urandom(6).hex()}{path.suffix}")
     with writing(path):
@@ -31,6 +32,8 @@ def draft_of(path: Path) -> Iterator[Path]:
         draft.touch(exist_ok=False)
         try:
             yield draft
+            with suppress(FileNotFoundError):
+                draft.chmod(stat.S_IMODE(real.stat().st_mode))
             draft.replace(real)
         finally:
             draft.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """An ONNX model whose weights may still be on disk."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from encircle.errors import InvalidModelError
+from encircle.errors import InvalidModelError, UnsupportedError
+from encircle.ir.allowance import folded_bytes_limit
 from encircle.onnx_tools import storage
 from encircle.onnx_tools.walk import all_tensors, default_opset
 
@@ -24,7 +26,10 @@ class Model:
     proto: onnx.ModelProto
     path: Path | None = None
     edited: bool = False
+    stored_bytes: int = 0
+    """The size of the tensors that were read. The limits on folding grow with it."""
     _data_files: dict[str, Path] = field(default_factory=dict, repr=False)
+    _dense_bytes: int = 0
 
     @property
     def opset(self) -> int:
@@ -40,7 +45,7 @@ class Model:
         """A copy that may be changed. Weights on disk stay there."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
-        return Model(proto, self.path, True, self._data_files)
+        return Model(proto, self.path, True, self.stored_bytes, self._data_files)
 
     def span(self, tensor: TensorProto, name: str | None = None) -> storage.Span:
         """Where the data of a tensor on disk lies. Refuses unless all of it is there."""
@@ -88,14 +93,18 @@ class Model:
     def dense(self, sparse: onnx.SparseTensorProto) -> NDArray[Any]:
         """The value of a sparse tensor, with its zeros."""
         values, indices = self.array(sparse.values), self.array(sparse.indices)
+        name, limit = sparse.values.name, folded_bytes_limit(self.stored_bytes)
+        self._dense_bytes += math.prod(sparse.dims) * values.itemsize
+        if self._dense_bytes > limit:
+            raise UnsupportedError(f"with '{name}', the sparse tensors pass the limit of {limit >> 20} MiB when dense")
         try:
             dense = np.zeros(tuple(sparse.dims), values.dtype)
             if indices.ndim == 1:
                 dense.reshape(-1)[indices] = values
             else:
                 dense[tuple(indices.T)] = values
-        except (ValueError, IndexError, MemoryError) as error:
-            raise InvalidModelError(f"sparse tensor '{sparse.values.name}' does not fit shape {sparse.dims}") from error
+        except (ValueError, IndexError) as error:
+            raise InvalidModelError(f"sparse tensor '{name}' does not fit shape {sparse.dims}") from error
         return dense
 
     def load(self, tensor: TensorProto, name: str | None = None) -> None:

@@ -45,18 +45,21 @@ def read(source: StrPath | onnx.ModelProto, *, need_data: bool = True) -> Model:
         raise InvalidModelError(f"{model.path or 'the source'} is not a whole ONNX model: it has no {lacking}")
     for value in model.proto.graph.input:
         _check_declaration(value)
-    check_tensors(model, need_data=need_data)
+    model.stored_bytes = check_tensors(model, need_data=need_data)
     return model
 
 
-def check_tensors(model: Model, *, need_data: bool = True) -> None:
-    """Refuse a tensor whose data is missing or does not fit its shape. No data is read."""
+def check_tensors(model: Model, *, need_data: bool = True) -> int:
+    """Refuse a tensor whose data is missing or does not fit its shape. No data is read. Returns the bytes of all."""
+    total = 0
     for name, tensor in all_tensors(model.proto):
         storage.check_header(name, tensor)
         if not storage.on_disk(tensor):
             _check_length(name, tensor)
         elif need_data:
             model.span(tensor, name)
+        total += storage.byte_size(tensor)
+    return total
 
 
 def _parse(path: Path) -> onnx.ModelProto:

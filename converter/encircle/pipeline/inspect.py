@@ -14,11 +14,13 @@ from encircle.onnx_tools.prepare import prepare
 from encircle.onnx_tools.read import read
 from encircle.onnx_tools.rows import rows, stored_tensors
 from encircle.onnx_tools.walk import all_bodies
+from encircle.pipeline.exhaustion import refusing_exhaustion
 
 FLATBUFFER_SUFFIXES = (".tflite", ".circle")
 FLATBUFFER_IDENTIFIERS = (b"TFL3", b"CIR0")
 
 
+@refusing_exhaustion()
 def inspect(source: StrPath | onnx.ModelProto) -> dict[str, Any]:
     """A description that is ready for JSON; docs/onnx-tools.md lists its keys. No external weight is loaded."""
     if not isinstance(source, onnx.ModelProto) and _is_flatbuffer(Path(source)):

@@ -8,10 +8,12 @@ from encircle.files import StrPath
 from encircle.onnx_tools.legalize import legalized
 from encircle.onnx_tools.read import read
 from encircle.onnx_tools.save import EXTERNAL_THRESHOLD, save
+from encircle.pipeline.exhaustion import refusing_exhaustion
 from encircle.pipeline.options import Options
 from encircle.pipeline.shapes import annotate
 
 
+@refusing_exhaustion()
 def legalize(
     source: StrPath | onnx.ModelProto,
     output: StrPath | None = None,

@@ -8,10 +8,12 @@ from encircle.files import StrPath
 from encircle.onnx_tools.read import read
 from encircle.onnx_tools.save import save
 from encircle.onnx_tools.strip import THRESHOLD, stripped
+from encircle.pipeline.exhaustion import refusing_exhaustion
 
 logger = logging.getLogger("encircle")
 
 
+@refusing_exhaustion()
 def strip(
     source: StrPath | onnx.ModelProto,
     output: StrPath | None = None,
