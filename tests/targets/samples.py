@@ -17,6 +17,7 @@ from encircle.passes.interface import separate_outputs
 from encircle.passes.sizes import compute_sizes
 from encircle.targets.fit import fit
 from encircle.targets.target import load_target
+from encircle.targets.traps import avoid_traps
 from support import load_litert, run_litert, run_onert
 
 SIZES = (2, 3, 2, 2, 3, 2, 2, 2, 2)
@@ -182,6 +183,7 @@ def run(graph, feeds, target, folder, **options):
     fit(graph, target, **options)
     separate_outputs(graph)
     compute_sizes(graph)
+    avoid_traps(graph, target)
     file = io.BytesIO()
     write_graph(graph, file, schema_of(target))
     path = folder / f"model{target.suffixes[0]}"

@@ -7,10 +7,12 @@ import pytest
 
 from encircle.errors import UnsupportedError
 from encircle.ir.operators.elementwise import COMPARISONS, UNARY
+from encircle.passes.sizes import compute_sizes
 from encircle.targets.casts import NARROWED
 from encircle.targets.fit import fit
 from encircle.targets.roles import MOVES, SEGMENTS
 from encircle.targets.target import load_target
+from encircle.targets.traps import avoid_traps
 from support import assert_same
 from targets.samples import LITERT, expected, graph_of, run, sample
 
@@ -40,6 +42,8 @@ def fits_exactly(each, target):
     graph, _ = graph_of(each)
     try:
         fit(graph, target)
+        compute_sizes(graph)
+        avoid_traps(graph, target)
     except UnsupportedError:
         return False
     return NARROWED not in graph.notes
@@ -54,7 +58,7 @@ def assert_right(samples, target, folder):
 DEMANDS = {
     "litert": (["float32", "bool", *INTEGERS[:-1]], set()),
     "circle": (["float32", "bool", "int32", "int8", "uint8", "int16"], set()),
-    "onert": (["float32", "bool", "int32"], set()),
+    "onert": (["float32", "bool", "int32"], {"WHERE"}),
     "gpu": (["float32", "bool", "int32"], {"WHERE"}),
     "micro": (["float32", "bool"], {"WHERE", "POW", "TOPK_V2"}),
 }

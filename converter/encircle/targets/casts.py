@@ -6,6 +6,8 @@ from encircle.ir.graph import Op, Value
 from encircle.targets.ranges import range_of
 from encircle.targets.target import Target
 
+NARROWED = "int64 is computed in int32: values beyond 2**31 wrap around"
+
 
 def convert(b: Builder, x: Value, dtype: DType) -> Value:
     """A cast that skips an earlier one where that changes no number."""
@@ -25,12 +27,12 @@ def merge_casts(b: Builder, op: Op, target: Target) -> Value | None:
     x, dtype = op.inputs[0], op.output.dtype
     inner = x.made_by("CAST")
     if inner and is_integer(x.dtype) and x.dtype not in target.tensors.types and x.dtype != UINT64:
-        return b.cast(_as_if(b, inner.inputs[0], x.dtype), dtype)
+        return b.cast(wrapped(b, inner.inputs[0], x.dtype), dtype)
     merged = convert(b, x, dtype)
     return None if merged.made_by("CAST") and merged.producer and merged.producer.inputs == [x] else merged
 
 
-def _as_if(b: Builder, x: Value, dtype: DType) -> Value:
+def wrapped(b: Builder, x: Value, dtype: DType) -> Value:
     """The numbers that `x` would hold after a cast to `dtype`, in a wider type."""
     if range_of(x).fits(dtype):
         return x
@@ -44,6 +46,3 @@ def _as_if(b: Builder, x: Value, dtype: DType) -> Value:
     if not offset:
         return b.binary("FLOOR_MOD", wide, span)
     return b.sub(b.binary("FLOOR_MOD", b.add(wide, offset), span), offset)
-
-
-NARROWED = "int64 is computed in int32: values beyond 2**31 wrap around"

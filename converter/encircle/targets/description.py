@@ -21,6 +21,7 @@ from encircle.targets.forms import FORMS
 BUILT_IN = Path(__file__).parent.parent / "schemas"
 ANY_RANK = 64
 """NumPy's own limit."""
+TRAPS = ("computed_output_sizes", "empty_tensors", "reread_outputs", "scalar_reshapes")
 _TYPE_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
 TYPES = {name: np.dtype(name) for name in _TYPE_NAMES.split()}
 
@@ -77,6 +78,7 @@ def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
         "name": path.stem,
         "runtime": settings.get("runtime", "litert"),
         "activations": settings.get("activations", ()),
+        "avoid": settings.get("avoid", ()),
         "tensors": Tensors(**settings.get("tensors", {})),
         "operators": {kind: Kernel(**kernel) for kind, kernel in listed.items() if kernel is not None},
         "fallback": settings.get("fallback"),
@@ -102,6 +104,7 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         "fallback": lambda name: _describe(other_file(name), readers),
         "runtime": _one_of(("litert", "onert", "micro")),
         "activations": _list_of(_one_of(("RELU", "RELU6", "RELU_N1_TO_1"))),
+        "avoid": _list_of(_one_of(TRAPS)),
         "format": {
             "bindings": lambda name: _bindings(_text(name), path.parent),
             "identifier": _matching(r"[ -~]{4}", "four ASCII characters"),

@@ -1,8 +1,7 @@
-"""Refusals of what no rewrite can change: a model's inputs and outputs, and its constants."""
+"""Refusals of what no rewrite can change: a model's inputs and outputs, its constants and its sizes."""
 
-from encircle.errors import UnsupportedError
 from encircle.ir.dtypes import INT64
-from encircle.ir.graph import Graph, Value
+from encircle.ir.graph import Graph
 from encircle.targets.target import Target
 
 
@@ -24,22 +23,17 @@ def check_edges(graph: Graph, target: Target) -> None:
         elif not (limits.open_sizes or value.is_static):
             lacking = f"open sizes{open_inputs_hint(graph)}"
         if lacking:
-            raise UnsupportedError(f"{role} '{name}': target '{target.name}' has no {lacking}")
+            raise target.refusal(f"{role} '{name}'", lacking)
 
 
-def check_constants(graph: Graph, target: Target) -> None:
-    for op in [op for each in graph.walk() for op in (*each.ops, each.sink)]:
-        for value in op.inputs:
-            if value.constant and value.dtype not in target.tensors.constants:
-                raise UnsupportedError(f"{_named(value)}: target '{target.name}' has no {value.dtype} constants")
+def check_tensors(graph: Graph, target: Target) -> None:
+    constants = [(f"output '{name}'", value) for name, value in zip(graph.output_names, graph.outputs, strict=True)]
+    for op in graph.all_ops():
         if not target.tensors.open_sizes and not all(value.is_static for value in op.outputs):
-            raise UnsupportedError(f"{op.origin}: target '{target.name}' has no sizes that depend on the data")
-
-
-def _named(constant: Value) -> str:
-    user = next(iter(constant.users))
-    return (
-        f"constant '{constant.name}'"
-        if constant.name
-        else f"a constant of {user.origin if user.outputs else 'an output'}"
-    )
+            raise target.refusal(op.origin, "sizes that depend on the data")
+        constants += [(str(op.origin), x) for x in op.inputs if x.constant and x.dtype not in target.tensors.constants]
+    for place, value in constants:
+        if value.constant and value.dtype not in target.tensors.constants:
+            raise target.refusal(
+                place, f"{value.dtype} constants" + (f", such as '{value.name}'" if value.name else "")
+            )

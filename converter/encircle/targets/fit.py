@@ -11,12 +11,13 @@ from encircle.passes.rewriting import Replacement, rewrite
 from encircle.passes.simplify import merge_reshapes, simplify
 from encircle.targets.casts import merge_casts
 from encircle.targets.decompositions.network import unfold_matmul
-from encircle.targets.edges import check_constants, check_edges, open_inputs_hint
+from encircle.targets.edges import check_edges, check_tensors, open_inputs_hint
 from encircle.targets.narrowing import narrow
 from encircle.targets.retyping import retype_control_flow
 from encircle.targets.roles import CONTROL_FLOW, data_types, is_quantized
 from encircle.targets.search import Search, awaits_neighbours
 from encircle.targets.target import Objection, Target
+from encircle.targets.traps import copy_reread_outputs
 
 _ROUNDS = 4
 """What is left after neighbours have merged may need rewriting in its turn, but not for ever."""
@@ -40,7 +41,9 @@ def fit(graph: Graph, target: Target, *, int32: bool = False, unfold_batch_matmu
             rewrite(graph, fitter.merge_neighbours)
         else:
             rewrite(graph, fitter.insist)
-    check_constants(graph, target)
+    check_tensors(graph, target)
+    if "reread_outputs" in target.avoid:
+        copy_reread_outputs(graph)
     if target.fallback and (left := Counter(op.kind for op in graph.all_ops() if not target.takes(op))):
         listed = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
         graph.notes[f"left to the CPU, as target '{target.name}' lacks them: {listed}"] = None
@@ -51,7 +54,7 @@ class _Fitter:
 
     def __init__(self, graph: Graph, target: Target, unfold: bool) -> None:
         self.graph, self.target, self.unfold = graph, target, unfold
-        self.host = target.fallback or target
+        self.host = target.host
         self.has_changed = False
 
     def prepare(self, b: Builder, op: Op) -> Replacement:
@@ -109,7 +112,7 @@ class _Fitter:
             hint = "; --int32 makes int64 inputs and outputs int32"
         elif not all(value.is_static for value in op.inputs + op.outputs):
             hint = open_inputs_hint(self.graph)
-        return UnsupportedError(f"{op.origin}: target '{self.target.name}' has no {objection.text}{hint}")
+        return self.target.refusal(op.origin, objection.text + hint)
 
 
 def _without_empty_tensors(b: Builder, op: Op) -> Replacement:

@@ -1,5 +1,6 @@
 """The forms of an operator that a target file can rule out by name, with `without`."""
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from encircle.ir import dims
 from encircle.ir.folding import holds_symbols
 from encircle.ir.graph import Op, Value
 from encircle.passes.patterns import is_weight
+from encircle.passes.spelling import spell_with_constants
 from encircle.targets.roles import index_operands
 
 FEW_AXES = 3
@@ -32,7 +34,9 @@ def _is_per_axis(op: Op) -> bool:
 
 
 def _has_open_settings(op: Op) -> bool:
-    return holds_symbols(tuple(op.attrs.values()))
+    spelled = copy.copy(op)
+    spell_with_constants(spelled)
+    return holds_symbols(tuple(spelled.attrs.values()))
 
 
 FORMS = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from encircle.errors import OptionError
+from encircle.errors import OptionError, UnsupportedError
 from encircle.files import StrPath
 from encircle.ir.dtypes import INT32, INT64, DType
 from encircle.ir.graph import Op
@@ -48,9 +48,18 @@ class Target:
     suffixes: tuple[str, ...]
     runtime: str
     activations: tuple[str, ...]
+    avoid: tuple[str, ...]
     tensors: Tensors
     operators: Mapping[str, Kernel]
     fallback: Target | None
+
+    @property
+    def host(self) -> Target:
+        """What has the last word: the fallback, if there is one."""
+        return self.fallback or self
+
+    def refusal(self, place: object, lacking: str) -> UnsupportedError:
+        return UnsupportedError(f"{place}: target '{self.name}' has no {lacking}")
 
     def takes(self, op: Op) -> bool:
         return self.objection(op) is None
@@ -65,6 +74,9 @@ class Target:
         kind, kernel = op.kind, self.operators.get(op.kind)
         if kernel is None:
             return Objection(Lack.OPERATOR, kind)
+        if kind in ("QUANTIZE", "DEQUANTIZE"):
+            stored = op.output.dtype if kind == "QUANTIZE" else op.inputs[0].dtype
+            return None if stored in kernel.quantized else Objection(Lack.FORM, f"{kind} for {stored}")
         if is_quantized(op):
             return None
         if (activation := op.attrs.get("activation")) and activation not in self.activations:

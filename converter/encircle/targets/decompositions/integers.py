@@ -1,8 +1,9 @@
 """Integer arithmetic that kernels lack, exact over the whole range of the type."""
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT64, DType, is_float, lowest
-from encircle.ir.graph import Value
+from encircle.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, UINT64, DType, is_float, lowest
+from encircle.ir.graph import Quantization, Value
+from encircle.targets.casts import wrapped
 from encircle.targets.decompositions.registry import INTEGERS, SIGNED, decomposes
 from encircle.targets.ranges import range_of
 from encircle.targets.retyping import bitcast
@@ -138,11 +139,33 @@ def cast_through_int64(b: Builder, x: Value, *, dtype: DType) -> Value | None:
         signed = bitcast(b, x, INT64)
         if not is_float(dtype):
             return b.cast(signed, dtype)
-        wrapped = b.mul(b.cast(b.less(signed, 0), FLOAT32), 2.0**64)
-        return b.cast(b.add(b.cast(signed, FLOAT32), wrapped), dtype)
+        top = b.mul(b.cast(b.less(signed, 0), FLOAT32), 2.0**64)
+        return b.cast(b.add(b.cast(signed, FLOAT32), top), dtype)
     if dtype != UINT64:
         return None
     if is_float(x.dtype):
         x = b.cast(x, FLOAT32)
         x = b.select(b.less(x, 2.0**63), x, b.sub(x, 2.0**64))
     return bitcast(b, b.cast(x, INT64), UINT64)
+
+
+def _with_unit_scale(value: Value) -> Value:
+    value.quantization = Quantization((1.0,), (0,))
+    return value
+
+
+@decomposes("CAST")
+def cast_by_dequantizing(b: Builder, x: Value, *, dtype: DType) -> Value | None:
+    """For runtimes that know bytes only as quantized numbers."""
+    if x.dtype not in (INT8, UINT8):
+        return None
+    stored = _with_unit_scale(b.emit("RESHAPE", x, shape=x.shape))
+    return b.cast(b.cast(b.emit("DEQUANTIZE", stored), INT32), dtype)
+
+
+@decomposes("CAST")
+def cast_by_quantizing(b: Builder, x: Value, *, dtype: DType) -> Value | None:
+    if dtype not in (INT8, UINT8):
+        return None
+    whole = b.cast(wrapped(b, x, dtype), FLOAT32)
+    return _with_unit_scale(b.emit("QUANTIZE", whole, dtype=dtype, quantization=None))

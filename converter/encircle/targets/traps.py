@@ -1,0 +1,64 @@
+"""Faults of a consumer that no single operator shows, which a target file names under `avoid`."""
+
+from collections import Counter
+
+from encircle.ir.builder import Builder
+from encircle.ir.graph import Graph, Value
+from encircle.targets.edges import open_inputs_hint
+from encircle.targets.target import Target
+
+
+def copy_reread_outputs(graph: Graph) -> None:
+    """onert reuses the memory of an output once the last operator has read it."""
+    leaving = Counter(graph.outputs)
+
+    def last_copy(value: Value) -> Value:
+        # A value that leaves twice would be read by its own copy.
+        is_reread = len(value.users) > 1 or leaving[value] > 1
+        if not value.producer or not is_reread:
+            return value
+        copy = Builder(graph, value.producer.origin).emit("RESHAPE", value, shape=value.shape)
+        copy.quantization = value.quantization
+        return copy
+
+    graph.sink.set_inputs([last_copy(value) for value in graph.outputs])
+
+
+def avoid_traps(graph: Graph, target: Target) -> None:
+    """Runs after open sizes have become operators, which the target must have as well."""
+    if "scalar_reshapes" in target.avoid:
+        _squeeze_scalars(graph)
+    if "empty_tensors" in target.avoid:
+        _refuse_empty_tensors(graph, target)
+    if "computed_output_sizes" in target.avoid:
+        _refuse_computed_output_sizes(graph, target)
+    for op in graph.all_ops():
+        if op.kind not in target.operators and op.kind not in target.host.operators:
+            raise target.refusal(op.origin, op.kind + open_inputs_hint(graph))
+
+
+def _squeeze_scalars(graph: Graph) -> None:
+    """onert crashes on the empty shape of a RESHAPE to a scalar."""
+    for op in graph.all_ops():
+        if op.kind == "RESHAPE" and op.output.rank == 0:
+            op.kind, op.attrs = "SQUEEZE", {}
+
+
+def _refuse_empty_tensors(graph: Graph, target: Target) -> None:
+    edge = [*zip(graph.output_names, graph.outputs, strict=True), *((value.name, value) for value in graph.inputs)]
+    places = [(f"tensor '{name}'", value) for name, value in edge]
+    for place, value in [*places, *((op.origin, value) for op in graph.all_ops() for value in op.inputs)]:
+        if 0 in value.shape:
+            raise target.refusal(place, "tensors without elements")
+
+
+def _refuse_computed_output_sizes(graph: Graph, target: Target) -> None:
+    """onert must know the size of each output before it runs, and works it out from shapes and constants alone."""
+    sized_late: set[Value] = set()
+    for op in graph.ops:
+        if op.computed or op.graphs or op.kind == "RANGE" or not sized_late.isdisjoint(op.inputs):
+            sized_late.update(op.outputs)
+    for name, value in zip(graph.output_names, graph.outputs, strict=True):
+        if value in sized_late and not value.is_static:
+            lacking = f"outputs whose size is computed while running{open_inputs_hint(graph)}"
+            raise target.refusal(f"output '{name}' of {value.producer and value.producer.origin}", lacking)
