@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from support import Fed, check, check_op, floats, parse, refusal, single
+import encircle
+from support import Fed, assert_same, check, check_op, floats, parse, refusal, run_litert, single
 
 f32 = np.float32
 
@@ -90,3 +91,22 @@ def test_integer_convolutions_are_exact_beyond_24_bits(channels, group):
 def test_a_sum_of_unknown_length_is_refused():
     model, _ = single("MatMulInteger", Fed(integers(np.uint8, 2, 3), (1,)), Fed(integers(np.uint8, 3, 2), (0,)))
     assert "--input-shape" in refusal(model)
+
+
+@pytest.mark.parametrize(
+    ("codes", "words", "attributes"),
+    [
+        (range(8), np.uint8([136, 198, 250]), "bits = 3"),
+        ([[1, 31], [2, 0], [3, 16]], np.uint8([[65, 31], [12, 64]]), "bits = 5, axis = 0"),
+        ([1, 2, 3, 255, 9], np.uint32([0xFF030201, 9]), "bits = 8"),
+        ([0, 1, 2, 0, 1, 1, 2], np.uint8([102, 7]), "radix = 3, group_size = 5"),
+    ],
+)
+def test_packing_and_unpacking(tmp_path, codes, words, attributes):
+    """onnxruntime lacks both operators, so the words are worked out from the specification."""
+    codes, code = np.uint8(codes), 2 if words.dtype == np.uint8 else 12
+    text = f"""(uint8{list(codes.shape)} x) => (words, y) {{
+        words = Pack<{attributes}, output_type = {code}>(x)  y = Unpack<{attributes}>(words, count)
+    }}"""
+    encircle.convert(parse(text, opset=29, count=len(codes)), tmp_path / "model.tflite")
+    assert_same(run_litert(tmp_path / "model.tflite", {"x": codes}), [words, codes])

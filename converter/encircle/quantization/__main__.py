@@ -1,4 +1,4 @@
-"""Runs litert-quantizer on a `Job`. It is a process of its own, as the quantizer and the runtime print and may crash."""
+"""Runs litert-quantizer on a `Job`. It is a process of its own, as the quantizer's runtime prints and may crash."""
 
 import copy
 import json

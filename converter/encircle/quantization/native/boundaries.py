@@ -75,6 +75,11 @@ def settle_quantize(q: Integers, op: Op, *, is_output: bool) -> Replacement:
     x, dtype, grid = op.inputs[0], op.attrs["dtype"], Grid.of(op)
     assert grid
     source = quantized_source(x)
-    if is_output and source and source.dtype.itemsize == dtype.itemsize and q.has(op.kind, dtype, grid):
+    has_kernel = (
+        source
+        and q.has(op.kind, source.dtype, grid)
+        and (dtype == source.dtype or q.target.takes_quantized(op.kind, dtype))
+    )
+    if is_output and has_kernel:
         return q.stored(x, grid, dtype)
     return q.b.cast(to_steps(q.b, x, grid.scale, grid.stored_as(dtype).zero_points[0], dtype), dtype)

@@ -18,8 +18,8 @@ SELECTIONS = frozenset({
     "UNPACK",
 })  # fmt: skip
 """Each result is one of their inputs' elements (or 0), so it is all the same on which side of them one rounds."""
-_LOOKAHEAD = 64
-"""How many operators are searched for the QUANTIZE that a value is bound for."""
+_REACH = 64
+"""How many operators are searched for the DEQUANTIZE that a value came from, or the QUANTIZE it is bound for."""
 
 
 class Grid(NamedTuple):
@@ -57,7 +57,12 @@ def middle(dtype: DType) -> int:
 
 
 def grid_of(x: Value) -> Grid | None:
-    """The grid that a dequantized value came from."""
+    """The grid that a dequantized value came from, even if it was moved in float since."""
+    for _ in range(_REACH):
+        move = x.made_by(*SELECTIONS)
+        if not move or len(reals(move)) > 1 or move.attrs.get("activation"):
+            break
+        x = reals(move)[0]
     return Grid.of(x.made_by("DEQUANTIZE"))
 
 
@@ -74,7 +79,7 @@ def destination(op: Op) -> Grid | None:
             seen.add(user)
             if user.kind == "QUANTIZE":
                 found.add(Grid.of(user))
-            elif (user.kind in SELECTIONS or user.kind in CLAMPS) and len(seen) < _LOOKAHEAD:
+            elif (user.kind in SELECTIONS or user.kind in CLAMPS) and len(seen) < _REACH:
                 pending.append(user)
             else:
                 return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from encircle.ir.affine import from_steps, to_steps
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, DType
+from encircle.ir.dtypes import FLOAT32, INT8, UINT8, DType
 from encircle.ir.graph import Op, Quantization, Value
 from encircle.quantization.native.grids import Grid, grid_of
 from encircle.targets.target import Target
@@ -25,6 +25,14 @@ def annotated(constant: Value, quantization: Quantization) -> Value:
     return copy
 
 
+def _unrounded(x: Value, grid: Grid) -> Value:
+    """What `x` was before a QUANTIZE and a DEQUANTIZE rounded it to `grid`, if they did."""
+    dequantize = x.made_by("DEQUANTIZE")
+    rounding = dequantize and dequantize.inputs[0].made_by("QUANTIZE")
+    is_pair = rounding and not quantized_source(x) and Grid.of(rounding) == Grid.of(dequantize) == grid
+    return rounding.inputs[0] if rounding and is_pair else x
+
+
 @dataclass(frozen=True)
 class Integers:
     """Takes and gives float values, so that the graph is whole after each step. What nothing reads then goes away."""
@@ -36,7 +44,9 @@ class Integers:
         """Whether the target has this kernel for these grids, and a way into and out of its type."""
         usable = all(grid.dtype.itemsize == dtype.itemsize for grid in grids)
         symmetric_if_wide = dtype.itemsize == 1 or not any(grid.zero_point for grid in grids)
-        kernels = all(self.target.takes_quantized(each, dtype) for each in (kind, "QUANTIZE", "DEQUANTIZE"))
+        takes = self.target.takes_quantized
+        way_in = takes("QUANTIZE", dtype) or (dtype == INT8 and takes("QUANTIZE", UINT8))
+        kernels = way_in and takes("DEQUANTIZE", dtype) and (kind == "QUANTIZE" or takes(kind, dtype))
         return usable and symmetric_if_wide and kernels
 
     def type_for(self, op: Op, *grids: Grid) -> DType | None:
@@ -50,15 +60,15 @@ class Integers:
         if (constant := self.known(x)) is not None:
             steps = to_steps(self.b, constant, grid.scale, quantization.zero_points[0], dtype)
             return annotated(self.b.cast(steps, dtype), quantization)
-        source, own = quantized_source(x) or x, grid_of(x)
-        if (source.dtype, source.quantization) == (dtype, quantization):
+        source = quantized_source(x)
+        if source and (source.dtype, source.quantization) == (dtype, quantization):
             return source
-        if source is x and x.producer and own:
-            rounding = x.producer.inputs[0].made_by("QUANTIZE")
-            if own != grid:
-                source = self.stored(x, own, dtype)
-            elif rounding and Grid.of(rounding) == grid:
-                source = rounding.inputs[0]
+        own = grid_of(x)
+        if not self.target.takes_quantized("QUANTIZE", grid.dtype):
+            # onert makes uint8 only of floats, and int8 only of uint8.
+            source = _unrounded(x, grid) if dtype == UINT8 else self.stored(x, grid, UINT8)
+        elif not source:
+            source = self.stored(x, own, dtype) if own and own != grid else _unrounded(x, grid)
         result = self.b.emit("QUANTIZE", source, dtype=dtype, quantization=quantization)
         result.quantization = quantization
         return result

@@ -54,7 +54,7 @@ def _dictating(q: Integers, op: Op) -> Replacement:
 def _selection(q: Integers, op: Op) -> Replacement:
     """One grid serves all inputs and results. If the inputs do not share one, it is the one they are bound for."""
     sources = {grid_of(x) for x in reals(op)}
-    if not all(grid_of(x) or x.is_constant for x in reals(op)) or all(map(is_weight, op.inputs)):
+    if not all(x.made_by("DEQUANTIZE") or x.is_constant for x in reals(op)) or all(map(is_weight, op.inputs)):
         return None
     shared = len(sources) == 1 and op.attrs.get("activation") in (None, "RELU")
     grid = next(iter(sources)) if shared else destination(op)
@@ -77,16 +77,16 @@ def _clamp(q: Integers, op: Op) -> Replacement:
     if fusable and result and producer and not producer.attrs.get("activation"):
         q.b.origin = producer.origin
         return q.compute(producer, producer.inputs, result, activation=op.kind)
-    return _rescaling(q, op)
+    # Some kernels take it for granted that the grid stays the same.
+    dtype = source and result and q.type_for(op, result, source)
+    return q.compute(op, q.operands(op, dtype, result), result) if result and dtype else None
 
 
-_RESCALING = (
-    "ABS", "ADD", "BATCH_MATMUL", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "MEAN", "MUL", "PRELU", "SUB", "SUM",
-)  # fmt: skip
 KERNELS: dict[str, Callable[[Integers, Op], Replacement]] = {
     **dict.fromkeys(CHANNEL_AXES, layer),
     **dict.fromkeys(SELECTIONS, _selection),
     **dict.fromkeys(CLAMPS, _clamp),
-    **dict.fromkeys(_RESCALING, _rescaling),
+    **dict.fromkeys(("ABS", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "PRELU"), _rescaling),
+    **dict.fromkeys(("ADD", "BATCH_MATMUL", "MEAN", "MUL", "SUB", "SUM"), _rescaling),
     **dict.fromkeys(("AVERAGE_POOL_2D", "LOGISTIC", "RESIZE_BILINEAR", "SOFTMAX", "TANH"), _dictating),
 }

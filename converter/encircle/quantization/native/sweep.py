@@ -61,7 +61,7 @@ def _note_floats(graph: Graph) -> None:
     for op in graph.all_ops():
         if op.kind == "DEQUANTIZE" or not dequantized.isdisjoint(op.inputs):
             dequantized.update(result for result in op.outputs if result.dtype == FLOAT32)
-            if op.kind not in _EDGES and op.origin.op_type and op.outputs:
+            if op.kind not in (*_EDGES, "RESHAPE", "TRANSPOSE") and op.origin.op_type and op.outputs:
                 nodes[op.origin] = None
     if nodes:
         graph.notes[float_note([(node.op_type, node.name or node.output) for node in nodes])] = None
