@@ -118,6 +118,13 @@ def test_operators_are_checked_only_against_a_named_target(tmp_path):
         rewrite(tmp_path / "m.tflite", tmp_path / "m.circle", target="onert")
 
 
+def test_rank_beyond_the_targets_kernel_is_refused(tmp_path):
+    model = product_model()
+    model.subgraphs[0].tensors[0].shapeSignature = [-1, 1, 1, 2, 3]
+    with pytest.raises(UnsupportedError, match="BATCH_MATMUL of 5 axes"):
+        rewrite(saved(model, tmp_path / "m.tflite"), tmp_path / "m.circle", target="onert")
+
+
 def test_source_is_never_the_output(tmp_path):
     source = saved(product_model(), tmp_path / "m.tflite")
     (tmp_path / "m.circle").symlink_to(source)

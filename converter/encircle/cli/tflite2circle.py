@@ -3,11 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from encircle.backends.flatbuffer.schema import CIRCLE
 from encircle.cli.main import set_up
 from encircle.errors import ConversionError
-from encircle.pipeline.rewrite import rewrite
+from encircle.pipeline.rewrite import rewrite_as
 from encircle.version import __version__
 
 
@@ -15,12 +16,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tflite2circle", description="Rewrites a TensorFlow Lite model as Circle.")
     parser.add_argument("--version", action="version", version=f"tflite2circle (encircle) {__version__}")
     parser.add_argument("-V", "--verbose", action="store_true", help="accepted, as ONE's commands pass it")
-    parser.add_argument("tflite", help="the source")
-    parser.add_argument("circle", help="the output")
+    parser.add_argument("tflite", type=Path, help="the source")
+    parser.add_argument("circle", type=Path, help="the output")
     arguments = parser.parse_args(argv)
     set_up(verbose=arguments.verbose)
     try:
-        rewrite(arguments.tflite, arguments.circle, schema=CIRCLE)
+        rewrite_as(arguments.tflite, arguments.circle, CIRCLE)
     except ConversionError as error:
         print(f"tflite2circle: error: {error}", file=sys.stderr)
         return 255

@@ -1,39 +1,63 @@
 """Rewriting a finished model file under another schema."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.encode import schema_of
-from encircle.backends.flatbuffer.fields import operator_counts
-from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema
+from encircle.backends.flatbuffer.fields import dimensions, operator_names, vector
+from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 from encircle.backends.flatbuffer.translate import translate
 from encircle.errors import UnsupportedError
 from encircle.files import StrPath, protect, replacing
 from encircle.targets.target import Target, load_target
 
 
-def rewrite(source: StrPath, output: StrPath, *, target: StrPath | None = None, schema: Schema | None = None) -> None:
+def rewrite(source: StrPath, output: StrPath, *, target: StrPath | None = None) -> None:
     """Copy a TFLite or Circle file with its graph unchanged. What the output cannot hold is refused by name.
 
-    The output is written for `target`; without one, under `schema`; without either, as TFLite if it ends in .tflite
-    and else as Circle.
+    The output is written for `target`; without one, as TFLite if it ends in .tflite and else as Circle.
     """
     source, output = Path(source), Path(output)
+    if target is None:
+        rewrite_as(source, output, TFLITE if output.suffix == ".tflite" else CIRCLE)
+        return
     protect([source], output)
+    consumer = load_target(target, output.suffix)
     with replacing(output) as file:
-        if target is not None:
-            rewrite_file(source, file, load_target(target, output.suffix))
-        else:
-            schema = schema or (TFLITE if output.suffix == ".tflite" else CIRCLE)
-            given, model, buffers = container.read(source, whole=True)
-            container.write(file, schema, translate(model, given, schema), buffers)
+        rewrite_file(source, file, consumer)
+
+
+def rewrite_as(source: Path, output: Path, schema: Schema, source_schema: Schema | None = None) -> None:
+    """Write `source` under `schema`, whatever its operators. A vendor's file needs its `source_schema`."""
+    protect([source], output)
+    given, model, buffers = container.read(source, source_schema, whole=True)
+    with replacing(output) as file:
+        container.write(file, schema, translate(model, given, schema), buffers)
 
 
 def rewrite_file(source: Path, file: BinaryIO, target: Target) -> None:
     """Write `source` under the target's schema, unless it uses operators that the target lacks."""
     schema = schema_of(target)
     given, model, buffers = container.read(source, whole=True)
-    if lacking := [name for name in operator_counts(given, model) if not name]:
-        raise UnsupportedError(f"target {target.name} lacks {', '.join(lacking)}")
+    if lacking := dict.fromkeys(_lacking(target, given, model)):
+        raise UnsupportedError(f"target '{target.name}' has no {', '.join(lacking)}")
     container.write(file, schema, translate(model, given, schema), buffers, large=target.large_files)
+
+
+def _lacking(target: Target, schema: Schema, model: Table) -> Iterator[str]:
+    names = operator_names(schema, model)
+    for graph in model.subgraphs:
+        for operator in graph.operators or ():
+            name = names[operator.opcodeIndex]
+            kind = name.split()[0]  # a custom operator has its own name behind CUSTOM
+            limits = [each.rank_limit(kind) for each in (target, target.fallback) if each and kind in each.operators]
+            tensors = [
+                graph.tensors[index] for index in vector(operator.inputs) + vector(operator.outputs) if index >= 0
+            ]
+            rank = max((len(dimensions(tensor)) for tensor in tensors), default=0)
+            if not limits:
+                yield name
+            elif rank > max(limits):
+                yield f"{name} of {rank} axes"

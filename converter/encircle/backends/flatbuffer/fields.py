@@ -23,15 +23,16 @@ def builtin_name(schema: Schema, code: Table) -> str:
     return schema.name("BuiltinOperator", code.builtinCode or getattr(code, "deprecatedBuiltinCode", 0))
 
 
+def operator_names(schema: Schema, model: Table) -> list[str]:
+    """The name for each `opcodeIndex`. That of a custom operator is `CUSTOM` and its own name."""
+    codes = [(builtin_name(schema, code), code.customCode) for code in model.operatorCodes or ()]
+    return [f"CUSTOM {text(own_name)}" if name == "CUSTOM" else name for name, own_name in codes]
+
+
 def operator_counts(schema: Schema, model: Table) -> Counter[str]:
-    """The operators of all subgraphs by name. A custom operator is `CUSTOM` and its own name."""
-    names = [_operator_name(schema, code) for code in model.operatorCodes or ()]
+    """The operators of all subgraphs, by name."""
+    names = operator_names(schema, model)
     return Counter(names[operator.opcodeIndex] for graph in model.subgraphs for operator in graph.operators or ())
-
-
-def _operator_name(schema: Schema, code: Table) -> str:
-    name = builtin_name(schema, code)
-    return f"CUSTOM {text(code.customCode)}" if name == "CUSTOM" else name
 
 
 def dimensions(tensor: Table) -> list[int]:

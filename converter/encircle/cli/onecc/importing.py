@@ -5,6 +5,7 @@ from pathlib import Path
 
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.encode import schema_of
+from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.cli.onecc.arguments import CONVERSION_SWITCHES
 from encircle.cli.onecc.drivers import EXTENSION, find_extension, is_ours
 from encircle.cli.onecc.messages import complain
@@ -20,7 +21,7 @@ from encircle.onnx_tools.save import save
 from encircle.onnx_tools.walk import real_inputs
 from encircle.pipeline.convert import run_conversion
 from encircle.pipeline.options import Options
-from encircle.pipeline.rewrite import rewrite
+from encircle.pipeline.rewrite import rewrite_as
 from encircle.pipeline.routes import intermediate
 from encircle.pipeline.run import Run, log_path, start_run
 from encircle.pipeline.subprocesses import StageExitError, run_stage
@@ -79,7 +80,7 @@ def _convert(run: Run, model: Model, arguments: Namespace) -> None:
         protect(model.files, tflite)
     run_conversion(run, model, target)
     if tflite and run.options.route == "direct":
-        rewrite(run.output, tflite)
+        rewrite_as(run.output, tflite, TFLITE, schema_of(target))
     if expected:
         _check_shapes(run, expected, describe(run.output, schema_of(target))["outputs"])
 

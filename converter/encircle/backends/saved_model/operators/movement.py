@@ -16,6 +16,7 @@ EXPORTERS.add_plain(
     REVERSE_V2=tf.reverse,
     SCATTER_ND=tf.scatter_nd,
     SLICE=tf.slice,
+    SQUEEZE=tf.squeeze,
     TILE=tf.tile,
     TRANSPOSE=tf.transpose,
     WHERE=tf.where,
