@@ -5,9 +5,8 @@ import pytest
 
 from support import Fed, check, check_op, floats, refusal, single
 
-REDUCTIONS = [
-    f"Reduce{how}" for how in ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
-]
+KINDS = ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
+REDUCTIONS = [f"Reduce{kind}" for kind in KINDS]
 
 
 @pytest.mark.parametrize("op", REDUCTIONS)

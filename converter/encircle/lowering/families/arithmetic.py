@@ -41,7 +41,6 @@ BINARY = {
     "Or": "LOGICAL_OR",
     "Xor": "NOT_EQUAL",
 }
-VARIADIC = {"Sum": "ADD", "Max": "MAXIMUM", "Min": "MINIMUM"}
 
 
 def aligned(b: Builder, y: Value, x: Value, axis: int | None) -> Value:
@@ -61,14 +60,19 @@ def binary(b: Builder, x: Value, y: Value, *, node: Node, broadcast: int = 0, ax
     return b.emit(BINARY[node.op_type], x, aligned(b, y, x, axis) if broadcast else y)
 
 
-@lowering(*VARIADIC)
-def variadic(b: Builder, *operands: Value, node: Node) -> Value:
-    return functools.reduce(functools.partial(b.binary, VARIADIC[node.op_type]), operands)
+@lowering("Max", "Min", limits="the kernels may give the other operand for NaN")
+def extreme(b: Builder, *operands: Value, node: Node) -> Value:
+    return functools.reduce(b.maximum if node.op_type == "Max" else b.minimum, operands)
+
+
+@lowering("Sum")
+def total(b: Builder, *operands: Value) -> Value:
+    return functools.reduce(b.add, operands)
 
 
 @lowering("Mean")
 def mean(b: Builder, *operands: Value) -> Value:
-    return b.div(functools.reduce(b.add, operands), len(operands))
+    return b.div(total(b, *operands), len(operands))
 
 
 @lowering("Reciprocal")

@@ -32,7 +32,7 @@ def bitwise(b: Builder, x: Value, y: Value, *, node: Node) -> Value:
 def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
     expect(direction in ("LEFT", "RIGHT"), "'{}' is no direction", direction)
     carrier, width = _carrier(x.dtype), 8 * x.dtype.itemsize
-    if direction == "RIGHT" and y.scalar in range(width - 1) and x.dtype != UINT64:
+    if direction == "RIGHT" and y.scalar is not None and 0 <= y.scalar < width - 1 and x.dtype != UINT64:
         return b.broadcast_to(b.binary("FLOOR_DIV", x, 2**y.scalar), y.shape)
     # Any amount outside the width shifts everything out, as the width itself does.
     amount = b.cast(y, carrier)
@@ -66,7 +66,7 @@ def _carrier(dtype: DType) -> DType:
 
 def _place_values(dtype: DType) -> Array:
     """What each bit is worth, the lowest first. The sign bit's worth is negative."""
-    return np.left_shift(np.ones((), dtype), np.arange(8 * dtype.itemsize, dtype=dtype))
+    return np.array([1 << bit for bit in range(8 * dtype.itemsize)], UINT64).astype(dtype)
 
 
 def _bits(b: Builder, x: Value) -> Value:
