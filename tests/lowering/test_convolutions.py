@@ -86,6 +86,7 @@ def test_causal_conv_with_state(past):
         ([floats(2, 4, 3)], {}, "does not suit"),
         ([floats(2, 4, 9, 9)], {}, "does not fit"),
         ([floats(2, 4, 3, 3)], {"auto_pad": "SAME"}, "auto_pad"),
+        ([floats(2, 4, 1, 1)], {"strides": [4, 4], "auto_pad": "SAME_UPPER"}, "explicit pads"),
         ([Fed(floats(2, 4, 3, 3), (2,))], {}, "--input-shape"),
     ],
 )

@@ -8,6 +8,7 @@ from support import Fed, check, check_op, floats, parse, refusal, single
 IMAGE = floats(2, 4, 6, 7)
 OPEN = Fed(IMAGE, (0, 2, 3))
 NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+SYMMETRIC = {"coordinate_transformation_mode": "half_pixel_symmetric", "nearest_mode": "ceil"}
 ROIS = np.float32([[0, 0, 9, 9], [1.3, 2.2, 4, 11.5], [-5, -4, 3, 2], [5, 5, 5, 5], [6, 7, 2, 3], [20, 20, 30, 30]])
 
 
@@ -43,6 +44,8 @@ def test_common_resizes_are_builtin(x, factor, attributes, kind):
         ("Resize", [OPEN, None, np.float32([1, 1, 1.1, 1.1])], {"mode": "linear"}),
         ("Resize", [IMAGE, None, np.float32([1, 1, 0.5, 1.1])], {"mode": "linear", "antialias": 1}),
         ("Resize", [np.int32(IMAGE * 1e8), None, np.float32([1, 1, 2, 2])], {}),
+        ("Resize", [floats(10), None, None, np.int64([52])], {"coordinate_transformation_mode": "asymmetric"}),
+        ("Resize", [floats(7, 11), None, np.float32([4 / 3, 4 / 3])], SYMMETRIC),
         ("Resize", [IMAGE[0, 0], None, None, np.int64([9, 3])], {"mode": "linear"}),
         ("Resize", [IMAGE, None, None, np.int64([5, 4])], {"axes": [3, 2], "keep_aspect_ratio_policy": "not_larger"}),
         (
@@ -94,6 +97,10 @@ def test_interpolating_integers_is_refused():
     assert "integers" in refusal(
         single("Resize", np.uint8(IMAGE > 0), None, np.float32([1, 1, 2, 2]), mode="linear")[0]
     )
+
+
+def test_a_tie_that_needs_float64_is_refused_at_open_sizes():
+    assert "--input-shape" in refusal(single("Resize", OPEN, None, np.float32([1, 1, 1.3, 2]), **SYMMETRIC)[0])
 
 
 @pytest.mark.parametrize("align_corners", [0, 1])

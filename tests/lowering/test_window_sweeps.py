@@ -7,7 +7,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 from support import Fed, check, floats, run_onnx, single
 
 SEEDS = range(24)
-TRANSFORMATIONS = ["asymmetric", "align_corners", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"]
+TRANSFORMATIONS = ["asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel"]
 
 
 class Dice:
@@ -26,7 +26,9 @@ class Dice:
         auto_pad = self.pick("NOTSET", "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
         if auto_pad == "NOTSET":
             attributes["pads"] = [self.pick(*range(taps)) for taps in kernel * 2]
-        if not auto_pad.startswith("SAME"):  # onnxruntime leaves dilations out of SAME
+        if auto_pad.startswith("SAME"):  # onnxruntime gets it wrong with dilations or wide gaps between windows
+            attributes["strides"] = [dice.pick(*range(1, taps + 2)) for taps in kernel]
+        else:
             attributes["dilations"] = self.ints(1, self.pick(1, 2), rank)
         return attributes | {"auto_pad": auto_pad}
 
@@ -61,7 +63,8 @@ def pool(dice):
 def resize(dice):
     mode = dice.pick("nearest", "nearest", "linear", "linear", "cubic")
     rank = 2 if mode == "cubic" else dice.pick(1, 2, 2, 3) if mode == "nearest" else dice.pick(2, 2, 3)
-    attributes = {"mode": mode, "coordinate_transformation_mode": dice.pick(*TRANSFORMATIONS)}
+    transformation = dice.pick(*TRANSFORMATIONS, *["half_pixel_symmetric"] * (mode != "nearest"))
+    attributes = {"mode": mode, "coordinate_transformation_mode": transformation}
     if mode == "nearest":
         attributes["nearest_mode"] = dice.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
     else:

@@ -9,10 +9,13 @@ from encircle.errors import InvalidModelError
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT32
+from encircle.ir.dtypes import FLOAT32, FLOAT64, INT32
 from encircle.ir.graph import Value
+from encircle.lowering.arguments import require
 
 CROP = "tf_crop_and_resize"
+_TIE = 1e-6
+"""onnxruntime takes a coordinate this near to a half for a tie."""
 
 
 @dataclass(frozen=True)
@@ -77,15 +80,16 @@ def resample(b: Builder, x: Value, stretch: Stretch, method: Method) -> Value:
 def nearest_places(b: Builder, stretch: Stretch, method: Method) -> Value:
     coordinates = _coordinates(b, stretch, method)
     down, up = b.emit("FLOOR", coordinates), b.emit("CEIL", coordinates)
+    past_half = b.sub(b.sub(coordinates, down), 0.5)
     match method.rounding:
         case "floor":
             rounded = down
         case "ceil":
             rounded = up
         case "round_prefer_floor":
-            rounded = b.select(b.less(0.5, b.sub(coordinates, down)), up, down)
+            rounded = b.select(b.less(_TIE, past_half), up, down)
         case "round_prefer_ceil":
-            rounded = b.select(b.less(b.sub(coordinates, down), 0.5), down, up)
+            rounded = b.select(b.less(past_half, -_TIE), down, up)
         case "simple":
             rounded = b.select(b.less(stretch.scale, 1), up, down)
         case _:
@@ -112,13 +116,21 @@ def _coordinates(b: Builder, stretch: Stretch, method: Method) -> Value:
         case "half_pixel_symmetric":
             covered = b.div(stretch.resized, b.mul(scale, stretch.size))
             offset = b.mul(b.div(as_float(b, stretch.size), 2), b.sub(1, covered))
-            return b.sub(b.add(offset, b.div(b.add(places, 0.5), scale)), 0.5)
+            return _shifted_centres(b, places, scale, offset, exactly=method.mode == "nearest" and not stretch.fills)
         case "tf_crop_and_resize":
             start, end = stretch.region or (as_float(b, 0), as_float(b, 1))
             spaced = b.add(b.mul(start, last), b.div(b.mul(b.mul(places, b.sub(end, start)), last), steps))
             middle = b.mul(b.mul(b.add(start, end), 0.5), last)
             return b.select(b.equal(as_float(b, several), 1), spaced, middle)
     raise InvalidModelError(f"'{method.transformation}' is not a value of coordinate_transformation_mode")
+
+
+def _shifted_centres(b: Builder, places: Value, scale: Value, offset: Value, *, exactly: bool) -> Value:
+    """The middle element lies on a tie, which onnxruntime breaks in float64. Only constants can be computed so."""
+    if exactly:
+        require(offset.is_constant, "nearest with half_pixel_symmetric needs known sizes; fix them with --input-shape")
+        places, scale, offset = (b.cast(value, FLOAT64) for value in (places, scale, offset))
+    return b.cast(b.sub(b.add(offset, b.div(b.add(places, 0.5), scale)), 0.5), FLOAT32)
 
 
 def _neighbours(b: Builder, stretch: Stretch, method: Method) -> tuple[Value, Value]:

@@ -10,9 +10,11 @@ from encircle.ir.dims import Dim
 from encircle.ir.graph import Value
 from encircle.ir.operators.network import same_padding, span
 from encircle.ir.operators.table import expect
+from encircle.lowering.arguments import require
 
 Ints: TypeAlias = tuple[int, ...]
 SAME_MODES = ("SAME_UPPER", "SAME_LOWER")
+SAME_LIMIT = "no SAME padding where the stride leaves two or more elements unread at the end"
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,15 @@ def windows_over(
     windows = explicit_windows(kernel, strides, dilations, pads if is_explicit(auto_pad) else ())
     if auto_pad not in SAME_MODES:
         return windows
-    return [
-        window.padded_by(sum(same_padding(size, window.reach, window.stride)), auto_pad)
-        for window, size in zip(windows, x.shape[2:], strict=True)
-    ]
+    return [_padded_as_same(window, size, auto_pad) for window, size in zip(windows, x.shape[2:], strict=True)]
+
+
+def _padded_as_same(window: Window, size: Dim, auto_pad: str) -> Window:
+    # ONNX's formula can give a negative padding. From -2 on, onnxruntime shifts the windows and TensorFlow does not.
+    unread = size - window.extent(dims.ceil_divide(size, window.stride))
+    agreed = dims.at_least(window.reach + 1, window.stride) or dims.at_least(1, unread)
+    require(agreed, f"runtimes disagree on {auto_pad} where the stride exceeds the window by two; give explicit pads")
+    return window.padded_by(sum(same_padding(size, window.reach, window.stride)), auto_pad)
 
 
 def is_explicit(auto_pad: str) -> bool:

@@ -9,6 +9,7 @@ from encircle.ir.operators.table import common_size, expect
 from encircle.lowering.arguments import fixed
 from encircle.lowering.registry import lowering
 from encircle.lowering.windows import (
+    SAME_LIMIT,
     Ints,
     Window,
     channels_first,
@@ -20,7 +21,7 @@ from encircle.lowering.windows import (
 )
 
 
-@lowering("Conv", limits="the weights have a known shape")
+@lowering("Conv", limits=f"the weights have a known shape; {SAME_LIMIT}")
 def conv(
     b: Builder,
     x: Value,

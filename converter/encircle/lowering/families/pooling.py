@@ -18,6 +18,7 @@ from encircle.lowering.families.normalization import p_root, power_of_magnitude
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Node
 from encircle.lowering.windows import (
+    SAME_LIMIT,
     Ints,
     Window,
     channels_first,
@@ -49,7 +50,7 @@ def global_lp_pool(b: Builder, x: Value, *, p: float = 2) -> Value:
     return p_root(b, b.reduce("SUM", power_of_magnitude(b, x, p), range(2, x.rank)), p)
 
 
-@lowering("MaxPool")
+@lowering("MaxPool", limits=SAME_LIMIT)
 def max_pool(
     b: Builder,
     x: Value,
@@ -73,7 +74,7 @@ def max_pool(
     return (_same_pool(b, MAX, x, windows) or _pool(b, MAX, pad_for(b, x, windows, fill), windows),)
 
 
-@lowering("AveragePool")
+@lowering("AveragePool", limits=SAME_LIMIT)
 def average_pool(
     b: Builder,
     x: Value,
@@ -102,7 +103,7 @@ def average_pool(
     return b.mul(average, functools.reduce(b.mul, corrections)) if corrections else average
 
 
-@lowering("LpPool")
+@lowering("LpPool", limits=SAME_LIMIT)
 def lp_pool(
     b: Builder,
     x: Value,

@@ -65,7 +65,7 @@ def grouped_matmul(
 @lowering("Det", limits="the matrices have a known size")
 def determinant(b: Builder, x: Value) -> Value:
     """Gaussian elimination with partial pivoting. Each step takes away a row and a column."""
-    [order] = fixed([common_size(*x.shape[-2:], "the sides of the matrix")], "the size of the matrix")
+    [order] = fixed([common_size(x.shape[-2], x.shape[-1], "the sides of the matrix")], "the size of the matrix")
     rest = b.reshape(x, (dims.product(x.shape[:-2]), order, order))
     result = b.full((rest.shape[0], 1, 1), 1, x.dtype)
     for size in range(order, 1, -1):

@@ -35,7 +35,7 @@ def upsample(
     return _resize(b, x, _by_scales(b, x, range(x.rank), factors), method)
 
 
-@lowering("Resize", since=11, limits=LIMITS)
+@lowering("Resize", since=11, limits=f"{LIMITS}; nearest with half_pixel_symmetric may need known sizes")
 def resize(
     b: Builder,
     x: Value,
