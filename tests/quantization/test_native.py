@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization as ort
 
 import encircle
-from support import feeds_for, floats, load_litert, parse, run_litert, run_onnx
+from support import feeds_for, floats, load_litert, parse, run_litert, run_onert, run_onnx
 
 f32 = np.float32
 WEIGHTS = {
@@ -209,3 +209,25 @@ def test_integers_that_are_read_in_several_ways(tmp_path):
     model = parse(f"(int8[50] x) => (y, q, plain, other, same) {{ {nodes} }}", **grids(a=0.25, b=0.5, y=0.75))
     operators, _ = convert_and_compare(tmp_path, model, steps=0, step=1, feeds={"x": np.arange(-25, 25, dtype=np.int8)})
     assert ("ADD", "int8") in operators
+
+
+def test_groups_are_split_into_integer_kernels_for_circle(tmp_path):
+    model = quantized(tmp_path, "c = Conv<group = 2>(x, grouped, bias) y = Relu(c)", per_channel=True)
+    operators, _ = convert_and_compare(tmp_path, model, suffix=".circle")
+    assert operators.count(("CONV_2D", "int8")) == 2
+    assert not in_float(operators)
+
+
+def test_onert_runs_the_integer_kernels_that_it_has(tmp_path):
+    pytest.importorskip("onert")
+    model, path = quantized(tmp_path, NETWORK, per_channel=True), tmp_path / "model.circle"
+    operators, _ = convert_and_compare(tmp_path, model, steps=3, suffix=".circle", target="onert")
+    assert {("CONV_2D", "int8"), ("DEPTHWISE_CONV_2D", "int8"), ("ADD", "int8")} <= set(operators)
+    feeds = feeds_for(model)
+    np.testing.assert_allclose(run_onert(path, feeds.values()), run_onnx(model, feeds), atol=3 * last_scale(model))
+
+
+def test_a_concat_of_very_different_ranges_is_warned_of(tmp_path):
+    nodes = pair("x", "boxes", "a") + pair("x", "scores", "b") + "t = Concat<axis = 0>(boxes, scores)"
+    model = parse(f"(float[8] x) => (y) {{ {nodes} {pair('t', 'y', 'a')} }}", **grids(a=0.5, b=0.004))
+    assert "--outputs boxes,scores" in convert_and_compare(tmp_path, model)[1].summary()

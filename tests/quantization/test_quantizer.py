@@ -64,6 +64,24 @@ def test_modes_keep_the_interface_and_print_nothing(tmp_path, capfd, mode, suffi
         np.testing.assert_array_equal(by_name[name], got)
 
 
+@pytest.mark.parametrize(("mode", "share"), [("float16", 0.55), ("dynamic-int8", 0.35)])
+def test_embeddings_and_weights_in_loops_shrink_too(tmp_path, mode, share):
+    constants = {"table": floats(500, 64), "w": floats(1, 256, 64) / 8, "u": floats(1, 256, 64) / 8}
+    text = """(int64[N,1] ids) => (y, z) {
+        e = Gather(table, ids)  y = LSTM<hidden_size = 64>(e, w, u)  z = Gather(y, ids)
+    }"""
+    model, path, feeds = parse(text, **constants), tmp_path / "model.tflite", {"ids": np.array([[2], [0], [1]])}
+    encircle.convert(model, path, quantize=mode)
+    assert describe(path)["weight_bytes"] < share * sum(array.nbytes for array in constants.values())
+    for got, want in zip(run_litert(path, feeds), run_onnx(model, feeds), strict=True):
+        assert decibels(got, want) > 30
+
+
+def test_weights_beyond_float16_are_refused():
+    model = parse("(float[1,4] x) => (y) { y = MatMul(x, w) }", w=floats(4, 4) * 1e6)
+    assert "beyond float16" in refusal(model, quantize="float16")
+
+
 def test_nodes_are_kept_in_float_by_name_also_when_fused(tmp_path):
     encircle.convert(CNN, tmp_path / "model.tflite", keep_float=["stem", "he*"], **INT8)
     assert weight_types(tmp_path / "model.tflite") == ["float32", "int8", "float32"]

@@ -89,7 +89,7 @@ def _is_quantized(op_type: str) -> bool:
 
 def _has_kernel(operator: Operator, mode: str, target: Target) -> bool:
     if mode not in ACTIVATION_BITS:
-        return True
+        return operator.has_float_weights
     # Calibration does not see into loops and branches.
     return not operator.subgraph and target.takes_quantized(operator.kind, INT8 if mode == "int8" else INT16)
 

@@ -20,7 +20,7 @@ from encircle.backends.flatbuffer.container import Blob
 from encircle.backends.flatbuffer.fields import text, vector
 from encircle.backends.flatbuffer.schema import TFLITE, Table
 from encircle.ir.dtypes import Array
-from encircle.quantization.disguise import KEPT, Disguise
+from encircle.quantization.disguise import KEPT, STAND_INS, WEIGHT_STAND_INS, Disguise
 from encircle.quantization.job import ACTIVATION_BITS, SAMPLE_DONE, Job
 
 _ALL = qtyping.TFLOperationName.ALL_SUPPORTED
@@ -34,13 +34,14 @@ def main(job: Job) -> None:
         ranges = _calibrate(job, model, buffers)
         seen = {disguise.true_name(alias): [span["min"].item(), span["max"].item()] for alias, span in ranges.items()}
         job.ranges.write_text(json.dumps(seen))
-        disguise.put_on_stand_ins(model)
+    disguise.put_on(model, STAND_INS if job.mode in ACTIVATION_BITS else WEIGHT_STAND_INS)
 
     quantizer = Quantizer(_write(job.folder / "disguised.tflite", model, buffers), _recipe(job))
     raw = job.folder / "raw.tflite"
     quantizer.quantize(ranges, enable_progress_bar=False, enable_progress_report=False).export_model(raw)
     _, model, buffers = container.read(raw, whole=True)
     disguise.take_off(model)
+    _check_halves(model, buffers)
     _write(job.result, model, buffers)
     _try_out(job)
 
@@ -51,6 +52,7 @@ def _recipe(job: Job) -> Any:
         recipe.add_weight_only_config(".*", _ALL, 16, qtyping.QuantGranularity.TENSORWISE, AlgorithmName.FLOAT_CASTING)
     elif job.mode == "dynamic-int8":
         recipe.add_dynamic_config(".*", _ALL, 8)
+        recipe.add_weight_only_config(".+", qtyping.TFLOperationName.EMBEDDING_LOOKUP, 8)
     else:
         recipe.add_static_config(".*", _ALL, ACTIVATION_BITS[job.mode], 8)
     recipe.add_quantization_config(f"^{KEPT}", _ALL, algorithm_key=AlgorithmName.NO_QUANTIZE)
@@ -85,6 +87,13 @@ def _calibrate(job: Job, model: Table, buffers: Sequence[Blob | None]) -> dict[s
         print(SAMPLE_DONE)
     ranges: dict[str, dict[str, Array]] = measuring.get_model_qsvs()
     return ranges
+
+
+def _check_halves(model: Table, buffers: Sequence[Blob | None]) -> None:
+    for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
+        blob = buffers[tensor.buffer] if TFLITE.name("TensorType", tensor.type) == "FLOAT16" else None
+        if blob and np.isinf(blob.load().view(np.float16)).any():
+            raise OverflowError(f"'{text(tensor.name)}' has weights beyond float16; name its node in --keep-float")
 
 
 def _try_out(job: Job) -> None:

@@ -5,7 +5,7 @@ in float some operators that have integer kernels. Those get the code of one tha
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from encircle.backends.flatbuffer.encode import UNNAMED_MARK
 from encircle.backends.flatbuffer.fields import builtin_name, text, vector
@@ -19,6 +19,8 @@ STAND_INS = {
     "PRELU": "MUL",
     "REDUCE_MAX": "REDUCE_MIN",
 }
+WEIGHT_STAND_INS = {"GATHER": "EMBEDDING_LOOKUP"}
+"""For the modes that quantize weights alone. That operator takes the indices first."""
 KEPT = "kept"
 """Begins the names of the results of operators that are to stay in float."""
 _ALIAS = re.compile(r"[a-z]+(\d+)_(\d+)\.(.*)")
@@ -41,15 +43,17 @@ class Disguise:
         parts = _ALIAS.fullmatch(alias)
         return self._names[int(parts[1])][int(parts[2])] if parts and not parts[3] else None
 
-    def put_on_stand_ins(self, model: Table) -> None:
+    def put_on(self, model: Table, stand_ins: Mapping[str, str]) -> None:
         names = [builtin_name(TFLITE, code) for code in self._codes]
         model.operatorCodes = [
-            operator_code(TFLITE, STAND_INS[name]) if name in STAND_INS else code
+            operator_code(TFLITE, stand_ins[name]) if name in stand_ins else code
             for name, code in zip(names, self._codes, strict=True)
         ]
+        self._swap_lookup_operands(model)
 
     def take_off(self, model: Table) -> None:
         """Give the quantized model its operators, its names and its signature back."""
+        self._swap_lookup_operands(model)
         model.operatorCodes[: len(self._codes)] = self._codes
         ports = {name for side in self._ports for name in side}
         for number, graph in enumerate(model.subgraphs):
@@ -72,3 +76,14 @@ class Disguise:
             [TFLITE.new("TensorMap", name=name, tensorIndex=index) for name, index in side.items()]
             for side in (inputs, outputs)
         )
+
+    def _swap_lookup_operands(self, model: Table) -> None:
+        pairs = enumerate(zip(self._codes, model.operatorCodes, strict=False))
+        lookups = {
+            place
+            for place, codes in pairs
+            if [builtin_name(TFLITE, code) for code in codes] == ["GATHER", "EMBEDDING_LOOKUP"]
+        }
+        for operator in (operator for graph in model.subgraphs for operator in graph.operators or ()):
+            if operator.opcodeIndex in lookups:
+                operator.inputs = vector(operator.inputs)[::-1]

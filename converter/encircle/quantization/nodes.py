@@ -1,5 +1,6 @@
 """The operators of a converted file, and the ONNX nodes whose work they do."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from encircle.backends.flatbuffer.schema import TFLITE, Table
 from encircle.errors import OptionError
 from encircle.ir.graph import Op
 
+_SMALLEST_TABLE = 16384
 Place = tuple[int, int]
 """A subgraph's number and a tensor's index in it. The quantizer only adds tensors, so a place outlasts it."""
 
@@ -27,13 +29,23 @@ class Operator:
 
     @property
     def computes_floats(self) -> bool:
-        float32 = TFLITE.number("TensorType", "FLOAT32")
-        return all(any(tensor.type == float32 for tensor in side) for side in (self.inputs, self.results))
+        return any(map(_is_float, self.inputs)) and any(map(_is_float, self.results))
+
+    @property
+    def has_float_weights(self) -> bool:
+        """Small tables hold coordinates and the like, rather than what was learned."""
+        weights = self.inputs[0 if self.kind == "GATHER" else 1 :][:1]
+        least = _SMALLEST_TABLE if self.kind == "GATHER" else 1
+        return any(_is_float(each) and each.buffer and math.prod(vector(each.shape)) >= least for each in weights)
 
     def label(self, ops: Mapping[Place, Op]) -> str:
         """What --keep-float takes. The TensorFlow routes have no `ops`, and so only the names of tensors."""
         op = ops.get(self.places[0])
         return (op.origin.name or op.origin.output) if op else text(self.results[0].name)
+
+
+def _is_float(tensor: Table) -> bool:
+    return TFLITE.name("TensorType", tensor.type) == "FLOAT32"
 
 
 def operators_of(path: Path) -> list[Operator]:

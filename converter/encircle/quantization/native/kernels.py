@@ -10,7 +10,8 @@ from encircle.passes.patterns import is_weight
 from encircle.passes.rewriting import Replacement
 from encircle.quantization.native.grids import SELECTIONS, Grid, destination, grid_of, reals
 from encircle.quantization.native.integers import Integers, quantized_source
-from encircle.quantization.native.layers import CHANNEL_AXES, average_as_layer, layer
+from encircle.quantization.native.layers import CHANNEL_AXES, average_as_layer, layer, slice_weights
+from encircle.quantization.notes import range_note
 
 _FIXED_RESULTS = {
     ("LOGISTIC", INT8): Grid(INT8, 2**-8, -128),
@@ -53,17 +54,28 @@ def _dictating(q: Integers, op: Op) -> Replacement:
 
 def _selection(q: Integers, op: Op) -> Replacement:
     """One grid serves all inputs and results. If the inputs do not share one, it is the one they are bound for."""
+    if all(map(is_weight, op.inputs)):
+        return slice_weights(q, op) if op.kind == "STRIDED_SLICE" else None
     sources = {grid_of(x) for x in reals(op)}
-    if not all(x.made_by("DEQUANTIZE") or x.is_constant for x in reals(op)) or all(map(is_weight, op.inputs)):
+    if not all(x.made_by("DEQUANTIZE") or x.is_constant for x in reals(op)):
         return None
     shared = len(sources) == 1 and op.attrs.get("activation") in (None, "RELU")
     grid = next(iter(sources)) if shared else destination(op)
     if not grid or not (dtype := q.type_for(op, grid, *filter(None, sources))):
         return None
+    if op.kind == "CONCATENATION":
+        _warn_of_ranges(q, op, grid)
     operands = q.operands(op, dtype, grid)
     if op.kind == "PADV2" and operands[1].scalar == grid.stored_as(dtype).zero_points[0] and q.has("PAD", dtype):
         return q.real(q.b.emit("PAD", operands[0], **op.attrs), grid)  # which XNNPACK and NPUs take
     return q.compute(op, operands, grid)
+
+
+def _warn_of_ranges(q: Integers, op: Op, result: Grid) -> None:
+    widths = [grid.span[1] - grid.span[0] for grid in map(grid_of, op.inputs) if grid]
+    parts = [x.name for x in op.inputs if x.name]
+    if warning := range_note(op.origin.name or op.origin.output, parts, widths, 8 * result.dtype.itemsize):
+        q.b.note(warning)
 
 
 def _clamp(q: Integers, op: Op) -> Replacement:

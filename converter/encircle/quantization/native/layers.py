@@ -8,6 +8,7 @@ from encircle.ir.graph import Op, Quantization, Value
 from encircle.passes.rewriting import Replacement
 from encircle.quantization.native.grids import destination, grid_of, middle
 from encircle.quantization.native.integers import Integers, annotated
+from encircle.targets.decompositions.network import convolve_each_group
 
 CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 0}
 """The axis of the weights that may have a scale for each index."""
@@ -18,6 +19,8 @@ _LARGEST_GAIN = 256
 def layer(q: Integers, op: Op) -> Replacement:
     x, real_weights, *real_bias = op.inputs
     source, result = grid_of(x), destination(op)
+    if not q.target.takes(op):
+        return convolve_each_group(q.b, *op.inputs, **op.attrs) if source and result else None
     weights = _weights(q, real_weights, CHANNEL_AXES[op.kind])
     if not source or not result or not weights or not weights.quantization:
         return None
@@ -60,6 +63,18 @@ def _bias(q: Integers, real: Value, scales: Array, dtype: DType) -> Value | None
         return None
     quantization = Quantization(tuple(scales.tolist()), (0,) * len(scales), 0 if len(scales) > 1 else None)
     return annotated(q.b.constant(steps, dtype), quantization)
+
+
+def slice_weights(q: Integers, op: Op) -> Replacement:
+    """The part of quantized weights that one group takes is cut out now, with its scales."""
+    dequantize = op.inputs[0].made_by("DEQUANTIZE")
+    if not dequantize or not (part := q.b.redo(op, *dequantize.inputs)[0]).is_constant:
+        return None
+    given: Quantization = dequantize.attrs["quantization"]
+    if given.axis is not None:
+        channels = slice(*(op.attrs[name][given.axis] for name in ("begin", "end", "strides")))
+        given = Quantization(given.scales[channels], given.zero_points[channels], given.axis)
+    return q.b.emit("DEQUANTIZE", part, quantization=given)
 
 
 def average_as_layer(q: Integers, op: Op) -> Replacement:

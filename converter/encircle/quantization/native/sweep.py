@@ -41,7 +41,9 @@ def use_integer_kernels(graph: Graph, target: Target) -> None:
             return boundaries.join(q, op)
         if is_integer(op.output.dtype):
             return boundaries.move_before_rounding(q, op) if op.kind in boundaries.MOVES else None
-        return KERNELS[op.kind](q, op) if op.output.dtype == FLOAT32 and target.takes(op) else None
+        # What the target takes only in pieces stays float, except that a convolution is split into its groups here.
+        has_form = target.takes(op) or op.kind == "CONV_2D"
+        return KERNELS[op.kind](q, op) if op.output.dtype == FLOAT32 and has_form else None
 
     def settle_quantize(q: Integers, op: Op) -> Replacement:
         return boundaries.settle_quantize(q, op, is_output=list(op.output.users) == [graph.sink])
