@@ -100,6 +100,7 @@ class Growing(random.Random):
         self.constants[name] = np.asarray(argument, np.float32 if isinstance(argument, float) else None)
         return name
 
+    @np.errstate(invalid="ignore")
     def _shake(self, array):
         if array.dtype.kind != "f":
             return array

@@ -178,7 +178,8 @@ def test_given_inputs_are_used(tmp_path):
     path = converted(parse("(float[1,n] x) => (y) { y = Neg(x) }"), tmp_path)
     absolute = parse("(float[1,n] x) => (y) { y = Abs(x) }")
     assert "y: equal" in verify(absolute, path, data=tmp_path / "data.npz").summary()
-    assert failure(absolute, path, data={"x": [[1.0]]})["first_difference"]["op_type"] == "Abs"
+    verification = failure(absolute, path, data={"x": [[-1.0], [1.0], [-3.0]]})
+    assert (verification["samples"], verification["first_difference"]["op_type"]) == (3, "Abs")
 
 
 @pytest.mark.parametrize(

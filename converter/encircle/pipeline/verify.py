@@ -1,7 +1,9 @@
 """Verification as a stage of a conversion, and as a command of its own."""
 
+import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 import onnx
@@ -9,21 +11,27 @@ import onnx
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.errors import OptionError
 from encircle.files import StrPath
+from encircle.lowering.tensors import declared_type
+from encircle.onnx_tools.infer import dims_of
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
 from encircle.onnx_tools.read import read
 from encircle.onnx_tools.walk import defined_names, real_inputs
+from encircle.pipeline.options import Options
 from encircle.pipeline.report import Report, ReportPaths, check_reports, publish
 from encircle.pipeline.reporting import facts
 from encircle.pipeline.reporting.facts import Facts
 from encircle.pipeline.reporting.findings import of_verdict
 from encircle.pipeline.run import Run
 from encircle.pipeline.shapes import annotate
+from encircle.quantization.samples import Input, samples
 from encircle.targets.target import Target, load_target
 from encircle.verification.converted import Converted
 from encircle.verification.given import Data
-from encircle.verification.source import UnverifiableError
+from encircle.verification.source import Feeds, UnverifiableError
 from encircle.verification.verdict import judge
+
+_CALIBRATION_SAMPLES = 8
 
 
 def verify(
@@ -62,7 +70,7 @@ def verify(
         "stages": {"verify": time.perf_counter() - start},
         "transposes": None,
         "notes": verdict.notes,
-        "verification": of_verdict(verdict, data),
+        "verification": of_verdict(verdict, _in_words(data)),
     }
     return publish(content, report)
 
@@ -80,10 +88,15 @@ def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts |
     """Without --verify, as on the TensorFlow routes, a source that cannot be run is only noted."""
     options = run.options
     with run.stage("verify"):
+        calibration = _calibration_samples(options, model)
         file = Converted(draft, schema_of(target), target.runtime if options.verify else "litert")
         try:
             verdict = judge(
-                model, file, data=options.data, channels_last=options.channels_last, by_layer=options.route == "direct"
+                model,
+                file,
+                data=calibration or options.data,
+                channels_last=options.channels_last,
+                by_layer=options.route == "direct",
             )
         except UnverifiableError as error:
             if options.verify:
@@ -94,4 +107,22 @@ def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts |
         run.log(f"output '{name}' on {verdict.runtime}: {difference.description}")
     for note in verdict.notes:
         run.note(note)
-    return of_verdict(verdict, options.data)
+    return of_verdict(verdict, "calibration data" if calibration else _in_words(options.data))
+
+
+def _calibration_samples(options: Options, model: Model) -> list[Feeds]:
+    """Real inputs say more of a quantized model than seeded ones. An iterator has none left to give."""
+    if options.data is not None or options.calibration is None or isinstance(options.calibration, Iterator):
+        return []
+    inputs = []
+    for value in real_inputs(model.proto.graph):
+        shape = tuple(size if isinstance(size, int) else None for size in dims_of(value.type) or ())
+        inputs.append(Input(value.name, declared_type(value.type.tensor_type.elem_type), shape, channels_last=False))
+    first = islice(samples(options.calibration, inputs), _CALIBRATION_SAMPLES)
+    return [{each.name: array for each, array in zip(inputs, sample, strict=True)} for sample in first]
+
+
+def _in_words(data: Data | None) -> str:
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    return "seeded inputs" if data is None else "the given inputs"

@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,10 +80,10 @@ class Converted:
         translated = " (read back from disk and translated to TFLite)" if self._needs_translation else ""
         return TITLES[self.runtime] + translated
 
-    def run(self, inputs: Sequence[Array], exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
-        """The outputs, or the `exposed` tensors from a copy of the file that has them as its outputs."""
+    def run(self, runs: Iterable[Sequence[Array]], exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
+        """For each run the outputs, or the `exposed` tensors from a copy of the file that has them as its outputs."""
         if exposed is None and not self._needs_translation and self.runtime != "onert":
-            yield from execute(self.runtime, self.path, inputs)
+            yield from execute(self.runtime, self.path, runs)
             return
         suffix = ".tflite" if self._needs_translation or self._schema.identifier == TFLITE.identifier else ".circle"
         with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
@@ -93,7 +93,7 @@ class Converted:
                     path.symlink_to(self.path.absolute())
                 else:
                     self._write_copy(path, self.outputs if exposed is None else exposed)
-            yield from execute(self.runtime, path, inputs)
+            yield from execute(self.runtime, path, runs)
 
     def _write_copy(self, path: Path, outputs: Sequence[Tensor]) -> None:
         model, main, schema = copy.copy(self._model), copy.copy(self._main), self._schema

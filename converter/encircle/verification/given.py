@@ -1,8 +1,9 @@
 """The user's own inputs, checked against what the source and the file take."""
 
+import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,19 @@ from encircle.onnx_tools.infer import Dims
 from encircle.verification.matching import show_dims
 from encircle.verification.source import Feeds, Source
 
-Data = StrPath | Mapping[str, Any]
+Data = StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 _BY_POSITION = ("arr_{}", "in_{}", "input_{}")
 
 
-def read_feeds(data: Data, source: Source) -> Feeds:
-    """An array for each input, under its name or its position, in the input's type."""
-    arrays = data if isinstance(data, Mapping) else _load(data)
+def read_feeds(data: Data, source: Source) -> list[Feeds]:
+    entries = [_load(data)] if isinstance(data, str | os.PathLike) else [data] if isinstance(data, Mapping) else data
+    if not (isinstance(entries, Sequence) and entries and all(isinstance(entry, Mapping) for entry in entries)):
+        raise OptionError("--data takes a path, a dict of arrays, or a list of such dicts")
+    return [_typed(entry, source) for entry in entries]
+
+
+def _typed(arrays: Mapping[str, Any], source: Source) -> Feeds:
+    """An array for each input, found by its name or its position, in the input's type."""
     feeds = {}
     for place, value in enumerate(source.inputs):
         keys = [value.name, *(pattern.format(place) for pattern in _BY_POSITION)]
@@ -36,13 +43,23 @@ def read_feeds(data: Data, source: Source) -> Feeds:
     return feeds
 
 
-def misfit(feeds: Feeds, declared: Mapping[str, Dims]) -> OptionError | None:
-    for name, dims in declared.items():
-        shape = feeds[name].shape
-        fixed = ((dim, size) for dim, size in zip(dims, shape, strict=False) if isinstance(dim, int))
-        if len(dims) != len(shape) or any(dim != size for dim, size in fixed):
-            return OptionError(f"--data: input '{name}' takes shape {show_dims(dims)}, not {list(shape)}")
-    return None
+def split_samples(feeds: Feeds, declared: Mapping[str, Dims]) -> list[Feeds]:
+    """`feeds` may hold several samples, stacked on a new first axis or joined along a batch axis of fixed size."""
+    stacks = {name: _stack(name, feeds[name], dims) for name, dims in declared.items()}
+    if len(counts := {len(stack) for stack in stacks.values()}) > 1:
+        raise OptionError(f"--data: the inputs have different numbers of samples: {sorted(counts)}")
+    return [{name: np.asarray(stacks[name][place]) for name in stacks} for place in range(max(counts, default=1))]
+
+
+def _stack(name: str, array: Array, dims: Dims) -> Array:
+    stack = array if array.ndim == len(dims) + 1 else array[np.newaxis]
+    batch = dims[0] if dims and array.ndim == len(dims) else None
+    if isinstance(batch, int) and batch and len(array) % batch == 0:
+        stack = array.reshape(len(array) // batch, batch, *array.shape[1:])
+    fixed = ((dim, size) for dim, size in zip(dims, stack.shape[1:], strict=False) if isinstance(dim, int))
+    if not len(stack) or stack.ndim != len(dims) + 1 or any(dim != size for dim, size in fixed):
+        raise OptionError(f"--data: input '{name}' takes shape {show_dims(dims)}, not {list(array.shape)}")
+    return stack
 
 
 def _load(path: StrPath) -> dict[str, Array]:

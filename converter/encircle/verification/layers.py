@@ -70,8 +70,8 @@ def trace(
     probes = converted.probes(made - source.random - outputs.keys())
     differences = {name: difference for name, difference in outputs.items() if name not in source.random}
     for share in _shares(list(probes.values()), sum(array.nbytes for array in inputs)):
-        wanted = source.run(feeds, [probe.name for probe in share])
-        results = converted.run(inputs, [probe.tensor for probe in share])
+        wanted = source.run([feeds], [probe.name for probe in share])
+        results = converted.run([inputs], [probe.tensor for probe in share])
         for probe, want, stored in zip(share, wanted, results, strict=True):
             if len(probe.order) == want.ndim:
                 want = want.transpose(probe.order)

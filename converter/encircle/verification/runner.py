@@ -1,6 +1,6 @@
 """The script that runs a model in a process of its own: `runner.py RUNTIME MODEL INPUTS RESULTS`.
 
-INPUTS is a pickled list of arrays. RESULTS gets one pickled array for each output.
+INPUTS holds a pickled list of arrays for each run. RESULTS gets a pickled array for each output of each run.
 """
 
 import pickle
@@ -75,19 +75,17 @@ def _micro(path: str) -> Loaded:
 
 def main(runtime: str, model: str, inputs: str, results: str) -> int:
     load = {"onnxruntime": _onnxruntime, "litert": _litert, "onert": _onert, "micro": _micro}[runtime]
-    with open(inputs, "rb") as given:
-        arrays = pickle.load(given)
     failure = CANNOT_LOAD
     try:
         run = load(model)
         failure = CANNOT_RUN
-        outputs = run(arrays)
+        with open(inputs, "rb") as given, open(results, "wb") as file:
+            while given.peek(1):
+                for output in run(pickle.load(given)):
+                    pickle.dump(output, file, pickle.HIGHEST_PROTOCOL)
     except Exception as error:  # each runtime raises classes of its own
         print(" ".join(str(error).split()) or type(error).__name__, file=sys.stderr)
         return NOT_INSTALLED if isinstance(error, ImportError) else failure
-    with open(results, "wb") as file:
-        for output in outputs:
-            pickle.dump(output, file, pickle.HIGHEST_PROTOCOL)
     return 0
 
 

@@ -6,12 +6,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from encircle.errors import StageError, VerificationError
+from encircle.files import writing
 from encircle.ir.dtypes import Array
 from encircle.verification import runner
 
@@ -30,11 +31,13 @@ class LoadError(RunError):
     """The runtime refused the model before it saw the inputs."""
 
 
-def execute(runtime: str, model: Path, inputs: Sequence[Array]) -> Iterator[Array]:
-    """The outputs, read back one at a time once the process has ended."""
+def execute(runtime: str, model: Path, runs: Iterable[Sequence[Array]]) -> Iterator[Array]:
+    """The outputs for each list of inputs in turn, read back one at a time once the process has ended."""
     with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
         given, results = Path(folder, "inputs"), Path(folder, "results")
-        given.write_bytes(pickle.dumps([np.array(array, order="C") for array in inputs]))
+        with writing(given), given.open("wb") as inputs:
+            for run in runs:
+                pickle.dump([np.array(array, order="C") for array in run], inputs)
         process = subprocess.run(
             [sys.executable, "-P", runner.__file__, runtime, model, given, results],
             stdin=subprocess.DEVNULL,

@@ -30,8 +30,8 @@ class Source:
         self.all_nodes = [node for each in all_graphs(graph) for node in each.node]
         self.random = self._downstream(name for node in self.nodes if _is_random(node) for name in node.output)
 
-    def run(self, feeds: Feeds, exposed: Sequence[str] | None = None) -> Iterator[Array]:
-        """The `outputs`, or the `exposed` tensors."""
+    def run(self, runs: Sequence[Feeds], exposed: Sequence[str] | None = None) -> Iterator[Array]:
+        """For each run the `outputs`, or the `exposed` tensors."""
         model, names = self.model, list(self.outputs if exposed is None else exposed)
         if names != [value.name for value in model.proto.graph.output]:
             model = model.edit()
@@ -43,7 +43,7 @@ class Source:
                 for dim in value.type.tensor_type.shape.dim:
                     dim.Clear()
         with as_file(model) as path:
-            yield from execute("onnxruntime", path, [feeds[value.name] for value in self.inputs])
+            yield from execute("onnxruntime", path, ([feeds[value.name] for value in self.inputs] for feeds in runs))
 
     def has_float16(self) -> bool:
         types = {value.type.tensor_type.elem_type for value in self.inputs}

@@ -1,15 +1,17 @@
 """Finding inputs that both models take, and comparing their outputs on them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
+from encircle.errors import OptionError
 from encircle.ir.dtypes import Array
 from encircle.onnx_tools.infer import Dims, dims_of
 from encircle.verification.converted import Converted
 from encircle.verification.difference import Difference
-from encircle.verification.given import misfit
+from encircle.verification.given import split_samples
 from encircle.verification.matching import Binding, ChannelsLast, arrangements, match_outputs
 from encircle.verification.runtimes import LoadError, RunError
 from encircle.verification.seeded import Sampler, guess_shapes
@@ -20,42 +22,49 @@ _POSITIVE = (0.05, 0.95)  # within the domain of roots, logarithms and inverse s
 
 @dataclass(frozen=True)
 class Trial:
-    """`inputs` are the `feeds` as the file takes them, and `expected` is what the source gave."""
+    """One of `samples` runs. `inputs` are the `feeds` as the file takes them; `expected` is what the source gave."""
 
+    samples: int
     feeds: Feeds
     inputs: list[Array]
     expected: Feeds
     outputs: dict[str, Difference]
 
+    @property
+    def agrees(self) -> bool:
+        return all(difference.agrees for difference in self.outputs.values())
 
-def best_trial(
-    source: Source, converted: Converted, given: Feeds | None, channels_last: ChannelsLast, tolerance: float
+    def badness(self) -> tuple[bool, float]:
+        return not self.agrees, -sum(min(max(each.snr, -1000), 1000) for each in self.outputs.values())
+
+
+def run_trial(
+    source: Source, converted: Converted, given: Sequence[Feeds] | None, channels_last: ChannelsLast, tolerance: float
 ) -> Trial:
-    """Where names and shapes allow several ways to feed the file, the one whose outputs come nearest."""
-    ways = arrangements(converted.inputs, source.inputs, channels_last)
-    if given is not None:
-        problems = [misfit(given, _declared(source, way)) for way in ways]
-        ways = [way for way, problem in zip(ways, problems, strict=True) if problem is None]
-        if not ways and problems[0]:
-            raise problems[0]
+    """The worst sample. Where names and shapes allow several ways to feed the file, the best way counts."""
 
-    trials: list[Trial] = []
-    failures: list[RunError | UnverifiableError] = []
-    for way in ways:
-        try:
-            feeds, expected = _seeded(source, converted, way) if given is None else _given(source, given)
+    def trials(way: Sequence[Binding]) -> Iterator[Trial]:
+        runs, expectations = _seeded(source, converted, way) if given is None else _given(source, given, way)
+        results = converted.run([binding.feed(feeds) for binding in way] for feeds in runs)
+        for feeds, expected in zip(runs, expectations, strict=True):
+            own = list(islice(results, len(converted.outputs)))
+            outputs = match_outputs(converted.outputs, own, expected, channels_last, tolerance)
             inputs = [binding.feed(feeds) for binding in way]
-            results = list(converted.run(inputs))
-        except (RunError, UnverifiableError) as error:
+            yield Trial(len(runs), feeds, inputs, expected, _without_random_values(outputs, source))
+
+    worst: list[Trial] = []
+    failures: list[RunError | UnverifiableError | OptionError] = []
+    for way in arrangements(converted.inputs, source.inputs, channels_last):
+        try:
+            worst.append(max(trials(way), key=Trial.badness))
+        except (RunError, UnverifiableError, OptionError) as error:
             failures.append(error)
             continue
-        outputs = match_outputs(converted.outputs, results, expected, channels_last, tolerance)
-        trials.append(Trial(feeds, inputs, expected, _without_random_values(outputs, source)))
-        if all(difference.agrees for difference in trials[-1].outputs.values()):
-            return trials[-1]
-    if not trials:
+        if worst[-1].agrees:
+            break
+    if not worst:
         raise failures[0]
-    return min(trials, key=lambda trial: sum(min(difference.error, 1e9) for difference in trial.outputs.values()))
+    return min(worst, key=Trial.badness)
 
 
 def _without_random_values(outputs: dict[str, Difference], source: Source) -> dict[str, Difference]:
@@ -68,25 +77,30 @@ def _declared(source: Source, way: Sequence[Binding]) -> dict[str, Dims]:
     return dims | {binding.name: binding.dims for binding in way}
 
 
-def _given(source: Source, feeds: Feeds) -> tuple[Feeds, Feeds]:
-    try:
-        return feeds, _expected(source, feeds)
-    except RunError as error:
-        raise UnverifiableError(f"cannot verify against the source: {error}") from error
+def _given(source: Source, given: Sequence[Feeds], way: Sequence[Binding]) -> tuple[list[Feeds], Iterable[Feeds]]:
+    runs = [sample for feeds in given for sample in split_samples(feeds, _declared(source, way))]
+
+    def expectations() -> Iterator[Feeds]:
+        try:
+            yield from _expected(source, runs)
+        except RunError as error:
+            raise UnverifiableError(f"cannot verify against the source: {error}") from error
+
+    return runs, expectations()
 
 
-def _seeded(source: Source, converted: Converted, way: Sequence[Binding]) -> tuple[Feeds, Feeds]:
+def _seeded(source: Source, converted: Converted, way: Sequence[Binding]) -> tuple[list[Feeds], Iterable[Feeds]]:
     sampler, failures = Sampler(source), []
     bounds = {binding.name: found for binding in way if (found := converted.calibrated_range(binding.port))}
     for shapes in guess_shapes(_declared(source, way)):
-        feeds = sampler.draw(shapes, bounds)
+        draws = [sampler.draw(shapes, bounds), sampler.draw(shapes, dict.fromkeys(shapes, _POSITIVE) | bounds)]
         try:
-            expected = _expected(source, feeds)
+            (expected,) = _expected(source, draws[:1])
             if _count_nan(expected):
-                positive = sampler.draw(shapes, dict.fromkeys(shapes, _POSITIVE) | bounds)
-                draws = (feeds, expected), (positive, _expected(source, positive))
-                return min(draws, key=lambda draw: _count_nan(draw[1]))
-            return feeds, expected
+                (other,) = _expected(source, draws[1:])
+                if _count_nan(other) < _count_nan(expected):
+                    return draws[1:], [other]
+            return draws[:1], [expected]
         except LoadError as error:
             raise UnverifiableError(f"cannot verify against the source: {error}") from error
         except RunError as error:
@@ -94,12 +108,14 @@ def _seeded(source: Source, converted: Converted, way: Sequence[Binding]) -> tup
     raise UnverifiableError(f"the source does not run on seeded inputs, so give some with --data: {failures[0]}")
 
 
-def _expected(source: Source, feeds: Feeds) -> Feeds:
-    expected = dict(zip(source.outputs, source.run(feeds), strict=True))
-    for name, array in expected.items():
-        if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
-            raise UnverifiableError(f"output '{name}' of the source is not a tensor of numbers")
-    return expected
+def _expected(source: Source, runs: Sequence[Feeds]) -> Iterator[Feeds]:
+    results = source.run(runs)
+    for _ in runs:
+        expected = dict(zip(source.outputs, results, strict=False))
+        for name, array in expected.items():
+            if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+                raise UnverifiableError(f"output '{name}' of the source is not a tensor of numbers")
+        yield expected
 
 
 def _count_nan(arrays: Feeds) -> int:

@@ -13,7 +13,7 @@ from encircle.verification.layers import Layer, first_wrong_weights, greatest_lo
 from encircle.verification.matching import ChannelsLast
 from encircle.verification.runtimes import RunError
 from encircle.verification.source import Source
-from encircle.verification.trial import Trial, best_trial
+from encircle.verification.trial import Trial, run_trial
 
 TOLERANCE = 2e-4
 FLOAT16_TOLERANCE = 1e-2
@@ -34,6 +34,7 @@ class Verdict:
     runtime: str
     quantized: bool
     limit: float
+    samples: int = 1
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     outputs: Mapping[str, Difference] = field(default_factory=dict)
     layers: list[Layer] = field(default_factory=list)
@@ -59,13 +60,14 @@ def judge(
     quantized = converted.computes_quantized() or source.quantizes() or (converted.holds_float16() and not is_half)
     verdict = Verdict(converted.runtime_title, quantized, LOWEST_SNR if quantized else tolerance)
     try:
-        trial = best_trial(
+        trial = run_trial(
             source, converted, None if data is None else read_feeds(data, source), channels_last, tolerance
         )
     except RunError as error:
         verdict.failure = f"the converted model fails: {error}"
         return verdict
     verdict.shapes, verdict.outputs = {name: array.shape for name, array in trial.feeds.items()}, trial.outputs
+    verdict.samples = trial.samples
     verdict.notes += _blind_spots(source, trial)
     if by_layer:
         try:

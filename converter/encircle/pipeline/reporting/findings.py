@@ -1,18 +1,18 @@
 """A verdict in the form of schemas/report.schema.json."""
 
 import math
-from collections.abc import Mapping
 
 from encircle.onnx_tools.walk import node_name
 from encircle.pipeline.reporting import text
 from encircle.pipeline.reporting.facts import Facts
 from encircle.verification.difference import Difference
-from encircle.verification.given import Data
 from encircle.verification.layers import Layer
 from encircle.verification.verdict import Verdict
 
 
-def of_verdict(verdict: Verdict, data: Data | None) -> Facts:
+def of_verdict(verdict: Verdict, inputs: str) -> Facts:
+    """`inputs` says where they came from."""
+
     def measured(difference: Difference) -> Facts:
         description = difference.description
         if verdict.quantized and math.isfinite(difference.snr):
@@ -29,7 +29,8 @@ def of_verdict(verdict: Verdict, data: Data | None) -> Facts:
         "passed": verdict.failure is None,
         "failure": verdict.failure,
         "runtime": verdict.runtime,
-        "inputs": "seeded inputs" if data is None else "the given inputs" if isinstance(data, Mapping) else str(data),
+        "inputs": inputs,
+        "samples": verdict.samples,
         "input_shapes": {name: list(shape) for name, shape in verdict.shapes.items()},
         "quantized": verdict.quantized,
         "limit": verdict.limit,

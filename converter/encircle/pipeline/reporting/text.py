@@ -44,7 +44,8 @@ def _verification(verification: Facts) -> Iterator[str]:
 
 def verdict(verification: Facts) -> str:
     outcome = "verified" if verification["passed"] else "verification failed"
-    return f"{outcome} on {verification['runtime']} against onnxruntime, with {verification['inputs']}"
+    worst = f" (the worst of {verification['samples']:,} samples)" if verification["samples"] > 1 else ""
+    return f"{outcome} on {verification['runtime']} against onnxruntime, with {verification['inputs']}{worst}"
 
 
 def size(byte_count: float) -> str:
