@@ -96,7 +96,8 @@ def looping(body, state="x", outputs="y", trips="n", proceed='""', shape="2,3"):
     """`body` reads `i`, `go` and one of `s`, `t` for each of `state`."""
     carried = "".join(f", {name}" for name in "st"[: len(state.split())])
     return model(f"""(int64 n, bool c, float[{shape}] x, float[{shape}] z) => ({outputs}) {{
-        {outputs} = Loop({trips}, {proceed}, {", ".join(state.split())}) <body = b (int64 i, bool go{carried}) => {body}>
+        {outputs} = Loop({trips}, {proceed}, {", ".join(state.split())})
+            <body = b (int64 i, bool go{carried}) => {body}>
     }}""")
 
 

@@ -28,7 +28,10 @@ Finish = Callable[[Sequence[Value]], Value]
 def iterate(
     b: Builder, count: Dim, state: Sequence[Value], step: Step, *, proceed: Value | None = None, reverse: bool = False
 ) -> tuple[list[Value], list[Value]]:
-    """The last state and the stacked rows of up to `count` steps. Nothing may end a `reverse` loop early."""
+    """The last state and the stacked rows of up to `count` steps.
+
+    A `reverse` loop must not end early, and the shape of its rows must be known before it.
+    """
     start, stoppable = dims.Moment(), proceed is not None
 
     def advance(body: Builder, counter: Value, *before: Value) -> list[Value]:
@@ -52,10 +55,13 @@ def iterate(
             return in_range
         return rest[flag - 1] if count == INT32_MAX else test.binary("LOGICAL_AND", in_range, rest[flag - 1])
 
-    finishes = [
-        _append(loop, row, start) if stoppable or not all(map(start.knows, row.shape)) else _write(loop, row, count)
-        for row in rows
-    ]
+    def stack(row: Value) -> Finish:
+        if not stoppable and all(map(start.knows, row.shape)):
+            return _write(loop, row, count)
+        assert not reverse
+        return _append(loop, row, start)
+
+    finishes = [stack(row) for row in rows]
     last = loop.close(unfinished)
     return last[1 : 1 + len(state)], [finish(last) for finish in finishes]
 

@@ -5,7 +5,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Graph, Op, Value
 
-_SIZED_WHILE_RUNNING = ("IF", "WHILE", "WHERE", "UNIQUE", "RANGE")
+_SIZED_BY_ELEMENTS = ("WHERE", "UNIQUE", "RANGE")
 
 
 def copy_moved_state(graph: Graph) -> None:
@@ -74,15 +74,16 @@ def _prepare_late(op: Op, graphs: tuple[Graph, ...]) -> None:
 
 def _copy_outputs_that_may_be_empty(graph: Graph) -> None:
     """LiteRT's Python API cannot read an empty tensor that was sized while running. It can read a copy."""
-    given = {atom for value in graph.inputs for size in value.shape for atom in dims.symbols(size)}
+    given = {size for value in graph.inputs for size in value.shape}
 
     def readable(value: Value) -> Value:
         op = value.producer
-        if not op or dims.at_least(value.size, 1) or not (op.computed or op.kind in _SIZED_WHILE_RUNNING):
+        if not op or dims.at_least(value.size, 1):
             return value
-        if op.kind == "RESHAPE" and dims.symbols(value.size) <= given:
-            return value
-        return Builder(graph, op.origin).emit("CAST", value, dtype=value.dtype)
+        plain = all(isinstance(size, int) or size in given for size in value.shape)  # known before the graph runs
+        if op.graphs or (not plain and (op.computed or op.kind in _SIZED_BY_ELEMENTS)):
+            return Builder(graph, op.origin).emit("CAST", value, dtype=value.dtype)
+        return value
 
     copies = {value: readable(value) for value in dict.fromkeys(graph.outputs)}
     graph.sink.set_inputs([copies[value] for value in graph.outputs])

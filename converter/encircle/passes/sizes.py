@@ -1,7 +1,7 @@
 """Open dimensions in settings and constants become operators that compute them at run time.
 
 This runs after the graph is fitted to its target, so it keeps to int32 operators that every target with open sizes has:
-SHAPE, STRIDED_SLICE, CONCATENATION, RESHAPE, CAST, ADD, SUB, MUL, FLOOR_DIV and MINIMUM.
+SHAPE, STRIDED_SLICE, GATHER, CONCATENATION, RESHAPE, CAST, ADD, SUB, MUL, FLOOR_DIV and MINIMUM.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
 from encircle.passes.runtime_traps import copy_moved_state, steer_litert
 from encircle.passes.spelling import spell_with_constants
-from encircle.passes.subgraphs import prune_subgraphs
+from encircle.passes.subgraphs import make_room_at_run_time, prune_subgraphs
 
 
 def compute_sizes(graph: Graph) -> None:
@@ -31,6 +31,7 @@ def compute_sizes(graph: Graph) -> None:
     copy_moved_state(graph)
     _Sizes(graph).run()
     prune_subgraphs(graph)
+    make_room_at_run_time(graph)
     steer_litert(graph)
 
 
@@ -109,10 +110,19 @@ class _Sizes:
         flat = tuple(sizes.flat)
         key = flat, sizes.shape, dtype
         if key not in self.known:
-            source = self.wholes.get(flat)
-            whole = source.value if source and not source.is_shape else self._vector(flat)
-            self.known[key] = self.b.cast(self.b.reshape(whole, sizes.shape), dtype)
+            self.known[key] = self.b.cast(self._shaped(flat, sizes.shape), dtype)
         return self.known[key]
+
+    def _shaped(self, sizes: Shape, shape: Shape) -> Value:
+        if (source := self.wholes.get(sizes)) and not source.is_shape and source.value.shape == shape:
+            return source.value
+        if shape:
+            return self.b.reshape(self._vector(sizes), shape)
+        # A scalar is gathered, since onert crashes on a RESHAPE to one.
+        if sizes[0] in self.places:
+            source, place = self.places[sizes[0]]
+            return self.b.gather(self._read(source), place, 0)
+        return self.b.gather(self._vector(sizes), 0, 0)
 
     def _vector(self, sizes: Shape) -> Value:
         if sizes not in self.known:

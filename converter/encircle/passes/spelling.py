@@ -12,7 +12,8 @@ def spell_with_constants(op: Op) -> None:
         attrs["shape"] = _with_rest(attrs["shape"])
     elif op.kind == "STRIDED_SLICE":
         shape = op.inputs[0].shape
-        attrs["end"] = tuple(map(_slice_bound, attrs["end"], shape))
+        ends = map(_unraised, attrs["end"], attrs["begin"])
+        attrs["end"] = tuple(map(_slice_bound, ends, shape))
         attrs["begin"] = tuple(map(_slice_bound, attrs["begin"], shape))
     elif op.kind == "SLICE":
         spans = zip(attrs["begin"], attrs["size"], op.inputs[0].shape, strict=True)
@@ -31,6 +32,12 @@ def _with_rest(shape: Shape) -> Shape:
 
 def _divides_by_open_size(dim: Dim) -> bool:
     return not dims.is_static(dims.parts(dim, "floordiv")[1:]) and not dims.is_data(dim)
+
+
+def _unraised(end: Dim, begin: Dim) -> Dim:
+    """The kernel gives nothing for an end before the beginning."""
+    others = [part for part in dims.parts(end, "max") if part != begin]
+    return others[0] if len(others) == 1 and dims.at_least(others[0], 0) else end
 
 
 def _slice_bound(bound: Dim, size: Dim) -> Dim:

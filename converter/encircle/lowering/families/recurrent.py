@@ -6,7 +6,7 @@ from typing import Any
 
 from encircle.ir import dims
 from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
+from encircle.ir.dims import Shape
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Value
 from encircle.ir.iteration import Turn, iterate
@@ -47,9 +47,9 @@ def recurrent(
     b: Builder, x: Value, weights: Value, recurrence: Value, *optional: Value | None, node: Node, **attributes: Any
 ) -> tuple[Value | None, ...]:
     """`Layer` knows the attributes."""
-    inputs = x, weights, recurrence, *optional
     attributes.setdefault("hidden_size", *fixed(recurrence.shape[-1:], "the hidden size"))
-    steps = _checked_steps(node.op_type, x, inputs, attributes)
+    inputs = _shaped(b, node.op_type, x, [x, weights, recurrence, *optional], attributes)
+    steps = x.shape[1 if attributes.get("layout") else 0]
     scope = dataclasses.replace(node.scope, opset=EMITTER_OPSET)
     layer = Layer(_Emitter(b, scope), node.op_type, inputs, x.dtype, **attributes)
     wanted = [bool(name) for name in node.outputs]
@@ -71,17 +71,24 @@ def recurrent(
     return tuple(layer.outputs(run, wanted))
 
 
-def _checked_steps(op_type: str, x: Value, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> Dim:
-    """The sequence length. Inputs of a wrong shape are refused here, as the cell would broadcast some of them."""
+def _shaped(
+    b: Builder, op_type: str, x: Value, inputs: Sequence[Value | None], attributes: dict[str, Any]
+) -> list[Value | None]:
+    """The inputs with their open sizes in terms of those of `x`, so that the state provably keeps its shape.
+
+    A wrong shape is refused here, as the cell would broadcast some.
+    """
     expect(x.rank == 3, "X is {}, but must have three axes", x)
     hidden, batch_first = attributes["hidden_size"], attributes.get("layout")
     directions = 2 if attributes.get("direction") == "bidirectional" else 1
-    steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
-    width = CELLS[op_type].gates * hidden
+    batch, width = x.shape[0 if batch_first else 1], CELLS[op_type].gates * hidden
     state = (batch, directions, hidden) if batch_first else (directions, batch, hidden)
     weights = [(directions, width, x.shape[2]), (directions, width, hidden), (directions, 2 * width)]
     shapes = [x.shape, *weights, (batch,), state, state, (directions, 3 * hidden)]
-    for name, value, shape in zip(_INPUTS, inputs, shapes, strict=False):
-        fits = not value or (value.rank == len(shape) and not any(map(dims.differ, value.shape, shape)))
+
+    def shaped(name: str, value: Value, shape: Shape) -> Value:
+        fits = value.rank == len(shape) and not any(map(dims.differ, value.shape, shape))
         expect(fits, "{} is {}, but must have shape {}", name, value, list(shape))
-    return steps
+        return value if name == "W" else b.reshape(value, shape)
+
+    return [value and shaped(name, value, shape) for name, value, shape in zip(_INPUTS, inputs, shapes, strict=False)]
