@@ -186,7 +186,7 @@ def run(graph, feeds, target, folder, **options):
     avoid_traps(graph, target)
     file = io.BytesIO()
     write_graph(graph, file, schema_of(target))
-    path = folder / f"model{target.suffixes[0]}"
+    path = folder / ("model.circle" if target.identifier == "CIR0" else "model.tflite")
     path.write_bytes(file.getvalue())
     if target.runtime == "litert":
         return run_litert(load_litert(path), feeds)

@@ -1,7 +1,7 @@
 """Reading a target file and those that it extends. Each mistake is reported with its file and key."""
 
 import difflib
-import importlib
+import importlib.util
 import os
 import re
 import tomllib
@@ -68,7 +68,7 @@ def read_description(name: StrPath) -> Description:
 
 def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
     settings = _settings(path, readers)
-    written = {"version": 3, "large_files": False, "suffixes": (".tflite",)} | settings.get("format", {})
+    written = {"version": 3, "large_files": False} | settings.get("format", {})
     for key in ("bindings", "identifier"):
         if key not in written:
             raise _mistake(path, f"format.{key}", "is missing")
@@ -107,10 +107,9 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         "avoid": _list_of(_one_of(TRAPS)),
         "format": {
             "bindings": lambda name: _bindings(_text(name), path.parent),
-            "identifier": _matching(r"[ -~]{4}", "four ASCII characters"),
+            "identifier": _identifier,
             "version": _integer(0, 2**32 - 1),
             "large_files": _truth,
-            "suffixes": _list_of(_matching(r"\.\w+", "a suffix, such as '.tflite'")),
         },
         "tensors": {
             **dict.fromkeys(("types", "inputs", "outputs", "constants"), _types),
@@ -179,8 +178,9 @@ def _bindings(name: str, folder: Path) -> str:
     """A path from the target file's folder, or else the name of a module."""
     if name and os.path.exists(folder / name):
         return str((folder / name).resolve())
-    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
-        raise ValueError(f"names {folder / name}, which does not exist")
+    parts = name.split(".")
+    if name.endswith(".py") or not all(map(str.isidentifier, parts)) or not importlib.util.find_spec(parts[0]):
+        raise ValueError(f"names '{name}', which is neither a path from {folder} nor an installed module")
     return name
 
 
@@ -209,13 +209,10 @@ def _integer(low: int, high: int) -> Reader:
     return read
 
 
-def _matching(pattern: str, meaning: str) -> Reader:
-    def read(value: object) -> object:
-        if not re.fullmatch(pattern, _text(value)):
-            raise ValueError(f"must be {meaning}, not {value!r}")
-        return value
-
-    return read
+def _identifier(value: object) -> str:
+    if not re.fullmatch("[ -~]{4}", _text(value)):
+        raise ValueError(f"must be four ASCII characters, not {value!r}")
+    return _text(value)
 
 
 def _one_of(choices: Collection[str]) -> Callable[[object], str]:

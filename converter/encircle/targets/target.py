@@ -16,6 +16,7 @@ from encircle.targets.forms import FORMS
 from encircle.targets.roles import data_types, index_operands, is_quantized, rank_of
 
 DEFAULTS = {".tflite": "litert", ".savedmodel": "litert", ".circle": "circle"}
+IDENTIFIERS = {".tflite": "TFL3", ".savedmodel": "TFL3", ".circle": "CIR0"}
 CIRCLE_SCHEMAS = {f"0.{minor}": f"circle_schema.v0_{minor}.circle" for minor in range(6, 11)}
 _FIRST_LARGE_CIRCLE = 7
 
@@ -45,7 +46,6 @@ class Target:
     identifier: str
     version: int
     large_files: bool
-    suffixes: tuple[str, ...]
     runtime: str
     activations: tuple[str, ...]
     avoid: tuple[str, ...]
@@ -118,8 +118,9 @@ def load_target(name: StrPath | None, suffix: str, circle_schema: str | None = N
     if name is None:
         raise OptionError("the output must end in .circle, .tflite or .savedmodel, unless --target names a format")
     target = _target(read_description(name))
-    if suffix not in target.suffixes:
-        raise OptionError(f"target '{target.name}' writes {' or '.join(target.suffixes)}, not '{suffix}' files")
+    if target.identifier != IDENTIFIERS.get(suffix, target.identifier):
+        fitting = next((end for end, name in IDENTIFIERS.items() if name == target.identifier), "a suffix of its own")
+        raise OptionError(f"target '{target.name}' does not write {suffix} files: its output takes {fitting}")
     return target if circle_schema is None else _with_circle_schema(target, str(circle_schema))
 
 
