@@ -8,7 +8,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from encircle.onnx_tools.walk import all_bodies, all_graphs, all_tensors
 
-INTEGERS = [-(2**63), -(2**31), -100, -5, -2, -1, -1, 0, 0, 1, 1, 2, 2, 3, 4, 5, 7, 100, 10**6, 2**31 - 1, 2**40, 2**63 - 1]  # fmt: skip
+INTEGERS = [*range(-2, 4), *range(-5, 8), 100, -100, 10**6, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]
 FLOATS = [-1e30, -1.0, 0.0, 1e-30, 0.3, 1.0, 2.5, 1e6, 1e30, np.inf, np.nan]
 WORDS = ["", "x", "SAME_LOWER", "VALID", "linear", "nearest", "edge", "wrap", "reverse", "max", "ii->i", "...,...", "é"]
 TOML_VALUES = ['""', '"x"', "true", "false", "0", "-1", "1", "99", "1.5", "[]", '["int8"]', "[[1]]", "{}", "{ x = 1 }"]

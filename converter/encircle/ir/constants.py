@@ -15,15 +15,35 @@ SMALL_BYTES = 16384
 
 
 class Constant:
-    """`cost` counts the steps that a load takes. `symbolic` contents are an object array of dimensions."""
+    """A load takes `cost` steps that touch `work` bytes. `symbolic` contents are an object array of dimensions."""
 
-    __slots__ = ("_array", "_key", "_make", "cost", "dtype", "ends", "nbytes", "shape", "symbolic", "transposes")
+    __slots__ = (
+        "_array",
+        "_key",
+        "_make",
+        "cost",
+        "dtype",
+        "ends",
+        "nbytes",
+        "shape",
+        "symbolic",
+        "transposes",
+        "work",
+    )
 
     def __init__(
-        self, dtype: DType, shape: tuple[int, ...], make: Callable[[], Array], *, cost: int = 1, key: Hashable = None
+        self,
+        dtype: DType,
+        shape: tuple[int, ...],
+        make: Callable[[], Array],
+        *,
+        cost: int = 1,
+        work: int = 0,
+        key: Hashable = None,
     ) -> None:
         self.dtype, self.shape, self.cost = dtype, shape, cost
         self.nbytes = math.prod(shape) * dtype.itemsize
+        self.work = work or self.nbytes
         self.symbolic = False
         self.ends: Callable[[], bytes] | None = None
         """Reads just the first and the last element, which no transpose changes, if that is cheap."""
@@ -37,7 +57,8 @@ class Constant:
         """Contents that are in memory. An object array needs the `dtype` that its dimensions stand for."""
         symbolic = array.dtype == object and not all(isinstance(item, int | np.generic) for item in array.flat)
         if dtype is not None and not symbolic:
-            array = array.astype(dtype, copy=False)
+            with np.errstate(all="ignore"):
+                array = array.astype(dtype, copy=False)
         constant = cls(array.dtype if dtype is None else dtype, array.shape, lambda: array, cost=0)
         constant.symbolic = symbolic
         return constant

@@ -27,7 +27,7 @@ class Emitter:
 
     def nested(self) -> Self:
         """A builder of a new subgraph."""
-        return type(self)(Graph(self.graph.notes), self.origin)
+        return type(self)(Graph(self.graph.notes, self.graph.allowance), self.origin)
 
     def note(self, text: str) -> None:
         """Say something in the summary and the report."""
@@ -52,7 +52,9 @@ class Emitter:
         inferred = OPERATORS[kind].infer(*inputs, **attrs)
         results = inferred if isinstance(inferred, list) else [inferred]
         known = [value.constant for value in inputs if value.constant and not value.quantization]
-        if len(known) == len(inputs) and (folded := fold(kind, known, attrs, results, self.origin)):
+        if len(known) == len(inputs) and (
+            folded := fold(kind, known, attrs, results, self.origin, self.graph.allowance)
+        ):
             return [Value.holding(constant) for constant in folded]
 
         op = Op(kind, [self.local(value) for value in inputs], attrs, self.origin)

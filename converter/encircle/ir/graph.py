@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from encircle.ir.allowance import Allowance
 from encircle.ir.constants import Constant
 from encircle.ir.dims import Dim, Shape, is_static, product
 from encircle.ir.dtypes import Array, DType
@@ -160,15 +161,16 @@ class Op:
 class Graph:
     """Operators in execution order. A subgraph is closed: all that it reads, bar constants, is among its inputs.
 
-    The outputs are the inputs of `sink`, so that they count as uses. `notes` is shared with the subgraphs.
+    The outputs are the inputs of `sink`, so that they count as uses. Subgraphs share `notes` and `allowance`.
     """
 
-    def __init__(self, notes: dict[str, None] | None = None) -> None:
+    def __init__(self, notes: dict[str, None] | None = None, allowance: Allowance | None = None) -> None:
         self.inputs: list[Value] = []
         self.ops: list[Op] = []
         self.sink = Op("RETURN", [], {}, Origin("", "", ""))
         self.output_names: list[str] = []
         self.notes = {} if notes is None else notes
+        self.allowance = allowance or Allowance()
 
     @property
     def outputs(self) -> list[Value]:

@@ -18,6 +18,12 @@ from encircle.onnx_tools.infer import allowed_types, schema_of
 
 logger = logging.getLogger("encircle")
 _MOST_SHOWN = 8
+_FLAGS = frozenset({
+    "align_corners", "allowzero", "antialias", "ceil_mode", "center_point_box", "count_include_pad", "exclude_outside",
+    "exclusive", "fmod", "input_forget", "interleaved", "inverse", "is_causal", "keepdims", "largest", "new_axis",
+    "noop_with_empty_axes", "onesided", "periodic", "reverse", "select_last_index", "sorted", "storage_order", "upper",
+})  # fmt: skip
+"""Runtimes differ on whether 2 means true here."""
 
 
 class _Definition(NamedTuple):
@@ -44,13 +50,14 @@ def check_node(node: NodeProto, opset: int) -> None:
     ):
         if len(names) > most and any(names[most:]):
             raise InvalidModelError(f"it has {len(names)} {what}, and opset {opset} allows {most}")
-    given = {attribute.name: attribute.type for attribute in node.attribute}
-    for name, found in given.items():
+    given = {attribute.name: attribute for attribute in node.attribute}
+    for name, attribute in given.items():
         wanted = definition.attribute_types.get(name)
         expect(wanted, "the operator has no attribute '{}' in opset {}", name, opset)
-        if wanted and found != wanted:
-            found_name, wanted_name = map(AttributeProto.AttributeType.Name, (found, wanted))
+        if wanted and attribute.type != wanted:
+            found_name, wanted_name = map(AttributeProto.AttributeType.Name, (attribute.type, wanted))
             raise InvalidModelError(f"attribute '{name}' has type {found_name}, not {wanted_name}")
+        expect(name not in _FLAGS or attribute.i in (0, 1), "attribute '{}' is {}, not 0 or 1", name, attribute.i)
     if missing := definition.required_attributes - given.keys():
         raise InvalidModelError(f"its attribute '{min(missing)}' is missing")
 

@@ -4,6 +4,7 @@ import onnx
 
 from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
 from encircle.ir import dims
+from encircle.ir.allowance import Allowance
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT64
 from encircle.ir.graph import Graph, Origin, Value
@@ -17,7 +18,7 @@ from encircle.onnx_tools.walk import real_inputs
 
 def lower(model: Model, unrolled: frozenset[str] = frozenset(), observe: Observer | None = None) -> Graph:
     """`model` has no local functions left (see `prepare`)."""
-    source, b = model.proto.graph, Builder(Graph())
+    source, b = model.proto.graph, Builder(Graph(allowance=Allowance(model.stored_bytes)))
     try:
         inputs = [_input(b, declared) for declared in real_inputs(source)]
         results = Scope(model, model.opset, unrolled, observe).lower_graph(b, source, *inputs)

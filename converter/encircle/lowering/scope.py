@@ -16,6 +16,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.graph import Origin, Value
 from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import require
+from encircle.lowering.definitions import check_node, misfit
 from encircle.lowering.limits import MAX_NESTING, Budget
 from encircle.lowering.paths import Fork, Outcome, settled
 from encircle.lowering.paths import Item as Item
@@ -29,7 +30,7 @@ Observer: TypeAlias = Callable[[str, Value], None]
 """Is shown each ONNX tensor as it is made, in subgraphs too."""
 _GRAPH_COST = 4  # entering a graph takes about as long as so many nodes
 # What a lowering raises when a node breaks its operator's definition in a way that nothing checks.
-_MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError, MemoryError)
+_MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,9 @@ class Scope:
     def _lower_node(self, b: Builder, proto: onnx.NodeProto) -> Fork | None:
         names = tuple(proto.output)
         origin = b.origin = Origin(proto.op_type, proto.name, next(filter(None, names), ""))
+        inputs: list[Item] = []
         try:
+            check_node(proto, self.opset)
             inputs = [self.item(name) if name else None for name in proto.input]
             attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
             results = Node(qualified_type(proto), names, self).lower(b, inputs, attributes)
@@ -112,8 +115,10 @@ class Scope:
                             self.observe(name, item)
         except ConversionError as error:
             raise type(error)(f"{origin}: {error}") from error
+        except MemoryError:
+            raise UnsupportedError(f"{origin}: it needs more memory than there is") from None
         except _MALFORMED as error:
-            raise InvalidModelError(f"{origin}: its inputs or attributes do not fit the operator ({error})") from error
+            raise InvalidModelError(f"{origin}: {misfit(proto, self.opset, inputs, error)}") from error
         return None
 
     def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:

@@ -24,7 +24,7 @@ def working_type(dtype: DType) -> DType:
 
 def stored_value(model: Model, tensor: onnx.TensorProto) -> Value:
     dtype = working_type(declared_type(tensor.data_type))
-    constant = Constant(dtype, tuple(tensor.dims), lambda: model.array(tensor).astype(dtype, copy=False))
+    constant = Constant(dtype, tuple(tensor.dims), lambda: Constant.of(model.array(tensor), dtype).load())
     constant.ends = lambda: _ends(model, tensor)
     return Value.holding(constant)
 

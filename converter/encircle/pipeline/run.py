@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from encircle.errors import ConversionError, OutputError, one_line
 from encircle.files import writing
+from encircle.pipeline.exhaustion import refusing_exhaustion
 from encircle.pipeline.options import Options
 
 logger = logging.getLogger("encircle")
@@ -69,7 +70,8 @@ def start_run(output: Path, options: Options) -> Iterator[Run]:
             log_file = log_path(output).open("wb", buffering=0)  # unbuffered, so that closing cannot fail
         run = Run(output, options, cleanup.enter_context(log_file), cleanup)
         try:
-            yield run
+            with refusing_exhaustion():
+                yield run
         except BaseException as error:
             with suppress(OutputError):  # a full disk must not hide the first cause
                 run.log(f"refused: {error}" if isinstance(error, ConversionError) else f"stopped: {error!r}")

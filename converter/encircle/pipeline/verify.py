@@ -17,6 +17,7 @@ from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
 from encircle.onnx_tools.read import read
 from encircle.onnx_tools.walk import defined_names, real_inputs
+from encircle.pipeline.exhaustion import refusing_exhaustion
 from encircle.pipeline.options import Options
 from encircle.pipeline.report import Report, ReportPaths, check_reports, publish
 from encircle.pipeline.reporting import facts
@@ -34,6 +35,7 @@ from encircle.verification.verdict import judge
 _CALIBRATION_SAMPLES = 8
 
 
+@refusing_exhaustion()
 def verify(
     source: StrPath | onnx.ModelProto,
     converted: StrPath,
