@@ -18,6 +18,12 @@ with all of its attributes, except as its limits say. An operator that a later o
 Inputs and outputs keep their declared type. Inside the graph, float16, bfloat16 and float64 are computed in float32
 (the summary says so for float64), and small or unsigned integers in a wider type with ONNX's wrap-around. Strings,
 complex numbers, sequences and optionals cannot be inputs or outputs.
+
+## The ends of float32
+
+Exp, Log and Sqrt are one operator each, so the runtime decides their extremes. With XNNPACK, LiteRT 2.3 takes
+subnormal numbers for zero, gives finite results for the Exp of NaN and the Log of NaN and infinity, and is inexact for
+Log and Sqrt near the largest float.
 """
 
 

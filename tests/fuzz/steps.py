@@ -92,10 +92,17 @@ def pool(g, x):
     if "auto_pad" in attributes:
         attributes["strides"] = np.minimum(attributes["strides"], attributes["kernel_shape"]).tolist()
     else:
-        attributes["ceil_mode"] = int(g.chance(0.2))
+        attributes["ceil_mode"] = int(g.chance(0.2) and not _last_window_starts_in_padding(x, **attributes))
     if g.chance(0.5):
         return g.add("MaxPool", x, **attributes)
     return g.add("AveragePool", x, count_include_pad=g.randint(0, 1), **attributes)
+
+
+def _last_window_starts_in_padding(x, kernel_shape, strides, pads):
+    """onnxruntime drops such a window but infers shapes with it, and may then not load the whole graph."""
+    before, after = np.reshape(pads, (2, -1))
+    ends = before + [array.shape[2:] for array in x.values]
+    return (np.ceil((ends + after - kernel_shape) / strides) * strides >= ends).any()
 
 
 @step(2, ranks=(4,))

@@ -5,7 +5,20 @@ import pytest
 from onnx import TensorProto
 
 import encircle
-from support import Fed, check, check_op, feeds_for, floats, parse, refusal, run_litert, single
+from support import (
+    Fed,
+    assert_same,
+    check,
+    check_op,
+    feeds_for,
+    floats,
+    load_litert,
+    parse,
+    refusal,
+    run_litert,
+    run_onnx,
+    single,
+)
 
 EDGES = np.float32([-np.inf, -3.5, -2.5, -1, -0.5, 0, 0.5, 1, 1.5, 2.5, 7e4, np.inf, np.nan])
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
@@ -22,7 +35,15 @@ def whole_range(dtype, *shape):
     "op", ["Abs", "Neg", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Log", "Reciprocal", "Erf", "IsNaN", "IsInf"]
 )
 def test_unary(op):
-    check_op(op, EDGES[:-1] if op == "Exp" else EDGES)  # XNNPACK's own kernel turns NaN into 0
+    # XNNPACK's own kernels give numbers for the exponential of NaN, and the logarithm of NaN and infinity.
+    check_op(op, {"Exp": EDGES[:-1], "Log": EDGES[:-2]}.get(op, EDGES))
+
+
+@pytest.mark.parametrize("op", ["Exp", "Log"])
+def test_infinity_and_nan_without_xnnpack(op, tmp_path):
+    model, feeds = single(op, EDGES)
+    encircle.convert(model, tmp_path / "m.tflite")
+    assert_same(run_litert(load_litert(tmp_path / "m.tflite", xnnpack=False), feeds), run_onnx(model, feeds))
 
 
 @pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Div", "Equal", "Less", "GreaterOrEqual", "Max", "Min"])

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+
 from support import Fed, check, check_op, floats, parse, refusal, single
 
 X = floats(2, 3, 4)
@@ -71,9 +72,13 @@ BOUNDS = (LEAST, -7, -5, -2, -1, 0, 1, 4, 5, 8)
 
 
 def test_every_slice_of_an_axis():
-    model = parse("(float[5] x, int64[1] a, int64[1] z, int64[1] step) => (y) { y = Slice(x, a, z, axis, step) }", axis=[0])
+    model = parse(
+        "(float[5] x, int64[1] a, int64[1] z, int64[1] step) => (y) { y = Slice(x, a, z, axis, step) }", axis=[0]
+    )
     spans = itertools.product(BOUNDS, BOUNDS, (-3, -1, 1, 2))
-    check(model, *({"x": floats(5), "a": np.array([a]), "z": np.array([z]), "step": np.array([s])} for a, z, s in spans))
+    check(
+        model, *({"x": floats(5), "a": np.array([a]), "z": np.array([z]), "step": np.array([s])} for a, z, s in spans)
+    )
 
 
 @pytest.mark.parametrize("step", [-2, -1, 1, 3])

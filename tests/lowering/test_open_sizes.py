@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support import assert_same, feeds_for, floats, load_litert, parse, refusal, run_litert, run_onert, run_onnx
 
 import encircle
 from encircle.backends.flatbuffer.describe import describe
+from support import assert_same, feeds_for, floats, load_litert, parse, refusal, run_litert, run_onert, run_onnx
 
 NUMBERS = {f"v{n}".replace("-", "m"): [n] for n in range(-4, 9)} | {f"s{n}".replace("-", "m"): n for n in range(-2, 4)}
 CONSTANTS = NUMBERS | {
@@ -99,7 +99,9 @@ def test_sizes_on_onert(name, tmp_path):
     assert_same(run_onert(tmp_path / "model.circle", list(feeds.values())), run_onnx(model, feeds))
 
 
-@pytest.mark.parametrize("name", ["rows", "flatten", "head", "tail", "from the third", "backwards", "channels", "middle"])
+@pytest.mark.parametrize(
+    "name", ["rows", "flatten", "head", "tail", "from the third", "backwards", "channels", "middle"]
+)
 def test_no_size_is_computed(name, tmp_path):
     encircle.convert(graph_of((GRAPHS | NEED_ELEMENTS)[name]), tmp_path / "model.tflite")
     assert "SHAPE" not in describe(tmp_path / "model.tflite")["operators"]
@@ -123,6 +125,22 @@ def test_decoder_with_a_cache(tmp_path):
     )
     steps = [(1, 3, 0), (1, 1, 3), (1, 1, 4), (2, 2, 0), (2, 1, 2)]
     run_at_sizes(model, [feeds_for(model, B=b, S=s, P=p) for b, s, p in steps], tmp_path / "model.tflite")
+
+
+@pytest.mark.parametrize(
+    ("batch", "nodes"),
+    [
+        (1, "new = CumSum(step, s1) kept = Concat<axis=1>(x, new) c = Identity(kept)"),
+        (1, "new = CumSum(step, s1) old = CumSum(x, s1) kept = Concat<axis=1>(old, new) c = Identity(kept)"),
+        (2, "whole = CumSum(x, s1) kept, c = Split<num_outputs=2>(whole)"),
+    ],
+)
+def test_inputs_that_grow_between_runs(batch, nodes, tmp_path):
+    """CumSum stays outside XNNPACK, which then shares the tensors around it with LiteRT."""
+    rest = "u = CumSum(c, s1) v = MatMul(u, square) t = Tanh(v) y = MatMul(t, square)"
+    text = f"(float[{batch},S,16] x, float[1,1,16] step) => (y, kept) {{ {nodes} {rest} }}"
+    model = parse(text, **CONSTANTS, square=floats(16, 16) / 8)
+    run_at_sizes(model, [feeds_for(model, seed=size, S=size) for size in (1, 2, 3, 4)], tmp_path / "model.tflite")
 
 
 def test_result_that_turns_empty(tmp_path):

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support import Fed, assert_same, check, floats, refusal, run_onert, run_onnx, single
 
 import encircle
+from support import Fed, assert_same, check, floats, refusal, run_onert, run_onnx, single
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 HIDDEN = 4
@@ -23,7 +23,9 @@ def layer(kind, steps=5, batch=3, given="", open_axes=(), opset=21, outputs=None
         *([floats(count, 3 * HIDDEN)] if "P" in given and kind == "LSTM" else []),
     ]
     required = Fed(floats(steps, batch, 2), open_axes), floats(count, width, 2), floats(count, width, HIDDEN) / 2
-    return single(kind, *required, *optional, opset=opset, outputs=outputs or 1 + states, hidden_size=HIDDEN, **attributes)
+    return single(
+        kind, *required, *optional, opset=opset, outputs=outputs or 1 + states, hidden_size=HIDDEN, **attributes
+    )
 
 
 SETTINGS = [

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from support import Fed, check, check_op, floats, parse, refusal, single
+import encircle
+from support import Fed, check, check_op, floats, load_litert, parse, refusal, single
 
 IMAGE = floats(2, 4, 6, 7)
 OPEN = Fed(IMAGE, (0, 2, 3))
@@ -81,7 +82,7 @@ def test_resize_to_the_size_of_another_tensor(attributes):
     check(model, *({"x": IMAGE, "other": floats(1, 1, *size)} for size in [(12, 14), (1, 9), (6, 7), (5, 3)]))
 
 
-def test_computed_scales_leave_the_channels_known():
+def test_computed_scales_leave_the_channels_known(tmp_path):
     nodes = """
         image = Shape <start = 2> (x)
         lengths = Cast <to = 1> (image)
@@ -90,7 +91,9 @@ def test_computed_scales_leave_the_channels_known():
         y = Resize(x, "", scales)
     """
     model = parse(f"(float[N,4,H,W] x) => (y) {{ {nodes} }}", wanted=np.float32([9, 10]), ones=np.float32([1, 1]))
-    assert check(model, {"x": IMAGE}, {"x": floats(1, 4, 11, 3)})["GATHER"] == 2
+    check(model, {"x": IMAGE}, {"x": floats(1, 4, 11, 3)})
+    [output] = load_litert(encircle.convert(model, tmp_path / "m.tflite").output).get_output_details()
+    assert output["shape_signature"].tolist() == [-1, 4, -1, -1]
 
 
 def test_interpolating_integers_is_refused():

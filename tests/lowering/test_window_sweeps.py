@@ -27,7 +27,7 @@ class Dice:
         if auto_pad == "NOTSET":
             attributes["pads"] = [self.pick(*range(taps)) for taps in kernel * 2]
         if auto_pad.startswith("SAME"):  # onnxruntime gets it wrong with dilations or wide gaps between windows
-            attributes["strides"] = [dice.pick(*range(1, taps + 2)) for taps in kernel]
+            attributes["strides"] = [self.pick(*range(1, taps + 2)) for taps in kernel]
         else:
             attributes["dilations"] = self.ints(1, self.pick(1, 2), rank)
         return attributes | {"auto_pad": auto_pad}

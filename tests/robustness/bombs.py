@@ -77,7 +77,7 @@ ONE = np.float32(1)
 SQUARE = "c = Expand(one, square) t0 = Identity(c)"
 IF = "{y} = If<then_branch = a () => (float {z}) {{ {body} }}, else_branch = b () => (float e{at}) {{ e{at} = Abs(x) }}>(c)"
 LOOP = (
-    '{y} = Loop<body = a (int64 i{at}, bool c{at}, float s{at}) => (bool d{at}, float {z}) '
+    "{y} = Loop<body = a (int64 i{at}, bool c{at}, float s{at}) => (bool d{at}, float {z}) "
     '{{ d{at} = Identity(c{at}) {body} }}>(n, "", x)'
 )
 IMAGE = [1, 1, HUGE, HUGE]

@@ -53,7 +53,9 @@ def test_sum_of_int32_values_may_pass_int32():
 
 @pytest.mark.parametrize("target", ["litert", "micro"])
 def test_chain_of_small_integers_wraps_at_each_step(target):
-    model = parse("(int32[4] x) => (y) { a = Cast<to=2>(x) s = Mul(a, a) h = Div(s, k) y = Cast<to=6>(h) }", k=np.uint8(3))
+    model = parse(
+        "(int32[4] x) => (y) { a = Cast<to=2>(x) s = Mul(a, a) h = Div(s, k) y = Cast<to=6>(h) }", k=np.uint8(3)
+    )
     check(model, {"x": np.array([200, 17, 300, -1], np.int32)}, target=target)
 
 

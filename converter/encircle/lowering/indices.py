@@ -25,7 +25,7 @@ def wrap_indices(b: Builder, indices: Value, size: Dim) -> Value:
         places = [dims.if_negative(index, index + size, index) for index in b.as_dims(indices)]
         return b.constant(np.array(places, object).reshape(indices.constant.shape), INT32)
     if not never_negative(indices):
-        indices = b.binary("FLOOR_MOD", indices, dims.maximum(size, 1))
+        indices = b.binary("FLOOR_MOD", b.cast(indices, INT32), dims.maximum(size, 1))
     return b.cast(indices, INT32) if indices.constant else indices
 
 

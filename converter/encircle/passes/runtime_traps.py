@@ -4,6 +4,7 @@ from encircle.ir import control, dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Graph, Op, Value
+from encircle.passes.stale_addresses import avoid_stale_addresses
 
 _SIZED_BY_ELEMENTS = ("WHERE", "UNIQUE", "RANGE")
 
@@ -30,6 +31,7 @@ def steer_litert(graph: Graph) -> None:
             # A first axis that grows from 0 to 1 is taken for a shape that stays.
             elif op.kind == "WHILE" and _changes_shapes(op.graphs[1]):
                 _prepare_late(op, op.graphs[1:])
+        avoid_stale_addresses(each)
     _copy_outputs_that_may_be_empty(graph)
 
 

@@ -25,6 +25,12 @@ def reshape(x: Value, *, shape: Shape) -> Result:
     return x.dtype, shape
 
 
+@operator("SQUEEZE", moves=lambda x: x.squeeze())
+def squeeze(x: Value) -> Result:
+    """Only for targets that cannot RESHAPE to a scalar."""
+    return x.dtype, [size for size in x.shape if size != 1]
+
+
 @operator("TRANSPOSE", moves=lambda x, perm: x.transpose(perm), operands=(0, "perm"))
 def transpose(x: Value, *, perm: tuple[int, ...]) -> Result:
     expect(sorted(perm) == list(range(x.rank)), "{} is no permutation of {} axes", list(perm), x.rank)

@@ -85,7 +85,9 @@ def _other_leg(b: Builder, x: Value) -> Value:
 
 def _area(b: Builder, x: Value, excess: Value) -> Value:
     """log(1 + excess), where the excess tends to 2 * x and may overflow."""
-    return b.select(b.less(HUGE, x), b.add(b.emit("LOG", x), math.log(2)), log1p(b, excess))
+    is_huge = b.less(HUGE, x)
+    result = log1p(b, b.select(is_huge, b.sub(x, 1), excess))
+    return b.select(is_huge, b.add(result, math.log(2)), result)
 
 
 def with_sign_of(b: Builder, x: Value, magnitude: Value) -> Value:
