@@ -10,6 +10,7 @@ from encircle.pipeline.run import Run
 from encircle.quantization.native.sweep import use_integer_kernels
 from encircle.targets.fit import fit
 from encircle.targets.target import Target
+from encircle.targets.traps import avoid_traps
 
 
 def build_graph(run: Run, model: Model, target: Target) -> Graph:
@@ -27,6 +28,7 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
         fit(graph, target, int32=options.int32, unfold_batch_matmul=options.unfold_batch_matmul)
         separate_outputs(graph)
         compute_sizes(graph)
+        avoid_traps(graph, target)
     for note in graph.notes:
         run.note(note)
     return graph

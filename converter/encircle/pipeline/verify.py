@@ -56,7 +56,7 @@ def verify(
     if tolerance is not None and not 0 < tolerance < 1:
         raise OptionError(f"--tolerance is a part of the largest value, between 0 and 1, not {tolerance}")
     consumer = None if target is None else load_target(target, path.suffix)
-    schema = consumer and schema_of(consumer)
+    schema = schema_of(consumer) if consumer else None
     model, file = read(source), Converted(path, schema, consumer.runtime if consumer else "litert")
     check_reports(report, path, *model.files)
     if file.is_ours and not (inputs or outputs):

@@ -11,8 +11,8 @@ import numpy as np
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.encode import ORDER_MARK
 from encircle.backends.flatbuffer.fields import builtin_name, dimensions, text, vector
-from encircle.backends.flatbuffer.schema import TFLITE, Schema
-from encircle.backends.flatbuffer.translate import translate
+from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table
+from encircle.backends.flatbuffer.translate import operator_code, translate
 from encircle.errors import UnsupportedError
 from encircle.files import writing
 from encircle.ir.dtypes import Array, DType
@@ -99,10 +99,27 @@ class Converted:
         model, main, schema = copy.copy(self._model), copy.copy(self._main), self._schema
         model.subgraphs, model.signatureDefs = [main, *model.subgraphs[1:]], None
         main.outputs = [tensor.index for tensor in outputs]
+        if self.runtime == "onert":
+            self._copy_outputs(model, main)
         if self._needs_translation:
             model, schema = translate(model, schema, TFLITE), TFLITE
         with path.open("wb") as file:
             container.write(file, schema, model, self._buffers)
+
+    def _copy_outputs(self, model: Table, main: Table) -> None:
+        """onert reuses the memory of an output once the last operator has read it, so each leaves as a copy."""
+        schema, cast = self._schema, len(model.operatorCodes)
+        model.operatorCodes = [*model.operatorCodes, *(operator_code(schema, kind, 1) for kind in ("CAST", "RESHAPE"))]
+        main.tensors, main.operators = list(main.tensors), list(main.operators)
+        for place, index in enumerate(main.outputs):
+            main.outputs[place] = len(main.tensors)
+            main.tensors.append(main.tensors[index])
+            copying = schema.new("Operator", opcodeIndex=cast, inputs=[index], outputs=[main.outputs[place]])
+            if self._tensor(index).scale is not None:
+                copying.opcodeIndex = cast + 1
+                copying.builtinOptionsType = schema.number("BuiltinOptions", "ReshapeOptions")
+                copying.builtinOptions = schema.new("ReshapeOptions", newShape=dimensions(main.tensors[index]))
+            main.operators.append(copying)
 
     def probes(self, names: set[str]) -> dict[str, Probe]:
         """For each of `names` that the file computes, the first tensor that holds it."""
@@ -145,8 +162,10 @@ class Converted:
     def _tensor(self, index: int) -> Tensor:
         table = self._main.tensors[index]
         shape = tuple(None if size < 0 else size for size in dimensions(table))
-        scale, zero_point = None, np.zeros((), np.float32)
-        if (quantization := table.quantization) and quantization.scale is not None and len(quantization.scale):
+        scale: Array | None = None
+        zero_point: Array = np.zeros((), np.float32)
+        quantization = getattr(table, "quantization", None)  # a vendor's schema may lack it
+        if quantization and quantization.scale is not None and len(quantization.scale):
             trailing = len(shape) - quantization.quantizedDimension - 1
             spread = (-1,) + (1,) * trailing if len(quantization.scale) > 1 else ()
             scale = np.array(quantization.scale, np.float32).reshape(spread)

@@ -25,7 +25,7 @@ def builtin_name(schema: Schema, code: Table) -> str:
 
 def operator_names(schema: Schema, model: Table) -> list[str]:
     """The name for each `opcodeIndex`. That of a custom operator is `CUSTOM` and its own name."""
-    codes = [(builtin_name(schema, code), code.customCode) for code in model.operatorCodes or ()]
+    codes = [(builtin_name(schema, code), getattr(code, "customCode", None)) for code in model.operatorCodes or ()]
     return [f"CUSTOM {text(own_name)}" if name == "CUSTOM" else name for name, own_name in codes]
 
 

@@ -55,9 +55,14 @@ def shape(operator: Operator, x: Tensor) -> Tensor:
 
 @EXPORTERS.of("STRIDED_SLICE")
 def strided_slice(operator: Operator, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
-    options = operator.options
-    masks = options.beginMask, options.endMask, options.ellipsisMask, options.newAxisMask, options.shrinkAxisMask
-    return tf.strided_slice(x, begin, end, strides, *masks)
+    """TensorFlow's converter makes a SLICE of constant bounds, which fails where one lies beyond an open axis."""
+    end_mask, ends, begins = operator.options.endMask, tf.get_static_value(end), tf.get_static_value(begin)
+    if ends is not None and begins is not None:
+        end_mask |= sum(1 << axis for axis, bound in enumerate(ends) if bound == tf.int32.max)
+        bounded = [bool(bound or ~end_mask >> axis & 1) for axis, bound in enumerate(begins)]
+        if any(size is None and is_bounded for size, is_bounded in zip(x.shape, bounded, strict=True)):
+            end = tf.minimum(end, tf.shape(x))
+    return tf.strided_slice(x, begin, end, strides, operator.options.beginMask, end_mask)
 
 
 @EXPORTERS.of("GATHER")
