@@ -75,7 +75,7 @@ def test_refusals(options, message):
         prepared(**options)
 
 
-@pytest.mark.parametrize(("last", "message"), [("local.f0", "calls itself"), ("Neg", "more than 1,000,000 nodes")])
+@pytest.mark.parametrize(("last", "message"), [("local.f0", "calls itself"), ("Neg", "more than 300,000 nodes")])
 def test_functions_that_never_end(last, message):
     text = "g (float[4] x) => (float[4] y) { y = local.f0(x) }"
     for depth in range(40):

@@ -3,7 +3,6 @@
 import itertools
 
 import numpy as np
-import onnx
 from onnx import TensorProto, helper
 
 from support import floats, parse
@@ -69,13 +68,16 @@ def transposes():
 
 
 def heavy_function():
-    numbers = ",".join(["1"] * 20_000)
-    return nested_functions(18, f"c = Constant<value_floats=[{numbers.replace('1', '1.0')}]>() b = Add(a, c)")
+    numbers = ",".join(["1.0"] * 20_000)
+    return nested_functions(17, f"c = Constant<value_floats=[{numbers}]>() b = Add(a, c)")
 
 
 ONE = np.float32(1)
 SQUARE = "c = Expand(one, square) t0 = Identity(c)"
-IF = "{y} = If<then_branch = a () => (float {z}) {{ {body} }}, else_branch = b () => (float e{at}) {{ e{at} = Abs(x) }}>(c)"
+IF = (
+    "{y} = If<then_branch = a () => (float {z}) {{ {body} }}, "
+    "else_branch = b () => (float e{at}) {{ e{at} = Abs(x) }}>(c)"
+)
 LOOP = (
     "{y} = Loop<body = a (int64 i{at}, bool c{at}, float s{at}) => (bool d{at}, float {z}) "
     '{{ d{at} = Identity(c{at}) {body} }}>(n, "", x)'
@@ -103,7 +105,8 @@ BOMBS = {
         "(float[N] x) => (int64 y)", one=1
     ),
     "halved sizes": lambda: chain(
-        "t0 = Shape(x)", "{new}m = Div({old}, k) {new} = Add({new}m, {old})", 3000, "(float[N] x) => (int64 y)", k=3
+        "s = Shape(x) t0 = Cast<to=6>(s)", "{new}m = Div({old}, k) {new} = Add({new}m, {old})", 1000,
+        "(float[N] x) => (int32 y)", k=np.int32(3)
     ),
     "sparse": lambda: sparse(1, 10**6, 10**6),
     "many sparse": lambda: sparse(2000, SIDE, SIDE),
@@ -152,14 +155,11 @@ BOMBS = {
         "y = RoiAlign<output_height=1000000, sampling_ratio=1000000>(x, r, i)", [1, 1, 4, 4], r=floats(1, 4), i=[0]
     ),
     "suppression": lambda: one(
-        "s = ConstantOfShape(n) i = NonMaxSuppression(x, s, k) y = Cast<to=1>(i)", [10**4, 2, 4], n=[10**4, 10**4, 2], k=[1]
+        "s = ConstantOfShape(n) i = NonMaxSuppression(x, s, k) y = Cast<to=1>(i)", [10**4, 2, 4],
+        n=[10**4, 10**4, 2], k=[1]
     ),
     "ngrams": lambda: one(
         'i = Cast<to=7>(x) y = TfIdfVectorizer<mode="TF", min_gram_length=2, max_gram_length=2, ngram_counts=[0,0], '
         "max_skip_count=1000000000, ngram_indexes=[1000000000], pool_int64s=[1,2]>(i)", [10**9]
     ),
 }  # fmt: skip
-
-
-def bomb(name, path):
-    onnx.save(BOMBS[name](), path)

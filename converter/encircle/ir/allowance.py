@@ -1,14 +1,17 @@
-"""How much folding one model may ask for, so that a small file cannot take hours or fill a disk."""
+"""How much one model may ask for, so that a small file cannot take hours or fill a disk. See docs/limits.md."""
 
 from collections.abc import Hashable
+
+from encircle.errors import UnsupportedError
 
 FOLDED_BYTES = 256 << 20
 """The results of all folds together, for a model without weights."""
 FOLDED_PER_STORED_BYTE = 64
 WORK_PER_FOLDED_BYTE = 8
 """Work is counted in bytes read and written."""
-FREE_BYTES = 512
-"""Folds as small as this are always made: they are the arithmetic of shapes."""
+SPARE_OPERATORS = 50_000
+OPERATORS_PER_NODE = 200
+"""Most nodes take a few. The spare ones are for those that take some for each tap of a window, or each row."""
 
 
 def folded_bytes_limit(stored_bytes: int) -> int:
@@ -22,15 +25,28 @@ class Allowance:
         self._bytes = folded_bytes_limit(stored_bytes)
         self._work = WORK_PER_FOLDED_BYTE * self._bytes
         self._paid: set[Hashable] = set()
+        self._operators = SPARE_OPERATORS
+        self.denied_a_fold = False
 
-    def spend(self, nbytes: int, work: int, recipe: Hashable = None) -> bool:
+    def pay_for_fold(self, nbytes: int, work: int, recipe: Hashable = None) -> bool:
         """Whether there was enough left. A `recipe` is paid for once, as its result is written once."""
         if recipe in self._paid:
             return True
         if nbytes > self._bytes or work > self._work:
+            self.denied_a_fold = True
             return False
         self._bytes -= nbytes
         self._work -= work
         if recipe is not None:
             self._paid.add(recipe)
         return True
+
+    def admit_nodes(self, count: int) -> None:
+        self._operators += count * OPERATORS_PER_NODE
+
+    def pay_for_operator(self) -> None:
+        self._operators -= 1
+        if self._operators < 0:
+            raise UnsupportedError(
+                f"the model passes the limit of {SPARE_OPERATORS:,} operators and {OPERATORS_PER_NODE} for each node"
+            )

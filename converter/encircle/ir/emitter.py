@@ -6,15 +6,17 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from encircle.errors import UnsupportedError
 from encircle.ir import dims
 from encircle.ir.constants import Constant
-from encircle.ir.dims import Expr
+from encircle.ir.dims import INT32_MAX, Dim, Expr
 from encircle.ir.dtypes import DType
 from encircle.ir.folding import fold
 from encircle.ir.graph import Graph, Op, Origin, Value
 from encircle.ir.operators import OPERATORS
 
 Contents: TypeAlias = "ArrayLike | Expr | Sequence[Contents]"
+MAX_RANK = 64  # NumPy's limit; targets have lower ones
 
 
 class Emitter:
@@ -51,11 +53,16 @@ class Emitter:
     def emit_all(self, kind: str, /, *inputs: Value, **attrs: Any) -> list[Value]:
         inferred = OPERATORS[kind].infer(*inputs, **attrs)
         results = inferred if isinstance(inferred, list) else [inferred]
+        allowance = self.graph.allowance
+        allowance.pay_for_operator()
+        for _, sizes in results:
+            _check_shape(sizes)
         known = [value.constant for value in inputs if value.constant and not value.quantization]
-        if len(known) == len(inputs) and (
-            folded := fold(kind, known, attrs, results, self.origin, self.graph.allowance)
-        ):
-            return [Value.holding(constant) for constant in folded]
+        if len(known) == len(inputs):
+            if folded := fold(kind, known, attrs, results, self.origin, allowance):
+                return [Value.holding(constant) for constant in folded]
+            if allowance.denied_a_fold:
+                self.note("the model passes the limit for folding, so some constants are computed at run time")
 
         op = Op(kind, [self.local(value) for value in inputs], attrs, self.origin)
         op.graphs = attrs.get("graphs", ())
@@ -70,3 +77,11 @@ class Emitter:
     def redo(self, op: Op, *inputs: Value, **changes: Any) -> list[Value]:
         """`op` once more, on other inputs and with some attributes changed."""
         return self.emit_all(op.kind, *inputs, **op.attrs | changes)
+
+
+def _check_shape(sizes: Sequence[Dim | None]) -> None:
+    if len(sizes) > MAX_RANK:
+        raise UnsupportedError(f"a tensor of {len(sizes)} axes passes the limit of {MAX_RANK}")
+    for size in sizes:
+        if isinstance(size, int) and size > INT32_MAX:
+            raise UnsupportedError(f"a tensor of shape {list(sizes)} is needed, and TFLite's sizes are int32")

@@ -8,9 +8,9 @@ from typing import Any, cast
 import numpy as np
 
 from encircle.errors import InvalidModelError
-from encircle.ir.allowance import FREE_BYTES, Allowance
+from encircle.ir.allowance import Allowance
 from encircle.ir.constants import SMALL_BYTES, Constant
-from encircle.ir.dims import Expr
+from encircle.ir.dims import Expr, terms
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Origin
 from encircle.ir.operators import OPERATORS
@@ -20,7 +20,11 @@ GROWTH_LIMIT = 16 << 20
 """A result above this many bytes that is also larger than its inputs is left to the runtime."""
 RECIPE_LIMIT = 48
 """A recipe of more steps is worked out at once, which bounds both recursion and repeated work."""
-_SYMBOL_WORK = 256  # open dimensions are Python objects, and that much slower than numbers
+FREE_BYTES = 512
+"""Folds as small as this are always made: they are the arithmetic of shapes."""
+MAX_TERMS = 64
+"""A longer sum of open sizes is left to the runtime, since each step on it costs as much as all its terms."""
+_PYTHON_WORK = 256  # open dimensions and math.erf go through Python, which is that much slower than NumPy
 
 
 def holds_symbols(setting: object) -> bool:
@@ -47,14 +51,15 @@ def fold(
     input_bytes = sum(constant.nbytes for constant in inputs)
     if nbytes > (SMALL_BYTES if symbolic else max(GROWTH_LIMIT, 4 * input_bytes)):
         return None
+    if symbolic and any(map(_has_long_sum, inputs)):
+        return None
     run = functools.partial(_evaluate, rule, inputs, attrs, origin, symbolic)
     cost = 1 + sum(constant.cost for constant in inputs)
-    work = nbytes + sum(constant.nbytes if constant.small else constant.work for constant in inputs)
-    if kind == "BATCH_MATMUL":
-        work += _product_work(inputs[0], forms[0][1], attrs["adj_x"])
+    work = sum(constant.nbytes if constant.small else constant.work for constant in inputs)
+    work += nbytes * (_PYTHON_WORK if symbolic else _work_per_byte(kind, inputs, attrs))
     if symbolic or cost > RECIPE_LIMIT or max(nbytes, input_bytes) <= SMALL_BYTES:
         is_free = nbytes <= FREE_BYTES and input_bytes <= SMALL_BYTES
-        if not (is_free or allowance.spend(nbytes, work * _SYMBOL_WORK if symbolic else work)):
+        if not (is_free or allowance.pay_for_fold(nbytes, work)):
             return None
         try:
             return [Constant.of(array, dtype) for array, (dtype, _) in zip(run(), forms, strict=True)]
@@ -65,7 +70,7 @@ def fold(
         return Constant.of(run()[place], forms[place][0]).load()
 
     recipe = (kind, *attrs.items(), *(constant.key for constant in inputs))
-    if not allowance.spend(nbytes, work * len(forms), recipe):  # each result runs the whole recipe
+    if not allowance.pay_for_fold(nbytes, work * len(forms), recipe):  # each result runs the whole recipe
         return None
     return [
         Constant(dtype, shape, functools.partial(make, place), cost=cost, work=work, key=(recipe, place))
@@ -73,10 +78,16 @@ def fold(
     ]
 
 
-def _product_work(x: Constant, shape: tuple[int, ...], adj_x: bool) -> int:
-    """The one rule that takes longer than reading and writing. NumPy is quick at it only for floats."""
-    products = math.prod(shape) * x.shape[-2 if adj_x else -1]
-    return products // 32 if x.dtype.kind == "f" else products * 2
+def _has_long_sum(constant: Constant) -> bool:
+    return constant.symbolic and any(len(terms(dim)) > MAX_TERMS for dim in constant.load().flat)
+
+
+def _work_per_byte(kind: str, inputs: Sequence[Constant], attrs: Mapping[str, Any]) -> int:
+    """How much longer a result takes to compute than to write. NumPy multiplies matrices quickly only as floats."""
+    if kind == "BATCH_MATMUL":
+        depth = inputs[0].shape[-2 if attrs["adj_x"] else -1]
+        return 1 + depth // (128 if inputs[0].dtype.kind == "f" else 2)
+    return _PYTHON_WORK if kind == "ERF" else 1
 
 
 def _transposed(constant: Constant, perm: tuple[int, ...], allowance: Allowance) -> list[Constant] | None:
@@ -86,7 +97,7 @@ def _transposed(constant: Constant, perm: tuple[int, ...], allowance: Allowance)
         perm = tuple(first[axis] for axis in perm)
     if list(perm) == sorted(perm):
         return [constant]
-    if not allowance.spend(constant.nbytes, constant.work, (constant, perm)):
+    if not allowance.pay_for_fold(constant.nbytes, constant.work, (constant, perm)):
         return None
     shape, key = tuple(constant.shape[axis] for axis in perm), None if constant.ends else (constant.key, perm)
     result = Constant(

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx
-from onnx import AttributeProto, NodeProto
+from onnx import AttributeProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
 from encircle.errors import InvalidModelError
-from encircle.ir.graph import Value
+from encircle.ir.dtypes import DType
+from encircle.ir.graph import Origin, Value
 from encircle.ir.operators.table import expect
 from encircle.lowering.paths import Item
 from encircle.lowering.tensors import declared_type, working_type
-from encircle.onnx_tools.infer import allowed_types, schema_of
+from encircle.onnx_tools.check import refuse_dangling_names
+from encircle.onnx_tools.infer import schema_of
+from encircle.onnx_tools.order import ordered_nodes
+from encircle.onnx_tools.walk import all_nodes, nested_graphs
 
 logger = logging.getLogger("encircle")
 _MOST_SHOWN = 8
@@ -36,7 +40,23 @@ class _Definition(NamedTuple):
     required_attributes: frozenset[str]
 
 
-def check_node(node: NodeProto, opset: int) -> None:
+def origin_of(node: NodeProto) -> Origin:
+    return Origin(node.op_type, node.name, next(filter(None, node.output), ""))
+
+
+def check_graph(graph: GraphProto, opset: int) -> None:
+    """Refuse what is wrong at any input. Met while lowering a branch, it would only rule that branch out."""
+    refuse_dangling_names(graph)
+    for inner in nested_graphs(graph):
+        ordered_nodes(inner)  # refuses cycles
+    for node in all_nodes(graph):
+        try:
+            _check_node(node, opset)
+        except InvalidModelError as error:
+            raise InvalidModelError(f"{origin_of(node)}: {error}") from error
+
+
+def _check_node(node: NodeProto, opset: int) -> None:
     """Refuse missing or surplus inputs and attributes, and attributes of the wrong type."""
     schema = schema_of(node, opset)
     if schema is None:
@@ -75,34 +95,46 @@ def _definition(schema: OpSchema) -> _Definition:
         required,
         schema.max_input,
         schema.max_output,
-        {name: int(attribute.type) for name, attribute in attributes.items()},
+        {name: attribute.type.value for name, attribute in attributes.items()},
         frozenset(name for name, attribute in attributes.items() if attribute.required),
     )
 
 
-def misfit(node: NodeProto, opset: int, inputs: Sequence[Item], error: Exception) -> str:
+def check_types(node: NodeProto, opset: int, inputs: Sequence[Item]) -> None:
+    """Refuse an input of a type that the operator does not take."""
+    schema = schema_of(node, opset)
+    parameters = _parameters(schema) if schema else ()
+    for place, item in enumerate(inputs if parameters else ()):
+        name, types = parameters[min(place, len(parameters) - 1)]  # the last stands for all after it
+        if item is not None and (item.dtype if isinstance(item, Value) else list) not in types:
+            raise InvalidModelError(f"its input '{name}' cannot be {_show_input(item)}")
+
+
+@functools.cache
+def _parameters(schema: OpSchema) -> list[tuple[str, set[DType | type]]]:
+    """Each input's name and types. Exporters often use a type that only a later opset allows, so those count too."""
+    later = {parameter.name: parameter.types for parameter in onnx.defs.get_schema(schema.name).inputs}
+    return [
+        (parameter.name, set(map(_item_type, parameter.types.union(later.get(parameter.name, ())))))
+        for parameter in schema.inputs
+    ]
+
+
+@functools.cache
+def _item_type(spelling: str) -> DType | type:
+    """What stands for a type such as `optional(tensor(float))` while lowering."""
+    if "seq(" in spelling or "map(" in spelling:
+        return list
+    name = spelling.rpartition("(")[2].rstrip(")")
+    return working_type(declared_type(onnx.TensorProto.DataType.Value(name.upper())))
+
+
+def misfit(node: NodeProto, inputs: Sequence[Item], error: Exception) -> str:
     """Why a lowering failed with `error`, in the model's terms rather than Python's."""
     logger.debug("the lowering of %s raised %r", node.op_type, error)
-    schema = schema_of(node, opset)
-    if schema and (complaint := _wrong_type(schema, inputs)):
-        return complaint
     shown = [_show_input(item) for item in inputs[:_MOST_SHOWN]] + list(map(_show_attribute, node.attribute))
     fault = "a number is out of range" if isinstance(error, ArithmeticError) else "ranks, sizes or values do not fit"
     return f"{fault} among its inputs and attributes: {', '.join(shown)}"
-
-
-def _wrong_type(schema: OpSchema, inputs: Sequence[Item]) -> str | None:
-    codes = {f"tensor({name.lower()})": code for name, code in onnx.TensorProto.DataType.items() if code}
-    for place, item in enumerate(inputs):
-        allowed = allowed_types(schema.inputs, place)
-        if isinstance(item, Value):
-            fits = item.dtype in [working_type(declared_type(codes[name])) for name in allowed & codes.keys()]
-        else:
-            fits = item is None or bool(allowed - codes.keys())
-        if allowed and not fits:
-            name = schema.inputs[min(place, len(schema.inputs) - 1)].name
-            return f"its input '{name}' cannot be {_show_input(item)}"
-    return None
 
 
 def _show_input(item: Item) -> str:

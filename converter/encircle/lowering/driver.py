@@ -8,6 +8,7 @@ from encircle.ir.allowance import Allowance
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT64
 from encircle.ir.graph import Graph, Origin, Value
+from encircle.lowering.definitions import check_graph
 from encircle.lowering.registry import refuse_unsupported
 from encircle.lowering.scope import Item, Observer, Scope
 from encircle.lowering.tensors import declared_type, working_type
@@ -20,6 +21,7 @@ def lower(model: Model, unrolled: frozenset[str] = frozenset(), observe: Observe
     """`model` has no local functions left (see `prepare`)."""
     source, b = model.proto.graph, Builder(Graph(allowance=Allowance(model.stored_bytes)))
     try:
+        check_graph(source, model.opset)
         inputs = [_input(b, declared) for declared in real_inputs(source)]
         results = Scope(model, model.opset, unrolled, observe).lower_graph(b, source, *inputs)
     except ConversionError:
@@ -28,6 +30,7 @@ def lower(model: Model, unrolled: frozenset[str] = frozenset(), observe: Observe
     b.graph.sink.set_inputs([_output(b, *pair) for pair in zip(source.output, results, strict=True)])
     b.graph.output_names = [declared.name for declared in source.output]
     b.graph.prune()
+    b.graph.allowance.admit_nodes(sum(1 for _ in b.graph.all_ops()))  # for the passes, which emit them anew
     if any(value.dtype == FLOAT64 for value in (*b.graph.inputs, *b.graph.outputs)):
         b.note("float64 is computed in float32")
     return b.graph

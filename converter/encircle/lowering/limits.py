@@ -1,4 +1,4 @@
-"""Bounds on the work that control flow can make of a small file. docs/dynamic-shapes.md states them."""
+"""Bounds on the work that lowerings can make of a small file. docs/limits.md states them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ MAX_NESTING = 48
 """Subgraphs inside one another. An If whose branches differ in rank nests the rest of its graph."""
 MAX_SUBGRAPH_NODES = 300_000
 """Nodes of subgraphs and of unrolled layers, each counted as often as it is lowered."""
+MAX_TABLE = 4 << 20
+"""Elements of a constant that a lowering builds in NumPy, where the limits on folding do not reach."""
 
 
 class Budget:
@@ -35,6 +37,10 @@ class Budget:
             yield
         finally:
             self._repeats //= steps
+
+
+def limit_table(elements: int) -> None:
+    require(elements <= MAX_TABLE, f"it needs a table of {elements:,} elements, and the limit is {MAX_TABLE:,}")
 
 
 def limit_steps(steps: int) -> None:

@@ -13,10 +13,10 @@ from onnx import AttributeProto
 
 from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
 from encircle.ir.builder import Builder
-from encircle.ir.graph import Origin, Value
+from encircle.ir.graph import Value
 from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import require
-from encircle.lowering.definitions import check_node, misfit
+from encircle.lowering.definitions import check_types, misfit, origin_of
 from encircle.lowering.limits import MAX_NESTING, Budget
 from encircle.lowering.paths import Fork, Outcome, settled
 from encircle.lowering.paths import Item as Item
@@ -54,12 +54,6 @@ class Scope:
         require(self.depth <= MAX_NESTING, f"control flow is nested deeper than the limit of {MAX_NESTING}")
         return replace(self, items=self.items.new_child(dict(names)))
 
-    def item(self, name: str) -> Item:
-        try:
-            return self.items[name]
-        except KeyError:
-            raise InvalidModelError(f"nothing produces tensor '{name}'") from None
-
     def lower_graph(self, b: Builder, graph: onnx.GraphProto, *inputs: Item) -> list[Item]:
         return settled(self.follow_graph(b, graph, *inputs))
 
@@ -82,7 +76,7 @@ class Scope:
         for place, node in enumerate(nodes):
             if fork := self._lower_node(b, node):
                 return fork.extended(b, functools.partial(self._resume, node, nodes[place + 1 :], outputs))
-        return [self.item(name) for name in outputs]
+        return [self.items[name] for name in outputs]
 
     def _resume(
         self,
@@ -97,11 +91,10 @@ class Scope:
 
     def _lower_node(self, b: Builder, proto: onnx.NodeProto) -> Fork | None:
         names = tuple(proto.output)
-        origin = b.origin = Origin(proto.op_type, proto.name, next(filter(None, names), ""))
-        inputs: list[Item] = []
+        origin = b.origin = origin_of(proto)
+        inputs = [self.items[name] if name else None for name in proto.input]
         try:
-            check_node(proto, self.opset)
-            inputs = [self.item(name) if name else None for name in proto.input]
+            check_types(proto, self.opset, inputs)
             attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
             results = Node(qualified_type(proto), names, self).lower(b, inputs, attributes)
             if results and isinstance(results[0], Fork):
@@ -118,7 +111,7 @@ class Scope:
         except MemoryError:
             raise UnsupportedError(f"{origin}: it needs more memory than there is") from None
         except _MALFORMED as error:
-            raise InvalidModelError(f"{origin}: {misfit(proto, self.opset, inputs, error)}") from error
+            raise InvalidModelError(f"{origin}: {misfit(proto, inputs, error)}") from error
         return None
 
     def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
@@ -187,5 +180,6 @@ class Node:
             raise UnsupportedError(f"attribute '{min(unknown)}' is not supported")
         if "node" in lowering.parameters:
             attributes["node"] = self
+        b.graph.allowance.admit_nodes(1)
         result = lowering.function(b, *inputs, **attributes)
         return result if isinstance(result, tuple) else (result,)

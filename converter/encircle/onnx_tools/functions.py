@@ -1,6 +1,7 @@
 """Model-local functions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import zip_longest
 
@@ -20,7 +21,8 @@ from encircle.onnx_tools.walk import (
     subgraphs,
 )
 
-MAX_INLINED_NODES = 1_000_000
+MAX_INLINED_NODES = 300_000
+MAX_INLINED_BYTES = 128 << 20
 MAX_CALL_DEPTH = 64
 FunctionId = tuple[str, str, str]
 
@@ -63,7 +65,7 @@ def inline_functions(model: ModelProto) -> None:
         if entry.domain not in domains:
             domains.add(entry.domain)
             model.opset_import.append(entry)
-    _inline(model.graph, functions, Names(model))
+    _Inliner(functions, Names(model)).inline(model.graph)
     if len(functions) == len(model.functions):
         model.ClearField("functions")
 
@@ -88,18 +90,29 @@ def _fits(function: FunctionProto, model: ModelProto) -> bool:
     return own == wanted or all((old and old.since_version) == (new and new.since_version) for old, new in schemas)
 
 
-def _inline(graph: GraphProto, functions: Mapping[FunctionId, FunctionProto], names: Names) -> None:
-    nodes: list[NodeProto] = []
-    for node in graph.node:
-        if function := functions.get(callee(node)):
-            body = _instance(function, node, names)
-            _inline(body, functions, names)
-            nodes += body.node
-        else:
-            for inner in subgraphs(node):
-                _inline(inner, functions, names)
-            nodes.append(node)
-    assign(graph.node, nodes)
+@dataclass
+class _Inliner:
+    """Counts the bytes that it copies, which only show once a call's attributes are in place."""
+
+    functions: Mapping[FunctionId, FunctionProto]
+    names: Names
+    copied: int = 0
+
+    def inline(self, graph: GraphProto) -> None:
+        assign(graph.node, self._expanded(graph))
+
+    def _expanded(self, graph: GraphProto) -> Iterator[NodeProto]:
+        for node in graph.node:
+            if function := self.functions.get(callee(node)):
+                body = _instance(function, node, self.names)
+                self.copied += body.ByteSize()
+                if self.copied > MAX_INLINED_BYTES:
+                    raise UnsupportedError(f"the model's functions expand to more than {MAX_INLINED_BYTES >> 20} MiB")
+                yield from self._expanded(body)
+            else:
+                for inner in subgraphs(node):
+                    self.inline(inner)
+                yield node
 
 
 def _instance(function: FunctionProto, call: NodeProto, names: Names) -> GraphProto:

@@ -15,6 +15,7 @@ from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS, Layer
 from encircle.onnx_tools.walk import all_graphs, all_nodes, is_op, label
 
 FIRST_OPSET = 7  # the cells need its broadcasting
+MAX_STEPS_IN_ALL = 25_000  # about as many nodes as a conversion unrolls
 Types = Mapping[str, TypeProto]
 
 
@@ -32,6 +33,8 @@ def unroll_layers(model: Model, op_types: Collection[str], annotate: Annotator |
         annotate(model)
         types = all_types(model)
 
+    if sum(min(_steps(node, types) or 0, MAX_UNROLLED_STEPS) for node in layers()) > MAX_STEPS_IN_ALL:
+        raise UnsupportedError(f"the layers to unroll have more than {MAX_STEPS_IN_ALL:,} steps in all")
     if model.opset < FIRST_OPSET:
         _raise_opset(model)
     names = Names(model.proto)

@@ -37,7 +37,7 @@ def _describe_tensor(schema: Schema, tensor: Table) -> dict[str, Any]:
         "type": schema.name("TensorType", tensor.type).lower(),
         "shape": [None if size < 0 else size for size in dimensions(tensor)],
     }
-    quantization = tensor.quantization
+    quantization = getattr(tensor, "quantization", None)
     if quantization and quantization.scale is not None and len(quantization.scale):
         description["quantization"] = {
             "scale": quantization.scale.tolist(),

@@ -58,7 +58,8 @@ class _Translator:
     def table(self, table: Table) -> Table:
         kind = type(table).__name__.removesuffix("T")
         if kind == "OperatorCode":
-            return operator_code(self.target, builtin_name(self.source, table), table.version, table.customCode)
+            custom_name = getattr(table, "customCode", None)
+            return operator_code(self.target, builtin_name(self.source, table), table.version, custom_name)
         try:
             return self.target.new(kind, **self._fields(kind, table))
         except UnsupportedError as error:
