@@ -119,12 +119,14 @@ SEQUENCES = [
     "s = SplitToSequence<axis=1>(x) y = SequenceAt(s, i)",
     "n = Neg(x) s = SequenceConstruct(x, x) t = SequenceInsert(s, n, last) y = ConcatFromSequence<axis=0>(t)",
     "s = SequenceEmpty() t = SequenceInsert(s, x) y = SequenceLength(t)",
-    """s = SplitToSequence<axis=1>(x) t = SequenceMap(s, x) <body = b (float[] p, float[] q) => (float[] r) {r = Add(p, q)}>
+    """s = SplitToSequence<axis=1>(x)
+       t = SequenceMap(s, x) <body = b (float[] p, float[] q) => (float[] r) {r = Add(p, q)}>
        y = ConcatFromSequence<axis=1>(t)""",
     """o = Optional(x) c = OptionalHasElement(o)
        y = If(c) <then_branch = t () => (a) {a = OptionalGetElement(o)}, else_branch = e () => (b) {b = Neg(x)}>""",
     """c = Less(i, one) n = Neg(x)
-       s = If(c) <then_branch = t () => (a) {a = SequenceConstruct(x)}, else_branch = e () => (b) {b = SequenceConstruct(n, x)}>
+       s = If(c) <then_branch = t () => (a) {a = SequenceConstruct(x)},
+                  else_branch = e () => (b) {b = SequenceConstruct(n, x)}>
        y = ConcatFromSequence<axis=0>(s)""",
 ]
 

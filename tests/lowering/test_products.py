@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import Fed, check_op, floats, refusal, single
+from support import Fed, check, check_op, floats, parse, refusal, single
 
 
 @pytest.mark.parametrize("given", [np.asarray, Fed])
@@ -12,6 +12,11 @@ from support import Fed, check_op, floats, refusal, single
 )
 def test_matmul(left, right, given):
     check_op("MatMul", floats(*left), given(floats(*right, seed=1)))
+
+
+@pytest.mark.parametrize("perm", [[0, 3, 1, 2], [0, 2, 1, 3]])
+def test_square_of_a_transposed_tensor(perm):
+    check(parse(f"(float[3,3,3,3] x) => (y) {{ t = Transpose<perm={perm}>(x) y = MatMul(t, t) }}"))
 
 
 def test_integer_matmul_is_exact():

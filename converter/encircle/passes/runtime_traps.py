@@ -32,6 +32,7 @@ def steer_litert(graph: Graph) -> None:
             elif op.kind == "WHILE" and _changes_shapes(op.graphs[1]):
                 _prepare_late(op, op.graphs[1:])
         avoid_stale_addresses(each)
+        _transpose_each_factor(each)
     _copy_outputs_that_may_be_empty(graph)
 
 
@@ -72,6 +73,17 @@ def _prepare_late(op: Op, graphs: tuple[Graph, ...]) -> None:
         reshape = Op("RESHAPE", [one, one], {"shape": (1,)}, op.origin)
         reshape.outputs, reshape.computed = [Value(INT32, (1,), graph, reshape)], ("shape",)
         graph.ops.insert(0, reshape)
+
+
+def _transpose_each_factor(graph: Graph) -> None:
+    """XNNPACK changes the TRANSPOSE that makes a product's right factor, even if it makes the left one too."""
+    ops, graph.ops = graph.ops, []
+    for op in ops:
+        if op.kind == "BATCH_MATMUL" and op.inputs[0] is op.inputs[1] and (move := op.inputs[0].made_by("TRANSPOSE")):
+            [twin] = Builder(graph, move.origin).redo(move, *move.inputs)
+            twin.quantization = move.output.quantization
+            op.set_inputs([move.output, twin])
+        graph.ops.append(op)
 
 
 def _copy_outputs_that_may_be_empty(graph: Graph) -> None:
