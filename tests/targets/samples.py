@@ -179,11 +179,15 @@ def expected(each, folder):
 LITERT = load_target("litert", ".tflite")
 
 
-def run(graph, feeds, target, folder, **options):
-    fit(graph, target, **options)
+def finish(graph, target):
+    fit(graph, target)
     separate_outputs(graph)
     compute_sizes(graph)
     avoid_traps(graph, target)
+
+
+def run(graph, feeds, target, folder):
+    finish(graph, target)
     file = io.BytesIO()
     write_graph(graph, file, schema_of(target))
     path = folder / ("model.circle" if target.identifier == "CIR0" else "model.tflite")

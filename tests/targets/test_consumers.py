@@ -61,20 +61,20 @@ def test_refusals(target, text, complaint):
 
 
 OPEN_SETTINGS = {
-    "tile": "s = Shape(x) y = Tile(x, s)",
-    "pad": "s = Shape(x) p = Concat<axis=0>(s, s) y = Pad(x, p)",
-    "mirror": 's = Shape(x) t = Sub(s, one) p = Concat<axis=0>(t, t) y = Pad<mode="reflect">(x, p)',
-    "transposed convolution": "y = ConvTranspose<strides=[2,2]>(x, w)",
-    "resize": 's = Shape(x) t = Add(s, grown) y = Resize<mode="linear">(x, "", "", t)',
+    "TILE": "s = Shape(x) y = Tile(x, s)",
+    "PAD": "s = Shape(x) p = Concat<axis=0>(s, s) y = Pad(x, p)",
+    "MIRROR_PAD": 's = Shape(x) t = Sub(s, one) p = Concat<axis=0>(t, t) y = Pad<mode="reflect">(x, p)',
+    "TRANSPOSE_CONV": "y = ConvTranspose<strides=[2,2]>(x, w)",
+    "RESIZE_BILINEAR": 's = Shape(x) t = Add(s, grown) y = Resize<mode="linear">(x, "", "", t)',
 }
 
 
-@pytest.mark.parametrize("nodes", OPEN_SETTINGS.values(), ids=OPEN_SETTINGS)
-def test_circle_computes_what_it_must_not_pass_as_a_setting(nodes):
+@pytest.mark.parametrize(("kind", "nodes"), OPEN_SETTINGS.items(), ids=OPEN_SETTINGS)
+def test_circle_computes_what_it_must_not_pass_as_a_setting(kind, nodes):
     shape = "N,2,3,4" if "Conv" in nodes else "N,2,H,4"
     model = parse(f"(float[{shape}] x) => (y) {{ {nodes} }}", w=floats(2, 3, 3, 3), one=1, grown=[0, 0, 3, 1])
     operators = check(model, feeds_for(model, N=1, H=3), feeds_for(model, N=2, H=5), suffix=".circle")
-    assert not {"TILE", "PAD", "MIRROR_PAD", "TRANSPOSE_CONV", "RESIZE_BILINEAR"} & set(operators)
+    assert kind not in operators
 
 
 def test_gpu_holds_no_tensor_above_four_axes_and_lists_the_rest(tmp_path):

@@ -34,9 +34,8 @@ def test_int64_ends_at_the_edge(text, tmp_path):
     model = parse(text, **CONSTANTS)
     is_integer = text.startswith("(int64")
     check(model, {"i": np.array([[0, 2, 1], [3, 0, 1]]) if is_integer else floats(2, 3)})
-    scalars = {name for name in int64_tensors(model, tmp_path) if "Cast<to=9>(i)" in text and name != "i"}
-    assert int64_tensors(model, tmp_path) - scalars <= {"i"}
-    assert len(scalars) <= 1  # the zero that the input is compared with
+    compares_with_zero = "Cast<to=9>(i)" in text
+    assert len(int64_tensors(model, tmp_path) - {"i"}) <= compares_with_zero
 
 
 @pytest.mark.parametrize("op_type", ["Div", "Mod", "Max", "Mul", "Less"])
@@ -65,7 +64,7 @@ WITHOUT_INT64 = {
     "clamp": "(int64[2,3] x) => (y) { y = Clip(x, least, most) }",
     "comparison": "(int64[2,3] x) => (y) { y = Less(x, mixed) }",
     "loop": """(int64[2,3] x) => (int64[2,3] y) { n = ReduceMin<keepdims=0>(x) t = Abs(n) y = Loop(t, "", x) <body =
-        step (int64 i, bool go, int64[2,3] s) => (bool on, int64[2,3] next) { on = Identity(go) next = Add(s, i) }> }""",
+      step (int64 i, bool go, int64[2,3] s) => (bool on, int64[2,3] next) { on = Identity(go) next = Add(s, i) }> }""",
 }
 
 
@@ -80,10 +79,10 @@ def test_int32_option_leaves_no_int64(text, tmp_path):
 
 
 @pytest.mark.parametrize("node", ["Add(x, offset)", "Max(x, offset)"])
-def test_constant_beyond_int32_is_kept_or_named(node):
+def test_constant_beyond_int32_is_kept_or_refused(node):
     model = parse(f"(int64[2] x) => (y) {{ y = {node} }}", offset=[1, BIG])
     check(model)
-    assert f"constant 'offset' holds {BIG}" in refusal(model, int32=True)
+    assert f"node that makes 'y': a constant holds {BIG}" in refusal(model, int32=True)
 
 
 def test_target_without_int64_says_that_it_narrows(tmp_path):

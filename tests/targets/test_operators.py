@@ -7,14 +7,11 @@ import pytest
 
 from encircle.errors import UnsupportedError
 from encircle.ir.operators.elementwise import COMPARISONS, UNARY
-from encircle.passes.sizes import compute_sizes
 from encircle.targets.casts import NARROWED
-from encircle.targets.fit import fit
 from encircle.targets.roles import MOVES, SEGMENTS
 from encircle.targets.target import load_target
-from encircle.targets.traps import avoid_traps
 from support import assert_same
-from targets.samples import LITERT, expected, graph_of, run, sample
+from targets.samples import LITERT, expected, finish, graph_of, run, sample
 
 ON_ALL = {*MOVES - {"RESIZE_NEAREST_NEIGHBOR"}, "EQUAL", "NOT_EQUAL"}
 ON_NUMBERS = {*COMPARISONS, *SEGMENTS} | {
@@ -35,15 +32,13 @@ INTEGERS = ["int32", "int64", "int8", "uint8", "int16", "uint16", "uint32", "uin
 
 def types_of(kind):
     groups = [(ON_FLOATS | ON_NUMBERS, ["float32"]), (ON_NUMBERS | ON_INTEGERS, INTEGERS), (ON_BOOLS, ["bool"])]
-    return [dtype for kinds, dtypes in groups if kind in kinds | (ON_ALL if dtypes else set()) for dtype in dtypes]
+    return [dtype for kinds, dtypes in groups if kind in kinds | ON_ALL for dtype in dtypes]
 
 
 def fits_exactly(each, target):
     graph, _ = graph_of(each)
     try:
-        fit(graph, target)
-        compute_sizes(graph)
-        avoid_traps(graph, target)
+        finish(graph, target)
     except UnsupportedError:
         return False
     return NARROWED not in graph.notes

@@ -67,6 +67,8 @@ class _Fitter:
         return _without_empty_tensors(b, op) or self.merge_neighbours(b, op)
 
     def merge_neighbours(self, b: Builder, op: Op) -> Replacement:
+        if op.kind == "NAME_SHAPE" and (cast := op.inputs[0].made_by("CAST")):  # which may then be needed no more
+            return b.redo(op, cast.inputs[0])
         if op.kind not in ("CAST", "RESHAPE") or is_quantized(op):
             return None
         return merge_casts(b, op, self.host) if op.kind == "CAST" else merge_reshapes(b, op)

@@ -152,17 +152,17 @@ def beyond_int32(constant: Value) -> str:
 
 def _saturated(b: Builder, op: Op, constant: Value) -> Replacement:
     """Where a constant beyond int32 only bounds, or is only compared with, int32 values."""
-    if not constant.is_constant:
+    if not constant.is_constant or op.kind not in (*COMPARISONS, "MINIMUM", "MAXIMUM"):
         return None
     limited = np.clip(constant.array, lowest(INT32), highest(INT32))
-    inputs = [b.constant(limited, INT64) if value is constant else value for value in op.inputs]
+    inputs = [b.constant(limited, INT32) if value is constant else convert(b, value, INT32) for value in op.inputs]
     if op.kind in COMPARISONS:
         answers = COMPARISONS[op.kind](*(constant.array if value is constant else 0 for value in op.inputs))
         is_beyond = limited != constant.array
         compared = b.binary("LOGICAL_AND", b.redo(op, *inputs)[0], ~is_beyond)
         return b.binary("LOGICAL_OR", compared, is_beyond & answers)
-    only_bounds = {"MINIMUM": constant.array >= limited, "MAXIMUM": constant.array <= limited}
-    return b.redo(op, *inputs) if op.kind in only_bounds and only_bounds[op.kind].all() else None
+    only_bounds = constant.array >= limited if op.kind == "MINIMUM" else constant.array <= limited
+    return b.cast(b.redo(op, *inputs)[0], INT64) if only_bounds.all() else None
 
 
 def retype_control_flow(b: Builder, op: Op, target: Target) -> Replacement:

@@ -74,7 +74,7 @@ class Target:
         kind, kernel = op.kind, self.operators.get(op.kind)
         if kernel is None:
             return Objection(Lack.OPERATOR, kind)
-        if kind in ("QUANTIZE", "DEQUANTIZE"):
+        if kind == "DEQUANTIZE" or (kind == "QUANTIZE" and not op.inputs[0].quantization):
             stored = op.output.dtype if kind == "QUANTIZE" else op.inputs[0].dtype
             return None if stored in kernel.quantized else Objection(Lack.FORM, f"{kind} for {stored}")
         if is_quantized(op):
