@@ -30,7 +30,7 @@ Log and Sqrt near the largest float.
 def page() -> str:
     load_families()
     limits = {
-        name: "; ".join(dict.fromkeys(form.limits for form in forms if form.limits))
+        name: "; ".join(dict.fromkeys(limit for form in forms if form.limits for limit in form.limits.split("; ")))
         for name, forms in sorted(LOWERINGS.items())
     }
     reasons: dict[str, list[str]] = {}

@@ -9,7 +9,7 @@ from encircle.ir.graph import Value
 
 def limits(dtype: DType) -> tuple[int, int]:
     """The least and the greatest integer of a type, those of 2 and 4 bits included."""
-    info = ml_dtypes.iinfo(dtype)
+    info = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return info.min, info.max
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from encircle.ir import dims
+from encircle.ir.constants import SMALL_BYTES
 from encircle.ir.dims import INT32_MAX, Dim, Expr, Shape
 from encircle.ir.dtypes import INT32, INT64, Array, DType, is_integer
 from encircle.ir.emitter import Emitter
@@ -43,6 +44,7 @@ class Builder(Emitter):
             return tuple(dim for part in joined.inputs for dim in self.as_dims(part))
         expect(isinstance(x.size, int) and is_integer(x.dtype), "sizes must be a fixed number of integers, not {}", x)
         assert isinstance(x.size, int)
+        expect(x.size <= SMALL_BYTES, "{} is too long for a list of sizes", x)
         if (widened := x.made_by("CAST")) and x.dtype == INT64 and widened.inputs[0].dtype == INT32:
             return self.as_dims(widened.inputs[0])
         names = tuple(dims.symbol(signed=True) for _ in range(x.size))

@@ -97,7 +97,7 @@ def pad_for(b: Builder, x: Value, windows: Sequence[Window], fill: Operand = 0) 
 def taps_along(b: Builder, padded: Value, axis: int, window: Window) -> list[Value]:
     """What each tap sees in all the windows."""
     size = padded.shape[axis]
-    starts = [tap * window.dilation for tap in range(window.taps)]
+    starts = range(0, window.taps * window.dilation, window.dilation)
     return [b.slice(padded, axis, start, start + size - window.reach + 1, window.stride) for start in starts]
 
 

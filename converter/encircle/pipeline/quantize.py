@@ -73,7 +73,7 @@ def quantize_file(run: Run, model: Model, graph: Graph | None, tflite: Path, tar
     job = Job(tflite, run.scratch, mode, options.integer_io, asked | lacking, _gather_samples(run, model, tflite))
 
     with writing(run.scratch):
-        command = [sys.executable, "-P", "-m", "encircle.quantization", job.save()]
+        command = [sys.executable, "-P", "-m", "encircle.quantization", str(job.save())]
     with _progress("calibrating", len(job.samples)) as bar:
         run_stage(run, "quantize", command, lambda line: bar.update(line.count(SAMPLE_DONE)))
     if mode in ACTIVATION_BITS:
@@ -103,7 +103,7 @@ def _gather_samples(run: Run, model: Model, tflite: Path) -> list[Path]:
         shape = tuple(size if isinstance(size, int) else None for size in dims_of(declared.type) or ())
         is_moved = moved and len(shape) in (4, 5) if isinstance(moved, bool) else declared.name in moved
         inputs.append(Input(declared.name, np.dtype(written["type"]), shape, is_moved))
-    paths = []
+    paths: list[Path] = []
     with run.stage("samples"):
         for sample in samples(run.options.calibration, inputs):
             paths.append(run.scratch / f"sample-{len(paths)}.npz")

@@ -22,6 +22,7 @@ from encircle.backends.flatbuffer.schema import TFLITE, Table
 from encircle.ir.dtypes import Array
 from encircle.quantization.disguise import KEPT, STAND_INS, WEIGHT_STAND_INS, Disguise
 from encircle.quantization.job import ACTIVATION_BITS, SAMPLE_DONE, Job
+from encircle.quantization.ranges import Ranges, make_room_for_biases
 
 _ALL = qtyping.TFLOperationName.ALL_SUPPORTED
 
@@ -34,6 +35,7 @@ def main(job: Job) -> None:
         ranges = _calibrate(job, model, buffers)
         seen = {disguise.true_name(alias): [span["min"].item(), span["max"].item()] for alias, span in ranges.items()}
         job.ranges.write_text(json.dumps(seen))
+        make_room_for_biases(ranges, model, buffers, ACTIVATION_BITS[job.mode])
     disguise.put_on(model, STAND_INS if job.mode in ACTIVATION_BITS else WEIGHT_STAND_INS)
 
     quantizer = Quantizer(_write(job.folder / "disguised.tflite", model, buffers), _recipe(job))
@@ -64,7 +66,7 @@ def _recipe(job: Job) -> Any:
     return recipe.get_quantization_recipe()
 
 
-def _calibrate(job: Job, model: Table, buffers: Sequence[Blob | None]) -> dict[str, dict[str, Array]]:
+def _calibrate(job: Job, model: Table, buffers: Sequence[Blob | None]) -> Ranges:
     """The extremes over all samples: the quantizer's default, a moving average, clips and favours the first one."""
     exposed, main = copy.copy(model), copy.copy(model.subgraphs[0])
     exposed.subgraphs = [main, *model.subgraphs[1:]]
@@ -85,7 +87,7 @@ def _calibrate(job: Job, model: Table, buffers: Sequence[Blob | None]) -> dict[s
         feeds = {keys[index]: array for index, array in zip(vector(main.inputs), _load(path), strict=True)}
         measuring.calibrate({text(signature.signatureKey): [feeds]}, everything)
         print(SAMPLE_DONE)
-    ranges: dict[str, dict[str, Array]] = measuring.get_model_qsvs()
+    ranges: Ranges = measuring.get_model_qsvs()
     return ranges
 
 

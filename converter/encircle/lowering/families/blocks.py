@@ -11,6 +11,7 @@ from encircle.ir.graph import Value
 from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import ints, require
 from encircle.lowering.families.transposed_convolution import convolve_transposed
+from encircle.lowering.limits import limit_table
 from encircle.lowering.registry import lowering
 from encircle.lowering.windows import Ints, Window, channels_first, channels_last, explicit_windows
 
@@ -61,6 +62,7 @@ def columns_to_image(
         replace(window, after=window.extent(count) - window.before - size)
         for window, count, size in zip(windows, counts, image, strict=True)
     ]
+    limit_table(area**2)
     placing = b.constant(np.eye(area).reshape(area, 1, *block), FLOAT32)
     y = convolve_transposed(b, b.reshape(x, (batch * channels, area, *counts)), placing, None, trimmed)
     return b.reshape(y, (batch, channels, *image))

@@ -12,6 +12,7 @@ from encircle.ir.graph import Value
 from encircle.ir.operators.table import expect, replaced
 from encircle.lowering.arguments import fixed
 from encircle.lowering.indices import wrap_indices
+from encircle.lowering.limits import MAX_TABLE
 from encircle.lowering.ordering import Combine, positions, running
 from encircle.lowering.registry import lowering
 
@@ -106,7 +107,7 @@ def _scatter(b: Builder, x: Value, depth: int, places: Value, updates: Value, re
         result = b.add(rows, _sums(b, places, updates, rows.shape[0]))
     elif reduction == "mean":
         result = _means(b, rows, places, updates)
-    elif reduction == "none" and places.is_constant and isinstance(rows.shape[0], int):
+    elif reduction == "none" and places.is_constant and isinstance(rows.shape[0], int) and rows.shape[0] <= MAX_TABLE:
         sources = np.arange(rows.shape[0])
         sources[places.array] = np.arange(places.array.size) + rows.shape[0]
         result = b.gather(b.concat([rows, updates], 0), sources, 0)

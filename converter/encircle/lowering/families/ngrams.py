@@ -9,6 +9,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT64, Array
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import expect
+from encircle.lowering.limits import limit_table
 from encircle.lowering.ordering import positions
 from encircle.lowering.registry import lowering
 
@@ -28,6 +29,7 @@ def tf_idf(
     weights: tuple[float, ...] = (),
 ) -> Value:
     expect(mode in ("TF", "IDF", "TFIDF"), "'{}' is no mode", mode)
+    limit_table(max(ngram_indexes))
     texts = b.cast(b.with_rank(tokens, 2), INT64)
     columns = []
     for length, (begin, end) in enumerate(itertools.pairwise([*ngram_counts, len(pool_int64s)]), start=1):

@@ -47,7 +47,7 @@ def quantize(
         return b.cast(to_steps(b, x, scale, offset, dtype), dtype if is_integer(dtype) else INT8)
     scaled = b.add(b.div(x, scale), offset)
     require(scaled.is_constant, f"no kernel rounds to {dtype}")
-    largest = float(ml_dtypes.finfo(dtype).max)
+    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
     return b.cast(b.clip(scaled, -largest, largest) if saturate else scaled, dtype)
 
 

@@ -202,8 +202,9 @@ def _picks_alike(b: Builder, stretch: Stretch, method: Method, corners: bool, ce
         return False
     if isinstance(stretch.size, int) and isinstance(stretch.resized, int):
         places = nearest_places(b, stretch, method)
-        theirs = _kernel_places(stretch.size, stretch.resized, corners, centers)
-        return places.is_constant and np.array_equal(places.array, theirs)
+        return places.is_constant and np.array_equal(
+            places.array, _kernel_places(stretch.size, stretch.resized, corners, centers)
+        )
     # At any size, both repeat each element if the factor is whole and no coordinate is near a tie.
     factor = stretch.scale.scalar
     if factor is None or factor % 1 or corners:

@@ -21,6 +21,7 @@ _OPEN_SIZE = 32
 _CALL_COST = 64
 """What an operator costs however small, in elements moved."""
 _MOST_WISHES = 4
+_MOST_COPIES = 8  # of one tensor that are weighed; the time grows with the square of this
 
 
 def choose_layouts(graph: Graph) -> None:
@@ -130,7 +131,8 @@ class _Sweep:
     def _held(self, value: Value) -> Iterator[tuple[Order, Value]]:
         root, perm = self._root(value)
         back = inverse(perm)
-        for order, stored in (self.copies.get(root) or {identity(root.rank): root}).items():
+        copies = self.copies.get(root) or {identity(root.rank): root}
+        for order, stored in itertools.islice(copies.items(), _MOST_COPIES):
             yield pick(back, order), stored
 
     def _fetch(self, value: Value, order: Order) -> Value:
