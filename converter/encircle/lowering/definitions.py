@@ -95,7 +95,7 @@ def _definition(schema: OpSchema) -> _Definition:
         required,
         schema.max_input,
         schema.max_output,
-        {name: attribute.type.value for name, attribute in attributes.items()},
+        {name: attribute.type.value for name, attribute in attributes.items()},  # type: ignore[attr-defined]
         frozenset(name for name, attribute in attributes.items() if attribute.required),
     )
 

@@ -182,7 +182,7 @@ class _Sizes:
         total = None
         for monomial, factor in sorted(dims.terms(dim), key=lambda term: term[1] < 0):
             scale = factor if total is None else abs(factor)
-            factors = [*map(dims.of, monomial), *([] if scale == 1 and monomial else [scale])]
+            factors: list[Dim] = [*map(dims.of, monomial), *([] if scale == 1 and monomial else [scale])]
             term = functools.reduce(self.b.mul, map(self._size, factors))
             total = term if total is None else self.b.binary("SUB" if factor < 0 else "ADD", total, term)
         assert total

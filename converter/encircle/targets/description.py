@@ -68,7 +68,7 @@ def read_description(name: StrPath) -> Description:
 
 def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
     settings = _settings(path, readers)
-    written = {"version": 3, "large_files": False} | settings.get("format", {})
+    written: Description = {"version": 3, "large_files": False} | settings.get("format", {})
     for key in ("bindings", "identifier"):
         if key not in written:
             raise _mistake(path, f"format.{key}", "is missing")

@@ -41,7 +41,7 @@ def loop(
 
     # The node's omitted last inputs are not passed, and an empty optional looks like one.
     state += (None,) * (len(real_inputs(body.graph)) - 2 - len(state))
-    count = INT32_MAX if trips is None else dims.minimum(dims.maximum(*b.as_dims(trips), 0), INT32_MAX)
+    count = INT32_MAX if trips is None else _count(b, trips, INT32_MAX)
     return tuple(_run(b, node, count, state, step, proceed))
 
 
@@ -84,12 +84,17 @@ def batched_scan(
         state, scanned = _state_and_scanned(given[: len(inputs)], num_scan_inputs)
         length = full = scanned[0].shape[0]
         if lengths:
-            length = dims.minimum(dims.maximum(*b.as_dims(given[-1]), 0), full)
+            length = _count(b, given[-1], full)
         results = _scan(b, node, state, _directed(b, [b.slice(x, 0, 0, length) for x in scanned], directions), body)
         padded = [b.pad(x, [(0, full - length)] + [(0, 0)] * (x.rank - 1)) for x in results[len(state) :]]
         return [*results[: len(state)], *padded]
 
     return tuple(_scan(b, node, [], [*inputs, lengths] if lengths else inputs, one_sequence))
+
+
+def _count(b: Builder, steps: Value, most: Dim) -> Dim:
+    expect(steps.size == 1, "the number of steps is {}, not one integer", steps)
+    return dims.minimum(dims.maximum(b.as_dims(steps)[0], 0), most)
 
 
 def _state_and_scanned(inputs: Sequence[Value], count: int) -> tuple[Sequence[Value], Sequence[Value]]:

@@ -42,7 +42,8 @@ def across_reshape(order: Order, source: Shape, target: Shape) -> Order | None:
     groups = _groups(source, target)
     if groups is None:
         return None
-    stored, result = essence(order, source), []
+    stored = essence(order, source)
+    result: list[int] = []
     while stored:
         merged, made = groups.get(stored[0], ((), ()))
         if not merged or stored[: len(merged)] != merged:

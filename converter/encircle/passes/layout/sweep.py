@@ -118,7 +118,7 @@ class _Sweep:
             costed.append((cost, plan))
         return min(costed, key=lambda pair: pair[0])[1]
 
-    def _cost(self, op: Op, plan: Plan) -> tuple[float, int]:
+    def _cost(self, op: Op, plan: Plan) -> tuple[float, float]:
         """The elements moved now and, for a result that nobody wishes so, later. A tie leaves the move for later."""
         needed = {(x, order) for x, order in zip(op.inputs, plan.inputs, strict=True) if not is_weight(x)}
         now = sum(_move_cost(x, order, [held for held, _ in self._held(x)]) for x, order in needed)
