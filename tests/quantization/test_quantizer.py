@@ -77,6 +77,14 @@ def test_embeddings_and_weights_in_loops_shrink_too(tmp_path, mode, share):
         assert decibels(got, want) > 30
 
 
+def test_a_channel_whose_weights_have_vanished_keeps_its_bias(tmp_path):
+    weights = floats(4, 3, 3, 3) / 5 * np.float32([1, 1e-9, 1, 0]).reshape(4, 1, 1, 1)
+    model = parse("(float[1,3,16,16] image) => (y) { y = Conv(image, w, b) }", w=weights, b=np.float32([0, 3, 1, -2]))
+    encircle.convert(model, tmp_path / "model.tflite", **INT8)
+    feeds = {"image": PICTURES[:1]}
+    assert decibels(run_litert(tmp_path / "model.tflite", feeds)[0], run_onnx(model, feeds)[0]) > 30
+
+
 def test_weights_beyond_float16_are_refused():
     model = parse("(float[1,4] x) => (y) { y = MatMul(x, w) }", w=floats(4, 4) * 1e6)
     assert "beyond float16" in refusal(model, quantize="float16")

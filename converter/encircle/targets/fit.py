@@ -14,7 +14,7 @@ from encircle.targets.decompositions.network import unfold_matmul
 from encircle.targets.edges import check_edges, check_tensors, open_inputs_hint
 from encircle.targets.narrowing import narrow
 from encircle.targets.retyping import retype_control_flow
-from encircle.targets.roles import CONTROL_FLOW, data_types, is_quantized
+from encircle.targets.roles import CONTROL_FLOW, is_quantized
 from encircle.targets.search import Search, awaits_neighbours
 from encircle.targets.target import Objection, Target
 from encircle.targets.traps import copy_reread_outputs
@@ -110,7 +110,7 @@ class _Fitter:
         hint = ""
         if op.kind == "WHILE":
             hint = "; --unroll removes a loop whose trip count is known"
-        elif op.kind == "CAST" and INT64 in data_types(op):
+        elif op.kind == "CAST" and objection.text.endswith(f" {INT64}"):
             hint = "; --int32 makes int64 inputs and outputs int32"
         elif not all(value.is_static for value in op.inputs + op.outputs):
             hint = open_inputs_hint(self.graph)
