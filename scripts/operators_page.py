@@ -21,9 +21,9 @@ complex numbers, sequences and optionals cannot be inputs or outputs.
 
 ## The ends of float32
 
-Exp, Log and Sqrt are one operator each, so the runtime decides their extremes. With XNNPACK, LiteRT 2.3 takes
+Exp, Log, Sqrt and Sigmoid are one operator each, so the runtime decides their extremes. With XNNPACK, LiteRT 2.3 takes
 subnormal numbers for zero, gives finite results for the Exp of NaN and the Log of NaN and infinity, and is inexact for
-Log and Sqrt near the largest float.
+Log and Sqrt near the largest float. On some processors its Sigmoid is NaN for numbers as large as 1e30.
 """
 
 

@@ -83,6 +83,19 @@ def test_odd_attributes_name_their_node(attribute, cause):
     assert cause in refusal(model)
 
 
+@pytest.mark.parametrize(
+    ("node", "cause"),
+    [
+        ('Sum(x, "", x)', "one of its inputs has no name"),
+        ('Resize<mode="linear">(x, "", "", sizes)', "sizes must not be negative"),
+        ("RoiAlign(x, box, image)", "an image outside the batch of 1"),
+    ],
+)
+def test_impossible_operands_are_refused(node, cause):
+    constants = {"sizes": [1, 1, 3, -4], "box": floats(1, 4), "image": [6]}
+    assert cause in refusal(parse(f"(float[1,1,4,4] x) => (float[] y) {{ y = {node} }}", **constants))
+
+
 def test_a_dangling_name_is_named():
     assert "'ghost'" in refusal(parse("(float[2] x) => (float[2] y) { y = Add(x, ghost) }"))
 

@@ -9,10 +9,11 @@ from importlib import resources
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import encircle
-from encircle.onnx_tools.walk import real_inputs
+from encircle.onnx_tools.walk import all_bodies, real_inputs
+from encircle.pipeline.run import log_path
 from robustness.confinement import Ending, attempt, confined
 from robustness.mutations import damage_bytes, damage_structure, damage_target
 from robustness.originals import TEXTS, original
@@ -119,9 +120,11 @@ def _judge(ending, source, output, tolerance):
     want = confined(run_onnx, str(source), feeds, seconds=RUNTIME_SECONDS)
     got = confined(run_litert, output, feeds, seconds=RUNTIME_SECONDS)
     if want.kind == got.kind == "done":
+        if not _is_comparable(source):
+            return ending
         comparison = attempt(_compare, got.detail, want.detail, tolerance)
         return ending if comparison.kind == "done" else Ending("different", comparison.detail)
-    if got.kind == "done" or (want.kind != "done" and (not all_fixed or _is_too_large(output))):
+    if got.kind == "done" or (want.kind != "done" and (not all_fixed or _may_fail(output))):
         return ending  # open sizes were guessed, and may not suit the model
     return Ending("unrunnable", f"{got.detail} (onnxruntime: {'runs' if want.kind == 'done' else want.detail})")
 
@@ -130,6 +133,19 @@ def _compare(got, want, tolerance):
     """Kernels differ in what they make of infinities and NaN, so only finite results count."""
     if all(np.isfinite(array).all() for array in want):
         assert_same(got, want, tolerance)
+
+
+def _is_comparable(source):
+    """Random operators draw other numbers in each runtime, and docs/operators.md has the ends of float32."""
+    model = onnx.load(source)
+    weights = [numpy_helper.to_array(tensor) for tensor in model.graph.initializer]
+    is_tame = all((np.abs(array) < 1e20).all() for array in weights if array.dtype.kind == "f")
+    return is_tame and not any(node.op_type.startswith("Random") for body in all_bodies(model) for node in body.node)
+
+
+def _may_fail(path):
+    """A branch that is invalid in the source fails in the file too, and the conversion says so."""
+    return "fails if asked to" in log_path(path).read_text(encoding="utf-8") or _is_too_large(path)
 
 
 def _is_too_large(path):

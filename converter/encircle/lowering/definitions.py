@@ -34,6 +34,7 @@ class _Definition(NamedTuple):
     """What is checked at every node, copied out of the schema, which is slow to ask."""
 
     required_inputs: dict[int, str]
+    is_variadic: bool
     most_inputs: int
     most_outputs: int
     attribute_types: dict[str, int]
@@ -64,6 +65,7 @@ def _check_node(node: NodeProto, opset: int) -> None:
     definition, inputs = _definition(schema), node.input
     for place, name in definition.required_inputs.items():
         expect(place < len(inputs) and inputs[place], "its input '{}' is missing", name)
+    expect(not definition.is_variadic or all(inputs[len(schema.inputs) - 1 :]), "one of its inputs has no name")
     for what, names, most in (
         ("inputs", inputs, definition.most_inputs),
         ("outputs", node.output, definition.most_outputs),
@@ -93,6 +95,7 @@ def _definition(schema: OpSchema) -> _Definition:
     attributes = schema.attributes
     return _Definition(
         required,
+        any(parameter.option == OpSchema.FormalParameterOption.Variadic for parameter in schema.inputs),
         schema.max_input,
         schema.max_output,
         {name: attribute.type.value for name, attribute in attributes.items()},  # type: ignore[attr-defined]

@@ -88,6 +88,9 @@ def _pooled(b: Builder, x: Value, images: Value, taps: list[list[Tap]], reductio
         [Tap(*(b.unsqueeze(part, *others) for part in tap)) for tap in axis]
         for axis, others in zip(taps, [(3, 4), (1, 2)], strict=True)
     )
+    if images.is_constant:
+        fits = all(0 <= image < dims.bounds(x.shape[0])[1] for image in images.array.flat)
+        expect(fits, "a region names an image outside the batch of {}", x.shape[0])
     combine = b.add if reduction == "SUM" else b.maximum
     samples = sample(b, x, b.reshape(b.cast(images, INT32), (images.size, 1, 1, 1, 1)), [rows, columns], combine)
     return channels_first(b, b.reduce(reduction, samples, [2, 4], keep_dims=False))

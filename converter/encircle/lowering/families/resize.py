@@ -105,6 +105,7 @@ def _by_scales(b: Builder, x: Value, axes: Sequence[int], scales: Value) -> list
 
 
 def _by_sizes(b: Builder, x: Value, axes: Sequence[int], sizes: Sequence[Dim], policy: str) -> list[Stretch]:
+    expect(all(dims.bounds(size)[1] >= 0 for size in sizes), "sizes must not be negative")
     stretches = [
         Stretch(axis, x.shape[axis], size, _ratio(b, size, x.shape[axis]), fills=True)
         for axis, size in zip(axes, sizes, strict=True)
