@@ -86,3 +86,11 @@ def test_channels_last(tmp_path, names, moved_output):
 
 def test_channels_last_wants_real_names():
     assert "'image'" in refusal(between_convs("b = Relu(a)"), channels_last=["image"])
+
+
+def test_a_channel_gate_with_silu_needs_no_reshape():
+    text = """(float[1,4,6,6] x) => (y) {
+        c = Conv(x, w)  p = GlobalAveragePool(c)  r = Conv(p, w)  s = Sigmoid(r)  m = Mul(r, s)
+        e = Conv(m, w)  g = Sigmoid(e)  gated = Mul(c, g)  y = Conv(gated, w)
+    }"""
+    assert check(parse(text, w=floats(4, 4, 1, 1)))["RESHAPE"] == 0

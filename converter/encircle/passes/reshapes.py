@@ -14,7 +14,7 @@ _PLAIN_RANK = 4
 
 @rules.on(*ELEMENTWISE)
 def sink_through_elementwise(b: Builder, op: Op) -> Replacement:
-    sources = {x: _source(x) for x in op.inputs if not x.constant}
+    sources = {x: _source(x) or _gated_source(x, op) for x in op.inputs if not x.constant}
     first = next(iter(sources.values()), None)
     if first is None or any(x.shape != op.output.shape or not s or s.shape != first.shape for x, s in sources.items()):
         return None
@@ -64,6 +64,13 @@ def permute_weights(b: Builder, op: Op) -> Replacement:
     back = [0, *(1 + perm.index(axis) - features for axis in range(features, len(perm)))]
     permuted = b.reshape(b.transpose(spread, back), weights.shape)
     return b.redo(op, b.reshape(transpose.inputs[0], flat.shape), permuted, *bias)
+
+
+def _gated_source(x: Value, gate: Op) -> Value | None:
+    """In `x * gate(x)` the reshape has two users, and passes them one after the other."""
+    reshape, others = x.made_by("RESHAPE"), [user for user in x.users if user is not gate]
+    is_gated = len(others) == 1 and others[0].kind == "MUL" and list(gate.output.users) == others
+    return reshape.inputs[0] if reshape and is_gated and reshape.inputs[0].rank <= _PLAIN_RANK else None
 
 
 def _source(x: Value) -> Value | None:
