@@ -4,10 +4,10 @@ import numpy as np
 
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, holds
-from encircle.ir.graph import Op
+from encircle.ir.graph import Op, Value
 from encircle.ir.operators.elementwise import ARITHMETIC, COMPARISONS
 from encircle.ir.operators.table import broadcast_shapes
-from encircle.passes.patterns import is_per_channel, is_weight, with_constant
+from encircle.passes.patterns import is_per_channel, is_weight, with_constant, with_scalar
 from encircle.passes.rewriting import Replacement, Rules
 
 rules = Rules()
@@ -88,11 +88,18 @@ def skip_lossless_cast(b: Builder, op: Op) -> Replacement:
 
 @rules.on("DIV")
 def multiply_by_rsqrt(b: Builder, op: Op) -> Replacement:
-    """A normalization divides many elements by few roots."""
+    """A normalization divides many elements by few roots. XNNPACK's RSQRT of 0 is NaN, so it takes an epsilon."""
     x, divisor = op.inputs
     root = divisor.made_only_by("SQRT")
-    if root and x.scalar == 1 and divisor.shape == op.output.shape:
+    if root is None or not _has_epsilon(root.inputs[0]):
+        return None
+    if x.scalar == 1 and divisor.shape == op.output.shape:
         return b.emit("RSQRT", *root.inputs)
-    if root and divisor.size != op.output.size:
+    if divisor.size != op.output.size:
         return b.emit("MUL", x, b.emit("RSQRT", *root.inputs), **op.attrs)
     return None
+
+
+def _has_epsilon(x: Value) -> bool:
+    guard = with_scalar(x.made_by("ADD", "MAXIMUM"))
+    return guard is not None and guard[1] >= float(np.finfo(FLOAT32).tiny)

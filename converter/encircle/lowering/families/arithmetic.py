@@ -115,7 +115,7 @@ def _constant_power(b: Builder, x: Value, exponent: float) -> Value | None:
         case 0.5, True:
             return b.emit("SQRT", x)
         case -0.5, True:
-            return b.emit("RSQRT", x)
+            return b.div(1, b.emit("SQRT", x))
         case -1, True:
             return b.div(1, x)
         case 2 | 3 | 4, _:
