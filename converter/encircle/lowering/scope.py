@@ -120,7 +120,7 @@ class Scope:
             if isinstance(tensor, onnx.TensorProto):
                 value = stored_value(self.model, tensor)
             else:
-                value = array_value(self.model.dense(tensor))
+                value = array_value(self.model.dense(tensor), tensor.values.name)
             self._stored[id(tensor)] = tensor, value  # keeping the message keeps its id
         return self._stored[id(tensor)][1]
 

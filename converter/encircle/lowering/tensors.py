@@ -1,10 +1,11 @@
 """ONNX's element types and stored tensors, as the IR sees them."""
 
+import numpy as np
 import onnx
 
-from encircle.errors import InvalidModelError
+from encircle.errors import InvalidModelError, UnsupportedError
 from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT32, Array, DType
+from encircle.ir.dtypes import FLOAT32, FLOAT64, Array, DType
 from encircle.ir.graph import Value
 from encircle.onnx_tools import storage
 from encircle.onnx_tools.model import Model
@@ -24,7 +25,7 @@ def working_type(dtype: DType) -> DType:
 
 def stored_value(model: Model, tensor: onnx.TensorProto) -> Value:
     dtype = working_type(declared_type(tensor.data_type))
-    constant = Constant(dtype, tuple(tensor.dims), lambda: Constant.of(model.array(tensor), dtype).load())
+    constant = Constant(dtype, tuple(tensor.dims), lambda: _working_array(model.array(tensor), tensor.name))
     constant.ends = lambda: _ends(model, tensor)
     return Value.holding(constant)
 
@@ -37,5 +38,20 @@ def _ends(model: Model, tensor: onnx.TensorProto) -> bytes:
     return b"".join(storage.Span(span.path, start, width).read().tobytes() for start in starts)
 
 
-def array_value(array: Array) -> Value:
-    return Value.holding(Constant.of(array, working_type(array.dtype)))
+def array_value(array: Array, name: str = "") -> Value:
+    return Value.holding(Constant.of(_working_array(array, name)))
+
+
+def _working_array(array: Array, name: str) -> Array:
+    return _narrowed(array, name) if array.dtype == FLOAT64 else array.astype(working_type(array.dtype), copy=False)
+
+
+def _narrowed(array: Array, name: str) -> Array:
+    """The largest float64, which masks and open bounds use, saturates. Nothing else may overflow, or vanish whole."""
+    single, sizes = np.finfo(FLOAT32), np.abs(array)
+    sentinel = sizes == np.finfo(FLOAT64).max
+    largest = sizes.max(initial=0, where=np.isfinite(array) & ~sentinel)
+    if largest > single.max or 0 < largest < single.tiny:
+        subject = f"tensor '{name}'" if name else "a constant"
+        raise UnsupportedError(f"{subject} reaches {largest:.3g}, outside the float32 in which float64 is computed")
+    return np.where(sentinel, np.copysign(single.max, array), array).astype(FLOAT32)
