@@ -5,6 +5,7 @@ from encircle.lowering.driver import lower
 from encircle.onnx_tools.model import Model
 from encircle.passes.interface import move_channels_last, narrow_to_int32, separate_outputs
 from encircle.passes.optimize import optimize
+from encircle.passes.sigmoids import bound_masked_sigmoids
 from encircle.passes.sizes import compute_sizes
 from encircle.pipeline.run import Run
 from encircle.quantization.native.sweep import use_integer_kernels
@@ -25,6 +26,7 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
         optimize(graph)
         use_integer_kernels(graph, target)
     with run.stage("fit"):
+        bound_masked_sigmoids(graph)
         fit(graph, target, int32=options.int32, unfold_batch_matmul=options.unfold_batch_matmul)
         separate_outputs(graph)
         compute_sizes(graph)
