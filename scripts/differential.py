@@ -44,7 +44,7 @@ def examine(seed, targets):
         if array.size <= 8:  # raw data is not printed
             weight.CopyFrom(onnx.helper.make_tensor(weight.name, weight.data_type, array.shape, array.ravel()))
     shapes = [[array.shape for array in feed.values()] for feed in case.feeds()]
-    setting = f"target {case.target}, channels_last {case.channels_last}, fed {shapes}"
+    setting = f"target {case.target}, channels_last {case.channels_last}, xnnpack {case.xnnpack}, fed {shapes}"
     return kind, f"{outcome(case)[1]}\n{setting}\n{onnx.printer.to_text(model.graph)}"
 
 

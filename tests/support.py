@@ -101,7 +101,7 @@ def run_onnx(model, feeds):
     return onnxruntime.InferenceSession(source, options).run(None, feeds)
 
 
-def load_litert(path, xnnpack=True):
+def load_litert(path, xnnpack=True, threads=1):
     """An interpreter for a .tflite file, or for a .circle file under a TFLite header."""
     if Path(path).suffix == ".circle":
         schema, model, buffers = container.read(Path(path))
@@ -109,7 +109,9 @@ def load_litert(path, xnnpack=True):
         with path.open("wb") as file:
             container.write(file, TFLITE, translate(model, schema, TFLITE), buffers)
     resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    return Interpreter(model_content=Path(path).read_bytes(), num_threads=1, experimental_op_resolver_type=resolver)
+    return Interpreter(
+        model_content=Path(path).read_bytes(), num_threads=threads, experimental_op_resolver_type=resolver
+    )
 
 
 def run_litert(interpreter, feeds):

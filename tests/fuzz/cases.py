@@ -9,7 +9,8 @@ import numpy as np
 from onnx import helper
 
 import encircle
-from fuzz.growing import Growing, Unfit
+import fuzz.control_steps  # noqa: F401 (registers them)
+from fuzz.growing import Growing, Unfit, reads
 from fuzz.steps import STEPS
 from support import assert_same, load_litert, run_litert, run_onert, run_onnx
 
@@ -25,6 +26,7 @@ class Case:
     outputs: tuple
     target: str
     channels_last: bool
+    xnnpack: bool
     cut: frozenset = frozenset()
 
     def parts(self):
@@ -33,7 +35,7 @@ class Case:
         for node in reversed(self.graph.nodes):
             if needed.intersection(node.output) - self.cut:
                 nodes.insert(0, node)
-                needed.update(node.input)
+                needed.update(reads(node))
         needed.difference_update(name for node in nodes for name in node.output)
         return nodes, [tensor for tensor in self.graph.tensors if tensor.name in needed]
 
@@ -65,7 +67,7 @@ class Case:
             if self.target == "onert":
                 runs = [run_onert(path, feed.values()) for feed in feeds]
             else:
-                interpreter = load_litert(path)
+                interpreter = load_litert(path, self.xnnpack, threads=2)
                 runs = [run_litert(interpreter, feed) for feed in feeds]
         return [[moved(array, -1, 1) for array in run] for run in runs]
 
@@ -81,10 +83,10 @@ def random_case(seed, targets=("litert", "circle")):
     for _ in range(10 * wanted):
         if len(g.nodes) < wanted:
             _grow(g)
-    read = {name for node in g.nodes for name in node.input}
+    read = {name for node in g.nodes for name in reads(node)}
     made = [tensor for tensor in g.tensors if any(tensor.name in node.output for node in g.nodes)]
     outputs = [tensor for tensor in made if tensor.name not in read or g.chance(0.05)]
-    return Case(g, tuple(outputs), g.choice(targets), g.chance(0.25))
+    return Case(g, tuple(outputs), g.choice(targets), channels_last=g.chance(0.25), xnnpack=g.chance(0.7))
 
 
 def _add_inputs(g, with_open_sizes):
@@ -127,7 +129,8 @@ def shrink(case, fails):
     for output in case.outputs:
         case = attempt(outputs=tuple(tensor for tensor in case.outputs if tensor is not output))
     for tensor in reversed(inner):
-        if tensor not in case.outputs and any(tensor.name in node.input for node in case.parts()[0]):
+        if tensor not in case.outputs and any(tensor.name in reads(node) for node in case.parts()[0]):
             case = attempt(cut=case.cut | {tensor.name})
     case = attempt(channels_last=False)
+    case = attempt(xnnpack=True)
     return attempt(target="litert")

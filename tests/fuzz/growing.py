@@ -67,9 +67,9 @@ class Growing(random.Random):
 
     def add(self, op_type, *arguments, outputs=1, **attributes):
         """An argument is a tensor, a constant or None. A node that would magnify rounding errors is unfit."""
-        tensors = list(dict.fromkeys(argument for argument in arguments if isinstance(argument, Tensor)))
         names = [f"t{len(self.tensors) + place}" for place in range(outputs)]
         node = helper.make_node(op_type, list(map(self._name, arguments)), names, **attributes)
+        tensors = [tensor for tensor in self.tensors if tensor.name in reads(node)]
         model = self.model([node], tensors, [onnx.ValueInfoProto(name=name) for name in names]).SerializeToString()
         sizes = range(len(tensors[0].values))
         try:
@@ -105,6 +105,11 @@ class Growing(random.Random):
         if array.dtype.kind != "f":
             return array
         return np.asarray(array + NOISE / 3 * np.abs(array).max(initial=0) * self.floats(*array.shape), np.float32)
+
+
+def reads(node):
+    """The names that a node or its subgraphs read."""
+    return {*node.input, *(name for attribute in node.attribute for inner in attribute.g.node for name in inner.input)}
 
 
 def _is_sound(tensor):

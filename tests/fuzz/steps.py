@@ -236,6 +236,29 @@ def gather(g, x):
     g.add("Gather", x, np.arange(size)[g.randint(0, 1) :] if g.chance(0.3) else indices, axis=axis)
 
 
+@step(3)
+def order(g, x):
+    """Sorts, and then reads or writes another tensor in that order."""
+    axis = some_axis(g, x)
+    count = g.randint(1, min(array.shape[axis] for array in x.values))
+    values = g.add("TopK", x, [count], outputs=2, axis=axis, largest=g.randint(0, 1))
+    places, other = g.tensors[-1], partner(g, x, lambda y: y.shape == x.shape)
+    if g.chance(0.4):
+        g.add("GatherElements", other, places, axis=axis)
+    elif g.chance(0.6):
+        g.add("ScatterElements", other, places, values, axis=axis, reduction=g.choice(["none", "add", "max"]))
+
+
+@step(2)
+def count_along(g, x):
+    """Arithmetic on a size, in floats as exporters spell a scale."""
+    size = g.add("Gather", g.add("Shape", x), some_axis(g, x))
+    if g.chance(0.5):
+        size = g.add("Cast", g.add("Mul", g.add("Cast", size, to=TensorProto.FLOAT), 1.5), to=TensorProto.INT64)
+    steps = g.add("Cast", g.add("Range", 0, size, g.randint(1, 2)), to=TensorProto.FLOAT)
+    g.add("Add", x, g.add("ReduceMean", steps))
+
+
 @step(2, "fi")
 def repeat(g, x):
     if g.chance(0.5):

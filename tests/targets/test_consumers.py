@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import assert_same, check, feeds_for, floats, load_litert, parse, refusal, run_onert, run_onnx
+from support import assert_same, check, feeds_for, floats, load_litert, parse, refusal, run_litert, run_onert, run_onnx
 
 
 def check_on_onert(model, folder, *feeds, target="onert"):
@@ -23,13 +23,22 @@ ONERT_FAULTS = {
     "uneven split": "(float[3,4] x) => (y, z) { y, z = Split<num_outputs=2>(x) }",
     "groups": "(float[1,4,5,5] x) => (y) { c = Conv<group=2>(x, w) y = Relu(c) }",
     "five axes": "(float[2,1,3,1,2] x, float[1,2,1,2,1] z) => (y) { y = Max(x, z) }",
+    "five axes compared": "(float[2,1,3,2,2] x) => (y) { a = Abs(x) y = Equal(x, a) }",
+    "window as large as the image": "(float[3,3,2] x) => (y) { y = Conv<pads=[0,1]>(x, pair) }",
+    "output that is a condition": """(float[2,8] x) => (go, y) {
+        most = ReduceMax<keepdims=0>(x) mean = ReduceMean<keepdims=0>(x) go = Greater(most, mean)
+        y = If(go) <then_branch = one () => (a) { a = Sin(x) }, else_branch = other () => (b) { b = Cos(x) }>
+    }""",
+    "output that enters a loop": """(float[2,8] x) => (a, y) {
+        a = Neg(x) y = Loop(two, "", a) <body = step (int64 i, bool go, float[2,8] v) => (go, u) { u = Sin(v) }>
+    }""",
 }
 
 
 @pytest.mark.parametrize("target", ["onert", "circle"])
 @pytest.mark.parametrize("text", ONERT_FAULTS.values(), ids=ONERT_FAULTS)
 def test_faults_of_onert_are_avoided(text, target, tmp_path):
-    check_on_onert(parse(text, w=floats(6, 2, 3, 3)), tmp_path, target=target)
+    check_on_onert(parse(text, w=floats(6, 2, 3, 3), pair=floats(4, 3, 2), two=2), tmp_path, target=target)
 
 
 def test_onert_takes_and_gives_bytes(tmp_path):
@@ -37,8 +46,11 @@ def test_onert_takes_and_gives_bytes(tmp_path):
     check_on_onert(model, tmp_path, {"x": np.array([-128, -13, 12, 127], np.int8)})
 
 
-def test_onert_keeps_an_open_batch(tmp_path):
-    model = parse("(float[N,2,4,4] x) => (y) { c = Conv(x, w) y = Flatten(c) }", w=floats(3, 2, 3, 3))
+@pytest.mark.parametrize(
+    "node", ["Flatten(c)", "LogSoftmax(c)", "SpaceToDepth<blocksize=2>(c)", "DepthToSpace<blocksize=2>(c)"]
+)
+def test_onert_keeps_an_open_batch(node, tmp_path):
+    model = parse(f"(float[N,2,4,4] x) => (y) {{ c = Conv(x, w) y = {node} }}", w=floats(4, 2, 3, 3))
     check_on_onert(model, tmp_path, *(feeds_for(model, N=batch) for batch in (1, 3)))
 
 
@@ -47,6 +59,7 @@ def test_onert_keeps_an_open_batch(tmp_path):
     [
         ("onert", "(float[4] x) => (y) { y = NonZero(x) }", "no outputs whose size is computed while running"),
         ("onert", "(float[0,2] x) => (y) { y = Neg(x) }", "no tensors without elements"),
+        ("onert", "(float[N,4] x) => (y) { y, i = TopK(x, k) }", "TOPK_V2 on open sizes; fix the open sizes with"),
         ("onert", "(int16[2] x) => (y) { y = Neg(x) }", "input 'x': target 'onert' has no int16 inputs"),
         ("circle", "(float[1,2,H,W] x) => (y) { y = Conv(x, w) }", "open height or width; fix the open sizes with"),
         ("circle", "(float[2] x) => (y) { y = Identity(u) }", "target 'circle' has no uint32 outputs"),
@@ -57,8 +70,28 @@ def test_onert_keeps_an_open_batch(tmp_path):
     ],
 )
 def test_refusals(target, text, complaint):
-    model = parse(text, w=floats(3, 2, 3, 3), u=np.uint32(1))
+    model = parse(text, w=floats(3, 2, 3, 3), u=np.uint32(1), k=[2])
     assert complaint in refusal(model, ".circle" if target in ("circle", "onert") else ".tflite", target=target)
+
+
+@pytest.mark.parametrize("width", ["2", "W"])
+def test_window_as_large_as_the_image_on_threads_without_xnnpack(width, tmp_path):
+    model = parse(f"(float[3,3,{width}] x) => (y) {{ y = Conv<pads=[0,1]>(x, w) }}", w=floats(4, 3, 2))
+    path = encircle.convert(model, tmp_path / "model.tflite").output
+    interpreter, feed = load_litert(path, xnnpack=False, threads=2), feeds_for(model, W=2)
+    assert_same(run_litert(interpreter, feed), run_onnx(model, feed))
+
+
+def test_circle_counts_up_to_a_size_that_was_scaled_in_floats():
+    model = parse(
+        """(float[N] x) => (y) {
+            n = Size(x) f = Cast<to=1>(n) scaled = Mul(f, scale) end = Cast<to=7>(scaled) y = Range(zero, end, one)
+        }""",
+        scale=np.float32(2.5),
+        zero=0,
+        one=1,
+    )
+    check(model, feeds_for(model, N=2), feeds_for(model, N=5), suffix=".circle")
 
 
 OPEN_SETTINGS = {

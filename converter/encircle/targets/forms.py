@@ -7,6 +7,7 @@ from typing import NamedTuple
 from encircle.ir import dims
 from encircle.ir.folding import holds_symbols
 from encircle.ir.graph import Op, Value
+from encircle.ir.operators.network import same_padding
 from encircle.passes.patterns import is_weight
 from encircle.passes.spelling import spell_with_constants
 from encircle.targets.roles import index_operands
@@ -22,6 +23,16 @@ class Form(NamedTuple):
 
 def _is_grouped(op: Op) -> bool:
     return op.kind == "CONV_2D" and op.inputs[0].shape[3] != op.inputs[1].shape[3]
+
+
+def _may_span_image(op: Op) -> bool:
+    """Eigen's convolution takes a window as large as the image, with no padding before it, for the only window."""
+    if op.attrs.get("padding") != "SAME" or op.attrs.get("dilations") != (1, 1):
+        return False
+    sizes, kernel, strides = op.inputs[0].shape[1:3], op.inputs[1].shape[1:3], op.attrs["strides"]
+    may_be_as_large = all(size == taps or not isinstance(size, int) for size, taps in zip(sizes, kernel, strict=True))
+    margins = [same_padding(taps, taps, stride) for taps, stride in zip(kernel, strides, strict=True)]
+    return may_be_as_large and (0, 1) in margins and all(before == 0 for before, _ in margins)
 
 
 def _is_stretched(x: Value, op: Op) -> bool:
@@ -53,10 +64,12 @@ FORMS = {
     "many_inputs": Form(f"of more than {MANY_INPUTS} tensors", lambda op: len(op.inputs) > MANY_INPUTS),
     "open_image": Form("on an open height or width", lambda op: not dims.is_static(op.inputs[0].shape[1:3])),
     "open_settings": Form("with settings that are known only at run time", _has_open_settings),
+    "open_shape": Form("on open sizes", lambda op: not all(x.is_static for x in op.inputs)),
     "per_axis": Form("with a scale for each channel", _is_per_axis),
     "run_time_operands": Form("with run-time weights or indices", lambda op: not all(map(is_weight, op.inputs[1:]))),
     "scalar": Form("of scalars", lambda op: any(x.rank == 0 for x in op.inputs)),
     "several_axes": Form("along several axes", lambda op: len(op.attrs.get("axes", ())) > 1),
     "shaped_indices": Form("with indices that are no vector", lambda op: any(x.rank != 1 for x in index_operands(op))),
     "symmetric": Form("in SYMMETRIC mode", lambda op: op.attrs.get("mode") == "SYMMETRIC"),
+    "whole_image": Form("whose window may be as large as the image", _may_span_image),
 }

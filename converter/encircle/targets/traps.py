@@ -3,29 +3,43 @@
 from collections import Counter
 
 from encircle.ir.builder import Builder
-from encircle.ir.graph import Graph, Value
+from encircle.ir.graph import Graph, Op, Value
 from encircle.targets.edges import open_inputs_hint
 from encircle.targets.target import Target
 
 
-def copy_reread_outputs(graph: Graph) -> None:
-    """onert reuses the memory of an output once the last operator has read it."""
-    leaving = Counter(graph.outputs)
+def copy_reread_outputs(graph: Graph, *, sizes_are_computed: bool = False) -> None:
+    """onert loses a tensor that an output, IF or WHILE shares with another reader, so those get a copy of their own."""
+    for each in list(graph.walk()):
+        ops, each.ops = each.ops, []
+        for op in ops:
+            if op.graphs:
+                _read_copies(each, op, sizes_are_computed)
+            each.ops.append(op)
+        _read_copies(each, each.sink, sizes_are_computed)
 
-    def last_copy(value: Value) -> Value:
-        # A value that leaves twice would be read by its own copy.
-        is_reread = len(value.users) > 1 or leaving[value] > 1
-        if not value.producer or not is_reread:
+
+def _read_copies(graph: Graph, reader: Op, sizes_are_computed: bool) -> None:
+    # An output that leaves twice is copied later, and so would be read by its own copy.
+    twice = {value for value, count in Counter(reader.inputs).items() if count > 1 and reader is graph.sink}
+
+    def own(value: Value) -> Value:
+        if not value.producer or not (value in twice or any(user is not reader for user in value.users)):
             return value
-        copy = Builder(graph, value.producer.origin).emit("RESHAPE", value, shape=value.shape)
+        b = Builder(graph, value.producer.origin)
+        if sizes_are_computed and not value.is_static:  # it is too late for a RESHAPE to open sizes
+            return b.emit("CAST", value, dtype=value.dtype)
+        copy = b.emit("RESHAPE", value, shape=value.shape)
         copy.quantization = value.quantization
         return copy
 
-    graph.sink.set_inputs([last_copy(value) for value in graph.outputs])
+    reader.set_inputs([own(value) for value in reader.inputs])
 
 
 def avoid_traps(graph: Graph, target: Target) -> None:
     """Runs after open sizes have become operators, which the target must have as well."""
+    if "reread_outputs" in target.avoid:
+        copy_reread_outputs(graph, sizes_are_computed=True)  # computing them has added readers
     if "scalar_reshapes" in target.avoid:
         _squeeze_scalars(graph)
     if "empty_tensors" in target.avoid:

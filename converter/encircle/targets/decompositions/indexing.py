@@ -115,8 +115,8 @@ def one_hot(b: Builder, indices: Value, on: Value, off: Value, *, depth: Dim, ax
 
 
 @decomposes("RANGE")
-def range_(b: Builder, start: Value, limit: Value, delta: Value, *, length: Dim) -> Value:
-    return b.add(b.mul(b.cast(b.arange(length), start.dtype), delta), start)
+def range_(b: Builder, start: Value, limit: Value, delta: Value, *, length: Dim | None) -> Value | None:
+    return None if length is None else b.add(b.mul(b.cast(b.arange(length), start.dtype), delta), start)
 
 
 @decomposes("WHERE")

@@ -29,6 +29,17 @@ def convolve_each_group(b: Builder, x: Value, weights: Value, bias: Value, **att
     return b.concat(results, 3)
 
 
+@decomposes("CONV_2D")
+def pad_then_convolve(
+    b: Builder, x: Value, weights: Value, bias: Value, *, padding: str, strides: Ints, dilations: Ints
+) -> Value | None:
+    if padding != "SAME":
+        return None
+    margins = map(same_padding, x.shape[1:3], map(span, weights.shape[1:3], dilations), strides)
+    padded = b.pad(x, [(0, 0), *margins, (0, 0)])
+    return b.emit("CONV_2D", padded, weights, bias, padding="VALID", strides=strides, dilations=dilations)
+
+
 @decomposes("CONV_3D")
 def convolve_each_depth(
     b: Builder, x: Value, weights: Value, bias: Value, *, padding: str, strides: Ints, dilations: Ints
