@@ -4,6 +4,7 @@ from encircle.ir import control, dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Graph, Op, Value
+from encircle.passes.shared_memory import protect_shared_memory
 from encircle.passes.stale_addresses import avoid_stale_addresses
 
 _SIZED_BY_ELEMENTS = ("WHERE", "UNIQUE", "RANGE")
@@ -33,6 +34,7 @@ def steer_litert(graph: Graph) -> None:
                 _prepare_late(op, op.graphs[1:])
         avoid_stale_addresses(each)
         _transpose_each_factor(each)
+        protect_shared_memory(each)
     _copy_outputs_that_may_be_empty(graph)
 
 

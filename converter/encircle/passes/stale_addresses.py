@@ -9,6 +9,7 @@ from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
+from encircle.passes.copies import copy_of
 
 _ALWAYS_DELEGATED = ("ADD", "SUB", "MUL", "TRANSPOSE")
 
@@ -19,7 +20,7 @@ def avoid_stale_addresses(graph: Graph) -> None:
         b, lone = Builder(graph, op.origin), _lone_operand(op)
         exposed = _is_exposed(op)
         if exposed and lone and not lone.made_only_by(*_ALWAYS_DELEGATED):
-            copy = _copy(b, lone)
+            copy = copy_of(b, lone)
             op.set_inputs([copy if value is lone else value for value in op.inputs])
         graph.ops.append(op)
         if exposed and not lone:
@@ -44,16 +45,6 @@ def _lone_operand(op: Op) -> Value | None:
 
 def _copy_result(b: Builder, op: Op) -> None:
     result, users = op.output, list(op.output.users)
-    copy = _copy(b, result)
+    copy = copy_of(b, result)
     for user in users:
         user.set_inputs([copy if value is result else value for value in user.inputs])
-
-
-def _copy(b: Builder, x: Value) -> Value:
-    """XNNPACK does not run a RESHAPE to open sizes, nor a CAST. Some targets pad no more than four axes."""
-    if x.rank <= 4:
-        copy = b.emit("PAD", x, paddings=((0, 0),) * x.rank)
-    else:
-        copy = b.emit("TRANSPOSE", x, perm=tuple(range(x.rank)))
-    copy.quantization = x.quantization
-    return copy

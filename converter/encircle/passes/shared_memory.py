@@ -1,0 +1,44 @@
+"""A fault of LiteRT's memory planner that overwrites a tensor while it is still needed.
+
+Some kernels write their result over an operand, and a RESHAPE is a view of its input. Before a kernel may overwrite a
+view, the planner counts the readers of the view and of the first tensor in that memory, but not of those in between.
+"""
+
+from encircle.ir.builder import Builder
+from encircle.ir.graph import Graph, Op, Value
+from encircle.passes.copies import copy_of
+
+_VIEWS = ("RESHAPE", "BITCAST")
+_OVERWRITTEN_OPERANDS = {"ADD": 2, "SUB": 2, "MUL": 2, "DIV": 2, "SOFTMAX": 1, "DYNAMIC_UPDATE_SLICE": 1}
+
+
+def protect_shared_memory(graph: Graph) -> None:
+    ops, graph.ops = graph.ops, []
+    for op in ops:
+        for view in filter(_hides_readers, _overwritten(op)):
+            copy = copy_of(Builder(graph, op.origin), view)
+            op.set_inputs([copy if value is view else value for value in op.inputs])
+        graph.ops.append(op)
+
+
+def _overwritten(op: Op) -> list[Value]:
+    """The operands that `op` may write its result over."""
+    operands = op.inputs[: _OVERWRITTEN_OPERANDS.get(op.kind, 0)]
+    return [x for x in operands if x.producer and operands.count(x) == 1 and _may_hold(x, op.output)]
+
+
+def _may_hold(x: Value, y: Value) -> bool:
+    """A single element is never overwritten, unless it takes more than four bytes."""
+    if x.size == 1 and x.dtype.itemsize <= 4:
+        return False
+    return x.size == y.size or not (x.is_static and y.is_static)
+
+
+def _hides_readers(value: Value) -> bool:
+    """Whether `value` views a tensor that has other readers and lies in the memory of an earlier one."""
+    while view := value.made_only_by(*_VIEWS):
+        value = view.inputs[0]
+        if sum(user.kind != "SHAPE" for user in value.users) > 1:
+            op = value.producer
+            return bool(op and (op.inputs[0].producer if op.kind in _VIEWS else _overwritten(op)))
+    return False
