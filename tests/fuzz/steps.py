@@ -240,6 +240,8 @@ def gather(g, x):
 def order(g, x):
     """Sorts, and then reads or writes another tensor in that order."""
     axis = some_axis(g, x)
+    if any((np.diff(np.sort(array, axis), axis=axis) < 1e-3).any() for array in x.values):
+        raise Unfit  # rounding decides between near ties
     count = g.randint(1, min(array.shape[axis] for array in x.values))
     values = g.add("TopK", x, [count], outputs=2, axis=axis, largest=g.randint(0, 1))
     places, other = g.tensors[-1], partner(g, x, lambda y: y.shape == x.shape)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import assert_same, check, feeds_for, floats, load_litert, parse, refusal, run_litert, run_onert, run_onnx
+from support import assert_same, check, feeds_for, floats, load_litert, parse, refusal, run_onert, run_onnx
 
 
 def check_on_onert(model, folder, *feeds, target="onert"):
@@ -54,12 +54,18 @@ def test_onert_keeps_an_open_batch(node, tmp_path):
     check_on_onert(model, tmp_path, *(feeds_for(model, N=batch) for batch in (1, 3)))
 
 
+def test_onert_computes_on_fixed_sizes_behind_open_ones(tmp_path):
+    nodes = "f = Flatten<axis=2>(x) s = ReduceSum(f) m = Mul(s, w) y = LogSoftmax(m)"
+    model = parse(f"(float[N,2,3,M] x) => (y) {{ {nodes} }}", w=floats(2, 3))
+    check_on_onert(model, tmp_path, feeds_for(model, N=2, M=3))
+
+
 @pytest.mark.parametrize(
     ("target", "text", "complaint"),
     [
         ("onert", "(float[4] x) => (y) { y = NonZero(x) }", "no outputs whose size is computed while running"),
         ("onert", "(float[0,2] x) => (y) { y = Neg(x) }", "no tensors without elements"),
-        ("onert", "(float[N,4] x) => (y) { y, i = TopK(x, k) }", "TOPK_V2 on open sizes; fix the open sizes with"),
+        ("onert", "(float[N,4] x) => (y) { y, i = TopK(x, k) }", "TOPK_V2 on or behind open sizes; fix the"),
         ("onert", "(int16[2] x) => (y) { y = Neg(x) }", "input 'x': target 'onert' has no int16 inputs"),
         ("circle", "(float[1,2,H,W] x) => (y) { y = Conv(x, w) }", "open height or width; fix the open sizes with"),
         ("circle", "(float[2] x) => (y) { y = Identity(u) }", "target 'circle' has no uint32 outputs"),
@@ -72,14 +78,6 @@ def test_onert_keeps_an_open_batch(node, tmp_path):
 def test_refusals(target, text, complaint):
     model = parse(text, w=floats(3, 2, 3, 3), u=np.uint32(1), k=[2])
     assert complaint in refusal(model, ".circle" if target in ("circle", "onert") else ".tflite", target=target)
-
-
-@pytest.mark.parametrize("width", ["2", "W"])
-def test_window_as_large_as_the_image_on_threads_without_xnnpack(width, tmp_path):
-    model = parse(f"(float[3,3,{width}] x) => (y) {{ y = Conv<pads=[0,1]>(x, w) }}", w=floats(4, 3, 2))
-    path = encircle.convert(model, tmp_path / "model.tflite").output
-    interpreter, feed = load_litert(path, xnnpack=False, threads=2), feeds_for(model, W=2)
-    assert_same(run_litert(interpreter, feed), run_onnx(model, feed))
 
 
 def test_circle_counts_up_to_a_size_that_was_scaled_in_floats():

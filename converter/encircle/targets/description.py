@@ -40,6 +40,7 @@ class Kernel:
     quantized: tuple[DType, ...] = ()
     rank: int = ANY_RANK
     without: tuple[str, ...] = ()
+    open_sizes: bool = True
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ def _operators(path: Path, table: object) -> dict[str, Any]:
     """`true` stands for the defaults, and `false` removes an operator."""
     if not isinstance(table, dict):
         raise ValueError("must be a table")
-    keys: Keys = {"types": _types, "quantized": _types, "rank": _rank, "without": _list_of(_one_of(FORMS))}
+    forms = _list_of(_one_of(FORMS))
+    keys: Keys = {"types": _types, "quantized": _types, "rank": _rank, "without": forms, "open_sizes": _truth}
     kernels: dict[str, Any] = {}
     for kind, kernel in table.items():
         if kind not in OPERATORS and path.parent != BUILT_IN and kind not in _builtins():

@@ -1,6 +1,7 @@
 """Rewrites what a target lacks into what it has, or refuses."""
 
 from collections import Counter
+from dataclasses import replace
 
 from encircle.errors import UnsupportedError
 from encircle.ir.builder import Builder
@@ -16,7 +17,7 @@ from encircle.targets.narrowing import narrow
 from encircle.targets.retyping import retype_control_flow
 from encircle.targets.roles import CONTROL_FLOW, is_quantized
 from encircle.targets.search import Search, awaits_neighbours
-from encircle.targets.target import Objection, Target
+from encircle.targets.target import Lack, Objection, Target
 from encircle.targets.traps import copy_reread_outputs
 
 _ROUNDS = 4
@@ -25,6 +26,8 @@ _ROUNDS = 4
 
 def fit(graph: Graph, target: Target, *, int32: bool = False, unfold_batch_matmul: bool = False) -> None:
     target = target.without_int64() if int32 else target
+    if not all(value.is_static for op in graph.all_ops() for value in op.inputs):
+        target = replace(target, for_open_sizes=True)
     check_edges(graph, target)
     fitter = _Fitter(graph, target, unfold_batch_matmul)
     narrow(graph)
@@ -112,7 +115,7 @@ class _Fitter:
             hint = "; --unroll removes a loop whose trip count is known"
         elif op.kind == "CAST" and objection.text.endswith(f" {INT64}"):
             hint = "; --int32 makes int64 inputs and outputs int32"
-        elif not all(value.is_static for value in op.inputs + op.outputs):
+        elif objection.lack == Lack.OPEN_SIZES or not all(value.is_static for value in op.inputs + op.outputs):
             hint = open_inputs_hint(self.graph)
         return self.target.refusal(op.origin, objection.text + hint)
 

@@ -50,6 +50,19 @@ def _has_open_settings(op: Op) -> bool:
     return holds_symbols(tuple(spelled.attrs.values()))
 
 
+def may_follow_open_sizes(op: Op) -> bool:
+    """Whether a tensor on the way to `op` has any. What enters a subgraph is not traced further, and may."""
+    pending, seen = [op], {op}
+    while pending:
+        for x in pending.pop().inputs:
+            if not x.is_static or (x.graph and not x.producer and not x.graph.output_names):
+                return True
+            if x.producer and x.producer not in seen:
+                seen.add(x.producer)
+                pending.append(x.producer)
+    return False
+
+
 FORMS = {
     "broadcast": Form("that broadcasts", lambda op: any(x.shape != op.output.shape for x in op.inputs)),
     "broadcast_both": Form("that broadcasts both operands", lambda op: all(_is_stretched(x, op) for x in op.inputs)),
@@ -64,7 +77,6 @@ FORMS = {
     "many_inputs": Form(f"of more than {MANY_INPUTS} tensors", lambda op: len(op.inputs) > MANY_INPUTS),
     "open_image": Form("on an open height or width", lambda op: not dims.is_static(op.inputs[0].shape[1:3])),
     "open_settings": Form("with settings that are known only at run time", _has_open_settings),
-    "open_shape": Form("on open sizes", lambda op: not all(x.is_static for x in op.inputs)),
     "per_axis": Form("with a scale for each channel", _is_per_axis),
     "run_time_operands": Form("with run-time weights or indices", lambda op: not all(map(is_weight, op.inputs[1:]))),
     "scalar": Form("of scalars", lambda op: any(x.rank == 0 for x in op.inputs)),

@@ -12,7 +12,7 @@ from encircle.files import StrPath
 from encircle.ir.dtypes import INT32, INT64, DType
 from encircle.ir.graph import Op
 from encircle.targets.description import Description, Kernel, Tensors, read_description
-from encircle.targets.forms import FORMS
+from encircle.targets.forms import FORMS, may_follow_open_sizes
 from encircle.targets.roles import data_types, index_operands, is_quantized, rank_of
 
 DEFAULTS = {".tflite": "litert", ".savedmodel": "litert", ".circle": "circle"}
@@ -28,6 +28,7 @@ class Lack(Enum):
     INDICES = auto()
     TYPE = auto()
     RANK = auto()
+    OPEN_SIZES = auto()
 
 
 class Objection(NamedTuple):
@@ -52,6 +53,8 @@ class Target:
     tensors: Tensors
     operators: Mapping[str, Kernel]
     fallback: Target | None
+    for_open_sizes: bool = False
+    """Whether the model at hand has any."""
 
     @property
     def host(self) -> Target:
@@ -74,6 +77,8 @@ class Target:
         kind, kernel = op.kind, self.operators.get(op.kind)
         if kernel is None:
             return Objection(Lack.OPERATOR, kind)
+        if self.for_open_sizes and not kernel.open_sizes and may_follow_open_sizes(op):
+            return Objection(Lack.OPEN_SIZES, f"{kind} on or behind open sizes")
         if kind == "DEQUANTIZE" or (kind == "QUANTIZE" and not op.inputs[0].quantization):
             stored = op.output.dtype if kind == "QUANTIZE" else op.inputs[0].dtype
             return None if stored in kernel.quantized else Objection(Lack.FORM, f"{kind} for {stored}")
