@@ -59,7 +59,7 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument(
-        "--targets", nargs="+", choices=SUFFIXES, default=["litert", "circle"], help="all but onert run on LiteRT"
+        "--targets", nargs="+", choices=SUFFIXES, default=["litert", "circle"], help="circle and gpu run on LiteRT"
     )
     arguments = parser.parse_args()
     counts, worker = Counter(), start_worker()

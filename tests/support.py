@@ -141,6 +141,25 @@ def run_onert(path, inputs):
         return pool.submit(_infer_in_onert, str(path), [np.array(array, order="C") for array in inputs]).result()
 
 
+def run_micro(path, inputs):
+    """In a child process, since the interpreter aborts on what it does not support."""
+    from tflite_micro.python.tflite_micro import runtime  # noqa: F401 (imported once, rather than in each child)
+
+    count = len(load_litert(path).get_output_details())
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_infer_in_micro, path.read_bytes(), inputs, count).result()
+
+
+def _infer_in_micro(model, inputs, count):
+    from tflite_micro.python.tflite_micro import runtime
+
+    interpreter = runtime.Interpreter.from_bytes(model, arena_size=1 << 26)
+    for place, array in enumerate(inputs):
+        interpreter.set_input(np.array(array, order="C"), place)
+    interpreter.invoke()
+    return [interpreter.get_output(place) for place in range(count)]
+
+
 def assert_same(got, want, tolerance=1e-5):
     """Equal types and shapes; equal integers; floats within `tolerance` of the largest value."""
     for actual, expected in zip(got, want, strict=True):

@@ -12,10 +12,11 @@ import encircle
 import fuzz.control_steps  # noqa: F401 (registers them)
 from fuzz.growing import Growing, Unfit, reads
 from fuzz.steps import STEPS
-from support import assert_same, load_litert, run_litert, run_onert, run_onnx
+from support import assert_same, load_litert, run_litert, run_micro, run_onert, run_onnx
 
 TOLERANCE = 1e-4
 SUFFIXES = {"litert": ".tflite", "circle": ".circle", "onert": ".circle", "gpu": ".tflite", "micro": ".tflite"}
+RUNNERS = {"onert": run_onert, "micro": run_micro}
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ class Case:
         feeds = [{name: moved(array, 1, -1) for name, array in feed.items()} for feed in feeds]
         with tempfile.TemporaryDirectory() as folder:
             path = encircle.convert(self.model(), Path(folder, "model" + SUFFIXES[self.target]), **options).output
-            if self.target == "onert":
-                runs = [run_onert(path, feed.values()) for feed in feeds]
+            if run := RUNNERS.get(self.target):
+                runs = [run(path, list(feed.values())) for feed in feeds]
             else:
                 interpreter = load_litert(path, self.xnnpack, threads=2)
                 runs = [run_litert(interpreter, feed) for feed in feeds]

@@ -270,7 +270,8 @@ def repeat(g, x):
 
 @step(6, "fi")
 def reduce(g, x):
-    kinds = ["Sum", "Max", "Min"] + ["Mean", "Mean", "Mean", "L2", "Prod", "LogSumExp"] * (x.dtype.kind == "f")
+    kinds = ["Sum", "Max", "Min"] + ["Mean", "Mean", "Mean", "L2", "LogSumExp"] * (x.dtype.kind == "f")
+    kinds += ["Prod"] * (x.dtype.kind == "f" and x.values[-1].size < 500)  # a longer one overflows in some orders
     if g.chance(0.1):
         return g.add("CumSum", x, some_axis(g, x), reverse=g.randint(0, 1), exclusive=g.randint(0, 1))
     return g.add(f"Reduce{g.choice(kinds)}", x, some_axes(g, x), keepdims=int(g.chance(0.6)))

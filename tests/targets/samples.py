@@ -1,8 +1,6 @@
 """One operator of the IR with inputs of any type and rank, and running it on a target's real runtime."""
 
 import io
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +16,7 @@ from encircle.passes.sizes import compute_sizes
 from encircle.targets.fit import fit
 from encircle.targets.target import load_target
 from encircle.targets.traps import avoid_traps
-from support import load_litert, run_litert, run_onert
+from support import load_litert, run_litert, run_micro, run_onert
 
 SIZES = (2, 3, 2, 2, 3, 2, 2, 2, 2)
 ON_POSITIVES = ("LOG", "SQRT", "RSQRT", "POW")
@@ -196,22 +194,3 @@ def run(graph, feeds, target, folder):
         return run_litert(load_litert(path), feeds)
     results = {"onert": run_onert, "micro": run_micro}[target.runtime](path, list(feeds.values()))
     return [y.reshape(()) if value.rank == 0 else y for y, value in zip(results, graph.outputs, strict=True)]
-
-
-def run_micro(path, inputs):
-    """In a child process, since the interpreter aborts on what it does not support."""
-    from tflite_micro.python.tflite_micro import runtime  # noqa: F401 (imported once, rather than in each child)
-
-    count = len(load_litert(path).get_output_details())
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(_infer_in_micro, path.read_bytes(), inputs, count).result()
-
-
-def _infer_in_micro(model, inputs, count):
-    from tflite_micro.python.tflite_micro import runtime
-
-    interpreter = runtime.Interpreter.from_bytes(model, arena_size=1 << 22)
-    for place, array in enumerate(inputs):
-        interpreter.set_input(np.array(array, order="C"), place)
-    interpreter.invoke()
-    return [interpreter.get_output(place) for place in range(count)]

@@ -60,12 +60,18 @@ def test_onert_computes_on_fixed_sizes_behind_open_ones(tmp_path):
     check_on_onert(model, tmp_path, feeds_for(model, N=2, M=3))
 
 
+SCANNED = """start = ReduceSum(x) last, rows = Scan(start, x) <
+    num_scan_inputs = 1, body = step (float[1,1] a, float[3] row) => (b, c) { b = Sin(a) c = Mul(row, a) }
+>"""
+
+
 @pytest.mark.parametrize(
     ("target", "text", "complaint"),
     [
         ("onert", "(float[4] x) => (y) { y = NonZero(x) }", "no outputs whose size is computed while running"),
         ("onert", "(float[0,2] x) => (y) { y = Neg(x) }", "no tensors without elements"),
         ("onert", "(float[N,4] x) => (y) { y, i = TopK(x, k) }", "TOPK_V2 on or behind open sizes; fix the"),
+        ("onert", f"(float[N,3] x) => (y) {{ {SCANNED} y = ReduceMax(rows) }}", "no loop state whose size is computed"),
         ("onert", "(int16[2] x) => (y) { y = Neg(x) }", "input 'x': target 'onert' has no int16 inputs"),
         ("circle", "(float[1,2,H,W] x) => (y) { y = Conv(x, w) }", "open height or width; fix the open sizes with"),
         ("circle", "(float[2] x) => (y) { y = Identity(u) }", "target 'circle' has no uint32 outputs"),

@@ -67,12 +67,20 @@ def _refuse_empty_tensors(graph: Graph, target: Target) -> None:
 
 
 def _refuse_computed_output_sizes(graph: Graph, target: Target) -> None:
-    """onert must know the size of each output before it runs, and works it out from shapes and constants alone."""
+    """onert must know the size of each output and of a loop's state before it runs, from shapes and constants alone."""
     sized_late: set[Value] = set()
-    for op in graph.ops:
-        if op.computed or op.graphs or op.kind == "RANGE" or not sized_late.isdisjoint(op.inputs):
-            sized_late.update(op.outputs)
-    for name, value in zip(graph.output_names, graph.outputs, strict=True):
+    for each in graph.walk():
+        for op in each.ops:
+            for inner in op.graphs:
+                entering = zip(reversed(op.inputs), reversed(inner.inputs), strict=False)  # IF has its condition first
+                sized_late.update(inside for outside, inside in entering if outside in sized_late)
+            if op.computed or op.graphs or op.kind == "RANGE" or not sized_late.isdisjoint(op.inputs):
+                sized_late.update(op.outputs)
+    named = zip(graph.output_names, graph.outputs, strict=True)
+    needed = [(f"output '{name}' of {y.producer and y.producer.origin}", "outputs", y) for name, y in named]
+    for op in graph.all_ops():
+        if op.kind == "WHILE":
+            needed += [(str(op.origin), "loop state", value) for value in op.graphs[1].outputs]
+    for place, role, value in needed:
         if value in sized_late and not value.is_static:
-            lacking = f"outputs whose size is computed while running{open_inputs_hint(graph)}"
-            raise target.refusal(f"output '{name}' of {value.producer and value.producer.origin}", lacking)
+            raise target.refusal(place, f"{role} whose size is computed while running{open_inputs_hint(graph)}")
