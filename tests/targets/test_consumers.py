@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import assert_same, check, feeds_for, floats, load_litert, parse, refusal, run_onert, run_onnx
+from support import assert_same, check, feeds_for, floats, load_litert, parse, refusal, run_micro, run_onert, run_onnx
 
 
 def check_on_onert(model, folder, *feeds, target="onert"):
@@ -39,6 +39,14 @@ ONERT_FAULTS = {
 @pytest.mark.parametrize("text", ONERT_FAULTS.values(), ids=ONERT_FAULTS)
 def test_faults_of_onert_are_avoided(text, target, tmp_path):
     check_on_onert(parse(text, w=floats(6, 2, 3, 3), pair=floats(4, 3, 2), two=2), tmp_path, target=target)
+
+
+def test_micro_collects_rows_of_five_axes(tmp_path):
+    pytest.importorskip("tflite_micro")
+    body = "step (int64 i, bool go, float[2,4,6,6,8] v) => (go, u, row) { u = Sin(v) row = Cos(v) }"
+    model = parse(f'(float[2,4,6,6,8] x) => (y) {{ last, y = Loop(two, "", x) <body = {body}> }}', two=2)
+    path, feed = encircle.convert(model, tmp_path / "model.tflite", target="micro").output, feeds_for(model)
+    assert_same(run_micro(path, list(feed.values())), run_onnx(model, feed))
 
 
 def test_onert_takes_and_gives_bytes(tmp_path):

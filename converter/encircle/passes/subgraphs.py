@@ -36,6 +36,8 @@ def make_room_at_run_time(graph: Graph) -> None:
 def _unfolded(b: Builder, value: Value) -> Value:
     if not value.constant or value.constant.small or value.dtype != FLOAT32 or value.array.any():
         return value
+    if value.rank > 5:  # more than onert and the microcontroller kernel broadcast to
+        return value
     op = Op("BROADCAST_TO", [b.constant(0, FLOAT32)], {"shape": value.shape}, b.origin)
     op.outputs = [Value(FLOAT32, value.shape, b.graph, op)]
     b.graph.ops.append(op)
