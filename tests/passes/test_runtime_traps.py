@@ -1,9 +1,9 @@
-"""Graphs that LiteRT's own kernels get wrong if they are written plainly."""
+"""Graphs that LiteRT gets wrong if they are written plainly."""
 
 import pytest
 
 import encircle
-from support import assert_same, feeds_for, floats, load_litert, parse, run_litert, run_onnx
+from support import assert_same, check, feeds_for, floats, load_litert, parse, run_litert, run_onnx
 
 
 def check_without_xnnpack(model, feed, folder):
@@ -30,3 +30,10 @@ def test_view_of_a_tensor_that_is_read_again(dtype, overwriting, tmp_path):
         turned=[4, 2],
     )
     check_without_xnnpack(model, feeds_for(model), tmp_path)
+
+
+@pytest.mark.parametrize("product", ["Mul(x, zero)", "Div(zero, x)"])
+@pytest.mark.parametrize("node", ["Max(zeros, row)", "Min(row, zeros)"])
+def test_product_of_zero_keeps_its_shape(product, node):
+    text = f"(float[4,8] x, float[1,8] row) => (y) {{ first = {product} zeros = Mul(first, x) y = {node} }}"
+    check(parse(text, zero=floats(1) * 0))

@@ -2,7 +2,7 @@
 
 from encircle.ir import control, dims
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import INT32
+from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.shared_memory import protect_shared_memory
 from encircle.passes.stale_addresses import avoid_stale_addresses
@@ -34,6 +34,7 @@ def steer_litert(graph: Graph) -> None:
                 _prepare_late(op, op.graphs[1:])
         avoid_stale_addresses(each)
         _transpose_each_factor(each)
+        _broadcast_before_clamping(each)
         protect_shared_memory(each)
     _copy_outputs_that_may_be_empty(graph)
 
@@ -86,6 +87,30 @@ def _transpose_each_factor(graph: Graph) -> None:
             twin.quantization = move.output.quantization
             op.set_inputs([move.output, twin])
         graph.ops.append(op)
+
+
+def _broadcast_before_clamping(graph: Graph) -> None:
+    """XNNPACK takes the MAXIMUM or MINIMUM with a product of zero for a clamp, and so loses that product's shape."""
+    ops, graph.ops = graph.ops, []
+    for op in ops:
+        if op.kind in ("MAXIMUM", "MINIMUM") and op.output.dtype == FLOAT32:
+            for zeros, other in (op.inputs, op.inputs[::-1]):
+                if zeros.producer and other.shape != op.output.shape and _has_zero_factor(zeros):
+                    op.set_inputs([zeros, Builder(graph, op.origin).emit("ADD", other, zeros)])
+                    break
+        graph.ops.append(op)
+
+
+def _has_zero_factor(product: Value) -> bool:
+    pending, seen = [product], set()
+    while pending:
+        x = pending.pop()
+        if x.is_constant and not x.array.any():
+            return True
+        if (op := x.made_by("MUL", "DIV")) and op not in seen:
+            seen.add(op)
+            pending += op.inputs if op.kind == "MUL" else op.inputs[:1]
+    return False
 
 
 def _copy_outputs_that_may_be_empty(graph: Graph) -> None:
