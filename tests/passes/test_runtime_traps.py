@@ -1,5 +1,6 @@
 """Graphs that LiteRT gets wrong if they are written plainly."""
 
+import numpy as np
 import pytest
 
 import encircle
@@ -33,7 +34,8 @@ def test_view_of_a_tensor_that_is_read_again(dtype, overwriting, tmp_path):
 
 
 @pytest.mark.parametrize("product", ["Mul(x, zero)", "Div(zero, x)"])
-@pytest.mark.parametrize("node", ["Max(zeros, row)", "Min(row, zeros)"])
-def test_product_of_zero_keeps_its_shape(product, node):
-    text = f"(float[4,8] x, float[1,8] row) => (y) {{ first = {product} zeros = Mul(first, x) y = {node} }}"
-    check(parse(text, zero=floats(1) * 0))
+@pytest.mark.parametrize("then", ["Mul(first, x)", "Add(first, ones)"])
+@pytest.mark.parametrize("node", ["Max(known, row)", "Min(row, known)"])
+def test_product_of_zero_keeps_its_shape(product, then, node):
+    text = f"(float[4,8] x, float[1,8] row) => (y) {{ first = {product} known = {then} y = {node} }}"
+    check(parse(text, zero=np.float32(0), ones=np.ones((4, 1), np.float32)))

@@ -4,6 +4,7 @@ from encircle.ir import control, dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Graph, Op, Value
+from encircle.passes.copies import copy_of
 from encircle.passes.shared_memory import protect_shared_memory
 from encircle.passes.stale_addresses import avoid_stale_addresses
 
@@ -34,7 +35,7 @@ def steer_litert(graph: Graph) -> None:
                 _prepare_late(op, op.graphs[1:])
         avoid_stale_addresses(each)
         _transpose_each_factor(each)
-        _broadcast_before_clamping(each)
+        _hide_products_of_zero(each)
         protect_shared_memory(each)
     _copy_outputs_that_may_be_empty(graph)
 
@@ -89,28 +90,29 @@ def _transpose_each_factor(graph: Graph) -> None:
         graph.ops.append(op)
 
 
-def _broadcast_before_clamping(graph: Graph) -> None:
-    """XNNPACK takes the MAXIMUM or MINIMUM with a product of zero for a clamp, and so loses that product's shape."""
+def _hide_products_of_zero(graph: Graph) -> None:
+    """XNNPACK works out what follows from a factor of zero. It takes a MAXIMUM or MINIMUM with that for a clamp of
+    the other operand, and so loses the broadcast.
+    """
+    if not any(map(_stretching, graph.ops)):
+        return
+    foreseen: set[Value] = set()
     ops, graph.ops = graph.ops, []
     for op in ops:
-        if op.kind in ("MAXIMUM", "MINIMUM") and op.output.dtype == FLOAT32:
-            for zeros, other in (op.inputs, op.inputs[::-1]):
-                if zeros.producer and other.shape != op.output.shape and _has_zero_factor(zeros):
-                    op.set_inputs([zeros, Builder(graph, op.origin).emit("ADD", other, zeros)])
-                    break
+        for value in filter(foreseen.__contains__, _stretching(op)):
+            copy = copy_of(Builder(graph, op.origin), value)
+            op.set_inputs([copy if x is value else x for x in op.inputs])
+        has_zero = op.kind in ("MUL", "DIV") and any(x.is_constant and not x.array.any() for x in op.inputs)
+        if has_zero or not foreseen.isdisjoint(op.inputs):
+            foreseen.update(op.outputs)
         graph.ops.append(op)
 
 
-def _has_zero_factor(product: Value) -> bool:
-    pending, seen = [product], set()
-    while pending:
-        x = pending.pop()
-        if x.is_constant and not x.array.any():
-            return True
-        if (op := x.made_by("MUL", "DIV")) and op not in seen:
-            seen.add(op)
-            pending += op.inputs if op.kind == "MUL" else op.inputs[:1]
-    return False
+def _stretching(op: Op) -> list[Value]:
+    """The computed operands of a MAXIMUM or MINIMUM that make its result larger than the other one."""
+    if op.kind not in ("MAXIMUM", "MINIMUM") or op.output.dtype != FLOAT32:
+        return []
+    return [x for x, other in (op.inputs, op.inputs[::-1]) if x.producer and other.shape != op.output.shape]
 
 
 def _copy_outputs_that_may_be_empty(graph: Graph) -> None:
