@@ -116,7 +116,10 @@ def move_quantized_weights(b: Builder, op: Op) -> Replacement:
         if axis is None:
             return None
         quantization = dataclasses.replace(quantization, axis=axis)
-    return b.redo(dequantize, *b.redo(op, stored), quantization=quantization)
+    assert stored.constant
+    [moved] = b.redo(op, Value.holding(stored.constant))  # as plain integers, which fold
+    moved.quantization = stored.quantization and quantization
+    return b.redo(dequantize, moved, quantization=quantization)
 
 
 def _axis_after(op: Op, x: Value, axis: int) -> int | None:
