@@ -15,6 +15,8 @@ WEIGHTS = {
     "grouped": floats(4, 2, 3, 3) / 4,
     "dense": floats(5, 4),
     "square": floats(8, 8) / 3,
+    "cube": floats(3, 1, 2, 3, 3) / 4,
+    "axis": [1],
     "bias": floats(4),
     "five": floats(5),
     "slopes": floats(4, 1, 1),
@@ -216,6 +218,12 @@ def test_groups_are_split_into_integer_kernels_for_circle(tmp_path):
     operators, _ = convert_and_compare(tmp_path, model, suffix=".circle")
     assert operators.count(("CONV_2D", "int8")) == 2
     assert not in_float(operators)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_weights_keep_their_scales_through_a_decomposition(tmp_path, per_channel):
+    nodes = "u = Unsqueeze(x, axis) y = Conv(u, cube)"
+    convert_and_compare(tmp_path, quantized(tmp_path, nodes, per_channel=per_channel), suffix=".circle")
 
 
 def test_onert_runs_the_integer_kernels_that_it_has(tmp_path):

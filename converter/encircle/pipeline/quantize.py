@@ -24,6 +24,7 @@ from encircle.onnx_tools.walk import all_nodes, real_inputs
 from encircle.pipeline.options import Options
 from encircle.pipeline.run import Run, logger
 from encircle.pipeline.subprocesses import run_stage
+from encircle.quantization.delicate import delicate_places
 from encircle.quantization.job import ACTIVATION_BITS, SAMPLE_DONE, Job
 from encircle.quantization.nodes import Operator, Place, operators_of, places_named
 from encircle.quantization.notes import float_note, range_note
@@ -70,6 +71,8 @@ def quantize_file(run: Run, model: Model, graph: Graph | None, tflite: Path, tar
     ops = {place: op for operator, op in written for place in operator.places}
     asked = places_named(options.keep_float, ops, nodes)
     lacking = {place for each in operators if not _has_kernel(each, mode, target) for place in each.places}
+    if mode in ACTIVATION_BITS:
+        lacking |= delicate_places(ops)
     job = Job(tflite, run.scratch, mode, options.integer_io, asked | lacking, _gather_samples(run, model, tflite))
 
     with writing(run.scratch):

@@ -21,10 +21,12 @@ from encircle.backends.flatbuffer.fields import text, vector
 from encircle.backends.flatbuffer.schema import TFLITE, Table
 from encircle.ir.dtypes import Array
 from encircle.quantization.disguise import KEPT, STAND_INS, WEIGHT_STAND_INS, Disguise
+from encircle.quantization.exits import Exits
 from encircle.quantization.job import ACTIVATION_BITS, SAMPLE_DONE, Job
-from encircle.quantization.ranges import Ranges, make_room_for_biases
+from encircle.quantization.ranges import Ranges, make_room_for_biases, widen_narrow_results
 
 _ALL = qtyping.TFLOperationName.ALL_SUPPORTED
+_EDGES = (qtyping.TFLOperationName.INPUT, qtyping.TFLOperationName.OUTPUT)
 
 
 def main(job: Job) -> None:
@@ -35,14 +37,19 @@ def main(job: Job) -> None:
         ranges = _calibrate(job, model, buffers)
         seen = {disguise.true_name(alias): [span["min"].item(), span["max"].item()] for alias, span in ranges.items()}
         job.ranges.write_text(json.dumps(seen))
+        widen_narrow_results(ranges, model)
         make_room_for_biases(ranges, model, buffers, ACTIVATION_BITS[job.mode])
     disguise.put_on(model, STAND_INS if job.mode in ACTIVATION_BITS else WEIGHT_STAND_INS)
+    exits = Exits(model, in_float=not job.integer_io)
 
     quantizer = Quantizer(_write(job.folder / "disguised.tflite", model, buffers), _recipe(job))
+    quantizer._ensure_model_qsv_sufficient = lambda ranges: None  # it loads the model, which a disguise may prevent
     raw = job.folder / "raw.tflite"
     quantizer.quantize(ranges, enable_progress_bar=False, enable_progress_report=False).export_model(raw)
     _, model, buffers = container.read(raw, whole=True)
+    exits.remove(model)
     disguise.take_off(model)
+    _choose_general_kernels(model)
     _check_halves(model, buffers)
     _write(job.result, model, buffers)
     _try_out(job)
@@ -59,7 +66,7 @@ def _recipe(job: Job) -> Any:
         recipe.add_static_config(".*", _ALL, ACTIVATION_BITS[job.mode], 8)
     recipe.add_quantization_config(f"^{KEPT}", _ALL, algorithm_key=AlgorithmName.NO_QUANTIZE)
     # Later entries win. The main graph's edges are chosen whatever stays in float beside them.
-    for edge in (qtyping.TFLOperationName.INPUT, qtyping.TFLOperationName.OUTPUT):
+    for edge in _EDGES:
         recipe.add_quantization_config("^", edge, algorithm_key=AlgorithmName.NO_QUANTIZE)
         if job.integer_io:
             recipe.add_static_config("^[a-z]+0_", edge, ACTIVATION_BITS[job.mode], 8)
@@ -70,25 +77,43 @@ def _calibrate(job: Job, model: Table, buffers: Sequence[Blob | None]) -> Ranges
     """The extremes over all samples: the quantizer's default, a moving average, clips and favours the first one."""
     exposed, main = copy.copy(model), copy.copy(model.subgraphs[0])
     exposed.subgraphs = [main, *model.subgraphs[1:]]
-    # It measures around the operators that it knows, and at the outputs. So every float result is made an output.
+    # It measures around only those operators that it knows, so every result is made an output.
     results = [index for operator in main.operators or () for index in vector(operator.outputs)]
-    floats = [index for index in results if TFLITE.name("TensorType", main.tensors[index].type) == "FLOAT32"]
-    main.outputs = list(dict.fromkeys([*vector(main.outputs), *floats]))
+    main.outputs = list(dict.fromkeys([*vector(main.outputs), *results]))
+    # It prepares the model at the declared sizes, where open ones are 1, which a window may not fit.
+    main.tensors = list(map(copy.copy, main.tensors))
+    for index, array in zip(vector(main.inputs), _load(job.samples[0]), strict=True):
+        main.tensors[index].shape = list(array.shape)
     measuring = calibrator.Calibrator(
         str(_write(job.folder / "exposed.tflite", exposed, buffers)),
         num_threads=os.cpu_count(),
         qsv_update_func=qsv_utils.min_max_update,
     )
-    everything = recipe_manager.RecipeManager()
-    everything.add_static_config(".*", _ALL, 8, 8)
+    edges = recipe_manager.RecipeManager()
+    for edge in _EDGES:
+        edges.add_static_config(".*", edge, 8, 8)
     signature = model.signatureDefs[0]
     keys = {entry.tensorIndex: text(entry.name) for entry in signature.inputs}
     for path in job.samples:
         feeds = {keys[index]: array for index, array in zip(vector(main.inputs), _load(path), strict=True)}
-        measuring.calibrate({text(signature.signatureKey): [feeds]}, everything)
+        measuring.calibrate({text(signature.signatureKey): [feeds]}, edges)
         print(SAMPLE_DONE)
-    ranges: Ranges = measuring.get_model_qsvs()
-    return ranges
+    floats = {text(tensor.name) for tensor in main.tensors if TFLITE.name("TensorType", tensor.type) == "FLOAT32"}
+    # A scale without axes also fits a constant of another rank that has to share it.
+    return {
+        name: {end: np.squeeze(span[end]) for end in ("min", "max")}
+        for name, span in measuring.get_model_qsvs().items()
+        if name in floats
+    }
+
+
+def _choose_general_kernels(model: Table) -> None:
+    """By default, int16 ADD and SUB on scales that are powers of two take a kernel that fails on most of them."""
+    main = model.subgraphs[0]
+    for operator in main.operators or ():
+        is_int16 = TFLITE.name("TensorType", main.tensors[operator.outputs[0]].type) == "INT16"
+        if is_int16 and hasattr(operator.builtinOptions, "potScaleInt16"):
+            operator.builtinOptions.potScaleInt16 = False
 
 
 def _check_halves(model: Table, buffers: Sequence[Blob | None]) -> None:

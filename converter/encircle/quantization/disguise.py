@@ -12,17 +12,20 @@ from encircle.backends.flatbuffer.fields import builtin_name, text, vector
 from encircle.backends.flatbuffer.schema import TFLITE, Table
 from encircle.backends.flatbuffer.translate import operator_code
 
+SAME_SCALE = "UNPACK"
+"""Its results get the scale of its one float operand."""
 STAND_INS = {
-    **dict.fromkeys(("ABS", "ELU", "EXP", "HARD_SWISH", "LEAKY_RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1"), "GELU"),
-    **dict.fromkeys(("DEPTH_TO_SPACE", "EXPAND_DIMS", "REVERSE_V2", "SPLIT_V", "SQUEEZE", "TILE"), "UNPACK"),
+    **dict.fromkeys(("ABS", "ELU", "EXP", "HARD_SWISH", "LEAKY_RELU", "RELU_0_TO_1", "RELU_N1_TO_1"), "GELU"),
+    **dict.fromkeys(("DEPTH_TO_SPACE", "EXPAND_DIMS", "REVERSE_V2", "SPLIT_V", "SQUEEZE", "TILE"), SAME_SCALE),
     "MINIMUM": "MAXIMUM",
     "PRELU": "MUL",
     "REDUCE_MAX": "REDUCE_MIN",
+    "RELU6": SAME_SCALE,  # which the microcontroller kernel takes for granted
 }
 WEIGHT_STAND_INS = {"GATHER": "EMBEDDING_LOOKUP"}
 """For the modes that quantize weights alone. That operator takes the indices first."""
-KEPT = "kept"
-"""Begins the names of the results of operators that are to stay in float."""
+KEPT, FREE = "kept", "free"
+"""Begin the names of the results of operators that are to stay in float, and of the others."""
 _ALIAS = re.compile(r"[a-z]+(\d+)_(\d+)\.(.*)")
 
 
@@ -36,7 +39,7 @@ class Disguise:
         self._ports = [[self._names[0][index] for index in vector(side)] for side in (main.inputs, main.outputs)]
         for number, graph in enumerate(model.subgraphs):
             for index, tensor in enumerate(graph.tensors):
-                tensor.name = f"{KEPT if (number, index) in kept else 'free'}{number}_{index}."
+                tensor.name = f"{KEPT if (number, index) in kept else FREE}{number}_{index}."
 
     def true_name(self, alias: str) -> str | None:
         """None for a tensor that the quantizer added."""

@@ -14,9 +14,34 @@ Ranges = dict[str, dict[str, Array]]
 """The quantizer's form: "min" and "max" by tensor name. For weights they have an entry for each channel."""
 _NARROWEST = 1e-9
 """What the quantizer takes for the range of a tensor that was always 0."""
+_LARGEST_GAIN = 64
 _WEIGHT_STEPS = 127
 _BIAS_STEPS = 2**30
 """Half of int32, which leaves the other half to the sum."""
+
+
+def widen_narrow_results(ranges: Ranges, model: Table) -> None:
+    """Kernels abort on a result whose scale is far below their operands': one that was always 0, or a sum that cancels.
+
+    Nothing is lost by a wider one, as the operands are known no better than to one of their own steps.
+    """
+    main = model.subgraphs[0]
+    for operator in main.operators or ():
+        is_sum = builtin_name(TFLITE, model.operatorCodes[operator.opcodeIndex]) in ("ADD", "SUB")
+        operands, results = (
+            [name for index in vector(side) if index >= 0 and (name := text(main.tensors[index].name)) in ranges]
+            for side in (operator.inputs, operator.outputs)
+        )
+        widest = np.float32(max((_reach(ranges[name]) for name in operands), default=0))
+        for name in results:
+            reach = _reach(ranges[name])
+            least = widest if reach == 0 else widest / _LARGEST_GAIN * is_sum
+            if reach < least:
+                ranges[name] = {"min": np.asarray(-least), "max": np.asarray(least)}
+
+
+def _reach(measured: dict[str, Array]) -> float:
+    return float(max(-measured["min"].item(), measured["max"].item()))
 
 
 def make_room_for_biases(ranges: Ranges, model: Table, buffers: Sequence[Blob | None], bits: int) -> None:
@@ -39,7 +64,7 @@ def make_room_for_biases(ranges: Ranges, model: Table, buffers: Sequence[Blob | 
         magnitudes = np.abs(blobs[0].load().view(np.float32)).reshape(vector(weights.shape))
         others = tuple(axis for axis in range(magnitudes.ndim) if axis != CHANNEL_AXES[kind])
         own = ranges.get(text(weights.name), {"max": magnitudes.max(others, keepdims=True)})["max"]
-        step = max(-measured["min"].item(), measured["max"].item(), _NARROWEST) / 2**bits
+        step = max(_reach(measured), _NARROWEST) / 2**bits
         needed = np.abs(blobs[1].load().view(np.float32)) * (_WEIGHT_STEPS / _BIAS_STEPS / step)
         reach = np.maximum(own, needed.reshape(own.shape))
         ranges[text(weights.name)] = {"min": -reach, "max": reach}
