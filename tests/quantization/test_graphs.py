@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import feeds_for, floats, parse, run_litert, run_micro, run_onnx
+from support import feeds_for, floats, load_litert, parse, run_litert, run_micro, run_onnx
 
 pytest.importorskip("litert_quantizer")
 
@@ -66,3 +66,11 @@ def test_a_divisor_that_rounds_to_zero_does_not_abort(tmp_path):
     feed = {"x": floats(8), "z": np.float32([1e-3, *range(1, 8)])}
     path = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=[feed]).output
     np.testing.assert_allclose(run_litert(path, feed)[0], feed["x"] / feed["z"], rtol=1e-5)
+
+
+def test_open_sizes_stay_open_and_an_input_of_zeros_is_warned_of(tmp_path):
+    model = parse("(float[N,6] x, float[N,6] state) => (y) { s = Add(x, state) y = Sigmoid(s) }")
+    data = {"x": floats(4, 6), "state": np.zeros((4, 6), np.float32)}
+    report = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=data)
+    assert list(load_litert(report.output).get_output_details()[0]["shape_signature"]) == [-1, 6]
+    assert ["'state' is 0 in all" in note for note in report.notes] == [True]

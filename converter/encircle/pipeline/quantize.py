@@ -131,6 +131,11 @@ def _warn_of_ranges(
     run: Run, job: Job, operators: Sequence[Operator], ops: Mapping[Place, Op], nodes: Sequence[NodeProto]
 ) -> None:
     ranges = json.loads(job.ranges.read_text())
+    for declared in describe(job.source)["inputs"]:
+        if ranges.get(declared["name"]) == [0, 0]:
+            run.note(
+                f"input '{declared['name']}' is 0 in all of the calibration data, so its scale fits no other value"
+            )
     parts_by_result = {node.output[0]: list(node.input) for node in nodes if node.op_type == "Concat"}
     for join in operators:
         if join.kind == "CONCATENATION" and job.kept.isdisjoint(join.places):

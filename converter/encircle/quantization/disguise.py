@@ -66,6 +66,8 @@ class Disguise:
                 if name is None or (not number and name in ports):
                     stem = self.true_name(alias.partition(".")[0] + ".")
                     name = f"{stem or alias}{UNNAMED_MARK}{index}"
+                if parts := _ALIAS.fullmatch(alias):  # the tensors that the quantizer derives lack their open sizes
+                    tensor.shapeSignature = graph.tensors[int(parts[2])].shapeSignature
                 tensor.name = name
 
         main, signature = model.subgraphs[0], model.signatureDefs[0]
