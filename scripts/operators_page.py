@@ -25,7 +25,7 @@ Exp, Log, Sqrt and Sigmoid are one operator each, so the runtime decides their e
 subnormal numbers for zero, gives finite results for the Exp of NaN and the Log of NaN and infinity, and is inexact for
 Log and Sqrt near the largest float. Sin, Cos and Tan lose accuracy around 1e9 and are NaN at 1e19. With AVX-512,
 Sigmoid is NaN from about 1e27, so its input is clamped where a huge constant, as of a mask, reaches it. Without
-XNNPACK, arithmetic gives the largest float in place of infinity.
+XNNPACK, and on onert, arithmetic gives the largest float in place of infinity.
 
 A float64 constant outside the range of float32 is refused, except the largest float64, which saturates. A float64
 input outside that range becomes infinite or zero.

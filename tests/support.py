@@ -160,6 +160,16 @@ def _infer_in_micro(model, inputs, count):
     return [interpreter.get_output(place) for place in range(count)]
 
 
+class Reader:
+    """Calibration data as onnxruntime's quantizer takes it."""
+
+    def __init__(self, feeds):
+        self.feeds = iter(feeds)
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
 def assert_same(got, want, tolerance=1e-5):
     """Equal types and shapes; equal integers; floats within `tolerance` of the largest value."""
     for actual, expected in zip(got, want, strict=True):

@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization as ort
 
 import encircle
-from support import feeds_for, floats, load_litert, parse, run_litert, run_onert, run_onnx
+from support import Reader, feeds_for, floats, load_litert, parse, run_litert, run_onert, run_onnx
 
 f32 = np.float32
 WEIGHTS = {
@@ -28,14 +28,6 @@ NETWORK = """
     p = MaxPool<kernel_shape = [2, 2]>(l)  v = AveragePool<kernel_shape = [2, 2]>(l)  c = Concat<axis = 2>(p, v)
     e = GlobalAveragePool(c)  f = Flatten(e)  h = Gemm<transB = 1>(f, dense, five)  y = Softmax(h)
 """
-
-
-class Reader(ort.CalibrationDataReader):
-    def __init__(self, feeds):
-        self.feeds = iter(feeds)
-
-    def get_next(self):
-        return next(self.feeds, None)
 
 
 def quantized(folder, nodes, batch=1, **settings):
