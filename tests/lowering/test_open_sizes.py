@@ -143,6 +143,40 @@ def test_inputs_that_grow_between_runs(batch, nodes, tmp_path):
     run_at_sizes(model, [feeds_for(model, seed=size, S=size) for size in (1, 2, 3, 4)], tmp_path / "model.tflite")
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "c = Reshape(x, rows)",
+        "a = CumSum(x, s1) b = CumSum(a, s1) j = Concat<axis=2>(a, b) k = CumSum(j, s1) c = Reshape(k, rows)",
+        "j = Concat<axis=1>(x, x) k = CumSum(j, s1) c = Reshape(k, rows)",
+        "a, b = Split<axis=2, num_outputs=2>(x) k = CumSum(a, s1) l = CumSum(b, s1) c = Sub(k, l)",
+    ],
+)
+def test_run_after_an_empty_one(nodes, tmp_path):
+    rest = "u = CumSum(c, s1) v = MatMul(u, square) t = Tanh(v) y = MatMul(t, square)"
+    text = f"(float[1,S,32] x) => (y) {{ {nodes} {rest} }}"
+    model = parse(text, **CONSTANTS, rows=[1, -1, 16], square=floats(16, 16) / 8)
+    run_at_sizes(model, [feeds_for(model, seed=size, S=size) for size in (1, 0, 9)], tmp_path / "model.tflite")
+
+
+def test_workspace_that_takes_the_place_of_freed_memory(tmp_path):
+    """Where the allocator puts it is chance, so many interpreters are tried."""
+    body = "step (float[3,3] a, float[3,3] row) => (b, c) { t = Tanh(row) b = Sub(t, a) c = Mul(t, b) }"
+    text = f"""(float[S,3] x) => (y) {{
+        r = Unsqueeze(x, v2) m = MatMul(r, row) first = ReduceMax<keepdims=0>(m, v0)
+        last, all = Scan<body={body}, num_scan_inputs=1>(first, m)
+        low = Min(first, all) y = Conv<pads=[1,1]>(low, kernel)
+    }}"""
+    model = parse(text, **CONSTANTS, row=floats(1, 3), kernel=floats(1, 3, 2))
+    path = encircle.convert(model, tmp_path / "model.tflite").output
+    small, large = (feeds_for(model, seed=size, S=size) for size in (1, 3))
+    expected = run_onnx(model, large)
+    for _ in range(500):
+        interpreter = load_litert(path)
+        run_litert(interpreter, small)
+        assert_same(run_litert(interpreter, large), expected)
+
+
 def test_result_that_turns_empty(tmp_path):
     model = parse("(float[5] x) => (y) { g = Greater(x, half) y = Compress(x, g) }", **CONSTANTS)
     run_at_sizes(model, [{"x": np.full(5, fill, np.float32)} for fill in (0, 1, 0)], tmp_path / "model.tflite")

@@ -1,50 +1,68 @@
-"""A fault of XNNPACK's that loses part of a CONCATENATION or a SPLIT when an interpreter's inputs have grown.
+"""A fault of XNNPACK's that loses the data of a RESHAPE, a CONCATENATION or a SPLIT after sizes have changed.
 
-It copies each part by itself, and drops a copy whose two addresses are equal. After a resize it compares the old
-addresses at the new offsets, so a part that lay just behind the whole can be dropped: a cache that grows by a step
-meets this every time. Only the tensors that XNNPACK shares with LiteRT have old addresses, so one side is kept inside.
+These copy between a whole and its parts, and a copy whose two addresses are equal is dropped. When a partition needs a
+larger workspace, the earlier ones are set up again, with the last run's addresses for the tensors that they share with
+LiteRT. Those meet by accident in three ways:
+
+- A part lay just behind the whole, where its new offset points. A cache that grows by a step meets this every time.
+- Both were empty, and so had the same address.
+- The new workspace lies where one of them was. This needs memory that LiteRT frees in the middle of a run.
+
+One end of the copy inside the partition prevents the first two, and both ends the third.
 """
 
 from encircle.ir import dims
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.copies import copy_of
+from encircle.passes.partitions import Partitions, is_delegated
 
-_ALWAYS_DELEGATED = ("ADD", "SUB", "MUL", "TRANSPOSE")
+_COPYING = ("RESHAPE", "CONCATENATION", "SPLIT")
 
 
-def avoid_stale_addresses(graph: Graph) -> None:
+def avoid_stale_addresses(graph: Graph, *, frees_while_running: bool) -> None:
+    if all(value.is_static for op in graph.ops for value in (*op.inputs, *op.outputs)):
+        return
+    partitions = Partitions(graph)
     ops, graph.ops = graph.ops, []
     for op in ops:
-        b, lone = Builder(graph, op.origin), _lone_operand(op)
-        exposed = _is_exposed(op)
-        if exposed and lone and not lone.made_only_by(*_ALWAYS_DELEGATED):
-            copy = copy_of(b, lone)
-            op.set_inputs([copy if value is lone else value for value in op.inputs])
+        b = Builder(graph, op.origin)
+        ends = _ends_to_shelter(op, partitions, frees_while_running)
+        copies = {end: partitions.copy(b, end) for end in ends if end.producer is not op}
+        _read(op, copies)
         graph.ops.append(op)
-        if exposed and not lone:
-            _copy_result(b, op)
+        for result in filter(ends.__contains__, op.outputs):
+            users, copy = list(result.users), partitions.copy(b, result)
+            for user in users:
+                _read(user, {result: copy})
 
 
-def _is_exposed(op: Op) -> bool:
-    """Whether XNNPACK runs `op`, and copies a part at an offset that depends on the sizes."""
-    if op.kind not in ("CONCATENATION", "SPLIT") or not (op.output.dtype == FLOAT32 or op.output.quantization):
-        return False
-    parts = op.inputs if op.kind == "CONCATENATION" else op.outputs
-    # The graph's inputs lie before all other tensors, and constants elsewhere.
-    last = max((place for place, part in enumerate(parts) if part.producer), default=0)
-    return not all(dims.is_static(part.shape[op.attrs["axis"] :]) for part in parts[:last])
+def _ends_to_shelter(op: Op, partitions: Partitions, frees_while_running: bool) -> dict[Value, None]:
+    """The operands and results of `op` that need a copy between them and the rest of the graph."""
+    if op.kind not in _COPYING or not is_delegated(op):
+        return {}
+    [whole], parts = (op.outputs, op.inputs) if op.kind == "CONCATENATION" else (op.inputs, op.outputs)
+
+    def shared(*ends: Value) -> dict[Value, None]:
+        return dict.fromkeys(end for end in ends if not end.is_constant and not partitions.is_inside(end))
+
+    def can_shelter(ends: dict[Value, None]) -> bool:
+        return all(end.rank and (end.producer is op or partitions.can_join(end, op)) for end in ends)
+
+    if frees_while_running and can_shelter(ends := shared(whole, *parts)):
+        return ends
+    if not shared(whole):
+        return {}
+    exposed = shared(*_parts_that_may_meet(op, whole, parts))
+    return exposed if len(exposed) < 2 and can_shelter(exposed) else {whole: None}
 
 
-def _lone_operand(op: Op) -> Value | None:
-    """The one operand that `op` waits for. XNNPACK runs its producer together with `op`, if it runs both."""
-    awaited = {value for value in op.inputs if value.producer} or set(op.inputs)
-    return awaited.pop() if len(awaited) == 1 else None
+def _parts_that_may_meet(op: Op, whole: Value, parts: list[Value]) -> list[Value]:
+    if not dims.at_least(whole.size, 1):
+        return parts
+    # An offset moves with the sizes before it. The graph's inputs lie before all other tensors, so never behind one.
+    moving = (place for place, part in enumerate(parts[:-1]) if not dims.is_static(part.shape[op.attrs["axis"] :]))
+    return [part for part in parts[next(moving, len(parts)) + 1 :] if part.producer]
 
 
-def _copy_result(b: Builder, op: Op) -> None:
-    result, users = op.output, list(op.output.users)
-    copy = copy_of(b, result)
-    for user in users:
-        user.set_inputs([copy if value is result else value for value in user.inputs])
+def _read(op: Op, copies: dict[Value, Value]) -> None:
+    op.set_inputs([copies.get(value, value) for value in op.inputs])
