@@ -1,5 +1,7 @@
 """One file is right at every size: each graph runs at several, through one interpreter, with XNNPACK and without."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 
@@ -159,19 +161,33 @@ def test_run_after_an_empty_one(nodes, tmp_path):
     run_at_sizes(model, [feeds_for(model, seed=size, S=size) for size in (1, 0, 9)], tmp_path / "model.tflite")
 
 
-def test_workspace_that_takes_the_place_of_freed_memory(tmp_path):
-    """Where the allocator puts it is chance, so many interpreters are tried."""
-    body = "step (float[3,3] a, float[3,3] row) => (b, c) { t = Tanh(row) b = Sub(t, a) c = Mul(t, b) }"
-    text = f"""(float[S,3] x) => (y) {{
-        r = Unsqueeze(x, v2) m = MatMul(r, row) first = ReduceMax<keepdims=0>(m, v0)
-        last, all = Scan<body={body}, num_scan_inputs=1>(first, m)
-        low = Min(first, all) y = Conv<pads=[1,1]>(low, kernel)
-    }}"""
-    model = parse(text, **CONSTANTS, row=floats(1, 3), kernel=floats(1, 3, 2))
+SCANNED = """(float[S,3] x) => (y) {
+    r = Unsqueeze(x, v2) m = MatMul(r, row) first = ReduceMax<keepdims=0>(m, v0)
+    last, all = Scan<num_scan_inputs=1, body=step (float[3,3] a, float[3,3] next) => (b, c) {
+        t = Tanh(next) b = Sub(t, a) c = Mul(t, b)
+    }>(first, m)
+    low = Min(first, all) y = Conv<pads=[1,1]>(low, kernel)
+}"""
+RECURRENT = """(float[S,3,3] x) => (top, y) {
+    sums = ReduceSum<keepdims=0>(x, v2) above = Greater(sums, half) ones = Cast<to=6>(above)
+    lengths = ReduceSum<keepdims=0>(ones, v0)
+    g = GRU<direction="bidirectional", hidden_size=2>(x, W, R, "", lengths) c = Conv<strides=[1,2]>(g, points)
+    top, at = TopK<axis=3>(c, v1) y = ScatterElements<axis=3, reduction="max">(top, at, top)
+}"""
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [(SCANNED, 3), (RECURRENT, 2)], ids=["our reshape", "the reshape that XNNPACK adds to a product"]
+)
+def test_workspace_that_takes_the_place_of_freed_memory(text, size, tmp_path):
+    """Where the allocator puts it is chance, so many interpreters are tried, among blocks of other sizes."""
+    shapes = {"row": (1, 3), "kernel": (1, 3, 2), "W": (2, 6, 3), "R": (2, 6, 2), "points": (2, 2, 1, 1)}
+    model = parse(text, **CONSTANTS, **{name: floats(*shape) for name, shape in shapes.items()})
     path = encircle.convert(model, tmp_path / "model.tflite").output
-    small, large = (feeds_for(model, seed=size, S=size) for size in (1, 3))
-    expected = run_onnx(model, large)
-    for _ in range(500):
+    small, large = (feeds_for(model, seed=length, S=length) for length in (1, size))
+    expected, blocks = run_onnx(model, large), deque(maxlen=20)
+    for trial in range(1000):
+        blocks.append(np.zeros(trial % 50 * 8))
         interpreter = load_litert(path)
         run_litert(interpreter, small)
         assert_same(run_litert(interpreter, large), expected)

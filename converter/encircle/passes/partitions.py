@@ -5,6 +5,7 @@ share a partition if they wait for the same ones that it may leave.
 """
 
 from functools import reduce
+from math import prod
 from operator import or_
 
 from encircle.ir.builder import Builder
@@ -18,13 +19,24 @@ _MOVES = ("RESHAPE", "CONCATENATION", "SPLIT", "TRANSPOSE", "PAD")
 _TAKEN = {*_LAYERS, *_MOVES, "ADD", "SUB", "MUL", "LOGISTIC", "TANH", "MAX_POOL_2D"}
 
 
-def is_delegated(op: Op) -> bool:
-    """False where in doubt."""
+def may_be_delegated(op: Op) -> bool:
+    """Of the kinds that are listed here."""
     if op.kind not in _TAKEN or op.computed or any(x.rank > _MAX_RANK for x in (*op.inputs, *op.outputs)):
         return False
     if op.kind in _LAYERS and not all(weights.is_constant for weights in op.inputs[1:]):
         return False
     return op.output.dtype == FLOAT32 or bool(op.output.quantization and op.output.dtype.itemsize == 1)
+
+
+def _is_delegated(op: Op) -> bool:
+    """XNNPACK may judge a RESHAPE by the shapes in the file, where each open size is 1."""
+    if op.kind == "RESHAPE" and _stored_size(op.inputs[0]) != _stored_size(op.output):
+        return False
+    return may_be_delegated(op)
+
+
+def _stored_size(value: Value) -> int:
+    return prod(size for size in value.shape if isinstance(size, int))
 
 
 class Partitions:
@@ -33,14 +45,14 @@ class Partitions:
         left = 0
         for op in graph.ops:
             awaited = self._awaited_by(op)
-            if not is_delegated(op):
+            if not _is_delegated(op):
                 awaited, left = awaited | 1 << left, left + 1
             self._awaited.update(dict.fromkeys(op.outputs, awaited))
 
     def is_inside(self, value: Value) -> bool:
-        if not (value.producer and is_delegated(value.producer)):
+        if not (value.producer and _is_delegated(value.producer)):
             return False
-        return all(is_delegated(user) and self.can_join(value, user) for user in value.users)
+        return all(_is_delegated(user) and self.can_join(value, user) for user in value.users)
 
     def can_join(self, value: Value, op: Op) -> bool:
         """Whether a copy of `value` would run in the partition of `op`."""

@@ -26,6 +26,7 @@ def copy_moved_state(graph: Graph) -> None:
 
 def steer_litert(graph: Graph) -> None:
     """Nothing may prune the graph afterwards."""
+    resizes = not all(value.is_static for op in graph.all_ops() for value in (*op.inputs, *op.outputs))
     sizes_while_running = any(op.computed or op.graphs or op.kind in _SIZED_BY_ELEMENTS for op in graph.all_ops())
     for each in list(graph.walk()):
         for op in each.ops:
@@ -34,7 +35,8 @@ def steer_litert(graph: Graph) -> None:
             # A first axis that grows from 0 to 1 is taken for a shape that stays.
             elif op.kind == "WHILE" and _changes_shapes(op.graphs[1]):
                 _prepare_late(op, op.graphs[1:])
-        avoid_stale_addresses(each, frees_while_running=sizes_while_running)
+        if resizes:
+            avoid_stale_addresses(each, frees_while_running=sizes_while_running)
         _transpose_each_factor(each)
         _hide_products_of_zero(each)
         protect_shared_memory(each)

@@ -14,17 +14,17 @@ One end of the copy inside the partition prevents the first two, and both ends t
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.partitions import Partitions, is_delegated
+from encircle.passes.partitions import Partitions, may_be_delegated
 
 _COPYING = ("RESHAPE", "CONCATENATION", "SPLIT")
 
 
 def avoid_stale_addresses(graph: Graph, *, frees_while_running: bool) -> None:
-    if all(value.is_static for op in graph.ops for value in (*op.inputs, *op.outputs)):
-        return
     partitions = Partitions(graph)
     ops, graph.ops = graph.ops, []
     for op in ops:
+        if op.kind == "FULLY_CONNECTED" and frees_while_running:
+            op.attrs["keep_num_dims"] = True  # the same result, but without it XNNPACK adds a RESHAPE of its own
         b = Builder(graph, op.origin)
         ends = _ends_to_shelter(op, partitions, frees_while_running)
         copies = {end: partitions.copy(b, end) for end in ends if end.producer is not op}
@@ -38,7 +38,7 @@ def avoid_stale_addresses(graph: Graph, *, frees_while_running: bool) -> None:
 
 def _ends_to_shelter(op: Op, partitions: Partitions, frees_while_running: bool) -> dict[Value, None]:
     """The operands and results of `op` that need a copy between them and the rest of the graph."""
-    if op.kind not in _COPYING or not is_delegated(op):
+    if op.kind not in _COPYING or not may_be_delegated(op):
         return {}
     [whole], parts = (op.outputs, op.inputs) if op.kind == "CONCATENATION" else (op.inputs, op.outputs)
 

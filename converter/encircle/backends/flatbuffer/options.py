@@ -79,7 +79,7 @@ def _implied(schema: Schema, op: Op, graphs: Mapping[Graph, int]) -> dict[str, A
         case "DEPTHWISE_CONV_2D":
             return {"depthMultiplier": op.output.shape[3] // op.inputs[0].shape[3]}
         case "FULLY_CONNECTED":
-            return {"keepNumDims": op.inputs[0].rank != 2}
+            return {"keepNumDims": op.inputs[0].rank != 2 or op.attrs.get("keep_num_dims", False)}
         case "IF":
             return {"thenSubgraphIndex": graphs[op.graphs[0]], "elseSubgraphIndex": graphs[op.graphs[1]]}
         case "PACK":

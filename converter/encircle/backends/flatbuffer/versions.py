@@ -98,7 +98,7 @@ def _by_settings(op: Op) -> int:
             return 5
         case "DYNAMIC_UPDATE_SLICE" if op.inputs[2].dtype == INT64:
             return 2
-        case "FULLY_CONNECTED" if x.rank != 2:
+        case "FULLY_CONNECTED" if x.rank != 2 or settings.get("keep_num_dims"):
             return 5
         case "GATHER" if op.inputs[1].dtype == INT16:
             return 6

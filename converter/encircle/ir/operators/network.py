@@ -102,8 +102,10 @@ def resize(x: Value, *, size: Shape, align_corners: bool, half_pixel_centers: bo
 
 
 @operator("FULLY_CONNECTED")
-def fully_connected(x: Value, weights: Value, bias: Value | None = None, *, activation: str | None = None) -> Result:
-    """Weights are [out, in]. The leading axes of `x` are kept."""
+def fully_connected(
+    x: Value, weights: Value, bias: Value | None = None, *, activation: str | None = None, keep_num_dims: bool = False
+) -> Result:
+    """Weights are [out, in]. The leading axes of `x` are kept; `keep_num_dims` has the file say so of a matrix too."""
     common_size(x.shape[-1], weights.shape[1], "the inner sizes of the product")
     return x.dtype, (*x.shape[:-1], _channels(weights.shape[0], bias))
 
