@@ -48,6 +48,11 @@ class Partitions:
             if not _is_delegated(op):
                 awaited, left = awaited | 1 << left, left + 1
             self._awaited.update(dict.fromkeys(op.outputs, awaited))
+        self._all = (1 << left) - 1
+
+    def is_last(self, op: Op) -> bool:
+        """Whether no partition of this graph comes after that of `op`."""
+        return self._awaited[op.output] == self._all
 
     def is_inside(self, value: Value) -> bool:
         if not (value.producer and _is_delegated(value.producer)):

@@ -28,7 +28,8 @@ def steer_litert(graph: Graph) -> None:
     """Nothing may prune the graph afterwards."""
     resizes = not all(value.is_static for op in graph.all_ops() for value in (*op.inputs, *op.outputs))
     sizes_while_running = any(op.computed or op.graphs or op.kind in _SIZED_BY_ELEMENTS for op in graph.all_ops())
-    for each in list(graph.walk()):
+    graphs = list(graph.walk())
+    for each in graphs:
         for op in each.ops:
             if op.kind == "IF":
                 _steer_if(op)
@@ -36,7 +37,7 @@ def steer_litert(graph: Graph) -> None:
             elif op.kind == "WHILE" and _changes_shapes(op.graphs[1]):
                 _prepare_late(op, op.graphs[1:])
         if resizes:
-            avoid_stale_addresses(each, frees_while_running=sizes_while_running)
+            avoid_stale_addresses(each, frees_while_running=sizes_while_running, is_only_graph=len(graphs) == 1)
         _transpose_each_factor(each)
         _hide_products_of_zero(each)
         protect_shared_memory(each)

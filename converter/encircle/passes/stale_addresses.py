@@ -19,10 +19,13 @@ from encircle.passes.partitions import Partitions, may_be_delegated
 _COPYING = ("RESHAPE", "CONCATENATION", "SPLIT")
 
 
-def avoid_stale_addresses(graph: Graph, *, frees_while_running: bool) -> None:
+def avoid_stale_addresses(graph: Graph, *, frees_while_running: bool, is_only_graph: bool) -> None:
     partitions = Partitions(graph)
     ops, graph.ops = graph.ops, []
     for op in ops:
+        if is_only_graph and op.outputs and partitions.is_last(op):
+            graph.ops.append(op)
+            continue
         if op.kind == "FULLY_CONNECTED" and frees_while_running:
             op.attrs["keep_num_dims"] = True  # the same result, but without it XNNPACK adds a RESHAPE of its own
         b = Builder(graph, op.origin)

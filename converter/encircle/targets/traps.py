@@ -36,8 +36,24 @@ def _read_copies(graph: Graph, reader: Op, sizes_are_computed: bool) -> None:
     reader.set_inputs([own(value) for value in reader.inputs])
 
 
+def _copy_without_pad(graph: Graph, target: Target) -> None:
+    """A PAD of nothing is a copy, added for LiteRT's sake after the graph had been fitted to the target."""
+    for each in graph.walk():
+        for op in each.ops:
+            if op.kind != "PAD" or op.attrs.get("paddings") != ((0, 0),) * op.output.rank:
+                continue
+            if "TRANSPOSE" in target.operators:
+                op.kind, op.attrs = "TRANSPOSE", {"perm": tuple(range(op.output.rank))}
+            else:  # a consumer with neither is not LiteRT
+                op.output.replace_with(op.inputs[0])
+                op.erase()
+        each.ops = [op for op in each.ops if not op.erased]
+
+
 def avoid_traps(graph: Graph, target: Target) -> None:
     """Runs after open sizes have become operators, which the target must have as well."""
+    if "PAD" not in target.operators:
+        _copy_without_pad(graph, target)
     if "reread_outputs" in target.avoid:
         copy_reread_outputs(graph, sizes_are_computed=True)  # computing them has added readers
     if "scalar_reshapes" in target.avoid:
