@@ -138,6 +138,10 @@ class Op:
         for value in inputs:
             value.users[self] = None
 
+    def replace_input(self, old: Value, new: Value) -> None:
+        """Read `new` in place of `old`, which keeps its other users."""
+        self.set_inputs([new if value is old else value for value in self.inputs])
+
     def erase(self) -> None:
         """Unlink this operator, and with it whatever only served it. `Graph.prune` drops them from the list."""
         pending = [self]

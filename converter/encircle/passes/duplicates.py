@@ -30,4 +30,4 @@ def merge_duplicates(graph: Graph) -> None:
 def _merge_constant(op: Op, value: Value, first: Value) -> None:
     """One user at a time, since a constant that is an output keeps a tensor of its own."""
     if first is not value:
-        op.set_inputs([first if other is value else other for other in op.inputs])
+        op.replace_input(value, first)

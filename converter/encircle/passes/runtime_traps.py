@@ -104,8 +104,7 @@ def _hide_products_of_zero(graph: Graph) -> None:
     ops, graph.ops = graph.ops, []
     for op in ops:
         for value in filter(foreseen.__contains__, _stretching(op)):
-            copy = copy_of(Builder(graph, op.origin), value)
-            op.set_inputs([copy if x is value else x for x in op.inputs])
+            op.replace_input(value, copy_of(Builder(graph, op.origin), value))
         has_zero = op.kind in ("MUL", "DIV") and any(x.is_constant and not x.array.any() for x in op.inputs)
         if has_zero or not foreseen.isdisjoint(op.inputs):
             foreseen.update(op.outputs)

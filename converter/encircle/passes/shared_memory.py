@@ -16,8 +16,7 @@ def protect_shared_memory(graph: Graph) -> None:
     ops, graph.ops = graph.ops, []
     for op in ops:
         for view in filter(_hides_readers, _overwritten(op)):
-            copy = copy_of(Builder(graph, op.origin), view)
-            op.set_inputs([copy if value is view else value for value in op.inputs])
+            op.replace_input(view, copy_of(Builder(graph, op.origin), view))
         graph.ops.append(op)
 
 

@@ -104,7 +104,7 @@ class _Sizes:
                 computed = self._tensor(value.array, value.dtype)
                 if op.kind == "RETURN" and (computed in op.inputs or not computed.producer):
                     computed = self.b.emit("RESHAPE", computed, shape=computed.shape)  # each output has its own tensor
-                op.set_inputs([computed if other is value else other for other in op.inputs])
+                op.replace_input(value, computed)
 
     def _tensor(self, sizes: Array, dtype: DType) -> Value:
         flat = tuple(sizes.flat)

@@ -30,13 +30,13 @@ def avoid_stale_addresses(graph: Graph, *, frees_while_running: bool, is_only_gr
             op.attrs["keep_num_dims"] = True  # the same result, but without it XNNPACK adds a RESHAPE of its own
         b = Builder(graph, op.origin)
         ends = _ends_to_shelter(op, partitions, frees_while_running)
-        copies = {end: partitions.copy(b, end) for end in ends if end.producer is not op}
-        _read(op, copies)
+        for operand in (end for end in ends if end.producer is not op):
+            op.replace_input(operand, partitions.copy(b, operand))
         graph.ops.append(op)
         for result in filter(ends.__contains__, op.outputs):
             users, copy = list(result.users), partitions.copy(b, result)
             for user in users:
-                _read(user, {result: copy})
+                user.replace_input(result, copy)
 
 
 def _ends_to_shelter(op: Op, partitions: Partitions, frees_while_running: bool) -> dict[Value, None]:
@@ -65,7 +65,3 @@ def _parts_that_may_meet(op: Op, whole: Value, parts: list[Value]) -> list[Value
     # An offset moves with the sizes before it. The graph's inputs lie before all other tensors, so never behind one.
     moving = (place for place, part in enumerate(parts[:-1]) if not dims.is_static(part.shape[op.attrs["axis"] :]))
     return [part for part in parts[next(moving, len(parts)) + 1 :] if part.producer]
-
-
-def _read(op: Op, copies: dict[Value, Value]) -> None:
-    op.set_inputs([copies.get(value, value) for value in op.inputs])
