@@ -18,7 +18,7 @@ with atheris.instrument_imports(include=["encircle"]):
     from encircle.cli.onecc.shapes import parse_shapes
     from encircle.lowering.driver import lower
     from encircle.lowering.registry import load_families
-    from encircle.onnx_tools import read as reader
+    from encircle.onnx_tools.files import read as reader
     from encircle.targets.target import load_target
     from robustness.originals import TEXTS, original
     from support import parse

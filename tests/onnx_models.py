@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 from onnx import numpy_helper
 
-from encircle.onnx_tools.walk import all_bodies
+from encircle.onnx_tools.graph.walk import all_bodies
 
 
 def parse(text, opset=17, ir_version=8, **weights):

@@ -35,3 +35,15 @@ class StageError(ConversionError):
 
 class VerificationError(ConversionError):
     """The converted model does not compute what the source computes."""
+
+
+def invalid_unless(condition: object, complaint: str, *details: object) -> None:
+    """Refuse a model that breaks ONNX's rules, so that no runtime could run it. `details` fill the braces."""
+    if not condition:
+        raise InvalidModelError(complaint.format(*details))
+
+
+def unsupported_unless(condition: object, complaint: str) -> None:
+    """Refuse a model that is valid, or may be, but that encircle has no exact form for."""
+    if not condition:
+        raise UnsupportedError(complaint)

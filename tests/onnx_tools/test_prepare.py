@@ -3,9 +3,9 @@ import onnx
 import pytest
 
 from encircle.errors import ConversionError
-from encircle.onnx_tools.infer import dims_of
+from encircle.onnx_tools.files.read import read
+from encircle.onnx_tools.graph.infer import dims_of
 from encircle.onnx_tools.prepare import prepare
-from encircle.onnx_tools.read import read
 from encircle.pipeline.shapes import annotate
 from onnx_models import floats, op_types, parse, run
 

@@ -9,10 +9,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from encircle.errors import ConversionError
-from encircle.onnx_tools import save as saving
-from encircle.onnx_tools.order import ordered_nodes
-from encircle.onnx_tools.read import read
-from encircle.onnx_tools.walk import all_tensors
+from encircle.onnx_tools.files import save as saving
+from encircle.onnx_tools.files.read import read
+from encircle.onnx_tools.graph.node_order import ordered_nodes
+from encircle.onnx_tools.graph.walk import all_tensors
 from encircle.pipeline.inspect import inspect
 from encircle.pipeline.legalize import legalize
 from encircle.pipeline.onnx_files import list_tensors, load_onnx, load_tensors, save_onnx

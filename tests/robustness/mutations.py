@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
-from encircle.onnx_tools.walk import all_bodies, all_graphs, all_tensors
+from encircle.onnx_tools.graph.walk import all_bodies, all_graphs, all_tensors
 
 INTEGERS = [*range(-2, 4), *range(-5, 8), 100, -100, 10**6, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]
 FLOATS = [-1e30, -1.0, 0.0, 1e-30, 0.3, 1.0, 2.5, 1e6, 1e30, np.inf, np.nan]

@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import encircle
-from encircle.onnx_tools.walk import all_bodies, real_inputs
+from encircle.onnx_tools.graph.walk import all_bodies, real_inputs
 from encircle.pipeline.run import log_path
 from robustness.confinement import Ending, attempt, confined
 from robustness.mutations import damage_bytes, damage_structure, damage_target

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from encircle.onnx_tools.read import read
+from encircle.onnx_tools.files.read import read
 from encircle.verification.difference import measure
 from encircle.verification.seeded import Sampler, guess_shapes
 from encircle.verification.source import Source

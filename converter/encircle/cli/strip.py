@@ -20,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from encircle.onnx_tools.read import read
-    from encircle.onnx_tools.save import save
-    from encircle.onnx_tools.strip import stripped
+    from encircle.onnx_tools.files.read import read
+    from encircle.onnx_tools.files.save import save
+    from encircle.onnx_tools.strip.filler import stripped
 
     result = stripped(read(arguments.source), arguments.threshold)
     save(result.model, arguments.output)

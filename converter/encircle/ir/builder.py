@@ -5,20 +5,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.constants import SMALL_BYTES
 from encircle.ir.dims import INT32_MAX, Dim, Expr, Shape
 from encircle.ir.dtypes import INT32, INT64, Array, DType, is_integer
 from encircle.ir.emitter import Emitter
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import broadcast_shapes, expect, replaced
+from encircle.ir.operators.table import broadcast_shapes, replaced
 
 Operand: TypeAlias = Value | float | Expr | Array
 """What is not a value takes the type of the value beside it."""
 
 
 def axis_of(axis: int, rank: int) -> int:
-    expect(-rank <= axis < rank, "axis {} is outside a tensor of {} axes", axis, rank)
+    invalid_unless(-rank <= axis < rank, "axis {} is outside a tensor of {} axes", axis, rank)
     return axis % rank
 
 
@@ -42,9 +43,11 @@ class Builder(Emitter):
             return tuple(x.array.ravel().tolist())
         if joined := x.made_by("CONCATENATION") if x.rank == 1 else x.made_by("RESHAPE"):
             return tuple(dim for part in joined.inputs for dim in self.as_dims(part))
-        expect(isinstance(x.size, int) and is_integer(x.dtype), "sizes must be a fixed number of integers, not {}", x)
+        invalid_unless(
+            isinstance(x.size, int) and is_integer(x.dtype), "sizes must be a fixed number of integers, not {}", x
+        )
         assert isinstance(x.size, int)
-        expect(x.size <= SMALL_BYTES, "{} is too long for a list of sizes", x)
+        invalid_unless(x.size <= SMALL_BYTES, "{} is too long for a list of sizes", x)
         if (widened := x.made_by("CAST")) and x.dtype == INT64 and widened.inputs[0].dtype == INT32:
             return self.as_dims(widened.inputs[0])
         names = tuple(dims.symbol(signed=True) for _ in range(x.size))
@@ -118,7 +121,7 @@ class Builder(Emitter):
         """`axes` are places in the result."""
         rank, sizes = x.rank + len(axes), iter(x.shape)
         new = axes_of(axes, rank)
-        expect(len(new) == len(axes), "axes {} repeat", list(axes))
+        invalid_unless(len(new) == len(axes), "axes {} repeat", list(axes))
         return self.reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)])
 
     def squeeze(self, x: Value, *axes: int) -> Value:

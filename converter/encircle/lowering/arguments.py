@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeAlias, cast
 
-from encircle.errors import UnsupportedError
+from encircle.errors import unsupported_unless
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim, Shape, is_static
 from encircle.ir.dtypes import Array
@@ -12,16 +12,10 @@ from encircle.ir.graph import Value
 IntList: TypeAlias = Value | Sequence[int]
 
 
-def require(condition: object, complaint: str) -> None:
-    """Refuse a valid node that has no exact lowering. The driver adds the node's name."""
-    if not condition:
-        raise UnsupportedError(complaint)
-
-
 def known(value: Value, what: str) -> Array:
     """The contents of an input that has to be constant."""
     hint = "; fix the input sizes with --input-shape" if value.constant else ""
-    require(value.is_constant, f"{what} must be constant{hint}")
+    unsupported_unless(value.is_constant, f"{what} must be constant{hint}")
     return value.array
 
 
@@ -36,5 +30,5 @@ def sizes(b: Builder, setting: IntList) -> Shape:
 
 def fixed(shape: Sequence[Dim], what: str) -> tuple[int, ...]:
     """Sizes that a lowering cannot leave open."""
-    require(is_static(shape), f"{what} must be known; fix the input sizes with --input-shape")
+    unsupported_unless(is_static(shape), f"{what} must be known; fix the input sizes with --input-shape")
     return cast(tuple[int, ...], tuple(shape))

@@ -9,16 +9,15 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
-from encircle.errors import InvalidModelError
+from encircle.errors import InvalidModelError, invalid_unless
 from encircle.ir.dtypes import DType
 from encircle.ir.graph import Origin, Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.paths import Item
+from encircle.lowering.branch_joining import Item
 from encircle.lowering.tensors import declared_type, working_type
-from encircle.onnx_tools.check import refuse_dangling_names
-from encircle.onnx_tools.infer import schema_of
-from encircle.onnx_tools.order import ordered_nodes
-from encircle.onnx_tools.walk import all_nodes, nested_graphs
+from encircle.onnx_tools.graph.infer import schema_of
+from encircle.onnx_tools.graph.node_order import ordered_nodes
+from encircle.onnx_tools.graph.validity import refuse_dangling_names
+from encircle.onnx_tools.graph.walk import all_nodes, nested_graphs
 
 logger = logging.getLogger("encircle")
 _MOST_SHOWN = 8
@@ -64,8 +63,8 @@ def _check_node(node: NodeProto, opset: int) -> None:
         return
     definition, inputs = _definition(schema), node.input
     for place, name in definition.required_inputs.items():
-        expect(place < len(inputs) and inputs[place], "its input '{}' is missing", name)
-    expect(not definition.is_variadic or all(inputs[len(schema.inputs) - 1 :]), "one of its inputs has no name")
+        invalid_unless(place < len(inputs) and inputs[place], "its input '{}' is missing", name)
+    invalid_unless(not definition.is_variadic or all(inputs[len(schema.inputs) - 1 :]), "one of its inputs has no name")
     for what, names, most in (
         ("inputs", inputs, definition.most_inputs),
         ("outputs", node.output, definition.most_outputs),
@@ -75,11 +74,13 @@ def _check_node(node: NodeProto, opset: int) -> None:
     given = {attribute.name: attribute for attribute in node.attribute}
     for name, attribute in given.items():
         wanted = definition.attribute_types.get(name)
-        expect(wanted, "the operator has no attribute '{}' in opset {}", name, opset)
+        invalid_unless(wanted, "the operator has no attribute '{}' in opset {}", name, opset)
         if wanted and attribute.type != wanted:
             found_name, wanted_name = map(AttributeProto.AttributeType.Name, (attribute.type, wanted))
             raise InvalidModelError(f"attribute '{name}' has type {found_name}, not {wanted_name}")
-        expect(name not in _FLAGS or attribute.i in (0, 1), "attribute '{}' is {}, not 0 or 1", name, attribute.i)
+        invalid_unless(
+            name not in _FLAGS or attribute.i in (0, 1), "attribute '{}' is {}, not 0 or 1", name, attribute.i
+        )
     if missing := definition.required_attributes - given.keys():
         raise InvalidModelError(f"its attribute '{min(missing)}' is missing")
 

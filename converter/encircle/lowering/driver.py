@@ -12,9 +12,9 @@ from encircle.lowering.definitions import check_graph
 from encircle.lowering.registry import refuse_unsupported
 from encircle.lowering.scope import Item, Observer, Scope
 from encircle.lowering.tensors import declared_type, working_type
-from encircle.onnx_tools.infer import dims_of
+from encircle.onnx_tools.graph.infer import dims_of
+from encircle.onnx_tools.graph.walk import real_inputs
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import real_inputs
 
 
 def lower(model: Model, unrolled: frozenset[str] = frozenset(), observe: Observer | None = None) -> Graph:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import BOOL, INT32, is_integer
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
 
 _POSITIONS = ("ARG_MAX", "ARG_MIN", "WHERE", "NON_MAX_SUPPRESSION_V4")
 _MOVERS = ("RESHAPE", "TRANSPOSE", "STRIDED_SLICE", "GATHER", "BROADCAST_TO", "TILE", "SPLIT", "SPLIT_V", "REVERSE_V2")
@@ -16,11 +16,11 @@ _SEARCH_DEPTH = 6
 
 def wrap_indices(b: Builder, indices: Value, size: Dim) -> Value:
     """`indices` into an axis of `size`, none negative. Constant ones come back as int32, and are checked."""
-    expect(is_integer(indices.dtype), "indices are {}, not integers", indices.dtype)
+    invalid_unless(is_integer(indices.dtype), "indices are {}, not integers", indices.dtype)
     if indices.is_constant and indices.size != 0:
         least, most = int(indices.array.min()), int(indices.array.max())
         for index, needed in ((least, -least), (most, most + 1)):
-            expect(dims.bounds(size)[1] >= needed, "index {} is outside an axis of size {}", index, size)
+            invalid_unless(dims.bounds(size)[1] >= needed, "index {} is outside an axis of size {}", index, size)
     if indices.constant and indices.constant.small and not never_negative(indices):
         places = [dims.if_negative(index, index + size, index) for index in b.as_dims(indices)]
         return b.constant(np.array(places, object).reshape(indices.constant.shape), INT32)

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from encircle.lowering.arguments import require
-from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS
+from encircle.errors import unsupported_unless
+from encircle.onnx_tools.recurrent.layer import MAX_UNROLLED_STEPS
 
 MAX_NESTING = 48
 """Subgraphs inside one another. An If whose branches differ in rank nests the rest of its graph."""
@@ -28,7 +28,7 @@ class Budget:
     def foresee(self, nodes: int) -> None:
         """Refuse now if `nodes`, at each step of the loops that are being unrolled, will be too many."""
         complaint = f"unrolled and nested control flow passes the limit of {MAX_SUBGRAPH_NODES} nodes"
-        require(max(self.spent, nodes * self._repeats) <= MAX_SUBGRAPH_NODES, complaint)
+        unsupported_unless(max(self.spent, nodes * self._repeats) <= MAX_SUBGRAPH_NODES, complaint)
 
     @contextlib.contextmanager
     def repeating(self, steps: int) -> Iterator[None]:
@@ -40,8 +40,12 @@ class Budget:
 
 
 def limit_table(elements: int) -> None:
-    require(elements <= MAX_TABLE, f"it needs a table of {elements:,} elements, and the limit is {MAX_TABLE:,}")
+    unsupported_unless(
+        elements <= MAX_TABLE, f"it needs a table of {elements:,} elements, and the limit is {MAX_TABLE:,}"
+    )
 
 
 def limit_steps(steps: int) -> None:
-    require(steps <= MAX_UNROLLED_STEPS, f"it takes more than {MAX_UNROLLED_STEPS} steps, the limit for unrolling")
+    unsupported_unless(
+        steps <= MAX_UNROLLED_STEPS, f"it takes more than {MAX_UNROLLED_STEPS} steps, the limit for unrolling"
+    )

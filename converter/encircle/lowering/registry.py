@@ -16,9 +16,9 @@ import onnx
 
 from encircle.errors import UnsupportedError
 from encircle.lowering import families
+from encircle.onnx_tools.graph.node_order import ordered_nodes
+from encircle.onnx_tools.graph.walk import DEFAULT_DOMAINS, label, subgraphs
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.order import ordered_nodes
-from encircle.onnx_tools.walk import DEFAULT_DOMAINS, label, subgraphs
 
 NEWEST_OPSET = 29
 """The lowerings were written against the definitions up to this opset."""

@@ -5,13 +5,12 @@ Coordinates are computed by the graph, in onnxruntime's float32 steps. With know
 
 from dataclasses import dataclass
 
-from encircle.errors import InvalidModelError
+from encircle.errors import InvalidModelError, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, FLOAT64, INT32
 from encircle.ir.graph import Value
-from encircle.lowering.arguments import require
 
 CROP = "tf_crop_and_resize"
 _TIE = 1e-6
@@ -128,7 +127,9 @@ def _coordinates(b: Builder, stretch: Stretch, method: Method) -> Value:
 def _shifted_centres(b: Builder, places: Value, scale: Value, offset: Value, *, exactly: bool) -> Value:
     """The middle element lies on a tie, which onnxruntime breaks in float64. Only constants can be computed so."""
     if exactly:
-        require(offset.is_constant, "nearest with half_pixel_symmetric needs known sizes; fix them with --input-shape")
+        unsupported_unless(
+            offset.is_constant, "nearest with half_pixel_symmetric needs known sizes; fix them with --input-shape"
+        )
         places, scale, offset = (b.cast(value, FLOAT64) for value in (places, scale, offset))
     return b.cast(b.sub(b.add(offset, b.div(b.add(places, 0.5), scale)), 0.5), FLOAT32)
 

@@ -11,20 +11,18 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import AttributeProto
 
-from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
+from encircle.errors import ConversionError, InvalidModelError, UnsupportedError, invalid_unless, unsupported_unless
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import require
+from encircle.lowering.branch_joining import Fork, Outcome, settled
+from encircle.lowering.branch_joining import Item as Item
 from encircle.lowering.definitions import check_types, misfit, origin_of
 from encircle.lowering.limits import MAX_NESTING, Budget
-from encircle.lowering.paths import Fork, Outcome, settled
-from encircle.lowering.paths import Item as Item
 from encircle.lowering.registry import find, qualified_type
 from encircle.lowering.tensors import array_value, stored_value
+from encircle.onnx_tools.graph.node_order import ordered_nodes
+from encircle.onnx_tools.graph.walk import real_inputs
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.order import ordered_nodes
-from encircle.onnx_tools.walk import real_inputs
 
 Observer: TypeAlias = Callable[[str, Value], None]
 """Is shown each ONNX tensor as it is made, in subgraphs too."""
@@ -51,7 +49,7 @@ class Scope:
         return len(self.items.maps) - 1
 
     def enter(self, names: Mapping[str, Item]) -> Scope:
-        require(self.depth <= MAX_NESTING, f"control flow is nested deeper than the limit of {MAX_NESTING}")
+        unsupported_unless(self.depth <= MAX_NESTING, f"control flow is nested deeper than the limit of {MAX_NESTING}")
         return replace(self, items=self.items.new_child(dict(names)))
 
     def lower_graph(self, b: Builder, graph: onnx.GraphProto, *inputs: Item) -> list[Item]:
@@ -61,7 +59,7 @@ class Scope:
         given: dict[str, Item] = {tensor.name: self._constant(tensor) for tensor in graph.initializer}
         given |= {sparse.values.name: self._constant(sparse) for sparse in graph.sparse_initializer}
         declared = real_inputs(graph)
-        expect(
+        invalid_unless(
             len(declared) == len(inputs), "graph '{}' takes {} inputs, not {}", graph.name, len(declared), len(inputs)
         )
         given |= {value.name: item for value, item in zip(declared, inputs, strict=True)}

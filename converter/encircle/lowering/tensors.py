@@ -7,7 +7,7 @@ from encircle.errors import InvalidModelError, UnsupportedError
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT32, FLOAT64, Array, DType
 from encircle.ir.graph import Value
-from encircle.onnx_tools import storage
+from encircle.onnx_tools.files import storage
 from encircle.onnx_tools.model import Model
 
 

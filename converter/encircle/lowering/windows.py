@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, Operand
 from encircle.ir.dims import Dim
 from encircle.ir.graph import Value
 from encircle.ir.operators.network import same_padding, span
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import require
 
 Ints: TypeAlias = tuple[int, ...]
 SAME_MODES = ("SAME_UPPER", "SAME_LOWER")
@@ -54,14 +53,16 @@ def explicit_windows(kernel: Ints, strides: Ints = (), dilations: Ints = (), pad
     """From ONNX's attributes, of which the absent ones are empty."""
     rank = len(kernel)
     strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or (0,) * 2 * rank
-    expect(min(kernel + strides + dilations) > 0, "the kernel, strides and dilations must be positive")
+    invalid_unless(min(kernel + strides + dilations) > 0, "the kernel, strides and dilations must be positive")
     return [Window(*axis) for axis in zip(kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)]
 
 
 def windows_over(
     x: Value, kernel: Ints, strides: Ints = (), dilations: Ints = (), pads: Ints = (), auto_pad: str = "NOTSET"
 ) -> list[Window]:
-    expect(len(kernel) == x.rank - 2, "a kernel of {} does not suit an input of {}", list(kernel), list(x.shape))
+    invalid_unless(
+        len(kernel) == x.rank - 2, "a kernel of {} does not suit an input of {}", list(kernel), list(x.shape)
+    )
     windows = explicit_windows(kernel, strides, dilations, pads if is_explicit(auto_pad) else ())
     if auto_pad not in SAME_MODES:
         return windows
@@ -72,12 +73,14 @@ def _padded_as_same(window: Window, size: Dim, auto_pad: str) -> Window:
     # ONNX's formula can give a negative padding. From -2 on, onnxruntime shifts the windows and TensorFlow does not.
     unread = size - window.extent(dims.ceil_divide(size, window.stride))
     agreed = dims.at_least(window.reach + 1, window.stride) or dims.at_least(1, unread)
-    require(agreed, f"runtimes disagree on {auto_pad} where the stride exceeds the window by two; give explicit pads")
+    unsupported_unless(
+        agreed, f"runtimes disagree on {auto_pad} where the stride exceeds the window by two; give explicit pads"
+    )
     return window.padded_by(sum(same_padding(size, window.reach, window.stride)), auto_pad)
 
 
 def is_explicit(auto_pad: str) -> bool:
-    expect(auto_pad in ("", "NOTSET", "VALID", *SAME_MODES), "'{}' is not a value of auto_pad", auto_pad)
+    invalid_unless(auto_pad in ("", "NOTSET", "VALID", *SAME_MODES), "'{}' is not a value of auto_pad", auto_pad)
     return auto_pad in ("", "NOTSET")
 
 

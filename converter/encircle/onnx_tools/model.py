@@ -12,8 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from encircle.errors import InvalidModelError, UnsupportedError
 from encircle.ir.allowance import folded_bytes_limit
-from encircle.onnx_tools import storage
-from encircle.onnx_tools.walk import all_tensors, default_opset
+from encircle.onnx_tools.files import storage
+from encircle.onnx_tools.graph.walk import all_tensors, default_opset
 
 
 @dataclass(eq=False)

@@ -9,12 +9,12 @@ import onnx
 from onnx import GraphProto, ValueInfoProto
 
 from encircle.errors import OptionError
-from encircle.onnx_tools.edit import assign, keep, prune
-from encircle.onnx_tools.functions import inline_functions
-from encircle.onnx_tools.infer import Annotator, declared_types, dims_of, forget_sizes, inferred, is_static
+from encircle.onnx_tools.files.read import MAX_DIMENSION
+from encircle.onnx_tools.graph.edit import assign, keep, prune
+from encircle.onnx_tools.graph.functions import inline_functions
+from encircle.onnx_tools.graph.infer import Annotator, declared_types, dims_of, forget_sizes, inferred, is_static
+from encircle.onnx_tools.graph.walk import captured_names, defined_names, real_inputs, used_names
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.read import MAX_DIMENSION
-from encircle.onnx_tools.walk import captured_names, defined_names, real_inputs, used_names
 
 Shapes = Mapping[str, Sequence[int]]
 

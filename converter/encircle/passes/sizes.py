@@ -21,8 +21,8 @@ from encircle.ir.dtypes import INT32, Array, DType
 from encircle.ir.folding import holds_symbols
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
+from encircle.passes.constant_settings import spell_with_constants
 from encircle.passes.runtime_traps import copy_moved_state, steer_litert
-from encircle.passes.spelling import spell_with_constants
 from encircle.passes.subgraphs import make_room_at_run_time, prune_subgraphs
 
 

@@ -16,9 +16,9 @@ from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.errors import OptionError
 from encircle.files import StrPath, draft_of, protect, writing
 from encircle.ir.graph import Graph
+from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
-from encircle.onnx_tools.read import read
 from encircle.pipeline.graphs import build_graph
 from encircle.pipeline.options import Options
 from encircle.pipeline.report import Report, check_reports, conclude

@@ -8,12 +8,12 @@ import onnx
 
 from encircle.files import StrPath
 from encircle.lowering.registry import qualified_type, unsupported
-from encircle.onnx_tools import storage
+from encircle.onnx_tools.files import storage
+from encircle.onnx_tools.files.read import read
+from encircle.onnx_tools.graph.walk import all_bodies
+from encircle.onnx_tools.inspect_rows import rows, stored_tensors
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
-from encircle.onnx_tools.read import read
-from encircle.onnx_tools.rows import rows, stored_tensors
-from encircle.onnx_tools.walk import all_bodies
 from encircle.pipeline.exhaustion import refusing_exhaustion
 
 FLATBUFFER_SUFFIXES = (".tflite", ".circle")

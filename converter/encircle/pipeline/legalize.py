@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 from encircle.files import StrPath
-from encircle.onnx_tools.legalize import legalized
-from encircle.onnx_tools.read import read
-from encircle.onnx_tools.save import EXTERNAL_THRESHOLD, save
+from encircle.onnx_tools.files.read import read
+from encircle.onnx_tools.files.save import EXTERNAL_THRESHOLD, save
+from encircle.onnx_tools.legalize.steps import legalized
 from encircle.pipeline.exhaustion import refusing_exhaustion
 from encircle.pipeline.options import Options
 from encircle.pipeline.shapes import annotate

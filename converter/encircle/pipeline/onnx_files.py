@@ -7,13 +7,13 @@ from typing import Any
 import onnx
 
 from encircle.files import StrPath
-from encircle.onnx_tools import storage
+from encircle.onnx_tools.files import storage
+from encircle.onnx_tools.files.read import check_tensors, read
+from encircle.onnx_tools.files.save import EXTERNAL_THRESHOLD, save
+from encircle.onnx_tools.graph.walk import all_tensors
+from encircle.onnx_tools.inspect_rows import stored_tensors
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import require_name
-from encircle.onnx_tools.read import check_tensors, read
-from encircle.onnx_tools.rows import stored_tensors
-from encircle.onnx_tools.save import EXTERNAL_THRESHOLD, save
-from encircle.onnx_tools.walk import all_tensors
 
 
 def load_onnx(path: StrPath, *, external_data: bool = True) -> onnx.ModelProto:

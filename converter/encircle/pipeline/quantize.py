@@ -18,13 +18,13 @@ from encircle.errors import OptionError, StageError, UnsupportedError
 from encircle.files import writing
 from encircle.ir.dtypes import FLOAT16, INT8, INT16
 from encircle.ir.graph import Graph, Op
-from encircle.onnx_tools.infer import dims_of
+from encircle.onnx_tools.graph.infer import dims_of
+from encircle.onnx_tools.graph.walk import all_nodes, real_inputs
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import all_nodes, real_inputs
 from encircle.pipeline.options import Options
 from encircle.pipeline.run import Run, logger
 from encircle.pipeline.subprocesses import run_stage
-from encircle.quantization.delicate import delicate_places
+from encircle.quantization.index_arithmetic import delicate_places
 from encircle.quantization.job import ACTIVATION_BITS, SAMPLE_DONE, Job
 from encircle.quantization.nodes import Operator, Place, operators_of, places_named
 from encircle.quantization.notes import float_note, range_note

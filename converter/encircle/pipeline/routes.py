@@ -18,10 +18,10 @@ from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.errors import OptionError, StageError, UnsupportedError
 from encircle.files import replacing, writing
 from encircle.ir.graph import Graph
-from encircle.onnx_tools.edit import rename, sort_nodes
+from encircle.onnx_tools.files.save import save
+from encircle.onnx_tools.graph.edit import rename, sort_nodes
+from encircle.onnx_tools.graph.walk import all_bodies, defined_names, real_inputs
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.save import save
-from encircle.onnx_tools.walk import all_bodies, defined_names, real_inputs
 from encircle.pipeline.folders import check_replaceable, publish_saved_model
 from encircle.pipeline.run import Run
 from encircle.pipeline.subprocesses import run_stage

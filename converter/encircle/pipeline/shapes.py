@@ -8,11 +8,11 @@ from onnx import ValueInfoProto, helper
 from encircle.errors import ConversionError
 from encircle.ir.graph import Value
 from encircle.lowering.driver import lower
-from encircle.onnx_tools.branches import take_branches
-from encircle.onnx_tools.edit import assign, make_names_unique
-from encircle.onnx_tools.infer import all_types, onnx_rules
+from encircle.onnx_tools.graph.edit import assign, make_names_unique
+from encircle.onnx_tools.graph.infer import all_types, onnx_rules
+from encircle.onnx_tools.graph.walk import all_graphs, all_nodes, is_op, nested_graphs
+from encircle.onnx_tools.legalize.dead_branches import take_branches
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import all_graphs, all_nodes, is_op, nested_graphs
 
 logger = logging.getLogger("encircle")
 

@@ -5,9 +5,9 @@ import logging
 import onnx
 
 from encircle.files import StrPath
-from encircle.onnx_tools.read import read
-from encircle.onnx_tools.save import save
-from encircle.onnx_tools.strip import THRESHOLD, stripped
+from encircle.onnx_tools.files.read import read
+from encircle.onnx_tools.files.save import save
+from encircle.onnx_tools.strip.filler import THRESHOLD, stripped
 from encircle.pipeline.exhaustion import refusing_exhaustion
 
 logger = logging.getLogger("encircle")

@@ -12,11 +12,11 @@ from encircle.backends.flatbuffer.encode import schema_of
 from encircle.errors import OptionError
 from encircle.files import StrPath
 from encircle.lowering.tensors import declared_type
-from encircle.onnx_tools.infer import dims_of
+from encircle.onnx_tools.files.read import read
+from encircle.onnx_tools.graph.infer import dims_of
+from encircle.onnx_tools.graph.walk import defined_names, real_inputs
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
-from encircle.onnx_tools.read import read
-from encircle.onnx_tools.walk import defined_names, real_inputs
 from encircle.pipeline.exhaustion import refusing_exhaustion
 from encircle.pipeline.options import Options
 from encircle.pipeline.report import Report, ReportPaths, check_reports, publish

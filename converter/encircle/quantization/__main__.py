@@ -21,8 +21,8 @@ from encircle.backends.flatbuffer.fields import text, vector
 from encircle.backends.flatbuffer.schema import TFLITE, Table
 from encircle.ir.dtypes import Array
 from encircle.quantization.disguise import KEPT, STAND_INS, WEIGHT_STAND_INS, Disguise
-from encircle.quantization.exits import Exits
 from encircle.quantization.job import ACTIVATION_BITS, SAMPLE_DONE, Job
+from encircle.quantization.output_copies import Exits
 from encircle.quantization.ranges import Ranges, make_room_for_biases, widen_narrow_results
 
 _ALL = qtyping.TFLOperationName.ALL_SUPPORTED

@@ -8,8 +8,8 @@ from encircle.ir import dims
 from encircle.ir.folding import holds_symbols
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators.network import same_padding
+from encircle.passes.constant_settings import spell_with_constants
 from encircle.passes.patterns import is_weight
-from encircle.passes.spelling import spell_with_constants
 from encircle.targets.roles import index_operands
 
 FEW_AXES = 3

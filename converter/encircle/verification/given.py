@@ -12,7 +12,7 @@ from onnx import helper
 from encircle.errors import OptionError
 from encircle.files import StrPath
 from encircle.ir.dtypes import Array
-from encircle.onnx_tools.infer import Dims
+from encircle.onnx_tools.graph.infer import Dims
 from encircle.verification.matching import show_dims
 from encircle.verification.source import Feeds, Source
 

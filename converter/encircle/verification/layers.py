@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from onnx import NodeProto
 
 from encircle.ir.dtypes import Array
-from encircle.onnx_tools.walk import label, used_names
+from encircle.onnx_tools.graph.walk import label, used_names
 from encircle.verification.converted import Converted, Probe
 from encircle.verification.difference import Difference
 from encircle.verification.matching import compare

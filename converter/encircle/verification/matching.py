@@ -9,7 +9,7 @@ from onnx import ValueInfoProto
 
 from encircle.errors import VerificationError
 from encircle.ir.dtypes import Array
-from encircle.onnx_tools.infer import Dims, dims_of
+from encircle.onnx_tools.graph.infer import Dims, dims_of
 from encircle.verification.converted import Tensor
 from encircle.verification.difference import Difference, incomparable, measure
 from encircle.verification.source import Feeds

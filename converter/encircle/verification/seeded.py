@@ -10,8 +10,8 @@ import numpy as np
 from onnx import NodeProto, TypeProto, helper
 
 from encircle.ir.dtypes import Array, DType
-from encircle.onnx_tools.infer import Dims, all_types, dims_of
-from encircle.onnx_tools.walk import all_tensors
+from encircle.onnx_tools.graph.infer import Dims, all_types, dims_of
+from encircle.onnx_tools.graph.walk import all_tensors
 from encircle.verification.source import Feeds, Source, UnverifiableError
 
 Shapes = dict[str, tuple[int, ...]]

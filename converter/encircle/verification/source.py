@@ -6,11 +6,11 @@ from onnx import NodeProto, TensorProto, ValueInfoProto
 
 from encircle.errors import VerificationError
 from encircle.ir.dtypes import Array
-from encircle.onnx_tools.edit import assign
+from encircle.onnx_tools.files.save import as_file
+from encircle.onnx_tools.graph.edit import assign
+from encircle.onnx_tools.graph.node_order import ordered_nodes
+from encircle.onnx_tools.graph.walk import all_graphs, all_tensors, nested_graphs, real_inputs, subgraphs, used_names
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.order import ordered_nodes
-from encircle.onnx_tools.save import as_file
-from encircle.onnx_tools.walk import all_graphs, all_tensors, nested_graphs, real_inputs, subgraphs, used_names
 from encircle.verification.runtimes import execute
 
 Feeds = Mapping[str, Array]

@@ -8,7 +8,7 @@ import numpy as np
 
 from encircle.errors import OptionError
 from encircle.ir.dtypes import Array
-from encircle.onnx_tools.infer import Dims, dims_of
+from encircle.onnx_tools.graph.infer import Dims, dims_of
 from encircle.verification.converted import Converted
 from encircle.verification.difference import Difference
 from encircle.verification.given import split_samples

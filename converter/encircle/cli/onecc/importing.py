@@ -12,13 +12,13 @@ from encircle.cli.onecc.messages import complain
 from encircle.cli.onecc.shapes import Shapes, parse_shapes, single_batches
 from encircle.errors import OptionError, UnsupportedError, VerificationError
 from encircle.files import protect
-from encircle.onnx_tools.infer import forget_sizes
-from encircle.onnx_tools.legalize import legalized
+from encircle.onnx_tools.files.read import read
+from encircle.onnx_tools.files.save import save
+from encircle.onnx_tools.graph.infer import forget_sizes
+from encircle.onnx_tools.graph.walk import real_inputs
+from encircle.onnx_tools.legalize.steps import legalized
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
-from encircle.onnx_tools.read import read
-from encircle.onnx_tools.save import save
-from encircle.onnx_tools.walk import real_inputs
 from encircle.pipeline.convert import run_conversion
 from encircle.pipeline.options import Options
 from encircle.pipeline.rewrite import rewrite_as

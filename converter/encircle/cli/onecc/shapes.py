@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from onnx import ValueInfoProto
 
-from encircle.onnx_tools.infer import dims_of
+from encircle.onnx_tools.graph.infer import dims_of
 
 Shapes = dict[str, list[int]]
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array, DType, is_integer
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import Result, UndecidedError, broadcast_shapes, expect, operator
+from encircle.ir.operators.table import Result, UndecidedError, broadcast_shapes, operator
 
 ValueRule = Callable[..., Any]
 CLAMPS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
@@ -136,7 +137,7 @@ def unary(x: Value, **_: object) -> Result:
 
 
 def arithmetic(x: Value, y: Value, activation: str | None = None) -> Result:
-    expect(x.dtype == y.dtype, "operands have different types: {} and {}", x.dtype, y.dtype)
+    invalid_unless(x.dtype == y.dtype, "operands have different types: {} and {}", x.dtype, y.dtype)
     return x.dtype, broadcast_shapes(x.shape, y.shape)
 
 
@@ -152,7 +153,7 @@ for _family, _infer in ((UNARY, unary), (ARITHMETIC, arithmetic), (COMPARISONS, 
 
 @operator("SELECT_V2", moves=lambda condition, x, y: np.where(condition.astype(bool), x, y))
 def select(condition: Value, x: Value, y: Value) -> Result:
-    expect(condition.dtype == BOOL, "the condition is {}, not bool", condition.dtype)
+    invalid_unless(condition.dtype == BOOL, "the condition is {}, not bool", condition.dtype)
     return arithmetic(x, y)[0], broadcast_shapes(condition.shape, x.shape, y.shape)
 
 

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, Array, is_integer
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import Result, UndecidedError, expect, operator, replaced
+from encircle.ir.operators.table import Result, UndecidedError, operator, replaced
 
 
 def _places(indices: Array) -> Array:
@@ -23,7 +24,7 @@ def _scatter(indices: Array, updates: Array, shape: tuple[int, ...]) -> Array:
 
 @operator("GATHER", moves=lambda x, indices, axis: np.take(x, _places(indices), axis))
 def gather(x: Value, indices: Value, *, axis: int) -> Result:
-    expect(is_integer(indices.dtype), "indices are {}, not integers", indices.dtype)
+    invalid_unless(is_integer(indices.dtype), "indices are {}, not integers", indices.dtype)
     return x.dtype, replaced(x.shape, axis, *indices.shape)
 
 
@@ -31,7 +32,7 @@ def gather(x: Value, indices: Value, *, axis: int) -> Result:
 def gather_nd(x: Value, indices: Value) -> Result:
     depth = indices.shape[-1]
     assert isinstance(depth, int)
-    expect(depth <= x.rank, "{} indices for {} axes", depth, x.rank)
+    invalid_unless(depth <= x.rank, "{} indices for {} axes", depth, x.rank)
     return x.dtype, indices.shape[:-1] + x.shape[depth:]
 
 
@@ -85,5 +86,5 @@ def top_k(x: Value, *, k: Dim) -> list[Result]:
 @operator("NON_MAX_SUPPRESSION_V4", operands=(0, 1, "limit", 2, 3))
 def non_max_suppression(boxes: Value, scores: Value, iou: Value, least_score: Value, *, limit: Dim) -> list[Result]:
     """The picks, padded to `limit`, and their count."""
-    expect(boxes.dtype == scores.dtype == FLOAT32, "boxes and scores must be float")
+    invalid_unless(boxes.dtype == scores.dtype == FLOAT32, "boxes and scores must be float")
     return [(INT32, (limit,)), (INT32, ())]

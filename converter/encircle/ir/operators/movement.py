@@ -5,23 +5,24 @@ import itertools
 
 import numpy as np
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import Result, broadcast_shapes, common_size, expect, operator, replaced
+from encircle.ir.operators.table import Result, broadcast_shapes, common_size, operator, replaced
 
 Paddings = tuple[tuple[Dim, Dim], ...]
 
 
 def _expect_sizes(shape: Shape) -> None:
-    expect(not any(isinstance(dim, int) and dim < 0 for dim in shape), "{} holds a negative size", list(shape))
+    invalid_unless(not any(isinstance(dim, int) and dim < 0 for dim in shape), "{} holds a negative size", list(shape))
 
 
 @operator("RESHAPE", moves=lambda x, shape: x.reshape(shape), operands=(0, "shape"))
 def reshape(x: Value, *, shape: Shape) -> Result:
     _expect_sizes(shape)
-    expect(not dims.differ(x.size, dims.product(shape)), "cannot reshape {} to {}", list(x.shape), list(shape))
+    invalid_unless(not dims.differ(x.size, dims.product(shape)), "cannot reshape {} to {}", list(x.shape), list(shape))
     return x.dtype, shape
 
 
@@ -33,14 +34,14 @@ def squeeze(x: Value) -> Result:
 
 @operator("TRANSPOSE", moves=lambda x, perm: x.transpose(perm), operands=(0, "perm"))
 def transpose(x: Value, *, perm: tuple[int, ...]) -> Result:
-    expect(sorted(perm) == list(range(x.rank)), "{} is no permutation of {} axes", list(perm), x.rank)
+    invalid_unless(sorted(perm) == list(range(x.rank)), "{} is no permutation of {} axes", list(perm), x.rank)
     return x.dtype, [x.shape[axis] for axis in perm]
 
 
 @operator("CONCATENATION", moves=lambda *parts, axis: np.concatenate(parts, axis))
 def concatenation(*parts: Value, axis: int) -> Result:
     alike = len({(part.dtype, part.rank) for part in parts}) == 1
-    expect(alike, "cannot join tensors of different types or ranks: {}", parts[:4])
+    invalid_unless(alike, "cannot join tensors of different types or ranks: {}", parts[:4])
     return parts[0].dtype, [
         sum(sizes) if place == axis else functools.reduce(lambda a, b: common_size(a, b, "sizes to join"), sizes)
         for place, sizes in enumerate(zip(*(part.shape for part in parts), strict=True))
@@ -105,7 +106,7 @@ def pad(x: Value, fill: Value | None = None, *, paddings: Paddings, mode: str = 
 @operator("TILE", moves=lambda x, multiples: np.tile(x, multiples), operands=(0, "multiples"))
 def tile(x: Value, *, multiples: Shape) -> Result:
     _expect_sizes(multiples)
-    expect(len(multiples) == x.rank, "{} repeats for {} axes", len(multiples), x.rank)
+    invalid_unless(len(multiples) == x.rank, "{} repeats for {} axes", len(multiples), x.rank)
     return x.dtype, [size * times for size, times in zip(x.shape, multiples, strict=True)]
 
 
@@ -131,12 +132,14 @@ def _depth_to_space(x: Array, block_size: int) -> Array:
 @operator("DEPTH_TO_SPACE", evaluate=_depth_to_space)
 def depth_to_space(x: Value, *, block_size: int) -> Result:
     n, h, w, c = x.shape
-    expect(not dims.differ(c % block_size**2, 0), "{} channels do not fill blocks of {}", c, block_size)
+    invalid_unless(not dims.differ(c % block_size**2, 0), "{} channels do not fill blocks of {}", c, block_size)
     return x.dtype, (n, h * block_size, w * block_size, c // block_size**2)
 
 
 @operator("SPACE_TO_DEPTH")
 def space_to_depth(x: Value, *, block_size: int) -> Result:
     n, h, w, c = x.shape
-    expect(not dims.differ(h % block_size + w % block_size, 0), "{}x{} does not fill blocks of {}", h, w, block_size)
+    invalid_unless(
+        not dims.differ(h % block_size + w % block_size, 0), "{}x{} does not fill blocks of {}", h, w, block_size
+    )
     return x.dtype, (n, h // block_size, w // block_size, c * block_size**2)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import Result, broadcast_shapes, common_size, expect, operator
+from encircle.ir.operators.table import Result, broadcast_shapes, common_size, operator
 
 Ints = tuple[int, ...]
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
@@ -26,13 +27,13 @@ def same_padding(size: Dim, reach: Dim, stride: int) -> tuple[Dim, Dim]:
 
 
 def _windows(x: Value, kernel: Sequence[Dim], padding: str, strides: Ints, dilations: Ints) -> Shape:
-    expect(min(strides + dilations) > 0, "strides and dilations must be positive")
+    invalid_unless(min(strides + dilations) > 0, "strides and dilations must be positive")
     sizes = tuple(
         dims.ceil_divide(size if padding == "SAME" else size - span(taps, dilation) + 1, stride)
         for size, taps, stride, dilation in zip(x.shape[1:-1], kernel, strides, dilations, strict=True)
     )
     fits = not any(dims.at_least(0, size) for size in sizes)
-    expect(fits, "a window of {} does not fit an image of {}", list(kernel), list(x.shape[1:-1]))
+    invalid_unless(fits, "a window of {} does not fit an image of {}", list(kernel), list(x.shape[1:-1]))
     return (x.shape[0], *sizes)
 
 
@@ -53,7 +54,7 @@ def conv(
 ) -> Result:
     """Weights are [out, height, width, in / groups]."""
     whole = not dims.differ(x.shape[3] % weights.shape[3], 0)
-    expect(whole, "the input has {} channels and the weights take {}", x.shape[3], weights.shape[3])
+    invalid_unless(whole, "the input has {} channels and the weights take {}", x.shape[3], weights.shape[3])
     return x.dtype, (*_windows(x, weights.shape[1:3], padding, strides, dilations), _channels(weights.shape[0], bias))
 
 
@@ -118,7 +119,7 @@ def _matmul(x: Array, y: Array, adj_x: bool, adj_y: bool) -> Array:
 @operator("BATCH_MATMUL", evaluate=_matmul)
 def batch_matmul(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Result:
     """Both have two axes or more."""
-    expect(x.dtype == y.dtype, "operands have different types: {} and {}", x.dtype, y.dtype)
+    invalid_unless(x.dtype == y.dtype, "operands have different types: {} and {}", x.dtype, y.dtype)
     rows, inner_x = x.shape[:-3:-1] if adj_x else x.shape[-2:]
     inner_y, columns = y.shape[:-3:-1] if adj_y else y.shape[-2:]
     common_size(inner_x, inner_y, "the inner sizes of the product")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from encircle.errors import InvalidModelError
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import DType
@@ -53,14 +53,9 @@ def operator(
     return declare
 
 
-def expect(condition: object, complaint: str, *details: object) -> None:
-    if not condition:
-        raise InvalidModelError(complaint.format(*details))
-
-
 def common_size(a: Dim, b: Dim, what: str) -> Dim:
     """The plainer of two sizes that have to be equal."""
-    expect(a == b or not dims.differ(a, b), "{} do not match: {} and {}", what, a, b)
+    invalid_unless(a == b or not dims.differ(a, b), "{} do not match: {} and {}", what, a, b)
     return b if isinstance(b, int) else a
 
 
@@ -70,7 +65,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         if shape != result:
             pairs = list(zip(result, (1,) * (len(result) - len(shape)) + shape, strict=True))
             clash = any(isinstance(a, int) and isinstance(b, int) and a != b and 1 not in (a, b) for a, b in pairs)
-            expect(not clash, "shapes {} and {} do not broadcast", list(result), list(shape))
+            invalid_unless(not clash, "shapes {} and {} do not broadcast", list(result), list(shape))
             result = tuple(dims.broadcast(a, b) for a, b in pairs)
     return result
 

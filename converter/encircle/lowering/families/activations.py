@@ -1,9 +1,9 @@
 """Activation functions."""
 
+from encircle.errors import invalid_unless
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, is_float
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
 from encircle.lowering.families.transcendental import expm1
 from encircle.lowering.registry import lowering
 
@@ -88,7 +88,7 @@ def mish(b: Builder, x: Value) -> Value:
 
 @lowering("Gelu")
 def gelu(b: Builder, x: Value, *, approximate: str = "none") -> Value:
-    expect(approximate in ("none", "tanh"), "'{}' is no approximation of Gelu", approximate)
+    invalid_unless(approximate in ("none", "tanh"), "'{}' is no approximation of Gelu", approximate)
     return b.emit("GELU", x, approximate=approximate == "tanh")
 
 

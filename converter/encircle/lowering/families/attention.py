@@ -3,13 +3,12 @@
 import functools
 import math
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import BOOL, FLOAT32, INT32
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import require
 from encircle.lowering.registry import lowering, refuse
 from encircle.lowering.resampling import as_float
 from encircle.lowering.scope import Node
@@ -21,7 +20,7 @@ def split_heads(b: Builder, x: Value, heads: int) -> Value:
     """From [batch, sequence, heads * width], unless `x` has its heads already."""
     if x.rank == 4:
         return x
-    expect(heads > 0, "an input of three axes needs a number of heads")
+    invalid_unless(heads > 0, "an input of three axes needs a number of heads")
     batch, length, hidden = x.shape
     return b.move_axis(b.reshape(x, (batch, length, heads, hidden // heads)), 2, 1)
 
@@ -86,7 +85,9 @@ def attention(
 def _require_one_meaning(mode: int, *, masked: bool, capped: bool) -> None:
     """In onnx 1.20 the mask came before the softcap. Later releases swapped these stages without a new opset."""
     disputed = (masked or capped) if mode == 1 else (mode > 1 and masked and capped)
-    require(not disputed, f"ONNX releases disagree on what qk_matmul_output holds in mode {mode}; remove that output")
+    unsupported_unless(
+        not disputed, f"ONNX releases disagree on what qk_matmul_output holds in mode {mode}; remove that output"
+    )
 
 
 def product_by_groups(b: Builder, x: Value, shared: Value, *, adj_y: bool = False) -> Value:

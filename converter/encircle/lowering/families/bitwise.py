@@ -2,11 +2,10 @@
 
 import numpy as np
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT64, Array, DType, is_float
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import require
 from encircle.lowering.ordering import mirrored
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Node
@@ -30,7 +29,7 @@ def bitwise(b: Builder, x: Value, y: Value, *, node: Node) -> Value:
 
 @lowering("BitShift")
 def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
-    expect(direction in ("LEFT", "RIGHT"), "'{}' is no direction", direction)
+    invalid_unless(direction in ("LEFT", "RIGHT"), "'{}' is no direction", direction)
     carrier, width = _carrier(x.dtype), 8 * x.dtype.itemsize
     if direction == "RIGHT" and y.scalar is not None and 0 <= y.scalar < width - 1 and x.dtype != UINT64:
         return b.broadcast_to(b.binary("FLOOR_DIV", x, 2**y.scalar), y.shape)
@@ -48,7 +47,9 @@ def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
 def bit_cast(b: Builder, x: Value, *, to: int) -> Value:
     dtype = declared_type(to)
     kept_as_declared = dtype.kind in "biu" or dtype == FLOAT32
-    require(kept_as_declared and dtype.itemsize == x.dtype.itemsize, "only integers, bool and float32 keep their bits")
+    unsupported_unless(
+        kept_as_declared and dtype.itemsize == x.dtype.itemsize, "only integers, bool and float32 keep their bits"
+    )
     return b.emit("BITCAST", x, dtype=dtype) if is_float(dtype) != is_float(x.dtype) else b.cast(x, dtype)
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, is_float
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import ints, require
+from encircle.lowering.arguments import ints
 from encircle.lowering.families.transposed_convolution import convolve_transposed
 from encircle.lowering.limits import limit_table
 from encircle.lowering.registry import lowering
@@ -37,7 +37,7 @@ def space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -
 
 
 def _is_builtin_order(mode: str) -> bool:
-    expect(mode in ("DCR", "CRD"), "'{}' is not a mode", mode)
+    invalid_unless(mode in ("DCR", "CRD"), "'{}' is not a mode", mode)
     return mode == "DCR"
 
 
@@ -53,7 +53,7 @@ def columns_to_image(
     strides: Ints = (),
 ) -> Value:
     """A transposed convolution whose kernel puts each element of a block in its place."""
-    require(is_float(x.dtype), f"{x.dtype} is not supported")
+    unsupported_unless(is_float(x.dtype), f"{x.dtype} is not supported")
     block, image = ints(block_shape, "block_shape"), b.as_dims(image_shape)
     windows = explicit_windows(block, strides, dilations, pads)
     counts, area = list(map(Window.count, windows, image)), math.prod(block)

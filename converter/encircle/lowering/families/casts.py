@@ -1,9 +1,9 @@
 """Changes of element type."""
 
+from encircle.errors import unsupported_unless
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import BOOL, FLOAT64, DType
 from encircle.ir.graph import Value
-from encircle.lowering.arguments import require
 from encircle.lowering.registry import lowering
 from encircle.lowering.tensors import declared_type, working_type
 
@@ -13,7 +13,9 @@ LIMITS = "not to strings, nor to types of under 8 bits or floats of 8"
 def convert(b: Builder, x: Value, dtype: DType) -> Value:
     """`x` with the values that it has as a `dtype`, held in the working type of that."""
     has_kernel = dtype.name == "bfloat16" or (dtype.kind in "biuf" and not dtype.name.startswith("float8"))
-    require(has_kernel or x.dtype == dtype, f"TFLite cannot cast to {'string' if dtype.kind == 'O' else dtype}")
+    unsupported_unless(
+        has_kernel or x.dtype == dtype, f"TFLite cannot cast to {'string' if dtype.kind == 'O' else dtype}"
+    )
     if dtype == BOOL and x.dtype != BOOL:
         return b.binary("NOT_EQUAL", x, 0)
     if dtype == FLOAT64:

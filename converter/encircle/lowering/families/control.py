@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.constants import SMALL_BYTES
@@ -9,14 +10,13 @@ from encircle.ir.dims import INT32_MAX, Dim
 from encircle.ir.dtypes import BOOL, INT32, INT64
 from encircle.ir.graph import Value
 from encircle.ir.iteration import Turn, iterate
-from encircle.ir.operators.table import common_size, expect
-from encircle.lowering.arguments import require
+from encircle.ir.operators.table import common_size
+from encircle.lowering.branch_joining import Fork, Item, choose
 from encircle.lowering.limits import Budget, limit_steps
-from encircle.lowering.paths import Fork, Item, choose
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Body, Node
-from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS
-from encircle.onnx_tools.walk import real_inputs
+from encircle.onnx_tools.graph.walk import real_inputs
+from encircle.onnx_tools.recurrent.layer import MAX_UNROLLED_STEPS
 
 Step = Callable[[Builder, Value, Sequence[Item]], list[Item]]
 """From the step's index and the state to a Loop body's results: whether to go on, the next state, and the rows."""
@@ -24,7 +24,7 @@ Step = Callable[[Builder, Value, Sequence[Item]], list[Item]]
 
 @lowering("If", limits="branches of different rank must agree again, or one be invalid, by the end of their graph")
 def if_(b: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Item, ...] | Fork:
-    expect(condition.dtype == BOOL, "the condition is {}, not bool", condition.dtype)
+    invalid_unless(condition.dtype == BOOL, "the condition is {}, not bool", condition.dtype)
     if condition.is_constant:
         outcome = (then_branch if condition.array.item() else else_branch).follow(b)
     else:
@@ -93,12 +93,12 @@ def batched_scan(
 
 
 def _count(b: Builder, steps: Value, most: Dim) -> Dim:
-    expect(steps.size == 1, "the number of steps is {}, not one integer", steps)
+    invalid_unless(steps.size == 1, "the number of steps is {}, not one integer", steps)
     return dims.minimum(dims.maximum(b.as_dims(steps)[0], 0), most)
 
 
 def _state_and_scanned(inputs: Sequence[Value], count: int) -> tuple[Sequence[Value], Sequence[Value]]:
-    expect(0 < count <= len(inputs), "num_scan_inputs is {}, with {} inputs", count, len(inputs))
+    invalid_unless(0 < count <= len(inputs), "num_scan_inputs is {}, with {} inputs", count, len(inputs))
     return inputs[:-count], inputs[-count:]
 
 
@@ -174,7 +174,7 @@ def _charged_step(b: Builder, budget: Budget, step: Step, index: int, state: Seq
 
 def _only_tensors(items: Sequence[Item]) -> list[Value]:
     tensors = [item for item in items if isinstance(item, Value)]
-    require(
+    unsupported_unless(
         len(tensors) == len(items),
         "a loop that carries a sequence needs a known number of steps; if sizes decide it, fix them with --input-shape",
     )

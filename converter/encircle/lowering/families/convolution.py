@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Sequence
 
+from encircle.errors import invalid_unless
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import common_size, expect
+from encircle.ir.operators.table import common_size
 from encircle.lowering.arguments import fixed
 from encircle.lowering.registry import lowering
 from encircle.lowering.windows import (
@@ -60,7 +61,7 @@ def convolve(
 ) -> Value:
     """`weights` are [out, in / group, *kernel]."""
     outputs, depth = fixed(weights.shape[:2], "the shape of the weights")
-    expect(group > 0 and outputs % group == 0, "{} output channels do not make {} groups", outputs, group)
+    invalid_unless(group > 0 and outputs % group == 0, "{} output channels do not make {} groups", outputs, group)
     channels = common_size(x.shape[1], depth * group, "the channels of the input and of the weights")
     x = b.reshape(x, (x.shape[0], channels, *x.shape[2:]))
     if len(windows) == 1:
@@ -115,7 +116,7 @@ def causal_conv_with_state(
     activation: str = "none",
     dilation: int = 1,
 ) -> tuple[Value, Value]:
-    expect(activation in ("none", "silu", "swish"), "'{}' is not an activation of this operator", activation)
+    invalid_unless(activation in ("none", "silu", "swish"), "'{}' is not an activation of this operator", activation)
     channels, _, taps = fixed(weights.shape, "the shape of the weights")
     window = Window(taps, dilation=dilation)
     history = b.concat([past, x], 2) if past else pad_or_crop(b, x, [(window.reach - 1, 0)])

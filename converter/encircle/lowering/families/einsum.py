@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Shape
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import common_size, expect
+from encircle.ir.operators.table import common_size
 from encircle.lowering.registry import lowering
 
 
@@ -43,13 +44,15 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[s
     """The labels of each operand and of the result. The axes under an ellipsis are numbered from its end."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     spellings = left.split(",")
-    expect(len(spellings) == len(ranks), "'{}' does not have {} operands", equation, len(ranks))
+    invalid_unless(len(spellings) == len(ranks), "'{}' does not have {} operands", equation, len(ranks))
     hidden = [rank - len(spelling.replace("...", "")) for spelling, rank in zip(spellings, ranks, strict=True)]
     if not arrow:
         right = "..." + "".join(sorted(mark for mark, count in Counter(left).items() if mark.isalpha() and count == 1))
     inputs, wanted = list(map(_labels, spellings, hidden)), _labels(right, max(hidden))
     fits = list(map(len, inputs)) == list(ranks) and set(wanted) <= {label for labels in inputs for label in labels}
-    expect(fits and len(set(wanted)) == len(wanted), "'{}' does not fit operands of ranks {}", equation, list(ranks))
+    invalid_unless(
+        fits and len(set(wanted)) == len(wanted), "'{}' does not fit operands of ranks {}", equation, list(ranks)
+    )
     return inputs, wanted
 
 

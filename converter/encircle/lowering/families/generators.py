@@ -2,13 +2,13 @@
 
 import math
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import INT32_MAX, Dim
 from encircle.ir.dtypes import FLOAT32, is_integer
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import require, sizes
+from encircle.lowering.arguments import sizes
 from encircle.lowering.registry import lowering
 
 
@@ -20,11 +20,13 @@ def constant_of_shape(b: Builder, shape: Value, *, value: Value | None = None) -
 @lowering("Range")
 def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     start, limit, delta = (b.reshape(value, ()) for value in (start, limit, delta))
-    expect(delta.scalar != 0, "delta is 0")
+    invalid_unless(delta.scalar != 0, "delta is 0")
     length = _length(start, limit, delta)
     if length is None:
         return b.emit("RANGE", start, _reachable(b, start, limit, delta), delta, length=None)
-    require(not dims.at_least(length, INT32_MAX + 1), f"{length} elements are more than TFLite's int32 sizes hold")
+    unsupported_unless(
+        not dims.at_least(length, INT32_MAX + 1), f"{length} elements are more than TFLite's int32 sizes hold"
+    )
     steps = b.cast(b.arange(length), start.dtype)
     scaled = steps if delta.scalar == 1 else b.mul(steps, delta)
     return scaled if start.scalar == 0 else b.add(scaled, start)

@@ -4,12 +4,13 @@ import functools
 
 import numpy as np
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, is_float
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect, replaced
+from encircle.ir.operators.table import replaced
 from encircle.lowering.arguments import fixed
 from encircle.lowering.indices import wrap_indices
 from encircle.lowering.limits import MAX_TABLE
@@ -47,7 +48,7 @@ def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reductio
 def tensor_scatter(
     b: Builder, cache: Value, update: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Value:
-    expect(mode in ("linear", "circular"), "'{}' is no mode", mode)
+    invalid_unless(mode in ("linear", "circular"), "'{}' is no mode", mode)
     axis = axis_of(axis, cache.rank)
     room, length = cache.shape[axis], update.shape[axis]
     if starts is None:
@@ -76,7 +77,7 @@ def _merged(b: Builder, coordinates: list[Value], shape: Shape) -> Value:
 
 
 def _element_places(b: Builder, x: Value, indices: Value, axis: int) -> Value:
-    expect(indices.rank == x.rank, "indices have {} axes and the data {}", indices.rank, x.rank)
+    invalid_unless(indices.rank == x.rank, "indices have {} axes and the data {}", indices.rank, x.rank)
     axis = axis_of(axis, x.rank)
     coordinates = [positions(b, size, place, x.rank) for place, size in enumerate(indices.shape)]
     coordinates[axis] = b.cast(wrap_indices(b, indices, x.shape[axis]), INT32)
@@ -87,7 +88,7 @@ def _tuple_places(b: Builder, x: Value, indices: Value, batch_dims: int) -> tupl
     """The places that index tuples name, and the number of axes that those span."""
     [length], shape = fixed(indices.shape[-1:], "the length of an index tuple"), indices.shape[:-1]
     depth = batch_dims + length
-    expect(depth <= x.rank, "{} indices for {} axes", depth, x.rank)
+    invalid_unless(depth <= x.rank, "{} indices for {} axes", depth, x.rank)
     coordinates = [positions(b, size, axis, len(shape)) for axis, size in enumerate(shape[:batch_dims])]
     for column, size in enumerate(x.shape[batch_dims:depth]):
         along = b.reshape(b.slice(indices, -1, column, column + 1), shape)
@@ -96,7 +97,7 @@ def _tuple_places(b: Builder, x: Value, indices: Value, batch_dims: int) -> tupl
 
 
 def _scatter(b: Builder, x: Value, depth: int, places: Value, updates: Value, reduction: str) -> Value:
-    expect(reduction in ("none", "add", "mean", *COMBINERS), "'{}' is no reduction", reduction)
+    invalid_unless(reduction in ("none", "add", "mean", *COMBINERS), "'{}' is no reduction", reduction)
     if x.size == 0 or places.size == 0:
         return x
     width = dims.product(x.shape[depth:])

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 
+from encircle.errors import unsupported_unless
 from encircle.ir.affine import limits
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Shape
 from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
-from encircle.lowering.arguments import fixed, require
+from encircle.lowering.arguments import fixed
 from encircle.lowering.families.qlinear import in_float
 from encircle.lowering.families.quantize import dequantize
 from encircle.lowering.registry import lowering
@@ -74,7 +75,7 @@ def _exactly(b: Builder, product: Callable[[Value], Value], x: Value, reach: int
     """A linear function of `x`, applied to digits of `x` that are so small that no sum is rounded."""
     if reach * gain <= _EXACT:
         return b.cast(product(x), INT32)
-    require(2 * gain <= _EXACT, "its sums have too many terms to be exact in float32")
+    unsupported_unless(2 * gain <= _EXACT, "its sums have too many terms to be exact in float32")
     base = 2 ** ((_EXACT // gain).bit_length() - 1)
     upper = b.emit("FLOOR", b.mul(x, 1 / base))
     lowest_digit = b.cast(product(b.sub(x, b.mul(upper, base))), INT32)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from encircle.errors import invalid_unless
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Value
 from encircle.ir.iteration import Turn, iterate
-from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import fixed
 from encircle.lowering.families.attention import join_heads, product_by_groups, scaled, split_heads
 from encircle.lowering.registry import lowering
@@ -36,7 +36,9 @@ def linear_attention(
     update_rule: str = "gated_delta",
     v_num_heads: int = 0,
 ) -> tuple[Value, ...]:
-    expect(update_rule == _RULES[bool(decay), bool(beta)], "decay and beta do not suit the rule '{}'", update_rule)
+    invalid_unless(
+        update_rule == _RULES[bool(decay), bool(beta)], "decay and beta do not suit the rule '{}'", update_rule
+    )
     heads = v_num_heads or kv_num_heads
     queries, keys = scaled(b, split_heads(b, query, q_num_heads), scale or None), split_heads(b, key, kv_num_heads)
     if heads != kv_num_heads:

@@ -1,8 +1,8 @@
 """Classification losses."""
 
+from encircle.errors import invalid_unless
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
 from encircle.lowering.families.indexing import gather_elements
 from encircle.lowering.registry import lowering
 
@@ -17,7 +17,7 @@ def negative_log_likelihood(
     reduction: str = "mean",
     ignore_index: int | None = None,
 ) -> Value:
-    expect(reduction in ("none", "sum", "mean"), "'{}' is no reduction", reduction)
+    invalid_unless(reduction in ("none", "sum", "mean"), "'{}' is no reduction", reduction)
     counts = None if ignore_index is None else b.binary("NOT_EQUAL", labels, ignore_index)
     labels = b.select(counts, labels, 0) if counts else labels
     shares = b.gather(weights, labels, 0) if weights else b.full(labels.shape, 1, x.dtype)

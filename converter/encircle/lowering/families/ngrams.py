@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT64, Array
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
 from encircle.lowering.limits import limit_table
 from encircle.lowering.ordering import positions
 from encircle.lowering.registry import lowering
@@ -28,7 +28,7 @@ def tf_idf(
     pool_int64s: tuple[int, ...],
     weights: tuple[float, ...] = (),
 ) -> Value:
-    expect(mode in ("TF", "IDF", "TFIDF"), "'{}' is no mode", mode)
+    invalid_unless(mode in ("TF", "IDF", "TFIDF"), "'{}' is no mode", mode)
     limit_table(max(ngram_indexes))
     texts = b.cast(b.with_rank(tokens, 2), INT64)
     columns = []

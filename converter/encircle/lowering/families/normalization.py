@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import BOOL, FLOAT32
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import known, require
+from encircle.lowering.arguments import known
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Node
 from encircle.lowering.windows import Ints, channels_first, channels_last, per_channel
@@ -61,7 +61,7 @@ def batch_normalization(
             running.append(b.add(b.mul(old, momentum), b.mul(new, 1 - momentum)))
         mean, variance = current
     else:
-        require(not any(node.outputs[1:]), "the statistics of training are not supported before opset 14")
+        unsupported_unless(not any(node.outputs[1:]), "the statistics of training are not supported before opset 14")
     factor = b.mul(scale, _inverse_root(b, variance, epsilon))
     offset = b.sub(bias, b.mul(mean, factor))
     return b.add(b.mul(x, per_channel(b, factor, x.rank)), per_channel(b, offset, x.rank)), *running
@@ -136,7 +136,7 @@ def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Val
 def local_response_normalization(
     b: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    expect(size > 0, "size must be positive")
+    invalid_unless(size > 0, "size must be positive")
     if x.rank == 4 and size % 2:
         settings = {"radius": size // 2, "bias": bias, "alpha": alpha / size, "beta": beta}
         return channels_first(b, b.emit("LOCAL_RESPONSE_NORMALIZATION", channels_last(b, x), **settings))
@@ -184,5 +184,5 @@ def dropout(
     seed: int = 0,
 ) -> tuple[Value, ...]:
     if training_mode and not (rate and rate.scalar == 0):
-        require(not known(training_mode, "training_mode"), "training mode is not supported")
+        unsupported_unless(not known(training_mode, "training_mode"), "training mode is not supported")
     return (x, b.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)) if node.wants(1) else (x,)

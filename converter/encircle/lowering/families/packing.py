@@ -2,12 +2,11 @@
 
 from onnx import TensorProto
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32, INT64, UINT8, DType
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import require
 from encircle.lowering.registry import lowering, refuse
 from encircle.lowering.tensors import declared_type
 
@@ -54,9 +53,9 @@ def _octets(b: Builder, words: Value) -> Value:
 
 
 def _width(radix: int, group_size: int) -> int:
-    expect(radix > 1 and group_size > 0, "it needs bits, or radix and group_size")
+    invalid_unless(radix > 1 and group_size > 0, "it needs bits, or radix and group_size")
     width: int = (radix**group_size - 1).bit_length()
-    require(width < 32, f"a group of codes takes {width} bits, and int32 holds 31")
+    unsupported_unless(width < 32, f"a group of codes takes {width} bits, and int32 holds 31")
     return width
 
 

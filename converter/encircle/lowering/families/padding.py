@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, Operand, axis_of
 from encircle.ir.dims import Dim
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import IntList, ints, sizes
 from encircle.lowering.registry import lowering
 
@@ -24,9 +24,9 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Value:
-    expect(mode in ("constant", "reflect", "edge", "wrap"), "'{}' is no mode", mode)
+    invalid_unless(mode in ("constant", "reflect", "edge", "wrap"), "'{}' is no mode", mode)
     amounts, places = sizes(b, pads), _places(x, axes)
-    expect(len(amounts) == 2 * len(places), "{} pads for {} axes", len(amounts), len(places))
+    invalid_unless(len(amounts) == 2 * len(places), "{} pads for {} axes", len(amounts), len(places))
     given = dict(zip(places, zip(amounts, amounts[len(places) :], strict=False), strict=True))
     margins = [given.get(axis, (0, 0)) for axis in range(x.rank)]
     if mode == "constant":
@@ -55,7 +55,7 @@ def _gains(margins: Margins) -> Margins:
 def _crop(b: Builder, x: Value, margins: Margins) -> Value:
     for axis, (before, after) in enumerate(margins):
         begin, end = dims.maximum(-before, 0), x.shape[axis] - dims.maximum(-after, 0)
-        expect(not dims.at_least(begin, end + 1), "the pads crop more than axis {} of {} holds", axis, x)
+        invalid_unless(not dims.at_least(begin, end + 1), "the pads crop more than axis {} of {} holds", axis, x)
         x = b.slice(x, axis, begin, end)
     return x
 
@@ -69,7 +69,7 @@ def _repeat(b: Builder, x: Value, gains: Margins, mode: str) -> Value:
     reaches = [(amount, size) for pair, size in zip(gains, x.shape, strict=True) for amount in pair if amount != 0]
     if not reaches:
         return x
-    expect(all(size != 0 for _, size in reaches), "an empty axis has nothing to pad with")
+    invalid_unless(all(size != 0 for _, size in reaches), "an empty axis has nothing to pad with")
     if mode == "reflect" and not any(dims.at_least(amount, size) for amount, size in reaches):
         return b.emit("MIRROR_PAD", x, paddings=tuple(gains), mode="REFLECT")
     if mode == "edge" and all(amount == 1 for amount, _ in reaches):

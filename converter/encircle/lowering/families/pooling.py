@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, lowest
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import sizes
 from encircle.lowering.families.normalization import p_root, power_of_magnitude
 from encircle.lowering.registry import lowering
@@ -208,7 +208,7 @@ def max_unpool(
     shape = (*x.shape[:2], *(window.extent(size) - window.before - window.after for window, size in axes))
     if output_shape:
         shape = sizes(b, output_shape)
-        expect(len(shape) == x.rank, "output_shape has {} sizes for {} axes", len(shape), x.rank)
+        invalid_unless(len(shape) == x.rank, "output_shape has {} sizes for {} axes", len(shape), x.rank)
     # Windows that overlap can name one place twice. The last of them wins, where a scatter would add them up.
     places = b.reshape(b.cast(indices, INT32), [x.size])
     writers = b.emit("UNSORTED_SEGMENT_MAX", b.add(b.arange(x.size), 1), places, count=dims.product(shape))

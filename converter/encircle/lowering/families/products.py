@@ -1,18 +1,19 @@
 """Matrix products and determinants."""
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32, is_float
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import common_size, expect
-from encircle.lowering.arguments import fixed, require
+from encircle.ir.operators.table import common_size
+from encircle.lowering.arguments import fixed
 from encircle.lowering.registry import lowering
 
 
 @lowering("MatMul")
 def matmul(b: Builder, x: Value, y: Value) -> Value:
     """As NumPy's: a vector is a row on the left and a column on the right."""
-    expect(x.rank and y.rank, "a scalar is no matrix")
+    invalid_unless(x.rank and y.rank, "a scalar is no matrix")
     if y.rank == 1:
         return b.squeeze(matmul(b, x, b.unsqueeze(y, 1)), -1)
     if x.rank == 1:
@@ -33,9 +34,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    expect(y.rank == 2, "the second factor must be a matrix, not {}", list(y.shape))
+    invalid_unless(y.rank == 2, "the second factor must be a matrix, not {}", list(y.shape))
     whole = alpha.is_integer() and beta.is_integer()
-    require(is_float(x.dtype) or whole, "alpha and beta must be whole numbers for integer matrices")
+    unsupported_unless(is_float(x.dtype) or whole, "alpha and beta must be whole numbers for integer matrices")
     if x.rank == 1:
         product = b.squeeze(b.matmul(b.unsqueeze(x, 0), y, adj_y=bool(transB)), 0)
     else:

@@ -7,12 +7,11 @@ one pair or one for each channel for weights. All else is arithmetic from the st
 import ml_dtypes
 import numpy as np
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir.affine import from_steps, to_steps
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, UINT16, is_integer
 from encircle.ir.graph import Quantization, Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import require
 from encircle.lowering.registry import lowering
 from encircle.lowering.tensors import declared_type
 
@@ -46,7 +45,7 @@ def quantize(
     if is_integer(dtype) or dtype.name in SUB_BYTE_TYPES:
         return b.cast(to_steps(b, x, scale, offset, dtype), dtype if is_integer(dtype) else INT8)
     scaled = b.add(b.div(x, scale), offset)
-    require(scaled.is_constant, f"no kernel rounds to {dtype}")
+    unsupported_unless(scaled.is_constant, f"no kernel rounds to {dtype}")
     largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
     return b.cast(b.clip(scaled, -largest, largest) if saturate else scaled, dtype)
 
@@ -67,7 +66,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Value:
     scale = b.cast(scale, FLOAT32)
-    require(x.is_constant or is_integer(x.dtype), f"no kernel reads {x.dtype}")
+    unsupported_unless(x.is_constant or is_integer(x.dtype), f"no kernel reads {x.dtype}")
     if x.dtype.name in SUB_BYTE_TYPES:
         # A byte has room for the difference, and kernels want weights without a zero point.
         x, zero_point = b.cast(from_steps(b, x, 1, spread(b, zero_point, x, axis, block_size)), INT8), None
@@ -75,7 +74,7 @@ def dequantize(
     suits_kernels = x.dtype in KERNEL_TYPES and (not per_channel or (x.is_constant and not block_size))
     if suits_kernels and (known := _parameters(scale, zero_point, axis_of(axis, x.rank) if per_channel else None)):
         fits = not per_channel or scale.shape == (x.shape[axis],)
-        expect(fits, "{} scales do not fit axis {} of {}", scale.size, axis, x)
+        invalid_unless(fits, "{} scales do not fit axis {} of {}", scale.size, axis, x)
         return b.emit("DEQUANTIZE", x, quantization=known)
     if x.is_constant and x.dtype.itemsize == 1 and x.rank > 1 and scale.is_constant:
         b.note("weights that are quantized in blocks, or to small floats, are stored as float32")

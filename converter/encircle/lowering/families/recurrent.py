@@ -4,21 +4,21 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Shape
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Value
 from encircle.ir.iteration import Turn, iterate
-from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import fixed
 from encircle.lowering.limits import limit_steps
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Node, Scope
 from encircle.lowering.tensors import array_value
-from encircle.onnx_tools.cells import CELLS, Cell
-from encircle.onnx_tools.emitter import EMITTER_OPSET, Attribute
-from encircle.onnx_tools.recurrent import Layer
+from encircle.onnx_tools.recurrent.cells import CELLS, Cell
+from encircle.onnx_tools.recurrent.emitter import EMITTER_OPSET, Attribute
+from encircle.onnx_tools.recurrent.layer import Layer
 
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _NODES_PER_STEP = 12  # about what an LSTM takes
@@ -78,7 +78,7 @@ def _shaped(
 
     A wrong shape is refused here, as the cell would broadcast some.
     """
-    expect(x.rank == 3, "X is {}, but must have three axes", x)
+    invalid_unless(x.rank == 3, "X is {}, but must have three axes", x)
     hidden, batch_first = attributes["hidden_size"], attributes.get("layout")
     directions = 2 if attributes.get("direction") == "bidirectional" else 1
     batch, width = x.shape[0 if batch_first else 1], CELLS[op_type].gates * hidden
@@ -88,7 +88,7 @@ def _shaped(
 
     def shaped(name: str, value: Value, shape: Shape) -> Value:
         fits = value.rank == len(shape) and not any(map(dims.differ, value.shape, shape))
-        expect(fits, "{} is {}, but must have shape {}", name, value, list(shape))
+        invalid_unless(fits, "{} is {}, but must have shape {}", name, value, list(shape))
         return value if name == "W" else b.reshape(value, shape)
 
     return [value and shaped(name, value, shape) for name, value, shape in zip(_INPUTS, inputs, shapes, strict=False)]

@@ -1,11 +1,11 @@
 """Pools over regions of interest. All bins take as many samples as the largest needs; the extra ones are idle."""
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
 from encircle.lowering.registry import lowering
 from encircle.lowering.resampling import float_range
 from encircle.lowering.sampling import Tap, clamped, linear_taps, sample
@@ -28,7 +28,7 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    expect(mode in ("avg", "max"), "'{}' is not a mode", mode)
+    invalid_unless(mode in ("avg", "max"), "'{}' is not a mode", mode)
     centred = node.opset >= 16 and coordinate_transformation_mode == "half_pixel"
     left, top, right, bottom = _columns(b, b.sub(b.mul(rois, spatial_scale), 0.5 if centred else 0), 4)
     taps = []
@@ -90,7 +90,7 @@ def _pooled(b: Builder, x: Value, images: Value, taps: list[list[Tap]], reductio
     )
     if images.is_constant:
         fits = all(0 <= image < dims.bounds(x.shape[0])[1] for image in images.array.flat)
-        expect(fits, "a region names an image outside the batch of {}", x.shape[0])
+        invalid_unless(fits, "a region names an image outside the batch of {}", x.shape[0])
     combine = b.add if reduction == "SUM" else b.maximum
     samples = sample(b, x, b.reshape(b.cast(images, INT32), (images.size, 1, 1, 1, 1)), [rows, columns], combine)
     return channels_first(b, b.reduce(reduction, samples, [2, 4], keep_dims=False))

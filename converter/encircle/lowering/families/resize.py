@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT32, Array, is_float
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import fixed, require
+from encircle.lowering.arguments import fixed
 from encircle.lowering.registry import lowering
 from encircle.lowering.resampling import CROP, Method, Stretch, as_float, nearest_places, resample
 from encircle.lowering.windows import Ints
@@ -57,7 +57,7 @@ def resize(
     if sizes and sizes.size != 0:
         stretches = _by_sizes(b, x, chosen, b.as_dims(sizes), keep_aspect_ratio_policy)
     else:
-        expect(scales and scales.size != 0, "either scales or sizes must be given")
+        invalid_unless(scales and scales.size != 0, "either scales or sizes must be given")
         assert scales
         stretches = _by_scales(b, x, chosen, scales)
     if coordinate_transformation_mode == CROP and roi and roi.size != 0:
@@ -78,7 +78,7 @@ def resize(
 
 def _elements(b: Builder, vector: Value, count: int) -> list[Value]:
     """Exporters join constants for the batch and channels to computed numbers; those stay constants here."""
-    expect(not dims.differ(vector.size, count), "{} numbers are given where {} are needed", vector.size, count)
+    invalid_unless(not dims.differ(vector.size, count), "{} numbers are given where {} are needed", vector.size, count)
     joined = vector.made_by("CONCATENATION")
     if not (joined and vector.is_static):
         return [b.slice(vector, 0, place, place + 1) for place in range(count)]
@@ -94,7 +94,7 @@ def _by_scales(b: Builder, x: Value, axes: Sequence[int], scales: Value) -> list
     stretches = []
     for axis, scale in zip(axes, _elements(b, scales, len(axes)), strict=True):
         size, factor = x.shape[axis], scale.scalar
-        expect(factor is None or factor > 0, "scales must be positive")
+        invalid_unless(factor is None or factor > 0, "scales must be positive")
         if factor is not None and float(factor).as_integer_ratio()[1] <= 64:  # so that float32 has the exact product
             numerator, denominator = float(factor).as_integer_ratio()
             resized = size * numerator // denominator
@@ -105,7 +105,7 @@ def _by_scales(b: Builder, x: Value, axes: Sequence[int], scales: Value) -> list
 
 
 def _by_sizes(b: Builder, x: Value, axes: Sequence[int], sizes: Sequence[Dim], policy: str) -> list[Stretch]:
-    expect(all(dims.bounds(size)[1] >= 0 for size in sizes), "sizes must not be negative")
+    invalid_unless(all(dims.bounds(size)[1] >= 0 for size in sizes), "sizes must not be negative")
     stretches = [
         Stretch(axis, x.shape[axis], size, _ratio(b, size, x.shape[axis]), fills=True)
         for axis, size in zip(axes, sizes, strict=True)
@@ -126,8 +126,10 @@ def _ratio(b: Builder, resized: Dim, size: Dim) -> Value:
 
 
 def _resize(b: Builder, x: Value, stretches: list[Stretch], method: Method) -> Value:
-    expect(method.mode in ("nearest", "linear", "cubic"), "'{}' is not a mode", method.mode)
-    require(method.mode == "nearest" or is_float(x.dtype), f"mode {method.mode} is not supported for integers")
+    invalid_unless(method.mode in ("nearest", "linear", "cubic"), "'{}' is not a mode", method.mode)
+    unsupported_unless(
+        method.mode == "nearest" or is_float(x.dtype), f"mode {method.mode} is not supported for integers"
+    )
     if method.transformation != CROP:
         groups = [[stretch] for stretch in stretches] if method.antialias else [stretches]
         stretches = [stretch for group in groups for stretch in _idle_if_no_size_changes(b, group)]

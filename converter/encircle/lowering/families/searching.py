@@ -1,10 +1,11 @@
 """Operators that pick elements by their values, so that most results have a length that depends on the data."""
 
+from encircle.errors import invalid_unless
 from encircle.ir import control, dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import BOOL, INT32, INT64
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect, replaced
+from encircle.ir.operators.table import replaced
 from encircle.lowering.families.casts import convert
 from encircle.lowering.ordering import ascending_order, mirrored, true_places
 from encircle.lowering.registry import lowering
@@ -17,7 +18,7 @@ def top_k(
     """The result is always sorted. Ties go to the lower index."""
     axis, count = axis_of(axis, x.rank), b.as_dims(k)[0] if isinstance(k, Value) else k
     impossible = dims.at_least(count, x.shape[axis] + 1) or dims.at_least(-1, count)
-    expect(not impossible, "cannot take {} of {} elements", count, x.shape[axis])
+    invalid_unless(not impossible, "cannot take {} of {} elements", count, x.shape[axis])
     if 0 in (shape := replaced(x.shape, axis, count)):
         return b.full(shape, 0, x.dtype), b.full(shape, 0, INT64)
     rows = b.move_axis(x, axis, -1)

@@ -1,12 +1,12 @@
 """Sequences and optionals. They exist only during lowering: a sequence is a list, and an empty optional is None."""
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Shape
 from encircle.ir.dtypes import BOOL, INT64
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import fixed, known, require, sizes
+from encircle.lowering.arguments import fixed, known, sizes
 from encircle.lowering.families.slicing import cut
 from encircle.lowering.indices import wrap_indices
 from encircle.lowering.limits import limit_steps
@@ -33,7 +33,9 @@ def sequence_length(b: Builder, sequence: list[Value]) -> Value:
 def sequence_at(b: Builder, sequence: list[Value], position: Value) -> Value:
     if position.is_constant:
         return sequence[_place(position, len(sequence), len(sequence) - 1)]
-    require(len({x.shape for x in sequence}) == 1, "among tensors of different shapes, the position must be constant")
+    unsupported_unless(
+        len({x.shape for x in sequence}) == 1, "among tensors of different shapes, the position must be constant"
+    )
     return b.gather(b.stack(sequence, 0), wrap_indices(b, b.reshape(position, ()), len(sequence)), 0)
 
 
@@ -51,7 +53,7 @@ def sequence_erase(b: Builder, sequence: list[Value], position: Value | None = N
 
 def _place(position: Value, length: int, last: int) -> int:
     place: int = known(position, "the position").item()
-    expect(-length <= place <= last, "position {} is outside a sequence of {}", place, length)
+    invalid_unless(-length <= place <= last, "position {} is outside a sequence of {}", place, length)
     return place + length if place < 0 else place
 
 
@@ -66,7 +68,7 @@ def split_to_sequence(
 
 
 def _chunks(size: dims.Dim, most: dims.Dim) -> Shape:
-    expect(not dims.at_least(0, most), "parts of size {} are none", most)
+    invalid_unless(not dims.at_least(0, most), "parts of size {} are none", most)
     (count,) = fixed([dims.ceil_divide(size, most)], "the number of parts")
     limit_steps(count)
     return tuple(most if place < count - 1 else size - most * place for place in range(count))
@@ -74,7 +76,7 @@ def _chunks(size: dims.Dim, most: dims.Dim) -> Shape:
 
 @lowering("ConcatFromSequence")
 def concat_from_sequence(b: Builder, sequence: list[Value], *, axis: int, new_axis: int = 0) -> Value:
-    expect(sequence, "the sequence is empty")
+    invalid_unless(sequence, "the sequence is empty")
     return b.stack(sequence, axis) if new_axis else b.concat(sequence, axis)
 
 
@@ -97,5 +99,5 @@ def optional_has_element(b: Builder, item: Item = None) -> Value:
 
 @lowering("OptionalGetElement")
 def optional_get_element(b: Builder, item: Item = None) -> Item:
-    expect(item is not None, "the optional is empty")
+    invalid_unless(item is not None, "the optional is empty")
     return item

@@ -1,11 +1,11 @@
 """Reading a tensor's shape, and giving its elements another."""
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import INT64
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import IntList, fixed, ints, sizes
 from encircle.lowering.registry import lowering
 
@@ -23,14 +23,14 @@ def size_of(b: Builder, x: Value) -> Value:
 @lowering("Reshape", limits="the length of the shape must be known")
 def reshape(b: Builder, x: Value, shape: IntList = (), *, allowzero: int = 0) -> Value:
     wanted = list(sizes(b, shape))
-    expect(wanted.count(-1) <= 1, "shape {} has more than one -1", wanted)
+    invalid_unless(wanted.count(-1) <= 1, "shape {} has more than one -1", wanted)
     if not allowzero:
-        expect(0 not in wanted[x.rank :], "shape {} copies an axis that {} lacks", wanted, x)
+        invalid_unless(0 not in wanted[x.rank :], "shape {} copies an axis that {} lacks", wanted, x)
         for axis, (size, own) in enumerate(zip(wanted, x.shape, strict=False)):
             wanted[axis] = dims.if_equal(size, 0, own, size) if _may_be_code(size) else size
     if any(size == -1 or dims.is_data(size) for size in wanted):
         given = dims.product(dims.if_negative(size, 1, size) if _may_be_code(size) else size for size in wanted)
-        expect(given != 0 or -1 not in wanted, "the -1 of shape {} could be any size", wanted)
+        invalid_unless(given != 0 or -1 not in wanted, "the -1 of shape {} could be any size", wanted)
         rest = x.size // (dims.maximum(given, 1) if _may_be_code(given) else given)
         wanted = [dims.if_equal(size, -1, rest, size) if _may_be_code(size) else size for size in wanted]
     return b.reshape(x, wanted)
@@ -43,7 +43,7 @@ def _may_be_code(size: Dim) -> bool:
 
 @lowering("Flatten")
 def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
-    expect(-x.rank <= axis <= x.rank, "axis {} is outside a tensor of {} axes", axis, x.rank)
+    invalid_unless(-x.rank <= axis <= x.rank, "axis {} is outside a tensor of {} axes", axis, x.rank)
     return b.reshape(x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
 
 
@@ -53,7 +53,7 @@ def squeeze(b: Builder, x: Value, axes: IntList = ()) -> Value:
     if not named:
         return b.reshape(x, [size for size in fixed(x.shape, "without axes, every size") if size != 1])
     for axis in named:
-        expect(not dims.differ(x.shape[axis_of(axis, x.rank)], 1), "axis {} of {} is not of size 1", axis, x)
+        invalid_unless(not dims.differ(x.shape[axis_of(axis, x.rank)], 1), "axis {} of {} is not of size 1", axis, x)
     return b.squeeze(x, *named)
 
 

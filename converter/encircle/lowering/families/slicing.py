@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Sequence
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import INT32_MAX, Dim
 from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
 from encircle.lowering.arguments import IntList, ints, sizes
 from encircle.lowering.indices import wrap_indices
 from encircle.lowering.registry import lowering
@@ -24,10 +24,10 @@ def slice_(
 ) -> Value:
     firsts = sizes(b, starts)
     places = [axis_of(axis, x.rank) for axis in (range(len(firsts)) if axes is None else ints(axes, "axes"))]
-    expect(len(set(places)) == len(places), "axes {} repeat", places)
+    invalid_unless(len(set(places)) == len(places), "axes {} repeat", places)
     strides = [1] * len(firsts) if steps is None else sizes(b, steps)
     for axis, start, end, step in zip(places, firsts, sizes(b, ends), strides, strict=True):
-        expect(step != 0, "a step is 0")
+        invalid_unless(step != 0, "a step is 0")
         x = _slice_axis(b, x, axis, start, end, step)
     return x
 
@@ -69,12 +69,12 @@ def split(
 ) -> tuple[Value, ...]:
     size, count = x.shape[axis_of(axis, x.rank)], len(node.outputs)
     if lengths := sizes(b, split):
-        expect(len(lengths) == count, "{} sizes for {} outputs", len(lengths), count)
+        invalid_unless(len(lengths) == count, "{} sizes for {} outputs", len(lengths), count)
     elif num_outputs is None:
-        expect(not dims.differ(size % count, 0), "{} does not split into {} equal parts", size, count)
+        invalid_unless(not dims.differ(size % count, 0), "{} does not split into {} equal parts", size, count)
         return tuple(b.emit_all("SPLIT", x, axis=axis_of(axis, x.rank), count=count)) if count > 1 else (x,)
     else:
-        expect(num_outputs == count, "num_outputs is {}, but the node has {}", num_outputs, count)
+        invalid_unless(num_outputs == count, "num_outputs is {}, but the node has {}", num_outputs, count)
         most = dims.ceil_divide(size, count)
         lengths = (*[most] * (count - 1), size - most * (count - 1))
     return tuple(cut(b, x, axis, lengths))
@@ -94,5 +94,5 @@ def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @lowering("ReverseSequence")
 def reverse_sequence(b: Builder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
-    expect({batch_axis, time_axis} == {0, 1} and x.rank > 1, "batch and time must be the first two axes")
+    invalid_unless({batch_axis, time_axis} == {0, 1} and x.rank > 1, "batch and time must be the first two axes")
     return b.emit("REVERSE_SEQUENCE", x, b.cast(lengths, INT32), seq_dim=time_axis, batch_dim=batch_axis)

@@ -4,13 +4,13 @@ import math
 
 from onnx import TensorProto
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, FLOAT64, INT64
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import ints, require
+from encircle.lowering.arguments import ints
 from encircle.lowering.families.casts import convert
 from encircle.lowering.ordering import positions
 from encircle.lowering.registry import lowering
@@ -37,7 +37,7 @@ def dft(
     if isinstance(axis, Value):
         axis = ints(axis, "the axis")[0]
     along = axis_of((-2 if node.opset >= 20 else 1) if axis is None else axis, x.rank)
-    expect(along < x.rank - 1, "the last axis holds the parts of a complex number")
+    invalid_unless(along < x.rank - 1, "the last axis holds the parts of a complex number")
     signal = b.move_axis(x, along, -2)
     if inverse and onesided:
         result = _real_inverse(b, signal, b.as_dims(length)[0] if length else 2 * (x.shape[along] - 1))
@@ -107,7 +107,9 @@ def _middle_factor(length: Dim) -> int:
     if not isinstance(length, int) or length <= DIRECT_LENGTH:
         return 1
     factor = next(factor for factor in range(math.isqrt(length), 0, -1) if length % factor == 0)
-    require(factor > 1 or length <= LONGEST_PRIME, f"a length with the prime factor {length} needs too large a matrix")
+    unsupported_unless(
+        factor > 1 or length <= LONGEST_PRIME, f"a length with the prime factor {length} needs too large a matrix"
+    )
     return factor
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect, replaced
+from encircle.ir.operators.table import replaced
 from encircle.lowering.arguments import fixed
 from encircle.lowering.families.convolution import bias_or_zeros, convolve, kernel_of, with_kernel
 from encircle.lowering.registry import lowering
@@ -105,7 +106,7 @@ def _as_convolution(
 ) -> Value:
     """The mirrored kernel, over the input with zeros between its elements."""
     inputs, depth, *kernel = fixed(weights.shape, "the shape of the weights")
-    expect(inputs % group == 0, "{} input channels do not make {} groups", inputs, group)
+    invalid_unless(inputs % group == 0, "{} input channels do not make {} groups", inputs, group)
     grouped = b.reshape(weights, (group, inputs // group, depth, *kernel))
     filters = b.reshape(b.move_axis(grouped, 2, 1), (group * depth, inputs // group, *kernel))
     plain = []

@@ -2,13 +2,12 @@
 
 import itertools
 
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, is_float
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import expect
-from encircle.lowering.arguments import require
 from encircle.lowering.families.convolution import convolve, kernel_of, with_kernel
 from encircle.lowering.ordering import positions
 from encircle.lowering.registry import lowering
@@ -21,8 +20,8 @@ from encircle.lowering.windows import Ints, Window, channels_first, tap_places, 
 def grid_sample(
     b: Builder, x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
-    require(is_float(x.dtype), f"{x.dtype} images are not supported")
-    expect(padding_mode in ("zeros", "border", "reflection"), "'{}' is not a padding_mode", padding_mode)
+    unsupported_unless(is_float(x.dtype), f"{x.dtype} images are not supported")
+    invalid_unless(padding_mode in ("zeros", "border", "reflection"), "'{}' is not a padding_mode", padding_mode)
     taps = []
     for size, column in zip(x.shape[2:], reversed(b.split(grid, -1, [1] * (x.rank - 2))), strict=True):
         shifted = b.add(b.squeeze(column, -1), 1)
@@ -39,7 +38,7 @@ def _neighbours(b: Builder, coordinates: Value, mode: str) -> list[Tap]:
         return [Tap(b.emit("ROUND", coordinates), b.constant(1, FLOAT32))]
     if mode in ("linear", "bilinear"):
         return linear_taps(b, coordinates)
-    expect(mode in ("cubic", "bicubic"), "'{}' is not a mode", mode)
+    invalid_unless(mode in ("cubic", "bicubic"), "'{}' is not a mode", mode)
     below = b.emit("FLOOR", coordinates)
     places = [b.add(below, step) for step in (-1, 0, 1, 2)]
     return [Tap(place, cubic_weight(b, b.emit("ABS", b.sub(place, coordinates)), -0.75)) for place in places]

@@ -9,9 +9,9 @@ from typing import Any
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.schema import Schema
 from encircle.ir.graph import Graph, Value
+from encircle.onnx_tools.files.storage import byte_size
+from encircle.onnx_tools.graph.walk import all_graphs, all_tensors
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.storage import byte_size
-from encircle.onnx_tools.walk import all_graphs, all_tensors
 
 Facts = dict[str, Any]
 _LARGEST_WEIGHTS = 8

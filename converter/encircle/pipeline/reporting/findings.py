@@ -2,7 +2,7 @@
 
 import math
 
-from encircle.onnx_tools.walk import node_name
+from encircle.onnx_tools.graph.walk import node_name
 from encircle.pipeline.reporting import text
 from encircle.pipeline.reporting.facts import Facts
 from encircle.verification.difference import Difference

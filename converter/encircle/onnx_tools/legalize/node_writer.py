@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper
 
-from encircle.onnx_tools.edit import Names, constant_node
-from encircle.onnx_tools.emitter import Attribute
+from encircle.onnx_tools.graph.edit import Names, constant_node
+from encircle.onnx_tools.recurrent.emitter import Attribute
 
 # The opset from which these attributes are inputs.
 BECAME_INPUTS = {

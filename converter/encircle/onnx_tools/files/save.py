@@ -8,9 +8,9 @@ from typing import BinaryIO
 from onnx import TensorProto, numpy_helper
 
 from encircle.files import StrPath, protect, replacing
-from encircle.onnx_tools import storage, wire
+from encircle.onnx_tools.files import storage, wire
+from encircle.onnx_tools.graph.walk import all_tensors
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import all_tensors
 
 EXTERNAL_THRESHOLD = 1024
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto
 
 from encircle.errors import UnsupportedError
-from encircle.onnx_tools.constants import constants
+from encircle.onnx_tools.graph.constants import constants
+from encircle.onnx_tools.graph.walk import all_graphs, is_op
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import all_graphs, is_op
 
 INT32 = np.iinfo(np.int32)
 SMALL_ELEMENTS = 1024

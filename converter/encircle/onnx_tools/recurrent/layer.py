@@ -7,9 +7,9 @@ from typing import Any, Generic
 import numpy as np
 
 from encircle.errors import InvalidModelError
-from encircle.onnx_tools.activations import Activation, parse_activations
-from encircle.onnx_tools.cells import CELLS, Cell, Operands, Settings
-from encircle.onnx_tools.emitter import Emitter, T
+from encircle.onnx_tools.recurrent.activations import Activation, parse_activations
+from encircle.onnx_tools.recurrent.cells import CELLS, Cell, Operands, Settings
+from encircle.onnx_tools.recurrent.emitter import Emitter, T
 
 REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 MAX_UNROLLED_STEPS = 10_000

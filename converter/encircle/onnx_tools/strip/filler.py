@@ -8,15 +8,15 @@ import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from encircle.errors import OptionError, UnsupportedError
-from encircle.onnx_tools.check import refuse_dangling_names
-from encircle.onnx_tools.constants import Stored, constants, elements
-from encircle.onnx_tools.decisive import decisive_constants, scopes
-from encircle.onnx_tools.edit import Names, assign, constant_node, keep
-from encircle.onnx_tools.functions import callee, functions_of, inline_functions
-from encircle.onnx_tools.infer import allowed_types, schema_of, tidy
+from encircle.onnx_tools.files.storage import BITS
+from encircle.onnx_tools.graph.constants import Stored, constants, elements
+from encircle.onnx_tools.graph.edit import Names, assign, constant_node, keep
+from encircle.onnx_tools.graph.functions import callee, functions_of, inline_functions
+from encircle.onnx_tools.graph.infer import allowed_types, schema_of, tidy
+from encircle.onnx_tools.graph.validity import refuse_dangling_names
+from encircle.onnx_tools.graph.walk import DEFAULT_DOMAINS, Body, all_bodies, all_nodes, is_op, label
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.storage import BITS
-from encircle.onnx_tools.walk import DEFAULT_DOMAINS, Body, all_bodies, all_nodes, is_op, label
+from encircle.onnx_tools.strip.structural_constants import decisive_constants, scopes
 
 THRESHOLD = 128
 FIRST_OPSET = 9

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from encircle.onnx_tools.constants import constants, elements
-from encircle.onnx_tools.functions import FunctionId, callee, functions_of
-from encircle.onnx_tools.infer import allowed_types, schema_of
-from encircle.onnx_tools.walk import Body, default_opset, is_op, nested_graphs, real_inputs, subgraphs
+from encircle.onnx_tools.graph.constants import constants, elements
+from encircle.onnx_tools.graph.functions import FunctionId, callee, functions_of
+from encircle.onnx_tools.graph.infer import allowed_types, schema_of
+from encircle.onnx_tools.graph.walk import Body, default_opset, is_op, nested_graphs, real_inputs, subgraphs
 
 # A tensor's name, with the function that it is in.
 Key = tuple[FunctionId | None, str]

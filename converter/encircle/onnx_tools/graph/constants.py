@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
-from encircle.onnx_tools.edit import assign, keep
-from encircle.onnx_tools.walk import Body, all_graphs, is_op
+from encircle.onnx_tools.graph.edit import assign, keep
+from encircle.onnx_tools.graph.walk import Body, all_graphs, is_op
 
 Stored = TensorProto | SparseTensorProto
 LITERAL_TYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": object}

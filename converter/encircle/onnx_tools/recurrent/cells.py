@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Generic
 
 import numpy as np
 
-from encircle.onnx_tools.activations import Activation
-from encircle.onnx_tools.emitter import Emitter, T
+from encircle.onnx_tools.recurrent.activations import Activation
+from encircle.onnx_tools.recurrent.emitter import Emitter, T
 
 
 @dataclass(frozen=True)

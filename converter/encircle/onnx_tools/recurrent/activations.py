@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from encircle.errors import InvalidModelError
-from encircle.onnx_tools.emitter import Emitter, T
+from encircle.onnx_tools.recurrent.emitter import Emitter, T
 
 # The parameters that each function takes, with their defaults.
 PARAMETERS: dict[str, dict[str, float]] = {

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from onnx import GraphProto, NodeProto
 
 from encircle.errors import InvalidModelError
-from encircle.onnx_tools.walk import initializer_names, label, used_names
+from encircle.onnx_tools.graph.walk import initializer_names, label, used_names
 
 
 def ordered_nodes(graph: GraphProto, wanted: Iterable[str] | None = None) -> list[NodeProto]:

@@ -6,12 +6,12 @@ from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from encircle.onnx_tools import storage
-from encircle.onnx_tools.constants import Stored, constant_value, elements
-from encircle.onnx_tools.functions import FunctionId, bind_attributes, callee, check_calls, functions_of
-from encircle.onnx_tools.infer import declared_types, dims_of, inferred
+from encircle.onnx_tools.files import storage
+from encircle.onnx_tools.graph.constants import Stored, constant_value, elements
+from encircle.onnx_tools.graph.functions import FunctionId, bind_attributes, callee, check_calls, functions_of
+from encircle.onnx_tools.graph.infer import declared_types, dims_of, inferred
+from encircle.onnx_tools.graph.walk import all_tensors, node_name, real_inputs
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import all_tensors, node_name, real_inputs
 
 Row = dict[str, Any]
 COLUMNS = (

@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from encircle.onnx_tools.order import ordered_nodes
-from encircle.onnx_tools.walk import all_bodies, all_graphs, defined_names, nested_graphs, used_names
+from encircle.onnx_tools.graph.node_order import ordered_nodes
+from encircle.onnx_tools.graph.walk import all_bodies, all_graphs, defined_names, nested_graphs, used_names
 
 Entry = TypeVar("Entry", bound=Message)
 

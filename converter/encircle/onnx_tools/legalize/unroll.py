@@ -6,13 +6,13 @@ from typing import Any
 from onnx import ModelProto, NodeProto, TypeProto, helper
 
 from encircle.errors import InvalidModelError, OptionError, UnsupportedError
-from encircle.onnx_tools.cells import CELLS
-from encircle.onnx_tools.edit import Names, assign, keep
-from encircle.onnx_tools.infer import Annotator, all_types, dims_of, inferred, onnx_rules
+from encircle.onnx_tools.graph.edit import Names, assign, keep
+from encircle.onnx_tools.graph.infer import Annotator, all_types, dims_of, inferred, onnx_rules
+from encircle.onnx_tools.graph.walk import all_graphs, all_nodes, is_op, label
+from encircle.onnx_tools.legalize.node_writer import NodeWriter
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.nodes import NodeWriter
-from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS, Layer
-from encircle.onnx_tools.walk import all_graphs, all_nodes, is_op, label
+from encircle.onnx_tools.recurrent.cells import CELLS
+from encircle.onnx_tools.recurrent.layer import MAX_UNROLLED_STEPS, Layer
 
 FIRST_OPSET = 7  # the cells need its broadcasting
 MAX_STEPS_IN_ALL = 25_000  # about as many nodes as a conversion unrolls

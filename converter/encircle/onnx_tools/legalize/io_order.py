@@ -2,8 +2,8 @@
 
 from onnx import ModelProto, helper
 
-from encircle.onnx_tools.edit import Names, make_names_unique, rename
-from encircle.onnx_tools.walk import all_graphs, defined_names, initializer_names
+from encircle.onnx_tools.graph.edit import Names, make_names_unique, rename
+from encircle.onnx_tools.graph.walk import all_graphs, defined_names, initializer_names
 
 
 def number_inputs_and_outputs(model: ModelProto) -> None:

@@ -3,9 +3,9 @@
 import onnx
 
 from encircle.errors import InvalidModelError
-from encircle.onnx_tools.infer import declared_types, dims_of, forget_sizes, inferred, onnx_rules, weightless
+from encircle.onnx_tools.graph.infer import declared_types, dims_of, forget_sizes, inferred, onnx_rules, weightless
+from encircle.onnx_tools.graph.walk import all_graphs, captured_names, label
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import all_graphs, captured_names, label
 
 
 def refuse_dangling_names(graph: onnx.GraphProto) -> None:

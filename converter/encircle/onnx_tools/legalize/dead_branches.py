@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from encircle.onnx_tools.edit import Names, assign, prune
+from encircle.onnx_tools.graph.edit import Names, assign, prune
+from encircle.onnx_tools.graph.node_order import ordered_nodes
+from encircle.onnx_tools.graph.walk import is_op, label, subgraphs
+from encircle.onnx_tools.legalize.node_writer import NodeWriter
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.nodes import NodeWriter
-from encircle.onnx_tools.order import ordered_nodes
-from encircle.onnx_tools.walk import is_op, label, subgraphs
 
 logger = logging.getLogger("encircle")
 BRANCHES = {True: "then_branch", False: "else_branch"}

@@ -8,9 +8,9 @@ from itertools import zip_longest
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from encircle.errors import InvalidModelError, UnsupportedError
-from encircle.onnx_tools.edit import Names, assign, keep, rename
-from encircle.onnx_tools.infer import schema_of
-from encircle.onnx_tools.walk import (
+from encircle.onnx_tools.graph.edit import Names, assign, keep, rename
+from encircle.onnx_tools.graph.infer import schema_of
+from encircle.onnx_tools.graph.walk import (
     DEFAULT_DOMAINS,
     all_graphs,
     all_nodes,

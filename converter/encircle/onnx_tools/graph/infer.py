@@ -11,10 +11,10 @@ from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
 from encircle.errors import InvalidModelError
-from encircle.onnx_tools import storage
-from encircle.onnx_tools.edit import sort_nodes
+from encircle.onnx_tools.files import storage
+from encircle.onnx_tools.graph.edit import sort_nodes
+from encircle.onnx_tools.graph.walk import DEFAULT_DOMAINS, all_bodies, all_graphs, all_tensors, default_opset
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import DEFAULT_DOMAINS, all_bodies, all_graphs, all_tensors, default_opset
 
 FALLBACK_OPSET = 13  # for the nodes that a rewrite adds to a model made of other domains only
 SHAPE_BYTES = 1024  # a larger tensor does not decide a shape

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
-from encircle.onnx_tools.constants import constant_value, constants, elements
-from encircle.onnx_tools.edit import Names, assign, constant_node
-from encircle.onnx_tools.infer import all_types, allowed_types, schema_of
-from encircle.onnx_tools.int32_range import SMALL_ELEMENTS, Range
+from encircle.onnx_tools.graph.constants import constant_value, constants, elements
+from encircle.onnx_tools.graph.edit import Names, assign, constant_node
+from encircle.onnx_tools.graph.infer import all_types, allowed_types, schema_of
+from encircle.onnx_tools.graph.walk import all_graphs, all_nodes, is_op, subgraphs
+from encircle.onnx_tools.legalize.int32_range import SMALL_ELEMENTS, Range
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import all_graphs, all_nodes, is_op, subgraphs
 
 # ONNX's definitions allow int32 in these operators and inputs, but its shape inference or onnxruntime fails on it.
 INT64_OPERATORS = ("CenterCropPad", "OneHot", "Unique")

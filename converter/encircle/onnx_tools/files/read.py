@@ -13,9 +13,9 @@ from onnx import TensorProto, helper
 
 from encircle.errors import InvalidModelError
 from encircle.files import StrPath
-from encircle.onnx_tools import storage, wire
+from encircle.onnx_tools.files import storage, wire
+from encircle.onnx_tools.graph.walk import all_tensors
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.walk import all_tensors
 
 LARGE_BYTES = 8192
 MAX_DIMENSION = 2**31 - 1

@@ -1,0 +1,1 @@
+"""Reading and writing ONNX files, with large weights left on disk."""

@@ -1,0 +1,1 @@
+"""Walking, editing, typing and checking ONNX graphs: what the rewrites share."""

@@ -1,0 +1,1 @@
+"""The legalizer, which rewrites ONNX into ONNX that simpler consumers take."""

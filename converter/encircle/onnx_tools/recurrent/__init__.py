@@ -1,0 +1,1 @@
+"""RNN, GRU and LSTM, written once for both the lowering and the legalizer."""

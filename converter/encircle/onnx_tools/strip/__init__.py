@@ -1,0 +1,1 @@
+"""Taking the weights out of a model, so that its structure can be shared."""
