@@ -37,6 +37,13 @@ class VerificationError(ConversionError):
     """The converted model does not compute what the source computes."""
 
 
+class InternalError(ConversionError):
+    """encircle has a bug. It says nothing about the model, so no code may draw a conclusion from it."""
+
+    def __str__(self) -> str:
+        return f"this is a bug in encircle, please report it: {super().__str__()}"
+
+
 def invalid_unless(condition: object, complaint: str, *details: object) -> None:
     """Refuse a model that breaks ONNX's rules, so that no runtime could run it. `details` fill the braces."""
     if not condition:
