@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from encircle.pipeline.inspect import inspect
     from encircle.pipeline.legalize import legalize
     from encircle.pipeline.onnx_files import list_tensors, load_onnx, load_tensors, save_onnx
-    from encircle.pipeline.report import Report
     from encircle.pipeline.rewrite import rewrite
     from encircle.pipeline.strip import strip
     from encircle.pipeline.verify import verify
+    from encircle.report.report import Report
 
 __all__ = [
     "ConversionError",
@@ -35,8 +35,8 @@ __all__ = [
     "strip",
     "verify",
 ]
-_MODULES = {"Report": "report"} | dict.fromkeys(
-    ["list_tensors", "load_onnx", "load_tensors", "save_onnx"], "onnx_files"
+_MODULES = {"Report": "report.report"} | dict.fromkeys(
+    ["list_tensors", "load_onnx", "load_tensors", "save_onnx"], "pipeline.onnx_files"
 )
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
@@ -45,4 +45,5 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.pipeline.{_MODULES.get(name, name)}"), name)
+    module = _MODULES.get(name, f"pipeline.{name}")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

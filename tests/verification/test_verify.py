@@ -12,8 +12,8 @@ from encircle.backends.flatbuffer import container
 from encircle.cli.main import main
 from encircle.errors import OptionError, VerificationError
 from encircle.pipeline import convert as conversion
-from encircle.pipeline.report import MismatchError
 from encircle.pipeline.verify import verify
+from encircle.report.report import MismatchError
 from support import floats, parse
 
 CNN = """(float[1,3,8,8] image) => (scores) {

@@ -19,11 +19,13 @@ from encircle.ir.graph import Graph
 from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
+from encircle.pipeline.conclusion import conclude
 from encircle.pipeline.graphs import build_graph
 from encircle.pipeline.options import Options
-from encircle.pipeline.report import Report, check_reports, conclude
 from encircle.pipeline.run import Run, log_path, start_run
 from encircle.pipeline.shapes import annotate
+from encircle.report.files import check_reports
+from encircle.report.report import Report
 from encircle.targets.target import Target, load_target
 from encircle.version import __version__
 

@@ -19,13 +19,14 @@ from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
 from encircle.pipeline.exhaustion import refusing_exhaustion
 from encircle.pipeline.options import Options
-from encircle.pipeline.report import Report, ReportPaths, check_reports, publish
-from encircle.pipeline.reporting import facts
-from encircle.pipeline.reporting.facts import Facts
-from encircle.pipeline.reporting.findings import of_verdict
 from encircle.pipeline.run import Run
 from encircle.pipeline.shapes import annotate
 from encircle.quantization.samples import Input, samples
+from encircle.report import facts
+from encircle.report.facts import Facts
+from encircle.report.files import ReportPaths, check_reports, publish
+from encircle.report.findings import of_verdict
+from encircle.report.report import Report
 from encircle.targets.target import Target, load_target
 from encircle.verification.converted import Converted
 from encircle.verification.given import Data

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from encircle.pipeline.reporting import text
-from encircle.pipeline.reporting.facts import Facts
-from encircle.pipeline.reporting.markup import Markup, tag
-from encircle.pipeline.reporting.plot import plot
+from encircle.report import text
+from encircle.report.facts import Facts
+from encircle.report.markup import Markup, tag
+from encircle.report.plot import plot
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from encircle.pipeline.reporting.facts import Facts
-from encircle.pipeline.reporting.markup import Markup, tag
+from encircle.report.facts import Facts
+from encircle.report.markup import Markup, tag
 
 _WIDTH, _HEIGHT = 920, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 908, 12, 196

@@ -1,7 +1,7 @@
 """The transposes that are left in a graph, each with the reason that its neighbours give."""
 
 from encircle.ir.graph import Graph, Op, Value
-from encircle.pipeline.reporting.facts import Facts
+from encircle.report.facts import Facts
 
 _CHANNELS_LAST = {
     *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "CONV_3D_TRANSPOSE", "AVERAGE_POOL_2D"),

@@ -3,8 +3,8 @@
 import math
 
 from encircle.onnx_tools.graph.walk import node_name
-from encircle.pipeline.reporting import text
-from encircle.pipeline.reporting.facts import Facts
+from encircle.report import text
+from encircle.report.facts import Facts
 from encircle.verification.difference import Difference
 from encircle.verification.layers import Layer
 from encircle.verification.verdict import Verdict

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from encircle.errors import one_line
-from encircle.pipeline.reporting.facts import Facts
+from encircle.report.facts import Facts
 
 _MOST_TENSORS = 6
 

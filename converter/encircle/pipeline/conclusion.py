@@ -1,0 +1,40 @@
+"""The end of a conversion: its verification and its report."""
+
+from pathlib import Path
+
+from encircle.backends.flatbuffer.encode import schema_of
+from encircle.ir.graph import Graph
+from encircle.onnx_tools.model import Model
+from encircle.pipeline.run import Run
+from encircle.report import facts
+from encircle.report.files import publish
+from encircle.report.report import Report
+from encircle.report.transposes import explain_transposes
+from encircle.targets.target import Target
+
+
+def conclude(run: Run, model: Model, graph: Graph | None, written: Path, target: Target) -> Report:
+    """Verify `written` if that is due, and write the reports, also when the verification fails."""
+    options = run.options
+    holds_graph = options.route == "direct" and not options.quantize
+    if graph and (written.is_dir() or (holds_graph and not options.report)):
+        result = facts.of_graph(graph, written)
+    else:
+        result = facts.of_file(written, schema_of(target))
+    verification = None
+    if (options.verify or options.route != "direct") and not written.is_dir():  # TensorFlow's files may be wrong
+        from encircle.pipeline.verify import verify_draft
+
+        verification = verify_draft(run, model, written, target)
+    content = {
+        "command": "convert",
+        "target": target.name,
+        "route": options.route,
+        "source": facts.of_source(model),
+        "result": {"path": str(run.output), **result},
+        "stages": dict(run.stages),
+        "transposes": explain_transposes(graph) if graph and options.route == "direct" else None,
+        "notes": list(run.notes),
+        "verification": verification,
+    }
+    return publish(content, options.report)

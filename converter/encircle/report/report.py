@@ -1,0 +1,46 @@
+"""What a conversion or a verification did, as the object that the public functions return."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from encircle.errors import VerificationError
+from encircle.report import text
+from encircle.report.facts import Facts
+from encircle.version import __version__
+
+FORMAT_VERSION = 1
+
+
+class Report:
+    """What `convert` and `verify` return."""
+
+    def __init__(self, content: Facts) -> None:
+        self._content = {"format_version": FORMAT_VERSION, "encircle_version": __version__, **content}
+
+    @property
+    def output(self) -> Path:
+        """The converted model."""
+        return Path(self._content["result"]["path"])
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know, such as a type that is computed in a narrower one."""
+        return list(self._content["notes"])
+
+    def summary(self) -> str:
+        """The lines that the command prints."""
+        return text.summary(self._content)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON report, as schemas/report.schema.json defines it."""
+        return copy.deepcopy(self._content)
+
+    def __repr__(self) -> str:
+        return f"<encircle.Report of {self.output}>"
+
+
+class MismatchError(VerificationError):
+    """A verification that ran and failed. `report` has the figures."""
+
+    report: Report
