@@ -18,6 +18,8 @@ from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.backends.flatbuffer.translate import translate
+from encircle.runtimes.selection import litert_for
+from encircle.targets.target import load_target
 
 IR_VERSION = 10
 
@@ -102,8 +104,9 @@ def run_onnx(model, feeds):
 
 
 def load_litert(path, xnnpack=True, threads=1):
-    """An interpreter for a .tflite file, or for a .circle file under a TFLite header."""
+    """An interpreter for a .tflite file, or for a .circle file under a TFLite header and always without XNNPACK."""
     if Path(path).suffix == ".circle":
+        xnnpack = False
         schema, model, buffers = container.read(Path(path))
         path = Path(path).with_suffix(".twin.tflite")
         with path.open("wb") as file:
@@ -186,7 +189,7 @@ def check(model, *feeds, tolerance=1e-5, suffix=".tflite", **options):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model" + suffix)
         encircle.convert(model, path, **options)
-        interpreter = load_litert(path)
+        interpreter = load_litert(path, litert_for(load_target(options.get("target"), suffix)).xnnpack)
         for feed in feeds or [feeds_for(model)]:
             assert_same(run_litert(interpreter, feed), run_onnx(model, feed), tolerance)
         return Counter(describe(path)["operators"])

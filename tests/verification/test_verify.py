@@ -185,11 +185,12 @@ def test_given_inputs_are_used(tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ({"picture": 0}, "no array for input 'image', only \\['picture'\\]"),
-        ({"image": np.zeros((1, 8, 8, 3))}, r"takes shape \[1, 3, 8, 8\], not \[1, 8, 8, 3\]"),
-        ({"image": np.array(["text"])}, "cannot hold"),
-        ("missing.npz", "cannot read missing.npz"),
-        (__file__, "is not an .npz"),
+        ({"picture": 0}, r"it has \['picture'\], but not input 'image'"),
+        ({"image": np.zeros((1, 8, 8, 3))}, r"has shape \[1, 8, 8, 3\], and the ONNX model takes \[1, 3, 8, 8\]"),
+        ({"image": np.array(["text"])}, "the model takes float32"),
+        ("missing.npz", "missing.npz does not exist"),
+        (__file__, "not a readable .npy or .npz"),
+        (7, "takes a path"),
     ],
 )
 def test_bad_data_is_refused_by_name(tmp_path, data, message):
@@ -201,7 +202,7 @@ def test_a_runtime_that_crashes_is_one_line(tmp_path, monkeypatch):
     (tmp_path / "ai_edge_litert").mkdir()
     (tmp_path / "ai_edge_litert" / "__init__.py").write_text("import os; os.abort()")
     path = converted(cnn(), tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     assert "LiteRT crashed with signal 6" in failure(cnn(), path)["failure"]
 
 

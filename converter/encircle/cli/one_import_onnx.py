@@ -7,7 +7,7 @@ from encircle.cli.main import set_up
 from encircle.cli.onecc.arguments import parse_arguments
 from encircle.cli.onecc.drivers import DRIVER, EXTENSION, install
 from encircle.cli.onecc.messages import complain
-from encircle.pipeline.subprocesses import StageExitError
+from encircle.runtimes.process import StageExitError
 
 _FAILED = 255
 

@@ -3,9 +3,8 @@
 import importlib.util
 import json
 import logging
-import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,12 +22,12 @@ from encircle.onnx_tools.graph.walk import all_nodes, real_inputs
 from encircle.onnx_tools.model import Model
 from encircle.pipeline.options import Options
 from encircle.pipeline.run import Run, logger
-from encircle.pipeline.subprocesses import run_stage
 from encircle.quantization.index_arithmetic import delicate_places
 from encircle.quantization.job import ACTIVATION_BITS, SAMPLE_DONE, Job
 from encircle.quantization.nodes import Operator, Place, operators_of, places_named
 from encircle.quantization.notes import float_note, range_note
-from encircle.quantization.samples import Input, files_of, samples
+from encircle.runtimes.samples import Input, check_source, read_samples
+from encircle.runtimes.selection import litert_for
 from encircle.targets.target import Target
 
 
@@ -42,10 +41,8 @@ def check_quantization(options: Options, target: Target) -> None:
         raise OptionError("--keep-float needs --quantize, and --route direct, which keeps the names of nodes")
     if calibrated and options.calibration is None:
         raise OptionError(f"--quantize {mode} needs --calibration: real inputs, from which the scales are measured")
-    if isinstance(options.calibration, str | os.PathLike):
-        files_of(Path(options.calibration))
-    elif calibrated and not isinstance(options.calibration, Iterable):
-        raise OptionError(f"--calibration takes a path or an iterable, not {type(options.calibration).__name__}")
+    if calibrated:
+        check_source(options.calibration, "--calibration")
     if mode and not _takes_mode(target, mode):
         raise UnsupportedError(f"target {target.name} has no kernels for --quantize {mode}")
     if mode and not importlib.util.find_spec("litert_quantizer"):
@@ -73,12 +70,13 @@ def quantize_file(run: Run, model: Model, graph: Graph | None, tflite: Path, tar
     lacking = {place for each in operators if not _has_kernel(each, mode, target) for place in each.places}
     if mode in ACTIVATION_BITS:
         lacking |= delicate_places(ops)
-    job = Job(tflite, run.scratch, mode, options.integer_io, asked | lacking, _gather_samples(run, model, tflite))
+    samples = _gather_samples(run, model, tflite)
+    job = Job(tflite, run.scratch, mode, options.integer_io, asked | lacking, samples, litert_for(target).xnnpack)
 
     with writing(run.scratch):
         command = [sys.executable, "-P", "-m", "encircle.quantization", str(job.save())]
     with _progress("calibrating", len(job.samples)) as bar:
-        run_stage(run, "quantize", command, lambda line: bar.update(line.count(SAMPLE_DONE)))
+        run.run_child("quantize", command, lambda line: bar.update(line.count(SAMPLE_DONE)))
     if mode in ACTIVATION_BITS:
         unasked = [each for each in operators_of(job.result) if asked.isdisjoint(each.places)]
         _note_floats(run, [each for each in unasked if each.computes_floats], ops)
@@ -98,20 +96,22 @@ def _has_kernel(operator: Operator, mode: str, target: Target) -> bool:
 
 
 def _gather_samples(run: Run, model: Model, tflite: Path) -> list[Path]:
-    """One at a time into the scratch folder, so that bad data is refused before the slow part."""
+    """Save each sample in the scratch folder, so that bad data is refused before the slow part."""
     if run.options.calibration is None:
         return []
-    moved, inputs = run.options.channels_last, []
+    asked, inputs, moved = run.options.channels_last, [], set()
     for declared, written in zip(real_inputs(model.proto.graph), describe(tflite)["inputs"], strict=True):
-        shape = tuple(size if isinstance(size, int) else None for size in dims_of(declared.type) or ())
-        is_moved = moved and len(shape) in (4, 5) if isinstance(moved, bool) else declared.name in moved
-        inputs.append(Input(declared.name, np.dtype(written["type"]), shape, is_moved))
+        dims = dims_of(declared.type) or ()
+        inputs.append(Input(declared.name, np.dtype(written["type"]), dims))
+        if asked and len(dims) in (4, 5) if isinstance(asked, bool) else declared.name in asked:
+            moved.add(declared.name)
     paths: list[Path] = []
     with run.stage("samples"):
-        for sample in samples(run.options.calibration, inputs):
+        for sample in read_samples(run.options.calibration, inputs, calibrating=True):
+            arrays = (np.moveaxis(array, 1, -1) if name in moved else array for name, array in sample.items())
             paths.append(run.scratch / f"sample-{len(paths)}.npz")
             with writing(paths[-1]):
-                np.savez(paths[-1], *(np.array(array, order="C") for array in sample))
+                np.savez(paths[-1], *(np.array(array, order="C") for array in arrays))
     return paths
 
 

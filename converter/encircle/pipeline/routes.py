@@ -24,7 +24,6 @@ from encircle.onnx_tools.graph.walk import all_bodies, defined_names, real_input
 from encircle.onnx_tools.model import Model
 from encircle.pipeline.folders import check_replaceable, publish_saved_model
 from encircle.pipeline.run import Run
-from encircle.pipeline.subprocesses import run_stage
 
 ONNX_TF_SETTING = "ENCIRCLE_ONNX_TF_PYTHON"
 _SCRIPTS = Path(scripts.__file__).parent
@@ -52,7 +51,7 @@ def through_onnx_tf(run: Run, model: Model) -> Path:
         inputs, outputs = _rename_for_tensorflow(model)
         source = save(model, run.scratch / "model.onnx")[0]
     folder = run.scratch / "model.savedmodel"
-    run_stage(run, "onnx-tf", [*python, _SCRIPTS / "onnx_to_saved_model.py", source, folder])
+    run.run_child("onnx-tf", [*python, _SCRIPTS / "onnx_to_saved_model.py", source, folder])
     return _to_tflite(run, python, folder, inputs, outputs)
 
 
@@ -92,7 +91,7 @@ def _export(run: Run, graph: Graph) -> tuple[Path, list[Port], list[Port]]:
     source, folder = run.scratch / "graph.tflite", run.scratch / "model.savedmodel"
     with run.stage("write"), writing(source), source.open("wb") as file:
         write_graph(graph, file, TFLITE, large=False)  # a SavedModel's graph is one protobuf, with the same limit
-    run_stage(run, "export", [sys.executable, "-P", "-m", "encircle.backends.saved_model", source, folder])
+    run.run_child("export", [sys.executable, "-P", "-m", "encircle.backends.saved_model", source, folder])
     schema, model, _ = container.read(source)
     return folder, *ports_of(schema, model)
 
@@ -102,7 +101,7 @@ def _to_tflite(run: Run, python: Sequence[str], folder: Path, inputs: list[Port]
         publish_saved_model(folder, kept)
     converted = run.scratch / "converted.tflite"
     flags = ["--unfold-batch-matmul"] if run.options.unfold_batch_matmul else []
-    run_stage(run, "tflite-converter", [*python, _SCRIPTS / "saved_model_to_tflite.py", folder, converted, *flags])
+    run.run_child("tflite-converter", [*python, _SCRIPTS / "saved_model_to_tflite.py", folder, converted, *flags])
 
     with run.stage("restore"):
         schema, model, buffers = container.read(converted)

@@ -1,15 +1,16 @@
 """The record of one conversion: its log file, the times of its stages and what the user should be told."""
 
 import logging
+import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
 from encircle.errors import ConversionError, OutputError, one_line
-from encircle.files import writing
+from encircle.files import StrPath, writing
 from encircle.pipeline.exhaustion import refusing_exhaustion
 from encircle.pipeline.options import Options
 
@@ -49,6 +50,23 @@ class Run:
             seconds = time.perf_counter() - start
             self.stages[name] = self.stages.get(name, 0) + seconds
             self.log(f"stage {name}: {seconds:.3f} s")
+
+    def run_child(self, name: str, command: Sequence[StrPath], relay: Callable[[str], None] | None = None) -> None:
+        """Run the stage `name` as another process. Each line that it prints goes to the log, and to `relay`."""
+        from encircle.runtimes.process import StageExitError, run_process
+
+        def on_line(line: str) -> None:
+            self.log(line)
+            if relay:
+                relay(line)
+
+        with self.stage(name):
+            self.log(f"$ {shlex.join(map(str, command))}")
+            ending = run_process(command, self.scratch, on_line)
+        if ending.code:
+            error = StageExitError(f"stage {name} {ending}; see {log_path(self.output)}")
+            error.exit_code = ending.code if ending.code > 0 else 128 - ending.code
+            raise error
 
     @cached_property
     def scratch(self) -> Path:

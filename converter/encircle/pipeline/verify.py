@@ -11,9 +11,7 @@ import onnx
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.errors import OptionError
 from encircle.files import StrPath
-from encircle.lowering.tensors import declared_type
 from encircle.onnx_tools.files.read import read
-from encircle.onnx_tools.graph.infer import dims_of
 from encircle.onnx_tools.graph.walk import defined_names, real_inputs
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
@@ -21,16 +19,16 @@ from encircle.pipeline.exhaustion import refusing_exhaustion
 from encircle.pipeline.options import Options
 from encircle.pipeline.run import Run
 from encircle.pipeline.shapes import annotate
-from encircle.quantization.samples import Input, samples
 from encircle.report import facts
 from encircle.report.facts import Facts
 from encircle.report.files import ReportPaths, check_reports, publish
 from encircle.report.findings import of_verdict
 from encircle.report.report import Report
+from encircle.runtimes.samples import Data, Feeds, Input, read_samples
+from encircle.runtimes.selection import litert_for, runner_for
 from encircle.targets.target import Target, load_target
 from encircle.verification.converted import Converted
-from encircle.verification.given import Data
-from encircle.verification.source import Feeds, UnverifiableError
+from encircle.verification.source import UnverifiableError
 from encircle.verification.verdict import judge
 
 _CALIBRATION_SAMPLES = 8
@@ -58,7 +56,7 @@ def verify(
         raise OptionError(f"--tolerance is a part of the largest value, between 0 and 1, not {tolerance}")
     consumer = None if target is None else load_target(target, path.suffix)
     schema = schema_of(consumer) if consumer else None
-    model, file = read(source), Converted(path, schema, consumer.runtime if consumer else "litert")
+    model, file = read(source), Converted(path, schema, runner_for(consumer) if consumer else None)
     check_reports(report, path, *model.files)
     if file.is_ours and not (inputs or outputs):
         inputs, outputs = _cut_of(model, file)
@@ -79,7 +77,7 @@ def verify(
 
 
 def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] | None]:
-    """The --inputs and --outputs with which the file was made, from the names at its edge."""
+    """The --inputs and --outputs with which the file was made, going by the names of its inputs and outputs."""
     graph = model.proto.graph
     inputs, outputs = ([port.name for port in side] for side in (file.inputs, file.outputs))
     inner = [name for name in inputs if name not in {value.name for value in real_inputs(graph)}]
@@ -88,11 +86,11 @@ def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] 
 
 
 def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts | None:
-    """Without --verify, as on the TensorFlow routes, a source that cannot be run is only noted."""
+    """The TensorFlow routes verify even without --verify. Then a source that cannot be run gets a note, no error."""
     options = run.options
     with run.stage("verify"):
         calibration = _calibration_samples(options, model)
-        file = Converted(draft, schema_of(target), target.runtime if options.verify else "litert")
+        file = Converted(draft, schema_of(target), runner_for(target) if options.verify else litert_for(target))
         try:
             verdict = judge(
                 model,
@@ -114,15 +112,11 @@ def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts |
 
 
 def _calibration_samples(options: Options, model: Model) -> list[Feeds]:
-    """Real inputs say more of a quantized model than seeded ones. An iterator has none left to give."""
+    """Real inputs show more of a quantized model than seeded ones. Calibration has used up an iterator, though."""
     if options.data is not None or options.calibration is None or isinstance(options.calibration, Iterator):
         return []
-    inputs = []
-    for value in real_inputs(model.proto.graph):
-        shape = tuple(size if isinstance(size, int) else None for size in dims_of(value.type) or ())
-        inputs.append(Input(value.name, declared_type(value.type.tensor_type.elem_type), shape, channels_last=False))
-    first = islice(samples(options.calibration, inputs), _CALIBRATION_SAMPLES)
-    return [{each.name: array for each, array in zip(inputs, sample, strict=True)} for sample in first]
+    inputs = [Input.declared_by(value) for value in real_inputs(model.proto.graph)]
+    return list(islice(read_samples(options.calibration, inputs, calibrating=True), _CALIBRATION_SAMPLES))
 
 
 def _in_words(data: Data | None) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from litert_quantizer import Quantizer, calibrator, qtyping, recipe_manager
 from litert_quantizer.algorithm_manager import AlgorithmName
 from litert_quantizer.utils import qsv_utils
@@ -127,23 +127,24 @@ def _try_out(job: Job) -> None:
     """Many kernels check their types only when they run."""
     sample = _load(job.samples[0]) if job.samples else None
     try:
-        _run(job.result, sample)
+        _run(job.result, sample, job.xnnpack)
     except (RuntimeError, ValueError) as error:
-        if sample is None and not _runs(job.source):
+        if sample is None and not _runs(job.source, job.xnnpack):
             return  # without data, sizes and indices are guesses that the float model refuses too
         raise RuntimeError(f"the quantized model does not run: {' '.join(str(error).split())}") from error
 
 
-def _runs(path: Path) -> bool:
+def _runs(path: Path, xnnpack: bool) -> bool:
     try:
-        _run(path, None)
+        _run(path, None, xnnpack)
     except (RuntimeError, ValueError):
         return False
     return True
 
 
-def _run(path: Path, sample: list[Array] | None) -> None:
-    interpreter = Interpreter(str(path))
+def _run(path: Path, sample: list[Array] | None, xnnpack: bool) -> None:
+    kernels = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = Interpreter(str(path), experimental_op_resolver_type=kernels)
     slots = interpreter.get_input_details()
     feeds = sample or [np.zeros(slot["shape"]) for slot in slots]
     for slot, array in zip(slots, feeds, strict=True):

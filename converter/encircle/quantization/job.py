@@ -20,6 +20,7 @@ class Job:
     integer_io: bool
     kept: set[tuple[int, int]]
     samples: list[Path]
+    xnnpack: bool
 
     @property
     def result(self) -> Path:

@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,8 @@ from encircle.backends.flatbuffer.translate import operator_code, translate
 from encircle.errors import UnsupportedError
 from encircle.files import writing
 from encircle.ir.dtypes import Array, DType
-from encircle.verification.runtimes import TITLES, execute
+from encircle.runtimes.runner import Runner, Runs
+from encircle.runtimes.runners.litert import LiteRT
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,12 @@ class Probe:
 
 
 class Converted:
-    def __init__(self, path: Path, schema: Schema | None, runtime: str) -> None:
-        self.path, self.runtime = path, runtime
+    def __init__(self, path: Path, schema: Schema | None, runner: Runner | None) -> None:
+        """Without a `runner` it runs on LiteRT, which uses XNNPACK for a TFLite file only."""
+        self.path = path
         self._schema, self._model, self._buffers = container.read(path, schema)
+        self._is_tflite = self._schema.identifier == TFLITE.identifier
+        self._runner = runner or LiteRT(xnnpack=self._is_tflite)
         self._main = self._model.subgraphs[0]
         self._kinds = [builtin_name(self._schema, code) for code in self._model.operatorCodes or ()]
         self._signature_keys = {
@@ -73,19 +77,20 @@ class Converted:
         self.inputs = [self._tensor(index) for index in vector(self._main.inputs)]
         self.outputs = [self._tensor(index) for index in vector(self._main.outputs)]
         self.is_ours = text(self._model.description).startswith("encircle")
-        self._needs_translation = runtime != "onert" and self._schema.identifier != TFLITE.identifier
+        self._needs_translation = not (self._is_tflite or self._runner.reads_circle)
 
     @property
     def runtime_title(self) -> str:
-        translated = " (read back from disk and translated to TFLite)" if self._needs_translation else ""
-        return TITLES[self.runtime] + translated
+        translated = "read back from disk and translated to TFLite" if self._needs_translation else ""
+        remarks = ", ".join(filter(None, (translated, self._runner.remark)))
+        return f"{self._runner.title} ({remarks})" if remarks else self._runner.title
 
-    def run(self, runs: Iterable[Sequence[Array]], exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
+    def run(self, runs: Runs, exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
         """For each run the outputs, or the `exposed` tensors from a copy of the file that has them as its outputs."""
-        if exposed is None and not self._needs_translation and self.runtime != "onert":
-            yield from execute(self.runtime, self.path, runs)
+        if exposed is None and self._is_tflite and not self._runner.reads_circle:
+            yield from self._runner.execute(self.path, runs)
             return
-        suffix = ".tflite" if self._needs_translation or self._schema.identifier == TFLITE.identifier else ".circle"
+        suffix = ".tflite" if self._needs_translation or self._is_tflite else ".circle"
         with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
             path = Path(folder, "model" + suffix)  # onert picks its loader by the suffix
             with writing(path):
@@ -93,13 +98,13 @@ class Converted:
                     path.symlink_to(self.path.absolute())
                 else:
                     self._write_copy(path, self.outputs if exposed is None else exposed)
-            yield from execute(self.runtime, path, runs)
+            yield from self._runner.execute(path, runs)
 
     def _write_copy(self, path: Path, outputs: Sequence[Tensor]) -> None:
         model, main, schema = copy.copy(self._model), copy.copy(self._main), self._schema
         model.subgraphs, model.signatureDefs = [main, *model.subgraphs[1:]], None
         main.outputs = [tensor.index for tensor in outputs]
-        if self.runtime == "onert":
+        if self._runner.reuses_outputs:
             self._copy_outputs(model, main)
         if self._needs_translation:
             model, schema = translate(model, schema, TFLITE), TFLITE
@@ -107,7 +112,7 @@ class Converted:
             container.write(file, schema, model, self._buffers)
 
     def _copy_outputs(self, model: Table, main: Table) -> None:
-        """onert reuses the memory of an output once the last operator has read it, so each leaves as a copy."""
+        """Make each output a copy that no operator reads, so that the runtime cannot reuse its memory."""
         schema, cast = self._schema, len(model.operatorCodes)
         model.operatorCodes = [*model.operatorCodes, *(operator_code(schema, kind, 1) for kind in ("CAST", "RESHAPE"))]
         main.tensors, main.operators = list(main.tensors), list(main.operators)
@@ -133,7 +138,7 @@ class Converted:
         return found
 
     def computes_quantized(self) -> bool:
-        """Weights that are only stored as integers, and widened before use, do not count."""
+        """Whether any operator works on quantized tensors. Integer weights behind a DEQUANTIZE do not count."""
         return any(
             self._tensor(index).scale is not None
             for operator in self._main.operators or ()

@@ -8,10 +8,11 @@ from onnx import NodeProto
 
 from encircle.ir.dtypes import Array
 from encircle.onnx_tools.graph.walk import label, used_names
+from encircle.runtimes.samples import Feeds
 from encircle.verification.converted import Converted, Probe
 from encircle.verification.difference import Difference
 from encircle.verification.matching import compare
-from encircle.verification.source import Feeds, Source
+from encircle.verification.source import Source
 
 _BYTES_AT_ONCE = 2**28
 _ROUNDING = 3e-5  # errors up to here are usual in float32

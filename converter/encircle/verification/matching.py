@@ -10,9 +10,9 @@ from onnx import ValueInfoProto
 from encircle.errors import VerificationError
 from encircle.ir.dtypes import Array
 from encircle.onnx_tools.graph.infer import Dims, dims_of
+from encircle.runtimes.samples import Feeds, show_dims
 from encircle.verification.converted import Tensor
 from encircle.verification.difference import Difference, incomparable, measure
-from encircle.verification.source import Feeds
 
 ChannelsLast = bool | Sequence[str] | None
 """As the option of `convert`, or None where it is not known and both layouts are tried."""
@@ -123,7 +123,3 @@ def _pair_by_name(ports: Sequence[Tensor], names: Sequence[str]) -> dict[int, st
 
 def _plain(name: str) -> str:
     return re.sub(r"^serving_default_|:0$|[\W_]", "", name).lower()
-
-
-def show_dims(dims: Sequence[int | str | None]) -> str:
-    return f"[{', '.join(str(dim) if isinstance(dim, int) else '?' for dim in dims)}]"

@@ -12,7 +12,8 @@ from onnx import NodeProto, TypeProto, helper
 from encircle.ir.dtypes import Array, DType
 from encircle.onnx_tools.graph.infer import Dims, all_types, dims_of
 from encircle.onnx_tools.graph.walk import all_tensors
-from encircle.verification.source import Feeds, Source, UnverifiableError
+from encircle.runtimes.samples import Feeds
+from encircle.verification.source import Source, UnverifiableError
 
 Shapes = dict[str, tuple[int, ...]]
 Bounds = Mapping[str, tuple[float, float]]

@@ -1,6 +1,6 @@
 """The ONNX side of a comparison: what its graph implies for the verdict, and running it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import NodeProto, TensorProto, ValueInfoProto
 
@@ -11,9 +11,9 @@ from encircle.onnx_tools.graph.edit import assign
 from encircle.onnx_tools.graph.node_order import ordered_nodes
 from encircle.onnx_tools.graph.walk import all_graphs, all_tensors, nested_graphs, real_inputs, subgraphs, used_names
 from encircle.onnx_tools.model import Model
-from encircle.verification.runtimes import execute
+from encircle.runtimes.runners.onnxruntime import OnnxRuntime
+from encircle.runtimes.samples import Feeds
 
-Feeds = Mapping[str, Array]
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
@@ -30,7 +30,7 @@ class Source:
         self.all_nodes = [node for each in all_graphs(graph) for node in each.node]
         self.random = self._downstream(name for node in self.nodes if _is_random(node) for name in node.output)
 
-    def run(self, runs: Sequence[Feeds], exposed: Sequence[str] | None = None) -> Iterator[Array]:
+    def run(self, runs: Iterable[Feeds], exposed: Sequence[str] | None = None) -> Iterator[Array]:
         """For each run the `outputs`, or the `exposed` tensors."""
         model, names = self.model, list(self.outputs if exposed is None else exposed)
         if names != [value.name for value in model.proto.graph.output]:
@@ -43,7 +43,7 @@ class Source:
                 for dim in value.type.tensor_type.shape.dim:
                     dim.Clear()
         with as_file(model) as path:
-            yield from execute("onnxruntime", path, ([feeds[value.name] for value in self.inputs] for feeds in runs))
+            yield from OnnxRuntime().execute(path, ([feeds[value.name] for value in self.inputs] for feeds in runs))
 
     def has_float16(self) -> bool:
         types = {value.type.tensor_type.elem_type for value in self.inputs}

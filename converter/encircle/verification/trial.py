@@ -1,7 +1,7 @@
 """Finding inputs that both models take, and comparing their outputs on them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -9,13 +9,13 @@ import numpy as np
 from encircle.errors import OptionError
 from encircle.ir.dtypes import Array
 from encircle.onnx_tools.graph.infer import Dims, dims_of
+from encircle.runtimes.runner import LoadError, RunError
+from encircle.runtimes.samples import Data, Feeds, Input, read_samples
 from encircle.verification.converted import Converted
 from encircle.verification.difference import Difference
-from encircle.verification.given import split_samples
 from encircle.verification.matching import Binding, ChannelsLast, arrangements, match_outputs
-from encircle.verification.runtimes import LoadError, RunError
 from encircle.verification.seeded import Sampler, guess_shapes
-from encircle.verification.source import Feeds, Source, UnverifiableError
+from encircle.verification.source import Source, UnverifiableError
 
 _POSITIVE = (0.05, 0.95)  # within the domain of roots, logarithms and inverse sines
 
@@ -39,18 +39,19 @@ class Trial:
 
 
 def run_trial(
-    source: Source, converted: Converted, given: Sequence[Feeds] | None, channels_last: ChannelsLast, tolerance: float
+    source: Source, converted: Converted, data: Data | None, channels_last: ChannelsLast, tolerance: float
 ) -> Trial:
     """The worst sample. Where names and shapes allow several ways to feed the file, the best way counts."""
 
     def trials(way: Sequence[Binding]) -> Iterator[Trial]:
-        runs, expectations = _seeded(source, converted, way) if given is None else _given(source, given, way)
+        runs, expectations = _seeded(source, converted, way) if data is None else _given(source, data, way)
+        count = sum(1 for _ in runs)
         results = converted.run([binding.feed(feeds) for binding in way] for feeds in runs)
         for feeds, expected in zip(runs, expectations, strict=True):
             own = list(islice(results, len(converted.outputs)))
             outputs = match_outputs(converted.outputs, own, expected, channels_last, tolerance)
             inputs = [binding.feed(feeds) for binding in way]
-            yield Trial(len(runs), feeds, inputs, expected, _without_random_values(outputs, source))
+            yield Trial(count, feeds, inputs, expected, _without_random_values(outputs, source))
 
     worst: list[Trial] = []
     failures: list[RunError | UnverifiableError | OptionError] = []
@@ -77,8 +78,9 @@ def _declared(source: Source, way: Sequence[Binding]) -> dict[str, Dims]:
     return dims | {binding.name: binding.dims for binding in way}
 
 
-def _given(source: Source, given: Sequence[Feeds], way: Sequence[Binding]) -> tuple[list[Feeds], Iterable[Feeds]]:
-    runs = [sample for feeds in given for sample in split_samples(feeds, _declared(source, way))]
+def _given(source: Source, data: Data, way: Sequence[Binding]) -> tuple[list[Feeds], Iterable[Feeds]]:
+    dims = _declared(source, way)
+    runs = list(read_samples(data, [replace(Input.declared_by(each), dims=dims[each.name]) for each in source.inputs]))
 
     def expectations() -> Iterator[Feeds]:
         try:

@@ -1,17 +1,17 @@
 """Whether a converted file computes what its source computes, and if not, why. docs/verification.md has the rules."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from encircle.onnx_tools.model import Model
+from encircle.runtimes.runner import RunError
+from encircle.runtimes.samples import Data, check_source
 from encircle.verification.converted import Converted
 from encircle.verification.difference import SMALLEST_SCALE, Difference
-from encircle.verification.given import Data, read_feeds
 from encircle.verification.layers import Layer, first_wrong_weights, greatest_losses, origin_of, trace
 from encircle.verification.matching import ChannelsLast
-from encircle.verification.runtimes import RunError
 from encircle.verification.source import Source
 from encircle.verification.trial import Trial, run_trial
 
@@ -54,15 +54,16 @@ def judge(
     by_layer: bool = True,
 ) -> Verdict:
     """`by_layer` needs a file whose tensors bear the names that encircle gives them."""
+    if data is not None:
+        check_source(data, "--data")
+        data = list(data) if isinstance(data, Iterator) else data  # the samples are read more than once
     source = Source(model)
     is_half = source.has_float16()
     tolerance = (FLOAT16_TOLERANCE if is_half else TOLERANCE) if tolerance is None else tolerance
     quantized = converted.computes_quantized() or source.quantizes() or (converted.holds_float16() and not is_half)
     verdict = Verdict(converted.runtime_title, quantized, LOWEST_SNR if quantized else tolerance)
     try:
-        trial = run_trial(
-            source, converted, None if data is None else read_feeds(data, source), channels_last, tolerance
-        )
+        trial = run_trial(source, converted, data, channels_last, tolerance)
     except RunError as error:
         verdict.failure = f"the converted model fails: {error}"
         return verdict

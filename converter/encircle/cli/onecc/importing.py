@@ -24,7 +24,7 @@ from encircle.pipeline.options import Options
 from encircle.pipeline.rewrite import rewrite_as
 from encircle.pipeline.routes import intermediate
 from encircle.pipeline.run import Run, log_path, start_run
-from encircle.pipeline.subprocesses import StageExitError, run_stage
+from encircle.runtimes.process import StageExitError
 from encircle.targets.target import load_target
 
 
@@ -91,7 +91,7 @@ def _run_extension(run: Run, model: Model, arguments: Namespace) -> None:
         raise OptionError(f"--force_ext: there is no executable {EXTENSION} beside this command")
     flags = [f"--{name}" for name in CONVERSION_SWITCHES if getattr(arguments, name)]
     copy = _save_legalized(run, model, arguments)
-    run_stage(run, EXTENSION, [extension, *flags, copy.absolute(), run.output.absolute()], relay=print)
+    run.run_child(EXTENSION, [extension, *flags, copy.absolute(), run.output.absolute()], relay=print)
 
 
 def _save_legalized(run: Run, model: Model, arguments: Namespace) -> Path:

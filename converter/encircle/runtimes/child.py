@@ -1,0 +1,46 @@
+"""The script that a `Runner` works in: `child.py MODEL RESULTS`.
+
+It asks its parent for the runner, and then for the inputs of each run. It pickles each result into the file RESULTS.
+"""
+
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+NEXT_MESSAGE = "encircle: send the next message"
+CANNOT_LOAD = 3
+CANNOT_RUN = 4
+NOT_INSTALLED = 5
+
+
+def receive() -> Any:
+    """The parent's next message, or None after the last."""
+    os.write(1, f"{NEXT_MESSAGE}\n".encode())  # in one write, so that no other thread's text gets into it
+    return pickle.load(sys.stdin.buffer)
+
+
+def main(model: str, results: str) -> int:
+    failure = CANNOT_LOAD
+
+    def runs() -> Iterator[Any]:
+        nonlocal failure
+        failure = CANNOT_RUN  # a runner asks for inputs only when it has loaded the model
+        while (inputs := receive()) is not None:
+            yield inputs
+
+    try:
+        with open(results, "wb") as file:
+            for result in receive().run(model, runs()):
+                pickle.dump(result, file, pickle.HIGHEST_PROTOCOL)
+    except Exception as error:  # each runtime raises classes of its own
+        print(" ".join(str(error).split()) or type(error).__name__, file=sys.stderr)
+        return NOT_INSTALLED if isinstance(error, ImportError) else failure
+    return 0
+
+
+if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[2]))  # in case encircle is not installed, but was put on the path
+    sys.exit(main(*sys.argv[1:]))

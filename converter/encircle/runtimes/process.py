@@ -1,0 +1,103 @@
+"""The one way in which encircle starts a child process."""
+
+import os
+import pickle
+import re
+import signal
+import subprocess
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from encircle.errors import StageError
+from encircle.files import StrPath
+from encircle.runtimes.child import NEXT_MESSAGE
+
+_EXCEPTION_LINE = re.compile(r"\s*(?:\w+\.)*(\w*(?:Error|Exception|Exhausted)\w*: .*)")
+_LINES_KEPT = 2
+_LONGEST_CAUSE = 300
+
+
+@dataclass
+class Ending:
+    """How a process ended. `code` is negative for a signal. `exception` is the last line that looked like one."""
+
+    code: int = 0
+    last_lines: list[str] = field(default_factory=list)
+    exception: str = ""
+
+    def remember(self, line: str) -> None:
+        if line.strip():
+            self.last_lines = [*self.last_lines, line.strip()][-_LINES_KEPT:]
+        if match := _EXCEPTION_LINE.match(line):
+            self.exception = match[1]
+
+    def last_words(self, line_count: int = 1) -> str:
+        return "; ".join(self.last_lines[-line_count:])[:_LONGEST_CAUSE] or "it printed nothing"
+
+    @property
+    def signal_text(self) -> str:
+        hint = ", perhaps for lack of memory" if self.code == -signal.SIGKILL else ""
+        return f"signal {-self.code} ({signal.strsignal(-self.code)}){hint}"
+
+    def __str__(self) -> str:
+        if self.code < 0:
+            return f"was killed by {self.signal_text}"
+        return f"failed with exit code {self.code}: {self.exception[:_LONGEST_CAUSE] or self.last_words()}"
+
+
+class StageExitError(StageError):
+    """A stage's process ended badly. `exit_code` is as a shell would report it."""
+
+    exit_code = 1
+
+
+def run_process(
+    command: Sequence[StrPath], scratch: Path, on_line: Callable[[str], None], messages: Iterable[object] | None = None
+) -> Ending:
+    """Run `command` to its end, and give `on_line` each line that it prints. The process never outlives the call.
+
+    Its temporary files go to `scratch`. Each of `messages` is made and sent only when the process asks for the next,
+    as `child.receive` does, so neither side holds more than one and no pipe fills up.
+    """
+    ending, pending = Ending(), iter(messages or ())
+    with _start(command, scratch, takes_messages=messages is not None) as process:
+        try:
+            for printed in process.stdout or ():
+                line = printed.decode(errors="backslashreplace").rstrip()
+                if process.stdin and line.endswith(NEXT_MESSAGE):
+                    _send_next(process.stdin, pending)
+                else:
+                    ending.remember(line)
+                    on_line(line)
+            ending.code = process.wait()
+        finally:
+            process.kill()
+            process.wait()
+            if process.stdin:
+                with suppress(BrokenPipeError):  # closing flushes what a dead process did not read
+                    process.stdin.close()
+    return ending
+
+
+def _start(command: Sequence[StrPath], scratch: Path, *, takes_messages: bool) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command,
+            env=os.environ | {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1"},
+            stdin=subprocess.PIPE if takes_messages else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+    except OSError as error:
+        raise StageError(f"cannot start {command[0]}: {error.strerror}") from error
+
+
+def _send_next(pipe: IO[bytes], pending: Iterator[object]) -> None:
+    """None tells the process that no message is left."""
+    message = next(pending, None)
+    with suppress(BrokenPipeError):  # the process has died, and its exit code will say why
+        pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
+        pipe.flush()

@@ -1,0 +1,75 @@
+"""Running a model on a consumer in a child process, so that a crash there is one line here."""
+
+import itertools
+import logging
+import pickle
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from encircle.errors import StageError, VerificationError
+from encircle.ir.dtypes import Array
+from encircle.runtimes import child
+from encircle.runtimes.process import Ending, run_process
+
+logger = logging.getLogger("encircle")
+
+Runs = Iterable[Sequence[Array]]
+"""For each run of a model, its inputs in order."""
+
+
+class RunError(VerificationError):
+    """A runtime refused a model, or crashed on it."""
+
+
+class LoadError(RunError):
+    """The runtime refused the model before it saw the inputs."""
+
+
+class Runner(ABC):
+    """A consumer with its settings. The object is pickled to the child process, which calls `run`."""
+
+    title: str
+    package: str
+    """What to give to `pip install` if the consumer is missing."""
+    remark = ""
+    """A setting that the summary should mention."""
+    cause_lines = 1
+    """How many of the last printed lines explain a failure. Some runtimes print the cause, then raise a vague error."""
+    reads_circle = False
+    reuses_outputs = False
+    """Whether an output's memory is reused once the last operator has read it."""
+
+    @abstractmethod
+    def run(self, model: str, runs: Runs) -> Iterator[Any]:
+        """Load the model, then go through `runs`. A runtime yields each output of each run; any picklable will do."""
+
+    def execute(self, model: Path, runs: Runs) -> Iterator[Any]:
+        """What `run` yields in a child process. It is read back one item at a time, once that process has ended."""
+        contiguous = ([np.array(array, order="C") for array in inputs] for inputs in runs)
+        with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
+            results = Path(folder, "results")
+            command = [sys.executable, "-P", child.__file__, str(model), str(results)]
+            ending = run_process(command, Path(folder), self._log, itertools.chain([self], contiguous))
+            if ending.code:
+                raise self._failure(ending)
+            with results.open("rb") as file:
+                while file.peek(1):
+                    yield pickle.load(file)
+
+    def _log(self, line: str) -> None:
+        logger.debug("%s: %r", self.title, line)
+
+    def _failure(self, ending: Ending) -> RunError | StageError:
+        if ending.code == child.NOT_INSTALLED:
+            return StageError(f"running the model needs {self.title}: pip install {self.package}")
+        if ending.code < 0:
+            return RunError(f"{self.title} crashed with {ending.signal_text}")
+        if ending.code == child.CANNOT_LOAD:
+            return LoadError(f"{self.title} cannot load it: {ending.last_words(self.cause_lines)}")
+        return RunError(f"{self.title} cannot run it: {ending.last_words(self.cause_lines)}")

@@ -1,0 +1,1 @@
+"""One `Runner` for each consumer. Each imports its consumer inside `run`, which only the child process calls."""

@@ -1,0 +1,28 @@
+"""The interpreter of LiteRT for Microcontrollers, built for the host."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from encircle.ir.dtypes import Array
+from encircle.runtimes.runner import Runner, Runs
+
+_ARENA_BYTES = 2**30  # far more than a microcontroller has, but only values are checked and untouched pages are free
+
+
+class Micro(Runner):
+    title = "LiteRT for Microcontrollers"
+    package = "--pre tflite-micro"
+    cause_lines = 2
+
+    def run(self, model: str, runs: Runs) -> Iterator[Array]:
+        from ai_edge_litert.schema_py_generated import Model
+        from tflite_micro.python.tflite_micro import runtime
+
+        content = Path(model).read_bytes()
+        interpreter = runtime.Interpreter.from_bytes(content, arena_size=_ARENA_BYTES)
+        output_count = Model.GetRootAs(content).Subgraphs(0).OutputsLength()
+        for inputs in runs:
+            for place, array in enumerate(inputs):
+                interpreter.set_input(array, place)
+            interpreter.invoke()
+            yield from map(interpreter.get_output, range(output_count))

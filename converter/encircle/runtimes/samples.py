@@ -1,0 +1,171 @@
+"""The samples of --data and --calibration, read one at a time and checked against the model's inputs."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from encircle.errors import OptionError
+from encircle.files import StrPath
+from encircle.ir.dtypes import Array, DType, is_float
+from encircle.lowering.tensors import declared_type
+from encircle.onnx_tools.graph.infer import dims_of
+from encircle.runtimes.array_files import StoredArray, array_files, open_arrays
+
+Data = StrPath | Mapping[str, Any] | Iterable[Any]
+"""A file or a folder of files, one entry, or several. An entry is a dict of arrays, or an array for the only input."""
+Feeds = Mapping[str, Array]
+"""One sample: an array for each input, in the inputs' order and in ONNX's layout."""
+_KEYS_BY_POSITION = ("arr_{}", "in_{}", "input_{}")
+
+
+@dataclass(frozen=True)
+class Input:
+    """An input of the ONNX model. Whatever is not an int in `dims` is an open size."""
+
+    name: str
+    dtype: DType
+    dims: Sequence[int | str | None]
+
+    @classmethod
+    def declared_by(cls, value: ValueInfoProto) -> "Input":
+        return cls(value.name, declared_type(value.type.tensor_type.elem_type), dims_of(value.type) or ())
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        pairs = zip(self.dims, shape, strict=True)
+        return len(shape) == len(self.dims) and all(dim == size or not isinstance(dim, int) for dim, size in pairs)
+
+
+class _Split(NamedTuple):
+    """How many samples an array holds, and the shape of each."""
+
+    samples: int
+    shape: tuple[int, ...]
+
+
+def read_samples(data: Data, inputs: Sequence[Input], *, calibrating: bool = False) -> Iterator[Feeds]:
+    """Calibration also refuses values that would spoil a range."""
+    flag, count = "--calibration" if calibrating else "--data", 0
+    with _prefixed(flag):
+        for place, opening in _entries(data):
+            with _prefixed(place), opening as entry:
+                for sample in _samples_of(entry, inputs, calibrating):
+                    count += 1
+                    yield sample
+    if not count:
+        raise OptionError(f"{flag} holds no sample")
+
+
+def check_source(data: object, flag: str) -> None:
+    """Refuse early what is no source of samples at all, without using up an iterator."""
+    if isinstance(data, str | os.PathLike):
+        with _prefixed(flag):
+            array_files(Path(data))
+    elif not isinstance(data, Iterable):
+        raise OptionError(f"{flag} takes a path, a dict of arrays or an iterable, not {type(data).__name__}")
+
+
+def show_dims(dims: Sequence[int | str | None]) -> str:
+    return f"[{', '.join(str(dim) if isinstance(dim, int) else '?' for dim in dims)}]"
+
+
+@contextmanager
+def _prefixed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        raise OptionError(f"{place}: {error}") from error
+
+
+def _entries(data: Data) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
+    """For each entry, the words that name it in an error, and a context in which it is open."""
+    if isinstance(data, str | os.PathLike):
+        yield from ((str(path), open_arrays(path)) for path in array_files(Path(data)))
+    elif isinstance(data, Mapping | np.ndarray):
+        yield "the data", nullcontext(data)
+    else:
+        yield from ((f"item {place}", nullcontext(entry)) for place, entry in enumerate(data))
+
+
+def _samples_of(entry: Any, inputs: Sequence[Input], calibrating: bool) -> Iterator[Feeds]:
+    arrays = [_as_array(each, given) for each, given in zip(inputs, _pick(entry, inputs), strict=True)]
+    splits = _splits([array.shape for array in arrays], inputs)
+    columns = [
+        array.pieces(*split) if isinstance(array, StoredArray) else iter(array.reshape(split.samples, *split.shape))
+        for array, split in zip(arrays, splits, strict=True)
+    ]
+    for _ in range(splits[0].samples if splits else 1):
+        rows = (np.asarray(next(column)) for column in columns)
+        yield {each.name: _typed(each, row, calibrating) for each, row in zip(inputs, rows, strict=True)}
+
+
+def _pick(entry: Any, inputs: Sequence[Input]) -> Iterator[Any]:
+    """What `entry` holds for each input, under the input's name or else its position."""
+    if not isinstance(entry, Mapping):
+        if len(inputs) != 1:
+            raise OptionError(f"the model has {len(inputs)} inputs, so the arrays must be keyed by name")
+        entry = {inputs[0].name: entry}
+    spare = entry.keys() - {each.name for each in inputs}
+    for place, each in enumerate(inputs):
+        by_position = (key for pattern in _KEYS_BY_POSITION if (key := pattern.format(place)) in spare)
+        key = each.name if each.name in entry else next(by_position, None)
+        if key is None:
+            raise OptionError(f"it has {list(entry)}, but not input '{each.name}'")
+        yield entry[key]
+
+
+def _as_array(wanted: Input, given: Any) -> Array | StoredArray:
+    try:
+        array = given if isinstance(given, StoredArray) else np.asarray(given)
+    except ValueError as error:
+        raise OptionError(f"'{wanted.name}' is not an array: {error}") from error
+    if array.dtype.kind not in "biuf" and array.dtype != wanted.dtype:
+        raise OptionError(f"'{wanted.name}' is {array.dtype}, and the model takes {wanted.dtype}")
+    return array
+
+
+def _splits(shapes: Sequence[tuple[int, ...]], inputs: Sequence[Input]) -> list[_Split]:
+    """An open first axis is cut into samples only if the arrays of other inputs hold as many."""
+    for cuts_open_axis in (False, True):
+        splits = [_split(shape, each, cuts_open_axis) for shape, each in zip(shapes, inputs, strict=True)]
+        if len({split.samples for split in splits}) <= 1:
+            return splits
+    counts = ", ".join(f"{split.samples} of '{each.name}'" for each, split in zip(inputs, splits, strict=True))
+    raise OptionError(f"the inputs have different numbers of samples: {counts}")
+
+
+def _split(shape: tuple[int, ...], wanted: Input, cuts_open_axis: bool) -> _Split:
+    """One sample; several, stacked on a new axis or joined along the batch axis; or one without its batch axis."""
+    first = wanted.dims[0] if wanted.dims else 0
+    batch = first if isinstance(first, int) else 1
+    if wanted.fits(shape) and not (cuts_open_axis and batch and shape[0]):
+        return _Split(1, shape)
+    if shape and shape[0] <= 0:
+        raise OptionError(f"'{wanted.name}' is empty")
+    if shape and wanted.fits(shape[1:]):
+        return _Split(shape[0], shape[1:])
+    if shape and batch and shape[0] % batch == 0 and wanted.fits((batch, *shape[1:])):
+        return _Split(shape[0] // batch, (batch, *shape[1:]))
+    if wanted.fits((1, *shape)):
+        return _Split(1, (1, *shape))
+    raise OptionError(f"'{wanted.name}' has shape {list(shape)}, and the ONNX model takes {show_dims(wanted.dims)}")
+
+
+def _typed(wanted: Input, array: Array, calibrating: bool) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = array.astype(wanted.dtype)
+    if wanted.dtype.kind in "biu" and not np.array_equal(cast, array):
+        raise OptionError(f"'{wanted.name}' holds values that {wanted.dtype} cannot hold")
+    if calibrating:
+        if not array.size:
+            raise OptionError(f"'{wanted.name}' is empty")
+        if is_float(wanted.dtype) and not is_float(array.dtype):  # most often pictures that nobody has normalized
+            raise OptionError(f"'{wanted.name}' is {array.dtype}, and the model takes {wanted.dtype}")
+        if not np.isfinite(cast).all():
+            raise OptionError(f"'{wanted.name}' holds values that are not finite, or beyond {wanted.dtype}")
+    return cast

@@ -1,0 +1,22 @@
+"""Which runner runs the files of a target."""
+
+from encircle.runtimes.runner import Runner
+from encircle.runtimes.runners.litert import LiteRT
+from encircle.runtimes.runners.micro import Micro
+from encircle.runtimes.runners.onert import Onert
+from encircle.targets.target import IDENTIFIERS, Target
+
+
+def runner_for(target: Target) -> Runner:
+    match target.runtime:
+        case "onert":
+            return Onert()
+        case "micro":
+            return Micro()
+    return litert_for(target)
+
+
+def litert_for(target: Target) -> LiteRT:
+    """With XNNPACK only if the file is TFLite and was made to avoid XNNPACK's faults."""
+    avoids_faults = target.runtime == "litert"
+    return LiteRT(xnnpack=avoids_faults and target.identifier == IDENTIFIERS[".tflite"])
