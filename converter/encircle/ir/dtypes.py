@@ -20,7 +20,8 @@ UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
-COMPLEX64: DType = np.dtype(np.complex64)
+PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
+"""Types of weights, from `ml_dtypes`, whose elements take a byte each in memory and so many bits in a file."""
 
 
 def is_integer(dtype: DType) -> bool:
@@ -32,7 +33,7 @@ def is_float(dtype: DType) -> bool:
 
 
 def lowest(dtype: DType) -> float:
-    """What no element is below: the start of a running maximum."""
+    """The lowest element of a type, which is where a running maximum starts."""
     return -np.inf if is_float(dtype) else 0 if dtype == BOOL else np.iinfo(dtype).min
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,13 +25,25 @@ class Origin(NamedTuple):
         return f"{self.op_type} node '{self.name}'" if self.name else f"{self.op_type} node that makes '{self.output}'"
 
 
+class Blocks(NamedTuple):
+    """Each run of `size` elements along the last axis has a scale of its own."""
+
+    size: int
+    scales: Constant
+    """Shaped like the tensor, with the last axis divided by `size`. As a constant they stay out of memory."""
+
+
 @dataclass(frozen=True)
 class Quantization:
-    """real = scale * (stored - zero_point), with one pair for the tensor or one for each index along `axis`."""
+    """real = scale * (stored - zero_point), with one pair for the tensor or one for each index along `axis`.
+
+    With `blocks`, the scales are theirs and the zero point is 0, so both tuples are empty.
+    """
 
     scales: tuple[float, ...]
     zero_points: tuple[int, ...]
     axis: int | None = None
+    blocks: Blocks | None = None
 
 
 class Value:
@@ -163,7 +175,7 @@ class Op:
 
 
 class Graph:
-    """Operators in execution order. A subgraph is closed: all that it reads, bar constants, is among its inputs.
+    """Operators in execution order. A subgraph is closed: it reads only constants and its own inputs.
 
     The outputs are the inputs of `sink`, so that they count as uses. Subgraphs share `notes` and `allowance`.
     """
@@ -199,3 +211,15 @@ class Graph:
 
     def all_ops(self) -> Iterator[Op]:
         return (op for graph in self.walk() for op in graph.ops)
+
+
+@dataclass(frozen=True)
+class Module:
+    """The graphs of one file that an app can call, by the names of their signatures. They may share constants."""
+
+    entries: Mapping[str, Graph]
+
+    def graphs(self) -> list[Graph]:
+        """The entries, then their subgraphs at any depth."""
+        entries = self.entries.values()
+        return list(dict.fromkeys([*entries, *(graph for entry in entries for graph in entry.walk())]))

@@ -9,14 +9,15 @@ import numpy as np
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, Array
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators.elementwise import CLAMPS
-from encircle.ir.operators.network import CONVOLUTIONS, POOLS
+from encircle.ir.operators import OPERATORS
+from encircle.ir.operators.value_rules import CLAMPS
 from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules
 
 recognize = Rules()
 fuse = Rules()
 
+_FUSING = [kind for kind, row in OPERATORS.items() if row.fuses_clamp]
 _DEPTH = 8
 """No spelling of an activation nests deeper."""
 _ROOT = math.sqrt(2 / math.pi)
@@ -53,7 +54,7 @@ def _limits(op: Op | None) -> tuple[Value, float, float] | None:
 
 @recognize.on("MUL", "DIV")
 def gated(b: Builder, op: Op) -> Replacement:
-    """GELU and hard-swish, with their factors in any order. A factor that comes later cancels the one left here."""
+    """GELU and hard-swish, with their factors in any order. A constant factor that is left over may cancel later."""
     if op.output.dtype != FLOAT32:
         return None
     scale, factors = _factors(op, _DEPTH)
@@ -119,7 +120,7 @@ def _polynomial(value: Value, x: Value, depth: int) -> Array | None:
 
 
 def _close(found: Array | list[float], wanted: tuple[float, ...] | list[float]) -> bool:
-    """To float32's rounding, and the seven digits that exporters print."""
+    """Equal within float32's rounding and the seven digits that exporters print."""
     return len(found) == len(wanted) and all(
         math.isclose(a, b, rel_tol=3e-6) for a, b in zip(found, wanted, strict=True)
     )
@@ -127,7 +128,7 @@ def _close(found: Array | list[float], wanted: tuple[float, ...] | list[float]) 
 
 @fuse.on("RELU_0_TO_1")
 def split_for_fusing(b: Builder, op: Op) -> Replacement:
-    """XNNPACK lacks it. After an operator that takes the lower bound, MINIMUM for the upper one costs nothing more."""
+    """RELU_0_TO_1 cannot be fused. A fused RELU and a MINIMUM are as few operators, and more kernels have them."""
     quantized = any(user.kind == "QUANTIZE" for user in op.output.users)
     return b.minimum(b.emit("RELU", *op.inputs), 1) if _fusing_producer(op) and not quantized else None
 
@@ -142,5 +143,5 @@ def into_producer(b: Builder, op: Op) -> Replacement:
 
 
 def _fusing_producer(op: Op) -> Op | None:
-    producer = op.inputs[0].made_only_by(*CONVOLUTIONS, *POOLS, "FULLY_CONNECTED", "ADD", "SUB", "MUL")
+    producer = op.inputs[0].made_only_by(*_FUSING)
     return producer if producer and not producer.attrs.get("activation") and op.output.dtype == FLOAT32 else None

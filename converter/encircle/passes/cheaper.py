@@ -55,7 +55,7 @@ def slice_one_part(b: Builder, op: Op) -> Replacement:
     return [b.slice(op.inputs[0], axis, begin, begin + op.outputs[used[0]].shape[axis])] * len(op.outputs)
 
 
-@rules.on(*ARITHMETIC.keys() - {"ATAN2", "PRELU"}, *COMPARISONS, "SELECT_V2")
+@rules.on(*ARITHMETIC - {"ATAN2", "PRELU"}, *COMPARISONS, "SELECT_V2")
 def broadcast_in_place(b: Builder, op: Op) -> Replacement:
     """These operators broadcast by themselves."""
     inputs = [wide.inputs[0] if (wide := x.made_by("BROADCAST_TO")) else x for x in op.inputs]

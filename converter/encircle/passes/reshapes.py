@@ -1,18 +1,19 @@
-"""Moves reshapes down past operators that do not mind them, so that they cancel and layers meet their bias."""
+"""Moves reshapes down past operators that work in any shape, so that they cancel and a bias can join its layer."""
 
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators.elementwise import ELEMENTWISE
+from encircle.ir.operators import Axes, kinds_with
 from encircle.passes.patterns import is_per_channel
 from encircle.passes.rewriting import Replacement, Rules
 
 rules = Rules()
+_ELEMENTWISE = kinds_with(Axes.ELEMENTWISE)
 _PLAIN_RANK = 4
 """Every kernel takes this many axes, so no operator is moved to more."""
 
 
-@rules.on(*ELEMENTWISE)
+@rules.on(*_ELEMENTWISE)
 def sink_through_elementwise(b: Builder, op: Op) -> Replacement:
     sources = {x: _source(x) or _gated_source(x, op) for x in op.inputs if not x.constant}
     first = next(iter(sources.values()), None)
@@ -28,11 +29,11 @@ def sink_through_elementwise(b: Builder, op: Op) -> Replacement:
 
 @rules.on("FULLY_CONNECTED")
 def sink_through_fully_connected(b: Builder, op: Op) -> Replacement:
-    """Exporters flatten the leading axes for Gemm and restore them after it. It keeps them by itself."""
+    """Exporters flatten the leading axes for Gemm and restore them after it. FULLY_CONNECTED needs neither."""
     source = _source(op.inputs[0])
     if source is None or source.rank < 2 or source.shape[-1] != op.inputs[0].shape[-1]:
         return None
-    if not all(user.kind in ("RESHAPE", *ELEMENTWISE) for user in op.output.users):
+    if not all(user.kind in ("RESHAPE", *_ELEMENTWISE) for user in op.output.users):
         return None
     return b.reshape(b.redo(op, source, *op.inputs[1:])[0], op.output.shape)
 
@@ -67,7 +68,7 @@ def permute_weights(b: Builder, op: Op) -> Replacement:
 
 
 def _gated_source(x: Value, gate: Op) -> Value | None:
-    """In `x * gate(x)` the reshape has two users, and passes them one after the other."""
+    """In `x * gate(x)` the reshape has two users. It is moved past the gate first, and then past the product."""
     reshape, others = x.made_by("RESHAPE"), [user for user in x.users if user is not gate]
     is_gated = len(others) == 1 and others[0].kind == "MUL" and list(gate.output.users) == others
     return reshape.inputs[0] if reshape and is_gated and reshape.inputs[0].rank <= _PLAIN_RANK else None

@@ -5,14 +5,14 @@ import numpy as np
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators.network import CONVOLUTIONS
+from encircle.ir.operators import Scales, kinds_with
 from encircle.passes.patterns import is_per_channel, is_weight, with_constant
 from encircle.passes.rewriting import Replacement, Rules
 
 after = Rules()
 before = Rules()
 
-LINEAR = (*CONVOLUTIONS, "FULLY_CONNECTED")
+LINEAR = kinds_with(Scales.WEIGHTED)
 _ABSORBING = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _REACH = 6
 """How many operators a scalar factor is carried back through, in search of weights."""
@@ -28,7 +28,7 @@ def shift_into_bias(b: Builder, op: Op) -> Replacement:
     if addend.is_constant and bias.is_constant:
         bias = b.binary(op.kind, bias, _vector(b, addend))
     elif bias.scalar == 0 and op.kind == "ADD" and addend.size == bias.size:
-        bias = _vector(b, addend)  # quantized, and left so
+        bias = _vector(b, addend)  # a quantized bias stays quantized
     else:
         return None
     b.origin = layer.origin
@@ -63,7 +63,7 @@ def _scaled(b: Builder, x: Value, scale: Value, reach: int) -> Value | None:
 
 @before.on(*_ABSORBING)
 def absorb_input(b: Builder, op: Op) -> Replacement:
-    """Only if every user of the scaled or shifted tensor can do so, for then its operator goes away."""
+    """Takes a scale or shift of the input into the layer, if all its users can: only then does its operator go."""
     pad = op.inputs[0].made_only_by("PAD")
     x, (weights, *bias) = (pad or op).inputs[0], op.inputs[1:]
     affine = x.made_by("ADD", "SUB", "MUL", "DIV")
@@ -112,7 +112,7 @@ def _response(b: Builder, layer: Op, shift: Value) -> Value:
 
 
 def _can_absorb(op: Op) -> bool:
-    """Each input channel has to meet its own last-axis slice of the weights, as it does not in a grouped layer."""
+    """The last axis of the weights must have an index for each input channel, which rules out grouped layers."""
     return op.kind in _ABSORBING and _owns_weights(op) and op.inputs[1].shape[-1] == op.inputs[0].shape[-1]
 
 
@@ -132,7 +132,7 @@ def _plain_layer(x: Value) -> Op | None:
 
 
 def _owns_weights(layer: Op) -> bool:
-    """Changing shared weights would store them twice."""
+    """Whether no other operator reads the weights. Changing shared ones would store them twice."""
     return all(value.is_constant for value in layer.inputs[1:]) and len(layer.inputs[1].users) == 1
 
 

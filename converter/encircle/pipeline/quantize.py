@@ -24,7 +24,7 @@ from encircle.pipeline.options import Options
 from encircle.pipeline.run import Run, logger
 from encircle.quantization.index_arithmetic import delicate_places
 from encircle.quantization.job import ACTIVATION_BITS, SAMPLE_DONE, Job
-from encircle.quantization.nodes import Operator, Place, operators_of, places_named
+from encircle.quantization.nodes import Place, StoredOperator, operators_of, places_named
 from encircle.quantization.notes import float_note, range_note
 from encircle.runtimes.samples import Input, check_source, read_samples
 from encircle.runtimes.selection import litert_for
@@ -88,7 +88,7 @@ def _is_quantized(op_type: str) -> bool:
     return op_type.startswith("QLinear") or op_type.endswith(("uantizeLinear", "Integer", "QGemm"))
 
 
-def _has_kernel(operator: Operator, mode: str, target: Target) -> bool:
+def _has_kernel(operator: StoredOperator, mode: str, target: Target) -> bool:
     if mode not in ACTIVATION_BITS:
         return operator.has_float_weights
     # Calibration does not see into loops and branches.
@@ -120,7 +120,7 @@ def _progress(title: str, total: int) -> tqdm:
     return tqdm(desc=title, total=total, unit="sample", leave=False, disable=not shown)
 
 
-def _note_floats(run: Run, floats: Sequence[Operator], ops: Mapping[Place, Op]) -> None:
+def _note_floats(run: Run, floats: Sequence[StoredOperator], ops: Mapping[Place, Op]) -> None:
     if floats:
         run.note(float_note((each.kind, each.label(ops)) for each in floats))
     if any(each.subgraph for each in floats):
@@ -128,7 +128,7 @@ def _note_floats(run: Run, floats: Sequence[Operator], ops: Mapping[Place, Op]) 
 
 
 def _warn_of_ranges(
-    run: Run, job: Job, operators: Sequence[Operator], ops: Mapping[Place, Op], nodes: Sequence[NodeProto]
+    run: Run, job: Job, operators: Sequence[StoredOperator], ops: Mapping[Place, Op], nodes: Sequence[NodeProto]
 ) -> None:
     ranges = json.loads(job.ranges.read_text())
     for declared in describe(job.source)["inputs"]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from encircle.ir.dtypes import FLOAT32, is_integer
 from encircle.ir.graph import Op, Origin
-from encircle.ir.operators.elementwise import ELEMENTWISE
+from encircle.ir.operators import Axes, kinds_with
 from encircle.quantization.native.layers import CHANNEL_AXES
 from encircle.quantization.nodes import Place
 
@@ -40,4 +40,5 @@ def _formulas(ops: Iterable[Op]) -> set[Origin]:
     for op in ops:
         if op.kind not in ("RESHAPE", "TRANSPOSE"):
             kinds.setdefault(op.origin, set()).add(op.kind)
-    return {node for node, own in kinds.items() if len(own) >= _KINDS_IN_A_FORMULA and own.issubset(ELEMENTWISE)}
+    elementwise = kinds_with(Axes.ELEMENTWISE)
+    return {node for node, own in kinds.items() if len(own) >= _KINDS_IN_A_FORMULA and own <= elementwise}

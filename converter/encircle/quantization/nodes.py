@@ -20,7 +20,7 @@ Place = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Operator:
+class StoredOperator:
     kind: str
     subgraph: int
     places: list[Place]
@@ -48,10 +48,10 @@ def _is_float(tensor: Table) -> bool:
     return TFLITE.name("TensorType", tensor.type) == "FLOAT32"
 
 
-def operators_of(path: Path) -> list[Operator]:
+def operators_of(path: Path) -> list[StoredOperator]:
     schema, model, _ = container.read(path)
     return [
-        Operator(
+        StoredOperator(
             builtin_name(schema, model.operatorCodes[operator.opcodeIndex]),
             number,
             [(number, index) for index in vector(operator.outputs)],

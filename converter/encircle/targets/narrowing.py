@@ -3,11 +3,12 @@
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32, INT64, DType
 from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.operators import Effect, Role
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.targets.casts import convert
 from encircle.targets.ranges import range_of
-from encircle.targets.retyping import NOT_RETYPED, in_type, is_exact_in, redo_with
-from encircle.targets.roles import MODULAR, MOVES, data_operands, data_results, is_quantized
+from encircle.targets.retyping import in_type, is_exact_in, redo_with
+from encircle.targets.roles import data_operands, effect_of, is_quantized, results_with
 
 
 def narrow(graph: Graph) -> None:
@@ -34,25 +35,25 @@ def narrow(graph: Graph) -> None:
 
 
 def _computes_in_int64(op: Op) -> bool:
-    if not (op.outputs and any(value.dtype == INT64 for value in op.inputs)) or op.kind in NOT_RETYPED:
+    if not (op.outputs and any(value.dtype == INT64 for value in op.inputs)) or effect_of(op) is Effect.OPAQUE:
         return False
     return data_operands(op)[0].dtype == INT64 and not is_quantized(op)
 
 
 def _wanted_types(graph: Graph) -> dict[Op, DType]:
-    """The int64 operators that can as well come after the cast that all their users make, and its type."""
+    """The int64 operators whose users all cast to one type, and which give the same if computed in that type."""
     wanted: dict[Op, DType] = {}
 
     def wish(user: Op, value: Value) -> DType | None:
         if user.kind == "CAST":
             return user.output.dtype
         if user.outputs and value not in data_operands(user):
-            return INT32  # as indices
+            return INT32  # it is read as indices
         return wanted.get(user)
 
     for op in reversed(graph.ops):
-        if (op.kind in MOVES or op.kind in MODULAR) and _computes_in_int64(op):
-            wishes = {wish(user, value) for value in data_results(op) for user in value.users}
+        if effect_of(op) in (Effect.MOVES, Effect.MODULAR) and _computes_in_int64(op):
+            wishes = {wish(user, value) for value in results_with(op, Role.DATA) for user in value.users}
             dtype = wishes.pop() if len(wishes) == 1 else None
             if dtype is not None and _commutes(op, dtype):
                 wanted[op] = dtype
@@ -62,4 +63,4 @@ def _wanted_types(graph: Graph) -> dict[Op, DType]:
 def _commutes(op: Op, dtype: DType) -> bool:
     if any(value.constant and not range_of(value).fits(INT32) for value in data_operands(op)):
         return False
-    return dtype == INT32 or (op.kind in MOVES and dtype.name in ("float32", "bool"))
+    return dtype == INT32 or (effect_of(op) is Effect.MOVES and dtype.name in ("float32", "bool"))

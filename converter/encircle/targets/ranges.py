@@ -8,7 +8,8 @@ from encircle.ir import dims
 from encircle.ir.dims import INT32_MAX, Dim
 from encircle.ir.dtypes import FLOAT32, DType, highest, is_float, lowest
 from encircle.ir.graph import Op, Value
-from encircle.targets.roles import MOVES, ORDERS, data_operands, data_results
+from encircle.ir.operators import Effect, Role
+from encircle.targets.roles import data_operands, effect_of, results_with
 
 EXACT_IN_FLOAT32 = 2**23
 """Integers up to here, and the whole parts of their quotients, are exact in float32."""
@@ -46,7 +47,7 @@ def range_of(value: Value) -> Range:
 
 
 def unwrapped_range(op: Op) -> Range:
-    """That of the result before it wraps around."""
+    """The range that the result would have in a type so wide that nothing wraps around."""
     return _Proof().of_result(op, _HORIZON)
 
 
@@ -63,7 +64,10 @@ class _Proof:
                 found = _of_constant(value)
             elif value.producer and horizon:
                 op = value.producer
-                found = self.of_result(op, horizon - 1) if value in data_results(op) else _of_positions(op)
+                if value in results_with(op, Role.DATA):
+                    found = self.of_result(op, horizon - 1)
+                elif value in results_with(op, Role.INDICES):
+                    found = _up_to(op.inputs[0].size)
             whole_type = Range(lowest(value.dtype), highest(value.dtype))
             self.known[value] = found if found.fits(value.dtype) else whole_type
         return self.known[value]
@@ -80,7 +84,7 @@ class _Proof:
                 return Range(min(x.low, y.low), min(x.high, y.high))
             case "PAD":
                 return Range.around([*x, 0])
-            case kind if kind in MOVES or kind in ORDERS:
+            case _ if effect_of(op) in (Effect.MOVES, Effect.ORDERS):
                 return Range.around(end for operand in operands for end in operand)
             case "CAST" | "MEAN":
                 return x
@@ -122,17 +126,13 @@ def _up_to(count: Dim) -> Range:
     return Range(0, min(dims.bounds(count)[1], INT32_MAX))
 
 
-def _of_positions(op: Op) -> Range:
-    return _up_to(op.inputs[0].size) if op.kind in ("ARG_MAX", "ARG_MIN", "TOPK_V2", "UNIQUE", "WHERE") else UNBOUNDED
-
-
 def _of_constant(value: Value) -> Range:
     assert value.constant
     if value.size == 0:
         return Range(0, 0)
     if value.constant.symbolic:  # open sizes are computed in int32
         return Range.around(end for dim in value.array.flat for end in _of_dim(dim))
-    if value.dtype.itemsize == 1 and not value.constant.small:  # not worth a load
+    if value.dtype.itemsize == 1 and not value.constant.small:  # too large to read for so little gain
         return UNBOUNDED
     array = value.array
     return Range(int(array.min()), int(array.max()))

@@ -1,4 +1,4 @@
-"""Operators of more axes than a kernel takes, as the same operators on tensors whose axes are merged."""
+"""Where an operator has more axes than its kernel takes, runs it on tensors whose axes are merged."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -8,28 +8,29 @@ from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators.elementwise import ELEMENTWISE
-from encircle.ir.operators.reductions import ALONG_LAST_AXIS, REDUCTIONS
+from encircle.ir.operators import OPERATORS, Axes
 from encircle.ir.operators.table import replaced
 from encircle.passes.rewriting import Replacement
 
 Groups: TypeAlias = list[list[int]]
 """Runs of neighbouring axes that become one."""
+Merge: TypeAlias = Callable[[Builder, Op, int], list[Value]]
+"""Computes an operator on at most so many axes. The caller reshapes the results back."""
 
 
 def with_fewer_axes(b: Builder, op: Op, limit: int) -> Replacement:
-    """The result may still have too many, if no merging helps."""
-    merge = _MERGES.get(op.kind)
+    """Where no merging helps, the new operators still have more than `limit` axes."""
+    merge = _merge_of(op)
     results = merge(b, op, limit) if merge else None
     return results and [b.reshape(new, old.shape) for old, new in zip(op.outputs, results, strict=True)]
 
 
 def with_more_axes(b: Builder, op: Op, rank: int) -> Replacement:
-    """For kernels that take only images."""
+    """Adds leading axes of size 1, for kernels that take only images."""
     x, *others = op.inputs
-    if _MERGES.get(op.kind) is not _axis_by_axis or x.rank >= rank:
+    if _merge_of(op) is not _axis_by_axis or x.rank >= rank:
         return None
-    neutral = _neutral_settings(op.kind, 1)
+    neutral = _neutral_settings(op, 1)
     changes = {name: (setting,) * (rank - op.output.rank) + op.attrs[name] for name, setting in neutral.items()}
     return b.reshape(b.redo(op, b.with_rank(x, rank), *others, **changes)[0], op.output.shape)
 
@@ -43,12 +44,12 @@ def _merged(shape: Shape, groups: Groups) -> Shape:
 
 
 def _around(b: Builder, x: Value, axis: int) -> Value:
-    """As three axes, with `axis` in the middle."""
+    """`x` reshaped to three axes, with `axis` in the middle."""
     return b.reshape(x, (dims.product(x.shape[:axis]), x.shape[axis], dims.product(x.shape[axis + 1 :])))
 
 
 def _broadcast_together(b: Builder, operands: Sequence[Value], shape: Shape, kept: int, limit: int) -> list[Value]:
-    """Operands that broadcast to `shape`, bar their last `kept` axes, with at most `limit` axes each."""
+    """Reshapes operands that broadcast to `shape` to at most `limit` axes. Their last `kept` axes stay apart."""
     operands = [b.with_rank(x, len(shape) + kept) for x in operands]
 
     def pattern(axis: int) -> Hashable:
@@ -122,34 +123,26 @@ def _next_order(order: list[int], goal: list[int], limit: int) -> Groups:
     return [run for run in (placed, moved, order[len(placed) : start], order[start + len(moved) :]) if run]
 
 
-def _neutral_settings(kind: str, size: Dim) -> dict[str, object]:
-    """What leaves an axis of this size as it is."""
-    match kind:
-        case "STRIDED_SLICE":
-            return {"begin": 0, "end": size, "strides": 1}
-        case "SLICE":
-            return {"begin": 0, "size": size}
-        case "TILE":
-            return {"multiples": 1}
-        case "BROADCAST_TO":
-            return {"shape": size}
-    return {"paddings": (0, 0)}
+def _neutral_settings(op: Op, size: Dim) -> dict[str, object]:
+    """The settings with which the operator leaves an axis of this size unchanged."""
+    neutral = {"begin": 0, "end": size, "strides": 1, "size": size, "multiples": 1, "shape": size, "paddings": (0, 0)}
+    return {name: setting for name, setting in neutral.items() if name in op.attrs}
 
 
 def _axis_by_axis(b: Builder, op: Op, limit: int) -> list[Value]:
     """For operators with a setting for each axis. Each step treats as many axes as it can, and merges the others."""
     x = b.with_rank(op.inputs[0], op.output.rank)
     shape = x.shape
-    names = list(_neutral_settings(op.kind, 1))
+    names = list(_neutral_settings(op, 1))
     wanted = [{name: op.attrs[name][axis] for name in names} for axis in range(x.rank)]
-    pending = [axis for axis in range(x.rank) if wanted[axis] != _neutral_settings(op.kind, shape[axis])]
+    pending = [axis for axis in range(x.rank) if wanted[axis] != _neutral_settings(op, shape[axis])]
     while pending:
         count = len(pending)
         while len(groups := _singling_out(shape, pending[:count])) > limit and count > 1:
             count -= 1
         treated, pending, merged = pending[:count], pending[count:], _merged(shape, groups)
         settings = [
-            wanted[group[0]] if group[0] in treated else _neutral_settings(op.kind, size)
+            wanted[group[0]] if group[0] in treated else _neutral_settings(op, size)
             for group, size in zip(groups, merged, strict=True)
         ]
         changes = {name: tuple(setting[name] for setting in settings) for name in names}
@@ -174,15 +167,21 @@ def _flat(b: Builder, op: Op, limit: int) -> list[Value]:
     return b.redo(op, *op.inputs, shape=(op.output.size,))
 
 
-_MERGES: dict[str, Callable[[Builder, Op, int], list[Value]]] = {
-    **dict.fromkeys((*ELEMENTWISE, "BITCAST"), _elementwise),
-    **dict.fromkeys(REDUCTIONS, _reduction),
-    **dict.fromkeys((*ALONG_LAST_AXIS, "FULLY_CONNECTED", "TOPK_V2"), _last_axis),
-    **dict.fromkeys(("ARG_MAX", "ARG_MIN", "CONCATENATION", "CUMSUM", "SPLIT", "SPLIT_V"), _one_axis),
-    **dict.fromkeys(("BROADCAST_TO", "MIRROR_PAD", "PAD", "PADV2", "SLICE", "STRIDED_SLICE", "TILE"), _axis_by_axis),
-    **dict.fromkeys(("FILL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"), _flat),
-    "BATCH_MATMUL": _batch_matmul,
-    "GATHER": _gather,
-    "REVERSE_V2": _reverse,
-    "TRANSPOSE": _transpose,
+_MERGES: dict[Axes, Merge] = {
+    Axes.ELEMENTWISE: _elementwise,
+    Axes.ONE: _one_axis,
+    Axes.SEARCHED: _one_axis,
+    Axes.EACH: _axis_by_axis,
+    Axes.EXPANDED: _axis_by_axis,
+    Axes.REVERSED: _reverse,
+    Axes.REDUCED: _reduction,
+    Axes.LAST: _last_axis,
+    Axes.MATRICES: _batch_matmul,
+    Axes.GATHERED: _gather,
+    Axes.PERMUTED: _transpose,
+    Axes.GENERATED: _flat,
 }
+
+
+def _merge_of(op: Op) -> Merge | None:
+    return _MERGES.get(OPERATORS[op.kind].axes)

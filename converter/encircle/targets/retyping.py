@@ -21,47 +21,38 @@ from encircle.ir.dtypes import (
     lowest,
 )
 from encircle.ir.graph import Op, Value
+from encircle.ir.operators import OPERATORS, Effect, Role
 from encircle.ir.operators.elementwise import COMPARISONS
 from encircle.passes.rewriting import Replacement, Rule
 from encircle.targets.casts import NARROWED, convert
 from encircle.targets.ranges import range_of, unwrapped_range
-from encircle.targets.roles import (
-    CONTROL_FLOW,
-    MODULAR,
-    MOVES,
-    ORDERS,
-    data_operands,
-    data_places,
-    data_results,
-    index_operands,
-)
+from encircle.targets.roles import data_operands, effect_of, index_operands, input_places, results_with
 from encircle.targets.target import Target
 
 Change = Callable[[Value], Value]
-NOT_RETYPED = ("CAST", "BITCAST", *CONTROL_FLOW)
 _DIGIT_BITS = 21
 
 
 def redo_with(b: Builder, op: Op, enter: Change, leave: Change) -> list[Value]:
-    """`op` on changed data, with the change undone in its results."""
-    places, results = set(data_places(op)), data_results(op)
+    """Emits `op` again, with `enter` applied to its data and `leave` to its data results."""
+    places, results = set(input_places(op, Role.DATA)), results_with(op, Role.DATA)
     inputs = [enter(value) if place in places else value for place, value in enumerate(op.inputs)]
     return [leave(new) if old in results else new for old, new in zip(op.outputs, b.redo(op, *inputs), strict=True)]
 
 
 def with_int32_indices(b: Builder, op: Op) -> Replacement:
-    """An index beyond int32 would be outside any tensor."""
-    [indices], data = index_operands(op), data_places(op)
+    """This loses nothing, since an index beyond int32 would be outside any tensor."""
+    [indices], data = index_operands(op), input_places(op, Role.DATA)
     return b.redo(op, *(x if place in data else convert(b, indices, INT32) for place, x in enumerate(op.inputs)))
 
 
 def in_type(b: Builder, op: Op, dtype: DType) -> list[Value]:
-    """The cast back wraps around, as ONNX does."""
+    """Computes `op` in `dtype`. The cast back to its own type wraps around, as ONNX's arithmetic does."""
     own = data_operands(op)[0].dtype
 
     def leave(result: Value) -> Value:
-        if op.kind in ("UNSORTED_SEGMENT_MAX", "UNSORTED_SEGMENT_MIN") and holds(dtype, own):
-            result = b.clip(result, lowest(own), highest(own))  # an empty segment holds the end of the type
+        if op.kind == "UNSORTED_SEGMENT_MAX" and holds(dtype, own):
+            result = b.clip(result, lowest(own), highest(own))  # an empty segment holds the type's lowest number
         return b.cast(b.cast(result, INT32) if is_float(dtype) and is_integer(own) else result, own)
 
     return redo_with(b, op, lambda value: convert(b, value, dtype), leave)
@@ -69,8 +60,8 @@ def in_type(b: Builder, op: Op, dtype: DType) -> list[Value]:
 
 def is_exact_in(op: Op, dtype: DType) -> bool:
     operands = data_operands(op)
-    if is_float(operands[0].dtype):  # float16 and float64, next to the cast that the model's edge has anyway
-        return dtype == FLOAT32 and op.kind in MOVES
+    if is_float(operands[0].dtype):  # float16 and float64 occur only beside the casts at the model's edge
+        return dtype == FLOAT32 and effect_of(op) is Effect.MOVES
     if is_integer(dtype) and holds(dtype, operands[0].dtype):
         return True
     if not all(range_of(value).fits(dtype) for value in operands):
@@ -79,9 +70,9 @@ def is_exact_in(op: Op, dtype: DType) -> bool:
 
 
 def exact_retypings(op: Op, target: Target) -> Iterator[Rule]:
-    """The types of the kernel in which `op` is exact."""
+    """A rule for each type that the target's kernel has and in which `op` is exact."""
     own = data_operands(op)[0].dtype
-    if op.kind in NOT_RETYPED or own == FLOAT32:
+    if effect_of(op) is Effect.OPAQUE or own == FLOAT32:
         return
     for dtype in (INT32, FLOAT32, INT64):
         if dtype in target.operators[op.kind].types and dtype in target.tensors.types and is_exact_in(op, dtype):
@@ -91,17 +82,19 @@ def exact_retypings(op: Op, target: Target) -> Iterator[Rule]:
 
 
 def widened(b: Builder, op: Op) -> Replacement:
-    """To a type that the kernel may lack as well, but in which the operator can be decomposed."""
-    return in_type(b, op, INT64) if op.kind not in NOT_RETYPED and data_operands(op)[0].dtype == UINT32 else None
+    """Computes uint32 in int64. The kernel may lack that too, but the decompositions can work with it."""
+    return (
+        in_type(b, op, INT64) if effect_of(op) is not Effect.OPAQUE and data_operands(op)[0].dtype == UINT32 else None
+    )
 
 
 def as_signed(b: Builder, op: Op) -> Replacement:
-    """uint64 has the bits of int64, and its order too once the top bit is flipped."""
-    if op.kind not in MOVES | MODULAR | ORDERS and op.kind not in ("POW", "WHERE"):
+    """Computes uint64 on the same bits as int64. Flipping the top bit makes the two sort alike."""
+    if effect_of(op) not in (Effect.MOVES, Effect.MODULAR, Effect.ORDERS) and op.kind not in ("POW", "WHERE"):
         return None
 
     def flip(x: Value) -> Value:
-        return b.add(x, lowest(INT64)) if op.kind in ORDERS else x
+        return b.add(x, lowest(INT64)) if effect_of(op) is Effect.ORDERS else x
 
     return redo_with(b, op, lambda x: flip(bitcast(b, x, INT64)), lambda y: bitcast(b, flip(y), UINT64))
 
@@ -115,7 +108,7 @@ def bitcast(b: Builder, x: Value, dtype: DType) -> Value:
 
 def in_digits(b: Builder, op: Op) -> Replacement:
     """Wide integers are moved in two or three parts, each small enough for float32."""
-    dtype = data_operands(op)[0].dtype if op.kind in MOVES else None
+    dtype = data_operands(op)[0].dtype if effect_of(op) is Effect.MOVES else None
     if dtype is None or dtype not in (INT32, INT64):
         return None
     rests = {value: value for value in data_operands(op)}
@@ -133,7 +126,7 @@ def in_digits(b: Builder, op: Op) -> Replacement:
 def narrowed(b: Builder, op: Op) -> Replacement:
     """The last resort for int64, and the only rewrite that is not exact for all inputs. The summary says so."""
     operands = data_operands(op)
-    if op.kind in NOT_RETYPED or operands[0].dtype != INT64:
+    if effect_of(op) is Effect.OPAQUE or operands[0].dtype != INT64:
         return None
     if not is_exact_in(op, INT32):
         b.note(NARROWED)
@@ -151,13 +144,15 @@ def beyond_int32(constant: Value) -> str:
 
 
 def _saturated(b: Builder, op: Op, constant: Value) -> Replacement:
-    """Where a constant beyond int32 only bounds, or is only compared with, int32 values."""
+    """Computes in int32 although a constant does not fit, if that is only a limit or is only compared with."""
     if not constant.is_constant or op.kind not in (*COMPARISONS, "MINIMUM", "MAXIMUM"):
         return None
     limited = np.clip(constant.array, lowest(INT32), highest(INT32))
     inputs = [b.constant(limited, INT32) if value is constant else convert(b, value, INT32) for value in op.inputs]
     if op.kind in COMPARISONS:
-        answers = COMPARISONS[op.kind](*(constant.array if value is constant else 0 for value in op.inputs))
+        compare = OPERATORS[op.kind].evaluate
+        assert compare
+        answers = compare(*(constant.array if value is constant else 0 for value in op.inputs))
         is_beyond = limited != constant.array
         compared = b.binary("LOGICAL_AND", b.redo(op, *inputs)[0], ~is_beyond)
         return b.binary("LOGICAL_OR", compared, is_beyond & answers)

@@ -5,7 +5,7 @@ from ai_edge_litert.interpreter import Interpreter
 import encircle
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.fields import builtin_name
-from encircle.backends.flatbuffer.versions import BY_TYPE
+from encircle.ir.operators import OPERATORS
 from flatbuffer_support import code, packed, product_model
 from support import Fed, assert_same, floats, run_litert, run_onnx, single
 
@@ -16,7 +16,7 @@ def test_litert_has_every_listed_version():
         model.operatorCodes += [code(kind, version=version) for kind, version in versions]
         Interpreter(model_content=packed(model))
 
-    load((kind, version) for kind, versions in BY_TYPE.items() for version in versions.values())
+    load((kind, version) for kind, row in OPERATORS.items() for version in row.versions)
     with pytest.raises(ValueError, match="version '99'"):
         load([("ADD", 99)])
 

@@ -1,18 +1,21 @@
-"""A finished graph as the tables of a TFLite-derived schema."""
+"""Finished graphs as the tables of a TFLite-derived schema."""
 
 from collections.abc import Hashable
 from typing import BinaryIO
+
+import numpy as np
 
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.options import options_of, tensor_type
 from encircle.backends.flatbuffer.schema import Schema, Table
 from encircle.backends.flatbuffer.translate import operator_code
-from encircle.backends.flatbuffer.versions import operator_version
 from encircle.errors import UnsupportedError
 from encircle.ir.constants import Constant
 from encircle.ir.dims import INT32_MAX
-from encircle.ir.graph import Graph, Op, Quantization, Value
+from encircle.ir.dtypes import PACKED_BITS, UINT8, Array
+from encircle.ir.graph import Graph, Module, Op, Quantization, Value
 from encircle.ir.operands import operands
+from encircle.ir.operators import version_of
 from encircle.targets.target import Target
 from encircle.version import __version__
 
@@ -20,7 +23,7 @@ SIGNATURE = "serving_default"
 ORDER_MARK = "@"
 """`x@0,2,3,1` holds the ONNX tensor `x` with its axes in that order. Verification reads these names."""
 UNNAMED_MARK = "#"
-"""`x#7` is no ONNX tensor, but a step toward `x` or a constant that the step reads."""
+"""`x#7` is not an ONNX tensor. It is an intermediate result or a constant of the node that makes `x`."""
 
 
 def schema_of(target: Target) -> Schema:
@@ -28,27 +31,36 @@ def schema_of(target: Target) -> Schema:
 
 
 def write_graph(graph: Graph, file: BinaryIO, schema: Schema, *, large: bool = True) -> None:
-    encoder = _ModelEncoder(graph, schema)
+    write_module(Module({SIGNATURE: graph}), file, schema, large=large)
+
+
+def write_module(module: Module, file: BinaryIO, schema: Schema, *, large: bool = True) -> None:
+    encoder = _ModelEncoder(module, schema)
     container.write(file, schema, encoder.model(), encoder.buffers, large=large)
 
 
 class _ModelEncoder:
-    def __init__(self, graph: Graph, schema: Schema) -> None:
-        self.graph, self.schema = graph, schema
-        self.graphs = {each: place for place, each in enumerate(graph.walk())}
-        self.codes: dict[tuple[str, int], int] = {}
+    def __init__(self, module: Module, schema: Schema) -> None:
+        self.schema = schema
+        self.signatures = {graph: name for name, graph in module.entries.items()}
+        self.graphs = {graph: place for place, graph in enumerate(module.graphs())}
+        self.codes: dict[tuple[str, int, bytes | None], int] = {}
         self.buffers: list[Constant | None] = [None]
         self._buffer_places: dict[Hashable, int] = {}
 
     def model(self) -> Table:
         subgraphs = [_GraphEncoder(self, graph).subgraph() for graph in self.graphs]
-        signed = self.schema.field_name("Model", "signatureDefs")
+        signatures = None
+        if self.schema.field_name("Model", "signatureDefs"):
+            signatures = [self._signature(graph, subgraphs) for graph in self.signatures]
+        elif len(self.signatures) > 1:
+            raise UnsupportedError(f"{self.schema} has no signatures, so a file holds only one model")
         return self.schema.new(
             "Model",
             description=f"encircle {__version__}",
             subgraphs=subgraphs,
             operatorCodes=[operator_code(self.schema, *code) for code in self.codes],
-            signatureDefs=[self._signature(subgraphs[0])] if signed else None,
+            signatureDefs=signatures,
         )
 
     def buffer(self, constant: Constant | None) -> int:
@@ -56,18 +68,42 @@ class _ModelEncoder:
             return 0
         place = self._buffer_places.setdefault(constant.key, len(self.buffers))
         if place == len(self.buffers):
-            self.buffers.append(constant)
+            self.buffers.append(_packed(constant))
         return place
 
-    def _signature(self, main: Table) -> Table:
+    def code(self, op: Op) -> int:
+        custom_name = op.attrs["name"].encode() if op.kind == "CUSTOM" else None
+        return self.codes.setdefault((op.kind, version_of(op), custom_name), len(self.codes))
+
+    def _signature(self, graph: Graph, subgraphs: list[Table]) -> Table:
+        name, index = self.signatures[graph], self.graphs[graph]
+        entry = subgraphs[index]
         inputs, outputs = (
             [
-                self.schema.new("TensorMap", name=main.tensors[place].name, tensorIndex=place)
+                self.schema.new("TensorMap", name=entry.tensors[place].name, tensorIndex=place)
                 for place in dict.fromkeys(places)
             ]
-            for places in (main.inputs, main.outputs)
+            for places in (entry.inputs, entry.outputs)
         )
-        return self.schema.new("SignatureDef", signatureKey=SIGNATURE, inputs=inputs, outputs=outputs)
+        return self.schema.new("SignatureDef", signatureKey=name, subgraphIndex=index, inputs=inputs, outputs=outputs)
+
+
+def _packed(constant: Constant) -> Constant:
+    """Elements of less than 8 bits share bytes, the first in the lowest bits."""
+    bits = PACKED_BITS.get(constant.dtype.name)
+    if bits is None:
+        return constant
+    per_byte = 8 // bits
+    count = -(-constant.nbytes // per_byte)
+
+    def pack() -> Array:
+        codes, packed = constant.load().ravel().view(UINT8) & (2**bits - 1), np.zeros(count, UINT8)
+        for place in range(per_byte):
+            part = codes[place::per_byte]
+            packed[: len(part)] |= part << (bits * place)
+        return packed
+
+    return Constant(UINT8, (count,), pack)
 
 
 class _GraphEncoder:
@@ -76,7 +112,7 @@ class _GraphEncoder:
         self.tensors: list[Table] = []
         self.places: dict[Hashable, int] = {}
         self.edge_names: dict[Value, str] = {}
-        if graph is model.graph:
+        if graph in model.signatures:
             self.edge_names = {value: value.name or "" for value in graph.inputs}
             self.edge_names |= zip(graph.outputs, graph.output_names, strict=True)
         self.taken = set(self.edge_names.values())
@@ -96,21 +132,23 @@ class _GraphEncoder:
         inputs = [self._tensor(value, op.origin.output) for value in operands(op)]
         if op.kind == "FULLY_CONNECTED" and len(inputs) == 2:
             inputs.append(-1)  # ONE and onert want the absent bias spelled out
-        codes = self.model.codes
         options_type, options = options_of(self.schema, op, self.model.graphs)
         return self.schema.new(
             "Operator",
-            opcodeIndex=codes.setdefault((op.kind, operator_version(op)), len(codes)),
+            opcodeIndex=self.model.code(op),
             inputs=inputs,
             outputs=[self._tensor(value, op.origin.output) for value in op.outputs],
             builtinOptionsType=options_type,
             builtinOptions=options,
+            customOptions=list(op.attrs["payload"]) if op.kind == "CUSTOM" else None,
         )
 
     def _tensor(self, value: Value, context: str) -> int:
         shared = value.constant and value not in self.edge_names
         key = (value.constant.key, value.quantization) if shared and value.constant else value
         if key not in self.places:
+            # This comes first, since the scales of blocks add a tensor of their own.
+            quantization = value.quantization and self._quantization(value.quantization, context)
             name, shape = self._name(value, context), [size if isinstance(size, int) else -1 for size in value.shape]
             if max(shape, default=0) > INT32_MAX:
                 raise UnsupportedError(f"tensor '{name}' has shape {shape}, and TFLite's sizes are int32")
@@ -123,7 +161,7 @@ class _GraphEncoder:
                     shape=[abs(size) for size in shape],
                     shapeSignature=shape if -1 in shape else None,
                     buffer=self.model.buffer(value.constant),
-                    quantization=value.quantization and self._quantization(value.quantization),
+                    quantization=quantization,
                 )
             )
         return self.places[key]
@@ -139,7 +177,14 @@ class _GraphEncoder:
         self.taken.add(name)
         return name
 
-    def _quantization(self, quantization: Quantization) -> Table:
+    def _quantization(self, quantization: Quantization, context: str) -> Table:
+        if blocks := quantization.blocks:
+            scales = self._tensor(Value.holding(blocks.scales), context)
+            return self.schema.new(
+                "QuantizationParameters",
+                detailsType=self.schema.number("QuantizationDetails", "BlockwiseQuantization"),
+                details=self.schema.new("BlockwiseQuantization", scales=scales, zeroPoints=-1, blockSize=blocks.size),
+            )
         return self.schema.new(
             "QuantizationParameters",
             scale=list(quantization.scales),

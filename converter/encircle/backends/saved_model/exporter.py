@@ -21,7 +21,7 @@ class Subgraph:
 
 
 @dataclass(frozen=True)
-class Operator:
+class TracedOperator:
     """`options` is the operator's options table; `output_types` has an entry for each output."""
 
     schema: Schema
@@ -39,7 +39,7 @@ _Function = TypeVar("_Function", bound=Exporter)
 
 
 class Exporters(dict[str, Exporter]):
-    """Exporters by operator name. Each takes the `Operator` and its inputs, and returns one output or a list."""
+    """Exporters by operator name. Each takes the `TracedOperator` and its inputs, and returns one output or a list."""
 
     def of(self, *names: str) -> Callable[[_Function], _Function]:
         def register(exporter: _Function) -> _Function:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from encircle.backends.flatbuffer.container import Blob
 from encircle.backends.flatbuffer.fields import builtin_name, dimensions, text, vector
 from encircle.backends.flatbuffer.schema import Schema, Table
-from encircle.backends.saved_model.exporter import Operator, Subgraph, Tensor
+from encircle.backends.saved_model.exporter import Subgraph, Tensor, TracedOperator
 from encircle.backends.saved_model.operators import EXPORTERS
 from encircle.errors import UnsupportedError
 
@@ -51,7 +51,7 @@ class Tracer:
         if name not in EXPORTERS:
             raise UnsupportedError(f"{name}, which computes {text(outputs[0].name)!r}, has no form in a SavedModel")
         types = [tf.float32 if _is_quantized(tensor) else self.dtype_of(tensor) for tensor in outputs]
-        described = Operator(self.schema, operator.builtinOptions, types, self.subgraph)
+        described = TracedOperator(self.schema, operator.builtinOptions, types, self.subgraph)
         results = tf.nest.flatten(EXPORTERS[name](described, *operands))
 
         if fused := getattr(operator.builtinOptions, "fusedActivationFunction", 0):

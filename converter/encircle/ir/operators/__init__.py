@@ -1,6 +1,7 @@
 """The operator table: TFLite's builtins under their own names, and a few that no target has and all rewrite."""
 
-from encircle.ir.operators import elementwise, indexing, movement, network, reductions, special  # noqa: F401
-from encircle.ir.operators.table import OPERATORS, Operator
+from encircle.ir.operators import conversions, elementwise, indexing, movement, network, reductions, special  # noqa: F401
+from encircle.ir.operators.table import OPERATORS, Row, kinds_with, version_of
+from encircle.ir.operators.traits import Axes, Effect, Role, Scales
 
-__all__ = ["OPERATORS", "Operator"]
+__all__ = ["OPERATORS", "Axes", "Effect", "Role", "Row", "Scales", "kinds_with", "version_of"]

@@ -2,136 +2,36 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from encircle.errors import invalid_unless
 from encircle.ir import dims
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array, DType, is_integer
-from encircle.ir.graph import Value
-from encircle.ir.operators.table import Result, UndecidedError, broadcast_shapes, operator
-
-ValueRule = Callable[..., Any]
-CLAMPS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
-"""Those that ADD, SUB, MUL, DIV and the network operators can take as their `activation` are the first three."""
-
-
-def _clamp(low: float, high: float) -> ValueRule:
-    return lambda x: np.maximum(x, low) if high == math.inf else np.clip(x, low, high)
-
-
-def _activated(function: ValueRule) -> ValueRule:
-    return lambda x, y, activation=None: UNARY[activation](function(x, y)) if activation else function(x, y)
-
-
-def _divide(x: Array, y: Array) -> Array:
-    """Integers round toward zero, in ONNX and TFLite alike."""
-    quotient: Array = (x - np.fmod(x, y)) // y if is_integer(x.dtype) else x / y
-    return quotient
-
-
-def _power(x: Array, y: Array) -> Array:
-    power: Array = x.astype(np.float64) ** y if is_integer(x.dtype) and (y < 0).any() else x**y
-    return power
+from encircle.ir.dtypes import BOOL, INT16, UINT32
+from encircle.ir.graph import Op, Value
+from encircle.ir.operators.table import OPERATORS, Result, ValueRule, broadcast_shapes, operator
+from encircle.ir.operators.traits import Axes, Effect, Role, Scales
+from encircle.ir.operators.value_rules import (
+    activated,
+    at_least_dims,
+    clamp,
+    differ_dims,
+    divide,
+    divide_dims,
+    equal_dims,
+    leaky_relu,
+    less_dims,
+    power,
+)
+from encircle.ir.operators.versions import (
+    INT8_THEN_INT16,
+    broadcasts_five_axes,
+    plain_int16,
+)
 
 
-def _divide_dims(x: Dim, y: Dim) -> Dim:
-    _decided(dims.at_least(y, 0), False)
-    return dims.if_negative(x, -(-x // y), x // y)
-
-
-def _decided(yes: bool, no: bool) -> bool:
-    if not yes and not no:
-        raise UndecidedError
-    return yes
-
-
-def _less(x: Dim, y: Dim) -> bool:
-    return _decided(dims.at_least(y, x + 1), dims.at_least(x, y))
-
-
-def _equal(x: Dim, y: Dim) -> bool:
-    return _decided(x == y, dims.differ(x, y))
-
-
-def _cast_dims(x: Array, dtype: DType) -> Array:
-    _decided(dtype in (INT32, INT64), False)
-    return x
-
-
-UNARY: dict[str, ValueRule] = {
-    "ABS": np.abs,
-    "CEIL": np.ceil,
-    "COS": np.cos,
-    "ELU": lambda x: np.where(x > 0, x, np.expm1(x)),
-    "ERF": np.vectorize(math.erf, otypes=[float]),  # no target has it; GELU is recognized before it is rewritten
-    "EXP": np.exp,
-    "FLOOR": np.floor,
-    "HARD_SWISH": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
-    "LEAKY_RELU": lambda x, alpha: np.where(x > 0, x, x * alpha),
-    "LOG": np.log,
-    "LOGICAL_NOT": np.logical_not,
-    "LOGISTIC": lambda x: 1 / (1 + np.exp(-x)),
-    "NEG": np.negative,
-    "ROUND": np.round,
-    "RSQRT": lambda x: 1 / np.sqrt(x),
-    "SIGN": np.sign,
-    "SIN": np.sin,
-    "SQRT": np.sqrt,
-    "SQUARE": np.square,
-    "TANH": np.tanh,
-    **{kind: _clamp(*limits) for kind, limits in CLAMPS.items()},
-}
-ARITHMETIC: dict[str, ValueRule] = {
-    "ADD": _activated(np.add),
-    "SUB": _activated(np.subtract),
-    "MUL": _activated(np.multiply),
-    "DIV": _activated(_divide),
-    "ATAN2": np.arctan2,
-    "BITWISE_XOR": np.bitwise_xor,
-    "FLOOR_DIV": np.floor_divide,
-    "FLOOR_MOD": np.mod,
-    "LOGICAL_AND": np.logical_and,
-    "LOGICAL_OR": np.logical_or,
-    "MAXIMUM": np.maximum,
-    "MINIMUM": np.minimum,
-    "POW": _power,
-    "PRELU": lambda x, slope: np.where(x >= 0, x, x * slope),
-    "RIGHT_SHIFT": np.right_shift,
-    "SQUARED_DIFFERENCE": lambda x, y: np.square(x - y),
-}
-COMPARISONS: dict[str, ValueRule] = {
-    "EQUAL": np.equal,
-    "NOT_EQUAL": np.not_equal,
-    "LESS": np.less,
-    "LESS_EQUAL": np.less_equal,
-    "GREATER": np.greater,
-    "GREATER_EQUAL": np.greater_equal,
-}
-_ON_DIMS: dict[str, ValueRule] = {
-    "ABS": lambda x: dims.maximum(x, -x),
-    "NEG": lambda x: -x,
-    "ADD": lambda x, y: x + y,
-    "SUB": lambda x, y: x - y,
-    "MUL": lambda x, y: x * y,
-    "DIV": _divide_dims,
-    "FLOOR_DIV": lambda x, y: x // y,
-    "FLOOR_MOD": lambda x, y: x % y,
-    "MAXIMUM": dims.maximum,
-    "MINIMUM": dims.minimum,
-    "EQUAL": _equal,
-    "NOT_EQUAL": lambda x, y: not _equal(x, y),
-    "LESS": _less,
-    "LESS_EQUAL": lambda x, y: not _less(y, x),
-    "GREATER": lambda x, y: _less(y, x),
-    "GREATER_EQUAL": lambda x, y: not _less(x, y),
-}
-ELEMENTWISE = frozenset({*UNARY, *ARITHMETIC, *COMPARISONS, "GELU", "CAST", "SELECT_V2"})
-
-
-@operator("GELU")  # attribute: approximate
 def unary(x: Value, **_: object) -> Result:
     return x.dtype, x.shape
 
@@ -145,30 +45,138 @@ def comparison(x: Value, y: Value) -> Result:
     return BOOL, arithmetic(x, y)[1]
 
 
-for _family, _infer in ((UNARY, unary), (ARITHMETIC, arithmetic), (COMPARISONS, comparison)):
-    for _kind, _evaluate in _family.items():
-        _on_dims = np.vectorize(_ON_DIMS[_kind], otypes=[object]) if _kind in _ON_DIMS else None
-        operator(_kind, evaluate=_evaluate, evaluate_dims=_on_dims)(_infer)
+def _declare(
+    infer: Callable[..., Result],
+    kind: str,
+    evaluate: ValueRule | None,
+    on_dims: ValueRule | None = None,
+    effect: Effect = Effect.COMPUTES,
+    **traits: Any,
+) -> None:
+    """`on_dims` takes one dimension for each input."""
+    evaluate_dims = on_dims and np.vectorize(on_dims, otypes=[object])
+    operator(kind, Axes.ELEMENTWISE, effect, evaluate=evaluate, evaluate_dims=evaluate_dims, **traits)(infer)
 
 
-@operator("SELECT_V2", moves=lambda condition, x, y: np.where(condition.astype(bool), x, y))
+_unary = partial(_declare, unary)
+_unary("CEIL", np.ceil)
+_unary("COS", np.cos, options="Cos")
+_unary("ELU", lambda x: np.where(x > 0, x, np.expm1(x)), scales=Scales.FREE)
+_unary("ERF", np.vectorize(math.erf, otypes=[float]))  # no target has it; GELU is recognized before it is rewritten
+_unary("EXP", np.exp, scales=Scales.FREE, options="Exp", versions={2: "int8 int16"})
+_unary("FLOOR", np.floor)
+_unary("GELU", None, scales=Scales.FREE, options="Gelu", versions={2: "int8 uint8"})  # attribute: approximate
+_unary("HARD_SWISH", lambda x: x * np.clip(x / 6 + 0.5, 0, 1), scales=Scales.FREE, options="HardSwish")
+_unary("LEAKY_RELU", leaky_relu, scales=Scales.FREE, options="LeakyRelu", versions={2: "int16"})
+_unary("LOG", np.log, versions={2: "int8 int16"})
+_unary("LOGICAL_NOT", np.logical_not, options="LogicalNot")
+_unary("LOGISTIC", lambda x: 1 / (1 + np.exp(-x)), scales=Scales.DICTATED, versions=INT8_THEN_INT16)
+_unary("NEG", np.negative, lambda x: -x, Effect.MODULAR, options="Neg")
+_unary("RELU", clamp("RELU"), scales=Scales.CLAMPED, versions={2: "int8 uint8", 3: "int16"})
+_unary("RELU6", clamp("RELU6"), scales=Scales.CLAMPED, versions=INT8_THEN_INT16)
+_unary("RELU_0_TO_1", clamp("RELU_0_TO_1"), scales=Scales.CLAMPED)
+_unary("RELU_N1_TO_1", clamp("RELU_N1_TO_1"), scales=Scales.CLAMPED)
+_unary("ROUND", np.round)
+_unary("RSQRT", lambda x: 1 / np.sqrt(x), versions=INT8_THEN_INT16)
+_unary("SIGN", np.sign, options="Sign", versions={2: "int32"})
+_unary("SIN", np.sin)
+_unary("SQRT", np.sqrt, versions={2: "int8 int16"})
+_unary("SQUARE", np.square, effect=Effect.MODULAR, options="Square")
+_unary("TANH", np.tanh, scales=Scales.DICTATED, versions=INT8_THEN_INT16)
+_unary(
+    "ABS",
+    np.abs,
+    lambda x: dims.maximum(x, -x),
+    scales=Scales.FREE,
+    options="Abs",
+    versions={2: "int8 uint8", 3: "int16", 4: plain_int16, 5: "int32"},
+)
+
+
+def _any_int16_scale(op: Op) -> dict[str, object]:
+    """By default the int16 kernels take only scales that are powers of two."""
+    return {"pot_scale_int16": False} if op.output.dtype == INT16 else {}
+
+
+def _product_is_coarser(op: Op) -> bool:
+    x, y, product = (value.quantization for value in (*op.inputs, op.output))
+    return bool(x and y and product and x.scales[0] * y.scales[0] >= product.scales[0])
+
+
+_ring = partial(_declare, arithmetic, effect=Effect.MODULAR, fuses_clamp=True, scales=Scales.FREE)
+_ring(
+    "ADD",
+    activated(np.add),
+    lambda x, y: x + y,
+    options="Add",
+    implied=_any_int16_scale,
+    versions={2: "int8", 3: "int16", 4: "int64", 5: plain_int16, 6: "float16"},
+)
+_ring(
+    "SUB",
+    activated(np.subtract),
+    lambda x, y: x - y,
+    options="Sub",
+    implied=_any_int16_scale,
+    versions={2: "int8", 3: broadcasts_five_axes, 4: "int64", 5: "int16"},
+)
+_ring(
+    "MUL",
+    activated(np.multiply),
+    lambda x, y: x * y,
+    options="Mul",
+    versions={
+        2: "int8",
+        3: _product_is_coarser,
+        4: "int16",
+        5: "int64",
+        7: lambda op: plain_int16(op) or op.output.dtype == UINT32,
+        8: "float16",
+    },
+)
+
+_binary = partial(_declare, arithmetic)
+_binary("ATAN2", np.arctan2, options="ATan2")
+_binary("DIV", activated(divide), divide_dims, options="Div", versions={2: broadcasts_five_axes})
+_binary("FLOOR_DIV", np.floor_divide, lambda x, y: x // y, options="FloorDiv", versions={2: "float32", 3: "int8 int16"})
+_binary("FLOOR_MOD", np.mod, lambda x, y: x % y, options="FloorMod", versions={2: "int8 int16"})
+_binary("LOGICAL_AND", np.logical_and, options="LogicalAnd")
+_binary("LOGICAL_OR", np.logical_or, options="LogicalOr")
+_binary("POW", power, options="Pow")
+_binary("PRELU", lambda x, slope: np.where(x >= 0, x, x * slope), scales=Scales.FREE)
+_binary(
+    "SQUARED_DIFFERENCE",
+    lambda x, y: np.square(x - y),
+    effect=Effect.MODULAR,
+    options="SquaredDifference",
+    versions={2: "int8"},
+)
+
+_extreme = partial(_binary, effect=Effect.ORDERS, scales=Scales.SHARED, options="MaximumMinimum")
+_extreme("MAXIMUM", np.maximum, dims.maximum, versions={2: "int8", 3: broadcasts_five_axes, 4: "int16"})
+_extreme("MINIMUM", np.minimum, dims.minimum, versions={2: "int8", 3: broadcasts_five_axes, 4: "int16"})
+
+_compare = partial(_declare, comparison, effect=Effect.ORDERS, results=(Role.OTHER,), versions={2: "int8"})
+_compare("EQUAL", np.equal, equal_dims, options="Equal", versions={2: "int8", 5: "int16"})
+_compare("NOT_EQUAL", np.not_equal, differ_dims, options="NotEqual", versions={2: "int8", 4: "int16"})
+_compare("LESS", np.less, less_dims, options="Less", versions=INT8_THEN_INT16)
+_compare("LESS_EQUAL", np.less_equal, lambda x, y: not less_dims(y, x), options="LessEqual")
+_compare("GREATER", np.greater, lambda x, y: less_dims(y, x), options="Greater")
+_compare("GREATER_EQUAL", np.greater_equal, at_least_dims, options="GreaterEqual", versions=INT8_THEN_INT16)
+
+ARITHMETIC = frozenset(kind for kind, row in OPERATORS.items() if row.infer is arithmetic)
+COMPARISONS = frozenset(kind for kind, row in OPERATORS.items() if row.infer is comparison)
+
+
+@operator(
+    "SELECT_V2",
+    Axes.ELEMENTWISE,
+    Effect.MOVES,
+    moves=lambda condition, x, y: np.where(condition.astype(bool), x, y),
+    inputs=(Role.OTHER,),
+    scales=Scales.SHARED,
+    options="SelectV2",
+)
 def select(condition: Value, x: Value, y: Value) -> Result:
     invalid_unless(condition.dtype == BOOL, "the condition is {}, not bool", condition.dtype)
     return arithmetic(x, y)[0], broadcast_shapes(condition.shape, x.shape, y.shape)
-
-
-@operator("CAST", evaluate=lambda x, dtype: x.astype(dtype), evaluate_dims=_cast_dims)
-def cast(x: Value, *, dtype: DType) -> Result:
-    return dtype, x.shape
-
-
-@operator("QUANTIZE")
-def quantize(x: Value, *, dtype: DType, quantization: object) -> Result:
-    """The parameters are an attribute, and the result is plain integers, until integer kernels are chosen."""
-    return dtype, x.shape
-
-
-@operator("DEQUANTIZE")
-def dequantize(x: Value, *, quantization: object = None) -> Result:
-    """Never folded, so that weights stay small. Without `quantization` it widens float16."""
-    return FLOAT32, x.shape

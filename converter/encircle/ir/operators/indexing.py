@@ -1,13 +1,22 @@
 """Operators whose places, or whose result's length, come from the data. Indices are never negative."""
 
+from functools import partial
+
 import numpy as np
 
 from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, Array, is_integer
+from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array, is_integer
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import Result, UndecidedError, operator, replaced
+from encircle.ir.operators.traits import Axes, Effect, Role, Scales
+from encircle.ir.operators.versions import (
+    INT8_THEN_INT16,
+    input_of,
+)
+
+_INDEXED = (Role.DATA, Role.INDICES)
 
 
 def _places(indices: Array) -> Array:
@@ -22,69 +31,100 @@ def _scatter(indices: Array, updates: Array, shape: tuple[int, ...]) -> Array:
     return result
 
 
-@operator("GATHER", moves=lambda x, indices, axis: np.take(x, _places(indices), axis))
+@operator(
+    "GATHER",
+    Axes.GATHERED,
+    Effect.MOVES,
+    moves=lambda x, indices, axis: np.take(x, _places(indices), axis),
+    inputs=_INDEXED,
+    scales=Scales.SHARED,
+    options="Gather",
+    versions={2: "int8", 3: "bool", 4: "int16", 6: input_of(1, "int16"), 7: "int4"},
+)
 def gather(x: Value, indices: Value, *, axis: int) -> Result:
     invalid_unless(is_integer(indices.dtype), "indices are {}, not integers", indices.dtype)
     return x.dtype, replaced(x.shape, axis, *indices.shape)
 
 
-@operator("GATHER_ND", moves=lambda x, indices: x[tuple(np.moveaxis(_places(indices), -1, 0))])
-def gather_nd(x: Value, indices: Value) -> Result:
-    depth = indices.shape[-1]
-    assert isinstance(depth, int)
-    invalid_unless(depth <= x.rank, "{} indices for {} axes", depth, x.rank)
-    return x.dtype, indices.shape[:-1] + x.shape[depth:]
-
-
-@operator("SCATTER_ND", evaluate=_scatter, operands=(0, 1, "shape"))
+@operator(
+    "SCATTER_ND",
+    Axes.FIXED,
+    Effect.MODULAR,
+    evaluate=_scatter,
+    inputs=(Role.INDICES,),
+    operands=(0, 1, "shape"),
+    options="ScatterNd",
+)
 def scatter_nd(indices: Value, updates: Value, *, shape: Shape) -> Result:
     """Adds the updates into zeros."""
     return updates.dtype, shape
 
 
-@operator(*(f"UNSORTED_SEGMENT_{how}" for how in ("SUM", "PROD", "MAX", "MIN")), operands=(0, 1, "count"))
+_by_segment = partial(operator, inputs=_INDEXED, operands=(0, 1, "count"))
+
+
+@_by_segment("UNSORTED_SEGMENT_SUM", Axes.FIXED, Effect.MODULAR, options="UnsortedSegmentSum")
+@_by_segment("UNSORTED_SEGMENT_MAX", Axes.FIXED, Effect.COMPUTES, options="UnsortedSegmentMax")
 def segments(x: Value, ids: Value, *, count: Dim) -> Result:
     return x.dtype, (count, *x.shape[ids.rank :])
 
 
-@operator("DYNAMIC_UPDATE_SLICE")
+@operator(
+    "DYNAMIC_UPDATE_SLICE",
+    Axes.FIXED,
+    Effect.MOVES,
+    inputs=(Role.DATA, Role.DATA, Role.INDICES),
+    options="DynamicUpdateSlice",
+    versions={2: input_of(2, "int64"), 3: "float16", 4: "int16"},
+)
 def dynamic_update_slice(x: Value, update: Value, begin: Value) -> Result:
     return x.dtype, x.shape
 
 
-@operator("REVERSE_SEQUENCE")
+@operator("REVERSE_SEQUENCE", Axes.FIXED, Effect.MOVES, inputs=_INDEXED, options="ReverseSequence")
 def reverse_sequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) -> Result:
     return x.dtype, x.shape
 
 
-@operator("ONE_HOT", operands=(0, "depth", 1, 2))
-def one_hot(indices: Value, on: Value, off: Value, *, depth: Dim, axis: int) -> Result:
-    return on.dtype, (*indices.shape[:axis], depth, *indices.shape[axis:])
+def _range(start: Array, limit: Array, delta: Array, length: int) -> Array:
+    steps: Array = np.arange(length, dtype=start.dtype) * delta
+    return start + steps
 
 
-@operator("RANGE", evaluate=lambda start, limit, delta, length: start + np.arange(length, dtype=start.dtype) * delta)
+@operator("RANGE", Axes.FIXED, Effect.COMPUTES, evaluate=_range, options="Range", versions={2: "int64"})
 def range_(start: Value, limit: Value, delta: Value, *, length: Dim) -> Result:
-    """`length` is what the three scalars imply."""
+    """`length` is the number of elements that the three scalars give."""
     return start.dtype, (length,)
 
 
-@operator("WHERE")
+@operator(
+    "WHERE",
+    Axes.FIXED,
+    Effect.COMPUTES,
+    results=(Role.INDICES,),
+    options="Where",
+    versions={2: lambda op: op.inputs[0].dtype != BOOL},
+)
 def where(condition: Value) -> Result:
     return INT64, (None, condition.rank)
 
 
-@operator("UNIQUE")
-def unique(x: Value) -> list[Result]:
-    return [(x.dtype, (None,)), (INT32, x.shape)]
-
-
-@operator("TOPK_V2", operands=(0, "k"))
+@operator(
+    "TOPK_V2", Axes.LAST, Effect.ORDERS, results=_INDEXED, operands=(0, "k"), options="TopKV2", versions=INT8_THEN_INT16
+)
 def top_k(x: Value, *, k: Dim) -> list[Result]:
     return [(dtype, (*x.shape[:-1], k)) for dtype in (x.dtype, INT32)]
 
 
-@operator("NON_MAX_SUPPRESSION_V4", operands=(0, 1, "limit", 2, 3))
+@operator(
+    "NON_MAX_SUPPRESSION_V4",
+    Axes.FIXED,
+    Effect.COMPUTES,
+    results=(Role.OTHER, Role.OTHER),
+    operands=(0, 1, "limit", 2, 3),
+    options="NonMaxSuppressionV4",
+)
 def non_max_suppression(boxes: Value, scores: Value, iou: Value, least_score: Value, *, limit: Dim) -> list[Result]:
-    """The picks, padded to `limit`, and their count."""
+    """The indices of the chosen boxes, padded to `limit`, and how many were chosen."""
     invalid_unless(boxes.dtype == scores.dtype == FLOAT32, "boxes and scores must be float")
     return [(INT32, (limit,)), (INT32, ())]

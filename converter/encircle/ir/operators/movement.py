@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -11,34 +12,54 @@ from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import Result, broadcast_shapes, common_size, operator, replaced
+from encircle.ir.operators.traits import Axes, Effect, Scales
+from encircle.ir.operators.versions import (
+    INT8_THEN_INT16,
+    always,
+    rank_above,
+)
 
 Paddings = tuple[tuple[Dim, Dim], ...]
+_mover = functools.partial(operator, effect=Effect.MOVES, scales=Scales.SHARED)
 
 
 def _expect_sizes(shape: Shape) -> None:
     invalid_unless(not any(isinstance(dim, int) and dim < 0 for dim in shape), "{} holds a negative size", list(shape))
 
 
-@operator("RESHAPE", moves=lambda x, shape: x.reshape(shape), operands=(0, "shape"))
+@_mover("RESHAPE", Axes.RESHAPED, moves=lambda x, shape: x.reshape(shape), operands=(0, "shape"), options="Reshape")
 def reshape(x: Value, *, shape: Shape) -> Result:
     _expect_sizes(shape)
     invalid_unless(not dims.differ(x.size, dims.product(shape)), "cannot reshape {} to {}", list(x.shape), list(shape))
     return x.dtype, shape
 
 
-@operator("SQUEEZE", moves=lambda x: x.squeeze())
+@operator("SQUEEZE", Axes.FIXED, Effect.MOVES, moves=lambda x: x.squeeze(), options="Squeeze")
 def squeeze(x: Value) -> Result:
     """Only for targets that cannot RESHAPE to a scalar."""
     return x.dtype, [size for size in x.shape if size != 1]
 
 
-@operator("TRANSPOSE", moves=lambda x, perm: x.transpose(perm), operands=(0, "perm"))
+@_mover(
+    "TRANSPOSE",
+    Axes.PERMUTED,
+    moves=lambda x, perm: x.transpose(perm),
+    operands=(0, "perm"),
+    options="Transpose",
+    versions={2: "int8", 3: "bool", 4: rank_above(4), 5: "int16", 6: rank_above(5), 8: rank_above(6)},
+)
 def transpose(x: Value, *, perm: tuple[int, ...]) -> Result:
     invalid_unless(sorted(perm) == list(range(x.rank)), "{} is no permutation of {} axes", list(perm), x.rank)
     return x.dtype, [x.shape[axis] for axis in perm]
 
 
-@operator("CONCATENATION", moves=lambda *parts, axis: np.concatenate(parts, axis))
+@_mover(
+    "CONCATENATION",
+    Axes.ONE,
+    moves=lambda *parts, axis: np.concatenate(parts, axis),
+    options="Concatenation",
+    versions={2: "int8", 3: "int16", 4: "uint32"},
+)
 def concatenation(*parts: Value, axis: int) -> Result:
     alike = len({(part.dtype, part.rank) for part in parts}) == 1
     invalid_unless(alike, "cannot join tensors of different types or ranks: {}", parts[:4])
@@ -48,25 +69,27 @@ def concatenation(*parts: Value, axis: int) -> Result:
     ]
 
 
-@operator("PACK", moves=lambda *parts, axis: np.stack(parts, axis))
-def pack(*parts: Value, axis: int) -> Result:
-    return parts[0].dtype, (*parts[0].shape[:axis], len(parts), *parts[0].shape[axis:])
-
-
-@operator("UNPACK", moves=lambda x, axis, count: list(np.moveaxis(x, axis, 0)))
-def unpack(x: Value, *, axis: int, count: int) -> list[Result]:
-    return [(x.dtype, replaced(x.shape, axis))] * count
-
-
-@operator("SPLIT", moves=lambda x, axis, count: np.split(x, count, axis), operands=("axis", 0))
+@_mover(
+    "SPLIT",
+    Axes.ONE,
+    moves=lambda x, axis, count: np.split(x, count, axis),
+    operands=("axis", 0),
+    options="Split",
+    implied=lambda op: {"num_splits": len(op.outputs)},
+    versions={2: "int8", 3: "int32", 4: "int16"},
+)
 def split(x: Value, *, axis: int, count: int) -> list[Result]:
     return [(x.dtype, replaced(x.shape, axis, x.shape[axis] // count))] * count
 
 
-@operator(
+@_mover(
     "SPLIT_V",
+    Axes.ONE,
     moves=lambda x, axis, sizes: np.split(x, list(itertools.accumulate(sizes))[:-1], axis),
     operands=(0, "sizes", "axis"),
+    options="SplitV",
+    implied=lambda op: {"num_splits": len(op.outputs)},
+    versions={2: "int8"},
 )
 def split_unevenly(x: Value, *, axis: int, sizes: Shape) -> list[Result]:
     _expect_sizes(sizes)
@@ -74,51 +97,82 @@ def split_unevenly(x: Value, *, axis: int, sizes: Shape) -> list[Result]:
     return [(x.dtype, replaced(x.shape, axis, size)) for size in sizes]
 
 
-@operator(
+@_mover(
     "STRIDED_SLICE",
+    Axes.EACH,
     moves=lambda x, begin, end, strides: x[tuple(map(slice, begin, end, strides))],
     operands=(0, "begin", "end", "strides"),
+    options="StridedSlice",
+    versions={2: "int8", 3: "bool", 4: rank_above(4), 7: "uint32"},
 )
 def strided_slice(x: Value, *, begin: Shape, end: Shape, strides: Shape) -> Result:
     """On every axis, 0 <= begin <= end <= size and the stride is positive."""
     return x.dtype, [dims.ceil_divide(b - a, stride) for a, b, stride in zip(begin, end, strides, strict=True)]
 
 
-@operator(
+@_mover(
     "SLICE",
+    Axes.EACH,
     moves=lambda x, begin, size: x[tuple(slice(a, a + n) for a, n in zip(begin, size, strict=True))],
     operands=(0, "begin", "size"),
+    options="Slice",
+    versions={2: "int8", 4: "int16", 5: rank_above(4), 6: "uint32"},
 )
 def slice_(x: Value, *, begin: Shape, size: Shape) -> Result:
     return x.dtype, size
 
 
-@operator("PAD", evaluate=lambda x, paddings: np.pad(x, paddings), operands=(0, "paddings"))
-@operator(
-    "PADV2", evaluate=lambda x, fill, paddings: np.pad(x, paddings, constant_values=fill), operands=(0, "paddings", 1)
-)
-@operator("MIRROR_PAD", evaluate=lambda x, paddings, mode: np.pad(x, paddings, mode.lower()), operands=(0, "paddings"))
+def _pad(x: Array, fill: Array | int = 0, *, paddings: Any, mode: Any = None) -> Array:
+    return np.pad(x, paddings, mode.lower()) if mode else np.pad(x, paddings, constant_values=fill)
+
+
+_padder = functools.partial(_mover, evaluate=_pad, versions={2: "int8", 3: "int16", 4: rank_above(4), 5: "bool"})
+
+
+@_padder("PAD", Axes.EACH, operands=(0, "paddings"), options="Pad")
+@_padder("PADV2", Axes.EACH, operands=(0, "paddings", 1), options="PadV2")
+@_padder("MIRROR_PAD", Axes.EACH, operands=(0, "paddings"), options="MirrorPad", versions=INT8_THEN_INT16)
 def pad(x: Value, fill: Value | None = None, *, paddings: Paddings, mode: str = "") -> Result:
     """No amount is negative. MIRROR_PAD's `mode` is REFLECT or SYMMETRIC."""
     return x.dtype, [before + size + after for size, (before, after) in zip(x.shape, paddings, strict=True)]
 
 
-@operator("TILE", moves=lambda x, multiples: np.tile(x, multiples), operands=(0, "multiples"))
+@_mover(
+    "TILE",
+    Axes.EACH,
+    moves=lambda x, multiples: np.tile(x, multiples),
+    operands=(0, "multiples"),
+    options="Tile",
+    versions={3: "int8"},
+)
 def tile(x: Value, *, multiples: Shape) -> Result:
     _expect_sizes(multiples)
     invalid_unless(len(multiples) == x.rank, "{} repeats for {} axes", len(multiples), x.rank)
     return x.dtype, [size * times for size, times in zip(x.shape, multiples, strict=True)]
 
 
-@operator("BROADCAST_TO", moves=lambda x, shape: np.broadcast_to(x, shape), operands=(0, "shape"))
-@operator("FILL", moves=lambda x, shape: np.broadcast_to(x, shape), operands=("shape", 0))
+@_mover(
+    "BROADCAST_TO",
+    Axes.EXPANDED,
+    moves=lambda x, shape: np.broadcast_to(x, shape),
+    operands=(0, "shape"),
+    options="BroadcastTo",
+    versions={2: always, 3: "int8 int16"},  # version 1 was withdrawn
+)
 def broadcast_to(x: Value, *, shape: Shape) -> Result:
     _expect_sizes(shape)
     broadcast_shapes(x.shape, shape)
     return x.dtype, shape
 
 
-@operator("REVERSE_V2", moves=lambda x, axes: np.flip(x, axes), operands=(0, "axes"))
+@_mover(
+    "REVERSE_V2",
+    Axes.REVERSED,
+    moves=lambda x, axes: np.flip(x, axes),
+    operands=(0, "axes"),
+    options="ReverseV2",
+    versions={2: "bool", 3: "int8"},
+)
 def reverse(x: Value, *, axes: tuple[int, ...]) -> Result:
     return x.dtype, x.shape
 
@@ -129,14 +183,14 @@ def _depth_to_space(x: Array, block_size: int) -> Array:
     return blocks.swapaxes(2, 3).reshape(n, h * block_size, w * block_size, -1)
 
 
-@operator("DEPTH_TO_SPACE", evaluate=_depth_to_space)
+@_mover("DEPTH_TO_SPACE", Axes.FIXED, evaluate=_depth_to_space, options="DepthToSpace", versions={2: "int8"})
 def depth_to_space(x: Value, *, block_size: int) -> Result:
     n, h, w, c = x.shape
     invalid_unless(not dims.differ(c % block_size**2, 0), "{} channels do not fill blocks of {}", c, block_size)
     return x.dtype, (n, h * block_size, w * block_size, c // block_size**2)
 
 
-@operator("SPACE_TO_DEPTH")
+@_mover("SPACE_TO_DEPTH", Axes.FIXED, options="SpaceToDepth", versions={2: "int8"})
 def space_to_depth(x: Value, *, block_size: int) -> Result:
     n, h, w, c = x.shape
     invalid_unless(

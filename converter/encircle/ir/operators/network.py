@@ -1,18 +1,27 @@
 """Convolutions, pools, resizing and matrix products. Images are channels-last; `padding` is SAME or VALID."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import Array
-from encircle.ir.graph import Value
+from encircle.ir.dtypes import INT16, Array
+from encircle.ir.graph import Op, Value
 from encircle.ir.operators.table import Result, broadcast_shapes, common_size, operator
+from encircle.ir.operators.traits import Axes, Effect, Scales
+from encircle.ir.operators.versions import (
+    INT8_THEN_INT16,
+    always,
+    hybrid,
+    hybrid_per_channel,
+    input_of,
+    setting,
+)
 
 Ints = tuple[int, ...]
-CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
-POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
-RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+_layer = partial(operator, effect=Effect.COMPUTES, fuses_clamp=True, scales=Scales.WEIGHTED, channel_axis=0)
+_int4_weights = input_of(1, "int4")
 
 
 def span(kernel: Dim, dilation: int) -> Dim:
@@ -41,7 +50,16 @@ def _channels(count: Dim, bias: Value | None) -> Dim:
     return common_size(count, bias.size, "output channels and bias") if bias else count
 
 
-@operator("CONV_2D")
+def _is_grouped(op: Op) -> bool:
+    return op.inputs[0].shape[3] != op.inputs[1].shape[3]
+
+
+@_layer(
+    "CONV_2D",
+    Axes.FIXED,
+    options="Conv2D",
+    versions={2: hybrid, 3: "int8", 4: "int16", 5: hybrid_per_channel, 6: _is_grouped, 7: _int4_weights},
+)
 def conv(
     x: Value,
     weights: Value,
@@ -58,7 +76,18 @@ def conv(
     return x.dtype, (*_windows(x, weights.shape[1:3], padding, strides, dilations), _channels(weights.shape[0], bias))
 
 
-@operator("DEPTHWISE_CONV_2D")
+def _is_dilated(op: Op) -> bool:
+    return any(dilation > 1 for dilation in op.attrs["dilations"])
+
+
+@_layer(
+    "DEPTHWISE_CONV_2D",
+    Axes.FIXED,
+    channel_axis=3,
+    options="DepthwiseConv2D",
+    implied=lambda op: {"depth_multiplier": op.output.shape[3] // op.inputs[0].shape[3]},
+    versions={2: _is_dilated, 3: "int8", 4: hybrid, 5: "int16", 6: hybrid_per_channel, 7: _int4_weights},
+)
 def depthwise_conv(
     x: Value,
     weights: Value,
@@ -73,15 +102,21 @@ def depthwise_conv(
     return x.dtype, (*_windows(x, weights.shape[1:3], padding, strides, dilations), _channels(weights.shape[3], bias))
 
 
-@operator("CONV_3D")
+@operator("CONV_3D", Axes.FIXED, Effect.COMPUTES, options="Conv3D")
 def conv_3d(x: Value, weights: Value, bias: Value, *, padding: str, strides: Ints, dilations: Ints) -> Result:
     """Weights are [depth, height, width, in, out]."""
     common_size(x.shape[4], weights.shape[3], "input channels and weights")
     return x.dtype, (*_windows(x, weights.shape[:3], padding, strides, dilations), _channels(weights.shape[4], bias))
 
 
-@operator("TRANSPOSE_CONV", operands=("shape", 1, 0, 2))
-@operator("CONV_3D_TRANSPOSE", operands=("shape", 1, 0, 2))
+@_layer(
+    "TRANSPOSE_CONV",
+    Axes.FIXED,
+    operands=("shape", 1, 0, 2),
+    options="TransposeConv",
+    versions={3: always, 4: setting("activation")},  # 3 brought the bias
+)
+@operator("CONV_3D_TRANSPOSE", Axes.FIXED, Effect.COMPUTES, operands=("shape", 1, 0, 2), options="Conv3D")
 def transposed_conv(
     x: Value, weights: Value, bias: Value, *, shape: Shape, padding: str, strides: Ints, activation: str | None = None
 ) -> Result:
@@ -91,22 +126,61 @@ def transposed_conv(
     return x.dtype, shape
 
 
-@operator(*POOLS)
+_pool = partial(operator, fuses_clamp=True, options="Pool2D", versions=INT8_THEN_INT16)
+
+
+@_pool("AVERAGE_POOL_2D", Axes.FIXED, Effect.COMPUTES, scales=Scales.DICTATED)
+@_pool("MAX_POOL_2D", Axes.FIXED, Effect.ORDERS, scales=Scales.SHARED)
 def pool(x: Value, *, window: Ints, padding: str, strides: Ints, activation: str | None = None) -> Result:
-    """Padding is no part of any window, nor of the average's divisor."""
+    """Padded elements are ignored, and do not count toward an average's divisor."""
     return x.dtype, (*_windows(x, window, padding, strides, (1, 1)), x.shape[3])
 
 
-@operator(*RESIZES, operands=(0, "size"))
+@operator(
+    "RESIZE_BILINEAR",
+    Axes.FIXED,
+    Effect.COMPUTES,
+    scales=Scales.DICTATED,
+    operands=(0, "size"),
+    options="ResizeBilinear",
+    versions={2: "int8", 3: setting("half_pixel_centers"), 4: "int16"},
+)
+@operator(
+    "RESIZE_NEAREST_NEIGHBOR",
+    Axes.FIXED,
+    Effect.MOVES,
+    scales=Scales.SHARED,
+    operands=(0, "size"),
+    options="ResizeNearestNeighbor",
+    versions={2: "int8", 3: setting("half_pixel_centers", "align_corners"), 4: "int16"},
+)
 def resize(x: Value, *, size: Shape, align_corners: bool, half_pixel_centers: bool) -> Result:
     return x.dtype, (x.shape[0], *size, x.shape[3])
 
 
-@operator("FULLY_CONNECTED")
+def _keeps_axes(op: Op) -> bool:
+    return op.inputs[0].rank != 2 or bool(op.attrs.get("keep_num_dims"))
+
+
+@_layer(
+    "FULLY_CONNECTED",
+    Axes.LAST,
+    options="FullyConnected",
+    implied=lambda op: {"keep_num_dims": _keeps_axes(op)},
+    versions={
+        3: hybrid,
+        4: "int8",
+        5: _keeps_axes,
+        7: "int16",
+        10: _int4_weights,
+        12: hybrid_per_channel,
+        13: lambda op: _int4_weights(op) and op.output.dtype == INT16,
+    },
+)
 def fully_connected(
     x: Value, weights: Value, bias: Value | None = None, *, activation: str | None = None, keep_num_dims: bool = False
 ) -> Result:
-    """Weights are [out, in]. The leading axes of `x` are kept; `keep_num_dims` has the file say so of a matrix too."""
+    """Weights are [out, in]. The leading axes of `x` are kept. `keep_num_dims` sets that option even for a matrix."""
     common_size(x.shape[-1], weights.shape[1], "the inner sizes of the product")
     return x.dtype, (*x.shape[:-1], _channels(weights.shape[0], bias))
 
@@ -116,7 +190,15 @@ def _matmul(x: Array, y: Array, adj_x: bool, adj_y: bool) -> Array:
     return product
 
 
-@operator("BATCH_MATMUL", evaluate=_matmul)
+@operator(
+    "BATCH_MATMUL",
+    Axes.MATRICES,
+    Effect.MODULAR,
+    evaluate=_matmul,
+    scales=Scales.FREE,
+    options="BatchMatMul",
+    versions=INT8_THEN_INT16,
+)
 def batch_matmul(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Result:
     """Both have two axes or more."""
     invalid_unless(x.dtype == y.dtype, "operands have different types: {} and {}", x.dtype, y.dtype)

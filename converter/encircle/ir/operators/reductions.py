@@ -1,42 +1,57 @@
 """Operators that combine the elements along some axes. Axes are never negative."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from encircle.ir.dtypes import INT32, Array, highest, lowest
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import Result, operator, replaced
-
-REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "SUM": np.sum,
-    "MEAN": np.mean,
-    "REDUCE_PROD": np.prod,
-    "REDUCE_MAX": lambda x, **where: np.max(x, initial=lowest(x.dtype), **where),
-    "REDUCE_MIN": lambda x, **where: np.min(x, initial=highest(x.dtype), **where),
-    "REDUCE_ANY": np.any,
-    "REDUCE_ALL": np.all,
-}
-ALONG_LAST_AXIS = ("SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "LOCAL_RESPONSE_NORMALIZATION")
+from encircle.ir.operators.table import Result, ValueRule, kinds_with, operator, replaced
+from encircle.ir.operators.traits import Axes, Effect, Role, Scales
+from encircle.ir.operators.versions import INT8_THEN_INT16
 
 
 def reduction(x: Value, *, axes: tuple[int, ...], keep_dims: bool) -> Result:
     return x.dtype, [1 if axis in axes else size for axis, size in enumerate(x.shape) if keep_dims or axis not in axes]
 
 
-def _value_rule(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, axes, keep_dims: function(x, axis=axes, keepdims=keep_dims)
+def _reduction(kind: str, function: ValueRule, effect: Effect, *, on_dims: bool = False, **traits: Any) -> None:
+    def evaluate(x: Array, axes: tuple[int, ...], keep_dims: bool) -> Any:
+        return function(x, axis=axes, keepdims=keep_dims)
+
+    traits |= {"evaluate": evaluate, "evaluate_dims": evaluate if on_dims else None}
+    operator(kind, Axes.REDUCED, effect, operands=(0, "axes"), options="Reducer", **traits)(reduction)
 
 
-for _kind, _function in REDUCTIONS.items():
-    _rule = _value_rule(_function)
-    _on_dims = _rule if _kind in ("SUM", "REDUCE_PROD") else None
-    operator(_kind, evaluate=_rule, evaluate_dims=_on_dims, operands=(0, "axes"))(reduction)
+def _maximum(x: Array, **where: Any) -> Any:
+    return np.max(x, initial=lowest(x.dtype), **where)
 
 
-@operator("ARG_MAX", evaluate=np.argmax, operands=(0, "axis"))
-@operator("ARG_MIN", evaluate=np.argmin, operands=(0, "axis"))
+def _minimum(x: Array, **where: Any) -> Any:
+    return np.min(x, initial=highest(x.dtype), **where)
+
+
+_reduction("SUM", np.sum, Effect.MODULAR, on_dims=True, scales=Scales.FREE, versions={2: "int8"})
+_reduction("MEAN", np.mean, Effect.COMPUTES, scales=Scales.FREE, versions=INT8_THEN_INT16)
+_reduction("REDUCE_PROD", np.prod, Effect.MODULAR, on_dims=True, versions={2: "int8 int16"})
+_reduction("REDUCE_MAX", _maximum, Effect.ORDERS, scales=Scales.SHARED, versions=INT8_THEN_INT16)
+_reduction("REDUCE_MIN", _minimum, Effect.ORDERS, scales=Scales.SHARED, versions=INT8_THEN_INT16)
+_reduction("REDUCE_ANY", np.any, Effect.COMPUTES)
+_reduction("REDUCE_ALL", np.all, Effect.COMPUTES)
+REDUCTIONS = kinds_with(Axes.REDUCED)
+
+_search = partial(
+    operator,
+    results=(Role.INDICES,),
+    operands=(0, "axis"),
+    implied=lambda op: {"output_type": op.output.dtype},
+    versions={2: "int8", 3: "bool"},
+)
+
+
+@_search("ARG_MAX", Axes.SEARCHED, Effect.ORDERS, evaluate=np.argmax, options="ArgMax")
+@_search("ARG_MIN", Axes.SEARCHED, Effect.ORDERS, evaluate=np.argmin, options="ArgMin")
 def position(x: Value, *, axis: int) -> Result:
     """Ties give the first index."""
     return INT32, replaced(x.shape, axis)
@@ -49,12 +64,22 @@ def _cumulative_sum(x: Array, axis: int, exclusive: bool, reverse: bool) -> Arra
     return np.moveaxis(np.cumsum(rows, 0)[:: -1 if reverse else 1], 0, axis)
 
 
-@operator("CUMSUM", evaluate=_cumulative_sum, operands=(0, "axis"))
+@operator("CUMSUM", Axes.ONE, Effect.MODULAR, evaluate=_cumulative_sum, operands=(0, "axis"), options="Cumsum")
 def cumulative_sum(x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Result:
     return x.dtype, x.shape
 
 
-@operator(*ALONG_LAST_AXIS)
+@operator(
+    "SOFTMAX",
+    Axes.LAST,
+    Effect.COMPUTES,
+    scales=Scales.DICTATED,
+    options="Softmax",
+    implied=lambda op: {"beta": op.attrs.get("beta", 1.0)},
+    versions=INT8_THEN_INT16,
+)
+@operator("LOG_SOFTMAX", Axes.LAST, Effect.COMPUTES, options="LogSoftmax", versions={2: "int8"})
+@operator("LOCAL_RESPONSE_NORMALIZATION", Axes.FIXED, Effect.COMPUTES, options="LocalResponseNormalization")
 def normalization(x: Value, **_: float) -> Result:
     """Only LOCAL_RESPONSE_NORMALIZATION has attributes: radius, bias, alpha and beta."""
     return x.dtype, x.shape

@@ -1,50 +1,69 @@
-"""Control flow, sizes at run time, random numbers, bit patterns and spectra."""
+"""Control flow, sizes at run time, random numbers and custom operators."""
+
+from functools import partial
 
 from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import COMPLEX64, FLOAT32, INT32, DType
+from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Graph, Value
 from encircle.ir.operators.table import Result, operator
+from encircle.ir.operators.traits import Axes, Effect, Role
 
 
-@operator("IF", "WHILE")
+@operator(
+    "IF",
+    Axes.FIXED,
+    Effect.OPAQUE,
+    inputs=(Role.OTHER,),
+    options="If",
+    implied=lambda op: {"then_subgraph_index": op.graphs[0], "else_subgraph_index": op.graphs[1]},
+)
+@operator(
+    "WHILE",
+    Axes.FIXED,
+    Effect.OPAQUE,
+    options="While",
+    implied=lambda op: {"cond_subgraph_index": op.graphs[0], "body_subgraph_index": op.graphs[1]},
+)
 def control_flow(*inputs: Value, graphs: tuple[Graph, Graph], results: list[Result]) -> list[Result]:
-    """IF takes a condition and the inputs of its graphs (then, else); WHILE those of its own (condition, body)."""
+    """IF has the graphs (then, else), WHILE (condition, body). Both take their inputs, IF after its condition."""
     return results
 
 
-@operator("NAME_SHAPE", "NAME_VALUES")
+@operator("NAME_SHAPE", Axes.FIXED, Effect.COMPUTES)
+@operator("NAME_VALUES", Axes.FIXED, Effect.COMPUTES)
 def name_sizes(x: Value, *, names: Shape) -> list[Result]:
     """Says which symbols stand for the shape, or the int32 elements, of `x`. The last pass reads and removes it."""
     return []
 
 
-@operator("SHAPE")
+@operator(
+    "SHAPE",
+    Axes.FIXED,
+    Effect.COMPUTES,
+    results=(Role.OTHER,),
+    options="Shape",
+    implied=lambda op: {"out_type": op.output.dtype},
+)
 def shape_of(x: Value) -> Result:
     """Only the last pass emits it. Until then `Builder.sizes(x.shape)` is the shape."""
     return INT32, (x.rank,)
 
 
-@operator("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", operands=("shape",), random=True)
+_drawn = partial(operator, effect=Effect.COMPUTES, random=True, options="Random")
+
+
+@_drawn("RANDOM_UNIFORM", Axes.GENERATED, operands=("shape",))
+@_drawn("RANDOM_STANDARD_NORMAL", Axes.GENERATED, operands=("shape",))
 def random(*, shape: Shape, seed: int, seed2: int) -> Result:
     return FLOAT32, shape
 
 
-@operator("MULTINOMIAL", operands=(0, "count"), random=True)
+@_drawn("MULTINOMIAL", Axes.FIXED, results=(Role.OTHER,), operands=(0, "count"))
 def multinomial(logits: Value, *, count: Dim, seed: int, seed2: int) -> Result:
     return INT32, (logits.shape[0], count)
 
 
-@operator("BITCAST", evaluate=lambda x, dtype: x.view(dtype))
-def bitcast(x: Value, *, dtype: DType) -> Result:
-    """Between types of one width."""
-    return dtype, x.shape
-
-
-@operator("RFFT2D", operands=(0, "lengths"))
-def real_fourier_transform(x: Value, *, lengths: tuple[int, int]) -> Result:
-    return COMPLEX64, (*x.shape[:-2], lengths[0], lengths[1] // 2 + 1)
-
-
-@operator("REAL", "IMAG")
-def complex_part(x: Value) -> Result:
-    return FLOAT32, x.shape
+@operator("CUSTOM", Axes.FIXED, Effect.OPAQUE, random=True)
+def custom(*inputs: Value, name: str, payload: bytes, results: tuple[Result, ...]) -> list[Result]:
+    """A kernel that the app registers under `name`, and that reads its settings from `payload`. It may keep state."""
+    return list(results)

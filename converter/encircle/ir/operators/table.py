@@ -1,16 +1,20 @@
-"""What the table knows of an operator: its result's type and shape, its value, and its TFLite operands."""
+"""The rows of the operator table, and helpers for their shape rules."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import DType
+from encircle.ir.graph import Op
+from encircle.ir.operators.traits import Axes, Effect, Role, Scales
+from encircle.ir.operators.versions import Versions, oldest_version
 
 Result: TypeAlias = tuple[DType, Sequence["Dim | None"]]
 """A type and a shape, with None for a size that depends on the data."""
+ValueRule: TypeAlias = Callable[..., Any]
 ShapeRule = TypeVar("ShapeRule", bound=Callable[..., Result | list[Result]])
 
 
@@ -19,42 +23,65 @@ class UndecidedError(Exception):
 
 
 @dataclass(frozen=True)
-class Operator:
+class Row:
+    """All that is known of an operator whatever the target. A trait that is left out makes passes leave it alone."""
+
     infer: Callable[..., Result | list[Result]]
-    """Takes the input values, and the attributes as keywords."""
-    evaluate: Callable[..., Any] | None
-    """The same on arrays, to fold constants."""
-    evaluate_dims: Callable[..., Any] | None
+    """Gives the type and shape of the results. Takes the input values, and the attributes as keywords."""
+    axes: Axes
+    effect: Effect
+    evaluate: ValueRule | None = None
+    """Takes arrays for the inputs and gives the results, to fold constants."""
+    evaluate_dims: ValueRule | None = None
     """The same on object arrays of dimensions, to fold shape arithmetic."""
-    operands: tuple[int | str, ...]
+    inputs: tuple[Role, ...] = ()
+    """The roles of the first inputs. The others are data."""
+    results: tuple[Role, ...] = ()
+    """The roles of the first results. The others are data."""
+    random: bool = False
+    """Whether two runs on the same inputs may differ."""
+    fuses_clamp: bool = False
+    """Whether RELU, RELU6 or RELU_N1_TO_1 can be its attribute `activation`."""
+    scales: Scales | None = None
+    """None if it is left in float."""
+    channel_axis: int | None = None
+    """The axis of its weights that may have a scale for each index."""
+    operands: tuple[int | str, ...] = ()
     """TFLite's inputs, as places among ours and names of attributes. Empty if they are just ours."""
-    random: bool
+    options: str | None = None
+    """The name of its options table without "Options". The attributes that are no operands are its fields."""
+    implied: Callable[[Op], Mapping[str, object]] | None = None
+    """Gives more fields of that table: those that repeat what the tensors say, or that have one useful value."""
+    versions: Versions = field(default_factory=dict)
 
 
-OPERATORS: dict[str, Operator] = {}
+OPERATORS: dict[str, Row] = {}
 
 
 def operator(
-    *kinds: str,
-    evaluate: Callable[..., Any] | None = None,
-    evaluate_dims: Callable[..., Any] | None = None,
-    moves: Callable[..., Any] | None = None,
-    operands: tuple[int | str, ...] = (),
-    random: bool = False,
+    kind: str, axes: Axes, effect: Effect, *, moves: ValueRule | None = None, **traits: Any
 ) -> Callable[[ShapeRule], ShapeRule]:
-    """Declare operators by their shape rule. `moves` is a value rule that serves numbers and dimensions alike."""
+    """Add a row, with the decorated function as its shape rule. `moves` serves as both of its value rules."""
+    traits = {"evaluate": moves, "evaluate_dims": moves} | traits
 
     def declare(infer: ShapeRule) -> ShapeRule:
-        OPERATORS.update(
-            dict.fromkeys(kinds, Operator(infer, evaluate or moves, evaluate_dims or moves, operands, random))
-        )
+        OPERATORS[kind] = Row(infer, axes, effect, **traits)
         return infer
 
     return declare
 
 
+def kinds_with(trait: Axes | Effect | Scales) -> frozenset[str]:
+    return frozenset(kind for kind, row in OPERATORS.items() if trait in (row.axes, row.effect, row.scales))
+
+
+def version_of(op: Op) -> int:
+    """The oldest version of TFLite's kernel that computes `op`."""
+    return oldest_version(op, OPERATORS[op.kind].versions)
+
+
 def common_size(a: Dim, b: Dim, what: str) -> Dim:
-    """The plainer of two sizes that have to be equal."""
+    """One of two sizes that have to be equal: a number rather than an expression."""
     invalid_unless(a == b or not dims.differ(a, b), "{} do not match: {} and {}", what, a, b)
     return b if isinstance(b, int) else a
 

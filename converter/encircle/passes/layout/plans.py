@@ -1,12 +1,11 @@
-"""For each family of operators, the ways to run one on tensors that are stored in other axis orders."""
+"""The ways to run an operator on tensors that are stored in other axis orders, by how it treats its axes."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from encircle.ir.graph import Op
-from encircle.ir.operators.elementwise import ELEMENTWISE
-from encircle.ir.operators.reductions import ALONG_LAST_AXIS, REDUCTIONS
+from encircle.ir.operators import OPERATORS, Axes
 from encircle.passes.layout.orders import Order, across_reshape, identity, pick, without
 
 
@@ -19,18 +18,26 @@ class Plan(NamedTuple):
 
 
 Planner = Callable[[Op, Sequence[Order], Sequence[Order]], Iterator[Plan]]
-"""Takes orders in which full-rank inputs are at hand, and orders in which the result is wished."""
-PLANNERS: dict[str, Planner] = {}
+"""Takes the orders in which the inputs are stored already, and those in which users would like the result."""
+_PLANNERS: dict[Axes, Planner] = {}
 # Attributes that hold an entry for each axis.
 _AXIS_LISTS = ("begin", "end", "strides", "size", "paddings", "multiples", "shape")
 
 
-def _plans(*kinds: str) -> Callable[[Planner], Planner]:
+def _plans(*behaviours: Axes) -> Callable[[Planner], Planner]:
     def register(planner: Planner) -> Planner:
-        PLANNERS.update(dict.fromkeys(kinds, planner))
+        _PLANNERS.update(dict.fromkeys(behaviours, planner))
         return planner
 
     return register
+
+
+def planner_of(op: Op) -> Planner | None:
+    return _PLANNERS.get(OPERATORS[op.kind].axes) if op.outputs else None
+
+
+def broadcasts(op: Op) -> bool:
+    return OPERATORS[op.kind].axes in (Axes.ELEMENTWISE, Axes.EXPANDED, Axes.MATRICES)
 
 
 def as_it_stands(op: Op) -> Plan:
@@ -53,26 +60,22 @@ def _trailing(order: Order, rank: int) -> Order:
     return order if rank == len(order) else without(order, range(len(order) - rank))
 
 
-BROADCASTING = frozenset({*ELEMENTWISE, "BROADCAST_TO", "BATCH_MATMUL"})
-
-
-@_plans(*ELEMENTWISE, "QUANTIZE", "DEQUANTIZE", "BITCAST", "BROADCAST_TO", "CONCATENATION", "SPLIT", "SPLIT_V")
-@_plans("STRIDED_SLICE", "SLICE", "PAD", "PADV2", "MIRROR_PAD", "TILE", "REVERSE_V2", "CUMSUM")
+@_plans(Axes.ELEMENTWISE, Axes.SCALED, Axes.ONE, Axes.EACH, Axes.EXPANDED, Axes.REVERSED)
 def any_order(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
     for order in dict.fromkeys((*held, *wished)):
         if len(order) == op.output.rank:
             yield Plan([_trailing(order, x.rank) for x in op.inputs], order, _remapped(op, order))
 
 
-@_plans(*REDUCTIONS, "ARG_MAX", "ARG_MIN")
+@_plans(Axes.REDUCED, Axes.SEARCHED)
 def reduction(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
-    """It takes what it is given: its result is small, so a wish for that should not steer the tensors before it."""
+    """Ignores wishes: the result is small and cheap to transpose, so it should not decide the order of the input."""
     axes = () if op.attrs.get("keep_dims") else op.attrs.get("axes") or (op.attrs["axis"],)
     for order in held:
         yield Plan([order], without(order, axes), _remapped(op, order))
 
 
-@_plans(*set(ALONG_LAST_AXIS) - {"LOCAL_RESPONSE_NORMALIZATION"}, "FULLY_CONNECTED", "TOPK_V2")
+@_plans(Axes.LAST)
 def last_axis_last(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
     last = op.output.rank - 1
     for given in (*held, *wished):
@@ -81,7 +84,7 @@ def last_axis_last(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> It
             yield Plan([order, *(identity(x.rank) for x in op.inputs[1:])], order, {})
 
 
-@_plans("BATCH_MATMUL")
+@_plans(Axes.MATRICES)
 def batch_matmul(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
     """Any order of the batch axes. The right operand may also come with its last two swapped."""
     rows, columns = op.output.rank - 2, op.output.rank - 1
@@ -94,7 +97,7 @@ def batch_matmul(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iter
                 yield Plan([_trailing(order, x.rank), right], order, {"adj_y": op.attrs["adj_y"] != swapped})
 
 
-@_plans("GATHER")
+@_plans(Axes.GATHERED)
 def gather(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
     (x, indices), axis = op.inputs, op.attrs["axis"]
     for order in () if x.constant else (*held, *(wished if indices.rank == 1 else ())):
@@ -106,7 +109,7 @@ def gather(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[P
             yield Plan([order, identity(indices.rank)], tuple(at for run in runs for at in run), _remapped(op, order))
 
 
-@_plans("RESHAPE")
+@_plans(Axes.RESHAPED)
 def reshape(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
     source, target = op.inputs[0].shape, op.output.shape
     pairs = [(order, across_reshape(order, source, target)) for order in held]

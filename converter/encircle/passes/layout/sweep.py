@@ -1,9 +1,9 @@
-"""The layout pass: lazy permutations, steered by wishes.
+"""The layout pass, which chooses the axis order in which each tensor is stored.
 
-A backward sweep notes for each value the orders that its users could take for free. A forward sweep then runs each
-operator in the order that moves the fewest elements. A TRANSPOSE only changes how a stored tensor is read, and real
-ones appear where an operator needs an order that is not at hand. An operator without plans gets ONNX's order, so a
-missing plan costs speed, never correctness.
+A backward sweep notes for each value its wishes: the orders that its users could take for free. A forward sweep then
+runs each operator in the order that moves the fewest elements. A TRANSPOSE only changes how a stored tensor is read,
+and real ones appear where an operator needs an order that is not at hand. An operator without plans gets ONNX's order,
+so a missing plan costs speed, never correctness.
 """
 
 import itertools
@@ -13,15 +13,16 @@ from collections.abc import Iterable, Iterator
 from encircle.ir.builder import Builder, inverse
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.layout.orders import Order, essence, identity, pick
-from encircle.passes.layout.plans import BROADCASTING, PLANNERS, Plan, as_it_stands
+from encircle.passes.layout.plans import Plan, as_it_stands, broadcasts, planner_of
 from encircle.passes.patterns import is_weight
 
 _OPEN_SIZE = 32
 """What an open dimension counts as, in costs."""
 _CALL_COST = 64
-"""What an operator costs however small, in elements moved."""
+"""The fixed cost of running an operator, counted in elements moved."""
 _MOST_WISHES = 4
-_MOST_COPIES = 8  # of one tensor that are weighed; the time grows with the square of this
+_MOST_COPIES = 8
+"""How many stored copies of one tensor are considered. The time grows with the square of this."""
 
 
 def choose_layouts(graph: Graph) -> None:
@@ -37,8 +38,9 @@ def _wishes(graph: Graph) -> dict[Value, list[Order]]:
         if op.kind == "TRANSPOSE":
             choices = [[pick(op.attrs["perm"], order)] for order in wished]
         else:
-            plans = list(PLANNERS[op.kind](op, (), wished)) if op.kind in PLANNERS else []
-            indifferent = op.kind in PLANNERS and op.kind not in ("RESHAPE", "FULLY_CONNECTED", "SOFTMAX")
+            planner = planner_of(op)
+            plans = list(planner(op, (), wished)) if planner else []
+            indifferent = planner and op.kind not in ("RESHAPE", "FULLY_CONNECTED", "SOFTMAX")
             choices = [list(plan.inputs) for plan in plans or ([] if indifferent else [as_it_stands(op)])]
         for orders in choices:
             for value, order in zip(op.inputs, orders, strict=True):
@@ -56,7 +58,7 @@ class _Sweep:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.b, self.wishes = graph, Builder(graph), _wishes(graph)
         self.views: dict[Value, tuple[Value, Order]] = {}
-        """For the result of a TRANSPOSE: the value that it permutes in the end, and how."""
+        """For the result of a TRANSPOSE: the value at the start of the chain of transposes, and their joint order."""
         self.copies: dict[Value, dict[Order, Value]] = {}
         """For other values: the stored tensors that hold them. By default a value holds itself."""
 
@@ -83,17 +85,17 @@ class _Sweep:
     def _place(self, op: Op) -> bool:
         """Run `op` by its cheapest plan. Returns whether it stays as it is."""
         plain = plan = as_it_stands(op)
-        if op.kind in PLANNERS:
+        if planner := planner_of(op):
             held = list({order: None for x in op.inputs if not is_weight(x) for order, _ in self._held(x)})
             wished = list({order: None for value in op.outputs for order in self.wishes.get(value, ())})
             if held and (op.kind == "BATCH_MATMUL" or any(order != identity(len(order)) for order in held + wished)):
-                plan = self._cheapest(op, itertools.chain(PLANNERS[op.kind](op, held, wished), [plain]))
+                plan = self._cheapest(op, itertools.chain(planner(op, held, wished), [plain]))
         inputs = [self._fetch(*pair) for pair in zip(op.inputs, plan.inputs, strict=True)]
         if list(plan.inputs) == plain.inputs and plan.result == plain.result:
             op.set_inputs(inputs)
             self.graph.ops.append(op)
             return True
-        if op.kind in BROADCASTING:
+        if broadcasts(op):
             inputs = [self._aligned(x, plan.result) for x in inputs]
         for value, stored in zip(op.outputs, self.b.redo(op, *inputs, **plan.changes), strict=True):
             self.copies[value] = {plan.result: stored}
@@ -101,7 +103,7 @@ class _Sweep:
         return False
 
     def _aligned(self, x: Value, order: Order) -> Value:
-        """An operand with fewer axes than the result, with ones where broadcasting would not put them."""
+        """Gives an operand with fewer axes than the result those axes of size 1 that are no longer in front."""
         missing = [place for place, axis in enumerate(order) if axis < len(order) - x.rank]
         shape = list(x.shape)
         for place in missing:
@@ -119,7 +121,7 @@ class _Sweep:
         return min(costed, key=lambda pair: pair[0])[1]
 
     def _cost(self, op: Op, plan: Plan) -> tuple[float, float]:
-        """The elements moved now and, for a result that nobody wishes so, later. A tie leaves the move for later."""
+        """The elements moved in all, and those moved now. A result in an order that no user wishes is moved later."""
         needed = {(x, order) for x, order in zip(op.inputs, plan.inputs, strict=True) if not is_weight(x)}
         now = sum(_move_cost(x, order, [held for held, _ in self._held(x)]) for x, order in needed)
         later = sum(_move_cost(y, plan.result, self.wishes[y]) for y in op.outputs if self.wishes.get(y))

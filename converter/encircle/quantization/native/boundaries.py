@@ -11,7 +11,7 @@ from encircle.quantization.native.grids import SELECTIONS, Grid
 from encircle.quantization.native.integers import Integers, annotated, dequantized_by_arithmetic, quantized_source
 from encircle.targets.target import Target
 
-MOVES = SELECTIONS - {"GATHER", "GATHER_ND", "PAD", "SELECT_V2"}
+MOVES = SELECTIONS - {"GATHER", "PAD", "SELECT_V2"}
 """Selections that read nothing but data, and mean the same on plain integers as on what those stand for."""
 
 

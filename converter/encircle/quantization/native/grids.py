@@ -9,15 +9,11 @@ import numpy as np
 from encircle.ir.affine import limits
 from encircle.ir.dtypes import FLOAT32, DType
 from encircle.ir.graph import Op, Quantization, Value
-from encircle.ir.operators.elementwise import CLAMPS
+from encircle.ir.operators import Scales, kinds_with
+from encircle.ir.operators.value_rules import CLAMPS
 
-SELECTIONS = frozenset({
-    "BROADCAST_TO", "CONCATENATION", "DEPTH_TO_SPACE", "GATHER", "GATHER_ND", "MAX_POOL_2D", "MAXIMUM", "MINIMUM",
-    "MIRROR_PAD", "PACK", "PAD", "PADV2", "REDUCE_MAX", "REDUCE_MIN", "RESHAPE", "RESIZE_NEAREST_NEIGHBOR",
-    "REVERSE_V2", "SELECT_V2", "SLICE", "SPACE_TO_DEPTH", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "TILE", "TRANSPOSE",
-    "UNPACK",
-})  # fmt: skip
-"""Each result is one of their inputs' elements (or 0), so it is all the same on which side of them one rounds."""
+SELECTIONS = kinds_with(Scales.SHARED)
+"""Each result is one of their inputs' elements (or 0), so rounding before or after them gives the same."""
 _REACH = 64
 """How many operators are searched for the DEQUANTIZE that a value came from, or the QUANTIZE it is bound for."""
 

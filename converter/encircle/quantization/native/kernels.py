@@ -1,14 +1,15 @@
-"""Which float operators have an integer kernel, and what each kernel asks of its scales."""
+"""Puts an integer kernel in the place of a float operator, by what its row says that the kernel asks of scales."""
 
 import math
 from collections.abc import Callable
 
 from encircle.ir.dtypes import INT8, INT16
 from encircle.ir.graph import Op
-from encircle.ir.operators.elementwise import CLAMPS
+from encircle.ir.operators import OPERATORS, Scales
+from encircle.ir.operators.value_rules import CLAMPS
 from encircle.passes.patterns import is_weight
 from encircle.passes.rewriting import Replacement
-from encircle.quantization.native.grids import SELECTIONS, Grid, destination, grid_of, reals
+from encircle.quantization.native.grids import Grid, destination, grid_of, reals
 from encircle.quantization.native.integers import Integers, quantized_source
 from encircle.quantization.native.layers import CHANNEL_AXES, average_as_layer, layer, slice_weights
 from encircle.quantization.notes import range_note
@@ -94,11 +95,11 @@ def _clamp(q: Integers, op: Op) -> Replacement:
     return q.compute(op, q.operands(op, dtype, result), result) if result and dtype else None
 
 
-KERNELS: dict[str, Callable[[Integers, Op], Replacement]] = {
-    **dict.fromkeys(CHANNEL_AXES, layer),
-    **dict.fromkeys(SELECTIONS, _selection),
-    **dict.fromkeys(CLAMPS, _clamp),
-    **dict.fromkeys(("ABS", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "PRELU"), _rescaling),
-    **dict.fromkeys(("ADD", "BATCH_MATMUL", "MEAN", "MUL", "SUB", "SUM"), _rescaling),
-    **dict.fromkeys(("AVERAGE_POOL_2D", "LOGISTIC", "RESIZE_BILINEAR", "SOFTMAX", "TANH"), _dictating),
+_BY_SCALES: dict[Scales, Callable[[Integers, Op], Replacement]] = {
+    Scales.WEIGHTED: layer,
+    Scales.SHARED: _selection,
+    Scales.CLAMPED: _clamp,
+    Scales.FREE: _rescaling,
+    Scales.DICTATED: _dictating,
 }
+KERNELS = {kind: _BY_SCALES[row.scales] for kind, row in OPERATORS.items() if row.scales}

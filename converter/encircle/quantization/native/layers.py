@@ -5,12 +5,13 @@ import numpy as np
 from encircle.ir.affine import limits
 from encircle.ir.dtypes import INT8, INT16, INT32, INT64, UINT8, Array, DType
 from encircle.ir.graph import Op, Quantization, Value
+from encircle.ir.operators import OPERATORS
 from encircle.passes.rewriting import Replacement
 from encircle.quantization.native.grids import destination, grid_of, middle
 from encircle.quantization.native.integers import Integers, annotated
 from encircle.targets.decompositions.network import convolve_each_group
 
-CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 0}
+CHANNEL_AXES = {kind: row.channel_axis for kind, row in OPERATORS.items() if row.channel_axis is not None}
 """The axis of the weights that may have a scale for each index."""
 _LARGEST_GAIN = 256
 """XNNPACK fails to start a layer where one step of the sum is this many steps of the result."""

@@ -6,8 +6,8 @@ import math
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import BOOL, FLOAT32
 from encircle.ir.graph import Value
-from encircle.ir.operators.elementwise import CLAMPS
 from encircle.ir.operators.table import broadcast_shapes
+from encircle.ir.operators.value_rules import CLAMPS
 from encircle.targets.decompositions.registry import BOOLS, FLOATS, INTEGERS, SIGNED, decomposes
 from encircle.targets.special_functions import atan2, erf
 

@@ -5,7 +5,7 @@ import functools
 from encircle.ir import dims
 from encircle.ir.builder import Builder, inverse
 from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, highest, lowest
+from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, lowest
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import replaced
 from encircle.targets.decompositions.registry import decomposes
@@ -44,15 +44,6 @@ def gather_by_slicing(b: Builder, x: Value, indices: Value, *, axis: int) -> Val
     return b.reshape(joined, replaced(x.shape, axis, *indices.shape))
 
 
-@decomposes("GATHER_ND")
-def gather_nd(b: Builder, x: Value, indices: Value) -> Value:
-    depth = indices.shape[-1]
-    assert isinstance(depth, int)
-    rows = b.reshape(x, (dims.product(x.shape[:depth]), dims.product(x.shape[depth:])))
-    gathered = b.gather(rows, _flat_places(b, indices, x.shape[:depth]), 0)
-    return b.reshape(gathered, indices.shape[:-1] + x.shape[depth:])
-
-
 @decomposes("SCATTER_ND")
 def scatter_nd(b: Builder, indices: Value, updates: Value, *, shape: Shape) -> Value:
     depth = indices.shape[-1]
@@ -70,14 +61,14 @@ def segment_sum(b: Builder, x: Value, ids: Value, *, count: Dim) -> Value:
 def segments_by_comparing(reduction: str, b: Builder, x: Value, ids: Value, *, count: Dim) -> Value | None:
     if isinstance(size := x.size * count, int) and size > _LARGEST_TABLE:
         return None
-    neutral = {"SUM": 0, "REDUCE_PROD": 1, "REDUCE_MAX": lowest(x.dtype), "REDUCE_MIN": highest(x.dtype)}[reduction]
+    neutral = 0 if reduction == "SUM" else lowest(x.dtype)
     rows = b.reshape(x, (1, ids.size, dims.product(x.shape[ids.rank :])))
     belongs = b.equal(places_along(b, (count, 1, 1), 0), b.reshape(b.cast(ids, INT32), (1, ids.size, 1)))
     return b.reshape(b.reduce(reduction, b.select(belongs, rows, neutral), [1]), (count, *x.shape[ids.rank :]))
 
 
-for _how, _reduction in {"SUM": "SUM", "PROD": "REDUCE_PROD", "MAX": "REDUCE_MAX", "MIN": "REDUCE_MIN"}.items():
-    decomposes(f"UNSORTED_SEGMENT_{_how}")(functools.partial(segments_by_comparing, _reduction))
+decomposes("UNSORTED_SEGMENT_SUM")(functools.partial(segments_by_comparing, "SUM"))
+decomposes("UNSORTED_SEGMENT_MAX")(functools.partial(segments_by_comparing, "REDUCE_MAX"))
 
 
 @decomposes("DYNAMIC_UPDATE_SLICE")
@@ -106,12 +97,6 @@ def reverse_sequence(b: Builder, x: Value, lengths: Value, *, seq_dim: int, batc
     places = b.add(sources, b.mul(places_along(b, (batch, steps), 0), steps))
     gathered = b.gather(b.reshape(ordered, (batch * steps, dims.product(rest))), places, 0)
     return b.transpose(b.reshape(gathered, ordered.shape), inverse(order))
-
-
-@decomposes("ONE_HOT")
-def one_hot(b: Builder, indices: Value, on: Value, off: Value, *, depth: Dim, axis: int) -> Value:
-    column = b.unsqueeze(b.cast(indices, INT32), axis)
-    return b.select(b.equal(column, places_along(b, replaced(column.shape, axis, depth), axis)), on, off)
 
 
 @decomposes("RANGE")

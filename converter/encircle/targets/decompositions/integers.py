@@ -100,38 +100,6 @@ def power(b: Builder, x: Value, y: Value) -> Value:
     return result
 
 
-@decomposes("RIGHT_SHIFT")
-def right_shift(b: Builder, x: Value, y: Value) -> Value:
-    """Two divisions by powers of two, since the largest of these does not fit a signed type."""
-    width = 8 * x.dtype.itemsize
-    powers = b.constant([1 << bits for bits in range(width // 2 + 1)], x.dtype)
-    shift = b.clip(b.cast(y, INT32), 0, width)
-    half = b.binary("FLOOR_DIV", shift, 2)
-    for bits in (half, b.sub(shift, half)):
-        x = b.binary("FLOOR_DIV", x, b.gather(powers, bits, 0))
-    return x
-
-
-@decomposes("BITWISE_XOR", of=INTEGERS)
-def exclusive_or(b: Builder, x: Value, y: Value) -> Value | None:
-    """The sum of the bits that differ."""
-    width = 8 * x.dtype.itemsize
-    if x.dtype.kind == "u":
-        wide = INT32 if width < 32 else INT64
-        return b.cast(b.binary("BITWISE_XOR", b.cast(x, wide), b.cast(y, wide)), x.dtype) if width < 64 else None
-    magnitude = int(max(range_of(x).magnitude, range_of(y).magnitude))
-    count = max(min(magnitude.bit_length(), width - 1), 1)
-    units = b.constant([1 << bit for bit in range(count)], x.dtype)
-
-    def bits(number: Value) -> Value:
-        column = b.unsqueeze(number, -1)
-        return b.binary("FLOOR_MOD", b.binary("FLOOR_DIV", column, units), 2)
-
-    differing = b.mul(_count(b, b.binary("NOT_EQUAL", bits(x), bits(y)), x), units)
-    signs_differ = _count(b, b.binary("NOT_EQUAL", b.less(x, 0), b.less(y, 0)), x)
-    return b.add(b.reduce("SUM", differing, [-1], keep_dims=False), b.mul(signs_differ, -(1 << count)))
-
-
 @decomposes("CAST")
 def cast_through_int64(b: Builder, x: Value, *, dtype: DType) -> Value | None:
     """No kernel casts uint64."""

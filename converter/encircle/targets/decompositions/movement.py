@@ -25,16 +25,6 @@ def split(b: Builder, x: Value, *, axis: int, count: int) -> list[Value]:
     return split_unevenly(b, x, axis=axis, sizes=(x.shape[axis] // count,) * count)
 
 
-@decomposes("UNPACK")
-def unpack(b: Builder, x: Value, *, axis: int, count: int) -> list[Value]:
-    return [b.squeeze(part, axis) for part in b.split(x, axis, [1] * count)]
-
-
-@decomposes("PACK")
-def pack(b: Builder, *parts: Value, axis: int) -> Value:
-    return b.stack(parts, axis)
-
-
 @decomposes("CONCATENATION")
 def concatenate_in_batches(b: Builder, *parts: Value, axis: int) -> Value | None:
     if len(parts) <= MANY_INPUTS:
@@ -109,11 +99,6 @@ def tile_by_broadcasting(b: Builder, x: Value, *, multiples: Shape) -> Value:
             copies = b.broadcast_to(b.unsqueeze(x, axis), replaced(x.shape, axis, times, x.shape[axis]))
             x = b.reshape(copies, replaced(x.shape, axis, times * x.shape[axis]))
     return x
-
-
-@decomposes("FILL")
-def fill(b: Builder, x: Value, *, shape: Shape) -> Value:
-    return b.broadcast_to(x, shape)
 
 
 @decomposes("BROADCAST_TO")

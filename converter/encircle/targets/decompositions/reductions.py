@@ -20,8 +20,6 @@ _PAIRWISE = {
     "REDUCE_ANY": "LOGICAL_OR",
     "REDUCE_ALL": "LOGICAL_AND",
 }
-_L2_EPSILON = 1e-6
-"""The least norm by which the kernel divides."""
 
 
 def keeping_axes(kind: str, b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value | None:
@@ -123,11 +121,6 @@ def softmax(b: Builder, x: Value, *, beta: float = 1) -> Value:
 def log_softmax(b: Builder, x: Value) -> Value:
     lowered = _below_maximum(b, x)
     return b.sub(lowered, b.emit("LOG", b.reduce("SUM", b.emit("EXP", lowered), [-1])))
-
-
-@decomposes("L2_NORMALIZATION")
-def l2_normalization(b: Builder, x: Value) -> Value:
-    return b.div(x, b.maximum(b.emit("SQRT", b.reduce("SUM", b.mul(x, x), [-1])), _L2_EPSILON))
 
 
 @decomposes("LOCAL_RESPONSE_NORMALIZATION")

@@ -2,20 +2,20 @@
 
 import tensorflow as tf
 
-from encircle.backends.saved_model.exporter import Exporters, Operator, Tensor
+from encircle.backends.saved_model.exporter import Exporters, Tensor, TracedOperator
 
 EXPORTERS = Exporters()
 
 
 @EXPORTERS.of("IF")
-def branch(operator: Operator, condition: Tensor, *inputs: Tensor) -> Tensor:
+def branch(operator: TracedOperator, condition: Tensor, *inputs: Tensor) -> Tensor:
     then = operator.subgraph(operator.options.thenSubgraphIndex)
     otherwise = operator.subgraph(operator.options.elseSubgraphIndex)
     return tf.cond(tf.reshape(condition, []), lambda: then.call(inputs), lambda: otherwise.call(inputs))
 
 
 @EXPORTERS.of("WHILE")
-def loop(operator: Operator, *initial: Tensor) -> Tensor:
+def loop(operator: TracedOperator, *initial: Tensor) -> Tensor:
     condition = operator.subgraph(operator.options.condSubgraphIndex)
     body = operator.subgraph(operator.options.bodySubgraphIndex)
     return tf.while_loop(

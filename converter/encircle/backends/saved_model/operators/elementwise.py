@@ -2,14 +2,13 @@
 
 import tensorflow as tf
 
-from encircle.backends.saved_model.exporter import Exporters, Operator, Tensor
+from encircle.backends.saved_model.exporter import Exporters, Tensor, TracedOperator
 
 EXPORTERS = Exporters()
 EXPORTERS.add_plain(
     ABS=tf.abs,
     ADD=tf.add,
     ATAN2=tf.atan2,
-    BITWISE_XOR=tf.bitwise.bitwise_xor,
     CEIL=tf.math.ceil,
     COS=tf.cos,
     DIV=lambda x, y: tf.realdiv(x, y) if x.dtype.is_floating else tf.raw_ops.Div(x=x, y=y),
@@ -22,7 +21,6 @@ EXPORTERS.add_plain(
     GREATER=tf.greater,
     GREATER_EQUAL=tf.greater_equal,
     HARD_SWISH=lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
-    IMAG=tf.math.imag,
     LESS=tf.less,
     LESS_EQUAL=tf.less_equal,
     LOG=tf.math.log,
@@ -37,12 +35,10 @@ EXPORTERS.add_plain(
     NOT_EQUAL=tf.not_equal,
     POW=tf.pow,
     PRELU=lambda x, slope: tf.nn.relu(x) + -slope * tf.nn.relu(-x),
-    REAL=tf.math.real,
     RELU=tf.nn.relu,
     RELU6=tf.nn.relu6,
     RELU_0_TO_1=lambda x: tf.maximum(tf.minimum(x, 1.0), 0.0),
     RELU_N1_TO_1=lambda x: tf.maximum(tf.minimum(x, 1.0), -1.0),
-    RIGHT_SHIFT=tf.bitwise.right_shift,
     ROUND=tf.round,
     RSQRT=tf.math.rsqrt,
     SELECT_V2=tf.where,
@@ -57,28 +53,28 @@ EXPORTERS.add_plain(
 
 
 @EXPORTERS.of("CAST", "QUANTIZE", "DEQUANTIZE")
-def cast(operator: Operator, x: Tensor) -> Tensor:
+def cast(operator: TracedOperator, x: Tensor) -> Tensor:
     """Exporters see a quantized tensor as the real numbers that it stands for, so only a cast is left of those two."""
     return tf.cast(x, operator.output_types[0])
 
 
 @EXPORTERS.of("BITCAST")
-def bitcast(operator: Operator, x: Tensor) -> Tensor:
+def bitcast(operator: TracedOperator, x: Tensor) -> Tensor:
     return tf.bitcast(x, operator.output_types[0])
 
 
 @EXPORTERS.of("GELU")
-def gelu(operator: Operator, x: Tensor) -> Tensor:
+def gelu(operator: TracedOperator, x: Tensor) -> Tensor:
     return tf.nn.gelu(x, approximate=operator.options.approximate)
 
 
 @EXPORTERS.of("LEAKY_RELU")
-def leaky_relu(operator: Operator, x: Tensor) -> Tensor:
+def leaky_relu(operator: TracedOperator, x: Tensor) -> Tensor:
     return tf.nn.leaky_relu(x, operator.options.alpha)
 
 
 @EXPORTERS.of("MULTINOMIAL")
-def multinomial(operator: Operator, logits: Tensor, count: Tensor) -> Tensor:
+def multinomial(operator: TracedOperator, logits: Tensor, count: Tensor) -> Tensor:
     options = operator.options
     return tf.raw_ops.Multinomial(
         logits=logits,
@@ -90,12 +86,12 @@ def multinomial(operator: Operator, logits: Tensor, count: Tensor) -> Tensor:
 
 
 @EXPORTERS.of("RANDOM_UNIFORM")
-def random_uniform(operator: Operator, shape: Tensor) -> Tensor:
+def random_uniform(operator: TracedOperator, shape: Tensor) -> Tensor:
     options = operator.options
     return tf.raw_ops.RandomUniform(shape=shape, dtype=tf.float32, seed=options.seed, seed2=options.seed2)
 
 
 @EXPORTERS.of("RANDOM_STANDARD_NORMAL")
-def random_normal(operator: Operator, shape: Tensor) -> Tensor:
+def random_normal(operator: TracedOperator, shape: Tensor) -> Tensor:
     options = operator.options
     return tf.raw_ops.RandomStandardNormal(shape=shape, dtype=tf.float32, seed=options.seed, seed2=options.seed2)

@@ -2,13 +2,11 @@
 
 import tensorflow as tf
 
-from encircle.backends.saved_model.exporter import Exporters, Operator, Tensor
+from encircle.backends.saved_model.exporter import Exporters, Tensor, TracedOperator
 
 EXPORTERS = Exporters()
 EXPORTERS.add_plain(
     BROADCAST_TO=tf.broadcast_to,
-    FILL=tf.fill,
-    GATHER_ND=tf.gather_nd,
     PAD=tf.pad,
     PADV2=lambda x, amounts, value: tf.raw_ops.PadV2(input=x, paddings=amounts, constant_values=tf.reshape(value, [])),
     RANGE=lambda start, limit, delta: tf.range(*(tf.reshape(x, []) for x in (start, limit, delta))),
@@ -24,37 +22,27 @@ EXPORTERS.add_plain(
 
 
 @EXPORTERS.of("CONCATENATION")
-def concatenation(operator: Operator, *parts: Tensor) -> Tensor:
+def concatenation(operator: TracedOperator, *parts: Tensor) -> Tensor:
     return tf.concat(parts, operator.options.axis)
 
 
-@EXPORTERS.of("PACK")
-def pack(operator: Operator, *parts: Tensor) -> Tensor:
-    return tf.stack(parts, operator.options.axis)
-
-
-@EXPORTERS.of("UNPACK")
-def unpack(operator: Operator, x: Tensor) -> Tensor:
-    return tf.unstack(x, operator.options.num, operator.options.axis)
-
-
 @EXPORTERS.of("SPLIT")
-def split(operator: Operator, axis: Tensor, x: Tensor) -> Tensor:
+def split(operator: TracedOperator, axis: Tensor, x: Tensor) -> Tensor:
     return tf.split(x, operator.options.numSplits, tf.reshape(axis, []))
 
 
 @EXPORTERS.of("SPLIT_V")
-def split_v(operator: Operator, x: Tensor, sizes: Tensor, axis: Tensor) -> Tensor:
+def split_v(operator: TracedOperator, x: Tensor, sizes: Tensor, axis: Tensor) -> Tensor:
     return tf.split(x, sizes, tf.reshape(axis, []), operator.options.numSplits)
 
 
 @EXPORTERS.of("SHAPE")
-def shape(operator: Operator, x: Tensor) -> Tensor:
+def shape(operator: TracedOperator, x: Tensor) -> Tensor:
     return tf.shape(x, operator.output_types[0])
 
 
 @EXPORTERS.of("STRIDED_SLICE")
-def strided_slice(operator: Operator, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+def strided_slice(operator: TracedOperator, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
     """TensorFlow's converter makes a SLICE of constant bounds, which fails where one lies beyond an open axis."""
     end_mask, ends, begins = operator.options.endMask, tf.get_static_value(end), tf.get_static_value(begin)
     if ends is not None and begins is not None:
@@ -66,37 +54,32 @@ def strided_slice(operator: Operator, x: Tensor, begin: Tensor, end: Tensor, str
 
 
 @EXPORTERS.of("GATHER")
-def gather(operator: Operator, x: Tensor, indices: Tensor) -> Tensor:
+def gather(operator: TracedOperator, x: Tensor, indices: Tensor) -> Tensor:
     return tf.gather(x, indices, axis=operator.options.axis, batch_dims=operator.options.batchDims)
 
 
 @EXPORTERS.of("MIRROR_PAD")
-def mirror_pad(operator: Operator, x: Tensor, amounts: Tensor) -> Tensor:
+def mirror_pad(operator: TracedOperator, x: Tensor, amounts: Tensor) -> Tensor:
     return tf.pad(x, amounts, operator.schema.name("MirrorPadMode", operator.options.mode))
 
 
-@EXPORTERS.of("ONE_HOT")
-def one_hot(operator: Operator, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
-    return tf.one_hot(indices, *(tf.reshape(x, []) for x in (depth, on, off)), operator.options.axis)
-
-
 @EXPORTERS.of("REVERSE_SEQUENCE")
-def reverse_sequence(operator: Operator, x: Tensor, lengths: Tensor) -> Tensor:
+def reverse_sequence(operator: TracedOperator, x: Tensor, lengths: Tensor) -> Tensor:
     return tf.reverse_sequence(x, lengths, operator.options.seqDim, operator.options.batchDim)
 
 
 @EXPORTERS.of("DEPTH_TO_SPACE")
-def depth_to_space(operator: Operator, x: Tensor) -> Tensor:
+def depth_to_space(operator: TracedOperator, x: Tensor) -> Tensor:
     return tf.nn.depth_to_space(x, operator.options.blockSize)
 
 
 @EXPORTERS.of("SPACE_TO_DEPTH")
-def space_to_depth(operator: Operator, x: Tensor) -> Tensor:
+def space_to_depth(operator: TracedOperator, x: Tensor) -> Tensor:
     return tf.nn.space_to_depth(x, operator.options.blockSize)
 
 
 @EXPORTERS.of("DYNAMIC_UPDATE_SLICE")
-def dynamic_update_slice(_: Operator, x: Tensor, update: Tensor, start: Tensor) -> Tensor:
+def dynamic_update_slice(_: TracedOperator, x: Tensor, update: Tensor, start: Tensor) -> Tensor:
     """TensorFlow has this only for XLA."""
     room = tf.shape(x) - tf.shape(update)
     before = tf.maximum(tf.minimum(tf.cast(start, tf.int32), room), 0)

@@ -5,7 +5,7 @@ from functools import partial
 
 import tensorflow as tf
 
-from encircle.backends.saved_model.exporter import Exporters, Operator, Tensor, size_of
+from encircle.backends.saved_model.exporter import Exporters, Tensor, TracedOperator, size_of
 
 EXPORTERS = Exporters()
 EXPORTERS.add_plain(LOG_SOFTMAX=tf.nn.log_softmax)
@@ -15,22 +15,22 @@ def _biased(x: Tensor, bias: Tensor) -> Tensor:
     return x if bias is None else tf.nn.bias_add(x, bias)
 
 
-def _strides(operator: Operator) -> list[int]:
+def _strides(operator: TracedOperator) -> list[int]:
     return [1, operator.options.strideH, operator.options.strideW, 1]
 
 
-def _dilations(operator: Operator) -> list[int]:
+def _dilations(operator: TracedOperator) -> list[int]:
     return [1, operator.options.dilationHFactor, operator.options.dilationWFactor, 1]
 
 
 @EXPORTERS.of("CONV_2D")
-def conv_2d(operator: Operator, x: Tensor, weights: Tensor, bias: Tensor = None) -> Tensor:
+def conv_2d(operator: TracedOperator, x: Tensor, weights: Tensor, bias: Tensor = None) -> Tensor:
     kernel = tf.transpose(weights, [1, 2, 3, 0])
     return _biased(tf.nn.conv2d(x, kernel, _strides(operator), operator.padding, dilations=_dilations(operator)), bias)
 
 
 @EXPORTERS.of("DEPTHWISE_CONV_2D")
-def depthwise_conv_2d(operator: Operator, x: Tensor, weights: Tensor, bias: Tensor = None) -> Tensor:
+def depthwise_conv_2d(operator: TracedOperator, x: Tensor, weights: Tensor, bias: Tensor = None) -> Tensor:
     kernel = tf.reshape(weights, [*weights.shape[1:3], x.shape[3], -1])
     strides, dilations = _strides(operator), _dilations(operator)
     if strides[1] == strides[2] and max(dilations) == 1:
@@ -55,13 +55,13 @@ def _first_window(size: Tensor, window: int, stride: int) -> Tensor:
 
 
 @EXPORTERS.of("TRANSPOSE_CONV")
-def transpose_conv(operator: Operator, shape: Tensor, weights: Tensor, x: Tensor, bias: Tensor = None) -> Tensor:
+def transpose_conv(operator: TracedOperator, shape: Tensor, weights: Tensor, x: Tensor, bias: Tensor = None) -> Tensor:
     kernel = tf.transpose(weights, [1, 2, 0, 3])
     return _biased(tf.nn.conv2d_transpose(x, kernel, shape, _strides(operator), operator.padding), bias)
 
 
 @EXPORTERS.of("CONV_3D")
-def conv_3d(operator: Operator, x: Tensor, kernel: Tensor, bias: Tensor = None) -> Tensor:
+def conv_3d(operator: TracedOperator, x: Tensor, kernel: Tensor, bias: Tensor = None) -> Tensor:
     options = operator.options
     strides = [1, options.strideD, options.strideH, options.strideW, 1]
     dilations = [1, options.dilationDFactor, options.dilationHFactor, options.dilationWFactor, 1]
@@ -69,19 +69,21 @@ def conv_3d(operator: Operator, x: Tensor, kernel: Tensor, bias: Tensor = None) 
 
 
 @EXPORTERS.of("CONV_3D_TRANSPOSE")
-def conv_3d_transpose(operator: Operator, shape: Tensor, kernel: Tensor, x: Tensor, bias: Tensor = None) -> Tensor:
+def conv_3d_transpose(
+    operator: TracedOperator, shape: Tensor, kernel: Tensor, x: Tensor, bias: Tensor = None
+) -> Tensor:
     options = operator.options
     strides = [1, options.strideD, options.strideH, options.strideW, 1]
     dilations = [1, options.dilationDFactor, options.dilationHFactor, options.dilationWFactor, 1]
     return _biased(tf.nn.conv3d_transpose(x, kernel, shape, strides, operator.padding, dilations=dilations), bias)
 
 
-def pool(function: Callable[..., Tensor], operator: Operator, x: Tensor) -> Tensor:
+def pool(function: Callable[..., Tensor], operator: TracedOperator, x: Tensor) -> Tensor:
     window = [1, operator.options.filterHeight, operator.options.filterWidth, 1]
     return function(x, window, _strides(operator), operator.padding)
 
 
-def resize(function: Callable[..., Tensor], operator: Operator, x: Tensor, size: Tensor) -> Tensor:
+def resize(function: Callable[..., Tensor], operator: TracedOperator, x: Tensor, size: Tensor) -> Tensor:
     options = operator.options
     resized = function(
         images=x, size=size, align_corners=options.alignCorners, half_pixel_centers=options.halfPixelCenters
@@ -98,7 +100,7 @@ EXPORTERS.update(
 
 
 @EXPORTERS.of("FULLY_CONNECTED")
-def fully_connected(operator: Operator, x: Tensor, weights: Tensor, bias: Tensor = None) -> Tensor:
+def fully_connected(operator: TracedOperator, x: Tensor, weights: Tensor, bias: Tensor = None) -> Tensor:
     rows = tf.reshape(x, [-1, size_of(weights, 1)])
     product = _biased(tf.matmul(rows, weights, transpose_b=True), bias)
     if not operator.options.keepNumDims or x.shape.rank == 2:
@@ -107,21 +109,16 @@ def fully_connected(operator: Operator, x: Tensor, weights: Tensor, bias: Tensor
 
 
 @EXPORTERS.of("BATCH_MATMUL")
-def batch_matmul(operator: Operator, x: Tensor, y: Tensor) -> Tensor:
+def batch_matmul(operator: TracedOperator, x: Tensor, y: Tensor) -> Tensor:
     return tf.matmul(x, y, adjoint_a=operator.options.adjX, adjoint_b=operator.options.adjY)
 
 
 @EXPORTERS.of("SOFTMAX")
-def softmax(operator: Operator, x: Tensor) -> Tensor:
+def softmax(operator: TracedOperator, x: Tensor) -> Tensor:
     return tf.nn.softmax(x if operator.options.beta == 1 else x * operator.options.beta)
 
 
-@EXPORTERS.of("L2_NORMALIZATION")
-def l2_normalization(_: Operator, x: Tensor) -> Tensor:
-    return tf.math.l2_normalize(x, axis=-1)
-
-
 @EXPORTERS.of("LOCAL_RESPONSE_NORMALIZATION")
-def local_response_normalization(operator: Operator, x: Tensor) -> Tensor:
+def local_response_normalization(operator: TracedOperator, x: Tensor) -> Tensor:
     options = operator.options
     return tf.nn.local_response_normalization(x, options.radius, options.bias, options.alpha, options.beta)

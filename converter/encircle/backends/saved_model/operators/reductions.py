@@ -5,24 +5,21 @@ from functools import partial
 
 import tensorflow as tf
 
-from encircle.backends.saved_model.exporter import Exporters, Operator, Tensor
+from encircle.backends.saved_model.exporter import Exporters, Tensor, TracedOperator
 
 EXPORTERS = Exporters()
 EXPORTERS.add_plain(
     TOPK_V2=lambda x, count: tf.math.top_k(x, tf.reshape(count, [])),
     UNSORTED_SEGMENT_MAX=tf.math.unsorted_segment_max,
-    UNSORTED_SEGMENT_MIN=tf.math.unsorted_segment_min,
-    UNSORTED_SEGMENT_PROD=tf.math.unsorted_segment_prod,
     UNSORTED_SEGMENT_SUM=tf.math.unsorted_segment_sum,
-    RFFT2D=tf.signal.rfft2d,
 )
 
 
-def reduce(function: Callable[..., Tensor], operator: Operator, x: Tensor, axes: Tensor) -> Tensor:
+def reduce(function: Callable[..., Tensor], operator: TracedOperator, x: Tensor, axes: Tensor) -> Tensor:
     return function(x, axes, keepdims=operator.options.keepDims)
 
 
-def find_extreme(function: Callable[..., Tensor], operator: Operator, x: Tensor, axis: Tensor) -> Tensor:
+def find_extreme(function: Callable[..., Tensor], operator: TracedOperator, x: Tensor, axis: Tensor) -> Tensor:
     return function(x, tf.reshape(axis, []), output_type=operator.output_types[0])
 
 
@@ -40,17 +37,12 @@ EXPORTERS.update(
 
 
 @EXPORTERS.of("CUMSUM")
-def cumsum(operator: Operator, x: Tensor, axis: Tensor) -> Tensor:
+def cumsum(operator: TracedOperator, x: Tensor, axis: Tensor) -> Tensor:
     return tf.cumsum(x, tf.reshape(axis, []), operator.options.exclusive, operator.options.reverse)
 
 
-@EXPORTERS.of("UNIQUE")
-def unique(operator: Operator, x: Tensor) -> Tensor:
-    return tf.unique(x, operator.output_types[1])
-
-
 @EXPORTERS.of("NON_MAX_SUPPRESSION_V4")
-def non_max_suppression(_: Operator, boxes: Tensor, scores: Tensor, *limits: Tensor) -> Tensor:
+def non_max_suppression(_: TracedOperator, boxes: Tensor, scores: Tensor, *limits: Tensor) -> Tensor:
     count, overlap, score = (tf.reshape(limit, []) for limit in limits)
     return tf.raw_ops.NonMaxSuppressionV4(
         boxes=boxes,

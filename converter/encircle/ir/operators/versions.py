@@ -1,0 +1,67 @@
+"""The features that new versions of TFLite's kernels brought, as the rows of the operator table name them.
+
+A file states for each operator the oldest version that has all the features it uses. A runtime that is too old then
+says so, rather than compute something else. The numbers are those of TensorFlow's op_version.cc.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+from encircle.ir.dtypes import FLOAT32, INT16
+from encircle.ir.graph import Op, Value
+
+Test: TypeAlias = Callable[[Op], object]
+Versions: TypeAlias = Mapping[int, str | Test]
+"""What each version brought: types of the first input, as names with spaces between, or what a test finds."""
+
+INT8_THEN_INT16: Versions = {2: "int8", 3: "int16"}
+
+
+def oldest_version(op: Op, versions: Versions) -> int:
+    return max((version for version, feature in versions.items() if _uses(op, feature)), default=1)
+
+
+def _uses(op: Op, feature: str | Test) -> bool:
+    return op.inputs[0].dtype.name in feature.split() if isinstance(feature, str) else bool(feature(op))
+
+
+def always(op: Op) -> bool:
+    return True
+
+
+def setting(*names: str) -> Test:
+    return lambda op: any(map(op.attrs.get, names))
+
+
+def rank_above(rank: int) -> Test:
+    return lambda op: op.inputs[0].rank > rank
+
+
+def input_of(place: int, dtype: str) -> Test:
+    return lambda op: op.inputs[place].dtype.name == dtype
+
+
+def from_or_to(*dtypes: str) -> Test:
+    return lambda op: op.inputs[0].dtype.name in dtypes or op.output.dtype.name in dtypes
+
+
+def plain_int16(op: Op) -> bool:
+    return op.inputs[0].dtype == INT16 and not op.inputs[0].quantization
+
+
+def broadcasts_five_axes(op: Op) -> bool:
+    return op.output.rank > 4 and op.inputs[0].shape != op.inputs[1].shape
+
+
+def has_many_scales(value: Value) -> bool:
+    quantization = value.quantization
+    return quantization is not None and (len(quantization.scales) > 1 or quantization.blocks is not None)
+
+
+def hybrid(op: Op) -> bool:
+    """A layer with a float input and integer weights."""
+    return op.inputs[0].dtype == FLOAT32 and op.inputs[1].quantization is not None
+
+
+def hybrid_per_channel(op: Op) -> bool:
+    return hybrid(op) and has_many_scales(op.inputs[1])
