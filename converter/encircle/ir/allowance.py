@@ -5,13 +5,13 @@ from collections.abc import Hashable
 from encircle.errors import UnsupportedError
 
 FOLDED_BYTES = 256 << 20
-"""The results of all folds together, for a model without weights."""
+"""The bytes that the results of all folds may take together, in a model without weights."""
 FOLDED_PER_STORED_BYTE = 64
 WORK_PER_FOLDED_BYTE = 8
 """Work is counted in bytes read and written."""
 SPARE_OPERATORS = 50_000
 OPERATORS_PER_NODE = 200
-"""Most nodes take a few. The spare ones are for those that take some for each tap of a window, or each row."""
+"""Most nodes become a few operators. The spare ones are for nodes that need some for each window tap or row."""
 
 
 def folded_bytes_limit(stored_bytes: int) -> int:
@@ -29,7 +29,7 @@ class Allowance:
         self.denied_a_fold = False
 
     def pay_for_fold(self, nbytes: int, work: int, recipe: Hashable = None) -> bool:
-        """Whether there was enough left. A `recipe` is paid for once, as its result is written once."""
+        """Charges for a fold, if enough is left. A `recipe` is paid for once, as its result is written once."""
         if recipe in self._paid:
             return True
         if nbytes > self._bytes or work > self._work:

@@ -15,7 +15,7 @@ SMALL_BYTES = 16384
 
 
 class Constant:
-    """A load takes `cost` steps that touch `work` bytes. `symbolic` contents are an object array of dimensions."""
+    """An array that is made on demand, in `cost` steps that touch `work` bytes. A `symbolic` one holds dimensions."""
 
     __slots__ = (
         "_array",

@@ -107,7 +107,7 @@ class Value:
         return self.made_by(*kinds) if len(self.users) == 1 else None
 
     def replace_with(self, other: Value) -> None:
-        """Make every user read `other`, which takes over the name."""
+        """Make every user read `other`. If that has no name, it takes this value's."""
         if other is self:
             return
         for user in self.users:

@@ -88,7 +88,7 @@ def _write(loop: Loop, row: Value, count: Dim) -> Finish:
 
 
 def _append(loop: Loop, row: Value, start: dims.Moment) -> Finish:
-    """Rows whose number or shape only the loop finds out are joined flat, and get their shape afterwards."""
+    """For rows whose number or shape is not known before the loop: joins them flat, and reshapes them after it."""
     b, body = loop.outer, loop.body
     flat = body.reshape(row, [row.size])
     place = loop.carry(b.constant([], row.dtype), lambda rows: body.concat([rows, flat], 0), grows=True)

@@ -1,8 +1,8 @@
 """The NaN guard of attention, `where(isnan(p), 0, p)`, decided from the mask instead of from the probabilities.
 
-PyTorch exports the guard for rows that the mask hides in full. XNNPACK has neither of its operators, so it splits the
-graph at each layer's largest tensor. A NaN in the input reaches the values too and survives the guard, so with queries,
-keys and values projected from one tensor, hidden rows are all that it changes.
+PyTorch exports the guard for rows that the mask hides in full. It costs two operators on each layer's largest
+tensor, which delegates often lack. If queries, keys and values are projected from one tensor, a NaN in that tensor
+reaches the result through the values, guard or not. The guard then changes only the hidden rows.
 """
 
 import numpy as np

@@ -28,6 +28,6 @@ def merge_duplicates(graph: Graph) -> None:
 
 
 def _merge_constant(op: Op, value: Value, first: Value) -> None:
-    """One user at a time, since a constant that is an output keeps a tensor of its own."""
+    """Changes only this user, since a constant that is also an output must keep a tensor of its own."""
     if first is not value:
         op.replace_input(value, first)

@@ -50,7 +50,7 @@ def narrow_to_int32(graph: Graph) -> None:
 
 
 def separate_outputs(graph: Graph) -> None:
-    """A tensor has one name, so a value that leaves under a second one is copied."""
+    """A tensor has one name, so a value that is an output under a second name is copied."""
     names = {value: value.name for value in graph.inputs}
 
     def leave(b: Builder, name: str, value: Value) -> Value:
@@ -64,7 +64,7 @@ def separate_outputs(graph: Graph) -> None:
 
 
 def _change_inputs(graph: Graph, enter: Callable[[Builder, str, Value], tuple[Value, Value] | None]) -> None:
-    """`enter` gives the new input, and the old one as computed from it."""
+    """`enter` gives the new input, and the value computed from it that replaces the old input."""
     ops, graph.ops = graph.ops, []
     for place, old in enumerate(graph.inputs):
         if changed := enter(Builder(graph, Origin("", "", old.name or "")), old.name or "", old):

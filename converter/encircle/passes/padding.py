@@ -19,7 +19,7 @@ def merge_pads(b: Builder, op: Op) -> Replacement:
 
 @rules.on("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D")
 def pad_as_same(b: Builder, op: Op) -> Replacement:
-    """Padding at the end that no window reaches may differ: the output's size tells."""
+    """The padding at the start must be SAME's. That at the end may differ, as long as the result has the same size."""
     pad = op.inputs[0].made_by("PAD")
     if pad is None or op.attrs["padding"] != "VALID":
         return None

@@ -4,7 +4,7 @@ from encircle.ir.graph import Op, Value
 
 
 def is_weight(value: Value) -> bool:
-    """A constant, or a quantized one."""
+    """Whether it is a constant, or the DEQUANTIZE of one."""
     dequantize = value.made_by("DEQUANTIZE")
     return (dequantize.inputs[0] if dequantize else value).is_constant
 

@@ -59,7 +59,7 @@ def undo_split(b: Builder, op: Op) -> Replacement:
 
 @rules.on("CAST")
 def merge_casts(b: Builder, op: Op) -> Replacement:
-    """Only a cast there and back: a kernel may lack the direct one between other types."""
+    """Removes only a cast there and back. Merging other pairs could need a cast that the target lacks."""
     inner = op.inputs[0].made_by("CAST")
     if inner and inner.inputs[0].dtype == op.output.dtype and holds(inner.output.dtype, op.output.dtype):
         return inner.inputs[0]
@@ -106,7 +106,7 @@ def decide_select(b: Builder, op: Op) -> Replacement:
 
 @rules.on("TRANSPOSE", "RESHAPE")
 def move_quantized_weights(b: Builder, op: Op) -> Replacement:
-    """The integers are moved instead, at no cost, and the axis of the scales with them."""
+    """Moves quantized weights before their DEQUANTIZE, where that folds. The axis of the scales follows."""
     dequantize = op.inputs[0].made_by("DEQUANTIZE")
     if not dequantize or not dequantize.inputs[0].is_constant or not op.output.is_static:
         return None

@@ -131,7 +131,7 @@ def _write_blob(file: BinaryIO, blob: Blob) -> None:
 
 
 class _Mapping(mmap.mmap):
-    """The bindings take each string as a slice, which would silently end early or be copied without end."""
+    """Checks the slices by which the bindings read strings: a corrupt length would cut one short or fill memory."""
 
     bytes_taken = 0
 
@@ -202,7 +202,7 @@ def _outside(contents: np.ndarray, offset: int, size: int) -> np.ndarray | None:
 
 
 def _inline_custom_options(model: Table, contents: np.ndarray) -> None:
-    """Offsets into this file would mean nothing in the next."""
+    """Reads options that lie behind the flatbuffer, since their offsets would be wrong in a rewritten file."""
     for subgraph in model.subgraphs:
         for operator in subgraph.operators or ():
             offset = getattr(operator, "largeCustomOptionsOffset", 0)

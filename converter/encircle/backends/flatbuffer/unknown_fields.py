@@ -6,7 +6,7 @@ from functools import cache
 from encircle.backends.flatbuffer.schema import Schema, Table
 from encircle.errors import UnsupportedError
 
-_HEADER_SIZE = 4  # of a vtable: its own size and its table's
+_HEADER_SIZE = 4  # a vtable starts with its own size and that of its table
 _SLOT_SIZE = 2
 
 

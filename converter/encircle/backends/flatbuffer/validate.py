@@ -13,7 +13,7 @@ _ABSENT = -1
 
 
 def check_counts(root: Table, file_size: int) -> None:
-    """Before unpacking: a small file can list one long subgraph or signature again and again."""
+    """Runs before unpacking, which would take very long if a small file listed one long subgraph many times."""
     room = file_size // _OFFSET_SIZE - root.SubgraphsLength()
     for index in range(root.SubgraphsLength() if room >= 0 else 0):
         subgraph = root.Subgraphs(index)

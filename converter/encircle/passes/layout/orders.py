@@ -22,7 +22,7 @@ def pick(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
 
 
 def essence(order: Order, shape: Shape) -> Order:
-    """The order without its axes of size 1. Orders with one essence are a reshape apart."""
+    """The order without its axes of size 1. If two orders agree in this, a reshape turns one into the other."""
     return tuple([axis for axis in order if shape[axis] != 1])
 
 
@@ -38,7 +38,7 @@ def without(order: Order, axes: Sequence[int]) -> Order:
 
 
 def across_reshape(order: Order, source: Shape, target: Shape) -> Order | None:
-    """The order in which the same elements hold `target`. Axes that merge must be stored side by side, in order."""
+    """The order of the reshaped tensor, if no element has to move: axes that merge must be stored side by side."""
     groups = _groups(source, target)
     if groups is None:
         return None

@@ -106,7 +106,7 @@ def integer_sign(b: Builder, x: Value) -> Value:
 
 @decomposes("SIGN", of=FLOATS)
 def sign(b: Builder, x: Value) -> Value:
-    """Zero and NaN stay."""
+    """Zero and NaN are passed through as they are."""
     return b.select(b.less(0, x), b.like(1, x), b.select(b.less(x, 0), -1, x))
 
 
@@ -139,7 +139,7 @@ def whole_power(b: Builder, x: Value, y: Value) -> Value | None:
 
 @decomposes("POW", of=FLOATS)
 def fractional_power(b: Builder, x: Value, y: Value) -> Value | None:
-    """A negative base gives NaN, either way."""
+    """A negative base gives NaN, as it does in POW."""
     if y.scalar is None or not math.isfinite(y.scalar) or y.scalar % 1 == 0:
         return None
     return b.emit("EXP", b.mul(b.emit("LOG", x), y))

@@ -11,7 +11,7 @@ from encircle.ir.operators.table import replaced
 from encircle.targets.decompositions.registry import decomposes
 
 _LARGEST_TABLE = 1 << 24
-"""To compare each index with each place takes a table of both, which must not outgrow a device."""
+"""Comparing each index with each place makes a table. With more elements it would not fit a device's memory."""
 _FEW_SLICES = 16
 
 
@@ -21,7 +21,7 @@ def places_along(b: Builder, shape: Shape, axis: int) -> Value:
 
 
 def _flat_places(b: Builder, indices: Value, shape: Shape) -> Value:
-    """Rows of indices into `shape`, as a vector of indices into its elements."""
+    """Turns rows of indices into `shape` into a vector of indices into the flattened tensor."""
     strides = b.sizes([dims.product(shape[axis + 1 :]) for axis in range(len(shape))])
     rows = b.reshape(b.cast(indices, INT32), (dims.product(indices.shape[:-1]), len(shape)))
     return (
@@ -73,7 +73,7 @@ decomposes("UNSORTED_SEGMENT_MAX")(functools.partial(segments_by_comparing, "RED
 
 @decomposes("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(b: Builder, x: Value, update: Value, begin: Value) -> Value:
-    """The update is stretched over all of `x`, and chosen where it belongs. Like the kernel, this clamps `begin`."""
+    """Spreads the update to the shape of `x` and selects it inside its window. Like the kernel, it clamps `begin`."""
     inside = []
     for axis, (size, length) in enumerate(zip(x.shape, update.shape, strict=True)):
         if size != length:
@@ -106,7 +106,7 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, length: Dim 
 
 @decomposes("WHERE")
 def where(b: Builder, condition: Value) -> Value | None:
-    """TOPK_V2 lists equal elements by their places, so the first that it gives are those of the true ones."""
+    """TOPK_V2 keeps equal elements in order, so on ones and zeros it first gives the places of the ones."""
     if condition.rank == 0:
         return None
     marks = b.cast(b.cast(b.reshape(condition, [condition.size]), BOOL), INT32)

@@ -56,7 +56,7 @@ def floor_divide(b: Builder, x: Value, y: Value) -> Value:
 
 @decomposes("FLOOR_DIV", of=SIGNED)
 def floor_divide_by_estimates(b: Builder, x: Value, y: Value) -> Value:
-    """Without its remainder `x` is a multiple of `y`. Each estimate in float32 finds 21 more bits of the factor."""
+    """`x` less its remainder is a multiple of `y`. Each division in float32 finds 21 more bits of the quotient."""
     remainder = b.binary("FLOOR_MOD", x, y)
     correction = _rounds_down(b, x, y, remainder)
     rest, quotient = b.sub(x, b.sub(remainder, b.mul(correction, y))), b.emit("NEG", correction)
@@ -71,7 +71,7 @@ def floor_divide_by_estimates(b: Builder, x: Value, y: Value) -> Value:
 @decomposes("DIV", of="u")
 @decomposes("FLOOR_DIV", of="u")
 def divide_unsigned(b: Builder, x: Value, y: Value) -> Value | None:
-    """Half of `x` fits int64. Twice its quotient is at most one too small."""
+    """Divides half of `x`, which fits int64, and doubles the quotient. That is at most one too small."""
     if x.dtype != UINT64:
         return None
     dividend, divisor = bitcast(b, x, INT64), bitcast(b, y, INT64)
@@ -89,7 +89,7 @@ def floor_modulo(b: Builder, x: Value, y: Value) -> Value:
 
 @decomposes("POW", of=SIGNED)
 def power(b: Builder, x: Value, y: Value) -> Value:
-    """Squares and multiplies. Beyond the type's width only 0, 1 and -1 have powers, and only parity counts."""
+    """Squares and multiplies. Large exponents overflow unless the base is 0, 1 or -1, so only their parity is kept."""
     width = 8 * x.dtype.itemsize
     exponent = b.cast(b.minimum(y, b.add(b.binary("FLOOR_MOD", y, 2), width - 2)), INT32)
     result = b.like(1, x)
@@ -102,7 +102,7 @@ def power(b: Builder, x: Value, y: Value) -> Value:
 
 @decomposes("CAST")
 def cast_through_int64(b: Builder, x: Value, *, dtype: DType) -> Value | None:
-    """No kernel casts uint64."""
+    """No kernel casts from or to uint64, so its bits are read as int64."""
     if x.dtype == UINT64:
         signed = bitcast(b, x, INT64)
         if not is_float(dtype):
@@ -124,7 +124,7 @@ def _with_unit_scale(value: Value) -> Value:
 
 @decomposes("CAST")
 def cast_by_dequantizing(b: Builder, x: Value, *, dtype: DType) -> Value | None:
-    """For runtimes that know bytes only as quantized numbers."""
+    """For runtimes that take int8 and uint8 only as quantized tensors."""
     if x.dtype not in (INT8, UINT8):
         return None
     stored = _with_unit_scale(b.emit("RESHAPE", x, shape=x.shape))

@@ -61,7 +61,7 @@ def convolve_each_depth(
 
 
 def _spread(b: Builder, x: Value, kernel: Shape, shape: Shape, padding: str, strides: Ints) -> Value:
-    """`x` with zeros between and around its elements, so that a plain convolution makes `shape` of it."""
+    """`x` with zeros between and around its elements, so that a plain convolution of it has the shape `shape`."""
     margins: list[tuple[Dim, Dim]] = []
     for axis, (taps, stride) in enumerate(zip(kernel, strides, strict=True), 1):
         before, size, after = dims.product(x.shape[:axis]), x.shape[axis], dims.product(x.shape[axis + 1 :])
@@ -78,7 +78,7 @@ def _spread(b: Builder, x: Value, kernel: Shape, shape: Shape, padding: str, str
 def transposed_conv_without_overlap(
     b: Builder, x: Value, weights: Value, bias: Value, *, shape: Shape, padding: str, strides: Ints
 ) -> Value | None:
-    """Each pixel makes one square block of the result."""
+    """For windows that do not overlap: each input pixel makes one square block of the result."""
     side = strides[0]
     if (*weights.shape[1:3], *strides) != (side,) * 4 or shape[1:3] != (x.shape[1] * side, x.shape[2] * side):
         return None
@@ -107,7 +107,7 @@ def transposed_conv_3d(
 
 
 def _scale(b: Builder, size: Dim, wanted: Dim, align_corners: bool) -> Value:
-    """The kernels' ratio of source to result, in their float32."""
+    """The ratio of the input's size to the result's, rounded to float32 as the kernels do."""
     steps = (size - 1, dims.maximum(wanted - 1, 1)) if align_corners else (size, wanted)
     return b.div(*(b.cast(b.constant(count, INT32), FLOAT32) for count in steps))
 
@@ -143,7 +143,7 @@ def _swapped(b: Builder, x: Value, swap: bool = True) -> Value:
 
 @decomposes("BATCH_MATMUL", of=INTEGERS)
 def integer_matmul_in_floats(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value | None:
-    """In pieces so short that float32 sums them exactly."""
+    """Multiplies integers as floats, in pieces so short that float32 holds each sum exactly."""
     x, y = _swapped(b, x, adj_x), _swapped(b, y, adj_y)
     inner = x.shape[-1]
     step = int(EXACT_IN_FLOAT32 // max(range_of(x).times(range_of(y)).magnitude, 1))

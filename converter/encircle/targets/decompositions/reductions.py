@@ -36,7 +36,7 @@ def mean(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
 
 
 def _reversed_order(b: Builder, x: Value) -> Value:
-    """For integers -1 - x, which never overflows."""
+    """Makes the least element the greatest. For integers it is -1 - x, which unlike -x never overflows."""
     return b.emit("NEG", x) if is_float(x.dtype) else b.sub(-1, x)
 
 
@@ -81,7 +81,7 @@ decomposes("ARG_MIN")(functools.partial(first_extreme, "REDUCE_MIN"))
 
 @decomposes("CUMSUM")
 def cumulative_sum(b: Builder, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value | None:
-    """Adds shifted copies, each twice as far as the one before."""
+    """Adds shifted copies of the running sum, and doubles the shift each time."""
     size = x.shape[axis]
     if not isinstance(size, int):
         return None

@@ -1,4 +1,4 @@
-"""Declaring decompositions. They may use each other in circles: the search does not follow one twice."""
+"""Declaring decompositions. They may emit each other's operators, since the search notices a circle."""
 
 import functools
 from collections.abc import Callable, Iterator

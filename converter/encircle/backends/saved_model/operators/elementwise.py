@@ -54,7 +54,7 @@ EXPORTERS.add_plain(
 
 @EXPORTERS.of("CAST", "QUANTIZE", "DEQUANTIZE")
 def cast(operator: TracedOperator, x: Tensor) -> Tensor:
-    """Exporters see a quantized tensor as the real numbers that it stands for, so only a cast is left of those two."""
+    """The tracer rounds and scales quantized tensors itself, so QUANTIZE and DEQUANTIZE are only casts here."""
     return tf.cast(x, operator.output_types[0])
 
 

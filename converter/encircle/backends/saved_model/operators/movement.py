@@ -80,7 +80,7 @@ def space_to_depth(operator: TracedOperator, x: Tensor) -> Tensor:
 
 @EXPORTERS.of("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(_: TracedOperator, x: Tensor, update: Tensor, start: Tensor) -> Tensor:
-    """TensorFlow has this only for XLA."""
+    """TensorFlow has this operator only for XLA, so it is written as a padding and a selection."""
     room = tf.shape(x) - tf.shape(update)
     before = tf.maximum(tf.minimum(tf.cast(start, tf.int32), room), 0)
     amounts = tf.stack([before, room - before], axis=1)

@@ -48,7 +48,7 @@ def depthwise_conv_2d(operator: TracedOperator, x: Tensor, weights: Tensor, bias
 
 
 def _first_window(size: Tensor, window: int, stride: int) -> Tensor:
-    """Which of the SAME windows of stride 1 is the first of those of `stride`."""
+    """The index, in a SAME convolution of stride 1, of the first window that one of `stride` computes."""
     padding = window - 1 - (size - 1) % stride
     larger = max if isinstance(padding, int) else tf.maximum
     return (window - 1) // 2 - larger(padding, 0) // 2
