@@ -58,7 +58,8 @@ def _sweep(graph: Graph, rule: Rule) -> None:
             for old, new in zip(
                 op.outputs, [replacement] if isinstance(replacement, Value) else replacement, strict=True
             ):
-                old.replace_with(new)
+                if old.users:  # a rule may give any value for an unused result, and that must not take its name
+                    old.replace_with(new)
             op.erase()
         for fresh in reversed(emitted):
             if fresh.is_unused:

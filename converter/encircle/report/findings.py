@@ -11,7 +11,7 @@ from encircle.verification.verdict import Verdict
 
 
 def of_verdict(verdict: Verdict, inputs: str) -> Facts:
-    """`inputs` says where they came from."""
+    """`inputs` says in words where the inputs came from."""
 
     def measured(difference: Difference) -> Facts:
         description = difference.description
@@ -35,6 +35,7 @@ def of_verdict(verdict: Verdict, inputs: str) -> Facts:
         "quantized": verdict.quantized,
         "limit": verdict.limit,
         "outputs": [{"name": name, **measured(difference)} for name, difference in verdict.outputs.items()],
+        "unjudged": verdict.unjudged,
         "first_difference": verdict.culprit and located(verdict.culprit),
         "losses": list(map(located, verdict.losses)),
         "layers": list(map(located, verdict.layers)),

@@ -31,7 +31,7 @@ def _setting(report: Facts) -> Markup:
 
 def _figures(report: Facts) -> Markup:
     source, result, verification = report["source"], report["result"], report["verification"]
-    outcome = "not run" if not verification else "passed" if verification["passed"] else "failed"
+    outcome = text.outcome(verification) if verification else "not run"
     figures = {
         "operators": f"{sum(source['operators'].values()):,} → {sum(result['operators'].values()):,}",
         "transposes": f"{result['operators'].get('TRANSPOSE', 0):,}",

@@ -6,6 +6,12 @@ from encircle.errors import one_line
 from encircle.report.facts import Facts
 
 _MOST_TENSORS = 6
+_OUTCOMES = {
+    "passed": "verified",
+    "partial": "verified in part",
+    "inconclusive": "verification inconclusive",
+    "failed": "verification failed",
+}
 
 
 def summary(report: Facts) -> str:
@@ -42,10 +48,18 @@ def _verification(verification: Facts) -> Iterator[str]:
         yield f"    {loss['node']}: {decibels(loss['snr_db_before'])} -> {decibels(loss['snr_db'])}"
 
 
+def outcome(verification: Facts) -> str:
+    if not verification["passed"]:
+        return "failed"
+    if not verification["unjudged"]:
+        return "passed"
+    return "partial" if len(verification["unjudged"]) < len(verification["outputs"]) else "inconclusive"
+
+
 def verdict(verification: Facts) -> str:
-    outcome = "verified" if verification["passed"] else "verification failed"
+    result = _OUTCOMES[outcome(verification)]
     worst = f" (the worst of {verification['samples']:,} samples)" if verification["samples"] > 1 else ""
-    return f"{outcome} on {verification['runtime']} against onnxruntime, with {verification['inputs']}{worst}"
+    return f"{result} on {verification['runtime']} against onnxruntime, with {verification['inputs']}{worst}"
 
 
 def size(byte_count: float) -> str:

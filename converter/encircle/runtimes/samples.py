@@ -70,6 +70,12 @@ def check_source(data: object, flag: str) -> None:
         raise OptionError(f"{flag} takes a path, a dict of arrays or an iterable, not {type(data).__name__}")
 
 
+def repeatable(data: Data) -> Data:
+    """--data is read more than once, and another kind of iterable might be used up or shuffled by then."""
+    check_source(data, "--data")
+    return data if isinstance(data, str | os.PathLike | Mapping | np.ndarray) else list(data)
+
+
 def show_dims(dims: Sequence[int | str | None]) -> str:
     return f"[{', '.join(str(dim) if isinstance(dim, int) else '?' for dim in dims)}]"
 

@@ -86,7 +86,7 @@ class Converted:
         return f"{self._runner.title} ({remarks})" if remarks else self._runner.title
 
     def run(self, runs: Runs, exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
-        """For each run the outputs, or the `exposed` tensors from a copy of the file that has them as its outputs."""
+        """For each run in turn, the array of each output. `exposed` tensors become the outputs of a copy."""
         if exposed is None and self._is_tflite and not self._runner.reads_circle:
             yield from self._runner.execute(self.path, runs)
             return

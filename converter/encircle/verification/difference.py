@@ -8,7 +8,7 @@ import numpy as np
 from encircle.ir.dtypes import Array
 
 SMALLEST_SCALE = 5e-3
-"""Errors are relative to at least this: where terms cancel, a result near zero keeps their rounding errors."""
+"""The least value that an error is divided by. Terms that cancel leave a tiny result with their own rounding errors."""
 _STANDS_FOR_INFINITY = 1e30  # as in attention masks; such values must not set the scale for the others
 
 

@@ -1,7 +1,7 @@
 """The difference at each ONNX tensor that the file holds, and the node at which a difference arises."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx import NodeProto
@@ -12,7 +12,7 @@ from encircle.runtimes.samples import Feeds
 from encircle.verification.converted import Converted, Probe
 from encircle.verification.difference import Difference
 from encircle.verification.matching import compare
-from encircle.verification.source import Source
+from encircle.verification.source import SIZES_ONLY, Source
 
 _BYTES_AT_ONCE = 2**28
 _ROUNDING = 3e-5  # errors up to here are usual in float32
@@ -28,7 +28,7 @@ _VANISHING = (
 
 @dataclass(eq=False)
 class Layer:
-    """The `nodes` that lead to `tensor` from the tensors of `parents`, which the file computes in one go."""
+    """The ONNX `nodes` that the file computes as one step, from the tensors of `parents` to `tensor`."""
 
     tensor: str
     difference: Difference
@@ -37,7 +37,7 @@ class Layer:
 
     @property
     def node(self) -> NodeProto:
-        """The one that does the work: a Conv, rather than the Pad before it or the Relu after it."""
+        """The node that does the work: a Conv, rather than the Pad before it or the Relu after it."""
         return min(self.nodes, key=lambda node: (node.op_type not in _WEIGHTED, node.op_type in _VANISHING))
 
     @property
@@ -66,9 +66,10 @@ def trace(
     outputs: Mapping[str, Difference],
     tolerance: float,
 ) -> list[Layer]:
-    """Run both again with their inner tensors exposed, a share at a time to bound the memory."""
+    """Run both models again with the inner tensors in use as outputs, some at a time to bound the memory."""
     made = {name for node in source.nodes for name in node.output if name}
-    probes = converted.probes(made - source.random - outputs.keys())
+    read = {name for node in source.nodes if node.op_type not in SIZES_ONLY for name in used_names(node)}
+    probes = converted.probes((made & read) - source.random - outputs.keys())
     differences = {name: difference for name, difference in outputs.items() if name not in source.random}
     for share in _shares(list(probes.values()), sum(array.nbytes for array in inputs)):
         wanted = source.run([feeds], [probe.name for probe in share])
@@ -97,12 +98,12 @@ def _shares(probes: Sequence[Probe], input_bytes: int) -> Iterator[list[Probe]]:
 
 
 def _connect(source: Source, differences: Mapping[str, Difference]) -> list[Layer]:
-    """In the source's order. Nodes that work on constants or sizes alone belong to no layer."""
+    """A layer for each compared tensor, in the source's order. Nodes that work on constants or sizes are in none."""
     live = {value.name for value in source.inputs}
     makers: dict[str, int] = {}
     layers: dict[str, Layer] = {}
     for place, node in enumerate(source.nodes):
-        if node.op_type not in ("Shape", "Size") and not live.isdisjoint(used_names(node)):
+        if node.op_type not in SIZES_ONLY and not live.isdisjoint(used_names(node)):
             live.update(node.output)
             makers |= dict.fromkeys(node.output, place)
         for name in node.output:
@@ -125,8 +126,17 @@ def _trace_back(
     return [nodes[place] for place in sorted(places)], list(parents.values())
 
 
+def upstream(layers: Sequence[Layer], tensor: str, through: Callable[[Layer], bool] = bool) -> list[Layer]:
+    """The layer of `tensor` and those that it depends on, in order. The search ends where `through` is false."""
+    reached = {layer for layer in layers if layer.tensor == tensor}
+    for layer in reversed(layers):
+        if layer in reached and through(layer):
+            reached.update(layer.parents)
+    return [layer for layer in layers if layer in reached]
+
+
 def origin_of(layer: Layer) -> Layer:
-    """Where the difference in `layer` begins: it may have been within the tolerance for some layers before."""
+    """The layer at which the difference in `layer` begins. It may have stayed within the tolerance for a while."""
     while layer.difference.is_numeric and layer.error_before > max(_ROUNDING, layer.difference.error / _STEEP):
         layer = max(layer.parents, key=lambda parent: parent.difference.error)
     return layer

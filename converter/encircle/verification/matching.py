@@ -5,17 +5,18 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 from onnx import ValueInfoProto
 
 from encircle.errors import VerificationError
-from encircle.ir.dtypes import Array
+from encircle.ir.dtypes import Array, DType
 from encircle.onnx_tools.graph.infer import Dims, dims_of
 from encircle.runtimes.samples import Feeds, show_dims
 from encircle.verification.converted import Tensor
 from encircle.verification.difference import Difference, incomparable, measure
 
 ChannelsLast = bool | Sequence[str] | None
-"""As the option of `convert`, or None where it is not known and both layouts are tried."""
+"""The value of --channels-last. None means that it is not known, so both layouts are tried."""
 _MOST_PAIRINGS = 720
 _MOST_ARRANGEMENTS = 8
 
@@ -68,7 +69,7 @@ def _bindings(port: Tensor, declared: ValueInfoProto, channels_last: ChannelsLas
 def match_outputs(
     ports: Sequence[Tensor], results: Sequence[Array], expected: Feeds, channels_last: ChannelsLast, tolerance: float
 ) -> dict[str, Difference]:
-    """Each output of the source against the file's of that name, else against the nearest that has none of them."""
+    """Compare each output of the source with the file's output of that name, or else with the nearest unpaired one."""
 
     def nearest_layout(place: int, want: Array) -> Difference:
         port, differences = ports[place], []
@@ -89,12 +90,21 @@ def match_outputs(
 
 
 def compare(tensor: Tensor, stored: Array, want: Array, tolerance: float) -> Difference:
-    """Quantized values are compared as the real numbers that they stand for, unless the source gives integers too."""
-    if want.dtype.kind == "f":
-        return measure(tensor.real(stored), want, tolerance)
-    if tensor.scale is not None and (want.dtype.name, stored.dtype.name) == ("uint8", "int8"):
-        stored = stored.astype("int16") + 128  # the same scale, with the zero point moved
-    return measure(stored, want, tolerance)
+    got = as_source_values(tensor, stored, want.dtype)
+    if tensor.scale is not None and want.dtype.kind != "f" and got.shape == want.shape:
+        # A zero point of 128 would count as signal, and hide any noise.
+        zero = as_source_values(tensor, tensor.zero_point.astype(stored.dtype), want.dtype).astype(np.int64)
+        got, want = got - zero, want - zero
+    return measure(got, want, tolerance)
+
+
+def as_source_values(tensor: Tensor, stored: Array, dtype: DType) -> Array:
+    """Quantized values as the real numbers that they stand for, unless the source gives integers too."""
+    if dtype.kind == "f":
+        return tensor.real(stored)
+    if tensor.scale is not None and (dtype.name, stored.dtype.name) == ("uint8", "int8"):
+        return stored.astype(np.int16) + 128  # the same scale, with the zero point moved
+    return stored
 
 
 def _layouts(port: Tensor, channels_last: ChannelsLast) -> list[bool]:
@@ -110,7 +120,7 @@ def _laid_out(array: Array, channels_last: bool) -> Array:
 
 
 def _pair_by_name(ports: Sequence[Tensor], names: Sequence[str]) -> dict[int, str]:
-    """From a port's place to a name: equal names first, then those that other converters have only decorated."""
+    """Pair the places of ports with names: first equal names, then those equal but for prefixes and punctuation."""
     pairs: dict[int, str] = {}
     for spelling in (str, _plain):
         free = {spelling(name): name for name in reversed(names) if name not in pairs.values()}

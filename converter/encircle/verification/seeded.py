@@ -10,10 +10,10 @@ import numpy as np
 from onnx import NodeProto, TypeProto, helper
 
 from encircle.ir.dtypes import Array, DType
-from encircle.onnx_tools.graph.infer import Dims, all_types, dims_of
+from encircle.onnx_tools.graph.infer import Dims, dims_of
 from encircle.onnx_tools.graph.walk import all_tensors
 from encircle.runtimes.samples import Feeds
-from encircle.verification.source import Source, UnverifiableError
+from encircle.verification.source import KEEPS_VALUES, Source, UnverifiableError
 
 Shapes = dict[str, tuple[int, ...]]
 Bounds = Mapping[str, tuple[float, float]]
@@ -27,10 +27,9 @@ class _Guess(NamedTuple):
     later: int
 
 
-# Unequal sizes above 1 show the most faults. The others are for models that take less than they declare.
+# Unequal sizes above 1 show the most faults. The later guesses are for models that take only some sizes.
 _GUESSES = [_Guess(2, 64, 96), *(_Guess(1, size, size) for size in (64, 224, 256, 512, 16, 1))]
 _MOST_VALUES = 2**25
-_KEEPS_VALUES = ("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Unsqueeze")
 _INDEXED_BY_SECOND = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
 
 
@@ -102,7 +101,7 @@ class Sampler:
                 return tested, tested + 1
         if dtype.itemsize == 1:  # pixels, or quantized values
             return np.iinfo(dtype.name).min, np.iinfo(dtype.name).max + 1
-        return 1, 3  # fit to be a divisor, a length or a count
+        return 1, 3  # 1 and 2 are safe as a divisor, a length or a count
 
     def _uses(self, name: str) -> Iterator[tuple[NodeProto, int]]:
         """Each node that reads the values of an input, with the place at which it does."""
@@ -110,12 +109,12 @@ class Sampler:
         while pending:
             for node, place in self._readers[pending.pop()]:
                 yield node, place
-                if place == 0 and node.op_type in _KEEPS_VALUES and node.output[0] not in seen:
+                if place == 0 and node.op_type in KEEPS_VALUES and node.output[0] not in seen:
                     seen.add(node.output[0])
                     pending.append(node.output[0])
 
     def _index_limit(self, node: NodeProto) -> int:
-        dims = dims_of(self._types.get(node.input[0], TypeProto())) or []
+        dims = dims_of(self._source.types.get(node.input[0], TypeProto())) or []
         axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
         indexed = dims if node.op_type.endswith("ND") or not -len(dims) <= axis < len(dims) else [dims[axis]]
         return min((max(dim, 1) if isinstance(dim, int) else 1 for dim in indexed), default=1)
@@ -124,10 +123,6 @@ class Sampler:
         model = self._source.model
         held = (tensor for known, tensor in all_tensors(model.proto) if known == name and math.prod(tensor.dims) == 1)
         return next((int(model.array(tensor).item()) for tensor in held), None)
-
-    @cached_property
-    def _types(self) -> dict[str, TypeProto]:
-        return all_types(self._source.model)
 
     @cached_property
     def _readers(self) -> dict[str, list[tuple[NodeProto, int]]]:

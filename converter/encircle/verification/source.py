@@ -1,19 +1,37 @@
 """The ONNX side of a comparison: what its graph implies for the verdict, and running it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
-from onnx import NodeProto, TensorProto, ValueInfoProto
+from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from encircle.errors import VerificationError
 from encircle.ir.dtypes import Array
 from encircle.onnx_tools.files.save import as_file
 from encircle.onnx_tools.graph.edit import assign
+from encircle.onnx_tools.graph.infer import all_types
 from encircle.onnx_tools.graph.node_order import ordered_nodes
 from encircle.onnx_tools.graph.walk import all_graphs, all_tensors, nested_graphs, real_inputs, subgraphs, used_names
 from encircle.onnx_tools.model import Model
 from encircle.runtimes.runners.onnxruntime import OnnxRuntime
 from encircle.runtimes.samples import Feeds
 
+SIZES_ONLY = ("Shape", "Size")
+KEEPS_VALUES = (
+    "Cast",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Tile",
+    "Transpose",
+    "Unsqueeze",
+)
+"""Operators whose result holds values of their first input."""
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
@@ -31,19 +49,43 @@ class Source:
         self.random = self._downstream(name for node in self.nodes if _is_random(node) for name in node.output)
 
     def run(self, runs: Iterable[Feeds], exposed: Sequence[str] | None = None) -> Iterator[Array]:
-        """For each run the `outputs`, or the `exposed` tensors."""
+        """For each run in turn, the array of each output, or of each `exposed` tensor."""
         model, names = self.model, list(self.outputs if exposed is None else exposed)
         if names != [value.name for value in model.proto.graph.output]:
             model = model.edit()
             assign(model.proto.graph.output, [ValueInfoProto(name=name) for name in names])
         if model.edited and any(map(subgraphs, self.nodes)):
-            # With fixed sizes, onnxruntime refuses a model for a branch that these sizes never take.
+            # Open the input sizes: with fixed ones, onnxruntime also checks the branches that they never take.
             model = model.edit()
             for value in real_inputs(model.proto.graph):
                 for dim in value.type.tensor_type.shape.dim:
                     dim.Clear()
         with as_file(model) as path:
             yield from OnnxRuntime().execute(path, ([feeds[value.name] for value in self.inputs] for feeds in runs))
+
+    def fed_with(self, tensors: Feeds) -> "Source":
+        """This source with inputs in the place of those inner `tensors`."""
+        model = self.model.edit()
+        graph = model.proto.graph
+        for node in graph.node:
+            node.output[:] = [f"{name} (replaced)" if name in tensors else name for name in node.output]
+        for name, array in tensors.items():
+            graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))
+        return Source(model)
+
+    @cached_property
+    def types(self) -> dict[str, TypeProto]:
+        return all_types(self.model)
+
+    @cached_property
+    def decisions(self) -> set[str]:
+        """The tensors of indices and truth values. One that is off by one is as wrong as any other."""
+        codes = {name: declared.tensor_type.elem_type for name, declared in self.types.items()}
+        found = {name for name, code in codes.items() if code in (TensorProto.INT64, TensorProto.BOOL)}
+        for node in self.nodes:
+            if node.op_type in KEEPS_VALUES and node.input[0] in found and codes.get(node.output[0]) not in _FLOATS:
+                found.add(node.output[0])
+        return found
 
     def has_float16(self) -> bool:
         types = {value.type.tensor_type.elem_type for value in self.inputs}
@@ -57,7 +99,7 @@ class Source:
     def _downstream(self, starts: Iterator[str]) -> set[str]:
         reached = set(starts)
         for node in self.nodes if reached else ():
-            if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(used_names(node)):
+            if node.op_type not in SIZES_ONLY and not reached.isdisjoint(used_names(node)):
                 reached.update(filter(None, node.output))
         return reached - {""}
 

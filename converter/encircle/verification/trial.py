@@ -1,8 +1,10 @@
 """Finding inputs that both models take, and comparing their outputs on them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
+from statistics import fmean
 
 import numpy as np
 
@@ -12,19 +14,20 @@ from encircle.onnx_tools.graph.infer import Dims, dims_of
 from encircle.runtimes.runner import LoadError, RunError
 from encircle.runtimes.samples import Data, Feeds, Input, read_samples
 from encircle.verification.converted import Converted
-from encircle.verification.difference import Difference
+from encircle.verification.difference import SMALLEST_SCALE, Difference
 from encircle.verification.matching import Binding, ChannelsLast, arrangements, match_outputs
 from encircle.verification.seeded import Sampler, guess_shapes
 from encircle.verification.source import Source, UnverifiableError
 
 _POSITIVE = (0.05, 0.95)  # within the domain of roots, logarithms and inverse sines
+_Samples = tuple[Callable[[], Iterable[Feeds]], Iterable[Feeds]]
+"""A function that goes through the samples anew at each call, and what the source gives for each."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One of `samples` runs. `inputs` are the `feeds` as the file takes them; `expected` is what the source gave."""
+    """One sample. `inputs` are the `feeds` as the file takes them; `expected` is what the source gave."""
 
-    samples: int
     feeds: Feeds
     inputs: list[Array]
     expected: Feeds
@@ -34,38 +37,80 @@ class Trial:
     def agrees(self) -> bool:
         return all(difference.agrees for difference in self.outputs.values())
 
-    def badness(self) -> tuple[bool, float]:
-        return not self.agrees, -sum(min(max(each.snr, -1000), 1000) for each in self.outputs.values())
+    @property
+    def noise(self) -> float:
+        """One figure for all outputs, by which trials can be ranked."""
+        return -sum(min(max(each.snr, -1000), 1000) for each in self.outputs.values())
 
 
-def run_trial(
-    source: Source, converted: Converted, data: Data | None, channels_last: ChannelsLast, tolerance: float
-) -> Trial:
-    """The worst sample. Where names and shapes allow several ways to feed the file, the best way counts."""
+Badness = Callable[[Trial], tuple[float, ...]]
+
+
+@dataclass(frozen=True)
+class Series:
+    """All samples. `blind_spots` has the outputs that showed nothing on any of them, each with the reason."""
+
+    worst: Trial
+    differences: list[dict[str, Difference]]
+    blind_spots: dict[str, str]
+
+    def mean_share(self, output: str) -> float:
+        return fmean(each[output].share for each in self.differences)
+
+
+def run_trials(
+    source: Source,
+    converted: Converted,
+    data: Data | None,
+    channels_last: ChannelsLast,
+    tolerance: float,
+    badness: Badness,
+) -> Series:
+    """Where names and shapes allow several ways to feed the file, the best way counts."""
 
     def trials(way: Sequence[Binding]) -> Iterator[Trial]:
         runs, expectations = _seeded(source, converted, way) if data is None else _given(source, data, way)
-        count = sum(1 for _ in runs)
-        results = converted.run([binding.feed(feeds) for binding in way] for feeds in runs)
-        for feeds, expected in zip(runs, expectations, strict=True):
+        results = converted.run([binding.feed(feeds) for binding in way] for feeds in runs())
+        for feeds, expected in zip(runs(), expectations, strict=True):
             own = list(islice(results, len(converted.outputs)))
             outputs = match_outputs(converted.outputs, own, expected, channels_last, tolerance)
             inputs = [binding.feed(feeds) for binding in way]
-            yield Trial(count, feeds, inputs, expected, _without_random_values(outputs, source))
+            yield Trial(feeds, inputs, expected, _without_random_values(outputs, source))
 
-    worst: list[Trial] = []
+    found: list[Series] = []
     failures: list[RunError | UnverifiableError | OptionError] = []
     for way in arrangements(converted.inputs, source.inputs, channels_last):
         try:
-            worst.append(max(trials(way), key=Trial.badness))
+            found.append(_summed_up(trials(way), source, badness))
         except (RunError, UnverifiableError, OptionError) as error:
             failures.append(error)
             continue
-        if worst[-1].agrees:
+        if found[-1].worst.agrees:
             break
-    if not worst:
+    if not found:
         raise failures[0]
-    return min(worst, key=Trial.badness)
+    return min(found, key=lambda series: (not series.worst.agrees, series.worst.noise))
+
+
+def _summed_up(trials: Iterator[Trial], source: Source, badness: Badness) -> Series:
+    """Only the worst sample's arrays are kept."""
+    worst = next(trials)
+    differences, blind_spots = [worst.outputs], dict(_blind_spots(worst, source))
+    for trial in trials:
+        worst = max(worst, trial, key=badness)
+        differences.append(trial.outputs)
+        blind_spots = {name: reason for name, reason in _blind_spots(trial, source) if name in blind_spots}
+    return Series(worst, differences, blind_spots)
+
+
+def _blind_spots(trial: Trial, source: Source) -> Iterator[tuple[str, str]]:
+    for name, array in trial.expected.items():
+        if name in source.random:
+            yield name, "comes from a random operator, so its values cannot be compared"
+        elif not np.isfinite(array).any():  # an empty one too
+            yield name, "has no finite value on these inputs, so they show little; try --data"
+        elif 0 < np.abs(array).max() < SMALLEST_SCALE / 100:
+            yield name, "is almost zero on these inputs, so they show little; try --data"
 
 
 def _without_random_values(outputs: dict[str, Difference], source: Source) -> dict[str, Difference]:
@@ -78,31 +123,33 @@ def _declared(source: Source, way: Sequence[Binding]) -> dict[str, Dims]:
     return dims | {binding.name: binding.dims for binding in way}
 
 
-def _given(source: Source, data: Data, way: Sequence[Binding]) -> tuple[list[Feeds], Iterable[Feeds]]:
+def _given(source: Source, data: Data, way: Sequence[Binding]) -> _Samples:
     dims = _declared(source, way)
-    runs = list(read_samples(data, [replace(Input.declared_by(each), dims=dims[each.name]) for each in source.inputs]))
+    inputs = [replace(Input.declared_by(value), dims=dims[value.name]) for value in source.inputs]
+    runs = partial(read_samples, data, inputs)
 
     def expectations() -> Iterator[Feeds]:
         try:
-            yield from _expected(source, runs)
+            yield from _expected(source, runs())
         except RunError as error:
             raise UnverifiableError(f"cannot verify against the source: {error}") from error
 
     return runs, expectations()
 
 
-def _seeded(source: Source, converted: Converted, way: Sequence[Binding]) -> tuple[list[Feeds], Iterable[Feeds]]:
+def _seeded(source: Source, converted: Converted, way: Sequence[Binding]) -> _Samples:
     sampler, failures = Sampler(source), []
     bounds = {binding.name: found for binding in way if (found := converted.calibrated_range(binding.port))}
     for shapes in guess_shapes(_declared(source, way)):
-        draws = [sampler.draw(shapes, bounds), sampler.draw(shapes, dict.fromkeys(shapes, _POSITIVE) | bounds)]
+        feeds = sampler.draw(shapes, bounds)
         try:
-            (expected,) = _expected(source, draws[:1])
+            (expected,) = _expected(source, [feeds])
             if _count_nan(expected):
-                (other,) = _expected(source, draws[1:])
+                positive = sampler.draw(shapes, dict.fromkeys(shapes, _POSITIVE) | bounds)
+                (other,) = _expected(source, [positive])
                 if _count_nan(other) < _count_nan(expected):
-                    return draws[1:], [other]
-            return draws[:1], [expected]
+                    feeds, expected = positive, other
+            return [feeds].copy, [expected]
         except LoadError as error:
             raise UnverifiableError(f"cannot verify against the source: {error}") from error
         except RunError as error:
@@ -110,10 +157,9 @@ def _seeded(source: Source, converted: Converted, way: Sequence[Binding]) -> tup
     raise UnverifiableError(f"the source does not run on seeded inputs, so give some with --data: {failures[0]}")
 
 
-def _expected(source: Source, runs: Sequence[Feeds]) -> Iterator[Feeds]:
+def _expected(source: Source, runs: Iterable[Feeds]) -> Iterator[Feeds]:
     results = source.run(runs)
-    for _ in runs:
-        expected = dict(zip(source.outputs, results, strict=False))
+    while expected := dict(zip(source.outputs, results, strict=False)):
         for name, array in expected.items():
             if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
                 raise UnverifiableError(f"output '{name}' of the source is not a tensor of numbers")
