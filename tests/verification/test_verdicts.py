@@ -66,9 +66,8 @@ def test_the_blamed_node_leads_to_the_output_that_is_named(verify):
 
 def test_a_close_call_in_one_output_does_not_excuse_another(verify):
     text = "(float[2000] x) => (y, z) { a = Mul(x, c)  y = Floor(a)  z = Max(x, low) }"
-    data = {"x": np.float32([1, -5, *[0.5] * 1998])}
+    data = {"x": np.float32([1, -0.5, *[0.5] * 1998])}
     source = parse(text, c=np.float32(1.00001), low=np.float32(-1))
-    data["x"][1] = -0.5
     assert "close call" in verify(source, parse(text, c=np.float32(0.99999), low=np.float32(-1)), data=data)["summary"]
     data["x"][1] = -5.5
     wrong = parse(text, c=np.float32(0.99999), low=np.float32(-2))

@@ -13,7 +13,7 @@ from encircle.cli.arguments import add_cut, add_input_shapes
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="MODEL.onnx")
     parser.add_argument("converted", metavar="CONVERTED", help="a .tflite or .circle file, from any converter")
-    parser.add_argument("--data", metavar="FILE.npz", help="an array for each ONNX input (default: seeded ones)")
+    parser.add_argument("--data", metavar="PATH", help="the inputs: an .npz, an .npy or a folder (default: seeded)")
     parser.add_argument("--target", metavar="NAME|FILE", help="run on this target's runtime (default: LiteRT)")
     parser.add_argument("--tolerance", type=float, help="the error allowed, over the largest value (default: 0.0002)")
     parser.add_argument("--report", action="append", metavar="FILE", help="write a .json or .html report")
