@@ -118,7 +118,7 @@ def _pick(entry: Any, inputs: Sequence[Input]) -> Iterator[Any]:
         entry = {inputs[0].name: entry}
     spare = entry.keys() - {each.name for each in inputs}
     for place, each in enumerate(inputs):
-        by_position = (key for pattern in _KEYS_BY_POSITION if (key := pattern.format(place)) in spare)
+        by_position = (pattern.format(place) for pattern in _KEYS_BY_POSITION if pattern.format(place) in spare)
         key = each.name if each.name in entry else next(by_position, None)
         if key is None:
             raise OptionError(f"it has {list(entry)}, but not input '{each.name}'")
