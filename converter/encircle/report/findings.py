@@ -13,9 +13,9 @@ from encircle.verification.verdict import Verdict
 def of_verdict(verdict: Verdict, inputs: str) -> Facts:
     """`inputs` says in words where the inputs came from."""
 
-    def measured(difference: Difference) -> Facts:
+    def measured(tensor: str, difference: Difference) -> Facts:
         description = difference.description
-        if verdict.quantized and math.isfinite(difference.snr):
+        if verdict.quantized and tensor not in verdict.decisions and math.isfinite(difference.snr):
             description = f"signal-to-noise {text.decibels(difference.snr)}, {description}"
         snr = _finite(difference.snr) if difference.is_numeric else 0.0
         return {"error": _finite(difference.error), "snr_db": snr, "description": description}
@@ -23,7 +23,9 @@ def of_verdict(verdict: Verdict, inputs: str) -> Facts:
     def located(layer: Layer) -> Facts:
         node = layer.node
         place = {"node": str(layer), "name": node_name(node), "op_type": node.op_type, "tensor": layer.tensor}
-        return place | measured(layer.difference) | {"snr_db_before": _finite(max(layer.snr_before, -100))}
+        return (
+            place | measured(layer.tensor, layer.difference) | {"snr_db_before": _finite(max(layer.snr_before, -100))}
+        )
 
     return {
         "passed": verdict.failure is None,
@@ -34,7 +36,7 @@ def of_verdict(verdict: Verdict, inputs: str) -> Facts:
         "input_shapes": {name: list(shape) for name, shape in verdict.shapes.items()},
         "quantized": verdict.quantized,
         "limit": verdict.limit,
-        "outputs": [{"name": name, **measured(difference)} for name, difference in verdict.outputs.items()],
+        "outputs": [{"name": name, **measured(name, difference)} for name, difference in verdict.outputs.items()],
         "unjudged": verdict.unjudged,
         "first_difference": verdict.culprit and located(verdict.culprit),
         "losses": list(map(located, verdict.losses)),

@@ -31,7 +31,9 @@ class NoiseJudge:
 
     def decide(self, verdict: Verdict, series: Series) -> None:
         verdict.losses = greatest_losses(verdict.layers, _LOSSES_SHOWN)
-        decisions = [name for name, each in verdict.outputs.items() if self._is_decision(name, each)]
+        decisions = verdict.decisions = [
+            name for name, each in verdict.outputs.items() if self._is_decision(name, each)
+        ]
         amounts = [(name, "", each) for name, each in verdict.outputs.items() if name not in decisions]
         for name in decisions:
             scores = scores_behind(name, verdict.layers, self.source)

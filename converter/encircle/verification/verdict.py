@@ -15,7 +15,7 @@ LOWEST_SNR = 10.0
 class Verdict:
     """`limit` is the lowest signal-to-noise if `quantized`, else the largest error. `failure` is one line.
 
-    `unjudged` are the outputs whose values showed nothing on any sample.
+    Among the outputs, `decisions` are judged by the scores behind them, and `unjudged` showed nothing on any sample.
     """
 
     runtime: str
@@ -24,6 +24,7 @@ class Verdict:
     samples: int = 1
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     outputs: Mapping[str, Difference] = field(default_factory=dict)
+    decisions: list[str] = field(default_factory=list)
     unjudged: list[str] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     losses: list[Layer] = field(default_factory=list)
