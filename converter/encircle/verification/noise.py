@@ -1,6 +1,9 @@
 """The verdict on a quantized model, whose results are noisy by design."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from encircle.verification.converted import Converted
 from encircle.verification.decisions import scores_behind, share_unexplained
@@ -8,8 +11,11 @@ from encircle.verification.difference import Difference
 from encircle.verification.layers import greatest_losses, upstream
 from encircle.verification.source import Source
 from encircle.verification.trial import Series, Trial
-from encircle.verification.verdict import LOWEST_SNR, Verdict
 
+if TYPE_CHECKING:
+    from encircle.verification.verdict import Verdict
+
+LOWEST_SNR = 10.0
 _GOOD_SNR = 20.0
 _LOSSES_SHOWN = 5
 _CHANGED_SHARE = 0.1  # of an output's decisions

@@ -1,8 +1,14 @@
 """The verdict on a float model, whose results may differ from the source's by rounding only."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from encircle.verification.layers import Layer, first_wrong_weights, origin_of, upstream
 from encircle.verification.trial import Series, Trial
-from encircle.verification.verdict import Verdict
+
+if TYPE_CHECKING:
+    from encircle.verification.verdict import Verdict
 
 _TIED_SHARE = 1e-3
 _STEPS = (

@@ -1,14 +1,22 @@
-"""What a verification found, and the limits that it is judged by."""
+"""Whether a converted file computes what its source computes, and if not, why. docs/verification.md has the rules."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from encircle.onnx_tools.model import Model
+from encircle.runtimes.runner import RunError
+from encircle.runtimes.samples import Data, repeatable
+from encircle.verification.converted import Converted
 from encircle.verification.difference import Difference
-from encircle.verification.layers import Layer
+from encircle.verification.layers import Layer, trace
+from encircle.verification.matching import ChannelsLast
+from encircle.verification.noise import LOWEST_SNR, NoiseJudge
+from encircle.verification.rounding import RoundingJudge
+from encircle.verification.source import Source
+from encircle.verification.trial import run_trials
 
 TOLERANCE = 2e-4
 FLOAT16_TOLERANCE = 1e-2
-LOWEST_SNR = 10.0
 
 
 @dataclass
@@ -31,3 +39,43 @@ class Verdict:
     culprit: Layer | None = None
     failure: str | None = None
     notes: list[str] = field(default_factory=list)
+
+
+def judge(
+    model: Model,
+    converted: Converted,
+    *,
+    data: Data | None = None,
+    channels_last: ChannelsLast = None,
+    tolerance: float | None = None,
+    by_layer: bool = True,
+) -> Verdict:
+    """`by_layer` needs a file whose tensors bear the names that encircle gives them."""
+    source, data = Source(model), None if data is None else repeatable(data)
+    is_half = source.has_float16()
+    is_noisy = converted.computes_quantized() or source.quantizes() or (converted.holds_float16() and not is_half)
+    rules = NoiseJudge(source, converted, tolerance) if is_noisy else RoundingJudge()
+    by_snr = is_noisy and not tolerance
+    tolerance = tolerance or (FLOAT16_TOLERANCE if is_half else TOLERANCE)
+    verdict = Verdict(converted.runtime_title, by_snr, LOWEST_SNR if by_snr else tolerance)
+    try:
+        series = run_trials(source, converted, data, channels_last, tolerance, rules.badness)
+    except RunError as error:
+        verdict.failure = f"the converted model fails: {error}"
+        return verdict
+
+    trial = series.worst
+    verdict.shapes, verdict.outputs = {name: array.shape for name, array in trial.feeds.items()}, trial.outputs
+    verdict.samples, verdict.unjudged = len(series.differences), list(series.blind_spots)
+    verdict.notes += [f"output '{name}' {reason}" for name, reason in series.blind_spots.items()]
+    if by_layer:
+        try:
+            verdict.layers = trace(source, converted, trial.feeds, trial.inputs, trial.outputs, tolerance)
+        except RunError as error:
+            verdict.notes.append(f"only the outputs are compared, as the inner tensors cannot be exposed: {error}")
+    rules.decide(verdict, series)
+    if is_noisy and data is None:
+        verdict.notes.append("seeded inputs say little about a quantized model's accuracy: give real ones with --data")
+        if verdict.failure:
+            verdict.failure += "; these inputs are seeded, and real ones (--data) may do better"
+    return verdict
