@@ -74,6 +74,14 @@ def test_a_circle_file_is_verified_layer_by_layer(tmp_path):
     assert max(layer["error"] for layer in verification["layers"]) < 1e-5
 
 
+@pytest.mark.parametrize(("suffix", "xnnpack"), [(".tflite", True), (".circle", False)])
+def test_without_a_target_only_a_tflite_file_runs_on_xnnpack(tmp_path, caplog, suffix, xnnpack):
+    caplog.set_level("DEBUG", "encircle")
+    summary = verify(cnn(), converted(cnn(), tmp_path, suffix)).summary()
+    assert ("Created TensorFlow Lite XNNPACK delegate" in caplog.text) is xnnpack
+    assert ("without XNNPACK" not in summary) is xnnpack
+
+
 @pytest.mark.parametrize(
     ("target", "package", "suffix"), [("onert", "onert", ".circle"), ("micro", "tflite_micro", ".tflite")]
 )
