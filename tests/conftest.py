@@ -4,6 +4,26 @@ import os
 
 import pytest
 
+from encircle.ir.checker import Checker
+from encircle.pipeline import graphs
+
+
+@pytest.fixture(autouse=True, scope="session")
+def check_the_graph_after_every_pass():
+    run_pass, last = graphs.run_pass, {}
+
+    def checked(each, graph):
+        if graph not in last:
+            last.clear()
+            last[graph] = Checker(graph)
+            last[graph].check(graph, "lowering")
+        run_pass(each, graph)
+        last[graph].check(graph, each.name)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graphs, "run_pass", checked)
+        yield
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():

@@ -103,14 +103,19 @@ def run_onnx(model, feeds):
     return onnxruntime.InferenceSession(source, options).run(None, feeds)
 
 
+def as_tflite(path):
+    """A copy of a .circle file under a TFLite header."""
+    schema, model, buffers = container.read(Path(path))
+    twin = Path(path).with_suffix(".twin.tflite")
+    with twin.open("wb") as file:
+        container.write(file, TFLITE, translate(model, schema, TFLITE), buffers)
+    return twin
+
+
 def load_litert(path, xnnpack=True, threads=1):
-    """An interpreter for a .tflite file, or for a .circle file under a TFLite header and always without XNNPACK."""
+    """An interpreter for a .tflite file, or for a .circle file, which always runs without XNNPACK."""
     if Path(path).suffix == ".circle":
-        xnnpack = False
-        schema, model, buffers = container.read(Path(path))
-        path = Path(path).with_suffix(".twin.tflite")
-        with path.open("wb") as file:
-            container.write(file, TFLITE, translate(model, schema, TFLITE), buffers)
+        path, xnnpack = as_tflite(path), False
     resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     return Interpreter(
         model_content=Path(path).read_bytes(), num_threads=threads, experimental_op_resolver_type=resolver

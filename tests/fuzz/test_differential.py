@@ -5,7 +5,7 @@ scripts/differential.py runs any number of them, and reduces those that fail.
 
 import pytest
 
-from encircle.pipeline import graphs
+from encircle.pipeline.passes import STAGES
 from fuzz.cases import TOLERANCE, random_case
 from support import assert_same
 
@@ -19,6 +19,6 @@ def test_against_onnxruntime(seed):
 def test_passes_change_no_value(seed, monkeypatch):
     case = random_case(seed)
     optimized = case.results()
-    monkeypatch.setattr(graphs, "optimize", lambda graph: None)
+    monkeypatch.setitem(STAGES, "optimize", lambda options, target: [])
     for got, want in zip(optimized, case.results(), strict=True):
         assert_same(got, want, TOLERANCE)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import Fed, check_op, floats, run_litert, single
+from support import Fed, as_tflite, check_op, floats, run_litert, single
 
 SIZES = np.concatenate([np.geomspace(1e-30, 1e30, 240), np.linspace(0, 6, 400), 1 + np.geomspace(1e-7, 1, 40)])
 POINTS = np.concatenate([SIZES, -SIZES, 1 - np.geomspace(1e-7, 1, 40), [1, -1, 88, np.inf, -np.inf, np.nan]])
@@ -31,7 +31,8 @@ def converted(folder, op, *arguments, suffix=".tflite", **attributes):
     """onnxruntime lacks the newest operators, so their results are compared with NumPy's."""
     model, feeds = single(op, *arguments, opset=29, **attributes)
     encircle.convert(model, folder / f"m{suffix}")
-    return run_litert(folder / f"m{suffix}", feeds)[0]
+    # On XNNPACK, since LiteRT's own ADD and MUL turn an infinity into the largest float.
+    return run_litert(as_tflite(folder / "m.circle") if suffix == ".circle" else folder / "m.tflite", feeds)[0]
 
 
 @pytest.mark.parametrize("op", EXACT)

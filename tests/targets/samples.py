@@ -11,11 +11,10 @@ from encircle.ir.graph import Graph
 from encircle.ir.operators import OPERATORS
 from encircle.ir.operators.elementwise import ARITHMETIC, COMPARISONS
 from encircle.ir.operators.reductions import REDUCTIONS
-from encircle.passes.interface import separate_outputs
-from encircle.passes.sizes import compute_sizes
-from encircle.targets.fit import fit
+from encircle.pipeline import graphs
+from encircle.pipeline.options import Options
+from encircle.pipeline.passes import STAGES
 from encircle.targets.target import load_target
-from encircle.targets.traps import avoid_traps
 from support import load_litert, run_litert, run_micro, run_onert
 
 SIZES = (2, 3, 2, 2, 3, 2, 2, 2, 2)
@@ -92,17 +91,13 @@ def sample(kind, dtype="float32", rank=3):
         "DEPTHWISE_CONV_2D": lambda: ([image, Held(data(1, 3, 3, 8)), Held(data(8))], window | {"dilations": (1, 1)}),
         "DEPTH_TO_SPACE": lambda: ([data(2, 2, 3, 8)], {"block_size": 2}),
         "DYNAMIC_UPDATE_SLICE": lambda: ([x, data(1, 2, *shape[2:]), indices([1, 1] + [0] * (rank - 2))], {}),
-        "FILL": lambda: ([data()], {"shape": shape}),
         "FULLY_CONNECTED": lambda: ([x, Held(data(5, shape[-1])), Held(data(5))], {"activation": "RELU"}),
         "GATHER": lambda: ([x, indices([1, 0, 1])], {"axis": rank // 2}),
-        "GATHER_ND": lambda: ([x, indices([[1, 2], [0, 1]])], {}),
         "GELU": lambda: ([x], {"approximate": rank > 3}),
         "LEAKY_RELU": lambda: ([x], {"alpha": 0.2}),
         "LOCAL_RESPONSE_NORMALIZATION": lambda: ([image], {"radius": 1, "bias": 1.0, "alpha": 0.1, "beta": 2.0}),
         "MAX_POOL_2D": lambda: ([image], window | {"window": (2, 2)}),
         "MIRROR_PAD": lambda: ([x], paddings | {"mode": "SYMMETRIC" if rank > 3 else "REFLECT"}),
-        "ONE_HOT": lambda: ([indices(rng.integers(0, 3, shape[1:])), data(), data()], {"depth": 3, "axis": 1}),
-        "PACK": lambda: ([x[0], x[1]], {"axis": 1}),
         "PAD": lambda: ([x], paddings),
         "PADV2": lambda: ([x, Held(data())], paddings),
         "PRELU": lambda: ([x, Held(data(*even))], {}),
@@ -112,7 +107,6 @@ def sample(kind, dtype="float32", rank=3):
         "RESIZE_NEAREST_NEIGHBOR": lambda: ([image], resizing(rank)),
         "REVERSE_SEQUENCE": lambda: ([x, indices([2, 3])], {"seq_dim": 1, "batch_dim": 0}),
         "REVERSE_V2": lambda: ([x], {"axes": (0, last)}),
-        "RIGHT_SHIFT": lambda: ([x, data(*odd, small=True, positive=True)], {}),
         "SCATTER_ND": lambda: ([indices([[2], [0]]), x], {"shape": (3, *shape[1:])}),
         "SELECT_V2": lambda: ([numbers(rng, bool, even), x, data(*odd)], {}),
         "SLICE": lambda: ([x], {"begin": (1,) * rank, "size": (1,) * rank}),
@@ -127,7 +121,6 @@ def sample(kind, dtype="float32", rank=3):
             [image, Held(data(3, side := 2 if rank > 3 else 3, side, 4)), Held(data(3))],
             {"padding": "SAME", "strides": (2, 2), "shape": (1, 8, 10, 3)},
         ),
-        "UNPACK": lambda: ([x], {"axis": 1, "count": 3}),
     }
     if kind in forms:
         return Sample(kind, *forms[kind]())
@@ -178,10 +171,9 @@ LITERT = load_target("litert", ".tflite")
 
 
 def finish(graph, target):
-    fit(graph, target)
-    separate_outputs(graph)
-    compute_sizes(graph)
-    avoid_traps(graph, target)
+    for stage in ("fit", "finish", "check"):
+        for each in STAGES[stage](Options(), target):
+            graphs.run_pass(each, graph)
 
 
 def run(graph, feeds, target, folder):

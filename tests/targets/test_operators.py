@@ -91,12 +91,7 @@ def test_operator_is_replaced_where_only_it_is_lacking(kind, tmp_path):
     assert_right([sample(kind, types_of(kind)[0], rank) for rank in (3, 4)], lacking(kind), tmp_path)
 
 
-COPY_IS_LACKING = pytest.mark.xfail(
-    raises=UnsupportedError, reason="a workaround copies by TRANSPOSE on any target", strict=False
-)
-
-
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=COPY_IS_LACKING), *range(2, 12)])
+@pytest.mark.parametrize("seed", range(12))
 def test_any_subset_of_operators_ends_right_or_refused(seed, tmp_path):
     """Decompositions lead to each other in circles, and a target file may open any of them."""
     rng = np.random.default_rng(seed)

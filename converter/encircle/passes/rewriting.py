@@ -1,6 +1,6 @@
 """The engine of most passes: rules indexed by the last operator of their pattern, applied in one sweep."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from encircle.ir.builder import Builder
@@ -40,6 +40,14 @@ def rewrite(graph: Graph, rule: Rule) -> None:
     """Apply `rule` to every operator, in subgraphs too, until it has no more to say."""
     for each in graph.walk():
         _sweep(each, rule)
+
+
+def reemitted(graph: Graph) -> Iterator[Op]:
+    """Each operator in turn, for changes in place. What the caller emits meanwhile goes in before it."""
+    ops, graph.ops = graph.ops, []
+    for op in ops:
+        yield op
+        graph.ops.append(op)
 
 
 def _sweep(graph: Graph, rule: Rule) -> None:

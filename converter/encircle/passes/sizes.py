@@ -15,24 +15,17 @@ import numpy as np
 from encircle.errors import UnsupportedError
 from encircle.ir import dims
 from encircle.ir.builder import Builder
+from encircle.ir.constant_settings import spelled_settings
 from encircle.ir.control import add_input
 from encircle.ir.dims import INT32_MAX, Atom, Dim, Expr, Shape
 from encircle.ir.dtypes import INT32, Array, DType
 from encircle.ir.folding import holds_symbols
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
-from encircle.passes.constant_settings import spell_with_constants
-from encircle.passes.runtime_traps import copy_moved_state, steer_litert
-from encircle.passes.subgraphs import make_room_at_run_time, prune_subgraphs
 
 
 def compute_sizes(graph: Graph) -> None:
-    """The last pass."""
-    copy_moved_state(graph)
     _Sizes(graph).run()
-    prune_subgraphs(graph)
-    make_room_at_run_time(graph)
-    steer_litert(graph)
 
 
 class _Source(NamedTuple):
@@ -56,7 +49,7 @@ class _Sizes:
         self.known: dict[Hashable, Value] = {}
         self.measures: dict[Op | None, list[Op]] = {}
         """Each SHAPE goes right after the producer of its input, so that it keeps no tensor in memory."""
-        # LiteRT copies every input that a loop's condition reads, at every step.
+        # A loop's condition reads as few inputs as it can, since each may be copied at every step.
         if not (outer and outer[1].kind == "WHILE" and graph is outer[1].graphs[0]):
             for value in graph.inputs:
                 self._learn(_Source(value, value.shape, True))
@@ -93,10 +86,10 @@ class _Sizes:
         self._compute_inputs(op)
         if not holds_symbols(tuple(op.attrs.values())):
             return
-        spell_with_constants(op)
-        settings = [name for name in OPERATORS[op.kind].operands if isinstance(name, str)]
-        op.computed = tuple(name for name in settings if holds_symbols(op.attrs[name]))
-        op.set_inputs([*op.inputs, *(self._tensor(np.array(op.attrs[name], object), INT32) for name in op.computed)])
+        settings = spelled_settings(op)
+        names = [name for name in OPERATORS[op.kind].operands if isinstance(name, str)]
+        op.computed = tuple(name for name in names if holds_symbols(settings[name]))
+        op.set_inputs([*op.inputs, *(self._tensor(np.array(settings[name], object), INT32) for name in op.computed)])
 
     def _compute_inputs(self, op: Op) -> None:
         for value in op.inputs:
@@ -118,7 +111,7 @@ class _Sizes:
             return source.value
         if shape:
             return self.b.reshape(self._vector(sizes), shape)
-        # A scalar is gathered, since onert crashes on a RESHAPE to one.
+        # One GATHER gives a scalar, where a slice would need a RESHAPE too.
         if sizes[0] in self.places:
             source, place = self.places[sizes[0]]
             return self.b.gather(self._read(source), place, 0)

@@ -1,10 +1,8 @@
-"""Waste at the borders of IF and WHILE: results that nothing reads, inputs that nothing needs, and stored zeros."""
+"""Waste at the borders of IF and WHILE: results that nothing reads, and inputs that nothing needs."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
 
 T = TypeVar("T")
@@ -21,27 +19,6 @@ def prune_subgraphs(graph: Graph) -> None:
                 prune_subgraphs(inner)
             narrow(op)  # and what they then do not read frees its inputs
     graph.prune()
-
-
-def make_room_at_run_time(graph: Graph) -> None:
-    """The zeros into which a loop writes its rows stay out of the file. Any later rewrite would fold them again."""
-    for each in graph.walk():
-        ops, each.ops = each.ops, []
-        for op in ops:
-            if op.kind == "WHILE":
-                op.set_inputs([_unfolded(Builder(each, op.origin), value) for value in op.inputs])
-            each.ops.append(op)
-
-
-def _unfolded(b: Builder, value: Value) -> Value:
-    if not value.constant or value.constant.small or value.dtype != FLOAT32 or value.array.any():
-        return value
-    if value.rank > 5:  # more than onert and the microcontroller kernel broadcast to
-        return value
-    op = Op("BROADCAST_TO", [b.constant(0, FLOAT32)], {"shape": value.shape}, b.origin)
-    op.outputs = [Value(FLOAT32, value.shape, b.graph, op)]
-    b.graph.ops.append(op)
-    return op.output
 
 
 def _narrow_if(op: Op) -> None:

@@ -18,5 +18,5 @@ def runner_for(target: Target) -> Runner:
 
 def litert_for(target: Target) -> LiteRT:
     """With XNNPACK only if the file is TFLite and was made to avoid XNNPACK's faults."""
-    avoids_faults = target.runtime == "litert"
+    avoids_faults = any(name.startswith("xnnpack_") for name in target.workarounds)
     return LiteRT(xnnpack=avoids_faults and target.identifier == IDENTIFIERS[".tflite"])

@@ -16,12 +16,13 @@ from encircle.errors import OptionError
 from encircle.files import StrPath
 from encircle.ir.dtypes import FLOAT32, DType
 from encircle.ir.operators import OPERATORS
+from encircle.targets import workarounds
 from encircle.targets.forms import FORMS
+from encircle.targets.older_files import AVOIDABLE, migrated
 
 BUILT_IN = Path(__file__).parent.parent / "schemas"
 ANY_RANK = 64
 """NumPy's own limit."""
-TRAPS = ("computed_output_sizes", "empty_tensors", "reread_outputs", "scalar_reshapes")
 _TYPE_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
 TYPES = {name: np.dtype(name) for name in _TYPE_NAMES.split()}
 
@@ -79,7 +80,7 @@ def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
         "name": path.stem,
         "runtime": settings.get("runtime", "litert"),
         "activations": settings.get("activations", ()),
-        "avoid": settings.get("avoid", ()),
+        "workarounds": tuple(name for name, is_on in settings["workarounds"].items() if is_on),
         "tensors": Tensors(**settings.get("tensors", {})),
         "operators": {kind: Kernel(**kernel) for kind, kernel in listed.items() if kernel is not None},
         "fallback": settings.get("fallback"),
@@ -105,7 +106,8 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         "fallback": lambda name: _describe(other_file(name), readers),
         "runtime": _one_of(("litert", "onert", "micro")),
         "activations": _list_of(_one_of(("RELU", "RELU6", "RELU_N1_TO_1"))),
-        "avoid": _list_of(_one_of(TRAPS)),
+        "workarounds": dict.fromkeys(workarounds.NAMES, _truth),
+        "avoid": _list_of(_one_of(AVOIDABLE)),
         "format": {
             "bindings": lambda name: _bindings(_text(name), path.parent),
             "identifier": _identifier,
@@ -119,7 +121,7 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         },
         "operators": lambda table: _operators(path, table),
     }
-    own = _table(path, "", document, keys)
+    own = migrated(_table(path, "", document, keys), document.get("extends"))
     return _merged(own.pop("extends", {}), own)
 
 

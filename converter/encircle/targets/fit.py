@@ -1,33 +1,27 @@
 """Rewrites what a target lacks into what it has, or refuses."""
 
-from collections import Counter
-from dataclasses import replace
-
-from encircle.errors import UnsupportedError
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT64
+from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.passes.simplify import merge_reshapes, simplify
 from encircle.targets.casts import merge_casts
+from encircle.targets.check import check_edges, refusal_of
 from encircle.targets.decompositions.network import unfold_matmul
-from encircle.targets.edges import check_edges, check_tensors, open_inputs_hint
 from encircle.targets.narrowing import narrow
 from encircle.targets.retyping import retype_control_flow
 from encircle.targets.roles import CONTROL_FLOW, is_quantized
-from encircle.targets.search import Search, awaits_neighbours
-from encircle.targets.target import Lack, Objection, Target
-from encircle.targets.traps import copy_reread_outputs
+from encircle.targets.search import Search, awaits_neighbours, objection_to_rewrite
+from encircle.targets.target import Objection, Target
 
 _ROUNDS = 4
 """What is left after neighbours have merged may need rewriting in its turn, but not for ever."""
 
 
-def fit(graph: Graph, target: Target, *, int32: bool = False, unfold_batch_matmul: bool = False) -> None:
-    target = target.without_int64() if int32 else target
-    if not all(value.is_static for op in graph.all_ops() for value in op.inputs):
-        target = replace(target, for_open_sizes=True)
+def fit(graph: Graph, target: Target, *, unfold_batch_matmul: bool = False) -> None:
+    """What it cannot rewrite after its last round stays, for the last check to refuse."""
+    target = target.for_graph(graph)
     check_edges(graph, target)
     fitter = _Fitter(graph, target, unfold_batch_matmul)
     narrow(graph)
@@ -42,14 +36,6 @@ def fit(graph: Graph, target: Target, *, int32: bool = False, unfold_batch_matmu
             if not fitter.has_changed:
                 break
             rewrite(graph, fitter.merge_neighbours)
-        else:
-            rewrite(graph, fitter.insist)
-    check_tensors(graph, target)
-    if "reread_outputs" in target.avoid:
-        copy_reread_outputs(graph)
-    if target.fallback and (left := Counter(op.kind for op in graph.all_ops() if not target.takes(op))):
-        listed = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
-        graph.notes[f"left to the CPU, as target '{target.name}' lacks them: {listed}"] = None
 
 
 class _Fitter:
@@ -77,7 +63,7 @@ class _Fitter:
         return merge_casts(b, op, self.host) if op.kind == "CAST" else merge_reshapes(b, op)
 
     def fit(self, b: Builder, op: Op) -> Replacement:
-        objection = self.target.objection(op)
+        objection = objection_to_rewrite(self.target, op)
         if objection is None:
             return None
         self.has_changed = True
@@ -86,16 +72,11 @@ class _Fitter:
     def fit_strictly(self, b: Builder, op: Op) -> Replacement:
         if self.target.fallback and self.host.takes(op):
             return None
-        objection = self.target.objection(op)
+        objection = objection_to_rewrite(self.target, op)
         if objection is None or (self.has_changed and awaits_neighbours(op, objection)):
             return None
         self.has_changed = True
         return self._rewritten(b, op, objection)
-
-    def insist(self, b: Builder, op: Op) -> Replacement:
-        if not self.target.takes(op) and (objection := self.host.objection(op)):
-            raise self._refusal(op, objection)
-        return None
 
     def _rewritten(self, b: Builder, op: Op, objection: Objection) -> Replacement:
         if self.target.fallback:
@@ -107,17 +88,7 @@ class _Fitter:
         for exact in (True, False):
             if results := Search(b, self.host, exact=exact).solve(op, objection):
                 return results
-        raise self._refusal(op, objection)
-
-    def _refusal(self, op: Op, objection: Objection) -> UnsupportedError:
-        hint = ""
-        if op.kind == "WHILE":
-            hint = "; --unroll removes a loop whose trip count is known"
-        elif op.kind == "CAST" and objection.text.endswith(f" {INT64}"):
-            hint = "; --int32 makes int64 inputs and outputs int32"
-        elif objection.lack == Lack.OPEN_SIZES or not all(value.is_static for value in op.inputs + op.outputs):
-            hint = open_inputs_hint(self.graph)
-        return self.target.refusal(op.origin, objection.text + hint)
+        raise refusal_of(self.graph, self.target, op, objection)
 
 
 def _without_empty_tensors(b: Builder, op: Op) -> Replacement:

@@ -1,14 +1,13 @@
 """The forms of an operator that a target file can rule out by name, with `without`."""
 
-import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
 from encircle.ir import dims
+from encircle.ir.constant_settings import spelled_settings
 from encircle.ir.folding import holds_symbols
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators.network import same_padding
-from encircle.passes.constant_settings import spell_with_constants
 from encircle.passes.patterns import is_weight
 from encircle.targets.roles import index_operands
 
@@ -26,7 +25,7 @@ def _is_grouped(op: Op) -> bool:
 
 
 def _may_span_image(op: Op) -> bool:
-    """Eigen's convolution takes a window as large as the image, with no padding before it, for the only window."""
+    """Eigen's convolution computes one window only if that is as large as the image and has no padding before it."""
     if op.attrs.get("padding") != "SAME" or op.attrs.get("dilations") != (1, 1):
         return False
     sizes, kernel, strides = op.inputs[0].shape[1:3], op.inputs[1].shape[1:3], op.attrs["strides"]
@@ -40,14 +39,12 @@ def _is_stretched(x: Value, op: Op) -> bool:
 
 
 def _is_per_axis(op: Op) -> bool:
-    quantization = op.attrs.get("quantization")
-    return quantization is not None and quantization.axis is not None
+    records = [op.attrs.get("quantization"), *(x.quantization for x in op.inputs)]
+    return any(record and record.axis is not None for record in records)
 
 
 def _has_open_settings(op: Op) -> bool:
-    spelled = copy.copy(op)
-    spell_with_constants(spelled)
-    return holds_symbols(tuple(spelled.attrs.values()))
+    return holds_symbols(tuple(spelled_settings(op).values()))
 
 
 def may_follow_open_sizes(op: Op) -> bool:

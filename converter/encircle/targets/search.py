@@ -11,11 +11,16 @@ from encircle.targets.decompositions import decompositions_of
 from encircle.targets.forms import FEW_AXES
 from encircle.targets.ranks import with_fewer_axes, with_more_axes
 from encircle.targets.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
-from encircle.targets.roles import data_types
+from encircle.targets.roles import data_types, is_quantized
 from encircle.targets.target import Lack, Objection, Target
 
 _DEAD_ENDS = 500
 """A search gives up after this many, whatever the target file says."""
+
+
+def objection_to_rewrite(target: Target, op: Op) -> Objection | None:
+    """Integer kernels were chosen for the target together with their scales, so no rewrite touches them."""
+    return None if is_quantized(op) else target.objection(op)
 
 
 def awaits_neighbours(op: Op, objection: Objection) -> bool:
@@ -88,7 +93,7 @@ class Search:
     def _settle(self, op: Op, problems: frozenset[Hashable]) -> bool:
         if op.erased:
             return True
-        objection = self.target.objection(op)
+        objection = objection_to_rewrite(self.target, op)
         if objection is None or awaits_neighbours(op, objection):
             self.b.graph.ops.append(op)
             return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -9,11 +10,11 @@ from typing import NamedTuple
 
 from encircle.errors import OptionError, UnsupportedError
 from encircle.files import StrPath
-from encircle.ir.dtypes import INT32, INT64, DType
-from encircle.ir.graph import Op
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, DType
+from encircle.ir.graph import Graph, Op
 from encircle.targets.description import Description, Kernel, Tensors, read_description
 from encircle.targets.forms import FORMS, may_follow_open_sizes
-from encircle.targets.roles import data_types, index_operands, is_quantized, rank_of
+from encircle.targets.roles import data_operands, data_types, index_operands, rank_of
 
 DEFAULTS = {".tflite": "litert", ".savedmodel": "litert", ".circle": "circle"}
 IDENTIFIERS = {".tflite": "TFL3", ".savedmodel": "TFL3", ".circle": "CIR0"}
@@ -49,7 +50,7 @@ class Target:
     large_files: bool
     runtime: str
     activations: tuple[str, ...]
-    avoid: tuple[str, ...]
+    workarounds: tuple[str, ...]
     tensors: Tensors
     operators: Mapping[str, Kernel]
     fallback: Target | None
@@ -60,6 +61,10 @@ class Target:
     def host(self) -> Target:
         """What has the last word: the fallback, if there is one."""
         return self.fallback or self
+
+    def for_graph(self, graph: Graph) -> Target:
+        """Knows whether there are open sizes at all, which spares tracing them for each operator."""
+        return replace(self, for_open_sizes=not all(x.is_static for op in graph.all_ops() for x in op.inputs))
 
     def refusal(self, place: object, lacking: str) -> UnsupportedError:
         return UnsupportedError(f"{place}: target '{self.name}' has no {lacking}")
@@ -79,11 +84,9 @@ class Target:
             return Objection(Lack.OPERATOR, kind)
         if self.for_open_sizes and not kernel.open_sizes and may_follow_open_sizes(op):
             return Objection(Lack.OPEN_SIZES, f"{kind} on or behind open sizes")
-        if kind == "DEQUANTIZE" or (kind == "QUANTIZE" and not op.inputs[0].quantization):
-            stored = op.output.dtype if kind == "QUANTIZE" else op.inputs[0].dtype
-            return None if stored in kernel.quantized else Objection(Lack.FORM, f"{kind} for {stored}")
-        if is_quantized(op):
-            return None
+        if op.computed:  # the settings among its inputs are no data
+            op = copy.copy(op)
+            op.inputs = op.inputs[: -len(op.computed)]
         if (activation := op.attrs.get("activation")) and activation not in self.activations:
             return Objection(Lack.ACTIVATION, f"{kind} with a fused {activation}")
         if indices := [value for value in index_operands(op) if value.dtype != INT32]:
@@ -91,9 +94,8 @@ class Target:
         for name in kernel.without:
             if FORMS[name].is_of(op):
                 return Objection(Lack.FORM, f"{kind} {FORMS[name].text}")
-        for dtype in data_types(op):
-            if dtype not in kernel.types:
-                return Objection(Lack.TYPE, f"{kind} for {dtype}")
+        if lacking := _lacking_type(op, kernel):
+            return Objection(Lack.TYPE, f"{kind} for {lacking}")
         if rank_of(op) > self.rank_limit(kind):
             return Objection(Lack.RANK, f"{kind} of {rank_of(op)} axes")
         if kind == "WHERE" and INT64 not in self.tensors.types:
@@ -115,6 +117,16 @@ class Target:
             operators={kind: replace(kernel, types=narrow(kernel.types)) for kind, kernel in self.operators.items()},
             fallback=self.fallback and self.fallback.without_int64(),
         )
+
+
+def _lacking_type(op: Op, kernel: Kernel) -> str | None:
+    if op.kind in ("QUANTIZE", "DEQUANTIZE"):  # a change of scale needs a kernel for one of its two ends
+        stored = [x.dtype for x in (*op.inputs, *op.outputs) if x.dtype != FLOAT32]
+        return None if any(dtype in kernel.quantized for dtype in stored) else str(stored[0])
+    for x in (*data_operands(op)[:1], op.output):
+        if x.quantization and not op.graphs:
+            return None if x.dtype in kernel.quantized else f"quantized {x.dtype}"
+    return next((str(dtype) for dtype in data_types(op) if dtype not in kernel.types), None)
 
 
 def load_target(name: StrPath | None, suffix: str, circle_schema: str | None = None) -> Target:

@@ -113,6 +113,7 @@ def where(condition: Value) -> Result:
     "TOPK_V2", Axes.LAST, Effect.ORDERS, results=_INDEXED, operands=(0, "k"), options="TopKV2", versions=INT8_THEN_INT16
 )
 def top_k(x: Value, *, k: Dim) -> list[Result]:
+    invalid_unless(not dims.at_least(k, x.shape[-1] + 1), "k is {}, and the axis has {} elements", k, x.shape[-1])
     return [(dtype, (*x.shape[:-1], k)) for dtype in (x.dtype, INT32)]
 
 

@@ -134,6 +134,9 @@ _padder = functools.partial(_mover, evaluate=_pad, versions={2: "int8", 3: "int1
 @_padder("MIRROR_PAD", Axes.EACH, operands=(0, "paddings"), options="MirrorPad", versions=INT8_THEN_INT16)
 def pad(x: Value, fill: Value | None = None, *, paddings: Paddings, mode: str = "") -> Result:
     """No amount is negative. MIRROR_PAD's `mode` is REFLECT or SYMMETRIC."""
+    for size, amounts in zip(x.shape, paddings, strict=True) if mode else ():
+        too_wide = any(amount != 0 and dims.at_least(amount, size + (mode == "SYMMETRIC")) for amount in amounts)
+        invalid_unless(not too_wide, "an axis of {} is too short to mirror {}", size, list(amounts))
     return x.dtype, [before + size + after for size, (before, after) in zip(x.shape, paddings, strict=True)]
 
 

@@ -114,12 +114,11 @@ def conv_3d(x: Value, weights: Value, bias: Value, *, padding: str, strides: Int
     Axes.FIXED,
     operands=("shape", 1, 0, 2),
     options="TransposeConv",
-    versions={3: always, 4: setting("activation")},  # 3 brought the bias
+    versions={3: always},  # 3 brought the bias
+    fuses_clamp=False,  # OpenVINO and OpenCV drop it without a word, and the GPU and ONE's calibration refuse it
 )
 @operator("CONV_3D_TRANSPOSE", Axes.FIXED, Effect.COMPUTES, operands=("shape", 1, 0, 2), options="Conv3D")
-def transposed_conv(
-    x: Value, weights: Value, bias: Value, *, shape: Shape, padding: str, strides: Ints, activation: str | None = None
-) -> Result:
+def transposed_conv(x: Value, weights: Value, bias: Value, *, shape: Shape, padding: str, strides: Ints) -> Result:
     """Weights are [out, height, width, in], or [depth, height, width, out, in]."""
     common_size(x.shape[-1], weights.shape[-1], "input channels and weights")
     _channels(shape[-1], bias)

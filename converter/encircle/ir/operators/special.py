@@ -40,6 +40,7 @@ def name_sizes(x: Value, *, names: Shape) -> list[Result]:
     "SHAPE",
     Axes.FIXED,
     Effect.COMPUTES,
+    inputs=(Role.OTHER,),
     results=(Role.OTHER,),
     options="Shape",
     implied=lambda op: {"out_type": op.output.dtype},

@@ -86,6 +86,7 @@ def _clamp(q: Integers, op: Op) -> Replacement:
         return x
     stored = quantized_source(x)
     producer = stored and stored.made_only_by(*CHANNEL_AXES, "ADD", "SUB", "MUL")
+    producer = producer if producer and OPERATORS[producer.kind].fuses_clamp else None
     fusable = len(x.users) == 1 and source == result and op.kind in q.target.activations
     if fusable and result and producer and not producer.attrs.get("activation"):
         q.b.origin = producer.origin

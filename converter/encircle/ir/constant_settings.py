@@ -1,13 +1,15 @@
 """TFLite's own ways to say "the rest", "from the end" and "at most". They spare computing sizes at run time."""
 
+from typing import Any
+
 from encircle.ir import dims
 from encircle.ir.dims import INT32_MAX, Dim, Expr, Shape
 from encircle.ir.graph import Op
 
 
-def spell_with_constants(op: Op) -> None:
-    """Afterwards the settings are fit for a backend only."""
-    attrs = op.attrs = dict(op.attrs)
+def spelled_settings(op: Op) -> dict[str, Any]:
+    """The attributes as a file states them, with numbers in the place of as many open sizes as can be."""
+    attrs = dict(op.attrs)
     if op.kind == "RESHAPE":
         attrs["shape"] = _with_rest(attrs["shape"])
     elif op.kind == "STRIDED_SLICE":
@@ -18,10 +20,11 @@ def spell_with_constants(op: Op) -> None:
     elif op.kind == "SLICE":
         spans = zip(attrs["begin"], attrs["size"], op.inputs[0].shape, strict=True)
         attrs["size"] = tuple(-1 if isinstance(n, Expr) and begin + n == size else n for begin, n, size in spans)
+    return attrs
 
 
 def _with_rest(shape: Shape) -> Shape:
-    """-1 cannot stand beside a size that may be 0, unless the size that it stands for is a quotient by that one."""
+    """-1 for the one open size. Beside another open size, which may be 0, only a quotient by that one becomes -1."""
     open_axes = [axis for axis, size in enumerate(shape) if isinstance(size, Expr)]
     if len(open_axes) > 1:
         open_axes = [axis for axis in open_axes if _divides_by_open_size(shape[axis])]
@@ -35,7 +38,7 @@ def _divides_by_open_size(dim: Dim) -> bool:
 
 
 def _unraised(end: Dim, begin: Dim) -> Dim:
-    """The kernel gives nothing for an end before the beginning."""
+    """An end need not be raised to the beginning, since the kernel gives an empty slice either way."""
     others = [part for part in dims.parts(end, "max") if part != begin]
     return others[0] if len(others) == 1 and dims.at_least(others[0], 0) else end
 

@@ -6,18 +6,19 @@ view, the planner counts the readers of the view and of the first tensor in that
 
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.copies import copy_of
+from encircle.passes.rewriting import reemitted
+from encircle.targets.copies import copy_of
+from encircle.targets.target import Target
 
 _VIEWS = ("RESHAPE", "BITCAST")
 _OVERWRITTEN_OPERANDS = {"ADD": 2, "SUB": 2, "MUL": 2, "DIV": 2, "SOFTMAX": 1, "DYNAMIC_UPDATE_SLICE": 1}
 
 
-def protect_shared_memory(graph: Graph) -> None:
-    ops, graph.ops = graph.ops, []
-    for op in ops:
-        for view in filter(_hides_readers, _overwritten(op)):
-            op.replace_input(view, copy_of(Builder(graph, op.origin), view))
-        graph.ops.append(op)
+def apply(graph: Graph, target: Target) -> None:
+    for each in graph.walk():
+        for op in reemitted(each):
+            for view in filter(_hides_readers, _overwritten(op)):
+                op.replace_input(view, copy_of(Builder(each, op.origin), view, target))
 
 
 def _overwritten(op: Op) -> list[Value]:

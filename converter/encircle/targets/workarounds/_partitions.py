@@ -11,7 +11,8 @@ from operator import or_
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.copies import copy_of
+from encircle.targets.copies import copy_of
+from encircle.targets.target import Target
 
 _MAX_RANK = 6
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
@@ -19,8 +20,13 @@ _MOVES = ("RESHAPE", "CONCATENATION", "SPLIT", "TRANSPOSE", "PAD")
 _TAKEN = {*_LAYERS, *_MOVES, "ADD", "SUB", "MUL", "LOGISTIC", "TANH", "MAX_POOL_2D"}
 
 
+def is_sized_while_running(op: Op) -> bool:
+    """Whether LiteRT learns the shape of the results only when it runs `op`."""
+    return bool(op.computed or op.graphs) or op.kind in ("WHERE", "RANGE")
+
+
 def may_be_delegated(op: Op) -> bool:
-    """Of the kinds that are listed here."""
+    """False also for operators that XNNPACK takes, but that are not listed here."""
     if op.kind not in _TAKEN or op.computed or any(x.rank > _MAX_RANK for x in (*op.inputs, *op.outputs)):
         return False
     if op.kind in _LAYERS and not all(weights.is_constant for weights in op.inputs[1:]):
@@ -29,18 +35,19 @@ def may_be_delegated(op: Op) -> bool:
 
 
 def _is_delegated(op: Op) -> bool:
-    """XNNPACK may judge a RESHAPE by the shapes in the file, where each open size is 1."""
-    if op.kind == "RESHAPE" and _stored_size(op.inputs[0]) != _stored_size(op.output):
+    """XNNPACK may judge a RESHAPE by the shapes that the file stores for open sizes."""
+    if op.kind == "RESHAPE" and _stored_count(op.inputs[0]) != _stored_count(op.output):
         return False
     return may_be_delegated(op)
 
 
-def _stored_size(value: Value) -> int:
+def _stored_count(value: Value) -> int:
     return prod(size for size in value.shape if isinstance(size, int))
 
 
 class Partitions:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._target = target
         self._awaited: dict[Value, int] = {}  # a bit for each operator before it that XNNPACK may leave
         left = 0
         for op in graph.ops:
@@ -64,7 +71,7 @@ class Partitions:
         return self._awaited.get(value, 0) == self._awaited_by(op)
 
     def copy(self, b: Builder, value: Value) -> Value:
-        copy = copy_of(b, value)
+        copy = copy_of(b, value, self._target)
         self._awaited[copy] = self._awaited.get(value, 0)
         return copy
 

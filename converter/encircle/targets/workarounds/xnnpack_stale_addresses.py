@@ -14,13 +14,21 @@ One end of the copy inside the partition prevents the first two, and both ends t
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.partitions import Partitions, may_be_delegated
+from encircle.targets.target import Target
+from encircle.targets.workarounds._partitions import Partitions, is_sized_while_running, may_be_delegated
 
 _COPYING = ("RESHAPE", "CONCATENATION", "SPLIT")
 
 
-def avoid_stale_addresses(graph: Graph, *, frees_while_running: bool, is_only_graph: bool) -> None:
-    partitions = Partitions(graph)
+def apply(graph: Graph, target: Target) -> None:
+    if all(value.is_static for op in graph.all_ops() for value in (*op.inputs, *op.outputs)):
+        return
+    frees_while_running, graphs = any(map(is_sized_while_running, graph.all_ops())), list(graph.walk())
+    for each in graphs:
+        _shelter(each, Partitions(each, target), frees_while_running, is_only_graph=len(graphs) == 1)
+
+
+def _shelter(graph: Graph, partitions: Partitions, frees_while_running: bool, *, is_only_graph: bool) -> None:
     ops, graph.ops = graph.ops, []
     for op in ops:
         if is_only_graph and op.outputs and partitions.is_last(op):

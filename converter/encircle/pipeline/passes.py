@@ -1,0 +1,97 @@
+"""Every pass of a conversion, by stage and in order. docs/architecture.md says what each stage is for."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from encircle.ir.graph import Graph
+from encircle.passes import activations, attention, cheaper, padding, reshapes, simplify, weights
+from encircle.passes.duplicates import merge_duplicates
+from encircle.passes.interface import move_channels_last, narrow_to_int32, separate_outputs
+from encircle.passes.layout.sweep import choose_layouts
+from encircle.passes.rewriting import Rules, rewrite
+from encircle.passes.sizes import compute_sizes
+from encircle.passes.subgraphs import prune_subgraphs
+from encircle.pipeline.options import Options
+from encircle.quantization.native.sweep import use_integer_kernels
+from encircle.targets.check import check_graph
+from encircle.targets.fit import fit
+from encircle.targets.loop_zeros import make_zeros_at_run_time
+from encircle.targets.target import Target
+from encircle.targets.workarounds import workaround
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Graph], None]
+
+
+def at_the_edge(options: Options, target: Target) -> Iterator[Pass]:
+    if options.channels_last:
+        yield _pass(move_channels_last, names=None if options.channels_last is True else options.channels_last)
+    if options.int32:
+        yield _pass(narrow_to_int32)
+
+
+def optimizing(options: Options, target: Target) -> Iterator[Pass]:
+    """The graph is right without any of these."""
+    yield _pass(prune_subgraphs)
+    # Spelled-out activations are recognized first, before weights take their constants.
+    yield _sweep("recognize", simplify.rules, cheaper.rules, activations.recognize)
+    yield _pass(merge_duplicates)
+    yield _sweep("attention", attention.rules)
+    yield _pass(choose_layouts)
+    yield _sweep("fold_after_layers", simplify.rules, reshapes.rules, padding.rules, weights.after)
+    yield _sweep("fold_before_layers", simplify.rules, weights.before, activations.fuse)
+    yield _pass(merge_duplicates)
+
+
+def quantizing(options: Options, target: Target) -> Iterator[Pass]:
+    yield _pass(use_integer_kernels, target=target)
+
+
+def fitting(options: Options, target: Target) -> Iterator[Pass]:
+    """The workarounds here may use any operator, since `fit` comes after them."""
+    yield from _listed(target, "xnnpack_masked_sigmoids", "xnnpack_empty_batches")
+    yield _pass(fit, target=target, unfold_batch_matmul=options.unfold_batch_matmul)
+
+
+def finishing(options: Options, target: Target) -> Iterator[Pass]:
+    """These add what an optimizing pass would remove again, so none may follow them."""
+    yield _pass(separate_outputs)
+    yield from _listed(target, "moved_loop_state")
+    yield _pass(compute_sizes)
+    yield _pass(prune_subgraphs)
+    yield _pass(make_zeros_at_run_time, target=target)
+    yield from _listed(target, "early_preparation", "branches_without_inputs")
+    yield from _listed(target, "xnnpack_stale_addresses", "xnnpack_shared_transposes", "xnnpack_products_of_zero")
+    yield from _listed(target, "shared_memory", "empty_outputs", "reread_outputs", "scalar_reshapes")
+
+
+def checking(options: Options, target: Target) -> Iterator[Pass]:
+    """These change nothing."""
+    yield from _listed(target, "empty_tensors", "computed_output_sizes")
+    yield _pass(check_graph, target=target)
+
+
+STAGES = {
+    "lower": at_the_edge,
+    "optimize": optimizing,
+    "quantize": quantizing,
+    "fit": fitting,
+    "finish": finishing,
+    "check": checking,
+}
+
+
+def _pass(function: Callable[..., None], **settings: object) -> Pass:
+    return Pass(function.__name__, partial(function, **settings))
+
+
+def _sweep(name: str, *rules: Rules) -> Pass:
+    return Pass(name, partial(rewrite, rule=Rules(*rules)))
+
+
+def _listed(target: Target, *names: str) -> Iterator[Pass]:
+    """Those of the workarounds that the target lists."""
+    return (Pass(name, partial(workaround(name), target=target)) for name in names if name in target.workarounds)

@@ -1,0 +1,41 @@
+"""Operators that change nothing, for the workarounds that need a tensor in memory of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32
+from encircle.ir.graph import Value
+from encircle.targets.target import Target
+
+
+def copy_of(b: Builder, x: Value, target: Target, kinds: Sequence[str] = ()) -> Value:
+    """A copy by the first of `kinds` that the target takes; by default, by one that XNNPACK runs if it runs this type.
+
+    It is `x` itself if the target takes none: such a consumer is not the runtime whose fault is being avoided.
+    """
+    is_delegated = x.dtype == FLOAT32 or x.quantization
+    kinds = kinds or (("PAD", "TRANSPOSE", "CAST") if is_delegated else ("CAST", "PAD", "TRANSPOSE"))
+    for taker in (target, target.host):
+        for kind in kinds:
+            if (settings := _neutral_settings(kind, x)) is None:
+                continue
+            copy = b.emit(kind, x, **settings)
+            copy.quantization = x.quantization
+            if taker.takes(b.graph.ops[-1]):
+                return copy
+            b.graph.ops.pop().set_inputs([])
+    return x
+
+
+def _neutral_settings(kind: str, x: Value) -> dict[str, Any] | None:
+    match kind:
+        case "CAST" if not x.quantization:
+            return {"dtype": x.dtype}
+        case "RESHAPE" if x.is_static:  # open sizes may have been computed already
+            return {"shape": x.shape}
+        case "PAD" if x.rank:
+            return {"paddings": ((0, 0),) * x.rank}
+        case "TRANSPOSE" if x.rank:
+            return {"perm": tuple(range(x.rank))}
+    return None

@@ -1,0 +1,52 @@
+"""A workaround runs only for a target that lists it, and older target files keep those that they had."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import encircle
+from encircle.backends.flatbuffer.describe import describe
+from encircle.pipeline.options import Options
+from encircle.pipeline.passes import STAGES
+from encircle.targets import workarounds
+from encircle.targets.target import load_target
+from support import check, parse
+
+TIMES_ZERO = parse(
+    "(float[4,8] x, float[1,8] row) => (y) { known = Mul(x, zero) y = Max(known, row) }", zero=np.float32(0)
+)
+
+
+def target_file(folder, text):
+    (folder / "mine.toml").write_text(text)
+    return folder / "mine.toml"
+
+
+def test_each_workaround_has_one_place_among_the_passes():
+    target = replace(load_target("litert", ".tflite"), workarounds=tuple(workarounds.NAMES))
+    names = [each.name for passes in STAGES.values() for each in passes(Options(), target)]
+    assert sorted(name for name in names if name in workarounds.NAMES) == workarounds.NAMES
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("micro", ".tflite"), ("circle", ".circle"), ("onert", ".circle")])
+def test_no_operator_for_xnnpack_where_it_never_runs(target, suffix, tmp_path):
+    report = encircle.convert(TIMES_ZERO, tmp_path / f"model{suffix}", target=target, verify=True)
+    assert set(describe(report.output)["operators"]) == {"MUL", "MAXIMUM"}
+
+
+@pytest.mark.parametrize(("base", "suffix"), [("litert", ".tflite"), ("micro", ".tflite"), ("circle", ".circle")])
+def test_file_without_the_table_keeps_every_workaround_for_litert(base, suffix, tmp_path):
+    assert check(TIMES_ZERO, suffix=suffix, target=target_file(tmp_path, f"extends = '{base}'"))["PAD"] == 1
+
+
+def test_file_with_the_table_gets_what_it_lists(tmp_path):
+    path = target_file(tmp_path, "extends = 'micro'\n[workarounds]\nshared_memory = false\nempty_outputs = true")
+    own, inherited = (set(load_target(name, ".tflite").workarounds) for name in (path, "micro"))
+    assert own == inherited - {"shared_memory"} | {"empty_outputs"}
+
+
+def test_avoid_replaces_the_inherited_list(tmp_path):
+    listed = load_target(target_file(tmp_path, "extends = 'onert'\navoid = ['empty_tensors']"), ".circle").workarounds
+    assert "empty_tensors" in listed
+    assert not {"computed_output_sizes", "reread_outputs", "scalar_reshapes"} & set(listed)
