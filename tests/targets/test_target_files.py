@@ -9,7 +9,7 @@ import pytest
 
 import encircle
 from encircle.errors import OptionError
-from encircle.targets.description import BUILT_IN, built_in_names
+from encircle.targets.description.reading import BUILT_IN, built_in_names
 from encircle.targets.forms import FORMS
 from encircle.targets.target import load_target
 from support import check, floats, parse, refusal

@@ -15,8 +15,8 @@ from encircle.passes.subgraphs import prune_subgraphs
 from encircle.pipeline.options import Options
 from encircle.quantization.native.sweep import use_integer_kernels
 from encircle.targets.check import check_graph
-from encircle.targets.fit import fit
-from encircle.targets.loop_zeros import make_zeros_at_run_time
+from encircle.targets.fit.loop_zeros import make_zeros_at_run_time
+from encircle.targets.fit.sweeps import fit
 from encircle.targets.target import Target
 from encircle.targets.workarounds import workaround
 

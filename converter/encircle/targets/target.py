@@ -12,7 +12,7 @@ from encircle.errors import OptionError, UnsupportedError
 from encircle.files import StrPath
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, DType
 from encircle.ir.graph import Graph, Op
-from encircle.targets.description import Description, Kernel, Tensors, read_description
+from encircle.targets.description.reading import Description, Kernel, Tensors, read_description
 from encircle.targets.forms import FORMS, may_follow_open_sizes
 from encircle.targets.roles import data_operands, data_types, index_operands, rank_of
 

@@ -9,7 +9,7 @@ from encircle.ir.graph import Value
 from encircle.ir.operators.table import broadcast_shapes
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.targets.decompositions.registry import BOOLS, FLOATS, INTEGERS, SIGNED, decomposes
-from encircle.targets.special_functions import atan2, erf
+from encircle.targets.decompositions.special_functions import atan2, erf
 
 _LARGEST_MULTIPLIED_POWER = 64
 _MIRRORED = {"LESS": "GREATER", "GREATER": "LESS", "LESS_EQUAL": "GREATER_EQUAL", "GREATER_EQUAL": "LESS_EQUAL"}

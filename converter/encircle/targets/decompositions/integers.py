@@ -5,8 +5,8 @@ from encircle.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, UINT64, DType
 from encircle.ir.graph import Quantization, Value
 from encircle.targets.casts import wrapped
 from encircle.targets.decompositions.registry import INTEGERS, SIGNED, decomposes
+from encircle.targets.fit.retyping import bitcast
 from encircle.targets.ranges import range_of
-from encircle.targets.retyping import bitcast
 
 
 def _count(b: Builder, condition: Value, like: Value) -> Value:

@@ -9,10 +9,10 @@ from encircle.passes.simplify import merge_reshapes, simplify
 from encircle.targets.casts import merge_casts
 from encircle.targets.check import check_edges, refusal_of
 from encircle.targets.decompositions.network import unfold_matmul
-from encircle.targets.narrowing import narrow
-from encircle.targets.retyping import retype_control_flow
+from encircle.targets.fit.narrowing import narrow
+from encircle.targets.fit.retyping import retype_control_flow
+from encircle.targets.fit.search import Search, awaits_neighbours, objection_to_rewrite
 from encircle.targets.roles import CONTROL_FLOW, is_quantized
-from encircle.targets.search import Search, awaits_neighbours, objection_to_rewrite
 from encircle.targets.target import Objection, Target
 
 _ROUNDS = 4

@@ -17,10 +17,10 @@ from encircle.files import StrPath
 from encircle.ir.dtypes import FLOAT32, DType
 from encircle.ir.operators import OPERATORS
 from encircle.targets import workarounds
+from encircle.targets.description.older_files import AVOIDABLE, migrated
 from encircle.targets.forms import FORMS
-from encircle.targets.older_files import AVOIDABLE, migrated
 
-BUILT_IN = Path(__file__).parent.parent / "schemas"
+BUILT_IN = Path(__file__).parents[2] / "schemas"
 ANY_RANK = 64
 """NumPy's own limit."""
 _TYPE_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"

@@ -6,8 +6,8 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import Effect, Role
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.targets.casts import convert
+from encircle.targets.fit.retyping import in_type, is_exact_in, redo_with
 from encircle.targets.ranges import range_of
-from encircle.targets.retyping import in_type, is_exact_in, redo_with
 from encircle.targets.roles import data_operands, effect_of, is_quantized, results_with
 
 

@@ -8,9 +8,9 @@ from encircle.ir.dtypes import INT64
 from encircle.ir.graph import Op, Value
 from encircle.passes.rewriting import Replacement, Rule
 from encircle.targets.decompositions import decompositions_of
+from encircle.targets.fit.ranks import with_fewer_axes, with_more_axes
+from encircle.targets.fit.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
 from encircle.targets.forms import FEW_AXES
-from encircle.targets.ranks import with_fewer_axes, with_more_axes
-from encircle.targets.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
 from encircle.targets.roles import data_types, is_quantized
 from encircle.targets.target import Lack, Objection, Target
 
