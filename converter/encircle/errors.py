@@ -1,5 +1,7 @@
 """The ways in which encircle refuses. Each message is one line that names its cause."""
 
+_FOLDER = __file__.removesuffix("errors.py")
+
 
 def one_line(text: str) -> str:
     """`text` with line breaks and control characters escaped, as names from a model may hold any."""
@@ -17,12 +19,24 @@ class InvalidModelError(ConversionError):
     """The source cannot be read, or breaks the rules of its format."""
 
 
+class OperandError(InvalidModelError):
+    """An operator of the IR got operands that do not fit. That can be the model's fault only while it is lowered."""
+
+
+class ImpossibleNodeError(InvalidModelError):
+    """It is proven that a node fails whenever it is reached. Nothing else allows a branch to be dropped."""
+
+
 class UnsupportedError(ConversionError):
     """The source is valid, but has no exact form on this target or passes a stated limit."""
 
 
 class OptionError(ConversionError):
     """An option, a target file or a data file is wrong, or does not fit the model."""
+
+
+class ArgumentError(OptionError, TypeError):
+    """A public function got an argument of the wrong type, or one that it does not take."""
 
 
 class OutputError(ConversionError):
@@ -42,6 +56,15 @@ class InternalError(ConversionError):
 
     def __str__(self) -> str:
         return f"this is a bug in encircle, please report it: {super().__str__()}"
+
+
+def bug(error: Exception, node: object = None) -> InternalError:
+    """Describes an exception that nothing expected: the node being worked on, and our line that met it."""
+    import traceback
+
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(_FOLDER)]
+    place = f" at {frames[-1].filename.removeprefix(_FOLDER)}:{frames[-1].lineno}" if frames else ""
+    return InternalError(f"{node}: {error!r}{place}" if node else f"{error!r}{place}")
 
 
 def invalid_unless(condition: object, complaint: str, *details: object) -> None:

@@ -21,9 +21,15 @@ def writing(path: Path) -> Iterator[None]:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
+def refuse_folder(path: Path) -> None:
+    if path.name == ".." or os.path.isdir(path):
+        raise OutputError(f"cannot write {path}: it is a folder, not a regular file")
+
+
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
     """A file name beside `path`, with its suffix. If the block ends well, it takes the place and mode of `path`."""
+    refuse_folder(path)
     real = Path(os.path.realpath(path))
     draft = real.with_name(f".encircle-{os.urandom(6).hex()}{path.suffix}")
     with writing(path):

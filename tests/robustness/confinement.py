@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from encircle import ConversionError
+from encircle.errors import InternalError
 
 MEMORY_BYTES = 2 << 30
 CPU_SECONDS = 20
@@ -43,6 +44,8 @@ def confined(function, *arguments, seconds=CPU_SECONDS):
 def attempt(function, *arguments):
     try:
         return Ending("done", function(*arguments))
+    except InternalError as error:
+        return Ending("traceback", str(error)[:300])
     except ConversionError as error:
         return Ending("refused", str(error))
     except Exception as error:

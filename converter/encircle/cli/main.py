@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from encircle.errors import ConversionError
+from encircle.pipeline.boundary import only_refusals
 from encircle.version import __version__
 
 COMMANDS = {
@@ -22,7 +23,7 @@ COMMANDS = {
 
 
 def make_parser(chosen: str | None) -> argparse.ArgumentParser:
-    """Only the chosen command's module is imported. Its docstring, less the first line, ends its help."""
+    """Only the chosen command's module is imported. The rest of its docstring, after the first line, ends its help."""
     parser = argparse.ArgumentParser(prog="encircle", description="Converts ONNX models to TensorFlow Lite and Circle.")
     parser.add_argument("--version", action="version", version=f"encircle {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -55,8 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser(next(iter(words), None)).parse_args(words)
     set_up(verbose=getattr(arguments, "verbose", False), quiet=arguments.quiet)
     try:
-        arguments.run(arguments)
-        sys.stdout.flush()
+        with only_refusals():
+            arguments.run(arguments)
+            sys.stdout.flush()
     except ConversionError as error:
         if (report := getattr(error, "report", None)) and not arguments.quiet:  # the figures of a failed verification
             print(report.summary(), flush=True)

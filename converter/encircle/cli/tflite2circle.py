@@ -8,6 +8,7 @@ from pathlib import Path
 from encircle.backends.flatbuffer.schema import CIRCLE
 from encircle.cli.main import set_up
 from encircle.errors import ConversionError
+from encircle.pipeline.boundary import only_refusals
 from encircle.pipeline.rewrite import rewrite_as
 from encircle.version import __version__
 
@@ -21,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     set_up(verbose=arguments.verbose)
     try:
-        rewrite_as(arguments.tflite, arguments.circle, CIRCLE)
+        with only_refusals():
+            rewrite_as(arguments.tflite, arguments.circle, CIRCLE)
     except ConversionError as error:
         print(f"tflite2circle: error: {error}", file=sys.stderr)
         return 255

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from encircle.errors import invalid_unless
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.constants import SMALL_BYTES
 from encircle.ir.dims import INT32_MAX, Dim, Expr, Shape
@@ -43,11 +43,10 @@ class Builder(Emitter):
             return tuple(x.array.ravel().tolist())
         if joined := x.made_by("CONCATENATION") if x.rank == 1 else x.made_by("RESHAPE"):
             return tuple(dim for part in joined.inputs for dim in self.as_dims(part))
-        invalid_unless(
-            isinstance(x.size, int) and is_integer(x.dtype), "sizes must be a fixed number of integers, not {}", x
-        )
+        invalid_unless(is_integer(x.dtype), "sizes must be integers, not {}", x)
+        unsupported_unless(isinstance(x.size, int), f"the length of a list of sizes must be known, but it is {x}")
         assert isinstance(x.size, int)
-        invalid_unless(x.size <= SMALL_BYTES, "{} is too long for a list of sizes", x)
+        unsupported_unless(x.size <= SMALL_BYTES, f"{x} is too long for a list of sizes")
         if (widened := x.made_by("CAST")) and x.dtype == INT64 and widened.inputs[0].dtype == INT32:
             return self.as_dims(widened.inputs[0])
         names = tuple(dims.symbol(signed=True) for _ in range(x.size))

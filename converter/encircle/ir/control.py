@@ -1,10 +1,12 @@
 """Building IF and WHILE from functions that fill their subgraphs, and may read values of any enclosing graph."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from encircle.errors import UnsupportedError
 from encircle.ir import dims
 from encircle.ir.builder import Builder
+from encircle.ir.dtypes import BOOL
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators.table import Result
 
@@ -19,12 +21,24 @@ def branch(b: Builder, condition: Value, then: Block, otherwise: Block) -> list[
 
 def join(b: Builder, condition: Value, arms: Sequence[Builder], results: Sequence[Sequence[Value]]) -> list[Value]:
     """The IF of two nested builders that are filled already."""
+    may_fail = any(arm.failures for arm in arms)
+    if may_fail:
+        results = [[*values, any_failure(arm)] for arm, values in zip(arms, results, strict=True)]
     forms = [_cover((one.dtype, one.shape), other) for one, other in zip(*results, strict=True)]
     for arm, values in zip(arms, results, strict=True):
         arm.graph.sink.set_inputs([arm.local(value) for value in values])
     outer = _share_captures(arms, [[], []])
     graphs = tuple(arm.graph for arm in arms)
-    return b.emit_all("IF", b.reshape(condition, ()), *outer, graphs=graphs, results=forms)
+    joined = b.emit_all("IF", b.reshape(condition, ()), *outer, graphs=graphs, results=forms)
+    if may_fail:
+        b.failures[joined.pop()] = b.origin
+    return joined
+
+
+def any_failure(b: Builder) -> Value:
+    if not b.failures:
+        return b.constant(False, BOOL)
+    return functools.reduce(functools.partial(b.binary, "LOGICAL_OR"), b.failures)
 
 
 def inline(b: Builder, nested: Builder) -> None:
@@ -35,6 +49,7 @@ def inline(b: Builder, nested: Builder) -> None:
         for value in op.outputs:
             value.graph = b.graph
     b.graph.ops += nested.graph.ops
+    b.failures |= nested.failures
 
 
 def discard(nested: Builder) -> None:
@@ -79,6 +94,9 @@ class Loop:
     def close(self, proceed: Callable[..., Value]) -> list[Value]:
         """The last state. `proceed` takes a builder and the state."""
         body, test = self.body, self.outer.nested()
+        may_fail = bool(body.failures)
+        if may_fail:
+            self.carry(body.constant(False, BOOL), lambda failed: body.binary("LOGICAL_OR", failed, any_failure(body)))
         tested = [_state_input(test, form) for form in self._forms]
         test.graph.sink.set_inputs([test.local(test.reshape(proceed(test, *tested), ()))])
         after = [body.local(value) for value in self._after]
@@ -86,7 +104,10 @@ class Loop:
         body.graph.sink.set_inputs([*after, *body.graph.inputs[len(after) :]])
         results = [*self._forms, *((value.dtype, value.shape) for value in outer)]
         graphs = test.graph, body.graph
-        return self.outer.emit_all("WHILE", *self._initial, *outer, graphs=graphs, results=results)[: len(after)]
+        last = self.outer.emit_all("WHILE", *self._initial, *outer, graphs=graphs, results=results)[: len(after)]
+        if may_fail:
+            self.outer.failures[last.pop()] = self.outer.origin
+        return last
 
 
 def add_input(op: Op, value: Value) -> None:

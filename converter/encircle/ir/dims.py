@@ -1,6 +1,6 @@
 """Dimensions: an int, or a canonical polynomial over sizes that are known only at run time.
 
-Equal expressions are equal sizes. Unequal ones may still be, so `a != b` proves nothing; `differ` does.
+Equal expressions are equal sizes. Unequal expressions may be equal sizes too, so use `differ`, not `!=`, as a proof.
 """
 
 from __future__ import annotations
@@ -15,11 +15,13 @@ INT32_MAX = 2**31 - 1
 _PROOF_DEPTH = 4
 _LARGEST_PRODUCT = 256
 """A product that would hold more atoms is not multiplied out, so that expressions cannot grow exponentially."""
+_LARGEST_BROADCAST = 64
+"""A broadcast of more sizes is nested, not listed flat, so that a sum of many inputs takes linear time."""
 _ages = itertools.count()
 
 
 class Atom:
-    """What a polynomial cannot see into: a symbol, or `function` of `arguments`. One object stands for each."""
+    """A variable of a polynomial: a symbol, or a call of `function` on `arguments`. Equal atoms are the same object."""
 
     __slots__ = ("age", "arguments", "derived", "function", "high", "low")
 
@@ -45,7 +47,7 @@ class Expr:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom that this is, if it is no more than one."""
+        """The atom, if this expression is a single atom and nothing else."""
         (monomial, factor), *rest = self.terms
         return monomial[0] if len(monomial) == 1 and factor == 1 and not rest else None
 
@@ -101,7 +103,7 @@ def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
 
 
 class Moment:
-    """Tells the symbols that exist now from those that come later, as inside a loop's body."""
+    """A point in time. It knows the symbols made before it, and not later ones such as those of a loop's body."""
 
     def __init__(self) -> None:
         self._age = next(_ages)
@@ -119,11 +121,16 @@ def is_static(dims: Iterable[Dim]) -> bool:
     return Expr not in map(type, dims)
 
 
+def total(dims: Iterable[Dim]) -> Dim:
+    """The same as `sum`, which would sort the terms again after each addition."""
+    return _sum(term for dim in dims for term in terms(dim))
+
+
 def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
+    result: Dim = 1
     for dim in dims:
-        total = total * dim
-    return total
+        result = result * dim
+    return result
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
@@ -140,12 +147,12 @@ def bounds(dim: Dim) -> tuple[int, int]:
 
 
 def at_least(a: Dim, b: Dim) -> bool:
-    """Whether a >= b at every size."""
+    """Whether it can be proven that a >= b at every size."""
     return _never_negative(a - b, _PROOF_DEPTH)
 
 
 def differ(a: Dim, b: Dim) -> bool:
-    """Whether a != b at every size."""
+    """Whether it can be proven that a != b at every size."""
     return at_least(a, b + 1) or at_least(b, a + 1)
 
 
@@ -197,8 +204,11 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return b
     if isinstance(a, int):
         return a
-    sizes = {part for dim in (a, b) for part in parts(dim, "broadcast") or [dim]}
-    return _call("broadcast", _unordered(sizes), 0, INT32_MAX)
+    of_a, of_b = (set(parts(dim, "broadcast") or [dim]) for dim in (a, b))
+    if a in of_b or b in of_a:
+        return b if a in of_b else a
+    sizes = of_a | of_b
+    return _call("broadcast", _unordered(sizes if len(sizes) <= _LARGEST_BROADCAST else (a, b)), 0, INT32_MAX)
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
@@ -243,7 +253,7 @@ def parts(dim: Dim, function: str) -> Shape:
 
 
 def _never_negative(dim: Dim, depth: int) -> bool:
-    """By the bounds of its atoms, or else with the youngest one replaced by what it is computed from."""
+    """Try to prove dim >= 0 from its bounds. If that fails, replace the newest call by its arguments and try again."""
     low, high = bounds(dim)
     if low >= 0 or high < 0 or depth == 0:
         return low >= 0
@@ -283,7 +293,7 @@ def _unordered(dims: Iterable[Dim]) -> Shape:
 
 
 def _call(function: str, arguments: Shape, low: int, high: int) -> Expr:
-    # The youngest atom keeps the table, so that it lives exactly as long as its conversion's symbols.
+    # Calls are cached on their newest atom, not globally, so the cache is freed with the conversion's symbols.
     table = max(atom for argument in arguments for atom in atoms(argument)).derived
     if (function, arguments) not in table:
         table[function, arguments] = Atom(function, arguments, low, high)

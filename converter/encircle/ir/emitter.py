@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from encircle.errors import UnsupportedError
+from encircle.errors import InvalidModelError, OperandError, UnsupportedError
 from encircle.ir import dims
 from encircle.ir.constants import Constant
 from encircle.ir.dims import INT32_MAX, Dim, Expr
@@ -26,6 +26,8 @@ class Emitter:
         self.graph = graph
         self.origin = origin or graph.sink.origin
         self.captured: dict[Value, Value] = {}
+        self.failures: dict[Value, Origin] = {}
+        """Boolean scalars that are true when the source would take a dropped branch, each with its ONNX node."""
 
     def nested(self) -> Self:
         """A builder of a new subgraph."""
@@ -51,7 +53,10 @@ class Emitter:
         return self.emit_all(kind, *inputs, **attrs)[0]
 
     def emit_all(self, kind: str, /, *inputs: Value, **attrs: Any) -> list[Value]:
-        inferred = OPERATORS[kind].infer(*inputs, **attrs)
+        try:
+            inferred = OPERATORS[kind].infer(*inputs, **attrs)
+        except InvalidModelError as error:
+            raise OperandError(*error.args) from error
         results = inferred if isinstance(inferred, list) else [inferred]
         allowance = self.graph.allowance
         allowance.pay_for_operator()

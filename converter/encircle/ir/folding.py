@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from encircle.errors import InvalidModelError
+from encircle.errors import InvalidModelError, UnsupportedError
 from encircle.ir.allowance import Allowance
 from encircle.ir.constants import SMALL_BYTES, Constant
 from encircle.ir.dims import Expr, terms
@@ -119,6 +119,8 @@ def _evaluate(
     try:
         with np.errstate(all="ignore"):
             result = rule(*arrays, **attrs)
-    except (IndexError, ValueError, ZeroDivisionError) as error:
+    except (IndexError, ZeroDivisionError) as error:
         raise InvalidModelError(f"{origin} cannot be computed: {error}") from error
+    except ValueError as error:  # NumPy declines some things that runtimes define, such as the maximum of nothing
+        raise UnsupportedError(f"{origin} cannot be computed: {error}") from error
     return [np.asarray(part, object if symbolic else None) for part in (result if type(result) is list else [result])]

@@ -1,7 +1,7 @@
 """The two paths from a condition that is known only at run time, and how they come together again.
 
 An IF needs results of one rank. Where the branches do not give that, each path takes in the nodes that follow, until
-their results agree or one path proves invalid. ONNX fails on such a path too, so only a check of the condition is left.
+their results agree or one path is proven impossible. That path is dropped, and the file fails where it would be taken.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from encircle.errors import InvalidModelError, UnsupportedError
+from encircle.errors import ImpossibleNodeError, InvalidModelError, UnsupportedError
 from encircle.ir import control
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32
@@ -19,6 +19,7 @@ from encircle.ir.graph import Origin, Value
 
 Item: TypeAlias = Value | list[Value] | None
 """A tensor, a sequence, or an optional that is empty."""
+_BRANCHES = ("then", "else")
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,25 @@ def choose(b: Builder, condition: Value, paths: Sequence[Path]) -> Outcome:
     """The results of the first path where `condition` holds, else of the second."""
     origin, arms = b.origin, [b.nested(), b.nested()]
     outcomes: dict[int, list[Item]] = {}
-    faults: list[InvalidModelError] = []
+    faults: list[ImpossibleNodeError] = []
     for place, path in enumerate(paths):
         try:
             outcomes[place] = settled(path(arms[place]))
-        except InvalidModelError as fault:
+        except ImpossibleNodeError as fault:
             control.discard(arms[place])
             faults.append(fault)
+        except InvalidModelError as fault:
+            raise UnsupportedError(
+                f"the {_BRANCHES[place]} branch has no exact form, and is not proven to fail: {fault}"
+            ) from fault
     if not outcomes:
         raise faults[0]
     if faults:
         ((place, items),) = outcomes.items()
-        b.note(f"{origin} cannot take its {('else', 'then')[place]} branch, and fails if asked to: {faults[0]}")
+        b.note(f"{origin} cannot take its {_BRANCHES[1 - place]} branch, and fails if asked to: {faults[0]}")
         control.inline(b, arms[place])
-        return _guarded(b, items, condition if place else b.emit("LOGICAL_NOT", condition))
+        b.failures[b.reshape(condition if place else b.emit("LOGICAL_NOT", condition), ())] = origin
+        return items
     if list(map(_form, outcomes[0])) != list(map(_form, outcomes[1])):
         for arm in arms:
             control.discard(arm)
@@ -73,18 +79,29 @@ def settled(outcome: Outcome) -> list[Item]:
     return outcome
 
 
+def guarded(b: Builder, outputs: Sequence[Value]) -> list[Value]:
+    """The model's outputs, of which one now depends on a check that no dropped branch was asked for.
+
+    The check reshapes one element to four, since onert reports neither a wrong index nor a division by zero. A target
+    without sizes that depend on the data cannot run that check, and so refuses the model.
+    """
+    results = list(outputs)
+    if not b.failures:
+        return results
+    place = next((place for place, value in enumerate(outputs) if value.size != 0), None)
+    if place is None:
+        raise UnsupportedError("a branch cannot run, and every output is empty, so the file could not report it")
+    b.origin = next(iter(b.failures.values()))
+    failed = b.cast(control.any_failure(b), INT32)
+    (side,) = b.as_dims(b.add(b.reshape(failed, [1]), 1))
+    square = b.reshape(b.constant([0], INT32), [side, side])  # one open size alone would be written as -1, which fits
+    zero = b.gather(b.gather(square, failed, 0), failed, 0)
+    results[place] = b.gather(b.unsqueeze(outputs[place], 0), zero, 0)
+    return results
+
+
 def _chain(path: Path, rest: Rest, b: Builder) -> Outcome:
     return rest(b, settled(path(b)))
-
-
-def _guarded(b: Builder, items: list[Item], forbidden: Value) -> list[Item]:
-    """Where `forbidden` holds, the first computed result is read at an index that is out of range."""
-    tensors = _tensors(items)
-    for place, value in enumerate(tensors):
-        if not value.constant:
-            tensors[place] = b.gather(b.unsqueeze(value, 0), b.cast(b.reshape(forbidden, ()), INT32), 0)
-            break
-    return _regroup(tensors, items)
 
 
 def _form(item: Item) -> object:

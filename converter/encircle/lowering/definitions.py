@@ -1,7 +1,6 @@
 """Holds a node against ONNX's definition of its operator, so that a lowering can rely on it."""
 
 import functools
-import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
-from encircle.errors import InvalidModelError, invalid_unless
+from encircle.errors import InvalidModelError, UnsupportedError, invalid_unless
 from encircle.ir.dtypes import DType
 from encircle.ir.graph import Origin, Value
 from encircle.lowering.branch_joining import Item
@@ -17,16 +16,14 @@ from encircle.lowering.tensors import declared_type, working_type
 from encircle.onnx_tools.graph.infer import schema_of
 from encircle.onnx_tools.graph.node_order import ordered_nodes
 from encircle.onnx_tools.graph.validity import refuse_dangling_names
-from encircle.onnx_tools.graph.walk import all_nodes, nested_graphs
+from encircle.onnx_tools.graph.walk import all_nodes, nested_graphs, subgraphs
 
-logger = logging.getLogger("encircle")
-_MOST_SHOWN = 8
 _FLAGS = frozenset({
     "align_corners", "allowzero", "antialias", "ceil_mode", "center_point_box", "count_include_pad", "exclude_outside",
     "exclusive", "fmod", "input_forget", "interleaved", "inverse", "is_causal", "keepdims", "largest", "new_axis",
     "noop_with_empty_axes", "onesided", "periodic", "reverse", "select_last_index", "sorted", "storage_order", "upper",
 })  # fmt: skip
-"""Runtimes differ on whether 2 means true here."""
+"""Attributes that mean yes or no. Runtimes disagree on what any number but 0 and 1 means."""
 
 
 class _Definition(NamedTuple):
@@ -45,15 +42,15 @@ def origin_of(node: NodeProto) -> Origin:
 
 
 def check_graph(graph: GraphProto, opset: int) -> None:
-    """Refuse what is wrong at any input. Met while lowering a branch, it would only rule that branch out."""
+    """Refuse what is wrong whatever the inputs are. This comes first, so that no branch is dropped for it."""
     refuse_dangling_names(graph)
     for inner in nested_graphs(graph):
         ordered_nodes(inner)  # refuses cycles
     for node in all_nodes(graph):
         try:
             _check_node(node, opset)
-        except InvalidModelError as error:
-            raise InvalidModelError(f"{origin_of(node)}: {error}") from error
+        except (InvalidModelError, UnsupportedError) as error:
+            raise type(error)(f"{origin_of(node)}: {error}") from error
 
 
 def _check_node(node: NodeProto, opset: int) -> None:
@@ -78,11 +75,13 @@ def _check_node(node: NodeProto, opset: int) -> None:
         if wanted and attribute.type != wanted:
             found_name, wanted_name = map(AttributeProto.AttributeType.Name, (attribute.type, wanted))
             raise InvalidModelError(f"attribute '{name}' has type {found_name}, not {wanted_name}")
-        invalid_unless(
-            name not in _FLAGS or attribute.i in (0, 1), "attribute '{}' is {}, not 0 or 1", name, attribute.i
-        )
+        if name in _FLAGS and attribute.i not in (0, 1):
+            raise UnsupportedError(f"attribute '{name}' is {attribute.i}, not 0 or 1")
     if missing := definition.required_attributes - given.keys():
         raise InvalidModelError(f"its attribute '{min(missing)}' is missing")
+    for graph in subgraphs(node):
+        count = len(graph.output) - (node.op_type == "Loop")  # a Loop's body first gives its condition
+        invalid_unless(count == len(node.output), "it has {} outputs, and its subgraph {}", len(node.output), count)
 
 
 @functools.cache
@@ -109,9 +108,9 @@ def check_types(node: NodeProto, opset: int, inputs: Sequence[Item]) -> None:
     schema = schema_of(node, opset)
     parameters = _parameters(schema) if schema else ()
     for place, item in enumerate(inputs if parameters else ()):
-        name, types = parameters[min(place, len(parameters) - 1)]  # the last stands for all after it
+        name, types = parameters[min(place, len(parameters) - 1)]  # a variadic last parameter covers the rest
         if item is not None and (item.dtype if isinstance(item, Value) else list) not in types:
-            raise InvalidModelError(f"its input '{name}' cannot be {_show_input(item)}")
+            raise InvalidModelError(f"its input '{name}' cannot be {item if isinstance(item, Value) else 'a sequence'}")
 
 
 @functools.cache
@@ -131,31 +130,3 @@ def _item_type(spelling: str) -> DType | type:
         return list
     name = spelling.rpartition("(")[2].rstrip(")")
     return working_type(declared_type(onnx.TensorProto.DataType.Value(name.upper())))
-
-
-def misfit(node: NodeProto, inputs: Sequence[Item], error: Exception) -> str:
-    """Why a lowering failed with `error`, in the model's terms rather than Python's."""
-    logger.debug("the lowering of %s raised %r", node.op_type, error)
-    shown = [_show_input(item) for item in inputs[:_MOST_SHOWN]] + list(map(_show_attribute, node.attribute))
-    fault = "a number is out of range" if isinstance(error, ArithmeticError) else "ranks, sizes or values do not fit"
-    return f"{fault} among its inputs and attributes: {', '.join(shown)}"
-
-
-def _show_input(item: Item) -> str:
-    if not isinstance(item, Value):
-        return "none" if item is None else "a sequence"
-    is_short = item.is_constant and item.constant and item.constant.nbytes <= _MOST_SHOWN * item.dtype.itemsize
-    return f"{item} = {item.array.tolist()}" if is_short else str(item)
-
-
-def _show_attribute(attribute: AttributeProto) -> str:
-    match attribute.type:
-        case AttributeProto.INT:
-            return f"{attribute.name}={attribute.i}"
-        case AttributeProto.FLOAT:
-            return f"{attribute.name}={attribute.f:g}"
-        case AttributeProto.STRING:
-            return f"{attribute.name}={attribute.s.decode(errors='replace')!r}"
-        case AttributeProto.INTS if len(attribute.ints) <= _MOST_SHOWN:
-            return f"{attribute.name}={list(attribute.ints)}"
-    return attribute.name

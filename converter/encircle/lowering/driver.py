@@ -8,6 +8,7 @@ from encircle.ir.allowance import Allowance
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT64
 from encircle.ir.graph import Graph, Origin, Value
+from encircle.lowering.branch_joining import guarded
 from encircle.lowering.definitions import check_graph
 from encircle.lowering.registry import refuse_unsupported
 from encircle.lowering.scope import Item, Observer, Scope
@@ -27,10 +28,11 @@ def lower(model: Model, unrolled: frozenset[str] = frozenset(), observe: Observe
     except ConversionError:
         refuse_unsupported(model)
         raise
-    b.graph.sink.set_inputs([_output(b, *pair) for pair in zip(source.output, results, strict=True)])
+    tensors = guarded(b, [_tensor(*pair) for pair in zip(source.output, results, strict=True)])
+    b.graph.sink.set_inputs([_output(b, *pair) for pair in zip(source.output, tensors, strict=True)])
     b.graph.output_names = [declared.name for declared in source.output]
     b.graph.prune()
-    b.graph.allowance.admit_nodes(sum(1 for _ in b.graph.all_ops()))  # for the passes, which emit them anew
+    b.graph.allowance.admit_nodes(sum(1 for _ in b.graph.all_ops()))  # the passes emit each operator again
     if any(value.dtype == FLOAT64 for value in (*b.graph.inputs, *b.graph.outputs)):
         b.note("float64 is computed in float32")
     return b.graph
@@ -52,9 +54,13 @@ def _input(b: Builder, declared: onnx.ValueInfoProto) -> Value:
     return b.cast(value, working_type(value.dtype))
 
 
-def _output(b: Builder, declared: onnx.ValueInfoProto, result: Item) -> Value:
+def _tensor(declared: onnx.ValueInfoProto, result: Item) -> Value:
     if not isinstance(result, Value):
         raise UnsupportedError(f"output '{declared.name}' is not a tensor")
+    return result
+
+
+def _output(b: Builder, declared: onnx.ValueInfoProto, result: Value) -> Value:
     code, b.origin = declared.type.tensor_type.elem_type, Origin("", "", declared.name)
     dtype = declared_type(code) if code else result.dtype
     if working_type(dtype) != working_type(result.dtype):

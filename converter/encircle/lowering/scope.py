@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import AttributeProto
 
-from encircle.errors import ConversionError, InvalidModelError, UnsupportedError, invalid_unless, unsupported_unless
+from encircle.errors import UnsupportedError, invalid_unless, unsupported_unless
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Value
+from encircle.lowering.blame import blame
 from encircle.lowering.branch_joining import Fork, Outcome, settled
 from encircle.lowering.branch_joining import Item as Item
-from encircle.lowering.definitions import check_types, misfit, origin_of
+from encircle.lowering.definitions import check_types, origin_of
 from encircle.lowering.limits import MAX_NESTING, Budget
 from encircle.lowering.registry import find, qualified_type
 from encircle.lowering.tensors import array_value, stored_value
@@ -25,10 +26,8 @@ from encircle.onnx_tools.graph.walk import real_inputs
 from encircle.onnx_tools.model import Model
 
 Observer: TypeAlias = Callable[[str, Value], None]
-"""Is shown each ONNX tensor as it is made, in subgraphs too."""
-_GRAPH_COST = 4  # entering a graph takes about as long as so many nodes
-# What a lowering raises when a node breaks its operator's definition in a way that nothing checks.
-_MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+"""Is called with the name and value of each ONNX tensor as it is made, in subgraphs too."""
+_GRAPH_COST = 4  # entering a graph takes about as long as lowering this many nodes
 
 
 @dataclass(frozen=True)
@@ -89,12 +88,12 @@ class Scope:
 
     def _lower_node(self, b: Builder, proto: onnx.NodeProto) -> Fork | None:
         names = tuple(proto.output)
-        origin = b.origin = origin_of(proto)
+        b.origin = origin_of(proto)
         inputs = [self.items[name] if name else None for name in proto.input]
         try:
             check_types(proto, self.opset, inputs)
             attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
-            results = Node(qualified_type(proto), names, self).lower(b, inputs, attributes)
+            results = Node(qualified_type(proto), names, self).lower(b, list(inputs), attributes)
             if results and isinstance(results[0], Fork):
                 return results[0]
             for place, name in enumerate(names):
@@ -104,12 +103,10 @@ class Scope:
                         item.name = item.name or name
                         if self.observe:
                             self.observe(name, item)
-        except ConversionError as error:
-            raise type(error)(f"{origin}: {error}") from error
-        except MemoryError:
-            raise UnsupportedError(f"{origin}: it needs more memory than there is") from None
-        except _MALFORMED as error:
-            raise InvalidModelError(f"{origin}: {misfit(proto, inputs, error)}") from error
+        except RecursionError:
+            raise  # it is reported where the stack has room again
+        except Exception as error:
+            raise blame(error, proto, self.opset, inputs, in_subgraph=self.depth > 1) from error
         return None
 
     def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
@@ -119,7 +116,7 @@ class Scope:
                 value = stored_value(self.model, tensor)
             else:
                 value = array_value(self.model.dense(tensor), tensor.values.name)
-            self._stored[id(tensor)] = tensor, value  # keeping the message keeps its id
+            self._stored[id(tensor)] = tensor, value  # holding the message stops Python from reusing its id
         return self._stored[id(tensor)][1]
 
     def _attribute(self, attribute: AttributeProto) -> object:
@@ -147,7 +144,7 @@ class Body:
         return self.scope.lower_graph(b, self.graph, *inputs)
 
     def follow(self, b: Builder) -> Outcome:
-        """For a branch, whose fork can go on in the graph around it."""
+        """Lower a branch. A `Fork` that is still open at its end is returned, for the outer graph to continue."""
         return self.scope.follow_graph(b, self.graph)
 
 

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from encircle.errors import InvalidModelError, UnsupportedError
+from encircle.errors import InvalidModelError, OptionError, UnsupportedError
 from encircle.ir.allowance import folded_bytes_limit
 from encircle.onnx_tools.files import storage
 from encircle.onnx_tools.graph.walk import all_tensors, default_opset
@@ -53,7 +53,7 @@ class Model:
         reference = storage.reference(tensor)
         location = reference.get("location", "")
         if self.path is None:
-            raise InvalidModelError(f"tensor '{name}' is stored in '{location}': give the model's path, not its proto")
+            raise OptionError(f"tensor '{name}' is stored in '{location}': give the model's path, not its proto")
         if location not in self._data_files:
             self._data_files[location] = storage.data_file(self.path, location, name)
         path = self._data_files[location]

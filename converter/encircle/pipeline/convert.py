@@ -4,10 +4,9 @@ import gc
 import importlib
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -19,9 +18,10 @@ from encircle.ir.graph import Graph
 from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
+from encircle.pipeline.boundary import public
 from encircle.pipeline.conclusion import conclude
 from encircle.pipeline.graphs import build_graph
-from encircle.pipeline.options import Options
+from encircle.pipeline.options import Options, Samples
 from encircle.pipeline.run import Run, log_path, start_run
 from encircle.pipeline.shapes import annotate
 from encircle.report.files import check_reports
@@ -32,12 +32,39 @@ from encircle.version import __version__
 Source = StrPath | onnx.ModelProto
 
 
-def convert(source: Source, output: StrPath, **keywords: Any) -> Report:
+@public
+def convert(
+    source: Source,
+    output: StrPath,
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    route: str = "direct",
+    target: StrPath | None = None,
+    circle_schema: str | None = None,
+    unroll: bool = False,
+    unroll_rnn: bool = False,
+    unroll_lstm: bool = False,
+    unroll_gru: bool = False,
+    unfold_batch_matmul: bool = False,
+    int32: bool = False,
+    channels_last: bool | Sequence[str] = False,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    quantize: str | None = None,
+    calibration: Samples | None = None,
+    integer_io: bool = False,
+    keep_float: Sequence[str] = (),
+    verify: bool = False,
+    data: Samples | None = None,
+    report: StrPath | Sequence[StrPath] | None = None,
+    save_intermediate: bool = False,
+) -> Report:
     """Convert an ONNX model to the format that the suffix of `output` names: .circle, .tflite or .savedmodel.
 
     The keywords are the flags of `encircle convert`. Every refusal is a `ConversionError`, and leaves an existing
     output as it was.
     """
+    keywords = {name: value for name, value in locals().items() if name not in ("source", "output")}
     output, options = Path(output), Options(**keywords)
     if not isinstance(source, onnx.ModelProto):
         protect([Path(source)], output, log_path(output))

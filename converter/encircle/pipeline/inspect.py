@@ -14,13 +14,13 @@ from encircle.onnx_tools.graph.walk import all_bodies
 from encircle.onnx_tools.inspect_rows import rows, stored_tensors
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
-from encircle.pipeline.exhaustion import refusing_exhaustion
+from encircle.pipeline.boundary import public
 
 FLATBUFFER_SUFFIXES = (".tflite", ".circle")
 FLATBUFFER_IDENTIFIERS = (b"TFL3", b"CIR0")
 
 
-@refusing_exhaustion()
+@public
 def inspect(source: StrPath | onnx.ModelProto) -> dict[str, Any]:
     """A description that is ready for JSON; docs/onnx-tools.md lists its keys. No external weight is loaded."""
     if not isinstance(source, onnx.ModelProto) and _is_flatbuffer(Path(source)):

@@ -8,12 +8,12 @@ from encircle.files import StrPath
 from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.files.save import EXTERNAL_THRESHOLD, save
 from encircle.onnx_tools.legalize.steps import legalized
-from encircle.pipeline.exhaustion import refusing_exhaustion
+from encircle.pipeline.boundary import public
 from encircle.pipeline.options import Options
 from encircle.pipeline.shapes import annotate
 
 
-@refusing_exhaustion()
+@public
 def legalize(
     source: StrPath | onnx.ModelProto,
     output: StrPath | None = None,

@@ -14,18 +14,22 @@ from encircle.onnx_tools.graph.walk import all_tensors
 from encircle.onnx_tools.inspect_rows import stored_tensors
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import require_name
+from encircle.pipeline.boundary import public
 
 
+@public
 def load_onnx(path: StrPath, *, external_data: bool = True) -> onnx.ModelProto:
     """Without `external_data`, tensors in data files stay references, and those files need not exist."""
     return read(path, need_data=external_data).loaded(external_data=external_data)
 
 
+@public
 def list_tensors(source: StrPath | onnx.ModelProto) -> list[dict[str, Any]]:
     """The name, type, shape, bytes and data file (`external`) of each stored tensor, at any depth. None is loaded."""
     return stored_tensors(read(source, need_data=False).proto)
 
 
+@public
 def load_tensors(model: onnx.ModelProto, names: Iterable[str], source: StrPath) -> None:
     """Load the external data of the named tensors into `model`, which came from the file `source`."""
     wanted = {names} if isinstance(names, str) else set(names)
@@ -39,6 +43,7 @@ def load_tensors(model: onnx.ModelProto, names: Iterable[str], source: StrPath) 
             files.load(tensor, name)
 
 
+@public
 def save_onnx(
     model: onnx.ModelProto,
     output: StrPath,

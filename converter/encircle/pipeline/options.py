@@ -14,7 +14,7 @@ Samples = StrPath | Mapping[str, Any] | Iterable[Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords of `encircle.convert`. Each has a flag of the same name; docs/commands.md explains them."""
+    """The keywords of `encircle.convert`. A test keeps them in step with its signature and its flags."""
 
     input_shapes: Mapping[str, Sequence[int]] | None = None
     route: str = "direct"
@@ -34,7 +34,7 @@ class Options:
     integer_io: bool = False
     keep_float: Sequence[str] = ()
     verify: bool = False
-    data: StrPath | Mapping[str, Any] | None = field(default=None, repr=False)
+    data: Samples | None = field(default=None, repr=False)
     report: StrPath | Sequence[StrPath] | None = None
     save_intermediate: bool = False
 

@@ -11,11 +11,11 @@ from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 from encircle.backends.flatbuffer.translate import translate
 from encircle.errors import UnsupportedError
 from encircle.files import StrPath, protect, replacing
-from encircle.pipeline.exhaustion import refusing_exhaustion
+from encircle.pipeline.boundary import public
 from encircle.targets.target import Target, load_target
 
 
-@refusing_exhaustion()
+@public
 def rewrite(source: StrPath, output: StrPath, *, target: StrPath | None = None) -> None:
     """Copy a TFLite or Circle file with its graph unchanged. What the output cannot hold is refused by name.
 

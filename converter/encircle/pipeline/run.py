@@ -3,15 +3,16 @@
 import logging
 import shlex
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
-from encircle.errors import ConversionError, OutputError, one_line
-from encircle.files import StrPath, writing
-from encircle.pipeline.exhaustion import refusing_exhaustion
+from encircle.errors import ConversionError, InternalError, OutputError, one_line
+from encircle.files import StrPath, refuse_folder, writing
+from encircle.pipeline.boundary import only_refusals
 from encircle.pipeline.options import Options
 
 logger = logging.getLogger("encircle")
@@ -77,7 +78,7 @@ class Run:
 
 
 def log_path(output: Path) -> Path:
-    return output.with_name(output.name + ".log")
+    return Path(f"{output}.log")
 
 
 @contextmanager
@@ -85,13 +86,18 @@ def start_run(output: Path, options: Options) -> Iterator[Run]:
     """Open the log, and end it with the outcome."""
     with ExitStack() as cleanup:
         with writing(output):
+            if output.suffix != ".savedmodel":
+                refuse_folder(output)
             log_file = log_path(output).open("wb", buffering=0)  # unbuffered, so that closing cannot fail
         run = Run(output, options, cleanup.enter_context(log_file), cleanup)
         try:
-            with refusing_exhaustion():
+            with only_refusals():
                 yield run
         except BaseException as error:
             with suppress(OutputError):  # a full disk must not hide the first cause
+                if isinstance(error, InternalError):
+                    for line in "".join(traceback.format_exception(error)).splitlines():
+                        run.log(line)
                 run.log(f"refused: {error}" if isinstance(error, ConversionError) else f"stopped: {error!r}")
             raise
         run.log("done")

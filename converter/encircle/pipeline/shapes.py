@@ -9,7 +9,7 @@ from encircle.errors import ConversionError
 from encircle.ir.graph import Value
 from encircle.lowering.driver import lower
 from encircle.onnx_tools.graph.edit import assign, make_names_unique
-from encircle.onnx_tools.graph.infer import all_types, onnx_rules
+from encircle.onnx_tools.graph.infer import all_types
 from encircle.onnx_tools.graph.walk import all_graphs, all_nodes, is_op, nested_graphs
 from encircle.onnx_tools.legalize.dead_branches import take_branches
 from encircle.onnx_tools.model import Model
@@ -18,7 +18,7 @@ logger = logging.getLogger("encircle")
 
 
 class Sighting(NamedTuple):
-    """What the lowering knew of a tensor. It passes some nodes more than once, and then must find the same."""
+    """What the lowering knew of a tensor. A node may be lowered several times, and only what always holds counts."""
 
     sizes: tuple[int | None, ...]
     truth: bool | None
@@ -34,8 +34,7 @@ def annotate(model: Model) -> None:
     certain = {name: next(iter(seen)) for name, seen in sightings.items() if len(seen) == 1}
     if sightings and any(nested_graphs(model.proto.graph)):
         conditions = {name: seen.truth for name, seen in certain.items() if seen.truth is not None}
-        with onnx_rules():
-            take_branches(model, conditions, _never_reached(model, sightings))
+        take_branches(model, conditions, _never_reached(model, sightings))
 
     types = all_types(model)
     for name, seen in certain.items():
@@ -65,7 +64,7 @@ def _observe(model: Model) -> Sightings:
 
 
 def _never_reached(model: Model, sightings: Sightings) -> set[str]:
-    """The lowering gives up on a branch at the first node whose inputs cannot fit. It shows only plain tensors."""
+    """The tensors that a finished lowering never made: it leaves a branch only at a node that is proven to fail."""
     tensors = {name for name, declared in all_types(model).items() if declared.HasField("tensor_type")}
     nodes = (node for node in all_nodes(model.proto.graph) if not is_op(node, "If"))
     return {name for node in nodes for name in node.output if name in tensors and name not in sightings}

@@ -8,12 +8,12 @@ from encircle.files import StrPath
 from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.files.save import save
 from encircle.onnx_tools.strip.filler import THRESHOLD, stripped
-from encircle.pipeline.exhaustion import refusing_exhaustion
+from encircle.pipeline.boundary import public
 
 logger = logging.getLogger("encircle")
 
 
-@refusing_exhaustion()
+@public
 def strip(
     source: StrPath | onnx.ModelProto,
     output: StrPath | None = None,

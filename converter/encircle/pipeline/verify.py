@@ -15,7 +15,7 @@ from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.graph.walk import defined_names, real_inputs
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
-from encircle.pipeline.exhaustion import refusing_exhaustion
+from encircle.pipeline.boundary import public
 from encircle.pipeline.options import Options
 from encircle.pipeline.run import Run
 from encircle.pipeline.shapes import annotate
@@ -34,7 +34,7 @@ from encircle.verification.verdict import judge
 _CALIBRATION_SAMPLES = 8
 
 
-@refusing_exhaustion()
+@public
 def verify(
     source: StrPath | onnx.ModelProto,
     converted: StrPath,

@@ -10,7 +10,7 @@ from encircle.cli.onecc.arguments import CONVERSION_SWITCHES
 from encircle.cli.onecc.drivers import EXTENSION, find_extension, is_ours
 from encircle.cli.onecc.messages import complain
 from encircle.cli.onecc.shapes import Shapes, parse_shapes, single_batches
-from encircle.errors import OptionError, UnsupportedError, VerificationError
+from encircle.errors import InternalError, OptionError, UnsupportedError, VerificationError
 from encircle.files import protect
 from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.files.save import save
@@ -19,6 +19,7 @@ from encircle.onnx_tools.graph.walk import real_inputs
 from encircle.onnx_tools.legalize.steps import legalized
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
+from encircle.pipeline.boundary import only_refusals
 from encircle.pipeline.convert import run_conversion
 from encircle.pipeline.options import Options
 from encircle.pipeline.rewrite import rewrite_as
@@ -51,8 +52,9 @@ def import_onnx(arguments: Namespace) -> None:
             _run_extension(run, model, arguments)
             return
         try:
-            _convert(run, model, arguments)
-        except (UnsupportedError, VerificationError, StageExitError) as error:
+            with only_refusals():
+                _convert(run, model, arguments)
+        except (InternalError, UnsupportedError, VerificationError, StageExitError) as error:
             extension = None if arguments.disable_ext else find_extension()
             if extension is None or is_ours(extension):
                 raise

@@ -25,6 +25,7 @@ Step = Callable[[Builder, Value, Sequence[Item]], list[Item]]
 @lowering("If", limits="branches of different rank must agree again, or one be invalid, by the end of their graph")
 def if_(b: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Item, ...] | Fork:
     invalid_unless(condition.dtype == BOOL, "the condition is {}, not bool", condition.dtype)
+    invalid_unless(not dims.differ(condition.size, 1), "the condition is {}, not one value", condition)
     if condition.is_constant:
         outcome = (then_branch if condition.array.item() else else_branch).follow(b)
     else:
@@ -39,7 +40,7 @@ def loop(
     def step(b: Builder, index: Value, state: Sequence[Item]) -> list[Item]:
         return body(b, b.cast(index, INT64), b.constant(True, BOOL), *state)
 
-    # The node's omitted last inputs are not passed, and an empty optional looks like one.
+    # Trailing empty optionals were dropped as if they were omitted inputs, so put them back.
     state += (None,) * (len(real_inputs(body.graph)) - 2 - len(state))
     count = INT32_MAX if trips is None else _count(b, trips, INT32_MAX)
     return tuple(_run(b, node, count, state, step, proceed))
@@ -58,13 +59,13 @@ def scan(
     node: Node,
 ) -> tuple[Value, ...]:
     state, scanned = _state_and_scanned(inputs, num_scan_inputs)
-    axes = scan_input_axes or [0] * len(scanned)
+    axes = _one_each(scan_input_axes, scanned)
     scanned = _directed(
         b, [b.move_axis(x, axis, 0) for x, axis in zip(scanned, axes, strict=True)], scan_input_directions
     )
     results = _scan(b, node, state, scanned, body)
     stacks = _directed(b, results[len(state) :], scan_output_directions)
-    axes = scan_output_axes or [0] * len(stacks)
+    axes = _one_each(scan_output_axes, stacks)
     return *results[: len(state)], *(b.move_axis(x, 0, axis) for x, axis in zip(stacks, axes, strict=True))
 
 
@@ -93,7 +94,7 @@ def batched_scan(
 
 
 def _count(b: Builder, steps: Value, most: Dim) -> Dim:
-    invalid_unless(steps.size == 1, "the number of steps is {}, not one integer", steps)
+    invalid_unless(not dims.differ(steps.size, 1), "the number of steps is {}, not one integer", steps)
     return dims.minimum(dims.maximum(b.as_dims(steps)[0], 0), most)
 
 
@@ -102,8 +103,13 @@ def _state_and_scanned(inputs: Sequence[Value], count: int) -> tuple[Sequence[Va
     return inputs[:-count], inputs[-count:]
 
 
+def _one_each(settings: Sequence[int], stacks: Sequence[Value]) -> Sequence[int]:
+    invalid_unless(len(settings) in (0, len(stacks)), "{} settings for {} scanned tensors", len(settings), len(stacks))
+    return settings or [0] * len(stacks)
+
+
 def _directed(b: Builder, stacks: Sequence[Value], directions: Sequence[int]) -> list[Value]:
-    return [b.reverse(x, 0) if back else x for x, back in zip(stacks, directions or [0] * len(stacks), strict=True)]
+    return [b.reverse(x, 0) if back else x for x, back in zip(stacks, _one_each(directions, stacks), strict=True)]
 
 
 def _scan(
@@ -122,6 +128,8 @@ def _run(
     b: Builder, node: Node, count: Dim, state: Sequence[Item], step: Step, proceed: Value | None = None
 ) -> list[Item]:
     """The last state, then the stacked rows."""
+    if proceed:
+        invalid_unless(not dims.differ(proceed.size, 1), "the condition is {}, not one value", proceed)
     if proceed and proceed.is_constant:
         count, proceed = count if proceed.array.item() else 0, None
     carries_sequences = not all(isinstance(item, Value) for item in state)
@@ -148,7 +156,7 @@ def _unroll(b: Builder, node: Node, count: int, state: Sequence[Item], step: Ste
     rows = []
     for index in range(count):
         limit_steps(index + 1)
-        # A count beyond the limit is taken as a bound that the condition undercuts.
+        # A count above the limit is only an upper bound: the condition has to end the loop sooner.
         with node.scope.budget.repeating(count if count <= MAX_UNROLLED_STEPS else 1):
             again, *results = _charged_step(b, node.scope.budget, step, index, state)
         state = results[: len(state)]
@@ -162,7 +170,7 @@ def _unroll(b: Builder, node: Node, count: int, state: Sequence[Item], step: Ste
 
 
 def _charged_step(b: Builder, budget: Budget, step: Step, index: int, state: Sequence[Item]) -> list[Item]:
-    """Long lowerings and large folded tensors cost more than their nodes say."""
+    """Lower one step, and also charge the budget for the extra operators and the large constants that it makes."""
     spent, emitted = budget.spent, len(b.graph.ops)
     results = step(b, b.constant(index, INT32), state)
     nodes, operators = budget.spent - spent, len(b.graph.ops) - emitted

@@ -42,7 +42,8 @@ def conv(
 
 
 def with_kernel(b: Builder, weights: Value, kernel_shape: Ints) -> Value:
-    """Weights that are computed may have open sizes which the attribute gives."""
+    """Computed weights may have open sizes. They take those of `kernel_shape`."""
+    invalid_unless(len(kernel_shape) in (0, weights.rank - 2), "kernel_shape does not suit weights of {}", weights)
     pairs = zip(weights.shape[2:], kernel_shape or weights.shape[2:], strict=True)
     kernel = [common_size(size, taps, "the weights and kernel_shape") for size, taps in pairs]
     return b.reshape(weights, (*weights.shape[:2], *kernel))
@@ -117,6 +118,7 @@ def causal_conv_with_state(
     dilation: int = 1,
 ) -> tuple[Value, Value]:
     invalid_unless(activation in ("none", "silu", "swish"), "'{}' is not an activation of this operator", activation)
+    invalid_unless(weights.rank == 3, "the weights are {}, but must have three axes", weights)
     channels, _, taps = fixed(weights.shape, "the shape of the weights")
     window = Window(taps, dilation=dilation)
     history = b.concat([past, x], 2) if past else pad_or_crop(b, x, [(window.reach - 1, 0)])

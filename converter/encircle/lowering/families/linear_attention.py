@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from encircle.errors import invalid_unless
+from encircle.errors import unsupported_unless
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Value
@@ -36,9 +36,8 @@ def linear_attention(
     update_rule: str = "gated_delta",
     v_num_heads: int = 0,
 ) -> tuple[Value, ...]:
-    invalid_unless(
-        update_rule == _RULES[bool(decay), bool(beta)], "decay and beta do not suit the rule '{}'", update_rule
-    )
+    suits = update_rule == _RULES[bool(decay), bool(beta)]
+    unsupported_unless(suits, f"decay and beta do not suit the rule '{update_rule}'")
     heads = v_num_heads or kv_num_heads
     queries, keys = scaled(b, split_heads(b, query, q_num_heads), scale or None), split_heads(b, key, kv_num_heads)
     if heads != kv_num_heads:

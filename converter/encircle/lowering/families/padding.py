@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from encircle.errors import invalid_unless
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, Operand, axis_of
 from encircle.ir.dims import Dim
@@ -55,7 +55,7 @@ def _gains(margins: Margins) -> Margins:
 def _crop(b: Builder, x: Value, margins: Margins) -> Value:
     for axis, (before, after) in enumerate(margins):
         begin, end = dims.maximum(-before, 0), x.shape[axis] - dims.maximum(-after, 0)
-        invalid_unless(not dims.at_least(begin, end + 1), "the pads crop more than axis {} of {} holds", axis, x)
+        unsupported_unless(not dims.at_least(begin, end + 1), f"the pads crop more than axis {axis} of {x} holds")
         x = b.slice(x, axis, begin, end)
     return x
 
@@ -82,7 +82,7 @@ def _repeat(b: Builder, x: Value, gains: Margins, mode: str) -> Value:
 
 
 def _sources(b: Builder, places: Value, size: Dim, mode: str) -> Value:
-    """The element of an axis that each place in or beyond it shows."""
+    """For each place of the padded axis, the index of the element that it repeats."""
     if mode == "edge":
         return b.clip(places, 0, size - 1)
     if mode == "wrap":

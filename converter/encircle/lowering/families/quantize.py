@@ -7,7 +7,7 @@ one pair or one for each channel for weights. All else is arithmetic from the st
 import ml_dtypes
 import numpy as np
 
-from encircle.errors import invalid_unless, unsupported_unless
+from encircle.errors import InvalidModelError, invalid_unless, unsupported_unless
 from encircle.ir.affine import from_steps, to_steps
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, UINT16, is_integer
@@ -110,5 +110,7 @@ def _parameters(scale: Value, zero_point: Value | None, axis: int | None = None)
     scales = scale.array.ravel()
     if not np.all(np.isfinite(scales) & (scales >= np.finfo(np.float32).tiny)):
         return None
+    if zero_point and zero_point.size not in (1, scales.size):
+        raise InvalidModelError(f"{zero_point.size} zero points do not fit {scales.size} scales")
     zero_points = np.broadcast_to(zero_point.array.ravel().astype(int) if zero_point else 0, scales.shape)
     return Quantization(tuple(scales.tolist()), tuple(zero_points.tolist()), axis)

@@ -1,6 +1,6 @@
 """Reading a tensor's shape, and giving its elements another."""
 
-from encircle.errors import invalid_unless
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim
@@ -30,14 +30,14 @@ def reshape(b: Builder, x: Value, shape: IntList = (), *, allowzero: int = 0) ->
             wanted[axis] = dims.if_equal(size, 0, own, size) if _may_be_code(size) else size
     if any(size == -1 or dims.is_data(size) for size in wanted):
         given = dims.product(dims.if_negative(size, 1, size) if _may_be_code(size) else size for size in wanted)
-        invalid_unless(given != 0 or -1 not in wanted, "the -1 of shape {} could be any size", wanted)
+        unsupported_unless(given != 0 or -1 not in wanted, f"the -1 of shape {wanted} could be any size")
         rest = x.size // (dims.maximum(given, 1) if _may_be_code(given) else given)
         wanted = [dims.if_equal(size, -1, rest, size) if _may_be_code(size) else size for size in wanted]
     return b.reshape(x, wanted)
 
 
 def _may_be_code(size: Dim) -> bool:
-    """Whether it may be Reshape's 0 or -1. What is computed from other tensors' sizes is taken as a size."""
+    """Whether `size` may be Reshape's special 0 or -1. A size computed from other shapes is assumed not to be."""
     return isinstance(size, int) or dims.is_data(size)
 
 

@@ -11,7 +11,7 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto, helper
 
-from encircle.errors import InvalidModelError
+from encircle.errors import InvalidModelError, UnsupportedError
 from encircle.files import StrPath
 from encircle.onnx_tools.files import storage, wire
 from encircle.onnx_tools.graph.walk import all_tensors
@@ -111,7 +111,8 @@ def _without_large_weights(content: wire.Buffer) -> bytes:
 def _check_declaration(value: onnx.ValueInfoProto) -> None:
     for dim in value.type.tensor_type.shape.dim:
         if not -1 <= dim.dim_value <= MAX_DIMENSION:  # some exporters write -1 for an open dimension
-            raise InvalidModelError(f"input '{value.name}' has the impossible dimension {dim.dim_value}")
+            kind = InvalidModelError if dim.dim_value < 0 else UnsupportedError
+            raise kind(f"input '{value.name}' has the impossible dimension {dim.dim_value}")
 
 
 def _check_length(name: str, tensor: TensorProto) -> None:

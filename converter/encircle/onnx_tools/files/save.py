@@ -33,7 +33,7 @@ def save(
                 _write(pieces, file)
             return [path]
 
-    data_path = path.with_name(path.name + ".data")
+    data_path = Path(f"{path}.data")
     protect(model.files, data_path)
     model = model.edit()
     with replacing(path) as file, replacing(data_path) as data_file:

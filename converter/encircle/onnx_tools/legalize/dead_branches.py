@@ -41,7 +41,9 @@ class _Chooser:
         branches = {way: helper.get_node_attr_value(node, name) for way, name in BRANCHES.items()}
         settled = node.input[0] in self.conditions
         ways = [self.conditions[node.input[0]]] if settled else [way for way in branches if self._runs(branches[way])]
-        if len(ways) != 1:
+        kinds = {value.type.WhichOneof("value") for branch in branches.values() for value in branch.output}
+        can_guard = kinds <= {"tensor_type", None}
+        if len(ways) != 1 or not (settled or can_guard):
             for branch in subgraphs(node):
                 self.rewrite(branch)
             return [node]
@@ -63,7 +65,7 @@ class _Chooser:
         return not any(name in self.impossible for node in ordered_nodes(branch) for name in node.output)
 
     def _guarded(self, results: Mapping[str, str], condition: str, way: bool) -> list[NodeProto]:
-        """The source fails if the condition goes the other way. So do these nodes, by an index that is out of range."""
+        """Hand the results on through a Gather whose index is out of range if the condition goes the other way."""
         emit = NodeWriter(self.opset, self.names, condition, np.dtype(np.float32))
         forbidden = emit("Cast", emit("Not", condition) if way else condition, to=TensorProto.INT32)
         index = emit("Reshape", forbidden, emit.constant(np.zeros(0, np.int64)))
