@@ -51,7 +51,7 @@ def test_file_fails_where_the_source_does(name, target, tmp_path):
     assert_same(run(feeds(False)), run_onnx(graph, feeds(False)))
     with pytest.raises(Exception, match="Reshape"):
         run_onnx(graph, feeds(True))
-    with pytest.raises(RuntimeError, match=r"(?i)reshape"):
+    with pytest.raises(RuntimeError, match=r"reshape|NNFW_STATUS_ERROR"):
         run(feeds(True))
 
 

@@ -14,8 +14,8 @@ from encircle.onnx_tools.graph.infer import SHAPE_BYTES, schema_of
 from encircle.onnx_tools.graph.walk import is_op, subgraphs
 
 logger = logging.getLogger("encircle")
-_NEEDS_NO_WITNESS = ("Gather", "Reshape")
-"""ONNX's inference neither reads indices nor counts elements. These lowerings check just that, on the node's inputs."""
+_NEEDS_NO_WITNESS = ("Gather", "Reshape", "Transpose")
+"""ONNX's inference does not check indices, element counts or the length of `perm`. These lowerings check just that."""
 
 
 def blame(error: Exception, node: NodeProto, opset: int, inputs: Sequence[Item], in_subgraph: bool) -> ConversionError:
