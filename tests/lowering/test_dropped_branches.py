@@ -86,9 +86,9 @@ def test_our_own_fault_is_no_proof(raised, refusal, tmp_path, monkeypatch):
     def broken(*_):
         raise raised("ours")
 
-    monkeypatch.setattr(Builder, "transpose", broken)
-    graph = model(either("u = Transpose(x) a = Transpose(u)", result="y"))
-    with pytest.raises(refusal, match="Transpose node that makes 'u'"):
+    monkeypatch.setattr(Builder, "concat", broken)
+    graph = model(either("u = Concat<axis=0>(x) a = Identity(u)", result="y"))
+    with pytest.raises(refusal, match="Concat node that makes 'u'"):
         encircle.convert(graph, tmp_path / "model.tflite")
     legal = encircle.legalize(graph, input_shapes={"x": [2, 3]})
     assert_same(run_onnx(legal, feeds(True)), [feeds(True)["x"]])

@@ -41,7 +41,7 @@ def make_parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def set_up(*, verbose: bool, quiet: bool = True) -> None:
-    """What every command does first. The level INFO of the `encircle` logger means that progress may be shown."""
+    """Set up signals and logging. Progress is shown only if the `encircle` logger is at level INFO."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and children are cleaned up
     logger = logging.getLogger("encircle")
     if verbose:

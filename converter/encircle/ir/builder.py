@@ -156,7 +156,7 @@ class Builder(Emitter):
 
     def split(self, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
         axis = axis_of(axis, x.rank)
-        if len(set(sizes)) > 1 or sum(sizes) != x.shape[axis]:
+        if len(set(sizes)) > 1 or dims.total(sizes) != x.shape[axis]:
             return self.emit_all("SPLIT_V", x, axis=axis, sizes=tuple(sizes))
         return [x] if len(sizes) == 1 else self.emit_all("SPLIT", x, axis=axis, count=len(sizes))
 

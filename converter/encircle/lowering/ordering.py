@@ -14,7 +14,7 @@ Combine = Callable[[Builder, Value, Value], Value]
 
 
 def mirrored(b: Builder, x: Value) -> Value:
-    """Its own inverse, which turns the order of values around. Integers have their bits flipped, so none overflows."""
+    """Reverses the order of values, and undoes itself. Integers have their bits flipped, so that none overflows."""
     if is_float(x.dtype):
         return b.emit("NEG", x)
     return b.sub(highest(x.dtype) if x.dtype.kind == "u" else -1, x)

@@ -125,7 +125,7 @@ def _coordinates(b: Builder, stretch: Stretch, method: Method) -> Value:
 
 
 def _shifted_centres(b: Builder, places: Value, scale: Value, offset: Value, *, exactly: bool) -> Value:
-    """The middle element lies on a tie, which onnxruntime breaks in float64. Only constants can be computed so."""
+    """The middle element is a tie that onnxruntime breaks in float64. We can match that only for constants."""
     if exactly:
         unsupported_unless(
             offset.is_constant, "nearest with half_pixel_symmetric needs known sizes; fix them with --input-shape"

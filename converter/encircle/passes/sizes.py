@@ -92,12 +92,15 @@ class _Sizes:
         op.set_inputs([*op.inputs, *(self._tensor(np.array(settings[name], object), INT32) for name in op.computed)])
 
     def _compute_inputs(self, op: Op) -> None:
-        for value in op.inputs:
+        inputs, taken = {value: value for value in op.inputs}, set(op.inputs)
+        for value in inputs:
             if value.constant and value.constant.symbolic:
                 computed = self._tensor(value.array, value.dtype)
-                if op.kind == "RETURN" and (computed in op.inputs or not computed.producer):
+                if op.kind == "RETURN" and (computed in taken or not computed.producer):
                     computed = self.b.emit("RESHAPE", computed, shape=computed.shape)  # each output has its own tensor
-                op.replace_input(value, computed)
+                inputs[value] = computed
+                taken.add(computed)
+        op.set_inputs([inputs[value] for value in op.inputs])
 
     def _tensor(self, sizes: Array, dtype: DType) -> Value:
         flat = tuple(sizes.flat)

@@ -14,7 +14,7 @@ import numpy as np
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 from encircle.backends.flatbuffer.unknown_fields import refuse_unknown_fields
 from encircle.backends.flatbuffer.validate import check_counts, check_model
-from encircle.errors import InvalidModelError, UnsupportedError
+from encircle.errors import InternalError, InvalidModelError, UnsupportedError
 
 FLATBUFFER_LIMIT = 2**31 - 1
 ALIGNMENT = 16
@@ -124,7 +124,7 @@ def _write_blob(file: BinaryIO, blob: Blob) -> None:
     """A transposed weight is gathered in slabs of rows that fit the cache, and never copied whole."""
     array = np.atleast_1d(blob.load())
     if array.nbytes != blob.nbytes:
-        raise InvalidModelError(f"a weight has {array.nbytes} bytes where {blob.nbytes} were expected")
+        raise InternalError(f"a weight has {array.nbytes} bytes where {blob.nbytes} were expected")
     rows = len(array) if array.flags.c_contiguous else max(1, _SLAB * len(array) // array.nbytes)
     for start in range(0, len(array), rows):
         file.write(np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data)

@@ -30,7 +30,7 @@ CONVERSION_SWITCHES = {
     "save_intermediate": "keep the working files beside the output",
     "keep_io_order": "the order is always kept; with --save_intermediate, also write the renamed <stem>~.onnx",
 }
-"""The switches that an extension is given too."""
+"""The switches that are also passed on to an extension."""
 _SWITCHES = CONVERSION_SWITCHES | {
     "dynamic_batch_to_single_batch": "make each input's open first dimension 1",
     "force_ext": f"convert with the {EXTENSION} beside this command",

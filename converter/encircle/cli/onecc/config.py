@@ -13,7 +13,7 @@ _SWITCH_STATES = {**configparser.ConfigParser.BOOLEAN_STATES, "y": True, "t": Tr
 
 class _Parser(configparser.ConfigParser):
     def optionxform(self, optionstr: str) -> str:
-        """Keys keep their case."""
+        """Keep the case of keys, which configparser would lower."""
         return optionstr
 
 
@@ -64,7 +64,7 @@ def _parse(path: Path) -> _Parser:
 def _value(parser: _Parser, section: str, key: str) -> str:
     try:
         value = parser.get(section, key)
-    except configparser.InterpolationSyntaxError:  # a % that starts neither %% nor %(key)s is meant as it stands
+    except configparser.InterpolationSyntaxError:  # a % that starts neither %% nor %(key)s is a literal %
         value = parser.get(section, key, raw=True)
     if "\n" in value:
         raise ValueError("the next line is indented, which makes it part of this value")

@@ -7,5 +7,5 @@ from encircle.errors import one_line
 
 
 def complain(kind: str, text: object) -> None:
-    """`kind` is `warning`, or as in ONE the class of an exception."""
+    """Print one line. `kind` is `warning` or, as in ONE, the name of an exception's class."""
     print(f"{DRIVER}: {kind}: {one_line(str(text))}", file=sys.stderr)

@@ -64,7 +64,7 @@ def concatenation(*parts: Value, axis: int) -> Result:
     alike = len({(part.dtype, part.rank) for part in parts}) == 1
     invalid_unless(alike, "cannot join tensors of different types or ranks: {}", parts[:4])
     return parts[0].dtype, [
-        sum(sizes) if place == axis else functools.reduce(lambda a, b: common_size(a, b, "sizes to join"), sizes)
+        dims.total(sizes) if place == axis else functools.reduce(lambda a, b: common_size(a, b, "sizes to join"), sizes)
         for place, sizes in enumerate(zip(*(part.shape for part in parts), strict=True))
     ]
 
@@ -93,7 +93,7 @@ def split(x: Value, *, axis: int, count: int) -> list[Result]:
 )
 def split_unevenly(x: Value, *, axis: int, sizes: Shape) -> list[Result]:
     _expect_sizes(sizes)
-    common_size(sum(sizes), x.shape[axis], "the sum of the parts and the size to split")
+    common_size(dims.total(sizes), x.shape[axis], "the sum of the parts and the size to split")
     return [(x.dtype, replaced(x.shape, axis, size)) for size in sizes]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from encircle.errors import invalid_unless
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import INT16, Array
@@ -42,7 +42,7 @@ def _windows(x: Value, kernel: Sequence[Dim], padding: str, strides: Ints, dilat
         for size, taps, stride, dilation in zip(x.shape[1:-1], kernel, strides, dilations, strict=True)
     )
     fits = not any(dims.at_least(0, size) for size in sizes)
-    invalid_unless(fits, "a window of {} does not fit an image of {}", list(kernel), list(x.shape[1:-1]))
+    unsupported_unless(fits, f"a window of {list(kernel)} does not fit an image of {list(x.shape[1:-1])}")
     return (x.shape[0], *sizes)
 
 

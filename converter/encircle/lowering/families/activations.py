@@ -32,7 +32,7 @@ def prelu(b: Builder, x: Value, slope: Value) -> Value:
 
 @lowering("PRelu")
 def prelu_by_channel(b: Builder, x: Value, slope: Value) -> Value:
-    """Before broadcasting came, a vector held one slope for each channel."""
+    """Before opset 7 there was no broadcasting, and a vector held one slope for each channel."""
     return prelu(b, x, b.reshape(slope, slope.shape + (1,) * (x.rank - 2)) if slope.rank == 1 else slope)
 
 

@@ -31,5 +31,7 @@ def log_cumulative_sum_exp(b: Builder, x: Value, *, axis: int = 0) -> Value:
 
 
 def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
-    gap = b.select(b.equal(x, y), 0, b.emit("NEG", b.emit("ABS", b.sub(x, y))))  # equal infinities differ by NaN
+    gap = b.select(
+        b.equal(x, y), 0, b.emit("NEG", b.emit("ABS", b.sub(x, y)))
+    )  # subtracting equal infinities gives NaN
     return b.add(b.maximum(x, y), softplus(b, gap))

@@ -53,7 +53,7 @@ def tensor_scatter(
     room, length = cache.shape[axis], update.shape[axis]
     if starts is None:
         return b.concat([update, b.slice(cache, axis, length, room)], axis)
-    # Each slot reads from the cache and the update, joined.
+    # Join the cache and the update, and gather each slot from one or the other.
     slots = b.arange(room)
     offsets = b.sub(slots, b.reshape(b.cast(starts, INT32), starts.shape + (1,) * axis))
     if mode == "circular":
@@ -129,14 +129,14 @@ def _means(b: Builder, rows: Value, places: Value, updates: Value) -> Value:
 
 
 def _overwritten(b: Builder, rows: Value, places: Value, updates: Value, combine: Combine | None) -> Value:
-    """SCATTER_ND can only add, so it scatters which update a row takes: the last of a run, once they are sorted."""
+    """SCATTER_ND can only add. So scatter the number of the last update for each row, and gather by that."""
     count = places.shape[0]
     places, order = b.emit_all("TOPK_V2", places, k=count)
     if combine:
         updates, order = running(b, combine, b.gather(updates, order, 0), 0, runs=places), b.arange(count)
     is_last = b.binary("NOT_EQUAL", places, b.slice(b.pad(places, [(0, 1)], -1), 0, 1, count + 1))
     numbers = _sums(b, places, b.mul(b.add(order, 1), b.cast(is_last, INT32)), rows.shape[0])
-    # Number 0, of the rows that take none, reads a row of padding.
+    # Rows without an update have number 0, which reads a row of padding.
     taken = b.gather(b.concat([b.full((1, *rows.shape[1:]), 0, rows.dtype), updates], 0), numbers, 0)
     untouched = b.reshape(b.equal(numbers, 0), numbers.shape + (1,) * (rows.rank - 1))
     return b.select(untouched, rows, combine(b, rows, taken) if combine else taken)

@@ -89,7 +89,7 @@ def group_normalization(
     batch, channels, *image = x.shape
     depth = channels // num_groups
     _, deviations, variance = _moments(b, b.reshape(x, (batch, num_groups, depth, dims.product(image))), [2, 3])
-    each = (num_groups, depth if node.opset >= 21 else 1, 1)  # before, a group shared its scale and bias
+    each = (num_groups, depth if node.opset >= 21 else 1, 1)  # earlier opsets have one scale and bias for each group
     factor = b.mul(_inverse_root(b, variance, epsilon), b.reshape(scale, each))
     return b.reshape(b.add(b.mul(deviations, factor), b.reshape(bias, each)), x.shape)
 

@@ -66,7 +66,7 @@ def _digits(b: Builder, x: Value, base: int, count: int) -> Value:
 
 
 def _numbers(b: Builder, digits: Value, base: int, count: int) -> Value:
-    """The reverse. The last number is filled up with zeros."""
+    """Joins digits into numbers again. Zeros fill up the last number."""
     *rows, length = digits.shape
     numbers = dims.ceil_divide(length, count)
     filled = b.pad(digits, [*[(0, 0)] * len(rows), (0, numbers * count - length)])

@@ -68,7 +68,7 @@ def dequantize(
     scale = b.cast(scale, FLOAT32)
     unsupported_unless(x.is_constant or is_integer(x.dtype), f"no kernel reads {x.dtype}")
     if x.dtype.name in SUB_BYTE_TYPES:
-        # A byte has room for the difference, and kernels want weights without a zero point.
+        # Subtract the zero point now: the result fits in a byte, and kernels want weights without one.
         x, zero_point = b.cast(from_steps(b, x, 1, spread(b, zero_point, x, axis, block_size)), INT8), None
     per_channel = scale.size != 1
     suits_kernels = x.dtype in KERNEL_TYPES and (not per_channel or (x.is_constant and not block_size))

@@ -12,7 +12,7 @@ from encircle.lowering.tensors import declared_type
 
 
 def _seeds(seed: float | None) -> dict[str, int]:
-    """With two zeros, TFLite picks a seed of its own."""
+    """TFLite's two seeds. If both are zero, it picks a seed of its own."""
     return {"seed": 0, "seed2": 0} if seed is None else {"seed": int(np.float32(seed).view(np.uint32)), "seed2": 1}
 
 

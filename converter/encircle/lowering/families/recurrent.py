@@ -46,7 +46,7 @@ class _Emitter:
 def recurrent(
     b: Builder, x: Value, weights: Value, recurrence: Value, *optional: Value | None, node: Node, **attributes: Any
 ) -> tuple[Value | None, ...]:
-    """`Layer` knows the attributes."""
+    """The attributes are passed on to `Layer`, which checks them."""
     attributes.setdefault("hidden_size", *fixed(recurrence.shape[-1:], "the hidden size"))
     inputs = _shaped(b, node.op_type, x, [x, weights, recurrence, *optional], attributes)
     steps = x.shape[1 if attributes.get("layout") else 0]

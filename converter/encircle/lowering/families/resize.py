@@ -186,7 +186,7 @@ _FLAGS = {
 
 
 def _linear_flags(b: Builder, changed: list[Stretch], method: Method) -> tuple[bool, bool] | None:
-    """The kernel takes its scale from the two sizes."""
+    """The flags that make the kernel match ONNX, given that it derives its scale from the two sizes."""
     smoothed = method.antialias and not all(dims.at_least(stretch.resized, stretch.size) for stretch in changed)
     same_scale = method.transformation == "align_corners" or all(stretch.fills for stretch in changed)
     return _FLAGS.get(method.transformation) if same_scale and not smoothed else None

@@ -15,7 +15,7 @@ from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Node
 
 _LONGEST_STRIDE = 2**30  # kernels add the stride to an int32 index
-_TO_THE_END = (INT32_MAX, 2**63 - 1)  # onnxruntime reads these so in either direction
+_TO_THE_END = (INT32_MAX, 2**63 - 1)  # onnxruntime takes these for the end in either direction
 
 
 @lowering("Slice", limits="constant axes")

@@ -77,7 +77,7 @@ def _resized(b: Builder, signal: Value, length: Dim) -> Value:
 
 
 def _real_inverse(b: Builder, spectrum: Value, length: Dim) -> Value:
-    """Each bin counts for its mirror image too, unless it is its own."""
+    """Each bin counts twice, for itself and its mirror image, unless the two are the same bin."""
     bins = positions(b, length // 2 + 1, 0, 2)
     own_mirror = b.equal(b.binary("FLOOR_MOD", b.add(bins, bins), length), 0)
     weights = b.div(b.sub(2, b.cast(own_mirror, FLOAT32)), length)

@@ -64,7 +64,7 @@ def _picks(b: Builder, boxes: Value, scores: Value, limit: Dim, overlap: Value, 
         [count] = b.as_dims(b.reduce("SUM", passes, [0]))
     order = b.emit_all("TOPK_V2", scores, k=count)[1]
     ranks = b.cast(b.sub(count, b.arange(count)), FLOAT32)
-    # ONNX suppresses above the threshold, and TFLite at it.
+    # ONNX suppresses only above the threshold, but TFLite also when equal to it.
     too_much = b.clip(b.add(overlap, b.mul(overlap, ONE_STEP)), LEAST_OVERLAP, 1)
     inputs = _with_area(b, b.gather(boxes, order, 0), ranks, overlap), ranks, too_much, b.constant(0, FLOAT32)
     picks, found = b.emit_all("NON_MAX_SUPPRESSION_V4", *inputs, limit=limit)

@@ -16,7 +16,7 @@ Entry = TypeVar("Entry", bound=Message)
 
 
 class Names:
-    """Hands out names that no tensor or node of a model has."""
+    """Makes new names that no tensor or node of the model has yet."""
 
     def __init__(self, model: ModelProto) -> None:
         self._taken: set[str] = set()

@@ -45,7 +45,7 @@ def nested_graphs(body: Body) -> Iterator[GraphProto]:
 
 
 def all_graphs(graph: GraphProto) -> list[GraphProto]:
-    """`graph`, then the graphs inside it. Whoever replaces nodes goes backwards, as a node's copy has new subgraphs."""
+    """`graph`, then the graphs inside it. To replace nodes, go in reverse: copying a node copies its subgraphs."""
     return [graph, *nested_graphs(graph)]
 
 

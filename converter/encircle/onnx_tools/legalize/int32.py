@@ -52,7 +52,7 @@ class _Narrowing:
         for name in sorted(self._narrowed & (self._given_wide | self._taken_wide)):
             self._twins[name] = names.fresh(f"{name}_int64")
 
-        # Values first: their range is judged by the readers they have now.
+        # Narrow the values first, since their range check looks at their readers before those are rewired.
         added = [self._narrow_values(graph) for graph in graphs]
         for node in all_nodes(graphs[0]):
             self._connect(node)
@@ -60,7 +60,7 @@ class _Narrowing:
             self._add_casts(graph, constant_twins)
 
     def _is_opaque(self, node: NodeProto) -> bool:
-        """Whether the node is left as it is, as not all that it handles is known to be a plain tensor."""
+        """Whether to leave the node alone, because some input or output may not be a plain tensor."""
         if is_op(node, *INT64_OPERATORS) or schema_of(node, self._model.opset) is None:
             return True
         if is_op(node, *CONTROL_FLOW):
@@ -97,7 +97,7 @@ class _Narrowing:
                 self._taken_narrow.update(outputs)
 
     def _narrow_values(self, graph: GraphProto) -> dict[str, NodeProto]:
-        """Narrow what is stored. A small constant's twin is a constant too, as shape inference needs to read it."""
+        """Narrow the stored tensors. A small one keeps an int64 twin that is a constant, for shape inference."""
         twins = {}
         for name, stored in constants(graph):
             if name in self._narrowed and name not in self._given_wide:
@@ -124,7 +124,7 @@ class _Narrowing:
             assign(node.attribute, [helper.make_attribute("value", narrow)])
 
     def _connect(self, node: NodeProto) -> None:
-        """Point the wide places that take a tensor to its twin."""
+        """Make the inputs that must stay int64 read the tensor's int64 twin."""
         if subgraphs(node) and self._is_opaque(node):
             for value in (value for graph in subgraphs(node) for value in graph.output):
                 value.name = self._twins.get(value.name, value.name)
@@ -136,7 +136,7 @@ class _Narrowing:
         nodes = list(constant_twins.values())
 
         def given(name: str) -> str:
-            """Add the Cast that follows the giving of `name`, and return the name under which it is given."""
+            """Add a Cast after the producer of `name`, and return the name that the producer must now write."""
             if name not in self._twins or name in constant_twins:
                 return name
             if name in self._given_wide:

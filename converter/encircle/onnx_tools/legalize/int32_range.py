@@ -47,7 +47,7 @@ class Range:
                     self._readers[name].append((node, position))
 
     def narrow(self, name: str, values: NDArray[Any]) -> NDArray[np.int32]:
-        """The values of tensor `name` as int32. Only bounds saturate."""
+        """The values of tensor `name` as int32. One that does not fit is clamped only if it serves as a bound."""
         highest, lowest = values.max(initial=0), values.min(initial=0)
         if highest > INT32.max and not self._is_only_bound(name, NO_UPPER_BOUND):
             raise _too_wide(name, highest)
@@ -57,7 +57,7 @@ class Range:
 
     @np.errstate(all="ignore")
     def check_arithmetic(self) -> None:
-        """Refuse constants that fit while their sum, product or cast does not."""
+        """Refuse constants that each fit in int32, but whose sum, product or cast does not."""
         known: dict[str, NDArray[Any]] = {}
         for graph in self._graphs:
             for name, stored in constants(graph):

@@ -76,7 +76,7 @@ class NodeWriter:
         return outputs
 
     def _blend(self, condition: str, chosen: str, other: str) -> str:
-        """Where, in arithmetic."""
+        """Computes what ONNX's Where does, with arithmetic only."""
         mask = self("Cast", condition, to=helper.np_dtype_to_tensor_dtype(self._dtype))
         inverse = self("Sub", self.constant(np.array(1, self._dtype)), mask)
         return self("Add", self("Mul", chosen, mask), self("Mul", inverse, other))

@@ -114,7 +114,7 @@ class Layer(Generic[T]):
         return [functions[:each], functions[each:]]
 
     def _each(self, tensor: T, axis: int = 0) -> list[T]:
-        """The share of each direction."""
+        """The layer's inputs, split by direction."""
         if self._count == 1:
             return [self._emit("Squeeze", tensor, axes=[axis])]
         indices = (self._emit.constant(np.array(index, np.int32)) for index in range(self._count))

@@ -35,7 +35,7 @@ ZERO_POINTS = {
 class Stripped:
     model: Model
     replaced: int = 0
-    # Whatever above the threshold is still the owner's, in words.
+    # Describes each tensor above the threshold that keeps its real values.
     kept: list[str] = field(default_factory=list)
 
 

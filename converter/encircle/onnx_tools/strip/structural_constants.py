@@ -14,7 +14,7 @@ from encircle.onnx_tools.graph.walk import Body, default_opset, is_op, nested_gr
 Key = tuple[FunctionId | None, str]
 
 INDEX_TYPES = {"tensor(int32)", "tensor(int64)"}
-# Inputs that decide although ONNX does not confine them to index types.
+# Inputs that decide the model's structure, although ONNX allows them types other than indices.
 DECISIVE_INPUTS = {
     "Compress": (1,),
     "If": (0,),
@@ -27,7 +27,7 @@ DECISIVE_INPUTS = {
     "Unique": (0,),
     "Upsample": (1,),
 }
-# Their outputs are sound sizes and indices, or mere numbers, whatever values go in.
+# These give valid sizes and indices, or plain numbers, whatever values they get.
 BARRIERS = ("Shape", "Size", "DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger")
 DISCRETE = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 
@@ -40,7 +40,7 @@ def scopes(model: ModelProto) -> Iterator[tuple[FunctionId | None, int, list[Bod
 
 
 def decisive_constants(model: ModelProto) -> set[Key]:
-    """Floats decide only through tensors that are constant: the weights before a NonZero or a TopK do not."""
+    """Floats count as structural only along constant tensors, so the weights before a NonZero or TopK do not."""
     functions = functions_of(model)
     sources: dict[Key, list[Key]] = defaultdict(list)
     decisive: list[Key] = []
@@ -77,7 +77,7 @@ def _decisive_inputs(node: NodeProto, opset: int, scope: FunctionId | None, type
 
 
 def _flow(scope: FunctionId | None, node: NodeProto) -> Iterator[tuple[Key, Key]]:
-    """Pairs of a tensor and one that its values come from. All meet in the first result, to keep the pairs few."""
+    """Pairs of a tensor and a source of its values. Routing all through the first result keeps them few."""
     if is_op(node, *BARRIERS):
         return
     graphs: list[GraphProto] = subgraphs(node)
