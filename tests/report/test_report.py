@@ -44,6 +44,7 @@ def test_the_summary(tmp_path):
         "  input  x: float32[?,3,8,8]",
         "  output y: float32[?,4,6,6]",
         "  2 ONNX nodes -> 3 operators, 2 transposes among them",
+        "  min_runtime_version: 1.6.0",
     ]
 
 

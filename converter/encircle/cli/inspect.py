@@ -36,6 +36,8 @@ def _lines(description: Mapping[str, Any]) -> Iterator[str]:
         yield "opsets: " + ", ".join(f"{domain} {version}" for domain, version in description["opsets"].items())
     else:
         yield f"subgraphs: {description['subgraphs']}"
+        if version := description["min_runtime_version"]:
+            yield f"min_runtime_version: {version}"
     yield f"file: {description['file_bytes']:,} bytes"
     yield f"weights: {description['weight_bytes']:,} bytes"
     yield from _external_lines(description.get("external", []))

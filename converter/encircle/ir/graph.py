@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from encircle.ir.allowance import Allowance
@@ -218,6 +218,8 @@ class Module:
     """The graphs of one file that an app can call, by the names of their signatures. They may share constants."""
 
     entries: Mapping[str, Graph]
+    metadata: Mapping[str, bytes] = field(default_factory=dict)
+    """Named entries for the tools that read the file. The writer adds `min_runtime_version`."""
 
     def graphs(self) -> list[Graph]:
         """The entries, then their subgraphs at any depth."""

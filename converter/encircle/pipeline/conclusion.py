@@ -18,7 +18,7 @@ def conclude(run: Run, model: Model, graph: Graph | None, written: Path, target:
     options = run.options
     holds_graph = options.route == "direct" and not options.quantize
     if graph and (written.is_dir() or (holds_graph and not options.report)):
-        result = facts.of_graph(graph, written)
+        result = facts.of_graph(graph, written, schema_of(target))
     else:
         result = facts.of_file(written, schema_of(target))
     verification = None

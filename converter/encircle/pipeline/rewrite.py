@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.container import Blob
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.backends.flatbuffer.fields import dimensions, operator_names, vector
+from encircle.backends.flatbuffer.metadata import add_metadata
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 from encircle.backends.flatbuffer.translate import translate
 from encircle.errors import UnsupportedError
@@ -36,7 +38,7 @@ def rewrite_as(source: Path, output: Path, schema: Schema, source_schema: Schema
     protect([source], output)
     given, model, buffers = container.read(source, source_schema, whole=True)
     with replacing(output) as file:
-        container.write(file, schema, translate(model, given, schema), buffers)
+        _write(file, schema, translate(model, given, schema), buffers)
 
 
 def rewrite_file(source: Path, file: BinaryIO, target: Target) -> None:
@@ -45,7 +47,11 @@ def rewrite_file(source: Path, file: BinaryIO, target: Target) -> None:
     given, model, buffers = container.read(source, whole=True)
     if lacking := dict.fromkeys(_lacking(target, given, model)):
         raise UnsupportedError(f"target '{target.name}' has no {', '.join(lacking)}")
-    container.write(file, schema, translate(model, given, schema), buffers, large=target.large_files)
+    _write(file, schema, translate(model, given, schema), buffers, large=target.large_files)
+
+
+def _write(file: BinaryIO, schema: Schema, model: Table, buffers: list[Blob | None], *, large: bool = True) -> None:
+    container.write(file, schema, model, add_metadata(schema, model, buffers, {}), large=large)
 
 
 def _lacking(target: Target, schema: Schema, model: Table) -> Iterator[str]:
@@ -54,12 +60,15 @@ def _lacking(target: Target, schema: Schema, model: Table) -> Iterator[str]:
         for operator in graph.operators or ():
             name = names[operator.opcodeIndex]
             kind = name.split()[0]  # a custom operator has its own name behind CUSTOM
-            limits = [each.rank_limit(kind) for each in (target, target.fallback) if each and kind in each.operators]
+            version = model.operatorCodes[operator.opcodeIndex].version
+            consumers = [each for each in (target, target.fallback) if each and kind in each.operators]
             tensors = [
                 graph.tensors[index] for index in vector(operator.inputs) + vector(operator.outputs) if index >= 0
             ]
             rank = max((len(dimensions(tensor)) for tensor in tensors), default=0)
-            if not limits:
+            if not consumers:
                 yield name
-            elif rank > max(limits):
+            elif all(rank > each.rank_limit(kind) for each in consumers):
                 yield f"{name} of {rank} axes"
+            elif all(version > each.operators[kind].version for each in consumers):
+                yield f"{name} of version {version}"

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from encircle.backends.flatbuffer.describe import describe
-from encircle.backends.flatbuffer.schema import Schema
+from encircle.backends.flatbuffer.releases import oldest_runtime
+from encircle.backends.flatbuffer.schema import TFLITE, Schema
 from encircle.ir.graph import Graph, Value
+from encircle.ir.operators import version_of
 from encircle.onnx_tools.files.storage import byte_size
 from encircle.onnx_tools.graph.walk import all_graphs, all_tensors
 from encircle.onnx_tools.model import Model
@@ -33,17 +35,21 @@ def of_source(model: Model) -> Facts:
 
 def of_file(path: Path, schema: Schema | None) -> Facts:
     described = describe(path, schema)
-    return {key: described[key] for key in ("inputs", "outputs", "operators", "weight_bytes", "file_bytes")}
+    keys = ("inputs", "outputs", "operators", "min_runtime_version", "weight_bytes", "file_bytes")
+    return {key: described[key] for key in keys}
 
 
-def of_graph(graph: Graph, written: Path) -> Facts:
+def of_graph(graph: Graph, written: Path, schema: Schema) -> Facts:
     """As `of_file`, for a file or folder that holds this graph and so need not be read."""
     constants = {value.constant.key: value.constant for op in graph.all_ops() for value in op.inputs if value.constant}
     files = [path for path in written.rglob("*") if path.is_file()] if written.is_dir() else [written]
+    is_tflite = written.is_file() and schema.identifier == TFLITE.identifier
+    codes = ((op.kind, version_of(op)) for op in graph.all_ops())
     return {
         "inputs": [_tensor(value.name or "", value) for value in graph.inputs],
         "outputs": list(map(_tensor, graph.output_names, graph.outputs)),
         "operators": _counted(op.kind for op in graph.all_ops()),
+        "min_runtime_version": oldest_runtime(codes) if is_tflite else None,
         "weight_bytes": sum(constant.nbytes for constant in constants.values()),
         "file_bytes": sum(path.stat().st_size for path in files),
     }

@@ -36,6 +36,8 @@ def _conversion(report: Facts) -> Iterator[str]:
     nodes = counted(sum(report["source"]["operators"].values()), "ONNX node")
     operators = counted(sum(result["operators"].values()), "operator")
     yield f"  {nodes} -> {operators}, {counted(result['operators'].get('TRANSPOSE', 0), 'transpose')} among them"
+    if version := result.get("min_runtime_version"):
+        yield f"  min_runtime_version: {version}"
 
 
 def _verification(verification: Facts) -> Iterator[str]:

@@ -12,7 +12,9 @@ from encircle.errors import OptionError, UnsupportedError
 from encircle.files import StrPath
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, DType
 from encircle.ir.graph import Graph, Op
-from encircle.targets.description.reading import Description, Kernel, Tensors, read_description
+from encircle.ir.operators import OPERATORS, version_of
+from encircle.ir.operators.versions import oldest_version_for
+from encircle.targets.description.reading import ANY_VERSION, Description, Kernel, Tensors, read_description
 from encircle.targets.forms import FORMS, may_follow_open_sizes
 from encircle.targets.roles import data_operands, data_types, index_operands, rank_of
 
@@ -29,6 +31,7 @@ class Lack(Enum):
     INDICES = auto()
     TYPE = auto()
     RANK = auto()
+    VERSION = auto()
     OPEN_SIZES = auto()
 
 
@@ -74,7 +77,10 @@ class Target:
 
     def takes_quantized(self, kind: str, dtype: DType) -> bool:
         """For QUANTIZE, `dtype` is that of the result; for the others, that of the input."""
-        return kind in self.operators and dtype in self.operators[kind].quantized
+        kernel = self.operators.get(kind)
+        if kernel is None or dtype not in kernel.quantized:
+            return False
+        return kind not in OPERATORS or oldest_version_for(dtype, OPERATORS[kind].versions) <= kernel.version
 
     def objection(self, op: Op) -> Objection | None:
         if not op.outputs:  # it only names sizes, and is in no file
@@ -98,6 +104,8 @@ class Target:
             return Objection(Lack.TYPE, f"{kind} for {lacking}")
         if rank_of(op) > self.rank_limit(kind):
             return Objection(Lack.RANK, f"{kind} of {rank_of(op)} axes")
+        if kernel.version != ANY_VERSION and version_of(op) > kernel.version:
+            return Objection(Lack.VERSION, f"{kind} of version {version_of(op)}")
         if kind == "WHERE" and INT64 not in self.tensors.types:
             return Objection(Lack.FORM, "WHERE without int64")
         return None

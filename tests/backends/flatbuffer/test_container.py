@@ -70,6 +70,7 @@ def test_describe(tmp_path):
         "outputs": [{"name": "y", "type": "float32", "shape": [None, 2, 4], "quantization": quantization}],
         "operators": {"BATCH_MATMUL": 1},
         "subgraphs": 1,
+        "min_runtime_version": None,
         "weight_bytes": WEIGHTS.nbytes,
         "file_bytes": path.stat().st_size,
     }

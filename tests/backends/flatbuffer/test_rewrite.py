@@ -74,6 +74,8 @@ def test_nothing_is_lost_on_the_way_to_circle_and_back(tmp_path):
 
     rewrite(tmp_path / "m.circle", tmp_path / "back.tflite")
     back = tfl.ModelT.InitFromPackedBuf((tmp_path / "back.tflite").read_bytes())
+    assert back.metadata.pop().name == b"min_runtime_version"
+    back.buffers.pop()
     assert plain(back) == plain(tfl.ModelT.InitFromPackedBuf(packed(model)))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.fields import dimensions, operator_counts, text, vector
+from encircle.backends.flatbuffer.metadata import stated_runtime
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 
 _FORMATS = {TFLITE.identifier: "tflite", CIRCLE.identifier: "circle"}
@@ -21,6 +22,7 @@ def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
         "outputs": [_describe_tensor(schema, main.tensors[index]) for index in vector(main.outputs)],
         "operators": dict(operator_counts(schema, model).most_common()),
         "subgraphs": len(model.subgraphs),
+        "min_runtime_version": stated_runtime(model, buffers),
         "weight_bytes": sum(blob.nbytes for blob in weights if blob),
         "file_bytes": path.stat().st_size,
     }

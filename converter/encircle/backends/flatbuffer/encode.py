@@ -6,6 +6,7 @@ from typing import BinaryIO
 import numpy as np
 
 from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.metadata import add_metadata
 from encircle.backends.flatbuffer.options import options_of, tensor_type
 from encircle.backends.flatbuffer.schema import Schema, Table
 from encircle.backends.flatbuffer.translate import operator_code
@@ -36,7 +37,8 @@ def write_graph(graph: Graph, file: BinaryIO, schema: Schema, *, large: bool = T
 
 def write_module(module: Module, file: BinaryIO, schema: Schema, *, large: bool = True) -> None:
     encoder = _ModelEncoder(module, schema)
-    container.write(file, schema, encoder.model(), encoder.buffers, large=large)
+    model = encoder.model()
+    container.write(file, schema, model, add_metadata(schema, model, encoder.buffers, module.metadata), large=large)
 
 
 class _ModelEncoder:

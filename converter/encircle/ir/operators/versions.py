@@ -7,7 +7,7 @@ says so, rather than compute something else. The numbers are those of TensorFlow
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from encircle.ir.dtypes import FLOAT32, INT16
+from encircle.ir.dtypes import FLOAT32, INT16, DType
 from encircle.ir.graph import Op, Value
 
 Test: TypeAlias = Callable[[Op], object]
@@ -19,6 +19,12 @@ INT8_THEN_INT16: Versions = {2: "int8", 3: "int16"}
 
 def oldest_version(op: Op, versions: Versions) -> int:
     return max((version for version, feature in versions.items() if _uses(op, feature)), default=1)
+
+
+def oldest_version_for(dtype: DType, versions: Versions) -> int:
+    """What this type of input asks for by itself."""
+    named = (version for version, types in versions.items() if isinstance(types, str) and dtype.name in types.split())
+    return max(named, default=1)
 
 
 def _uses(op: Op, feature: str | Test) -> bool:

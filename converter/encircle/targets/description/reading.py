@@ -23,6 +23,7 @@ from encircle.targets.forms import FORMS
 BUILT_IN = Path(__file__).parents[2] / "schemas"
 ANY_RANK = 64
 """NumPy's own limit."""
+ANY_VERSION = 2**31 - 1
 _TYPE_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
 TYPES = {name: np.dtype(name) for name in _TYPE_NAMES.split()}
 
@@ -40,6 +41,7 @@ class Kernel:
     types: tuple[DType, ...] = (FLOAT32,)
     quantized: tuple[DType, ...] = ()
     rank: int = ANY_RANK
+    version: int = ANY_VERSION
     without: tuple[str, ...] = ()
     open_sizes: bool = True
 
@@ -130,7 +132,14 @@ def _operators(path: Path, table: object) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise ValueError("must be a table")
     forms = _list_of(_one_of(FORMS))
-    keys: Keys = {"types": _types, "quantized": _types, "rank": _rank, "without": forms, "open_sizes": _truth}
+    keys: Keys = {
+        "types": _types,
+        "quantized": _types,
+        "rank": _rank,
+        "version": _integer(1, ANY_VERSION),
+        "without": forms,
+        "open_sizes": _truth,
+    }
     kernels: dict[str, Any] = {}
     for kind, kernel in table.items():
         if kind not in OPERATORS and path.parent != BUILT_IN and kind not in _builtins():

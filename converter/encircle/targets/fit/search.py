@@ -11,7 +11,7 @@ from encircle.targets.decompositions import decompositions_of
 from encircle.targets.fit.ranks import with_fewer_axes, with_more_axes
 from encircle.targets.fit.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
 from encircle.targets.forms import FEW_AXES
-from encircle.targets.roles import data_types, is_quantized
+from encircle.targets.roles import data_operands, data_types, is_quantized, rank_of
 from encircle.targets.target import Lack, Objection, Target
 
 _DEAD_ENDS = 500
@@ -60,12 +60,15 @@ class Search:
                 yield functools.partial(with_more_axes, rank=FEW_AXES)
             case Lack.RANK:
                 yield functools.partial(with_fewer_axes, limit=self.target.rank_limit(op.kind))
+            case Lack.VERSION:  # a version brings a type, more axes or a form
+                yield from (functools.partial(with_fewer_axes, limit=rank) for rank in range(rank_of(op) - 1, 3, -1))
+                yield from exact_retypings(op, self.target) if data_operands(op) else ()
             case Lack.TYPE:
                 if INT64 not in self.target.tensors.types:
                     yield narrowed
                 yield from exact_retypings(op, self.target)
         yield from [_unfused] if op.attrs.get("activation") else decompositions_of(op)
-        if objection.lack == Lack.TYPE:
+        if objection.lack in (Lack.TYPE, Lack.VERSION):
             yield from (in_digits, widened)
         if not self.exact and op.inputs:
             yield narrowed
