@@ -13,7 +13,7 @@ from encircle.ir.operators.table import operator
 from encircle.targets.target import load_target
 from targets.samples import graph_of, sample
 
-NEVER_WRITTEN = {"ERF", "NAME_SHAPE", "NAME_VALUES"}
+NEVER_WRITTEN = {"ERF", "FAIL_IF", "NAME_SHAPE", "NAME_VALUES"}
 # The attributes that passes read of an operator that treats its axes so. One of each set must be there.
 READ_BY_PASSES = {
     Axes.ONE: [{"axis"}],

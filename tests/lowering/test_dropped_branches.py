@@ -6,7 +6,7 @@ import pytest
 import encircle
 from encircle.errors import InternalError, InvalidModelError, UnsupportedError
 from encircle.ir.builder import Builder
-from support import assert_same, feeds_for, floats, parse, run_litert, run_onert, run_onnx
+from support import assert_same, feeds_for, floats, parse, run_litert, run_micro, run_onert, run_onnx
 
 CONSTANTS = {"five": [5], "two": 2, "half": np.float32([0.5])}
 
@@ -39,25 +39,21 @@ GRAPHS = {
 }
 
 
-@pytest.mark.parametrize("target", ["litert", "onert"])
+@pytest.mark.parametrize("target", ["litert", "onert", "micro", "gpu"])
 @pytest.mark.parametrize("name", GRAPHS)
 def test_file_fails_where_the_source_does(name, target, tmp_path):
     graph, path = model(GRAPHS[name]), tmp_path / ("model.circle" if target == "onert" else "model.tflite")
     assert "cannot take its then branch" in encircle.convert(graph, path, target=target).summary()
 
     def run(given):
-        return run_litert(path, given) if target == "litert" else run_onert(path, list(given.values()))
+        runner = {"onert": run_onert, "micro": run_micro}.get(target)
+        return runner(path, list(given.values())) if runner else run_litert(path, given)
 
     assert_same(run(feeds(False)), run_onnx(graph, feeds(False)))
     with pytest.raises(Exception, match="Reshape"):
         run_onnx(graph, feeds(True))
-    with pytest.raises(RuntimeError, match=r"reshape|NNFW_STATUS_ERROR"):
+    with pytest.raises(RuntimeError, match=r"reshape|NNFW_STATUS_ERROR|Division by 0|invocation failed"):
         run(feeds(True))
-
-
-def test_target_that_cannot_fail_refuses(tmp_path):
-    with pytest.raises(UnsupportedError, match=r"If node.*depend on the data"):
-        encircle.convert(model(GRAPHS["computed"]), tmp_path / "model.tflite", target="micro")
 
 
 def test_loop_that_may_not_run_is_no_proof(tmp_path):

@@ -14,7 +14,6 @@ from typing import TypeAlias
 from encircle.errors import ImpossibleNodeError, InvalidModelError, UnsupportedError
 from encircle.ir import control
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Origin, Value
 
 Item: TypeAlias = Value | list[Value] | None
@@ -80,11 +79,7 @@ def settled(outcome: Outcome) -> list[Item]:
 
 
 def guarded(b: Builder, outputs: Sequence[Value]) -> list[Value]:
-    """The model's outputs, of which one now depends on a check that no dropped branch was asked for.
-
-    The check reshapes one element to four, since onert reports neither a wrong index nor a division by zero. A target
-    without sizes that depend on the data cannot run that check, and so refuses the model.
-    """
+    """The model's outputs, of which one now depends on a check that no dropped branch was asked for."""
     results = list(outputs)
     if not b.failures:
         return results
@@ -92,10 +87,7 @@ def guarded(b: Builder, outputs: Sequence[Value]) -> list[Value]:
     if place is None:
         raise UnsupportedError("a branch cannot run, and every output is empty, so the file could not report it")
     b.origin = next(iter(b.failures.values()))
-    failed = b.cast(control.any_failure(b), INT32)
-    (side,) = b.as_dims(b.add(b.reshape(failed, [1]), 1))
-    square = b.reshape(b.constant([0], INT32), [side, side])  # one open size alone would be written as -1, which fits
-    zero = b.gather(b.gather(square, failed, 0), failed, 0)
+    zero = b.emit("FAIL_IF", control.any_failure(b))
     results[place] = b.gather(b.unsqueeze(outputs[place], 0), zero, 0)
     return results
 

@@ -29,6 +29,12 @@ def control_flow(*inputs: Value, graphs: tuple[Graph, Graph], results: list[Resu
     return results
 
 
+@operator("FAIL_IF", Axes.FIXED, Effect.COMPUTES, inputs=(Role.OTHER,), results=(Role.OTHER,))
+def fail_if(condition: Value) -> Result:
+    """Stops the run if a scalar holds, and is 0 otherwise. `fit` writes it as an error that the target reports."""
+    return INT32, ()
+
+
 @operator("NAME_SHAPE", Axes.FIXED, Effect.COMPUTES)
 @operator("NAME_VALUES", Axes.FIXED, Effect.COMPUTES)
 def name_sizes(x: Value, *, names: Shape) -> list[Result]:

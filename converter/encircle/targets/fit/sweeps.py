@@ -9,6 +9,7 @@ from encircle.passes.simplify import merge_reshapes, simplify
 from encircle.targets.casts import merge_casts
 from encircle.targets.check import check_edges, refusal_of
 from encircle.targets.decompositions.network import unfold_matmul
+from encircle.targets.fit.failing import zero_or_failure
 from encircle.targets.fit.narrowing import narrow
 from encircle.targets.fit.retyping import retype_control_flow
 from encircle.targets.fit.search import Search, awaits_neighbours, objection_to_rewrite
@@ -49,6 +50,8 @@ class _Fitter:
     def prepare(self, b: Builder, op: Op) -> Replacement:
         if op.kind in CONTROL_FLOW:
             return retype_control_flow(b, op, self.host)
+        if op.kind == "FAIL_IF":
+            return zero_or_failure(b, op.inputs[0], self.target)
         if is_quantized(op) or not op.outputs:
             return None
         if op.kind == "BATCH_MATMUL" and self.unfold and op.output.dtype == FLOAT32:
