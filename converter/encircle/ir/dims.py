@@ -23,12 +23,16 @@ _ages = itertools.count()
 class Atom:
     """A variable of a polynomial: a symbol, or a call of `function` on `arguments`. Equal atoms are the same object."""
 
-    __slots__ = ("age", "arguments", "derived", "function", "high", "low")
+    __slots__ = ("age", "arguments", "derived", "function", "high", "low", "name", "stored")
 
     def __init__(self, function: str, arguments: Shape, low: int, high: int) -> None:
         self.function, self.arguments, self.low, self.high = function, arguments, low, high
         self.age = next(_ages)
         self.derived: dict[tuple[str, Shape], Atom] = {}
+        self.name = ""
+        """What the ONNX model calls it. Only for people: equal names prove nothing."""
+        self.stored: int | None = None
+        """The size that the file states in its place, once that is chosen."""
 
     def __lt__(self, other: Atom) -> bool:
         return self.age < other.age
@@ -112,9 +116,11 @@ class Moment:
         return all(atom.age < self._age for atom in symbols(dim))
 
 
-def symbol(*, signed: bool = False, high: int = INT32_MAX) -> Expr:
+def symbol(name: str = "", *, signed: bool = False, high: int = INT32_MAX) -> Expr:
     """A new unknown: a size, or any int32 if `signed`."""
-    return of(Atom("symbol", (), -INT32_MAX if signed else 0, high))
+    atom = Atom("symbol", (), -INT32_MAX if signed else 0, high)
+    atom.name = name
+    return of(atom)
 
 
 def is_static(dims: Iterable[Dim]) -> bool:

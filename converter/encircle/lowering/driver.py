@@ -48,7 +48,7 @@ def _input(b: Builder, declared: onnx.ValueInfoProto) -> Value:
     if not declared.type.tensor_type.elem_type:
         raise InvalidModelError(f"input '{name}' has no element type")
     # Equal names are no proof of equal sizes: exporters write "?" or "None" for any, and onnxruntime does not check.
-    shape = tuple(size if isinstance(size, int) else dims.symbol() for size in sizes)
+    shape = tuple(size if isinstance(size, int) else dims.symbol(size or "") for size in sizes)
     value = b.graph.add_input(declared_type(declared.type.tensor_type.elem_type), shape)
     value.name, b.origin = name, Origin("", "", name)
     return b.cast(value, working_type(value.dtype))

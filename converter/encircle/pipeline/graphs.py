@@ -1,5 +1,6 @@
 """From an ONNX model to a graph that a backend can write: the lowering, then the stages of `passes.py`."""
 
+from encircle.files import protect, replacing
 from encircle.ir.graph import Graph
 from encircle.lowering.driver import lower
 from encircle.onnx_tools.model import Model
@@ -13,10 +14,12 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
     target = target.without_int64() if options.int32 else target
     with run.stage("lower"):
         graph = lower(model, options.unrolled)
-    for stage, passes in STAGES.items():
+    for number, (stage, passes) in enumerate(STAGES.items(), 1):
         with run.stage(stage):
             for each in passes(options, target):
                 run_pass(each, graph)
+        if options.save_intermediate and options.route == "direct" and stage != "check":
+            _keep_text(run, model, graph, f"{number}-{stage}")
     for note in graph.notes:
         run.note(note)
     return graph
@@ -25,3 +28,12 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
 def run_pass(each: Pass, graph: Graph) -> None:
     """The tests wrap this function, to run the IR's checker after every pass."""
     each.run(graph)
+
+
+def _keep_text(run: Run, model: Model, graph: Graph, label: str) -> None:
+    from encircle.ir.printer import text_of
+
+    path = run.output.with_name(f"{run.output.name}.{label}.txt")
+    protect(model.files, path)
+    with replacing(path) as file:
+        file.write(text_of(graph).encode())

@@ -11,6 +11,7 @@ from encircle.passes.interface import move_channels_last, narrow_to_int32, separ
 from encircle.passes.layout.sweep import choose_layouts
 from encircle.passes.rewriting import Rules, rewrite
 from encircle.passes.sizes import compute_sizes
+from encircle.passes.stored_sizes import choose_stored_sizes
 from encircle.passes.subgraphs import prune_subgraphs
 from encircle.pipeline.options import Options
 from encircle.quantization.native.sweep import use_integer_kernels
@@ -60,6 +61,7 @@ def finishing(options: Options, target: Target) -> Iterator[Pass]:
     """These add what an optimizing pass would remove again, so none may follow them."""
     yield _pass(separate_outputs)
     yield from _listed(target, "moved_loop_state")
+    yield _pass(choose_stored_sizes)
     yield _pass(compute_sizes)
     yield _pass(prune_subgraphs)
     yield _pass(make_zeros_at_run_time, target=target)

@@ -14,6 +14,7 @@ from encircle.errors import UnsupportedError
 from encircle.ir.constants import Constant
 from encircle.ir.dims import INT32_MAX
 from encircle.ir.dtypes import PACKED_BITS, UINT8, Array
+from encircle.ir.evaluation import stored_size
 from encircle.ir.graph import Graph, Module, Op, Quantization, Value
 from encircle.ir.operands import operands
 from encircle.ir.operators import version_of
@@ -160,7 +161,7 @@ class _GraphEncoder:
                     "Tensor",
                     name=name,
                     type=tensor_type(self.schema, value.dtype),
-                    shape=[abs(size) for size in shape],
+                    shape=list(map(stored_size, value.shape)),
                     shapeSignature=shape if -1 in shape else None,
                     buffer=self.model.buffer(value.constant),
                     quantization=quantization,

@@ -10,6 +10,7 @@ from operator import or_
 
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
+from encircle.ir.evaluation import stored_size
 from encircle.ir.graph import Graph, Op, Value
 from encircle.targets.copies import copy_of
 from encircle.targets.target import Target
@@ -42,7 +43,7 @@ def _is_delegated(op: Op) -> bool:
 
 
 def _stored_count(value: Value) -> int:
-    return prod(size for size in value.shape if isinstance(size, int))
+    return prod(map(stored_size, value.shape))
 
 
 class Partitions:
