@@ -41,6 +41,7 @@ def optimizing(options: Options, target: Target) -> Iterator[Pass]:
     yield _sweep("recognize", simplify.rules, cheaper.rules, activations.recognize)
     yield _pass(merge_duplicates)
     yield _sweep("attention", attention.rules)
+    yield from _listed(target, "huge_masks")
     yield _pass(choose_layouts)
     yield _sweep("fold_after_layers", simplify.rules, reshapes.rules, padding.rules, weights.after)
     yield _sweep("fold_before_layers", simplify.rules, weights.before, activations.fuse)

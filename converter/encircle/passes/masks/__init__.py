@@ -1,0 +1,1 @@
+"""Masks without huge numbers, which ruin a quantizer's ranges and overflow in float16."""
