@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeAlias, cast
 
-from encircle.errors import unsupported_unless
+from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim, Shape, is_static
+from encircle.ir.dims import Dim, Shape, differ, is_static
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Value
 
@@ -32,3 +32,13 @@ def fixed(shape: Sequence[Dim], what: str) -> tuple[int, ...]:
     """Sizes that a lowering cannot leave open."""
     unsupported_unless(is_static(shape), f"{what} must be known; fix the input sizes with --input-shape")
     return cast(tuple[int, ...], tuple(shape))
+
+
+def shaped(b: Builder, x: Value, what: str, *shape: Dim | None) -> Value:
+    """`x` with its open sizes in terms of `shape`, in which None is any size. A wrong shape is refused."""
+    wanted = [found if size is None else size for size, found in zip(shape, x.shape, strict=False)]
+    fits = x.rank == len(shape) and not any(map(differ, x.shape, wanted))
+    invalid_unless(fits, "{} is {}, but must have shape {}", what, x, str(list(shape)).replace("None", "?"))
+    return b.reshape(
+        x, [found if isinstance(found, int) else size for found, size in zip(x.shape, wanted, strict=True)]
+    )

@@ -10,12 +10,13 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, TypeVar
 
 import onnx
 
 from encircle.errors import UnsupportedError
-from encircle.lowering import families
+from encircle.lowering import domains, families
 from encircle.onnx_tools.graph.node_order import ordered_nodes
 from encircle.onnx_tools.graph.walk import DEFAULT_DOMAINS, label, subgraphs
 from encircle.onnx_tools.model import Model
@@ -59,14 +60,20 @@ def lowering(*op_types: str, since: int = 1, limits: str = "") -> Callable[[Func
 
 
 def refuse(*op_types: str, because: str) -> None:
-    """Say why operators have no lowering."""
+    """Say why operators have no lowering. `domain::*` stands for a whole domain."""
     REFUSALS.update(dict.fromkeys(op_types, because))
 
 
 @functools.cache
+def _load(package: ModuleType) -> None:
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
+
+
 def load_families() -> None:
-    for module in pkgutil.iter_modules(families.__path__):
-        importlib.import_module(f"{families.__name__}.{module.name}")
+    """Register every lowering, of every domain."""
+    _load(families)
+    _load(domains)
 
 
 def qualified_type(node: onnx.NodeProto) -> str:
@@ -75,7 +82,9 @@ def qualified_type(node: onnx.NodeProto) -> str:
 
 @functools.cache
 def find(op_type: str, opset: int) -> Lowering | None:
-    load_families()
+    _load(families)
+    if op_type not in LOWERINGS:
+        _load(domains)
     old_enough = [candidate for candidate in LOWERINGS.get(op_type, ()) if candidate.since <= opset]
     if not old_enough or _may_have_changed(op_type, opset):
         return None
@@ -85,7 +94,9 @@ def find(op_type: str, opset: int) -> Lowering | None:
 def _may_have_changed(op_type: str, opset: int) -> bool:
     if opset <= NEWEST_OPSET or "::" in op_type:
         return False
-    return opset > onnx.defs.onnx_opset_version() or onnx.defs.get_schema(op_type, opset).since_version > NEWEST_OPSET
+    if opset > onnx.defs.onnx_opset_version():
+        return True
+    return onnx.defs.has(op_type) and onnx.defs.get_schema(op_type, opset).since_version > NEWEST_OPSET
 
 
 def unsupported(model: Model) -> dict[str, list[onnx.NodeProto]]:
@@ -103,10 +114,14 @@ def refuse_unsupported(model: Model) -> None:
     entries = []
     for op_type, nodes in unsupported(model).items():
         newer = op_type in LOWERINGS and _may_have_changed(op_type, model.opset)
-        reason = f"opset {model.opset} is newer than {NEWEST_OPSET}" if newer else REFUSALS.get(op_type)
+        reason = f"opset {model.opset} is newer than {NEWEST_OPSET}" if newer else _reason(op_type)
         entries.append(f"{op_type} x{len(nodes)} (such as {label(nodes[0])}{': ' + reason if reason else ''})")
     if entries:
         raise UnsupportedError(f"unsupported operators: {'; '.join(entries)}")
+
+
+def _reason(op_type: str) -> str | None:
+    return REFUSALS.get(op_type) or REFUSALS.get(f"{op_type.rpartition('::')[0]}::*")
 
 
 def _needed_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

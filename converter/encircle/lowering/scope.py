@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -20,6 +20,7 @@ from encircle.lowering.branch_joining import Item as Item
 from encircle.lowering.definitions import check_types, origin_of
 from encircle.lowering.limits import MAX_NESTING, Budget
 from encircle.lowering.registry import find, qualified_type
+from encircle.lowering.signatures import check_call
 from encircle.lowering.tensors import array_value, stored_value
 from encircle.onnx_tools.graph.node_order import ordered_nodes
 from encircle.onnx_tools.graph.walk import real_inputs
@@ -40,6 +41,8 @@ class Scope:
     observe: Observer | None = None
     items: ChainMap[str, Item] = field(default_factory=ChainMap)
     budget: Budget = field(default_factory=Budget)
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    """What a lowering remembers for the next node of its kind."""
     _stored: dict[int, tuple[object, Value]] = field(default_factory=dict)
 
     @property
@@ -173,6 +176,8 @@ class Node:
         attributes.pop("consumed_inputs", None)  # a hint about memory, before opset 6
         if not lowering.takes_any and (unknown := attributes.keys() - lowering.parameters):
             raise UnsupportedError(f"attribute '{min(unknown)}' is not supported")
+        if not onnx.defs.has(self.op_type):
+            check_call(lowering.function, inputs, attributes)
         if "node" in lowering.parameters:
             attributes["node"] = self
         b.graph.allowance.admit_nodes(1)

@@ -3,35 +3,17 @@
 import functools
 import math
 
-from encircle.errors import invalid_unless, unsupported_unless
+from encircle.errors import unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import BOOL, FLOAT32, INT32
 from encircle.ir.graph import Value
+from encircle.lowering.heads import attend, grown, join_heads, rotated, split_heads
 from encircle.lowering.registry import lowering, refuse
-from encircle.lowering.resampling import as_float
 from encircle.lowering.scope import Node
 
 refuse("ai.onnx.preview::FlexAttention", because="its definition is a preview that may still change")
-
-
-def split_heads(b: Builder, x: Value, heads: int) -> Value:
-    """From [batch, sequence, heads * width], unless `x` has its heads already."""
-    if x.rank == 4:
-        return x
-    invalid_unless(heads > 0, "an input of three axes needs a number of heads")
-    batch, length, hidden = x.shape
-    return b.move_axis(b.reshape(x, (batch, length, heads, hidden // heads)), 2, 1)
-
-
-def join_heads(b: Builder, x: Value) -> Value:
-    batch, heads, length, width = x.shape
-    return b.reshape(b.move_axis(x, 1, 2), (batch, length, heads * width))
-
-
-def scaled(b: Builder, queries: Value, scale: float | None) -> Value:
-    return b.mul(queries, b.emit("RSQRT", as_float(b, queries.shape[3])) if scale is None else scale)
 
 
 @lowering("Attention", limits="no qk_matmul_output in mode 1 with a mask or softcap, nor in modes 2 and 3 with both")
@@ -57,28 +39,17 @@ def attention(
     softmax_precision: int = 1,
 ) -> tuple[Value, Value, Value, Value]:
     queries = split_heads(b, query, q_num_heads)
-    keys, values = split_heads(b, key, kv_num_heads), split_heads(b, value, kv_num_heads)
-    if past_key and past_value:
-        keys, values = b.concat([past_key, keys], 2), b.concat([past_value, values], 2)
+    keys = grown(b, past_key, split_heads(b, key, kv_num_heads))
+    values = grown(b, past_value, split_heads(b, value, kv_num_heads))
     count, total = queries.shape[2], keys.shape[2]
-
-    products = product_by_groups(b, scaled(b, queries, scale), keys, adj_y=True)
-    capped = b.mul(b.emit("TANH", b.div(products, softcap)), softcap) if softcap > 0 else products
 
     window = (left_window_size, 0 if is_causal else right_window_size)
     visible = _visible(b, count, total, past_key.shape[2] if past_key else 0, lengths, *window)
     bias = _bias(b, mask, visible, total)
     if node.wants(3):
         _require_one_meaning(qk_matmul_output_mode, masked=bias is not None, capped=softcap > 0)
-    scores = b.add(capped, bias) if bias else capped
-    if bias and (mask or lengths or left_window_size >= 0):
-        # A query that sees no key gets zeros, not NaN.
-        alive = b.reduce("REDUCE_MAX", b.cast(b.less(-math.inf, bias), FLOAT32), [-1])
-        weights = b.emit("SOFTMAX", b.add(capped, b.select(b.less(0, alive), bias, 0)))
-    else:
-        alive, weights = b.constant(1, FLOAT32), b.emit("SOFTMAX", scores)
-    y = b.mul(product_by_groups(b, weights, values), alive)
-    stages = (products, capped, scores, b.mul(weights, alive))
+    may_hide_all = bool(mask or lengths or left_window_size >= 0)
+    y, *stages = attend(b, queries, keys, values, bias, scale=scale, softcap=softcap, may_hide_all=may_hide_all)
     return y if query.rank == 4 else join_heads(b, y), keys, values, stages[qk_matmul_output_mode]
 
 
@@ -88,14 +59,6 @@ def _require_one_meaning(mode: int, *, masked: bool, capped: bool) -> None:
     unsupported_unless(
         not disputed, f"ONNX releases disagree on what qk_matmul_output holds in mode {mode}; remove that output"
     )
-
-
-def product_by_groups(b: Builder, x: Value, shared: Value, *, adj_y: bool = False) -> Value:
-    """The heads of `x` that share one of `shared` become more rows of one matrix, so that nothing is repeated."""
-    batch, heads, count, width = x.shape
-    groups = shared.shape[1]
-    product = b.matmul(b.reshape(x, (batch, groups, heads // groups * count, width)), shared, adj_y=adj_y)
-    return b.reshape(product, (batch, heads, count, product.shape[3]))
 
 
 def _visible(
@@ -142,18 +105,6 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Value:
     heads = split_heads(b, x, num_heads)
-    *leading, width = heads.shape
-    turned = rotary_embedding_dim or width
-    cos, sin = (
-        b.unsqueeze(b.slice(b.gather(table, position_ids, 0) if position_ids else table, -1, 0, turned // 2), 1)
-        for table in (cos, sin)
-    )
-    if interleaved:
-        real, imaginary = (b.slice(heads, 3, start, turned, 2) for start in (0, 1))
-    else:
-        real, imaginary = b.split(b.slice(heads, 3, 0, turned), 3, [turned // 2] * 2)
-    parts = [b.sub(b.mul(real, cos), b.mul(imaginary, sin)), b.add(b.mul(real, sin), b.mul(imaginary, cos))]
-    if interleaved:
-        parts = [b.reshape(b.stack(parts, -1), (*leading, turned))]
-    y = b.concat([*parts, b.slice(heads, 3, turned, width)], 3)
+    cos, sin = (b.gather(table, position_ids, 0) if position_ids else table for table in (cos, sin))
+    y = rotated(b, heads, cos, sin, interleaved=interleaved, turned=rotary_embedding_dim or heads.shape[3])
     return y if x.rank == 4 else join_heads(b, y)

@@ -10,7 +10,7 @@ from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Value
 from encircle.ir.iteration import Turn, iterate
 from encircle.lowering.arguments import fixed
-from encircle.lowering.families.attention import join_heads, product_by_groups, scaled, split_heads
+from encircle.lowering.heads import join_heads, product_by_groups, scaled, split_heads
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Node
 

@@ -1,0 +1,1 @@
+"""onnxruntime's own operators. Where its documents leave room, its CPU kernels decide."""

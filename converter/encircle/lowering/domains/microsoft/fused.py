@@ -1,0 +1,155 @@
+"""Layers that are fused with a bias, an activation or a transpose, and older twins of standard operators."""
+
+from encircle.errors import invalid_unless, unsupported_unless
+from encircle.ir.builder import Builder
+from encircle.ir.graph import Value
+from encircle.lowering.families.activations import gelu, swish
+from encircle.lowering.families.convolution import conv
+from encircle.lowering.families.masks import trilu
+from encircle.lowering.families.products import gemm, matmul
+from encircle.lowering.families.qlinear import in_float
+from encircle.lowering.families.warping import grid_sample
+from encircle.lowering.registry import lowering, refuse
+from encircle.lowering.scope import Node
+from encircle.lowering.windows import Ints
+
+_ACTIVATIONS = {
+    "Elu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "HardSwish": (),
+    "LeakyRelu": ("alpha",),
+    "ParametricSoftplus": ("alpha", "beta"),
+    "Relu": (),
+    "ScaledTanh": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Sigmoid": (),
+    "Softplus": (),
+    "Softsign": (),
+    "Tanh": (),
+    "ThresholdedRelu": ("alpha",),
+}
+"""What can be fused, and its attributes."""
+
+refuse(
+    "com.microsoft.nchwc::*",
+    because="onnxruntime laid this file out for one machine's CPU; convert the original model instead",
+)
+refuse(
+    *(f"com.microsoft::{name}" for name in ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")),
+    because="the search for tokens is the app's part; convert the decoder inside it",
+)
+lowering("com.microsoft::GridSample", limits="floats only")(grid_sample)
+lowering("com.microsoft::Trilu")(trilu)
+
+
+def _activated(b: Builder, node: Node, x: Value, activation: str, settings: dict[str, float | None]) -> Value:
+    unsupported_unless(not activation or activation in _ACTIVATIONS, f"the activation '{activation}' is not supported")
+    return in_float(b, node, activation, x, **settings) if activation else x
+
+
+@lowering("com.microsoft::FusedConv", limits="the weights have a known shape")
+def fused_conv(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    addend: Value | None = None,
+    *,
+    node: Node,
+    activation: str = "",
+    activation_params: tuple[float, ...] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    invalid_unless(x.rank == weights.rank > 2, "{} cannot be convolved with {}", x, weights)
+    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+    y = conv(b, x, weights, bias, auto_pad=auto_pad, group=group, **window)
+    y = b.add(y, addend) if addend else y
+    if activation == "Clip":
+        invalid_unless(len(activation_params) == 2, "Clip needs two activation_params")
+        return b.clip(y, *activation_params)
+    names = _ACTIVATIONS.get(activation, ())
+    return _activated(b, node, y, activation, dict(zip(names, activation_params, strict=False)))
+
+
+@lowering("com.microsoft::FusedGemm")
+def fused_gemm(
+    b: Builder,
+    x: Value,
+    y: Value,
+    addend: Value | None = None,
+    *,
+    node: Node,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    product = gemm(b, x, y, addend, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activated(b, node, product, activation, {name: given[name] for name in _ACTIVATIONS.get(activation, ())})
+
+
+@lowering("com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul")
+def fused_matmul(
+    b: Builder,
+    x: Value,
+    y: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def oriented(factor: Value, batches_first: int, transposed: int) -> Value:
+        factor = b.move_axis(factor, 0, -2) if batches_first else factor
+        return b.move_axis(factor, -1, -2) if transposed and factor.rank > 1 else factor
+
+    return b.mul(matmul(b, oriented(x, transBatchA, transA), oriented(y, transBatchB, transB)), alpha)
+
+
+@lowering("com.microsoft::Gelu", "com.microsoft::BiasGelu")
+def exact_gelu(b: Builder, x: Value, bias: Value | None = None) -> Value:
+    return gelu(b, b.add(x, bias) if bias else x)
+
+
+@lowering("com.microsoft::FastGelu")
+def fast_gelu(b: Builder, x: Value, bias: Value | None = None) -> Value:
+    return gelu(b, b.add(x, bias) if bias else x, approximate="tanh")
+
+
+@lowering("com.microsoft::GemmFastGelu")
+def gemm_fast_gelu(b: Builder, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return fast_gelu(b, matmul(b, x, weights), bias)
+
+
+@lowering("com.microsoft::QuickGelu")
+def quick_gelu(b: Builder, x: Value, *, alpha: float = 1.702) -> Value:
+    return swish(b, x, alpha=alpha)
+
+
+@lowering("com.microsoft::BiasSplitGelu")
+def bias_split_gelu(b: Builder, x: Value, bias: Value) -> Value:
+    total = b.add(x, bias)
+    invalid_unless(total.rank, "a scalar cannot be split")
+    linear, gate = b.split(total, -1, [total.shape[-1] // 2] * 2)
+    return b.mul(linear, gelu(b, gate))
+
+
+@lowering("com.microsoft::BiasAdd")
+def bias_add(b: Builder, x: Value, bias: Value, skip: Value) -> Value:
+    return b.add(b.add(x, bias), skip)
+
+
+@lowering("com.microsoft::NhwcMaxPool")
+def max_pool_channels_last(b: Builder, x: Value, *, node: Node, **attributes: object) -> Value:
+    return b.move_axis(in_float(b, node, "MaxPool", b.move_axis(x, -1, 1), **attributes), 1, -1)

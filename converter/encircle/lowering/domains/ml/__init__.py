@@ -1,0 +1,1 @@
+"""The classical models of `ai.onnx.ml`, as scikit-learn and XGBoost export them."""
