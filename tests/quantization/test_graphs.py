@@ -6,8 +6,6 @@ import pytest
 import encircle
 from support import feeds_for, floats, load_litert, parse, run_litert, run_micro, run_onnx
 
-pytest.importorskip("litert_quantizer")
-
 CONSTANTS = {
     "w": floats(4, 4, 3, 3) / 6,
     "row": floats(8),
@@ -73,4 +71,4 @@ def test_open_sizes_stay_open_and_an_input_of_zeros_is_warned_of(tmp_path):
     data = {"x": floats(4, 6), "state": np.zeros((4, 6), np.float32)}
     report = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=data)
     assert list(load_litert(report.output).get_output_details()[0]["shape_signature"]) == [-1, 6]
-    assert ["'state' is 0 in all" in note for note in report.notes] == [True]
+    assert "'state' is 0 in all" in report.summary()

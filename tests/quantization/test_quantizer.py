@@ -55,7 +55,7 @@ def test_modes_keep_the_interface_and_print_nothing(tmp_path, capfd, mode, suffi
     calibration = (picture[None] for picture in PICTURES) if mode.startswith("int") else None
     report = encircle.convert(CNN, path, quantize=mode, calibration=calibration)
     assert capfd.readouterr() == ("", "")
-    assert not report.notes
+    assert all(note.startswith("signal-to-noise") for note in report.notes)
     assert weight_types(path) == [weights] * 3
     by_name = load_litert(path).get_signature_runner()(**feeds)
     for name, got, want in zip(("scores", "features"), run_litert(path, feeds), run_onnx(CNN, feeds), strict=True):
@@ -126,7 +126,7 @@ def test_an_unrolled_lstm_agrees_on_a_microcontroller_runtime(tmp_path):
     )
     path, data = tmp_path / "model.tflite", floats(16, 3, 12)
     options = {"target": "micro", "unroll": True, "integer_io": True}
-    assert not encircle.convert(model, path, quantize="int8", calibration=data, **options).notes
+    assert "in float" not in encircle.convert(model, path, quantize="int8", calibration=data, **options).summary()
     given, result = (describe(path)[side][0]["quantization"] for side in ("inputs", "outputs"))
     x = (np.round(data[:1] / given["scale"]) + given["zero_point"]).clip(-128, 127).astype(np.int8)
     interpreter = micro.Interpreter.from_file(str(path))
@@ -145,7 +145,7 @@ def test_boxes_beside_scores_and_float_leftovers_are_reported(tmp_path):
     data = [{"x": floats(3, 4), "ids": np.array([1, 0])}]
     path = tmp_path / "model.tflite"
     summary = encircle.convert(parse(text, size=np.float32(320)), path, quantize="int8", calibration=data).summary()
-    assert "SIN 'wave'" in summary
+    assert "Sin 'wave'" in summary
     assert "Concat 'join'" in summary
     assert "--outputs boxes,scores" in summary
     assert [port["name"] for port in describe(path)["outputs"]] == ["y", "picked", "x"]

@@ -12,7 +12,17 @@ import sys
 
 from encircle.cli.arguments import add_cut, add_input_shapes, add_target, add_unroll, names
 from encircle.cli.progress import stage_display
-from encircle.pipeline.options import QUANTIZE_MODES, ROUTES, Options
+from encircle.pipeline.options import EDGE_TYPES, QUANTIZE_MODES, ROUTES, Options
+
+
+class _State(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, option: str | None = None
+    ) -> None:
+        entry, _, exit_ = str(values).partition("=")
+        if not entry or not exit_:
+            parser.error(f"{option} takes INPUT=OUTPUT, as in h0=hn, not {values!r}")
+        namespace.states = (namespace.states or {}) | {entry: exit_}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     quantization.add_argument("--quantize", choices=QUANTIZE_MODES)
     quantization.add_argument("--calibration", metavar="DATA", help="an .npz, or a folder of .npy or .npz files")
     quantization.add_argument("--integer-io", action="store_true", help="make inputs and outputs integers too")
+    quantization.add_argument("--input-type", choices=EDGE_TYPES, help="the type of the float inputs")
+    quantization.add_argument("--output-type", choices=EDGE_TYPES, help="the type of the float outputs")
+    quantization.add_argument("--per-tensor", action="store_true", help="one scale for each tensor of weights")
+    quantization.add_argument(
+        "--state", dest="states", action=_State, metavar="IN=OUT", help="this output is fed back to this input"
+    )
     quantization.add_argument("--keep-float", type=names, default=(), metavar="A,B", help="leave these nodes in float")
 
     evidence = parser.add_argument_group("evidence")

@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -53,6 +54,10 @@ def convert(
     quantize: str | None = None,
     calibration: Samples | None = None,
     integer_io: bool = False,
+    input_type: str | None = None,
+    output_type: str | None = None,
+    per_tensor: bool = False,
+    states: Mapping[str, str] | None = None,
     keep_float: Sequence[str] = (),
     verify: bool = False,
     data: Samples | None = None,
@@ -75,10 +80,13 @@ def convert(
 def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
     options = run.options
     _log_setting(run, source, target)
-    if options.quantize or options.calibration is not None or options.integer_io or options.keep_float:
+    if options.quantize or options.calibration is not None or options.states or options.keep_float:
         from encircle.pipeline.quantize import check_quantization
 
         check_quantization(options, target)
+    if options.route != "direct" and (options.calibrates or options.edge_types != ("float32", "float32")):
+        run.note(f"--route {options.route} would lose the scales, so the model took the direct route")
+        options = run.options = replace(options, route="direct")
     with run.stage("read"):
         model = source if isinstance(source, Model) else read(source)
         model = prepare(
@@ -105,7 +113,7 @@ def _export(run: Run, model: Model, graph: Graph | None, target: Target) -> Repo
 
 
 def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: Path) -> None:
-    if graph and run.options.route == "direct" and not run.options.quantize:
+    if graph and run.options.route == "direct" and (run.options.calibrates or not run.options.quantize):
         with run.stage("write"), _collector_paused(), draft.open("wb") as file:
             write_graph(graph, file, schema_of(target), large=target.large_files)
         return

@@ -1,10 +1,12 @@
 """From an ONNX model to a graph that a backend can write: the lowering, then the stages of `passes.py`."""
 
+from functools import partial
+
 from encircle.files import protect, replacing
 from encircle.ir.graph import Graph
 from encircle.lowering.driver import lower
 from encircle.onnx_tools.model import Model
-from encircle.pipeline.passes import STAGES, Pass
+from encircle.pipeline.passes import STAGES, Pass, quantizing
 from encircle.pipeline.run import Run
 from encircle.targets.target import Target
 
@@ -14,7 +16,8 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
     target = target.without_int64() if options.int32 else target
     with run.stage("lower"):
         graph = lower(model, options.unrolled)
-    for number, (stage, passes) in enumerate(STAGES.items(), 1):
+    stages = STAGES | {"quantize": partial(quantizing, model=model)}
+    for number, (stage, passes) in enumerate(stages.items(), 1):
         with run.stage(stage):
             for each in passes(options, target):
                 run_pass(each, graph)

@@ -9,6 +9,8 @@ from encircle.files import StrPath
 
 ROUTES = ("direct", "savedmodel", "onnx-tf")
 QUANTIZE_MODES = ("float16", "dynamic-int8", "int8", "int16x8")
+CALIBRATED_MODES = ("int8", "int16x8")
+EDGE_TYPES = ("float32", "int8", "uint8", "int16")
 Samples = StrPath | Mapping[str, Any] | Iterable[Any]
 
 
@@ -32,6 +34,10 @@ class Options:
     quantize: str | None = None
     calibration: Samples | None = field(default=None, repr=False)
     integer_io: bool = False
+    input_type: str | None = None
+    output_type: str | None = None
+    per_tensor: bool = False
+    states: Mapping[str, str] | None = None
     keep_float: Sequence[str] = ()
     verify: bool = False
     data: Samples | None = field(default=None, repr=False)
@@ -43,11 +49,24 @@ class Options:
             raise OptionError(f"unknown route {self.route!r}: --route takes {', '.join(ROUTES)}")
         if self.quantize not in (None, *QUANTIZE_MODES):
             raise OptionError(f"unknown mode {self.quantize!r}: --quantize takes {', '.join(QUANTIZE_MODES)}")
+        for flag, name in (("--input-type", self.input_type), ("--output-type", self.output_type)):
+            if name not in (None, *EDGE_TYPES):
+                raise OptionError(f"unknown type {name!r}: {flag} takes {', '.join(EDGE_TYPES)}")
         if self.data is not None and not self.verify:
             raise OptionError("--data gives the inputs for --verify; add that flag")
         for keyword in ("channels_last", "inputs", "outputs", "keep_float"):
             if isinstance(name := getattr(self, keyword), str):
                 object.__setattr__(self, keyword, (name,))
+
+    @property
+    def calibrates(self) -> bool:
+        return self.quantize in CALIBRATED_MODES
+
+    @property
+    def edge_types(self) -> tuple[str, str]:
+        """Of the float inputs and outputs. "integer" is the type of the kernels beside them."""
+        default = "integer" if self.integer_io else "float32"
+        return self.input_type or default, self.output_type or default
 
     @property
     def unrolled(self) -> frozenset[str]:

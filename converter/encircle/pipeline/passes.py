@@ -1,10 +1,14 @@
 """Every pass of a conversion, by stage and in order. docs/architecture.md says what each stage is for."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
+from onnx import NodeProto
+
 from encircle.ir.graph import Graph
+from encircle.onnx_tools.graph.walk import all_nodes
+from encircle.onnx_tools.model import Model
 from encircle.passes import activations, attention, cheaper, padding, reshapes, simplify, weights
 from encircle.passes.duplicates import merge_duplicates
 from encircle.passes.interface import move_channels_last, narrow_to_int32, separate_outputs
@@ -18,7 +22,7 @@ from encircle.quantization.native.sweep import use_integer_kernels
 from encircle.targets.check import check_graph
 from encircle.targets.fit.loop_zeros import make_zeros_at_run_time
 from encircle.targets.fit.sweeps import fit
-from encircle.targets.target import Target
+from encircle.targets.target import Target, load_target
 from encircle.targets.workarounds import workaround
 
 
@@ -41,15 +45,44 @@ def optimizing(options: Options, target: Target) -> Iterator[Pass]:
     yield _sweep("recognize", simplify.rules, cheaper.rules, activations.recognize)
     yield _pass(merge_duplicates)
     yield _sweep("attention", attention.rules)
-    yield from _listed(target, "huge_masks")
+    if options.calibrates:
+        from encircle.passes.masks.finite import make_masks_finite
+
+        yield _pass(make_masks_finite, for_ranges=True)
+    else:
+        yield from _listed(target, "huge_masks")
     yield _pass(choose_layouts)
     yield _sweep("fold_after_layers", simplify.rules, reshapes.rules, padding.rules, weights.after)
     yield _sweep("fold_before_layers", simplify.rules, weights.before, activations.fuse)
     yield _pass(merge_duplicates)
 
 
-def quantizing(options: Options, target: Target) -> Iterator[Pass]:
-    yield _pass(use_integer_kernels, target=target)
+def quantizing(options: Options, target: Target, model: Model | None = None) -> Iterator[Pass]:
+    """--keep-float names nodes of the `model`."""
+    if options.calibrates:
+        yield from _calibrating(options, target, all_nodes(model.proto.graph) if model else ())
+    else:
+        input_type, output_type = options.edge_types
+        yield _pass(use_integer_kernels, target=target, input_type=input_type, output_type=output_type)
+
+
+def _calibrating(options: Options, target: Target, nodes: Sequence[NodeProto]) -> Iterator[Pass]:
+    """Those that `calibration.py` lists. They share one job, which the first of them starts."""
+    from encircle.pipeline.calibration import JobPass, calibrating, start_job
+
+    job_for = cache(partial(start_job, options=options, target=target, nodes=nodes, finish=_finish_for_litert))
+
+    def run(each: JobPass, graph: Graph) -> None:
+        each(graph, job_for(graph))
+
+    return (Pass(getattr(each, "func", each).__name__, partial(run, each)) for each in calibrating(options))
+
+
+def _finish_for_litert(graph: Graph) -> None:
+    """Calibration runs on LiteRT, whatever the target."""
+    litert = load_target("litert", ".tflite")
+    for each in (each for stage in (quantizing, fitting, finishing) for each in stage(Options(), litert)):
+        each.run(graph)
 
 
 def fitting(options: Options, target: Target) -> Iterator[Pass]:
@@ -77,7 +110,7 @@ def checking(options: Options, target: Target) -> Iterator[Pass]:
     yield _pass(check_graph, target=target)
 
 
-STAGES = {
+STAGES: dict[str, Callable[[Options, Target], Iterator[Pass]]] = {
     "lower": at_the_edge,
     "optimize": optimizing,
     "quantize": quantizing,

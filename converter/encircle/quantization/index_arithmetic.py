@@ -1,25 +1,22 @@
 """Float arithmetic that rounding to a calibrated scale would not blur, but break."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 
 from encircle.ir.dtypes import FLOAT32, is_integer
 from encircle.ir.graph import Op, Origin
 from encircle.ir.operators import Axes, kinds_with
 from encircle.quantization.native.layers import CHANNEL_AXES
-from encircle.quantization.nodes import Place
 
-_LAYERS = (*CHANNEL_AXES, "BATCH_MATMUL")
+LAYERS = (*CHANNEL_AXES, "BATCH_MATMUL")
+ELEMENTWISE = kinds_with(Axes.ELEMENTWISE)
 _KINDS_IN_A_FORMULA = 4
 
 
-def delicate_places(ops: Mapping[Place, Op]) -> set[Place]:
-    nodes = _computing_integers(ops.values()) | _formulas(ops.values())
-    return {place for place, op in ops.items() if (op.origin in nodes and op.kind not in _LAYERS) or _may_abort(op)}
-
-
-def _may_abort(op: Op) -> bool:
-    """The integer DIV does, on a divisor that rounds to 0."""
-    return op.kind == "DIV" and op.inputs[1].scalar is None
+def delicate_nodes(ops: Sequence[Op]) -> set[Origin]:
+    by_node: dict[Origin, list[Op]] = {}
+    for op in ops:
+        by_node.setdefault(op.origin, []).append(op)
+    return _computing_integers(ops) | {node for node, own in by_node.items() if is_formula(own)}
 
 
 def _computing_integers(ops: Iterable[Op]) -> set[Origin]:
@@ -28,17 +25,13 @@ def _computing_integers(ops: Iterable[Op]) -> set[Origin]:
     seen = set(pending)
     while pending:
         for x in pending.pop().inputs:
-            if x.dtype == FLOAT32 and x.producer and x.producer not in seen and x.producer.kind not in _LAYERS:
+            if x.dtype == FLOAT32 and x.producer and x.producer not in seen and x.producer.kind not in LAYERS:
                 seen.add(x.producer)
                 pending.append(x.producer)
     return {op.origin for op in seen}
 
 
-def _formulas(ops: Iterable[Op]) -> set[Origin]:
-    """The nodes, such as Erf, whose function is spelled out in terms that are far larger or smaller than its value."""
-    kinds: dict[Origin, set[str]] = {}
-    for op in ops:
-        if op.kind not in ("RESHAPE", "TRANSPOSE"):
-            kinds.setdefault(op.origin, set()).add(op.kind)
-    elementwise = kinds_with(Axes.ELEMENTWISE)
-    return {node for node, own in kinds.items() if len(own) >= _KINDS_IN_A_FORMULA and own <= elementwise}
+def is_formula(ops: Iterable[Op]) -> bool:
+    """Whether they spell out a function, such as Erf, in terms that are far larger or smaller than its value."""
+    kinds = {op.kind for op in ops if not op.erased} - {"RESHAPE", "TRANSPOSE"}
+    return len(kinds) >= _KINDS_IN_A_FORMULA and kinds <= ELEMENTWISE

@@ -1,17 +1,13 @@
 """The operators of a converted file, and the ONNX nodes whose work they do."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-
-from onnx import NodeProto
 
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.fields import builtin_name, text, vector
 from encircle.backends.flatbuffer.schema import TFLITE, Table
-from encircle.errors import OptionError
 from encircle.ir.graph import Op
 
 _SMALLEST_TABLE = 16384
@@ -61,37 +57,3 @@ def operators_of(path: Path) -> list[StoredOperator]:
         for number, graph in enumerate(model.subgraphs)
         for operator in graph.operators or ()
     ]
-
-
-def places_named(patterns: Iterable[str], ops: Mapping[Place, Op], nodes: Sequence[NodeProto]) -> set[Place]:
-    """The results of all that does the work of the nodes with these names or outputs. `*` stands for any text."""
-    named = [node for pattern in patterns for node in _matches(pattern, nodes)]
-    origins = {name for node in named for name in node.output}
-    present = {op.origin.output for op in ops.values()}
-    surviving = {result.name for op in ops.values() for result in op.outputs}
-    readers: dict[str, list[NodeProto]] = {}
-    for node in nodes:
-        for name in node.input:
-            readers.setdefault(name, []).append(node)
-
-    # A node without an operator of its own was fused into the one that makes the next tensor which is left.
-    pending = [name for node in named if present.isdisjoint(node.output) for name in node.output]
-    reached = set(pending)
-    while pending:
-        if (name := pending.pop()) and name not in surviving:
-            following = {result for reader in readers.get(name, ()) for result in reader.output} - reached
-            reached |= following
-            pending += following
-    return {
-        place
-        for place, op in ops.items()
-        if op.origin.output in origins or any(result.name in reached for result in op.outputs)
-    }
-
-
-def _matches(pattern: str, nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    wanted = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)
-    found = [node for node in nodes if any(map(wanted.fullmatch, filter(None, (node.name, *node.output))))]
-    if not found:
-        raise OptionError(f"--keep-float: the model has no node or tensor '{pattern}'")
-    return found

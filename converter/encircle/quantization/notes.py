@@ -1,9 +1,10 @@
 """What the summary says about a quantized model."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 _FEWEST_LEVELS = 8
+_OUTPUTS_SHOWN = 6
 
 
 def float_note(nodes: Iterable[tuple[str, str]]) -> str:
@@ -28,3 +29,22 @@ def range_note(name: str, parts: Sequence[str], widths: Sequence[float], bits: i
         f"warning: Concat '{name}' puts ranges {narrowest:.3g} and {widest:.3g} wide under one scale, which leaves the "
         f"narrow one {levels} of {2**bits} levels; end the model before it with --outputs {','.join(parts)}"
     )
+
+
+def noise_note(figures: Mapping[str, float]) -> str:
+    return f"signal-to-noise on calibration data: {_listed(figures)}"
+
+
+def ruin_note(figures: Mapping[str, float], *, is_int8: bool) -> str:
+    wider = "try --quantize int16x8 or dynamic-int8" if is_int8 else "try --quantize dynamic-int8"
+    return (
+        f"warning: rounding leaves little of {_listed(figures)}; {wider}, "
+        "or give --keep-float the layers that --verify finds noisiest"
+    )
+
+
+def _listed(figures: Mapping[str, float]) -> str:
+    """The worst outputs first."""
+    worst = sorted(figures, key=figures.__getitem__)[:_OUTPUTS_SHOWN]
+    entries = [f"'{name}' {'exact' if figures[name] == math.inf else f'{figures[name]:.1f} dB'}" for name in worst]
+    return ", ".join(entries) + (f" and {len(figures) - len(worst)} more" if len(figures) > len(worst) else "")

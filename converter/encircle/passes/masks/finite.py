@@ -21,15 +21,27 @@ _MARGIN = 1 + 2**-8
 """Keeps the fill below scores so large that the depth is lost in their rounding, in float16 too."""
 
 
-def make_masks_finite(graph: Graph, *, least: float = SMALLEST_FILL, depth: float = DEPTH) -> None:
-    """Fills of magnitude `least` and more go. Hidden elements end up at least `depth` below all others of their row."""
+def make_masks_finite(
+    graph: Graph, *, least: float = SMALLEST_FILL, depth: float = DEPTH, for_ranges: bool = False
+) -> None:
+    """Fills of magnitude `least` and more go. Hidden elements end up at least `depth` below all others of their row.
+
+    `for_ranges` makes each fill the smallest, in one ADD. That serves calibration, which cuts it to the scores' range.
+    """
     rewrite(graph, partial(_decide_visibility, least=least))
     rewrite(graph, partial(_extend_guard, least=least, tests=set(filter(_tests_for_nan, graph.all_ops()))))
-    rewrite(graph, partial(_refill, least=least, depth=depth, watched=_watched_for_nan(graph)))
+    rewrite(
+        graph,
+        partial(
+            _refill, least=least, depth=depth, watched=_watched_for_nan(graph), settled=set() if for_ranges else None
+        ),
+    )
 
 
-def _refill(b: Builder, op: Op, *, least: float, depth: float, watched: set[Value]) -> Replacement:
-    if op.kind not in ("SOFTMAX", "ARG_MAX") or op.attrs.get("beta", 1) != 1:
+def _refill(
+    b: Builder, op: Op, *, least: float, depth: float, watched: set[Value], settled: set[Value] | None
+) -> Replacement:
+    if op.kind not in ("SOFTMAX", "ARG_MAX") or op.attrs.get("beta", 1) != 1 or op.inputs[0] in (settled or ()):
         return None
     x, axis = _unshifted(op), op.attrs.get("axis", -1)
     mask = Mask(b, x, least)
@@ -37,6 +49,10 @@ def _refill(b: Builder, op: Op, *, least: float, depth: float, watched: set[Valu
         return None
     scores, heights = mask.parts()
     scores, heights = b.with_rank(scores, x.rank), b.with_rank(heights, x.rank)
+    if settled is not None:
+        added = b.broadcast_to(b.add(scores, b.mul(heights, SMALLEST_FILL)), x.shape)
+        settled.add(added)
+        return b.redo(op, added)
     reach = b.add(b.mul(b.reduce("REDUCE_MAX", b.emit("ABS", scores), [axis]), _MARGIN), depth)
     limits = b.mul(reach, _sides(b, mask, heights, axis))
     return b.redo(op, b.broadcast_to(b.minimum(scores, limits), x.shape))

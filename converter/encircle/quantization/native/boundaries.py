@@ -22,9 +22,10 @@ def join(q: Integers, op: Op) -> Replacement:
         return None
     rounding = stored.made_by("QUANTIZE")
     if rounding and Grid.of(rounding) == grid and (source := quantized_source(rounding.inputs[0])):
-        if not q.has("QUANTIZE", source.dtype, grid):
+        dtype = source.dtype if source.dtype.itemsize == grid.dtype.itemsize else grid.dtype
+        if not q.has("QUANTIZE", dtype, grid):
             return None
-        result = q.stored(rounding.inputs[0], grid, source.dtype)
+        result = q.stored(rounding.inputs[0], grid, dtype)
         if result.name is None:
             result.name, result.order = op.output.name, op.output.order
         return q.real(result, grid)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +36,17 @@ class Grid(NamedTuple):
         if not op or not quantization or quantization.axis is not None:
             return None
         stored = op.attrs.get("dtype", op.inputs[0].dtype)
-        signed = np.dtype(f"i{stored.itemsize}")
-        return cls(signed, quantization.scales[0], quantization.zero_points[0] - middle(stored))
+        return cls(signed(stored), quantization.scales[0], quantization.zero_points[0] - middle(stored))
+
+    @classmethod
+    def covering(cls, low: float, high: float, dtype: DType) -> Grid:
+        """The finest for a range that holds 0. Kernels take int16 only without a zero point."""
+        least, greatest = limits(dtype)
+        exact = max(-low, high) / greatest if dtype.itemsize > 1 else (high - low) / (greatest - least)
+        scale = np.float32(exact)
+        if float(scale) > exact:  # so that the grid of a clamp's result lies within its limits, and needs no clamp
+            scale = np.nextafter(scale, np.float32(0))
+        return cls(dtype, float(scale), 0 if dtype.itemsize > 1 else least - round(low / exact))
 
     def stored_as(self, dtype: DType) -> Quantization:
         return Quantization((self.scale,), (self.zero_point + middle(dtype),))
@@ -45,6 +55,14 @@ class Grid(NamedTuple):
     def span(self) -> tuple[float, float]:
         low, high = limits(self.dtype)
         return self.scale * (low - self.zero_point), self.scale * (high - self.zero_point)
+
+    def holds(self, low: float, high: float) -> bool:
+        """To within a step."""
+        return self.span[0] - self.scale <= low and high <= self.span[1] + self.scale
+
+
+def signed(dtype: DType) -> DType:
+    return np.dtype(f"i{dtype.itemsize}")
 
 
 def middle(dtype: DType) -> int:
@@ -68,15 +86,20 @@ def reals(op: Op) -> list[Value]:
 
 
 def destination(op: Op) -> Grid | None:
-    """The grid that the results are rounded to on every path, so that they may as well be rounded at once."""
-    found, pending, seen = set(), [op], {op}
+    return bound_for(op.outputs)
+
+
+def bound_for(values: Iterable[Value]) -> Grid | None:
+    """The grid that the values are rounded to on every path, so that they may as well be rounded at once."""
+    found, pending = set(), list(values)
+    seen: set[Op] = set()
     while pending:
-        for user in (user for result in pending.pop().outputs for user in result.users if user not in seen):
+        for user in [user for user in pending.pop().users if user not in seen]:
             seen.add(user)
             if user.kind == "QUANTIZE":
                 found.add(Grid.of(user))
             elif (user.kind in SELECTIONS or user.kind in CLAMPS) and len(seen) < _REACH:
-                pending.append(user)
+                pending += user.outputs
             else:
                 return None
     return found.pop() if len(found) == 1 else None

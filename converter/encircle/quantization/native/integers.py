@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from encircle.ir.affine import from_steps, to_steps
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT8, UINT8, DType
+from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, DType
 from encircle.ir.graph import Op, Quantization, Value
 from encircle.quantization.native.grids import Grid, grid_of
+from encircle.quantization.native.offer import leaves_to_fallback
 from encircle.targets.target import Target
 
 
@@ -44,10 +45,14 @@ class Integers:
         """Whether the target has this kernel for these grids, and a way into and out of its type."""
         usable = all(grid.dtype.itemsize == dtype.itemsize for grid in grids)
         symmetric_if_wide = dtype.itemsize == 1 or not any(grid.zero_point for grid in grids)
-        takes = self.target.takes_quantized
+        takes = self._takes
         way_in = takes("QUANTIZE", dtype) or (dtype == INT8 and takes("QUANTIZE", UINT8))
         kernels = way_in and takes("DEQUANTIZE", dtype) and (kind == "QUANTIZE" or takes(kind, dtype))
         return usable and symmetric_if_wide and kernels
+
+    def _takes(self, kind: str, dtype: DType) -> bool:
+        fallback = self.target.fallback if leaves_to_fallback(self.target, kind) else None
+        return any(each.takes_quantized(kind, dtype) for each in (self.target, fallback) if each)
 
     def type_for(self, op: Op, *grids: Grid) -> DType | None:
         """The type that an input is stored in already, else the signed one. None if there is no kernel."""
@@ -57,6 +62,9 @@ class Integers:
     def stored(self, x: Value, grid: Grid, dtype: DType) -> Value:
         """`x` rounded to `grid`, as a quantized tensor of `dtype`."""
         quantization = grid.stored_as(dtype)
+        given = x.made_by("DEQUANTIZE")
+        if given and given.inputs[0].is_constant and (given.inputs[0].dtype, Grid.of(given)) == (dtype, grid):
+            return annotated(given.inputs[0], quantization)
         if (constant := self.known(x)) is not None:
             steps = to_steps(self.b, constant, grid.scale, quantization.zero_points[0], dtype)
             return annotated(self.b.cast(steps, dtype), quantization)
@@ -64,11 +72,17 @@ class Integers:
         if source and (source.dtype, source.quantization) == (dtype, quantization):
             return source
         own = grid_of(x)
-        if not self.target.takes_quantized("QUANTIZE", grid.dtype):
+        if not self._takes("QUANTIZE", grid.dtype):
             # onert makes uint8 only of floats, and int8 only of uint8.
             source = _unrounded(x, grid) if dtype == UINT8 else self.stored(x, grid, UINT8)
+        elif source and (source.dtype, dtype) == (INT16, UINT8):  # for which there is no kernel
+            source = self.stored(x, grid, INT8)
         elif not source:
-            source = self.stored(x, own, dtype) if own and own != grid else _unrounded(x, grid)
+            source = (
+                self.stored(x, own, own.dtype if own.dtype != grid.dtype else dtype)
+                if own and own != grid
+                else _unrounded(x, grid)
+            )
         result = self.b.emit("QUANTIZE", source, dtype=dtype, quantization=quantization)
         result.quantization = quantization
         return result

@@ -1,9 +1,9 @@
 """Puts an integer kernel in the place of a float operator, by what its row says that the kernel asks of scales."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from encircle.ir.dtypes import INT8, INT16
+from encircle.ir.dtypes import INT8, INT16, DType
 from encircle.ir.graph import Op
 from encircle.ir.operators import OPERATORS, Scales
 from encircle.ir.operators.value_rules import CLAMPS
@@ -14,7 +14,7 @@ from encircle.quantization.native.integers import Integers, quantized_source
 from encircle.quantization.native.layers import CHANNEL_AXES, average_as_layer, layer, slice_weights
 from encircle.quantization.notes import range_note
 
-_FIXED_RESULTS = {
+FIXED_RESULTS = {
     ("LOGISTIC", INT8): Grid(INT8, 2**-8, -128),
     ("SOFTMAX", INT8): Grid(INT8, 2**-8, -128),
     ("TANH", INT8): Grid(INT8, 2**-7, 0),
@@ -27,15 +27,24 @@ _GAINS = {"ADD": (2**-10, 2**8), "SUB": (2**-10, 2**8), "MUL": (2**-16, 2**8), "
 _USUAL_GAINS = (2**-16, 2**8)
 
 
+def gain_limits(kind: str, dtype: DType) -> tuple[float, float]:
+    """XNNPACK has no int16 kernels, and a product of two int16 steps is far below one."""
+    low, high = _GAINS.get(kind, _USUAL_GAINS)
+    return low if dtype.itemsize == 1 else low * 2**-10, high
+
+
+def steps_in(kind: str, sources: Sequence[Grid]) -> list[float]:
+    scales = [grid.scale for grid in sources]
+    return [math.prod(scales)] if kind in ("MUL", "BATCH_MATMUL", "PRELU") else scales
+
+
 def _rescaling(q: Integers, op: Op) -> Replacement:
     """Kernels that take any grid for each input and for the result."""
     sources, result = [grid for grid in map(grid_of, op.inputs) if grid], destination(op)
     if not result or len(sources) < len(op.inputs) or not (dtype := q.type_for(op, result, *sources)):
         return None
-    scales = [grid.scale for grid in sources]
-    low, high = _GAINS.get(op.kind, _USUAL_GAINS)
-    steps = [math.prod(scales)] if op.kind in ("MUL", "BATCH_MATMUL") else scales
-    if not all(low <= step / result.scale < high for step in steps):
+    low, high = gain_limits(op.kind, dtype)
+    if not all(low <= step / result.scale < high for step in steps_in(op.kind, sources)):
         return None
     return q.compute(op, q.operands(op, dtype), result)
 
@@ -45,7 +54,7 @@ def _dictating(q: Integers, op: Op) -> Replacement:
     source, wanted = grid_of(op.inputs[0]), destination(op)
     if not source or not wanted:
         return None
-    result = _FIXED_RESULTS.get((op.kind, source.dtype), source)
+    result = FIXED_RESULTS.get((op.kind, source.dtype), source)
     if op.kind == "AVERAGE_POOL_2D" and result != wanted and (exact := average_as_layer(q, op)):
         return exact
     if result.scale > _COARSEST * wanted.scale or not (dtype := q.type_for(op, source, result, wanted)):
@@ -57,6 +66,8 @@ def _selection(q: Integers, op: Op) -> Replacement:
     """One grid serves all inputs and results. If the inputs do not share one, it is the one they are bound for."""
     if all(map(is_weight, op.inputs)):
         return slice_weights(q, op) if op.kind == "STRIDED_SLICE" else None
+    if op.kind in ("MAXIMUM", "MINIMUM") and _changes_nothing(q, op):
+        return op.inputs[0]
     sources = {grid_of(x) for x in reals(op)}
     if not all(x.made_by("DEQUANTIZE") or x.is_constant for x in reals(op)):
         return None
@@ -70,6 +81,15 @@ def _selection(q: Integers, op: Op) -> Replacement:
     if op.kind == "PADV2" and operands[1].scalar == grid.stored_as(dtype).zero_points[0] and q.has("PAD", dtype):
         return q.real(q.b.emit("PAD", operands[0], **op.attrs), grid)  # which XNNPACK and NPUs take
     return q.compute(op, operands, grid)
+
+
+def _changes_nothing(q: Integers, op: Op) -> bool:
+    """Whether a MAXIMUM or MINIMUM holds its operand to a limit that the grid ends at anyway."""
+    grid, bound = destination(op), q.known(op.inputs[1])
+    if not grid or not bound or bound.scalar is None or op.inputs[0].shape != op.output.shape:
+        return False
+    half_step = grid.scale / 2
+    return bound.scalar < grid.span[0] + half_step if op.kind == "MAXIMUM" else bound.scalar > grid.span[1] - half_step
 
 
 def _warn_of_ranges(q: Integers, op: Op, result: Grid) -> None:

@@ -20,8 +20,6 @@ _LARGEST_GAIN = 256
 def layer(q: Integers, op: Op) -> Replacement:
     x, real_weights, *real_bias = op.inputs
     source, result = grid_of(x), destination(op)
-    if not q.target.takes(op):
-        return convolve_each_group(q.b, *op.inputs, **op.attrs) if source and result else None
     weights = _weights(q, real_weights, CHANNEL_AXES[op.kind])
     if not source or not result or not weights or not weights.quantization:
         return None
@@ -34,6 +32,12 @@ def layer(q: Integers, op: Op) -> Replacement:
     if None in bias:
         return None
     return q.compute(op, [q.stored(x, source, dtype), weights, *filter(None, bias)], result)
+
+
+def split_groups(q: Integers, op: Op) -> Replacement:
+    """For a target without grouped convolutions. Each group's is then a kernel."""
+    is_rounded = grid_of(op.inputs[0]) and destination(op)
+    return convolve_each_group(q.b, *op.inputs, **op.attrs) if is_rounded else None
 
 
 def _weights(q: Integers, real: Value, channel_axis: int) -> Value | None:

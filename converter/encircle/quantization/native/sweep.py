@@ -1,16 +1,19 @@
 """The order of the steps, and the list of what stays in float."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, is_integer
+from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, is_integer
 from encircle.ir.graph import Graph, Op, Origin, Value
 from encircle.passes import activations, weights
 from encircle.passes.duplicates import merge_duplicates
 from encircle.passes.rewriting import Replacement, Rules, rewrite
-from encircle.quantization.native import boundaries, scaling
+from encircle.quantization.native import boundaries, edges, scaling
+from encircle.quantization.native.grids import reals
 from encircle.quantization.native.integers import Integers
 from encircle.quantization.native.kernels import KERNELS
+from encircle.quantization.native.layers import split_groups
+from encircle.quantization.native.offer import Offer
 from encircle.quantization.notes import float_note
 from encircle.targets.target import Target
 
@@ -21,11 +24,23 @@ def is_quantized(graph: Graph) -> bool:
     return any(op.kind in _EDGES for op in graph.all_ops())
 
 
-def use_integer_kernels(graph: Graph, target: Target) -> None:
-    """Afterwards the integer side of every QUANTIZE and DEQUANTIZE is a quantized tensor that the target takes."""
-    if not is_quantized(graph):
+def use_integer_kernels(
+    graph: Graph,
+    target: Target,
+    *,
+    input_type: str = "float32",
+    output_type: str = "float32",
+    kept: Collection[Origin] | None = None,
+) -> None:
+    """Afterwards the integer side of every QUANTIZE and DEQUANTIZE is a quantized tensor that the target takes.
+
+    If the whole graph is meant to be integer, `kept` are the nodes that the user wants in float.
+    """
+    if not is_quantized(graph) and kept is None and input_type == output_type == "float32":
         return
-    model_inputs = set(graph.inputs)
+    if input_type != "float32":
+        edges.make_inputs_integer(graph, target, input_type)
+    model_inputs, offer = set(graph.inputs), Offer(target, INT8, UINT8, INT16)
 
     def sweep(step: Callable[[Integers, Op], Replacement], *kinds: str) -> None:
         def rule(b: Builder, op: Op) -> Replacement:
@@ -41,29 +56,36 @@ def use_integer_kernels(graph: Graph, target: Target) -> None:
             return boundaries.join(q, op)
         if is_integer(op.output.dtype):
             return boundaries.move_before_rounding(q, op) if op.kind in boundaries.MOVES else None
-        # What the target takes only in pieces stays float, except that a convolution is split into its groups here.
-        has_form = target.takes(op) or op.kind == "CONV_2D"
-        return KERNELS[op.kind](q, op) if op.output.dtype == FLOAT32 and has_form else None
+        if op.output.dtype != FLOAT32:
+            return None
+        if offer.takes(op):
+            return KERNELS[op.kind](q, op)
+        return split_groups(q, op) if op.kind == "CONV_2D" else None
 
     def settle_quantize(q: Integers, op: Op) -> Replacement:
         return boundaries.settle_quantize(q, op, is_output=list(op.output.users) == [graph.sink])
 
     rewrite(graph, Rules(scaling.rules, weights.after, activations.fuse))
     sweep(choose, "DEQUANTIZE", *KERNELS)
-    _note_floats(graph)
+    if output_type != "float32":
+        edges.make_outputs_integer(graph, target, output_type)
+    _note_floats(graph, kept)
     sweep(boundaries.settle_dequantize, "DEQUANTIZE")
     sweep(settle_quantize, "QUANTIZE")
     merge_duplicates(graph)
 
 
-def _note_floats(graph: Graph) -> None:
-    """Lists the nodes that compute on what was dequantized."""
+def _note_floats(graph: Graph, kept: Collection[Origin] | None) -> None:
+    """Lists the nodes that compute in float. Of a quantized source, only those that read what was dequantized."""
     dequantized: set[Value] = set()
     nodes: dict[Origin, None] = {}
     for op in graph.all_ops():
-        if op.kind == "DEQUANTIZE" or not dequantized.isdisjoint(op.inputs):
+        is_float = bool(reals(op) and op.outputs)
+        if op.kind == "DEQUANTIZE" or not dequantized.isdisjoint(op.inputs) or (is_float and kept is not None):
             dequantized.update(result for result in op.outputs if result.dtype == FLOAT32)
-            if op.kind not in (*_EDGES, "RESHAPE", "TRANSPOSE") and op.origin.op_type and op.outputs:
+            if op.kind not in (*_EDGES, "RESHAPE", "TRANSPOSE") and op.origin.op_type and is_float:
                 nodes[op.origin] = None
-    if nodes:
-        graph.notes[float_note([(node.op_type, node.name or node.output) for node in nodes])] = None
+    if listed := [(node.op_type, node.name or node.output) for node in nodes if node not in (kept or ())]:
+        graph.notes[float_note(listed)] = None
+    if kept is not None and any(op.graphs and reals(op) for op in graph.ops):
+        graph.notes["loops and branches stay in float; --unroll removes the loops"] = None

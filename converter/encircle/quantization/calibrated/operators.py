@@ -1,0 +1,66 @@
+"""Chooses the operators that become integer kernels."""
+
+from collections.abc import Iterator
+
+from encircle.ir.dtypes import FLOAT32
+from encircle.ir.graph import Graph, Op
+from encircle.passes.patterns import is_weight
+from encircle.quantization.calibrated.job import Job
+from encircle.quantization.index_arithmetic import LAYERS, delicate_nodes
+from encircle.quantization.native.grids import SELECTIONS, reals
+from encircle.quantization.native.layers import CHANNEL_AXES
+from encircle.quantization.native.offer import Offer
+
+LARGEST = 1e30
+"""A tensor that reaches further holds a stand-in for infinity."""
+
+
+def choose_operators(graph: Graph, job: Job) -> None:
+    """Only in the main graph, since calibration does not see into loops and branches."""
+    offer, delicate = Offer(job.target.for_graph(graph), job.dtype), delicate_nodes(graph.ops)
+    chosen = {
+        op: None
+        for op in graph.ops
+        if _can_be_integer(op, job)
+        and offer.takes(op)
+        and op.origin not in job.kept
+        and (op.origin not in delicate or op.kind in LAYERS)
+    }
+    for moves, neighbours in list(_groups_of_selections(chosen)):
+        computing = [op for op in neighbours if op.outputs]
+        if computing and not any(op in chosen or op.kind in ("QUANTIZE", "DEQUANTIZE") for op in computing):
+            for op in moves:  # among float operators, rounding would only cost
+                del chosen[op]
+    job.plan.types = dict.fromkeys(chosen, job.dtype)
+
+
+def _can_be_integer(op: Op, job: Job) -> bool:
+    if not reals(op) or not op.outputs or all(map(is_weight, op.inputs)):
+        return False
+    if op.kind in CHANNEL_AXES and not all(map(is_weight, op.inputs[1:])):
+        return False
+    tensors = [x for x in (*op.inputs, *op.outputs) if x.dtype == FLOAT32]
+    if any(0 in x.shape for x in tensors):
+        return False
+    # A constant that is only selected from saturates.
+    spans = [job.plan.ranges[x] for x in tensors if x in job.plan.ranges and not (x.constant and op.kind in SELECTIONS)]
+    return all(span.low > -LARGEST and span.high < LARGEST for span in spans)
+
+
+def _groups_of_selections(chosen: dict[Op, None]) -> Iterator[tuple[list[Op], list[Op]]]:
+    """Each connected group of chosen selections, with the other operators that make and read its floats."""
+    left = {op for op in chosen if op.kind in SELECTIONS}
+    for first in chosen:
+        if first not in left:
+            continue
+        left.remove(first)
+        group, neighbours = [first], []
+        for op in group:
+            makers = [x.producer for x in reals(op) if x.producer]
+            for other in (*makers, *(user for result in op.outputs for user in result.users)):
+                if other in left:
+                    left.remove(other)
+                    group.append(other)
+                elif other not in chosen or other.kind not in SELECTIONS:
+                    neighbours.append(other)
+        yield group, neighbours

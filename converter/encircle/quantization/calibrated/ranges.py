@@ -1,0 +1,131 @@
+"""Measures the extremes of each float tensor, and cuts them to what the operators that read it can tell apart."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from encircle.ir.dtypes import FLOAT32
+from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.operators.value_rules import CLAMPS
+from encircle.passes.patterns import is_weight
+from encircle.quantization.calibrated.job import Job, Range
+from encircle.quantization.calibrated.noise import FEW, exact_probes, remember_exact
+from encircle.quantization.calibrated.statistics import FILL, Extremes, LeastRowMaximum
+from encircle.quantization.native.grids import SELECTIONS, reals
+from encircle.quantization.native.layers import CHANNEL_AXES
+
+_KEEPING_ALL = ("RESHAPE", "TRANSPOSE")
+EVERYTHING = Range(-math.inf, math.inf)
+
+
+def measure_ranges(graph: Graph, job: Job) -> None:
+    """Starts the plan anew. One run over the samples gives all that the plain conversion needs."""
+    tensors = [x for x in (*graph.inputs, *(y for op in graph.ops for y in op.outputs)) if x.dtype == FLOAT32]
+    measured = [x for x in tensors if not x.made_by(*_KEEPING_ALL) and not _is_layer_weight(x)]
+    softmaxes = [op for op in graph.ops if op.kind == "SOFTMAX"]
+    probes: list[tuple[Value, Any]] = [(x, Extremes()) for x in measured]
+    probes += [(op.inputs[0], LeastRowMaximum()) for op in softmaxes]
+    found = iter(job.bench.measure(graph, probes + exact_probes(graph, job, FEW)))
+
+    seen = {x: _as_range(next(found)) for x in measured}
+    floors = {op: _softmax_floor(next(found), job) for op in softmaxes}
+    remember_exact(job, FEW, list(found))
+    for op in graph.ops:
+        seen |= {x: _of_constant(x) for x in reals(op) if x.constant and x not in seen and not _is_layer_weight(x)}
+        if op.kind in _KEEPING_ALL and op.inputs[0] in seen:
+            seen[op.output] = seen[op.inputs[0]]
+    job.seen, job.plan.ranges = seen, Cutter(graph, seen, floors).cut()
+    for x in graph.inputs:
+        if seen.get(x) == (0, 0) and x.users:
+            graph.notes[f"input '{x.name}' is 0 in all of the calibration data, so its scale fits no other value"] = (
+                None
+            )
+
+
+def _is_layer_weight(x: Value) -> bool:
+    return is_weight(x) and all(user.kind in CHANNEL_AXES and x is not user.inputs[0] for user in x.users)
+
+
+def _as_range(extremes: Extremes) -> Range:
+    low, high = float(extremes.low), float(extremes.high)
+    return EVERYTHING if math.isnan(low) else Range(low, high)
+
+
+def _of_constant(x: Value) -> Range:
+    extremes = Extremes()
+    extremes.add(x.array)
+    return _as_range(extremes)
+
+
+def _softmax_floor(rows: LeastRowMaximum, job: Job) -> float:
+    """A whole row of scores this low would together weigh less than a step of the result."""
+    return min(rows.least - math.log(rows.length * 256.0**job.dtype.itemsize), 0)
+
+
+def union(ranges: Iterable[Range]) -> Range:
+    lows, highs = zip(*ranges, strict=True)
+    return Range(min(lows), max(highs))
+
+
+def within(span: Range, limits: Range) -> Range:
+    """Like every range, the result holds 0."""
+    return Range(min(max(span.low, limits.low), 0), max(min(span.high, limits.high), 0))
+
+
+@dataclass
+class Cutter:
+    """Goes from the outputs back. Beyond its range a tensor saturates, which none of its users may notice."""
+
+    graph: Graph
+    seen: dict[Value, Range]
+    floors: dict[Op, float]
+
+    def cut(self) -> dict[Value, Range]:
+        self.ranges: dict[Value, Range] = {}
+        self.masked = _masked(self.graph, self.seen)
+        for x in (*(y for op in reversed(self.graph.ops) for y in op.outputs), *self.seen):
+            if x in self.seen and x not in self.ranges:
+                self.ranges[x] = self._range_of(x)
+        return self.ranges
+
+    def _range_of(self, x: Value) -> Range:
+        users, seen = [user for user in x.users if user.outputs or user is self.graph.sink], self.seen[x]
+        if not users:
+            return seen
+        needed = union(NEEDS[user.kind](self, user, x) if user.kind in NEEDS else EVERYTHING for user in users)
+        # What goes only into a join takes its range, wide as that may be, and needs no second rounding.
+        is_passed_on = len(users) == len(users[0].outputs) == 1 and users[0].kind in SELECTIONS and not x.constant
+        if is_passed_on and math.isfinite(needed.width):
+            return needed
+        # The samples may hide nothing, and still the range needs room for a mask.
+        return within(Range(-math.inf, seen.high) if x in self.masked and needed.low > FILL / 2 else seen, needed)
+
+
+def _masked(graph: Graph, seen: dict[Value, Range]) -> set[Value]:
+    """The tensors that a mask's fill may get into."""
+    masked = {x for x, span in seen.items() if x.constant and span.reach >= -FILL}
+    for op in graph.ops:
+        if (op.kind in SELECTIONS or op.kind in ("ADD", "MUL")) and not masked.isdisjoint(op.inputs):
+            masked.update(op.outputs)
+    return masked
+
+
+def _selected(cutter: Cutter, op: Op, x: Value) -> Range:
+    """Saturating commutes with selecting. But other indices may pick what the samples' did not."""
+    if op.kind == "GATHER" and not op.inputs[1].is_constant:
+        return EVERYTHING
+    return union(cutter.ranges.get(result, EVERYTHING) for result in op.outputs)
+
+
+def _added(cutter: Cutter, op: Op, x: Value) -> Range:
+    total, other = cutter.ranges[op.output], cutter.seen[op.inputs[op.inputs[0] is x]]
+    return Range(total.low - other.high, total.high - other.low) if math.isfinite(total.width) else EVERYTHING
+
+
+NEEDS: dict[str, Callable[[Cutter, Op, Value], Range]] = {
+    **dict.fromkeys((*SELECTIONS, *CLAMPS), _selected),
+    "ADD": _added,
+    "SOFTMAX": lambda cutter, op, x: Range(cutter.floors[op], math.inf),
+}
+"""By kind: the range outside which an operator cannot tell the values of this operand apart."""

@@ -1,0 +1,44 @@
+"""What calibration gathers of a tensor. These run in the child process, so they import only NumPy."""
+
+import math
+
+import numpy as np
+
+from encircle.ir.dtypes import Array
+
+FILL = -1e4
+"""Masks hide a score with this number, or a lower one."""
+
+
+class Extremes:
+    """Both start at 0, which every grid holds. A NaN stays."""
+
+    def __init__(self) -> None:
+        self.low = self.high = np.float32(0)
+
+    def add(self, array: Array) -> None:
+        self.low, self.high = array.min(initial=self.low), array.max(initial=self.high)
+
+
+class LeastRowMaximum:
+    """Of the rows that a mask does not hide in full. `length` is that of the longest row."""
+
+    def __init__(self) -> None:
+        self.least, self.length = math.inf, 1
+
+    def add(self, array: Array) -> None:
+        maxima = array.max(-1, initial=-np.inf)
+        self.least = float(np.min(maxima, initial=self.least, where=maxima > FILL / 2))
+        self.length = max(self.length, array.shape[-1])
+
+
+class Arrays:
+    """The tensor itself, in the first `count` runs."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.arrays: list[Array] = []
+
+    def add(self, array: Array) -> None:
+        if len(self.arrays) < self.count:
+            self.arrays.append(array.copy())

@@ -1,0 +1,35 @@
+"""Tries a plan on a copy of the graph, and tells the user what the chosen one keeps."""
+
+from encircle.ir.copying import GraphCopy
+from encircle.ir.dtypes import INT8
+from encircle.ir.graph import Graph
+from encircle.quantization.calibrated.job import Job, Plan
+from encircle.quantization.calibrated.noise import FEW, exact_outputs, signal_to_noise
+from encircle.quantization.calibrated.pairs import insert_pairs
+from encircle.quantization.notes import noise_note, range_note, ruin_note
+
+_LEAST_DECIBELS = 10
+
+
+def try_plan(graph: Graph, job: Job, plan: Plan, part: slice = FEW) -> dict[str, float]:
+    """The decibels that each float output would keep. `graph` is still float, and is not changed."""
+    exact, twin = exact_outputs(graph, job, part), GraphCopy(graph)
+    insert_pairs(twin.graph, job, plan.on(twin))
+    return signal_to_noise(twin.graph, job, exact, part)
+
+
+def warn_of_joins(graph: Graph, job: Job) -> None:
+    for op, dtype in job.plan.types.items():
+        if op.kind == "CONCATENATION":
+            widths, parts = [job.seen[x].width for x in op.inputs], [x.name for x in op.inputs if x.name]
+            if warning := range_note(op.origin.name or op.origin.output, parts, widths, 8 * dtype.itemsize):
+                graph.notes[warning] = None
+
+
+def note_noise(graph: Graph, job: Job) -> None:
+    """Of the graph with its pairs. This also shows that the integer kernels run."""
+    figures = signal_to_noise(graph, job, exact_outputs(graph, job, FEW), FEW)
+    if figures:
+        graph.notes[noise_note(figures)] = None
+    if ruined := {name: figure for name, figure in figures.items() if figure < _LEAST_DECIBELS}:
+        graph.notes[ruin_note(ruined, is_int8=job.dtype == INT8)] = None
