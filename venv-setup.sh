@@ -6,14 +6,16 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 usage() {
     cat <<'END'
 usage: ./venv-setup.sh [--with-tensorflow] [--with-onnx-tf] [--with-quantize] [--with-tests] [--with-lint]
+                       [--with-old-runtime]
 
   --with-tensorflow  TensorFlow, for --route savedmodel and .savedmodel outputs
   --with-onnx-tf     a second environment, .venv/onnx-tf, for --route onnx-tf
   --with-quantize    the quantizer, for --quantize
   --with-tests       what the tests need
   --with-lint        the linters and the type checker
+  --with-old-runtime an environment .venv/tflite-2.14, in which the tests run that runtime
 
-PYTHON picks the interpreter (3.11 or later), ONNX_TF_PYTHON the one for onnx-tf (3.9 to 3.11).
+PYTHON picks the interpreter (3.11 or later), ONNX_TF_PYTHON the one for the other environments (3.9 to 3.11).
 END
 }
 
@@ -50,11 +52,13 @@ install() {
 
 extras=
 with_onnx_tf=false
+with_old_runtime=false
 for flag in "$@"; do
     case $flag in
         --with-tensorflow | --with-quantize | --with-lint) extras+=,${flag#--with-} ;;
         --with-tests) extras+=,test ;;
         --with-onnx-tf) with_onnx_tf=true ;;
+        --with-old-runtime) with_old_runtime=true ;;
         -h | --help) usage; exit ;;
         *) echo "venv-setup.sh: unknown flag $flag" >&2; usage >&2; exit 2 ;;
     esac
@@ -66,8 +70,16 @@ requirement=.${extras:+[${extras#,}]}
 install .venv "$PWD $(cksum <pyproject.toml) $requirement" --editable "$requirement"
 .venv/bin/python -m compileall -q converter  # pip leaves an editable install uncompiled
 
-if $with_onnx_tf; then
-    make_venv .venv/onnx-tf '(3, 9) <= v <= (3, 11)' 'onnx-tf needs Python 3.9 to 3.11; set ONNX_TF_PYTHON to one' \
+# older_venv NAME PIN...: an environment .venv/NAME, for packages that end at Python 3.11 and NumPy 1.
+older_venv() {
+    local name=$1
+    shift
+    make_venv ".venv/$name" '(3, 9) <= v <= (3, 11)' "$name needs Python 3.9 to 3.11; set ONNX_TF_PYTHON to one" \
         "${ONNX_TF_PYTHON:-python3}" python3.11 python3.10 python3.9
-    install .venv/onnx-tf "${onnx_tf_pins[*]}" "${onnx_tf_pins[@]}"
+    install ".venv/$name" "$*" "$@"
+}
+
+if $with_onnx_tf; then older_venv onnx-tf "${onnx_tf_pins[@]}"; fi
+if $with_old_runtime; then
+    older_venv tflite-2.14 'numpy>=1.26.1,<2' "tflite-runtime==2.14.0; sys_platform == 'linux'"
 fi

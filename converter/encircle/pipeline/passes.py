@@ -94,7 +94,7 @@ def fitting(options: Options, target: Target) -> Iterator[Pass]:
 def finishing(options: Options, target: Target) -> Iterator[Pass]:
     """These add what an optimizing pass would remove again, so none may follow them."""
     yield _pass(separate_outputs)
-    yield from _listed(target, "moved_loop_state")
+    yield from _listed(target, "moved_loop_state", "empty_selections")
     yield _pass(choose_stored_sizes)
     yield _pass(compute_sizes)
     yield _pass(prune_subgraphs)

@@ -11,6 +11,7 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.targets.target import Target
+from encircle.targets.workarounds._selections import selection_test
 
 _ON_IMAGES = (
     *("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
@@ -19,14 +20,14 @@ _ON_IMAGES = (
 
 
 def apply(graph: Graph, target: Target) -> None:
-    given = {atom for x in graph.inputs if x.rank > 1 for atom in _given_as_images(x)}
+    is_selection = selection_test(graph)
     filled: dict[Value, Value] = {}
     """For a tensor that may be empty, the same with at least one image."""
 
     def guard(b: Builder, op: Op) -> Replacement:
         if not op.outputs or op.output.rank != 4 or dims.at_least(count := op.output.shape[0], 1):
             return None
-        if op.kind in _ON_IMAGES and isinstance(count, dims.Expr) and not dims.symbols(count) <= given:
+        if op.kind in _ON_IMAGES and is_selection(count):
             x, *weights = op.inputs
             if x not in filled:
                 filled[x] = _like(b.pad(x, [(0, dims.maximum(count, 1) - count), *[(0, 0)] * 3]), x)
@@ -42,12 +43,6 @@ def apply(graph: Graph, target: Target) -> None:
 
     if any(op.kind in _ON_IMAGES and not op.output.is_static for op in graph.all_ops()):
         rewrite(graph, guard)
-
-
-def _given_as_images(x: Value) -> set[dims.Atom]:
-    """The open sizes of an input, except the count of a list of boxes or points."""
-    is_list = x.rank == 2 and isinstance(x.shape[1], int) and x.shape[1] <= 5
-    return set() if is_list else {atom for size in x.shape for atom in dims.atoms(size)}
 
 
 def _follows(x: Value, count: dims.Dim, filled: dict[Value, Value]) -> bool:
