@@ -21,6 +21,10 @@ def conclude(run: Run, model: Model, graph: Graph | None, written: Path, target:
         result = facts.of_graph(graph, written, schema_of(target))
     else:
         result = facts.of_file(written, schema_of(target))
+    if target.runtime == "micro" and written.is_file():
+        from encircle.pipeline.devices import device_facts
+
+        result |= device_facts(run, written, target)
     verification = None
     if (options.verify or options.route != "direct") and not written.is_dir():  # TensorFlow's files may be wrong
         from encircle.pipeline.verify import verify_draft

@@ -64,7 +64,7 @@ def convert(
     report: StrPath | Sequence[StrPath] | None = None,
     save_intermediate: bool = False,
 ) -> Report:
-    """Convert an ONNX model to the format that the suffix of `output` names: .circle, .tflite or .savedmodel.
+    """Convert an ONNX model to the format that the suffix of `output` names: .circle, .tflite, .cc or .savedmodel.
 
     The keywords are the flags of `encircle convert`. Every refusal is a `ConversionError`, and leaves an existing
     output as it was.
@@ -98,6 +98,8 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
         graph = None if options.route == "onnx-tf" else build_graph(run, model, target)
     if run.output.suffix == ".savedmodel":
         return _export(run, model, graph, target)
+    if run.output.suffix == ".cc":
+        return _write_c_files(run, model, graph, target)
     with draft_of(run.output) as draft:
         _write(run, model, graph, target, draft)
         return conclude(run, model, graph, draft, target)
@@ -110,6 +112,17 @@ def _export(run: Run, model: Model, graph: Graph | None, target: Target) -> Repo
         raise OptionError("a .savedmodel output takes none of --route onnx-tf, --quantize and --verify")
     export_saved_model(run, graph, run.output)
     return conclude(run, model, graph, run.output, target)
+
+
+def _write_c_files(run: Run, model: Model, graph: Graph | None, target: Target) -> Report:
+    from encircle.pipeline.c_files import c_files
+
+    draft = run.scratch / "embedded.tflite"
+    with c_files(run.output, model.files) as write:
+        _write(run, model, graph, target, draft)
+        report = conclude(run, model, graph, draft, target)
+        write(draft, report.to_dict()["result"].get("arena_bytes"))
+    return report
 
 
 def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: Path) -> None:

@@ -38,6 +38,11 @@ def _conversion(report: Facts) -> Iterator[str]:
     yield f"  {nodes} -> {operators}, {counted(result['operators'].get('TRANSPOSE', 0), 'transpose')} among them"
     if version := result.get("min_runtime_version"):
         yield f"  min_runtime_version: {version}"
+    if arena := result.get("arena_bytes"):
+        yield f"  arena: {arena:,} bytes, measured on tflite-micro"
+    if vela := result.get("vela"):
+        memory = "".join(f", {size(used)} of {area}" for area, used in vela["memory_bytes"].items())
+        yield f"  Vela for {vela['accelerator']}: {counted(vela['cpu_operators'], 'CPU operator')}{memory}"
 
 
 def _verification(verification: Facts) -> Iterator[str]:

@@ -1,7 +1,11 @@
 """The interpreter of LiteRT for Microcontrollers, built for the host."""
 
+import os
+import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from encircle.ir.dtypes import Array
 from encircle.runtimes.runner import Runner, Runs
@@ -26,3 +30,17 @@ class Micro(Runner):
                 interpreter.set_input(array, place)
             interpreter.invoke()
             yield from map(interpreter.get_output, range(output_count))
+
+
+class MicroArena(Micro):
+    def run(self, model: str, runs: Runs) -> Iterator[Any]:
+        """Yields the bytes of the arena that the model uses. The interpreter only prints them."""
+        from tflite_micro.python.tflite_micro import runtime
+
+        interpreter = runtime.Interpreter.from_file(model, arena_size=_ARENA_BYTES)
+        with tempfile.TemporaryFile() as printed:
+            os.dup2(printed.fileno(), 2)
+            interpreter.print_allocations()
+            printed.seek(0)
+            [total] = re.findall(rb"Arena allocation total (\d+)", printed.read())
+        yield int(total)

@@ -1,0 +1,30 @@
+"""What a small device's own tools say of a file: the arena on tflite-micro, and Vela's plan for an Ethos-U."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from encircle.pipeline.run import Run
+from encircle.report.facts import Facts
+from encircle.runtimes.runner import RunError
+from encircle.runtimes.runners.micro import MicroArena
+from encircle.targets.target import Target
+
+
+def device_facts(run: Run, written: Path, target: Target) -> Facts:
+    """More keys for the report's `result`."""
+    if target.runtime == "micro":
+        with run.stage("arena"):
+            return {"arena_bytes": arena_bytes(run, written)}
+    return {}
+
+
+def arena_bytes(run: Run, written: Path) -> int | None:
+    if not find_spec("tflite_micro"):
+        run.note(f"the arena's size is not measured: pip install {MicroArena.package}")
+        return None
+    try:
+        [size] = MicroArena().execute(written, [])
+    except RunError as error:  # the target file may describe a build with other kernels
+        run.note(f"the arena's size is not measured: {error}")
+        return None
+    return int(size)
