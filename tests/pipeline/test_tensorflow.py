@@ -202,7 +202,7 @@ def test_many_operators_with_an_open_batch_in_litert_and_in_tensorflow(tmp_path)
     subprocess.run([sys.executable, "-c", SERVE], cwd=tmp_path, check=True)
     with np.load(tmp_path / "out.npz") as served:
         assert_same([served[value.name] for value in model.graph.output], expected)
-        assert set(OPERATORS) ^ set(served["exporters"]) == {"CUSTOM", "ERF", "NAME_SHAPE", "NAME_VALUES"}
+        assert set(OPERATORS) ^ set(served["exporters"]) == {"CUSTOM", "ERF", "FAIL_IF", "NAME_SHAPE", "NAME_VALUES"}
 
 
 @needs_tensorflow

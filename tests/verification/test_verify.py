@@ -198,7 +198,7 @@ def test_given_inputs_are_used(tmp_path):
         ({"image": np.array(["text"])}, "the model takes float32"),
         ("missing.npz", "missing.npz does not exist"),
         (__file__, "not a readable .npy or .npz"),
-        (7, "takes a path"),
+        (7, "data has the wrong type: 7"),
     ],
 )
 def test_bad_data_is_refused_by_name(tmp_path, data, message):

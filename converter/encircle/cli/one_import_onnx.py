@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from encircle.cli.main import set_up
 from encircle.cli.onecc.arguments import parse_arguments
 from encircle.cli.onecc.drivers import DRIVER, EXTENSION, install
-from encircle.cli.onecc.messages import complain
+from encircle.cli.onecc.messages import ShapeFlagError, complain
 from encircle.runtimes.process import StageExitError
 
 _FAILED = 255
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _run(argv)
     except Exception as error:
-        complain(type(error).__name__, error)
+        complain("ValueError" if isinstance(error, ShapeFlagError) else type(error).__name__, error)
         return error.exit_code if isinstance(error, StageExitError) else _FAILED
     except KeyboardInterrupt:
         complain("KeyboardInterrupt", "interrupted")

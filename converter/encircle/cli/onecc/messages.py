@@ -3,7 +3,11 @@
 import sys
 
 from encircle.cli.onecc.drivers import DRIVER
-from encircle.errors import one_line
+from encircle.errors import OptionError, one_line
+
+
+class ShapeFlagError(OptionError):
+    """A shape that does not fit the model. ONE prints it as a ValueError, and scripts look for that word."""
 
 
 def complain(kind: str, text: object) -> None:
