@@ -37,6 +37,7 @@ def page() -> str:
     limits = {
         name: "; ".join(dict.fromkeys(limit for form in forms if form.limits for limit in form.limits.split("; ")))
         for name, forms in sorted(LOWERINGS.items())
+        if not name.endswith("*")
     }
     reasons: dict[str, list[str]] = {}
     for name, reason in sorted(REFUSALS.items()):

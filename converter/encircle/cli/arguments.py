@@ -1,34 +1,72 @@
 """Flags that several commands share. Their destinations are the keywords of the Python functions."""
 
 import argparse
+import json
 
 
 def names(text: str) -> list[str]:
     return text.split(",")
 
 
-class _InputShape(argparse.Action):
+class _Entry(argparse.Action):
+    """Gathers NAME=VALUE pairs in a dictionary. `const` is the function that reads a value, and how to write one."""
+
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, option: str | None = None
     ) -> None:
-        name, _, sizes = str(values).rpartition("=")
+        (read, form), (name, _, text) = self.const, str(values).rpartition("=")
         try:
-            shape = [int(size) for size in sizes.split(",")] if sizes else []
-        except ValueError:
+            value = read(text)
+        except (ValueError, RecursionError):
             name = ""
         if not name:
-            parser.error(f"{option} takes NAME=SIZES, as in x=1,3,224,224, not {values!r}")
-        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | {name: shape})
+            parser.error(f"{option} takes {form}, not {values!r}")
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | {name: value})
+
+
+def _shape(text: str) -> list[int | None]:
+    return [None if size == "?" else int(size) for size in text.split(",")] if text else []
 
 
 def add_input_shapes(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--input-shape",
         dest="input_shapes",
-        action=_InputShape,
+        action=_Entry,
+        const=(_shape, "NAME=SIZES, as in x=1,3,224,224"),
         metavar="NAME=1,3,H,W",
-        help="fix the open dimensions of an input; repeat it for several",
+        help="fix the open dimensions of an input, but for each ?; repeat it for several",
     )
+
+
+def add_source_changes(parser: argparse._ActionsContainer) -> None:
+    """What `convert` does to its source first, and `verify` therefore too."""
+    add_input_shapes(parser)
+    parser.add_argument(
+        "--size",
+        dest="sizes",
+        action=_Entry,
+        const=(int, "NAME=NUMBER, as in batch_size=1"),
+        metavar="NAME=N",
+        help="fix the dimension of this name in all inputs",
+    )
+    parser.add_argument(
+        "--constant",
+        dest="constants",
+        action=_Entry,
+        const=(lambda text: json.loads(text.lower()), "NAME=VALUE, as in use_cache=true or rate=16000 or size=[2,3]"),
+        metavar="NAME=VALUE",
+        help="replace an input by a value",
+    )
+    parser.add_argument(
+        "--define",
+        dest="definitions",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="ONNX functions, as a model or as text, that define operators of other domains",
+    )
+    add_cut(parser)
 
 
 def add_unroll(parser: argparse._ActionsContainer) -> None:

@@ -10,7 +10,7 @@ import argparse
 import dataclasses
 import sys
 
-from encircle.cli.arguments import add_cut, add_input_shapes, add_target, add_unroll, names
+from encircle.cli.arguments import add_source_changes, add_target, add_unroll, names
 from encircle.cli.progress import stage_display
 from encircle.pipeline.options import EDGE_TYPES, QUANTIZE_MODES, ROUTES, Options
 
@@ -32,8 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--route", choices=ROUTES, default="direct", help="direct (default) needs no TensorFlow")
 
     graph = parser.add_argument_group("the graph")
-    add_input_shapes(graph)
-    add_cut(graph)
+    add_source_changes(graph)
+    graph.add_argument(
+        "--keep-custom", type=names, action="extend", default=[], metavar="DOMAIN::OP", help="write a custom operator"
+    )
     graph.add_argument(
         "--channels-last",
         nargs="?",

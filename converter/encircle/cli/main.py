@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from encircle.cli.abbreviations import spelled_out
 from encircle.errors import ConversionError
 from encircle.pipeline.boundary import only_refusals
 from encircle.version import __version__
@@ -53,7 +54,7 @@ def set_up(*, verbose: bool, quiet: bool = True) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    arguments = make_parser(next(iter(words), None)).parse_args(words)
+    arguments = make_parser(next(iter(words), None)).parse_args(spelled_out(words))
     set_up(verbose=getattr(arguments, "verbose", False), quiet=arguments.quiet)
     try:
         with only_refusals():

@@ -8,6 +8,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
@@ -17,8 +18,10 @@ import onnx
 
 from encircle.errors import UnsupportedError
 from encircle.lowering import domains, families
+from encircle.onnx_tools.graph.ends import outputs_before
 from encircle.onnx_tools.graph.node_order import ordered_nodes
-from encircle.onnx_tools.graph.walk import DEFAULT_DOMAINS, label, subgraphs
+from encircle.onnx_tools.graph.walk import label, subgraphs
+from encircle.onnx_tools.graph.walk import qualified_type as qualified_type
 from encircle.onnx_tools.model import Model
 
 NEWEST_OPSET = 29
@@ -76,19 +79,20 @@ def load_families() -> None:
     _load(domains)
 
 
-def qualified_type(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}::{node.op_type}"
-
-
 @functools.cache
 def find(op_type: str, opset: int) -> Lowering | None:
     _load(families)
     if op_type not in LOWERINGS:
         _load(domains)
-    old_enough = [candidate for candidate in LOWERINGS.get(op_type, ()) if candidate.since <= opset]
+    candidates = LOWERINGS.get(op_type) or LOWERINGS.get(_whole_domain(op_type), [])
+    old_enough = [candidate for candidate in candidates if candidate.since <= opset]
     if not old_enough or _may_have_changed(op_type, opset):
         return None
     return max(old_enough, key=lambda candidate: candidate.since)
+
+
+def _whole_domain(op_type: str) -> str:
+    return f"{op_type.rpartition('::')[0]}::*"
 
 
 def _may_have_changed(op_type: str, opset: int) -> bool:
@@ -111,17 +115,19 @@ def unsupported(model: Model) -> dict[str, list[onnx.NodeProto]]:
 
 def refuse_unsupported(model: Model) -> None:
     """One error that lists every such operator, so that the user need not meet them one by one."""
-    entries = []
-    for op_type, nodes in unsupported(model).items():
-        newer = op_type in LOWERINGS and _may_have_changed(op_type, model.opset)
-        reason = f"opset {model.opset} is newer than {NEWEST_OPSET}" if newer else _reason(op_type)
+    found, entries, may_be_supplied = unsupported(model), [], False
+    for op_type, nodes in found.items():
+        reason = REFUSALS.get(op_type) or REFUSALS.get(_whole_domain(op_type))
+        if op_type in LOWERINGS and _may_have_changed(op_type, model.opset):
+            reason = f"opset {model.opset} is newer than {NEWEST_OPSET}"
+        may_be_supplied = may_be_supplied or not reason
         entries.append(f"{op_type} x{len(nodes)} (such as {label(nodes[0])}{': ' + reason if reason else ''})")
+    if may_be_supplied:
+        entries.append("--define FILE gives an operator as an ONNX function, and --keep-custom leaves it to your app")
+    if found and (ends := outputs_before(model.proto.graph, lambda node: qualified_type(node) in found)):
+        entries.append(f"--outputs {shlex.quote(','.join(ends))} ends the model before that")
     if entries:
         raise UnsupportedError(f"unsupported operators: {'; '.join(entries)}")
-
-
-def _reason(op_type: str) -> str | None:
-    return REFUSALS.get(op_type) or REFUSALS.get(f"{op_type.rpartition('::')[0]}::*")
 
 
 def _needed_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

@@ -19,11 +19,11 @@ from encircle.lowering.branch_joining import Fork, Outcome, settled
 from encircle.lowering.branch_joining import Item as Item
 from encircle.lowering.definitions import check_types, origin_of
 from encircle.lowering.limits import MAX_NESTING, Budget
-from encircle.lowering.registry import find, qualified_type
+from encircle.lowering.registry import find
 from encircle.lowering.signatures import check_call
 from encircle.lowering.tensors import array_value, stored_value
 from encircle.onnx_tools.graph.node_order import ordered_nodes
-from encircle.onnx_tools.graph.walk import real_inputs
+from encircle.onnx_tools.graph.walk import ATEN_NAMING, qualified_type, real_inputs
 from encircle.onnx_tools.model import Model
 
 Observer: TypeAlias = Callable[[str, Value], None]
@@ -174,6 +174,8 @@ class Node:
         while inputs and inputs[-1] is None:
             inputs.pop()
         attributes.pop("consumed_inputs", None)  # a hint about memory, before opset 6
+        if self.op_type.startswith("ATen::"):
+            attributes = {name: setting for name, setting in attributes.items() if name not in ATEN_NAMING}
         if not lowering.takes_any and (unknown := attributes.keys() - lowering.parameters):
             raise UnsupportedError(f"attribute '{min(unknown)}' is not supported")
         if not onnx.defs.has(self.op_type):

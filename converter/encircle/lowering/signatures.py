@@ -13,8 +13,11 @@ from encircle.ir.graph import Value
 
 def check_call(function: Callable[..., Any], inputs: Sequence[object], attributes: Mapping[str, object]) -> None:
     """Refuse missing or surplus inputs, missing attributes, and either of the wrong kind."""
-    remaining = list(inputs)
-    for name, parameter in list(_signature(function).parameters.items())[1:]:
+    remaining, parameters = list(inputs), _signature(function).parameters
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+        unknown = attributes.keys() - parameters.keys()
+        unsupported_unless(not unknown, f"attribute '{min(unknown, default='')}' is not supported")
+    for name, parameter in list(parameters.items())[1:]:
         wanted, required = parameter.annotation, parameter.default is parameter.empty
         if parameter.kind is parameter.KEYWORD_ONLY and name != "node":
             invalid_unless(name in attributes or not required, "its attribute '{}' is missing", name)

@@ -1,75 +1,64 @@
-"""Turns the model that was read into the one that was asked for: functions inlined, cut, input shapes fixed."""
+"""Turns the model that was read into the one that was asked for: functions inlined, cut, inputs fixed."""
 
-import difflib
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from numbers import Integral
+from collections.abc import Mapping, Sequence
 
-import onnx
-from onnx import GraphProto, ValueInfoProto
+from numpy.typing import ArrayLike
+from onnx import GraphProto, ValueInfoProto, helper
 
 from encircle.errors import OptionError
-from encircle.onnx_tools.files.read import MAX_DIMENSION
-from encircle.onnx_tools.graph.edit import assign, keep, prune
-from encircle.onnx_tools.graph.functions import inline_functions
+from encircle.onnx_tools.graph.edit import Names, assign, keep, prune
+from encircle.onnx_tools.graph.functions import Definition, inline_functions
 from encircle.onnx_tools.graph.infer import Annotator, declared_types, dims_of, forget_sizes, inferred, is_static
 from encircle.onnx_tools.graph.walk import captured_names, defined_names, real_inputs, used_names
+from encircle.onnx_tools.inputs import Shapes, fix_shape, fix_sizes, fix_values, named_sizes
 from encircle.onnx_tools.model import Model
-
-Shapes = Mapping[str, Sequence[int]]
+from encircle.onnx_tools.names import require_name
 
 
 def prepare(
     model: Model,
     *,
     input_shapes: Shapes | None = None,
+    sizes: Mapping[str, int] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    definitions: Sequence[Definition] = (),
+    keep_custom: Sequence[str] = (),
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     annotate: Annotator | None = None,
 ) -> Model:
     """`model` itself if there is nothing to do. `input_shapes` may name inputs of the whole model and of the cut."""
     shapes = dict(input_shapes or {})
-    if not (model.proto.functions or shapes or inputs or outputs):
+    if not (model.proto.functions or shapes or sizes or constants or definitions or keep_custom or inputs or outputs):
         return model
     model = model.edit()
+    if definitions:
+        from encircle.onnx_tools.definitions import add_definitions
+
+        add_definitions(model.proto, definitions)
     if model.proto.functions:
-        inline_functions(model.proto)
+        inline_functions(model.proto, spared=keep_custom)
 
     graph = model.proto.graph
     declared = {value.name: value for value in real_inputs(graph)}
+    before = {name: dims_of(value.type) for name, value in declared.items()}
     for name in shapes:
         require_name(name, [*declared, *(inputs or ())], "--input-shape", "input")
-    if declared.keys() & shapes.keys():
+    fix_sizes(graph, sizes or {})
+    for name in filter(declared.__contains__, shapes):
+        fix_shape(declared[name], shapes[name])
+    if keep_custom:
+        from encircle.onnx_tools.custom import mark_custom
+
+        mark_custom(model, keep_custom, named_sizes(before, declared))
+    if sizes or constants or declared.keys() & shapes.keys():
         forget_sizes(model.proto)
-    for name in [name for name in shapes if name in declared]:
-        _fix_shape(declared[name], shapes.pop(name))
+    fix_values(graph, constants or {})
     if inputs or outputs:
-        _cut(model, inputs or (), outputs or [value.name for value in graph.output], shapes, annotate)
+        inner = {name: shape for name, shape in shapes.items() if name not in declared}
+        _cut(model, inputs or (), outputs or [value.name for value in graph.output], inner, annotate)
     return model
-
-
-def require_name(name: str, known: Collection[str], flag: str, kind: str) -> None:
-    """Refuse a name that is not among `known`, and offer the nearest that are."""
-    if name not in known:
-        nearest = ", ".join(f"'{match}'" for match in difflib.get_close_matches(name, sorted(set(known)), 3, cutoff=0))
-        raise OptionError(f"{flag}: the model has no {kind} '{name}'" + (f"; nearest: {nearest}" if nearest else ""))
-
-
-def _fix_shape(value: ValueInfoProto, shape: Sequence[int]) -> None:
-    asked = f"--input-shape {value.name}={','.join(map(str, shape))}"
-    if not all(isinstance(size, Integral) and 0 <= size <= MAX_DIMENSION for size in shape):
-        raise OptionError(f"{asked}: each size must be a whole number from 0 to {MAX_DIMENSION}")
-    if not value.type.HasField("tensor_type"):
-        raise OptionError(f"{asked}: this input is not a tensor")
-    dims = dims_of(value.type)
-    if dims is not None:
-        shown = f"[{', '.join('?' if dim is None else str(dim) for dim in dims)}]"
-        if len(dims) != len(shape):
-            raise OptionError(f"{asked}: the input has {len(dims)} dimensions, {shown}")
-        for axis, (dim, size) in enumerate(zip(dims, shape, strict=True)):
-            if isinstance(dim, int) and dim != size:
-                raise OptionError(f"{asked}: the model fixes dimension {axis} at {dim}, in {shown}")
-    value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, list(map(int, shape))))
 
 
 def _cut(
@@ -86,7 +75,7 @@ def _cut(
     types = declared_types(inferred(model).graph)
     unsettled = [name for name in inputs if name not in types or not (name in shapes or is_static(types[name]))]
     if annotate and (unsettled or not types.keys() >= set(outputs)):
-        annotated = model.edit()
+        annotated = _ending_at(model, [*inputs, *outputs])
         annotate(annotated)
         types |= declared_types(inferred(annotated).graph)
     for name in (*inputs, *outputs):
@@ -95,7 +84,7 @@ def _cut(
     new_inputs = [ValueInfoProto(name=name, type=types[name]) for name in inputs]
     for value in new_inputs:
         if value.name in shapes:
-            _fix_shape(value, shapes[value.name])
+            fix_shape(value, shapes[value.name])
         elif value.type.HasField("tensor_type") and dims_of(value.type) is None:
             raise OptionError(f"cannot cut at '{value.name}': its shape is unknown; give it with --input-shape")
 
@@ -107,6 +96,17 @@ def _cut(
     keep(graph.input, lambda value: value.name in needed)
     if shapes:
         forget_sizes(model.proto)
+
+
+def _ending_at(model: Model, names: Sequence[str]) -> Model:
+    """A copy in which these are inner tensors, without what follows them, as that may be what cannot be converted."""
+    part = model.edit()
+    graph, fresh = part.proto.graph, Names(part.proto).fresh
+    ends = [helper.make_node("Identity", [name], [fresh(name)]) for name in names]
+    graph.node.extend(ends)
+    assign(graph.output, [ValueInfoProto(name=node.output[0]) for node in ends])
+    prune(graph)
+    return part
 
 
 def _feed(graph: GraphProto, values: list[ValueInfoProto]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -17,14 +18,14 @@ from encircle.errors import OptionError
 from encircle.files import StrPath, draft_of, protect, writing
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.files.read import read
+from encircle.onnx_tools.graph.functions import Definition
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.prepare import prepare
 from encircle.pipeline.boundary import public
 from encircle.pipeline.conclusion import conclude
 from encircle.pipeline.graphs import build_graph
 from encircle.pipeline.options import Options, Samples
+from encircle.pipeline.preparation import definition_files, prepared, suggesting_flags, with_custom_operators
 from encircle.pipeline.run import Run, log_path, start_run
-from encircle.pipeline.shapes import annotate
 from encircle.report.files import check_reports
 from encircle.report.report import Report
 from encircle.targets.target import Target, load_target
@@ -38,7 +39,11 @@ def convert(
     source: Source,
     output: StrPath,
     *,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    sizes: Mapping[str, int] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    definitions: Definition | Sequence[Definition] = (),
+    keep_custom: Sequence[str] = (),
     route: str = "direct",
     target: StrPath | None = None,
     circle_schema: str | None = None,
@@ -73,6 +78,7 @@ def convert(
     output, options = Path(output), Options(**keywords)
     if not isinstance(source, onnx.ModelProto):
         protect([Path(source)], output, log_path(output))
+    protect(definition_files(options), output, log_path(output))
     with start_run(output, options) as run:
         return run_conversion(run, source, load_target(options.target, output.suffix, options.circle_schema))
 
@@ -87,14 +93,13 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
     if options.route != "direct" and (options.calibrates or options.edge_types != ("float32", "float32")):
         run.note(f"--route {options.route} would lose the scales, so the model took the direct route")
         options = run.options = replace(options, route="direct")
+    if options.keep_custom:
+        target = with_custom_operators(target, options, run.output)
     with run.stage("read"):
-        model = source if isinstance(source, Model) else read(source)
-        model = prepare(
-            model, input_shapes=options.input_shapes, inputs=options.inputs, outputs=options.outputs, annotate=annotate
-        )
+        model = prepared(source if isinstance(source, Model) else read(source), options)
     protect(model.files, run.output)
-    check_reports(options.report, run.output, *model.files)
-    with _collector_paused():
+    check_reports(options.report, run.output, *model.files, *definition_files(options))
+    with _collector_paused(), suggesting_flags(model):
         graph = None if options.route == "onnx-tf" else build_graph(run, model, target)
     if run.output.suffix == ".savedmodel":
         return _export(run, model, graph, target)

@@ -18,7 +18,7 @@ def legalize(
     source: StrPath | onnx.ModelProto,
     output: StrPath | None = None,
     *,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     unroll: bool = False,
     unroll_rnn: bool = False,
     unroll_lstm: bool = False,

@@ -13,7 +13,7 @@ from encircle.onnx_tools.files.save import EXTERNAL_THRESHOLD, save
 from encircle.onnx_tools.graph.walk import all_tensors
 from encircle.onnx_tools.inspect_rows import stored_tensors
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.prepare import require_name
+from encircle.onnx_tools.names import require_name
 from encircle.pipeline.boundary import public
 
 

@@ -18,7 +18,11 @@ Samples = StrPath | Mapping[str, Any] | Iterable[Any]
 class Options:
     """The keywords of `encircle.convert`. A test keeps them in step with its signature and its flags."""
 
-    input_shapes: Mapping[str, Sequence[int]] | None = None
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None
+    sizes: Mapping[str, int] | None = None
+    constants: Mapping[str, Any] | None = None
+    definitions: Any = field(default=(), repr=False)
+    keep_custom: Sequence[str] = ()
     route: str = "direct"
     target: StrPath | None = None
     circle_schema: str | None = None
@@ -54,7 +58,7 @@ class Options:
                 raise OptionError(f"unknown type {name!r}: {flag} takes {', '.join(EDGE_TYPES)}")
         if self.data is not None and not self.verify:
             raise OptionError("--data gives the inputs for --verify; add that flag")
-        for keyword in ("channels_last", "inputs", "outputs", "keep_float"):
+        for keyword in ("channels_last", "inputs", "outputs", "keep_custom", "keep_float"):
             if isinstance(name := getattr(self, keyword), str):
                 object.__setattr__(self, keyword, (name,))
 

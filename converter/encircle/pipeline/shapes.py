@@ -3,9 +3,10 @@
 import logging
 from typing import NamedTuple
 
-from onnx import ValueInfoProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
 
 from encircle.errors import ConversionError
+from encircle.ir.dtypes import FLOAT32, DType
 from encircle.ir.graph import Value
 from encircle.lowering.driver import lower
 from encircle.onnx_tools.graph.edit import assign, make_names_unique
@@ -15,6 +16,7 @@ from encircle.onnx_tools.legalize.dead_branches import take_branches
 from encircle.onnx_tools.model import Model
 
 logger = logging.getLogger("encircle")
+_OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
 
 class Sighting(NamedTuple):
@@ -22,6 +24,7 @@ class Sighting(NamedTuple):
 
     sizes: tuple[int | None, ...]
     truth: bool | None
+    dtype: DType
 
 
 Sightings = dict[str, set[Sighting]]
@@ -37,7 +40,11 @@ def annotate(model: Model) -> None:
         take_branches(model, conditions, _never_reached(model, sightings))
 
     types = all_types(model)
+    # The lowering sees every float as float32, which is the tensor's own type only in a model without other floats.
+    has_other_floats = any(declared.tensor_type.elem_type in _OTHER_FLOATS for declared in types.values())
     for name, seen in certain.items():
+        if name not in types and not (has_other_floats and seen.dtype == FLOAT32):
+            types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(seen.dtype), None)
         if name in types and types[name].HasField("tensor_type"):
             types[name] = helper.make_tensor_type_proto(types[name].tensor_type.elem_type, seen.sizes)
     for graph in all_graphs(model.proto.graph):
@@ -52,7 +59,7 @@ def _observe(model: Model) -> Sightings:
     def observe(name: str, value: Value) -> None:
         sizes = tuple(size if isinstance(size, int) else None for size in value.shape)
         truth = bool(value.scalar) if value.dtype.kind == "b" and value.scalar is not None else None
-        sightings.setdefault(name, set()).add(Sighting(sizes, truth))
+        sightings.setdefault(name, set()).add(Sighting(sizes, truth, value.dtype))
 
     try:
         lower(model, observe=observe)

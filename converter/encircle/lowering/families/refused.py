@@ -2,17 +2,8 @@
 
 from encircle.lowering.registry import refuse
 
-CLASSICAL = """
-ArrayFeatureExtractor Binarizer CastMap CategoryMapper DictVectorizer FeatureVectorizer Imputer LabelEncoder
-LinearClassifier LinearRegressor Normalizer OneHotEncoder SVMClassifier SVMRegressor Scaler TreeEnsemble
-TreeEnsembleClassifier TreeEnsembleRegressor ZipMap
-"""
 TRAINING = "Adagrad Adam Gradient Momentum"
 
 refuse("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", because="no builtin operator works on text")
 refuse("ImageDecoder", because="no builtin operator decodes images; feed the pixels instead")
-refuse(
-    *(f"ai.onnx.ml::{name}" for name in CLASSICAL.split()),
-    because="classical machine learning is not converted, only tensor operators",
-)
 refuse(*(f"ai.onnx.preview.training::{name}" for name in TRAINING.split()), because="only inference is converted")

@@ -1,6 +1,6 @@
 """Model-local functions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import zip_longest
@@ -8,6 +8,7 @@ from itertools import zip_longest
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from encircle.errors import InvalidModelError, UnsupportedError
+from encircle.files import StrPath
 from encircle.onnx_tools.graph.edit import Names, assign, keep, rename
 from encircle.onnx_tools.graph.infer import schema_of
 from encircle.onnx_tools.graph.walk import (
@@ -25,6 +26,8 @@ MAX_INLINED_NODES = 300_000
 MAX_INLINED_BYTES = 128 << 20
 MAX_CALL_DEPTH = 64
 FunctionId = tuple[str, str, str]
+Definition = StrPath | FunctionProto | ModelProto
+"""What holds functions from the user."""
 
 
 def callee(node: NodeProto) -> FunctionId:
@@ -53,13 +56,18 @@ def check_calls(model: ModelProto) -> None:
         raise UnsupportedError(f"the model's functions expand to more than {MAX_INLINED_NODES:,} nodes")
 
 
-def inline_functions(model: ModelProto) -> None:
+def inline_functions(model: ModelProto, spared: Collection[str] = ()) -> None:
     """Replace each call by the function's nodes. A function stays if its operators mean something else in the model.
 
+    So does one that is `spared`, as `domain::Name`.
     ONNX's own inliner will not do: it loses the defaults of attributes.
     """
     check_calls(model)
-    functions = {key: function for key, function in functions_of(model).items() if _fits(function, model)}
+    functions = {
+        key: function
+        for key, function in functions_of(model).items()
+        if f"{function.domain}::{function.name}" not in spared and not changed_operators(function, model)
+    }
     domains = {entry.domain for entry in model.opset_import}.union(DEFAULT_DOMAINS)
     for entry in (entry for function in functions.values() for entry in function.opset_import):
         if entry.domain not in domains:
@@ -83,11 +91,15 @@ def bind_attributes(body: GraphProto, function: FunctionProto, call: NodeProto) 
                     attribute.name = name
 
 
-def _fits(function: FunctionProto, model: ModelProto) -> bool:
-    """Whether none of the function's operators changed between its opset and the model's."""
+def changed_operators(function: FunctionProto, model: ModelProto) -> list[str]:
+    """The function's operators that changed between its opset and the model's."""
     own, wanted = default_opset(function), default_opset(model)
-    schemas = ((schema_of(node, own), schema_of(node, wanted)) for node in all_nodes(function))
-    return own == wanted or all((old and old.since_version) == (new and new.since_version) for old, new in schemas)
+
+    def version(node: NodeProto, opset: int) -> int | None:
+        schema = schema_of(node, opset)
+        return schema.since_version if schema else None
+
+    return [node.op_type for node in all_nodes(function) if version(node, own) != version(node, wanted)]
 
 
 @dataclass

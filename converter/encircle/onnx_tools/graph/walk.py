@@ -4,6 +4,10 @@ from collections.abc import Iterator
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
+ATEN_NAMING = ("operator", "overload_name")
+"""The attributes that say which operator an ATen node holds."""
+CUSTOM_DOMAIN = "encircle.custom"
+"""Where `--keep-custom` moves its nodes."""
 DEFAULT_DOMAINS = ("", "ai.onnx")
 Body = GraphProto | FunctionProto
 
@@ -15,6 +19,13 @@ def is_op(node: NodeProto, *op_types: str) -> bool:
 def node_name(node: NodeProto) -> str:
     """A node without a name goes by its first output."""
     return node.name or next(filter(None, node.output), "")
+
+
+def qualified_type(node: NodeProto) -> str:
+    """`Conv`, `com.microsoft::Gelu`, or `ATen::layer_norm` for the PyTorch operator that an ATen node holds."""
+    if node.op_type == "ATen" and (names := [entry.s for entry in node.attribute if entry.name == "operator"]):
+        return f"ATen::{names[0].decode(errors='replace').removeprefix('aten::')}"
+    return node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}::{node.op_type}"
 
 
 def label(node: NodeProto) -> str:

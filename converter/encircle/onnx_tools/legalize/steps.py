@@ -8,11 +8,12 @@ from encircle.onnx_tools.graph.functions import functions_of
 from encircle.onnx_tools.graph.infer import Annotator, tidy
 from encircle.onnx_tools.graph.validity import make_valid, refuse_dangling_names
 from encircle.onnx_tools.graph.walk import all_nodes, is_op
+from encircle.onnx_tools.inputs import Shapes
 from encircle.onnx_tools.legalize.int32 import narrow_to_int32
 from encircle.onnx_tools.legalize.io_order import number_inputs_and_outputs
 from encircle.onnx_tools.legalize.unroll import unroll_layers
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.prepare import Shapes, prepare
+from encircle.onnx_tools.prepare import prepare
 
 
 def legalized(

@@ -1,0 +1,69 @@
+"""The options that change the source before it is lowered, and the refusals that suggest them."""
+
+import shlex
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from encircle.errors import OptionError, UnsupportedError
+from encircle.onnx_tools.graph.functions import Definition
+from encircle.onnx_tools.graph.walk import is_op, real_inputs
+from encircle.onnx_tools.inputs import flags_that_fix
+from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.prepare import prepare
+from encircle.pipeline.options import Options
+from encircle.pipeline.shapes import annotate
+from encircle.targets.description.reading import Kernel, Tensors
+from encircle.targets.target import Target
+
+_ADVICE = " with --input-shape"
+"""How every refusal ends that fixed sizes would mend."""
+
+
+def prepared(model: Model, options: Options) -> Model:
+    keywords = ("input_shapes", "sizes", "constants", "inputs", "outputs")
+    given = {keyword: getattr(options, keyword) for keyword in keywords}
+    return prepare(
+        model, definitions=_definitions(options), keep_custom=options.keep_custom or (), annotate=annotate, **given
+    )
+
+
+def _definitions(options: Options) -> list[Definition]:
+    given = options.definitions or ()
+    return [given] if isinstance(given, str) or not isinstance(given, Collection) else list(given)
+
+
+def definition_files(options: Options) -> list[Path]:
+    return [Path(each) for each in _definitions(options) if not isinstance(each, onnx.FunctionProto | onnx.ModelProto)]
+
+
+def with_custom_operators(target: Target, options: Options, output: Path) -> Target:
+    """A delegate leaves them to the CPU. No step that runs the model or passes through TensorFlow can have them."""
+    if options.verify or options.calibration is not None:
+        flag = "--verify" if options.verify else "--calibration"
+        raise OptionError(f"{flag} cannot run a model with --keep-custom, as only your app has the kernel")
+    if options.route != "direct" or output.suffix == ".savedmodel":
+        raise OptionError("--keep-custom needs the direct route, and an output that is no .savedmodel")
+    host = replace(target.host, operators={**target.host.operators, "CUSTOM": Kernel(Tensors().types)})
+    return replace(target, fallback=host) if target.fallback else host
+
+
+@contextmanager
+def suggesting_flags(model: Model) -> Iterator[None]:
+    """Spell out the advice to fix sizes in the fewest flags, and name an input that only picks a branch."""
+    try:
+        yield
+    except UnsupportedError as error:
+        graph, message = model.proto.graph, str(error.args[0])
+        start, advice, _ = message.partition(_ADVICE)
+        if advice and "fix " in start and (flags := flags_that_fix(graph)):
+            message = f"{start} with {flags}"
+        inputs = {value.name for value in real_inputs(graph)}
+        switches = [name for node in graph.node if is_op(node, "If") for name in node.input if name in inputs]
+        if switches and (advice or message.startswith("If node")):
+            message += f"; --constant {shlex.quote(switches[0])}=true (or false) keeps one branch"
+        error.args = (message,)
+        raise
