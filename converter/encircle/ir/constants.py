@@ -5,10 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from encircle.ir.dtypes import Array, DType
+
+if TYPE_CHECKING:
+    from encircle.ir.compact import Codes, Halves
 
 SMALL_BYTES = 16384
 """Up to this size contents are kept once loaded, and compared by value."""
@@ -21,6 +25,7 @@ class Constant:
         "_array",
         "_key",
         "_make",
+        "compact",
         "cost",
         "dtype",
         "ends",
@@ -49,6 +54,8 @@ class Constant:
         """Reads just the first and the last element, which no transpose changes, if that is cheap."""
         self.transposes: tuple[Constant, tuple[int, ...]] | None = None
         """The constant that this one is a transpose of, and the permutation."""
+        self.compact: Codes | Halves | None = None
+        """The fewer bits that these floats were made of."""
         self._make, self._key = make, key
         self._array: Array | None = None
 
@@ -62,6 +69,26 @@ class Constant:
         constant = cls(array.dtype if dtype is None else dtype, array.shape, lambda: array, cost=0)
         constant.symbolic = symbolic
         return constant
+
+    @classmethod
+    def derived(
+        cls,
+        dtype: DType,
+        shape: tuple[int, ...],
+        rule: Callable[..., Array],
+        *arguments: Hashable,
+        tag: Hashable = None,
+    ) -> Constant:
+        """`rule` of the arguments, of which the constants are loaded. Equal recipes with equal tags have equal keys."""
+        sources = [each for each in arguments if isinstance(each, Constant)]
+        return cls(
+            dtype,
+            shape,
+            lambda: rule(*(each.load() if isinstance(each, Constant) else each for each in arguments)),
+            cost=1 + sum(each.cost for each in sources),
+            work=math.prod(shape) * dtype.itemsize + sum(each.work for each in sources),
+            key=(rule, tag, *(each.key if isinstance(each, Constant) else each for each in arguments)),
+        )
 
     @property
     def small(self) -> bool:

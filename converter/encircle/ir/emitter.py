@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from encircle.errors import InvalidModelError, OperandError, UnsupportedError
 from encircle.ir import dims
+from encircle.ir.compact import follow_fold
 from encircle.ir.constants import Constant
 from encircle.ir.dims import INT32_MAX, Dim, Expr
 from encircle.ir.dtypes import DType
@@ -65,6 +66,7 @@ class Emitter:
         known = [value.constant for value in inputs if value.constant and not value.quantization]
         if len(known) == len(inputs):
             if folded := fold(kind, known, attrs, results, self.origin, allowance):
+                follow_fold(self, kind, inputs, attrs, folded)
                 return [Value.holding(constant) for constant in folded]
             if allowance.denied_a_fold:
                 self.note("the model passes the limit for folding, so some constants are computed at run time")

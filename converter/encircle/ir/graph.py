@@ -31,6 +31,8 @@ class Blocks(NamedTuple):
     size: int
     scales: Constant
     """Shaped like the tensor, with the last axis divided by `size`. As a constant they stay out of memory."""
+    ggml: bool = False
+    """Whether the file has each scale before its block, as GGML does, rather than in a tensor of their own."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from encircle.ir.dtypes import FLOAT64
 from encircle.ir.graph import Graph, Origin, Value
 from encircle.lowering.branch_joining import guarded
 from encircle.lowering.definitions import check_graph
+from encircle.lowering.fusing import fuse_dynamic_products
 from encircle.lowering.registry import refuse_unsupported
 from encircle.lowering.scope import Item, Observer, Scope
 from encircle.lowering.tensors import declared_type, working_type
@@ -23,8 +24,9 @@ def lower(model: Model, unrolled: frozenset[str] = frozenset(), observe: Observe
     source, b = model.proto.graph, Builder(Graph(allowance=Allowance(model.stored_bytes)))
     try:
         check_graph(source, model.opset)
+        fused = fuse_dynamic_products(model)
         inputs = [_input(b, declared) for declared in real_inputs(source)]
-        results = Scope(model, model.opset, unrolled, observe).lower_graph(b, source, *inputs)
+        results = Scope(fused, model.opset, unrolled, observe).lower_graph(b, fused.proto.graph, *inputs)
     except ConversionError:
         refuse_unsupported(model)
         raise

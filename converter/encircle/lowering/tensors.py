@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 
 from encircle.errors import InvalidModelError, UnsupportedError
+from encircle.ir.compact import Halves
 from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT32, FLOAT64, Array, DType
+from encircle.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType
 from encircle.ir.graph import Value
 from encircle.onnx_tools.files import storage
 from encircle.onnx_tools.model import Model
@@ -27,6 +28,9 @@ def stored_value(model: Model, tensor: onnx.TensorProto) -> Value:
     dtype = working_type(declared_type(tensor.data_type))
     constant = Constant(dtype, tuple(tensor.dims), lambda: _working_array(model.array(tensor), tensor.name))
     constant.ends = lambda: _ends(model, tensor)
+    if tensor.data_type == onnx.TensorProto.FLOAT16 and not constant.small:
+        halves = Constant(FLOAT16, constant.shape, lambda: model.array(tensor))
+        halves.ends, constant.compact = constant.ends, Halves(halves)
     return Value.holding(constant)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from encircle.ir.builder import Builder
+from encircle.ir.compact import compact_of
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import Scales, kinds_with
@@ -132,8 +133,9 @@ def _plain_layer(x: Value) -> Op | None:
 
 
 def _owns_weights(layer: Op) -> bool:
-    """Whether no other operator reads the weights. Changing shared ones would store them twice."""
-    return all(value.is_constant for value in layer.inputs[1:]) and len(layer.inputs[1].users) == 1
+    """Whether the weights may change. Changing shared ones would store them twice, and compact ones as floats."""
+    weights = layer.inputs[1]
+    return all(x.is_constant for x in layer.inputs[1:]) and len(weights.users) == 1 and not compact_of(weights)
 
 
 def _scaling(b: Builder, op: Op) -> tuple[Value, Value] | None:

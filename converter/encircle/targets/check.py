@@ -69,6 +69,7 @@ def _check_tensors(graph: Graph, target: Target) -> None:
                 raise target.refusal(op.origin, f"{value.dtype} tensors")
         read += [(str(op.origin), x) for x in op.inputs if x.constant and x.dtype not in limits.constants]
     for place, value in read:
-        if value.constant and value.dtype not in limits.constants:
+        in_blocks = value.quantization and value.quantization.blocks  # their operator's `weights` allow them
+        if value.constant and value.dtype not in limits.constants and not in_blocks:
             example = f", such as '{value.name}'" if value.name else ""
             raise target.refusal(place, f"{value.dtype} constants{example}")

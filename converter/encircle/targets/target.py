@@ -17,6 +17,7 @@ from encircle.ir.operators.versions import oldest_version_for
 from encircle.targets.description.reading import ANY_VERSION, Description, Kernel, Tensors, read_description
 from encircle.targets.forms import FORMS, may_follow_open_sizes
 from encircle.targets.roles import data_operands, data_types, index_operands, rank_of
+from encircle.targets.weight_forms import weight_form
 
 DEFAULTS = {".tflite": "litert", ".savedmodel": "litert", ".circle": "circle"}
 IDENTIFIERS = {".tflite": "TFL3", ".savedmodel": "TFL3", ".circle": "CIR0"}
@@ -82,6 +83,9 @@ class Target:
             return False
         return kind not in OPERATORS or oldest_version_for(dtype, OPERATORS[kind].versions) <= kernel.version
 
+    def weight_forms(self, kind: str) -> tuple[str, ...]:
+        return self.operators[kind].weights if kind in self.operators else ()
+
     def objection(self, op: Op) -> Objection | None:
         if not op.outputs:  # it only names sizes, and is in no file
             return None
@@ -128,6 +132,8 @@ class Target:
 
 
 def _lacking_type(op: Op, kernel: Kernel) -> str | None:
+    if form := weight_form(op):
+        return None if form in kernel.weights else f"{form} weights"
     if op.kind in ("QUANTIZE", "DEQUANTIZE"):  # a change of scale needs a kernel for one of its two ends
         stored = [x.dtype for x in (*op.inputs, *op.outputs) if x.dtype != FLOAT32]
         return None if any(dtype in kernel.quantized for dtype in stored) else str(stored[0])

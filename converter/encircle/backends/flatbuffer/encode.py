@@ -3,17 +3,15 @@
 from collections.abc import Hashable
 from typing import BinaryIO
 
-import numpy as np
-
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.metadata import add_metadata
 from encircle.backends.flatbuffer.options import options_of, tensor_type
+from encircle.backends.flatbuffer.packing import ggml_type, stored_constant
 from encircle.backends.flatbuffer.schema import Schema, Table
 from encircle.backends.flatbuffer.translate import operator_code
 from encircle.errors import UnsupportedError
 from encircle.ir.constants import Constant
 from encircle.ir.dims import INT32_MAX
-from encircle.ir.dtypes import PACKED_BITS, UINT8, Array
 from encircle.ir.evaluation import stored_size
 from encircle.ir.graph import Graph, Module, Op, Quantization, Value
 from encircle.ir.operands import operands
@@ -71,7 +69,7 @@ class _ModelEncoder:
             return 0
         place = self._buffer_places.setdefault(constant.key, len(self.buffers))
         if place == len(self.buffers):
-            self.buffers.append(_packed(constant))
+            self.buffers.append(constant)
         return place
 
     def code(self, op: Op) -> int:
@@ -89,24 +87,6 @@ class _ModelEncoder:
             for places in (entry.inputs, entry.outputs)
         )
         return self.schema.new("SignatureDef", signatureKey=name, subgraphIndex=index, inputs=inputs, outputs=outputs)
-
-
-def _packed(constant: Constant) -> Constant:
-    """Elements of less than 8 bits share bytes, the first in the lowest bits."""
-    bits = PACKED_BITS.get(constant.dtype.name)
-    if bits is None:
-        return constant
-    per_byte = 8 // bits
-    count = -(-constant.nbytes // per_byte)
-
-    def pack() -> Array:
-        codes, packed = constant.load().ravel().view(UINT8) & (2**bits - 1), np.zeros(count, UINT8)
-        for place in range(per_byte):
-            part = codes[place::per_byte]
-            packed[: len(part)] |= part << (bits * place)
-        return packed
-
-    return Constant(UINT8, (count,), pack)
 
 
 class _GraphEncoder:
@@ -160,10 +140,10 @@ class _GraphEncoder:
                 self.schema.new(
                     "Tensor",
                     name=name,
-                    type=tensor_type(self.schema, value.dtype),
+                    type=ggml_type(self.schema, value) or tensor_type(self.schema, value.dtype),
                     shape=list(map(stored_size, value.shape)),
                     shapeSignature=shape if -1 in shape else None,
-                    buffer=self.model.buffer(value.constant),
+                    buffer=self.model.buffer(stored_constant(value)),
                     quantization=quantization,
                 )
             )
@@ -180,8 +160,10 @@ class _GraphEncoder:
         self.taken.add(name)
         return name
 
-    def _quantization(self, quantization: Quantization, context: str) -> Table:
+    def _quantization(self, quantization: Quantization, context: str) -> Table | None:
         if blocks := quantization.blocks:
+            if blocks.ggml:
+                return None
             scales = self._tensor(Value.holding(blocks.scales), context)
             return self.schema.new(
                 "QuantizationParameters",

@@ -13,6 +13,7 @@ from encircle.ir.operators.table import Result, UndecidedError, operator, replac
 from encircle.ir.operators.traits import Axes, Effect, Role, Scales
 from encircle.ir.operators.versions import (
     INT8_THEN_INT16,
+    has_many_scales,
     input_of,
 )
 
@@ -39,11 +40,24 @@ def _scatter(indices: Array, updates: Array, shape: tuple[int, ...]) -> Array:
     inputs=_INDEXED,
     scales=Scales.SHARED,
     options="Gather",
-    versions={2: "int8", 3: "bool", 4: "int16", 6: input_of(1, "int16"), 7: "int4"},
+    versions={2: "int8", 3: "bool", 4: "int16", 6: input_of(1, "int16"), 7: "int4 float16"},
 )
 def gather(x: Value, indices: Value, *, axis: int) -> Result:
+    """Rows of a table in blocks come out as floats."""
     invalid_unless(is_integer(indices.dtype), "indices are {}, not integers", indices.dtype)
-    return x.dtype, replaced(x.shape, axis, *indices.shape)
+    return FLOAT32 if x.quantization and x.quantization.blocks else x.dtype, replaced(x.shape, axis, *indices.shape)
+
+
+@operator(
+    "EMBEDDING_LOOKUP",
+    Axes.FIXED,
+    Effect.OPAQUE,
+    inputs=(Role.INDICES,),
+    versions={4: lambda op: has_many_scales(op.inputs[1])},
+)
+def embedding_lookup(indices: Value, table: Value) -> Result:
+    """The rows of a table of small weights, as floats. The indices are a vector."""
+    return FLOAT32, (*indices.shape, *table.shape[1:])
 
 
 @operator(

@@ -171,13 +171,20 @@ def _keeps_axes(op: Op) -> bool:
         4: "int8",
         5: _keeps_axes,
         7: "int16",
+        9: setting("asymmetric_quantize_inputs"),
         10: _int4_weights,
         12: hybrid_per_channel,
         13: lambda op: _int4_weights(op) and op.output.dtype == INT16,
     },
 )
 def fully_connected(
-    x: Value, weights: Value, bias: Value | None = None, *, activation: str | None = None, keep_num_dims: bool = False
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    activation: str | None = None,
+    keep_num_dims: bool = False,
+    asymmetric_quantize_inputs: bool = False,
 ) -> Result:
     """Weights are [out, in]. The leading axes of `x` are kept. `keep_num_dims` sets that option even for a matrix."""
     common_size(x.shape[-1], weights.shape[1], "the inner sizes of the product")

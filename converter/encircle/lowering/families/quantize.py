@@ -10,10 +10,14 @@ import numpy as np
 from encircle.errors import InvalidModelError, invalid_unless, unsupported_unless
 from encircle.ir.affine import from_steps, to_steps
 from encircle.ir.builder import Builder, axis_of
+from encircle.ir.compact import compact_of
 from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, UINT16, is_integer
 from encircle.ir.graph import Quantization, Value
 from encircle.lowering.registry import lowering
+from encircle.lowering.scope import Node
+from encircle.lowering.small_weights import are_codes, coded_weights
 from encircle.lowering.tensors import declared_type
+from encircle.onnx_tools.graph.walk import all_nodes
 
 KERNEL_TYPES = (INT8, UINT8, INT16, UINT16)
 SUB_BYTE_TYPES = ("int2", "uint2", "int4", "uint4")
@@ -55,7 +59,7 @@ def quantize(
     "com.microsoft::DequantizeLinear",
     limits="floats of 8 bits or fewer, and integers of 2 and 4 bits, cannot be inputs of the model",
 )
-def dequantize(
+def dequantize_node(
     b: Builder,
     x: Value,
     scale: Value,
@@ -64,6 +68,32 @@ def dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
+    node: Node,
+) -> Value:
+    """Weights that no integer kernel can use are compact constants, also where their rows are looked up first."""
+    lookup = x.made_by("GATHER") if scale.size == 1 else None
+    codes = lookup.inputs[0] if lookup else x
+    if are_codes(codes, scale, zero_point) and (block_size or _rounds_only_weights(node)):
+        invalid_unless(block_size >= 0, "block_size is {}", block_size)
+        along = axis_of(axis, codes.rank) if scale.size != 1 or block_size else 0
+        weights = coded_weights(b, codes, scale, zero_point, along, 0 if scale.size == 1 else block_size)
+        if compact_of(weights):
+            return b.redo(lookup, weights, lookup.inputs[1])[0] if lookup else weights
+    return dequantize(b, x, scale, zero_point, axis=axis, block_size=block_size)
+
+
+def _rounds_only_weights(node: Node) -> bool:
+    shared = node.scope.shared
+    if _rounds_only_weights not in shared:
+        kinds = {each.op_type for each in all_nodes(node.scope.model.proto.graph)}
+        shared[_rounds_only_weights] = not any(
+            kind.startswith(("QuantizeLinear", "QLinear", "QGemm")) for kind in kinds
+        )
+    return bool(shared[_rounds_only_weights])
+
+
+def dequantize(
+    b: Builder, x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1, block_size: int = 0
 ) -> Value:
     scale = b.cast(scale, FLOAT32)
     unsupported_unless(x.is_constant or is_integer(x.dtype), f"no kernel reads {x.dtype}")
@@ -76,18 +106,23 @@ def dequantize(
         fits = not per_channel or scale.shape == (x.shape[axis],)
         invalid_unless(fits, "{} scales do not fit axis {} of {}", scale.size, axis, x)
         return b.emit("DEQUANTIZE", x, quantization=known)
-    if x.is_constant and x.dtype.itemsize == 1 and x.rank > 1 and scale.is_constant:
-        b.note("weights that are quantized in blocks, or to small floats, are stored as float32")
     return from_steps(b, x, *(spread(b, each, x, axis, block_size) for each in (scale, zero_point)))
 
 
 @lowering("DynamicQuantizeLinear")
-def quantize_dynamically(b: Builder, x: Value) -> tuple[Value, Value, Value]:
+def quantize_dynamically(b: Builder, x: Value, *, node: Node) -> tuple[Value, Value, Value]:
     low = b.minimum(b.reduce("REDUCE_MIN", x, range(x.rank), keep_dims=False), 0)
     high = b.maximum(b.reduce("REDUCE_MAX", x, range(x.rank), keep_dims=False), 0)
     scale = b.select(b.equal(low, high), 1, b.div(b.sub(high, low), 255))
     zero_point = to_steps(b, b.emit("NEG", low), scale, 0, UINT8)
-    return b.cast(to_steps(b, x, scale, zero_point, UINT8), UINT8), scale, b.cast(zero_point, UINT8)
+    results = b.cast(to_steps(b, x, scale, zero_point, UINT8), UINT8), scale, b.cast(zero_point, UINT8)
+    node.scope.shared[results] = x
+    return results
+
+
+def unrounded(node: Node, x: Value, scale: Value, zero_point: Value | None) -> Value | None:
+    """The floats of which a DynamicQuantizeLinear has made these three."""
+    return node.scope.shared.get((x, scale, zero_point))
 
 
 def spread(b: Builder, parameter: Value | None, x: Value, axis: int, block_size: int = 0) -> Value:

@@ -19,6 +19,7 @@ from encircle.ir.operators import OPERATORS
 from encircle.targets import workarounds
 from encircle.targets.description.older_files import AVOIDABLE, migrated
 from encircle.targets.forms import FORMS
+from encircle.targets.weight_forms import WEIGHT_FORMS
 
 BUILT_IN = Path(__file__).parents[2] / "schemas"
 ANY_RANK = 64
@@ -40,6 +41,7 @@ class Kernel:
 
     types: tuple[DType, ...] = (FLOAT32,)
     quantized: tuple[DType, ...] = ()
+    weights: tuple[str, ...] = ()
     rank: int = ANY_RANK
     version: int = ANY_VERSION
     without: tuple[str, ...] = ()
@@ -135,6 +137,7 @@ def _operators(path: Path, table: object) -> dict[str, Any]:
     keys: Keys = {
         "types": _types,
         "quantized": _types,
+        "weights": _list_of(_one_of(WEIGHT_FORMS)),
         "rank": _rank,
         "version": _integer(1, ANY_VERSION),
         "without": forms,
