@@ -21,7 +21,7 @@ def conclude(run: Run, model: Model, graph: Graph | None, written: Path, target:
         result = facts.of_graph(graph, written, schema_of(target))
     else:
         result = facts.of_file(written, schema_of(target))
-    if target.runtime == "micro" and written.is_file():
+    if (target.runtime == "micro" or target.vela) and written.is_file():
         from encircle.pipeline.devices import device_facts
 
         result |= device_facts(run, written, target)

@@ -126,7 +126,7 @@ def _write_c_files(run: Run, model: Model, graph: Graph | None, target: Target) 
     with c_files(run.output, model.files) as write:
         _write(run, model, graph, target, draft)
         report = conclude(run, model, graph, draft, target)
-        write(draft, report.to_dict()["result"].get("arena_bytes"))
+        write(draft, report.to_dict()["result"]["arena_bytes"])
     return report
 
 

@@ -3,10 +3,12 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from encircle.errors import VerificationError
 from encircle.pipeline.run import Run
 from encircle.report.facts import Facts
 from encircle.runtimes.runner import RunError
 from encircle.runtimes.runners.micro import MicroArena
+from encircle.runtimes.runners.vela import Vela
 from encircle.targets.target import Target
 
 
@@ -15,6 +17,9 @@ def device_facts(run: Run, written: Path, target: Target) -> Facts:
     if target.runtime == "micro":
         with run.stage("arena"):
             return {"arena_bytes": arena_bytes(run, written)}
+    if target.vela and run.options.verify:
+        with run.stage("vela"):
+            return {"vela": _compiled(run, written, Vela(target.vela))}
     return {}
 
 
@@ -28,3 +33,14 @@ def arena_bytes(run: Run, written: Path) -> int | None:
         run.note(f"the arena's size is not measured: {error}")
         return None
     return int(size)
+
+
+def _compiled(run: Run, written: Path, vela: Vela) -> Facts | None:
+    if not find_spec("ethosu"):
+        run.note(f"the file was not compiled for the NPU: pip install {vela.package}")
+        return None
+    try:
+        [facts] = vela.execute(written, [])
+    except RunError as error:
+        raise VerificationError(f"the file does not compile for {vela.accelerator}: {error}") from error
+    return dict(facts)

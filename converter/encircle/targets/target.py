@@ -19,7 +19,7 @@ from encircle.targets.forms import FORMS, may_follow_open_sizes
 from encircle.targets.roles import data_operands, data_types, index_operands, rank_of
 from encircle.targets.weight_forms import weight_form
 
-DEFAULTS = {".tflite": "litert", ".savedmodel": "litert", ".circle": "circle"}
+DEFAULTS = {".tflite": "litert", ".savedmodel": "litert", ".circle": "circle", ".cc": "micro"}
 IDENTIFIERS = {".tflite": "TFL3", ".savedmodel": "TFL3", ".circle": "CIR0"}
 CIRCLE_SCHEMAS = {f"0.{minor}": f"circle_schema.v0_{minor}.circle" for minor in range(6, 11)}
 _FIRST_LARGE_CIRCLE = 7
@@ -53,6 +53,7 @@ class Target:
     version: int
     large_files: bool
     runtime: str
+    vela: str | None
     activations: tuple[str, ...]
     workarounds: tuple[str, ...]
     tensors: Tensors
@@ -147,11 +148,14 @@ def load_target(name: StrPath | None, suffix: str, circle_schema: str | None = N
     """The target of that name or file; by default the one for outputs that end in `suffix`."""
     name = name or DEFAULTS.get(suffix)
     if name is None:
-        raise OptionError("the output must end in .circle, .tflite or .savedmodel, unless --target names a format")
+        raise OptionError("the output must end in .circle, .tflite, .cc or .savedmodel, unless --target names a format")
     target = _target(read_description(name))
     if target.identifier != IDENTIFIERS.get(suffix, target.identifier):
         fitting = next((end for end, name in IDENTIFIERS.items() if name == target.identifier), "a suffix of its own")
         raise OptionError(f"target '{target.name}' does not write {suffix} files: its output takes {fitting}")
+    if suffix == ".cc" and (target.runtime, target.identifier) != ("micro", IDENTIFIERS[".tflite"]):
+        advice = "write a .tflite for Vela, then `encircle rewrite` its result" if target.vela else "use --target micro"
+        raise OptionError(f"target '{target.name}' does not write .cc files: {advice}")
     return target if circle_schema is None else _with_circle_schema(target, str(circle_schema))
 
 

@@ -27,6 +27,11 @@ ANY_RANK = 64
 ANY_VERSION = 2**31 - 1
 _TYPE_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
 TYPES = {name: np.dtype(name) for name in _TYPE_NAMES.split()}
+_ACCELERATORS = [
+    *(f"ethos-u55-{size}" for size in (32, 64, 128, 256)),
+    *(f"ethos-u65-{size}" for size in (256, 512)),
+    *(f"ethos-u85-{size}" for size in (128, 256, 512, 1024, 2048)),
+]
 
 Description: TypeAlias = dict[str, Any]
 """The fields of a `Target`."""
@@ -83,6 +88,7 @@ def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
     return written | {
         "name": path.stem,
         "runtime": settings.get("runtime", "litert"),
+        "vela": settings.get("vela"),
         "activations": settings.get("activations", ()),
         "workarounds": tuple(name for name, is_on in settings["workarounds"].items() if is_on),
         "tensors": Tensors(**settings.get("tensors", {})),
@@ -109,6 +115,7 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         "extends": lambda name: _settings(other_file(name), readers),
         "fallback": lambda name: _describe(other_file(name), readers),
         "runtime": _one_of(("litert", "onert", "micro")),
+        "vela": _one_of(_ACCELERATORS),
         "activations": _list_of(_one_of(("RELU", "RELU6", "RELU_N1_TO_1"))),
         "workarounds": dict.fromkeys(workarounds.NAMES, _truth),
         "avoid": _list_of(_one_of(AVOIDABLE)),
