@@ -4,6 +4,7 @@
     benchmark.py models A.onnx [B.onnx ...]   time and memory against the floor; latency against onnxruntime
     benchmark.py scaling                      a graph of 5,000 nodes against one of 50,000
     benchmark.py large                        peak memory for 3 GiB of external weights (needs 6 GiB of disk)
+    benchmark.py calibration MODEL.onnx ...   --quantize int8 on 32 samples against onnxruntime's quantize_static
 
 The floor is a process that only loads and saves the file with onnx. Each conversion is a new process, so start-up
 counts; `models` also shows it alone, on a model of four nodes. Inputs are read from a `data.npz` beside the model
@@ -20,10 +21,20 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 FLOOR = "import onnx, sys; onnx.save(onnx.load(sys.argv[1]), sys.argv[2])"
+PEER = """
+import logging, sys, numpy, onnxruntime.quantization as q
+logging.disable()
+class Reader(q.CalibrationDataReader):
+    rest = iter(sys.argv[3:])
+    def get_next(self):
+        return dict(numpy.load(path)) if (path := next(self.rest, None)) else None
+q.quantize_static(sys.argv[1], sys.argv[2], Reader(), per_channel=True)
+"""
 MIB = 2**20
 
 
@@ -168,10 +179,9 @@ def models(sources: list[Path], folder: Path) -> None:
         ratios.append(
             (ours.seconds / floor.seconds, ours.peak_mb / floor.peak_mb, apart(latency_ratio, source, output))
         )
-        name = source.parent.name if source.stem == "model" else source.stem
         print(
             "| {} | {:.2f} | {time:.2f} | {:.0f} | {:.2f} | {:.2f} |".format(
-                name, *ours, *ratios[-1][1:], time=ratios[-1][0]
+                name_of(source), *ours, *ratios[-1][1:], time=ratios[-1][0]
             )
         )
     print(
@@ -198,14 +208,54 @@ def large(folder: Path) -> None:
     print(f"largest error on LiteRT, as a share of the largest value: {apart(largest_error, output):.1e}")
 
 
+def write_samples(source: Path, folder: Path, count: int) -> None:
+    """A file for each. Neither quantizer's work depends on the values."""
+    import numpy as np
+
+    folder.mkdir()
+    feeds = feeds_of(source)
+    for place in range(count):
+        np.savez(folder / f"{place}.npz", **feeds)
+
+
+def calibration(sources: list[Path], folder: Path) -> None:
+    """The peak is that of the largest process, which for encircle may be the child that runs the model."""
+    print(
+        "| Model | Seconds | x onnxruntime | Peak MB | x onnxruntime | Peak with 10 x the samples |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for place, source in enumerate(sources):
+        few, many, flags = folder / f"few{place}", folder / f"many{place}", apart(shape_flags, source)
+        apart(write_samples, source, few, 32)
+        apart(write_samples, source, many, 320)
+        quantizing = partial(converting, source, folder / "out.tflite", *flags, "--quantize=int8", repeats=1)
+        rounds = [
+            (
+                quantizing(f"--calibration={few}"),
+                cost("-c", PEER, source, folder / "out.onnx", *few.iterdir(), repeats=1),
+            )
+            for _ in range(2)
+        ]
+        (ours, peer), more = map(min, zip(*rounds, strict=True)), quantizing(f"--calibration={many}")
+        figures = [f"{ours.seconds:.1f}", f"{ours.seconds / peer.seconds:.2f}", f"{ours.peak_mb:.0f}"]
+        figures += [f"{ours.peak_mb / peer.peak_mb:.2f}", f"x {more.peak_mb / ours.peak_mb:.2f}"]
+        print(f"| {name_of(source)} | {' | '.join(figures)} |")
+
+
+def name_of(source: Path) -> str:
+    return source.parent.name if source.stem == "model" else source.stem
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["models", "scaling", "large"])
+    parser.add_argument("what", choices=["models", "scaling", "large", "calibration"])
     parser.add_argument("sources", nargs="*", type=Path, metavar="MODEL.onnx")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.what == "models":
-            models(arguments.sources or parser.error("name some models"), Path(folder))
+        if arguments.what in ("models", "calibration"):
+            measure = models if arguments.what == "models" else calibration
+            measure(arguments.sources or parser.error("name some models"), Path(folder))
         else:
             (scaling if arguments.what == "scaling" else large)(Path(folder))
 

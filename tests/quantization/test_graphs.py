@@ -27,13 +27,18 @@ GRAPHS = {
     "reshape to a scalar": "(float[1] x) => (y) { y = Reshape(x, nothing) }",
     "window larger than 1 on open sizes": "(float[1,4,H,H] x) => (y) { y = Conv(x, w) }",
     "coordinates": '(float[1,4,T,2] x) => (y) { y = Resize<mode="linear">(x, "", scales) }',
+    "constant that a branch reads too": """(float[1,4,8,8] x, bool c) => (y) {
+        a = Add(x, six)  b = Tanh(a)
+        y = If(c) <then_branch = t () => (float[1,4,8,8] p) { p = Add(b, six) },
+                   else_branch = e () => (float[1,4,8,8] q) { q = Add(x, six) }>
+    }""",
     "series": "(float[1,4,8,8] x) => (y, z) { y = Erf(x) z = Softplus(x) }",
 }
 
 
 def quantize_and_compare(text, folder, run=run_litert, **options):
     model = parse(text, **{name: array for name, array in CONSTANTS.items() if f" {name}" in text})
-    feed = {name: 3 * array for name, array in feeds_for(model, H=6, T=400).items()}
+    feed = {name: array if array.dtype == bool else 3 * array for name, array in feeds_for(model, H=6, T=400).items()}
     path = encircle.convert(model, folder / "model.tflite", calibration=[feed], **options).output
     for got, want in zip(run(path, feed), run_onnx(model, feed), strict=True):
         assert (got.dtype, got.size) == (want.dtype, want.size)

@@ -1,11 +1,10 @@
 """The passes that quantize activations. Only a conversion that calibrates imports this."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from onnx import NodeProto
 
-from encircle.errors import OptionError
 from encircle.ir.dtypes import INT8, INT16
 from encircle.ir.graph import Graph
 from encircle.pipeline.options import Options
@@ -18,6 +17,7 @@ from encircle.quantization.calibrated.ranges import measure_ranges
 from encircle.quantization.calibrated.samples import Samples, samples_for
 from encircle.quantization.calibrated.trials import note_noise, warn_of_joins
 from encircle.quantization.kept import nodes_named
+from encircle.quantization.native.states import places_of_states
 from encircle.quantization.native.sweep import use_integer_kernels
 from encircle.targets.target import Target
 
@@ -32,11 +32,19 @@ def calibrating(options: Options) -> Iterator[JobPass]:
     yield warn_of_joins
     yield insert_pairs
     yield note_noise
-    yield use_kernels
+    yield partial(use_kernels, states=options.states)
 
 
-def use_kernels(graph: Graph, job: Job) -> None:
-    use_integer_kernels(graph, job.target, input_type=job.input_type, output_type=job.output_type, kept=job.kept)
+def use_kernels(graph: Graph, job: Job, *, states: Mapping[str, str] | None) -> None:
+    use_integer_kernels(
+        graph,
+        job.target,
+        input_type=job.input_type,
+        output_type=job.output_type,
+        states=states,
+        per_tensor=job.per_tensor,
+        kept=job.kept,
+    )
 
 
 def start_job(
@@ -44,23 +52,12 @@ def start_job(
 ) -> Job:
     """Reads all samples, so that bad data is refused before the slow part."""
     assert options.calibration is not None
-    kept, states = nodes_named(options.keep_float, graph, nodes), _places_of_states(graph, options)
+    kept, states = nodes_named(options.keep_float, graph, nodes), places_of_states(graph, options.states)
     return Job(
         target,
         INT16 if options.quantize == "int16x8" else INT8,
-        Bench(Samples(samples_for(graph, options.calibration)), finish, states),
+        Bench(Samples(samples_for(graph, options.calibration, states)), finish, states),
         options.per_tensor,
         *options.edge_types,
         kept,
     )
-
-
-def _places_of_states(graph: Graph, options: Options) -> dict[int, int]:
-    inputs, places = [x.name for x in graph.inputs], {}
-    for entry, exit_ in (options.states or {}).items():
-        if entry not in inputs:
-            raise OptionError(f"--state: '{entry}' is none of the inputs {inputs}")
-        if exit_ not in graph.output_names:
-            raise OptionError(f"--state: '{exit_}' is none of the outputs {graph.output_names}")
-        places[inputs.index(entry)] = graph.output_names.index(exit_)
-    return places

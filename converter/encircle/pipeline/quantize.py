@@ -24,8 +24,8 @@ def check_quantization(options: Options, target: Target) -> None:
     """Refuse what cannot work, before the model is read."""
     mode = options.quantize
     calibrated = options.calibrates
-    if not calibrated and (options.calibration is not None or options.states):
-        raise OptionError("--calibration and --state need --quantize int8 or int16x8")
+    if not calibrated and options.calibration is not None:
+        raise OptionError("--calibration needs --quantize int8 or int16x8")
     if options.keep_float and (not mode or options.route != "direct"):
         raise OptionError("--keep-float needs --quantize, and --route direct, which keeps the names of nodes")
     if calibrated and options.calibration is None:

@@ -3,29 +3,53 @@
 from collections.abc import Iterable, Sequence
 
 from encircle.ir.dtypes import FLOAT32, is_integer
-from encircle.ir.graph import Op, Origin
+from encircle.ir.graph import Op, Origin, Value
 from encircle.ir.operators import Axes, kinds_with
 from encircle.quantization.native.layers import CHANNEL_AXES
 
 LAYERS = (*CHANNEL_AXES, "BATCH_MATMUL")
 ELEMENTWISE = kinds_with(Axes.ELEMENTWISE)
 _KINDS_IN_A_FORMULA = 4
+_JUMPING = ("SIN", "COS", "FLOOR", "CEIL", "ROUND", "FLOOR_DIV", "FLOOR_MOD", "EQUAL", "NOT_EQUAL")
+"""A small step of their operand can change the result altogether."""
 
 
 def delicate_nodes(ops: Sequence[Op]) -> set[Origin]:
     by_node: dict[Origin, list[Op]] = {}
     for op in ops:
         by_node.setdefault(op.origin, []).append(op)
-    return _computing_integers(ops) | {node for node, own in by_node.items() if is_formula(own)}
+    return (
+        _computing_integers(ops) | _computing_places(ops) | {node for node, own in by_node.items() if is_formula(own)}
+    )
 
 
 def _computing_integers(ops: Iterable[Op]) -> set[Origin]:
     """The nodes between the last layer and a cast to integers: they work out indices, coordinates and sizes."""
     pending = [op for op in ops if op.kind == "CAST" and is_integer(op.output.dtype) and op.inputs[0].dtype == FLOAT32]
+    return _back_to_layers(pending)
+
+
+def _computing_places(ops: Sequence[Op]) -> set[Origin]:
+    """The nodes that work out angles, thresholds and the like from the inputs alone, as a position embedding does."""
+    learned: set[Value] = set()
+    for op in ops:
+        if is_layer(op) or not learned.isdisjoint(op.inputs):
+            learned.update(op.outputs)
+    return _back_to_layers([op for op in ops if op.kind in _JUMPING and op.output not in learned])
+
+
+def is_layer(op: Op) -> bool:
+    """A product over one element is none: exporters multiply positions by frequencies in that way."""
+    if op.kind in ("BATCH_MATMUL", "FULLY_CONNECTED"):
+        return op.inputs[0].shape[-2 if op.attrs.get("adj_x") else -1] != 1
+    return op.kind in LAYERS
+
+
+def _back_to_layers(pending: list[Op]) -> set[Origin]:
     seen = set(pending)
     while pending:
         for x in pending.pop().inputs:
-            if x.dtype == FLOAT32 and x.producer and x.producer not in seen and x.producer.kind not in LAYERS:
+            if x.dtype == FLOAT32 and x.producer and x.producer not in seen and not is_layer(x.producer):
                 seen.add(x.producer)
                 pending.append(x.producer)
     return {op.origin for op in seen}

@@ -13,6 +13,7 @@ from encircle.ir.operators.traits import Axes, Effect, Scales
 from encircle.ir.operators.versions import (
     INT8_THEN_INT16,
     always,
+    has_many_scales,
     hybrid,
     hybrid_per_channel,
     input_of,
@@ -161,6 +162,11 @@ def _keeps_axes(op: Op) -> bool:
     return op.inputs[0].rank != 2 or bool(op.attrs.get("keep_num_dims"))
 
 
+def _needs_later_channel_scales(op: Op) -> bool:
+    """int16 got them without a version of its own, and older kernels take the first scale for all."""
+    return hybrid_per_channel(op) or (op.inputs[0].dtype == INT16 and has_many_scales(op.inputs[1]))
+
+
 @_layer(
     "FULLY_CONNECTED",
     Axes.LAST,
@@ -173,7 +179,7 @@ def _keeps_axes(op: Op) -> bool:
         7: "int16",
         9: setting("asymmetric_quantize_inputs"),
         10: _int4_weights,
-        12: hybrid_per_channel,
+        12: _needs_later_channel_scales,
         13: lambda op: _int4_weights(op) and op.output.dtype == INT16,
     },
 )

@@ -13,9 +13,14 @@ from encircle.quantization.calibrated.statistics import Arrays
 from encircle.quantization.native.sweep import use_integer_kernels
 
 FEW = slice(8)
-"""The samples that the summary's figure is measured on."""
+_MANY_STEPS = slice(64)
 Outputs = list[list[Array]]
 """For each float output, its array on each sample."""
+
+
+def noted_part(job: Job) -> slice:
+    """The samples that the summary's figure is measured on. Noise in a state adds up from step to step."""
+    return _MANY_STEPS if job.bench.states else FEW
 
 
 def exact_probes(graph: Graph, job: Job, part: slice) -> list[tuple[Value, Arrays]]:
@@ -36,7 +41,7 @@ def exact_outputs(graph: Graph, job: Job, part: slice) -> Outputs:
 def signal_to_noise(paired: Graph, job: Job, exact: Outputs, part: slice) -> dict[str, float]:
     """In decibels, by name, for the float outputs of a graph with pairs. One that is empty or all 0 has no figure."""
     graph = GraphCopy(paired).graph
-    use_integer_kernels(graph, job.target)
+    use_integer_kernels(graph, job.target, per_tensor=job.per_tensor)
     names = [name for name, y in zip(graph.output_names, graph.outputs, strict=True) if y.dtype == FLOAT32]
     found = job.bench.measure(graph, _probes(graph, job, part), part)
     figures = {name: _decibels(got.arrays, want) for name, got, want in zip(names, found, exact, strict=True)}

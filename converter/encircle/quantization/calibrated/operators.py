@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op
+from encircle.ir.operators import OPERATORS
 from encircle.passes.patterns import is_weight
 from encircle.quantization.calibrated.job import Job
-from encircle.quantization.index_arithmetic import LAYERS, delicate_nodes
+from encircle.quantization.index_arithmetic import delicate_nodes, is_layer
 from encircle.quantization.native.grids import SELECTIONS, reals
 from encircle.quantization.native.layers import CHANNEL_AXES
 from encircle.quantization.native.offer import Offer
@@ -24,18 +25,22 @@ def choose_operators(graph: Graph, job: Job) -> None:
         if _can_be_integer(op, job)
         and offer.takes(op)
         and op.origin not in job.kept
-        and (op.origin not in delicate or op.kind in LAYERS)
+        and (op.origin not in delicate or is_layer(op))
     }
     for moves, neighbours in list(_groups_of_selections(chosen)):
         computing = [op for op in neighbours if op.outputs]
-        if computing and not any(op in chosen or op.kind in ("QUANTIZE", "DEQUANTIZE") for op in computing):
+        if (
+            computing
+            and not any(map(_reads_table, moves))
+            and not any(op in chosen or op.kind in ("QUANTIZE", "DEQUANTIZE") for op in computing)
+        ):
             for op in moves:  # among float operators, rounding would only cost
                 del chosen[op]
     job.plan.types = dict.fromkeys(chosen, job.dtype)
 
 
 def _can_be_integer(op: Op, job: Job) -> bool:
-    if not reals(op) or not op.outputs or all(map(is_weight, op.inputs)):
+    if not OPERATORS[op.kind].scales or not reals(op) or all(map(is_weight, op.inputs)):
         return False
     if op.kind in CHANNEL_AXES and not all(map(is_weight, op.inputs[1:])):
         return False
@@ -45,6 +50,12 @@ def _can_be_integer(op: Op, job: Job) -> bool:
     # A constant that is only selected from saturates.
     spans = [job.plan.ranges[x] for x in tensors if x in job.plan.ranges and not (x.constant and op.kind in SELECTIONS)]
     return all(span.low > -LARGEST and span.high < LARGEST for span in spans)
+
+
+def _reads_table(op: Op) -> bool:
+    """An embedding is rounded for the file's size, whatever reads it."""
+    table = op.inputs[0].constant if op.kind == "GATHER" else None
+    return bool(table and not table.small)
 
 
 def _groups_of_selections(chosen: dict[Op, None]) -> Iterator[tuple[list[Op], list[Op]]]:

@@ -44,9 +44,17 @@ class _Inserter:
             op.set_inputs(self._operands(op))
             graph.ops.append(op)
             if op in self.plan.types:
-                self.rounded |= {y: self._on(y, self.grids.results[y]) for y in op.outputs if y.dtype == FLOAT32}
+                self.rounded |= {y: self._result(y) for y in op.outputs}
         graph.sink.set_inputs([self._on(y, grid) for y, grid in zip(graph.outputs, exits, strict=True)])
         graph.prune()
+
+    def _result(self, y: Value) -> Value:
+        """One whose range is cut no longer holds its ONNX tensor, and verification must not compare the two."""
+        grid, seen = self.grids.results[y], self.job.seen.get(y)
+        rounded = self._on(y, grid)
+        if seen and grid.holds(*seen):
+            rounded.name, rounded.order = y.name, y.order
+        return rounded
 
     def _edge_grid(self, x: Value, wanted: str) -> Grid | None:
         span = self.plan.ranges.get(x)

@@ -6,7 +6,8 @@ from encircle.ir.graph import Graph, Op
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.passes.simplify import simplify
 from encircle.quantization.calibrated.job import Job
-from encircle.quantization.index_arithmetic import ELEMENTWISE, is_formula
+from encircle.quantization.index_arithmetic import ELEMENTWISE, delicate_nodes, is_formula, is_layer
+from encircle.quantization.native import products
 from encircle.quantization.native.offer import Offer
 from encircle.targets.decompositions.network import unfold_matmul
 from encircle.targets.fit.search import Search
@@ -15,13 +16,17 @@ _MOST_TERMS = 4
 
 
 def split_for_integers(graph: Graph, job: Job, *, unfold_batch_matmul: bool = False) -> None:
-    offer = Offer(job.target.for_graph(graph), job.dtype)
+    offer, left = Offer(job.target.for_graph(graph), job.dtype), job.kept | delicate_nodes(graph.ops)
 
     def split(b: Builder, op: Op) -> Replacement:
-        if b.graph is not graph or op.graphs or op.origin in job.kept or not op.outputs or op.output.dtype != FLOAT32:
+        if b.graph is not graph or op.graphs or not op.outputs or op.output.dtype != FLOAT32:
             return None
         if op.kind == "BATCH_MATMUL" and unfold_batch_matmul:
             return unfold_matmul(b, *op.inputs, **op.attrs)
+        if op.origin in job.kept or (op.origin in left and not is_layer(op)):
+            return None
+        if product := products.rules(b, op):
+            return product
         for view in offer.views:
             if (objection := view.objection(op)) is None:
                 return None
@@ -31,10 +36,8 @@ def split_for_integers(graph: Graph, job: Job, *, unfold_batch_matmul: bool = Fa
                 return results
         return None
 
-    before = len(graph.ops)
     rewrite(graph, split)
-    if len(graph.ops) != before:
-        simplify(graph)
+    simplify(graph)
 
 
 def _is_series(ops: list[Op]) -> bool:

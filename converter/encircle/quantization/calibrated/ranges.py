@@ -10,8 +10,8 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.passes.patterns import is_weight
 from encircle.quantization.calibrated.job import Job, Range
-from encircle.quantization.calibrated.noise import FEW, exact_probes, remember_exact
-from encircle.quantization.calibrated.statistics import FILL, Extremes, LeastRowMaximum
+from encircle.quantization.calibrated.noise import exact_probes, noted_part, remember_exact
+from encircle.quantization.calibrated.statistics import FILL, Extremes, LeastOfOctaves, LeastRowMaximum
 from encircle.quantization.native.grids import SELECTIONS, reals
 from encircle.quantization.native.layers import CHANNEL_AXES
 
@@ -26,15 +26,21 @@ def measure_ranges(graph: Graph, job: Job) -> None:
     softmaxes = [op for op in graph.ops if op.kind == "SOFTMAX"]
     probes: list[tuple[Value, Any]] = [(x, Extremes()) for x in measured]
     probes += [(op.inputs[0], LeastRowMaximum()) for op in softmaxes]
-    found = iter(job.bench.measure(graph, probes + exact_probes(graph, job, FEW)))
+    roots = [op for op in graph.ops if op.kind == "RSQRT"]
+    probes += [(op.inputs[0], LeastOfOctaves()) for op in roots]
+    found = iter(job.bench.measure(graph, probes + exact_probes(graph, job, noted_part(job))))
 
     seen = {x: _as_range(next(found)) for x in measured}
     floors = {op: _softmax_floor(next(found), job) for op in softmaxes}
-    remember_exact(job, FEW, list(found))
+    inverse_roots = {op: next(found) for op in roots}
+    remember_exact(job, noted_part(job), list(found))
     for op in graph.ops:
         seen |= {x: _of_constant(x) for x in reals(op) if x.constant and x not in seen and not _is_layer_weight(x)}
         if op.kind in _KEEPING_ALL and op.inputs[0] in seen:
             seen[op.output] = seen[op.inputs[0]]
+        if op in inverse_roots:
+            seen[op.output] = _of_inverse_root(inverse_roots[op], seen[op.inputs[0]], job)
+    seen |= {y: _of_constant(y) for y in reals(graph.sink) if y.constant and y not in seen}
     job.seen, job.plan.ranges = seen, Cutter(graph, seen, floors).cut()
     for x in graph.inputs:
         if seen.get(x) == (0, 0) and x.users:
@@ -48,8 +54,9 @@ def _is_layer_weight(x: Value) -> bool:
 
 
 def _as_range(extremes: Extremes) -> Range:
+    """A tensor that never had elements could hold anything, and so stays float."""
     low, high = float(extremes.low), float(extremes.high)
-    return EVERYTHING if math.isnan(low) else Range(low, high)
+    return EVERYTHING if extremes.is_empty or math.isnan(low) else Range(low, high)
 
 
 def _of_constant(x: Value) -> Range:
@@ -61,6 +68,12 @@ def _of_constant(x: Value) -> Range:
 def _softmax_floor(rows: LeastRowMaximum, job: Job) -> float:
     """A whole row of scores this low would together weigh less than a step of the result."""
     return min(rows.least - math.log(rows.length * 256.0**job.dtype.itemsize), 0)
+
+
+def _of_inverse_root(octaves: LeastOfOctaves, operand: Range, job: Job) -> Range:
+    """An operand that rounds to 0, as the variance of a padding row does, must not take the steps from all others."""
+    least = octaves.first_from(operand.high / 256.0**job.dtype.itemsize / 2)
+    return Range(0, least**-0.5) if math.isfinite(least) else EVERYTHING
 
 
 def union(ranges: Iterable[Range]) -> Range:
@@ -90,8 +103,9 @@ class Cutter:
         return self.ranges
 
     def _range_of(self, x: Value) -> Range:
+        """A constant may have users in a subgraph too, of which nothing was measured."""
         users, seen = [user for user in x.users if user.outputs or user is self.graph.sink], self.seen[x]
-        if not users:
+        if not users or any(user.outputs and user.output.graph is not self.graph for user in users):
             return seen
         needed = union(NEEDS[user.kind](self, user, x) if user.kind in NEEDS else EVERYTHING for user in users)
         # What goes only into a join takes its range, wide as that may be, and needs no second rounding.

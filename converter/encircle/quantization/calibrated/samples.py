@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -38,13 +38,18 @@ class Samples:
             yield pickle.load(self._file)
 
 
-def samples_for(graph: Graph, data: Data) -> Iterator[Sample]:
-    """The data has the ONNX layout, also where the graph's inputs have another."""
-    for feeds in read_samples(data, [_as_in_onnx(x) for x in graph.inputs], calibrating=True):
-        yield [
-            np.transpose(array, x.order) if x.order else array
-            for x, array in zip(graph.inputs, feeds.values(), strict=True)
-        ]
+def samples_for(graph: Graph, data: Data, states: Collection[int] = ()) -> Iterator[Sample]:
+    """The data has the ONNX layout. States start as zeros, and are read only if no other input tells their sizes."""
+    told = {size for place, x in enumerate(graph.inputs) if place not in states for size in x.shape}
+    zeroed = [x for x in map(graph.inputs.__getitem__, states) if all(isinstance(n, int) or n in told for n in x.shape)]
+    read = [x for x in graph.inputs if x not in zeroed]
+    for feeds in read_samples(data, list(map(_as_in_onnx, read)), calibrating=True):
+        arrays = {
+            x: np.transpose(array, x.order) if x.order else array for x, array in zip(read, feeds.values(), strict=True)
+        }
+        sizes = {size: number for x, array in arrays.items() for size, number in zip(x.shape, array.shape, strict=True)}
+        arrays |= {x: np.zeros([n if isinstance(n, int) else sizes[n] for n in x.shape], x.dtype) for x in zeroed}
+        yield [arrays[x] for x in graph.inputs]
 
 
 def _as_in_onnx(x: Value) -> Input:

@@ -8,7 +8,7 @@ from encircle.ir.dtypes import INT8, INT16, DType
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Scales
 from encircle.quantization.calibrated.job import Job, Plan, Range
-from encircle.quantization.calibrated.ranges import union
+from encircle.quantization.calibrated.ranges import EVERYTHING, union
 from encircle.quantization.native.grids import Grid, bound_for, reals
 from encircle.quantization.native.kernels import FIXED_RESULTS, gain_limits, steps_in
 
@@ -42,22 +42,36 @@ class Grids:
         self.results: dict[Value, Grid] = {}
         self.operands: dict[Op, dict[Value, Grid]] = {}
         """For layers, only of the input."""
-        self._ranges = dict(plan.ranges)
-        for entry, exit_ in job.bench.states.items():
-            pair = graph.inputs[entry], graph.outputs[exit_]
-            if all(x in plan.ranges for x in pair):
-                self._ranges |= dict.fromkeys(pair, union(job.seen.get(x, plan.ranges[x]) for x in pair))
+        self._given: dict[Value, Grid] = {}
+        self._settle_all(graph)
+        if states := {graph.inputs[entry]: graph.outputs[exit_] for entry, exit_ in job.bench.states.items()}:
+            self._given = {x: grid for x, y in states.items() if (grid := self._of_state(x, y, job))}
+            self._settle_all(graph)
+
+    def _settle_all(self, graph: Graph) -> None:
+        self.results.clear()
         for op in graph.ops:
-            if op in plan.types:
-                self._settle(op, plan.types[op])
+            if op in self.plan.types:
+                self._settle(op, self.plan.types[op])
+
+    def _of_state(self, x: Value, y: Value, job: Job) -> Grid | None:
+        """The grid that the output has anyway, so that a step adds no second rounding."""
+        span = union(job.seen.get(each, EVERYTHING) for each in (x, y))
+        if not math.isfinite(span.width):
+            return None
+        own = self.results.get(y)
+        return own if own and own.holds(*span) else grid_for(span, own.dtype if own else job.dtype)
 
     def of(self, x: Value, dtype: DType) -> Grid:
         """The grid that `x` has already, or that the source gives it later, else the one for its range."""
-        if (own := self.results.get(x) or Grid.of(x.made_by("DEQUANTIZE"))) and own.dtype == dtype:
+        own = self.results.get(x) or self._given.get(x) or Grid.of(x.made_by("DEQUANTIZE"))
+        if own and own.dtype == dtype:
             return own
+        if x in self._given:
+            return Grid.covering(*self._given[x].span, dtype)
         if (given := bound_for([x])) and given.dtype == dtype:
             return given
-        span = self._ranges[x]
+        span = self.plan.ranges[x]
         beside = (Grid.of(user) for user in x.users if user.kind == "QUANTIZE")
         return next((grid for grid in beside if grid and grid.dtype == dtype and grid.holds(*span)), None) or grid_for(
             span, dtype
@@ -85,7 +99,7 @@ class Grids:
         if len(data) == 1 and OPERATORS[op.kind].scales is Scales.SHARED:
             return self.of(data[0], dtype)
         given = {self.of(x, dtype) for x in data if not x.constant}
-        if len(given) == 1 and (grid := given.pop()).holds(*self._ranges[op.output]):
+        if len(given) == 1 and (grid := given.pop()).holds(*self.plan.ranges[op.output]):
             return grid
         return self.of(op.output, dtype)
 
@@ -98,7 +112,7 @@ class Grids:
     def _free(self, op: Op, sources: list[Grid]) -> Grid:
         """Kernels abort on a result that is far finer than their operands, as of a sum that cancels."""
         dtype = sources[0].dtype
-        if self._ranges[op.output].width <= _NARROWEST:  # the samples say nothing, so it gets the operands' reach
+        if self.plan.ranges[op.output].width <= _NARROWEST:  # the samples say nothing, so it gets the operands' reach
             reach = max(Range(*grid.span).reach for grid in sources)
             return Grid.covering(-reach, reach, dtype)
         result = self.of(op.output, dtype)

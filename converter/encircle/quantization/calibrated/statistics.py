@@ -15,9 +15,11 @@ class Extremes:
 
     def __init__(self) -> None:
         self.low = self.high = np.float32(0)
+        self.is_empty = True
 
     def add(self, array: Array) -> None:
         self.low, self.high = array.min(initial=self.low), array.max(initial=self.high)
+        self.is_empty &= not array.size
 
 
 class LeastRowMaximum:
@@ -30,6 +32,20 @@ class LeastRowMaximum:
         maxima = array.max(-1, initial=-np.inf)
         self.least = float(np.min(maxima, initial=self.least, where=maxima > FILL / 2))
         self.length = max(self.length, array.shape[-1])
+
+
+class LeastOfOctaves:
+    """For each power of two, the least positive number from there to the next."""
+
+    def __init__(self) -> None:
+        self.least = np.full(256, np.inf, np.float32)
+
+    def add(self, array: Array) -> None:
+        positive = array[array > 0]
+        np.minimum.at(self.least, positive.view(np.int32) >> 23, positive)
+
+    def first_from(self, bound: float) -> float:
+        return float(self.least.min(initial=np.inf, where=self.least >= bound))
 
 
 class Arrays:

@@ -4,7 +4,7 @@ from encircle.ir.copying import GraphCopy
 from encircle.ir.dtypes import INT8
 from encircle.ir.graph import Graph
 from encircle.quantization.calibrated.job import Job, Plan
-from encircle.quantization.calibrated.noise import FEW, exact_outputs, signal_to_noise
+from encircle.quantization.calibrated.noise import FEW, exact_outputs, noted_part, signal_to_noise
 from encircle.quantization.calibrated.pairs import insert_pairs
 from encircle.quantization.notes import noise_note, range_note, ruin_note
 
@@ -20,7 +20,7 @@ def try_plan(graph: Graph, job: Job, plan: Plan, part: slice = FEW) -> dict[str,
 
 def warn_of_joins(graph: Graph, job: Job) -> None:
     for op, dtype in job.plan.types.items():
-        if op.kind == "CONCATENATION":
+        if op.kind == "CONCATENATION" and op.origin.op_type == "Concat":
             widths, parts = [job.seen[x].width for x in op.inputs], [x.name for x in op.inputs if x.name]
             if warning := range_note(op.origin.name or op.origin.output, parts, widths, 8 * dtype.itemsize):
                 graph.notes[warning] = None
@@ -28,7 +28,7 @@ def warn_of_joins(graph: Graph, job: Job) -> None:
 
 def note_noise(graph: Graph, job: Job) -> None:
     """Of the graph with its pairs. This also shows that the integer kernels run."""
-    figures = signal_to_noise(graph, job, exact_outputs(graph, job, FEW), FEW)
+    figures = signal_to_noise(graph, job, exact_outputs(graph, job, noted_part(job)), noted_part(job))
     if figures:
         graph.notes[noise_note(figures)] = None
     if ruined := {name: figure for name, figure in figures.items() if figure < _LEAST_DECIBELS}:

@@ -6,7 +6,7 @@ from encircle.ir.dtypes import FLOAT32, INT8, Array
 from encircle.ir.graph import Op
 from encircle.quantization.calibrated.job import Job, Weights
 from encircle.quantization.native.grids import Grid
-from encircle.quantization.native.layers import CHANNEL_AXES
+from encircle.quantization.native.layers import CHANNEL_AXES, takes_channels
 
 STEPS = 127
 _BIAS_STEPS = {1: 2.0**30, 2: 2.0**38}
@@ -23,7 +23,7 @@ def weight_scales(layer: Op, weights: Array, source: Grid, job: Job) -> Array:
     if len(layer.inputs) > 2 and layer.inputs[2].is_constant:
         scales = np.maximum(scales, np.abs(layer.inputs[2].array) / (source.scale * _BIAS_STEPS[source.dtype.itemsize]))
     widest = scales.max() or 1.0
-    one_scale = job.per_tensor or "per_axis" in job.target.host.operators[layer.kind].without
+    one_scale = job.per_tensor or not takes_channels(job.target, layer, source.dtype)
     return np.array([widest] if one_scale else np.maximum(scales, widest * _FINEST), FLOAT32)
 
 

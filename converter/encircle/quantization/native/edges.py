@@ -1,6 +1,7 @@
 """Integer inputs and outputs, on the grids that the graph rounds them to anyway."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,48 +14,64 @@ from encircle.quantization.native.integers import Integers
 from encircle.targets.target import Target
 
 
-def make_inputs_integer(graph: Graph, target: Target, wanted: str) -> None:
-    """Before kernels are chosen, so that the moves between an input and its QUANTIZE become kernels too."""
-    ops, graph.ops = graph.ops, []
-    for place, x in enumerate(graph.inputs):
-        if x.dtype != FLOAT32 or not x.users:
-            continue
-        q = Integers(Builder(graph, Origin("", "", x.name or "")), target)
-        inner = bound_for([x])
-        grid, dtype = _in_type(q, inner, wanted, f"input '{x.name}'")
-        entry = graph.inputs[place] = Value(dtype, x.shape, graph)
-        entry.name, entry.order, x.name = x.name, x.order, None
-        real = q.real(entry, grid)
-        # Kernels take the type that they are given, and more of them take the signed one.
-        is_read_as_it_is = any(op.attrs["dtype"] == dtype for op in _roundings(x))
-        if inner and not is_read_as_it_is:
-            real = q.real(q.stored(real, inner, inner.dtype), inner)
-        x.replace_with(real)
-    graph.ops += ops
+@dataclass(frozen=True)
+class Edges:
+    """A type is given by its name, or as "integer" for the signed one of each tensor's grid."""
 
+    graph: Graph
+    target: Target
+    is_calibrated: bool
 
-def make_outputs_integer(graph: Graph, target: Target, wanted: str) -> None:
-    """After kernels are chosen, while each output is still the DEQUANTIZE of something."""
-    outputs = []
-    for name, y in zip(graph.output_names, graph.outputs, strict=True):
-        q = Integers(Builder(graph, Origin("", "", name)), target)
-        outputs.append(q.stored(y, *_in_type(q, grid_of(y), wanted, f"output '{name}'")) if y.dtype == FLOAT32 else y)
-    graph.sink.set_inputs(outputs)
-    graph.prune()
+    def retype_inputs(self, wanted: str) -> None:
+        """Before kernels are chosen, so that the moves between an input and its QUANTIZE become kernels too."""
+        graph = self.graph
+        ops, graph.ops = graph.ops, []
+        for place, x in enumerate(graph.inputs):
+            q, inner = self._integers(x.name or ""), bound_for([x])
+            if x.users and (form := self._form(q, x, inner, wanted, "input")):
+                grid, dtype = form
+                entry = graph.inputs[place] = Value(dtype, x.shape, graph)
+                entry.name, entry.order, x.name = x.name, x.order, None
+                real = q.real(entry, grid)
+                # Kernels take the type that they are given, and more of them take the signed one.
+                if inner and not any(op.attrs["dtype"] == dtype for op in _roundings(x)):
+                    real = q.real(q.stored(real, inner, inner.dtype), inner)
+                x.replace_with(real)
+        graph.ops += ops
 
+    def retype_outputs(self, wanted: str, states: Mapping[int, int]) -> None:
+        """After kernels are chosen, while each output is still a DEQUANTIZE. A state leaves just as it comes in."""
+        graph, outputs = self.graph, []
+        entries = {exit_: graph.inputs[entry] for entry, exit_ in states.items()}
+        for place, (name, y) in enumerate(zip(graph.output_names, graph.outputs, strict=True)):
+            q = self._integers(name)
+            if place not in entries:
+                form = self._form(q, y, grid_of(y), wanted, "output")
+            else:
+                grid = Grid.holding(entries[place]) if y.dtype == FLOAT32 else None
+                form = grid and (grid, entries[place].dtype)
+            outputs.append(q.stored(y, *form) if form else y)
+        graph.sink.set_inputs(outputs)
+        graph.prune()
 
-def _in_type(q: Integers, grid: Grid | None, wanted: str, edge: str) -> tuple[Grid, DType]:
-    """`wanted` is the name of a type, or "integer" for the signed one of the grid."""
-    if grid is None:
-        raise OptionError(
-            f"{edge} has no scale, so it cannot be {wanted}: --quantize int8 with --calibration measures one"
-        )
-    dtype = grid.dtype if wanted == "integer" else np.dtype(wanted)
-    if grid.dtype != signed(dtype) or (dtype.itemsize > 1 and grid.zero_point):
-        grid = Grid.covering(*grid.span, signed(dtype))
-    if not q.has("QUANTIZE", dtype, grid):
-        raise q.target.refusal(edge, f"quantized {dtype}")
-    return grid, dtype
+    def _integers(self, name: str) -> Integers:
+        return Integers(Builder(self.graph, Origin("", "", name)), self.target)
+
+    def _form(self, q: Integers, x: Value, grid: Grid | None, wanted: str, role: str) -> tuple[Grid, DType] | None:
+        edge = f"{role} '{q.b.origin.output}'"
+        if x.dtype != FLOAT32 or wanted == "float32":
+            return None
+        if grid is None and self.is_calibrated:
+            q.b.note(f"{edge} stays float32, as it is empty or not finite on the calibration data")
+            return None
+        if grid is None:
+            raise OptionError(f"{edge} has no scale, so it cannot be an integer: add --quantize int8 and --calibration")
+        dtype = grid.dtype if wanted == "integer" else np.dtype(wanted)
+        if grid.dtype != signed(dtype) or (dtype.itemsize > 1 and grid.zero_point):
+            grid = Grid.covering(*grid.span, signed(dtype))
+        if not q.has("QUANTIZE", dtype, grid):
+            raise self.target.refusal(edge, f"quantized {dtype}")
+        return grid, dtype
 
 
 def _roundings(x: Value) -> Iterator[Op]:

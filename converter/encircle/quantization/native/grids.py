@@ -35,7 +35,15 @@ class Grid(NamedTuple):
         quantization = op and op.attrs.get("quantization")
         if not op or not quantization or quantization.axis is not None:
             return None
-        stored = op.attrs.get("dtype", op.inputs[0].dtype)
+        return cls._from(quantization, op.attrs.get("dtype", op.inputs[0].dtype))
+
+    @classmethod
+    def holding(cls, x: Value) -> Grid | None:
+        """Of a quantized tensor with one scale."""
+        return cls._from(x.quantization, x.dtype) if x.quantization else None
+
+    @classmethod
+    def _from(cls, quantization: Quantization, stored: DType) -> Grid:
         return cls(signed(stored), quantization.scales[0], quantization.zero_points[0] - middle(stored))
 
     @classmethod
@@ -74,7 +82,7 @@ def grid_of(x: Value) -> Grid | None:
     """The grid that a dequantized value came from, even if it was moved in float since."""
     for _ in range(_REACH):
         move = x.made_by(*SELECTIONS)
-        if not move or len(reals(move)) > 1 or move.attrs.get("activation"):
+        if not move or len(reals(move)) != 1 or move.attrs.get("activation"):
             break
         x = reals(move)[0]
     return Grid.of(x.made_by("DEQUANTIZE"))

@@ -40,6 +40,7 @@ class Integers:
 
     b: Builder
     target: Target
+    per_tensor: bool = False
 
     def has(self, kind: str, dtype: DType, *grids: Grid) -> bool:
         """Whether the target has this kernel for these grids, and a way into and out of its type."""
@@ -65,7 +66,7 @@ class Integers:
         given = x.made_by("DEQUANTIZE")
         if given and given.inputs[0].is_constant and (given.inputs[0].dtype, Grid.of(given)) == (dtype, grid):
             return annotated(given.inputs[0], quantization)
-        if (constant := self.known(x)) is not None:
+        if (constant := known_floats(self.b, x)) is not None:
             steps = to_steps(self.b, constant, grid.scale, quantization.zero_points[0], dtype)
             return annotated(self.b.cast(steps, dtype), quantization)
         source = quantized_source(x)
@@ -87,12 +88,6 @@ class Integers:
         result.quantization = quantization
         return result
 
-    def known(self, x: Value) -> Value | None:
-        """`x` as a float constant, if it is one or the DEQUANTIZE of one."""
-        if (dequantize := x.made_by("DEQUANTIZE")) and dequantize.inputs[0].is_constant:
-            return dequantized_by_arithmetic(self.b, dequantize)
-        return x if x.is_constant else None
-
     def operands(self, op: Op, dtype: DType, grid: Grid | None = None) -> list[Value]:
         """The inputs with the floats among them quantized: to `grid`, or else each to its own."""
         grids = [grid or grid_of(x) if x.dtype == FLOAT32 else None for x in op.inputs]
@@ -105,6 +100,13 @@ class Integers:
     def real(self, result: Value, grid: Grid) -> Value:
         result.quantization = grid.stored_as(result.dtype)
         return self.b.emit("DEQUANTIZE", result, quantization=result.quantization)
+
+
+def known_floats(b: Builder, x: Value) -> Value | None:
+    """`x` as a float constant, if it is one or the DEQUANTIZE of one."""
+    if (dequantize := x.made_by("DEQUANTIZE")) and dequantize.inputs[0].is_constant:
+        return dequantized_by_arithmetic(b, dequantize)
+    return x if x.is_constant else None
 
 
 def dequantized_by_arithmetic(b: Builder, op: Op) -> Value:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from encircle.ir.dtypes import INT8, INT16, DType
-from encircle.ir.graph import Op
+from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS, Scales
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.passes.patterns import is_weight
 from encircle.passes.rewriting import Replacement
 from encircle.quantization.native.grids import Grid, destination, grid_of, reals
-from encircle.quantization.native.integers import Integers, quantized_source
+from encircle.quantization.native.integers import Integers, known_floats, quantized_source
 from encircle.quantization.native.layers import CHANNEL_AXES, average_as_layer, layer, slice_weights
 from encircle.quantization.notes import range_note
 
@@ -40,13 +40,21 @@ def steps_in(kind: str, sources: Sequence[Grid]) -> list[float]:
 
 def _rescaling(q: Integers, op: Op) -> Replacement:
     """Kernels that take any grid for each input and for the result."""
-    sources, result = [grid for grid in map(grid_of, op.inputs) if grid], destination(op)
+    result = destination(op)
+    sources = [grid for x in op.inputs if result and (grid := grid_of(x) or _grid_of_factor(op, x, result))]
     if not result or len(sources) < len(op.inputs) or not (dtype := q.type_for(op, result, *sources)):
         return None
     low, high = gain_limits(op.kind, dtype)
     if not all(low <= step / result.scale < high for step in steps_in(op.kind, sources)):
         return None
-    return q.compute(op, q.operands(op, dtype), result)
+    return q.compute(op, [q.stored(x, grid, dtype) for x, grid in zip(op.inputs, sources, strict=True)], result)
+
+
+def _grid_of_factor(op: Op, x: Value, result: Grid) -> Grid | None:
+    """One number is exactly the end of a grid, so the source need not have given it a scale."""
+    factor = x.scalar if op.kind == "MUL" else None
+    is_usable = factor and 2**-64 < abs(factor) < 2**64
+    return Grid.covering(min(factor, 0), max(factor, 0), result.dtype) if factor and is_usable else None
 
 
 def _dictating(q: Integers, op: Op) -> Replacement:
@@ -85,7 +93,7 @@ def _selection(q: Integers, op: Op) -> Replacement:
 
 def _changes_nothing(q: Integers, op: Op) -> bool:
     """Whether a MAXIMUM or MINIMUM holds its operand to a limit that the grid ends at anyway."""
-    grid, bound = destination(op), q.known(op.inputs[1])
+    grid, bound = destination(op), known_floats(q.b, op.inputs[1])
     if not grid or not bound or bound.scalar is None or op.inputs[0].shape != op.output.shape:
         return False
     half_step = grid.scale / 2
@@ -114,6 +122,12 @@ def _clamp(q: Integers, op: Op) -> Replacement:
     # Some kernels take it for granted that the grid stays the same.
     dtype = source and result and q.type_for(op, result, source)
     return q.compute(op, q.operands(op, dtype, result), result) if result and dtype else None
+
+
+def search(q: Integers, op: Op) -> Replacement:
+    """ARG_MAX and ARG_MIN find the same place among the integers."""
+    stored = quantized_source(op.inputs[0])
+    return q.b.redo(op, stored) if stored and q.has(op.kind, stored.dtype) else None
 
 
 _BY_SCALES: dict[Scales, Callable[[Integers, Op], Replacement]] = {

@@ -1,15 +1,20 @@
 """Integer kernels for convolutions and FULLY_CONNECTED, whose weights and bias have rules of their own."""
 
+from functools import partial
+from typing import cast
+
 import numpy as np
 
 from encircle.ir.affine import limits
+from encircle.ir.constants import Constant
 from encircle.ir.dtypes import INT8, INT16, INT32, INT64, UINT8, Array, DType
 from encircle.ir.graph import Op, Quantization, Value
 from encircle.ir.operators import OPERATORS
 from encircle.passes.rewriting import Replacement
 from encircle.quantization.native.grids import destination, grid_of, middle
-from encircle.quantization.native.integers import Integers, annotated
+from encircle.quantization.native.integers import Integers, annotated, known_floats
 from encircle.targets.decompositions.network import convolve_each_group
+from encircle.targets.target import Target
 
 CHANNEL_AXES = {kind: row.channel_axis for kind, row in OPERATORS.items() if row.channel_axis is not None}
 """The axis of the weights that may have a scale for each index."""
@@ -23,6 +28,9 @@ def layer(q: Integers, op: Op) -> Replacement:
     weights = _weights(q, real_weights, CHANNEL_AXES[op.kind])
     if not source or not result or not weights or not weights.quantization:
         return None
+    if weights.quantization.axis is not None and (q.per_tensor or not takes_channels(q.target, op, source.dtype)):
+        weights = _with_one_scale(q, weights)
+    assert weights.quantization
     dtype = UINT8 if weights.dtype == UINT8 else source.dtype
     sum_scales = np.float32(source.scale) * np.array(weights.quantization.scales, np.float32)
     fits = sum_scales.min() > 0 and sum_scales.max() < _LARGEST_GAIN * result.scale
@@ -58,9 +66,42 @@ def _weights(q: Integers, real: Value, channel_axis: int) -> Value | None:
     return annotated(signed, Quantization(given.scales, (0,) * len(given.scales), given.axis))
 
 
+def takes_channels(target: Target, layer: Op, dtype: DType) -> bool:
+    """Whether the integer kernel of this float layer may have a scale for each channel."""
+
+    def kernel(scale_count: int) -> Op:
+        x, weights = (
+            Value(dtype, layer.inputs[0].shape),
+            Value.holding(Constant(INT8, shape, partial(np.zeros, shape, INT8))),
+        )
+        op = Op(
+            layer.kind,
+            [x, weights, *(Value(INT32, bias.shape) for bias in layer.inputs[2:])],
+            layer.attrs,
+            layer.origin,
+        )
+        op.outputs = [Value(dtype, layer.output.shape)]
+        x.quantization = op.output.quantization = Quantization((1.0,), (0,))
+        weights.quantization = Quantization((1.0,) * scale_count, (0,) * scale_count, axis if scale_count > 1 else None)
+        return op
+
+    axis, shape = CHANNEL_AXES[layer.kind], cast(tuple[int, ...], layer.inputs[1].shape)
+    consumer = target if target.takes(kernel(1)) else target.host
+    return consumer.takes(kernel(shape[axis])) or not consumer.takes(kernel(1))
+
+
+def _with_one_scale(q: Integers, weights: Value) -> Value:
+    assert weights.quantization
+    assert weights.quantization.axis is not None
+    scales = np.array(weights.quantization.scales, np.float32)
+    shares = (scales / scales.max()).reshape(-1, *[1] * (weights.rank - weights.quantization.axis - 1))
+    q.b.note("the source has a scale for each channel of its weights, which were rounded again to one for each tensor")
+    return annotated(q.b.constant(np.rint(weights.array * shares), INT8), Quantization((float(scales.max()),), (0,)))
+
+
 def _bias(q: Integers, real: Value, scales: Array, dtype: DType) -> Value | None:
     """In steps of the sums that it is added to. A bias that came as such integers gets them back."""
-    constant = q.known(real)
+    constant = known_floats(q.b, real)
     if constant is None:
         return None
     steps, (low, high) = np.round(constant.array.astype(np.float64) / scales), limits(dtype)

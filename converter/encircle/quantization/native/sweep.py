@@ -1,6 +1,6 @@
 """The order of the steps, and the list of what stays in float."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, is_integer
@@ -8,16 +8,21 @@ from encircle.ir.graph import Graph, Op, Origin, Value
 from encircle.passes import activations, weights
 from encircle.passes.duplicates import merge_duplicates
 from encircle.passes.rewriting import Replacement, Rules, rewrite
-from encircle.quantization.native import boundaries, edges, scaling
-from encircle.quantization.native.grids import reals
+from encircle.quantization.native import boundaries, products, scaling
+from encircle.quantization.native.edges import Edges
+from encircle.quantization.native.grids import destination, grid_of, reals
 from encircle.quantization.native.integers import Integers
-from encircle.quantization.native.kernels import KERNELS
+from encircle.quantization.native.kernels import KERNELS, search
 from encircle.quantization.native.layers import split_groups
 from encircle.quantization.native.offer import Offer
+from encircle.quantization.native.states import note_unnamed_states, places_of_states
+from encircle.quantization.native.symmetry import make_int16_symmetric
 from encircle.quantization.notes import float_note
 from encircle.targets.target import Target
 
 _EDGES = ("QUANTIZE", "DEQUANTIZE")
+_SEARCHES = ("ARG_MAX", "ARG_MIN")
+_PRODUCTS = ("DIV", "NEG", "POW", "SQUARE")
 
 
 def is_quantized(graph: Graph) -> bool:
@@ -30,22 +35,29 @@ def use_integer_kernels(
     *,
     input_type: str = "float32",
     output_type: str = "float32",
+    states: Mapping[str, str] | None = None,
+    per_tensor: bool = False,
     kept: Collection[Origin] | None = None,
 ) -> None:
     """Afterwards the integer side of every QUANTIZE and DEQUANTIZE is a quantized tensor that the target takes.
 
     If the whole graph is meant to be integer, `kept` are the nodes that the user wants in float.
     """
-    if not is_quantized(graph) and kept is None and input_type == output_type == "float32":
+    is_calibrated, has_float_edges = kept is not None, input_type == output_type == "float32"
+    if not (is_quantized(graph) or is_calibrated or states) and has_float_edges:
         return
-    if input_type != "float32":
-        edges.make_inputs_integer(graph, target, input_type)
+    fed_back, edges = places_of_states(graph, states), Edges(graph, target, is_calibrated)
+    if is_calibrated or not has_float_edges:
+        note_unnamed_states(graph, fed_back)
+    if target.host.takes_quantized("DEQUANTIZE", INT16):
+        make_int16_symmetric(graph)
+    edges.retype_inputs(input_type)
     model_inputs, offer = set(graph.inputs), Offer(target, INT8, UINT8, INT16)
 
     def sweep(step: Callable[[Integers, Op], Replacement], *kinds: str) -> None:
         def rule(b: Builder, op: Op) -> Replacement:
             chosen = op.kind in kinds and not any(value.quantization for value in (*op.inputs, *op.outputs))
-            return step(Integers(b, target), op) if chosen else None
+            return step(Integers(b, target, per_tensor), op) if chosen else None
 
         rewrite(graph, rule)
 
@@ -54,10 +66,14 @@ def use_integer_kernels(
             if op.inputs[0] in model_inputs:
                 boundaries.annotate_input(q, op)
             return boundaries.join(q, op)
+        if op.kind in _SEARCHES:
+            return search(q, op)
         if is_integer(op.output.dtype):
             return boundaries.move_before_rounding(q, op) if op.kind in boundaries.MOVES else None
         if op.output.dtype != FLOAT32:
             return None
+        if op.kind not in KERNELS:
+            return _as_product(q, op)
         if offer.takes(op):
             return KERNELS[op.kind](q, op)
         return split_groups(q, op) if op.kind == "CONV_2D" else None
@@ -66,13 +82,19 @@ def use_integer_kernels(
         return boundaries.settle_quantize(q, op, is_output=list(op.output.users) == [graph.sink])
 
     rewrite(graph, Rules(scaling.rules, weights.after, activations.fuse))
-    sweep(choose, "DEQUANTIZE", *KERNELS)
-    if output_type != "float32":
-        edges.make_outputs_integer(graph, target, output_type)
+    sweep(choose, "DEQUANTIZE", *KERNELS, *_SEARCHES, *_PRODUCTS)
+    edges.retype_outputs(output_type, fed_back)
     _note_floats(graph, kept)
     sweep(boundaries.settle_dequantize, "DEQUANTIZE")
     sweep(settle_quantize, "QUANTIZE")
     merge_duplicates(graph)
+
+
+def _as_product(q: Integers, op: Op) -> Replacement:
+    """Only between the source's roundings, and only if the product becomes a kernel at once."""
+    product = products.rules(q.b, op) if grid_of(op.inputs[0]) and destination(op) else None
+    made = product.made_by("MUL") if isinstance(product, Value) else None
+    return product if made and all(grid_of(x) or x.scalar for x in made.inputs) else None
 
 
 def _note_floats(graph: Graph, kept: Collection[Origin] | None) -> None:
@@ -80,7 +102,7 @@ def _note_floats(graph: Graph, kept: Collection[Origin] | None) -> None:
     dequantized: set[Value] = set()
     nodes: dict[Origin, None] = {}
     for op in graph.all_ops():
-        is_float = bool(reals(op) and op.outputs)
+        is_float = bool(reals(op) and op.outputs) and op.kind != "SHAPE"
         if op.kind == "DEQUANTIZE" or not dequantized.isdisjoint(op.inputs) or (is_float and kept is not None):
             dequantized.update(result for result in op.outputs if result.dtype == FLOAT32)
             if op.kind not in (*_EDGES, "RESHAPE", "TRANSPOSE") and op.origin.op_type and is_float:

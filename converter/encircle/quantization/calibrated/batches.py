@@ -1,0 +1,56 @@
+"""Tells an open batch size from an open length: only the rows of a batch may be run apart."""
+
+from encircle.ir.dims import Dim, Expr
+from encircle.ir.folding import holds_symbols
+from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.operators import OPERATORS, Axes
+
+_PICTURES = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "AVERAGE_POOL_2D", "MAX_POOL_2D")
+_RESIZING = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
+
+
+def rows_are_independent(graph: Graph) -> bool:
+    """Whether all inputs start with one open size, and no operator mixes what lies along it. In doubt, no."""
+    sizes = {x.shape[0] if x.rank else 1 for x in graph.inputs}
+    if len(sizes) != 1 or not isinstance(batch := sizes.pop(), Expr):
+        return False
+    axes = dict.fromkeys(graph.inputs, 0)
+    for op in graph.ops:
+        if any(x.constant and x.constant.symbolic for x in op.inputs):
+            return False
+        carried = [x for x in op.inputs if x in axes]
+        if carried and op.outputs:
+            for y in op.outputs:
+                found = [axis for axis, size in enumerate(y.shape) if _is_multiple(size, batch)]
+                if len(found) != 1 or not all(_keeps_rows(op, x, axes[x], found[0]) for x in carried):
+                    return False
+                axes[y] = found[0]
+        elif op.outputs and holds_symbols(tuple(op.attrs.values())) and op.kind != "BROADCAST_TO":
+            return False
+    return True
+
+
+def _is_multiple(size: Dim, batch: Expr) -> bool:
+    return isinstance(size, Expr) and size != 0 and size % batch == 0
+
+
+def _keeps_rows(op: Op, x: Value, axis: int, result_axis: int) -> bool:
+    """The result is known to have the batch still, which rules out sums and slices along it."""
+    match OPERATORS[op.kind].axes:
+        case Axes.ELEMENTWISE | Axes.SCALED | Axes.EXPANDED | Axes.REDUCED | Axes.SEARCHED | Axes.PERMUTED:
+            return True
+        case Axes.RESHAPED:
+            return axis == result_axis == 0
+        case Axes.EACH:
+            return x.shape[axis] == op.output.shape[axis]
+        case Axes.ONE:
+            return bool(op.attrs["axis"] != axis)
+        case Axes.REVERSED:
+            return axis not in op.attrs["axes"]
+        case Axes.GATHERED:
+            return x is not op.inputs[0] or op.attrs["axis"] != axis
+        case Axes.LAST:
+            return x is op.inputs[0] and axis < x.rank - 1
+        case Axes.MATRICES:
+            return axis < x.rank - 2
+    return op.kind in _PICTURES + _RESIZING and x is op.inputs[0] and axis == 0
