@@ -1,6 +1,6 @@
 """Finished graphs as the tables of a TFLite-derived schema."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import BinaryIO
 
 from encircle.backends.flatbuffer import container
@@ -30,8 +30,10 @@ def schema_of(target: Target) -> Schema:
     return Schema(target.bindings, target.identifier, target.version)
 
 
-def write_graph(graph: Graph, file: BinaryIO, schema: Schema, *, large: bool = True) -> None:
-    write_module(Module({SIGNATURE: graph}), file, schema, large=large)
+def write_graph(
+    graph: Graph, file: BinaryIO, schema: Schema, *, large: bool = True, metadata: Mapping[str, bytes] | None = None
+) -> None:
+    write_module(Module({SIGNATURE: graph}, metadata or {}), file, schema, large=large)
 
 
 def write_module(module: Module, file: BinaryIO, schema: Schema, *, large: bool = True) -> None:
@@ -107,12 +109,12 @@ class _GraphEncoder:
             name=f"subgraph_{place}" if place else "main",
             inputs=[self._tensor(value, "input") for value in self.graph.inputs],
             operators=[self._operator(op) for op in self.graph.ops],
-            outputs=[self._tensor(value, "output") for value in self.graph.outputs],
+            outputs=[self._tensor(value, "output", for_flow=True) for value in self.graph.outputs],
             tensors=self.tensors,
         )
 
     def _operator(self, op: Op) -> Table:
-        inputs = [self._tensor(value, op.origin.output) for value in operands(op)]
+        inputs = [self._tensor(value, op.origin.output, for_flow=bool(op.graphs)) for value in operands(op)]
         if op.kind == "FULLY_CONNECTED" and len(inputs) == 2:
             inputs.append(-1)  # ONE and onert want the absent bias spelled out
         options_type, options = options_of(self.schema, op, self.model.graphs)
@@ -126,9 +128,10 @@ class _GraphEncoder:
             customOptions=list(op.attrs["payload"]) if op.kind == "CUSTOM" else None,
         )
 
-    def _tensor(self, value: Value, context: str) -> int:
+    def _tensor(self, value: Value, context: str, *, for_flow: bool = False) -> int:
+        """Control flow and kernels share buffers but no constant tensor: of two that they share, onert reads one."""
         shared = value.constant and value not in self.edge_names
-        key = (value.constant.key, value.quantization) if shared and value.constant else value
+        key = (value.constant.key, value.quantization, for_flow) if shared and value.constant else value
         if key not in self.places:
             # This comes first, since the scales of blocks add a tensor of their own.
             quantization = value.quantization and self._quantization(value.quantization, context)
