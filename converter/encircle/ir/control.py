@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from encircle.errors import UnsupportedError
 from encircle.ir import dims
 from encircle.ir.builder import Builder
+from encircle.ir.dims import Dim
 from encircle.ir.dtypes import BOOL
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators.table import Result
@@ -57,24 +58,27 @@ def discard(nested: Builder) -> None:
         op.erase()
 
 
-def loop(b: Builder, state: Sequence[Value], proceed: Callable[..., Value], step: Block) -> list[Value]:
+def loop(
+    b: Builder, state: Sequence[Value], proceed: Callable[..., Value], step: Block, *, longest: Dim | None = None
+) -> list[Value]:
     """The last state of `while proceed(state): state = step(state)`."""
-    return Loop(b, state, step).close(proceed)
+    return Loop(b, state, step, longest).close(proceed)
 
 
 class Loop:
     """A WHILE whose body is filled, and which can take more state until it is closed.
 
-    Sizes that a step changes are left open. What `step` returns beyond the next state is in `extras`.
+    Sizes that a step changes are left open, and never pass `longest` if that is given. What `step` returns beyond
+    the next state is in `extras`.
     """
 
-    def __init__(self, b: Builder, state: Sequence[Value], step: Block) -> None:
+    def __init__(self, b: Builder, state: Sequence[Value], step: Block, longest: Dim | None = None) -> None:
         self.outer = b
         self._initial = list(state)
         self._forms: list[Result] = [(value.dtype, value.shape) for value in state]
         while True:
             self.body = b.nested()
-            self.before = [_state_input(self.body, form) for form in self._forms]
+            self.before = [_state_input(self.body, form, longest) for form in self._forms]
             results = list(step(self.body, *self.before))
             self._after, self.extras = results[: len(state)], results[len(state) :]
             covered = [_cover(form, value) for form, value in zip(self._forms, self._after, strict=True)]
@@ -122,11 +126,11 @@ def add_input(op: Op, value: Value) -> None:
         op.attrs = op.attrs | {"results": [*op.attrs["results"], (value.dtype, value.shape)]}
 
 
-def _state_input(b: Builder, form: Result) -> Value:
+def _state_input(b: Builder, form: Result, longest: Dim | None = None) -> Value:
     dtype, sizes = form
     value = b.graph.add_input(dtype, tuple(dims.symbol() if size is None else size for size in sizes))
     if None in sizes:
-        b.emit_all("NAME_SHAPE", value, names=value.shape)
+        b.emit_all("NAME_SHAPE", value, names=value.shape, longest=longest)
     return value
 
 

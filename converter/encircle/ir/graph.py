@@ -10,6 +10,7 @@ from encircle.ir.allowance import Allowance
 from encircle.ir.constants import Constant
 from encircle.ir.dims import Dim, Shape, is_static, product
 from encircle.ir.dtypes import Array, DType
+from encircle.ir.edge import Edge
 
 
 class Origin(NamedTuple):
@@ -187,6 +188,7 @@ class Graph:
         self.ops: list[Op] = []
         self.sink = Op("RETURN", [], {}, Origin("", "", ""))
         self.output_names: list[str] = []
+        self.edge = Edge()
         self.notes = {} if notes is None else notes
         self.allowance = allowance or Allowance()
 

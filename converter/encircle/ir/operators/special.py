@@ -37,8 +37,11 @@ def fail_if(condition: Value) -> Result:
 
 @operator("NAME_SHAPE", Axes.FIXED, Effect.COMPUTES)
 @operator("NAME_VALUES", Axes.FIXED, Effect.COMPUTES)
-def name_sizes(x: Value, *, names: Shape) -> list[Result]:
-    """Says which symbols stand for the shape, or the int32 elements, of `x`. The last pass reads and removes it."""
+def name_sizes(x: Value, *, names: Shape, longest: Dim | None = None) -> list[Result]:
+    """Says which symbols stand for the shape, or the int32 elements, of `x`. The last pass reads and removes it.
+
+    `longest` bounds the open sizes of a loop's state.
+    """
     return []
 
 

@@ -47,7 +47,9 @@ def non_max_suppression(
     state = [nothing, b.constant(0, INT32)]
     if rows.shape[0] == 1:
         return b.cast(extend(b, *state)[0], INT64)
-    return b.cast(control.loop(b, state, lambda b, _, row: b.less(row, rows.shape[0]), extend)[0], INT64)
+    steps = rows.shape[0]
+    found, _ = control.loop(b, state, lambda b, _, row: b.less(row, steps), extend, longest=steps * limit)
+    return b.cast(found, INT64)
 
 
 def _corners(b: Builder, boxes: Value) -> Value:

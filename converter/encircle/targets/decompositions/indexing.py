@@ -5,9 +5,10 @@ import functools
 from encircle.ir import dims
 from encircle.ir.builder import Builder, inverse
 from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, lowest
+from encircle.ir.dtypes import INT32, lowest
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import replaced
+from encircle.passes.true_places import coordinates, true_places_first
 from encircle.targets.decompositions.registry import decomposes
 
 _LARGEST_TABLE = 1 << 24
@@ -106,14 +107,7 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, length: Dim 
 
 @decomposes("WHERE")
 def where(b: Builder, condition: Value) -> Value | None:
-    """TOPK_V2 keeps equal elements in order, so on ones and zeros it first gives the places of the ones."""
     if condition.rank == 0:
         return None
-    marks = b.cast(b.cast(b.reshape(condition, [condition.size]), BOOL), INT32)
-    [count] = b.as_dims(b.reduce("SUM", marks, [0]))
-    places = b.emit_all("TOPK_V2", b.cast(marks, FLOAT32), k=marks.size)[1]
-    column = b.unsqueeze(b.slice(places, 0, 0, count), 1)
-    if condition.rank > 1:
-        strides = b.sizes([dims.product(condition.shape[axis + 1 :]) for axis in range(condition.rank)])
-        column = b.binary("FLOOR_MOD", b.binary("FLOOR_DIV", column, strides), b.sizes(condition.shape))
-    return b.cast(column, INT64)
+    places, count = true_places_first(b, condition)
+    return coordinates(b, b.slice(places, 0, 0, *b.as_dims(count)), condition.shape)
