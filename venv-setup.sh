@@ -6,11 +6,13 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 usage() {
     cat <<'END'
 usage: ./venv-setup.sh [--with-tensorflow] [--with-onnx-tf] [--with-quantize] [--with-tests] [--with-lint]
-                       [--with-old-runtime]
+                       [--with-pictures] [--with-old-runtime] [--with-mediapipe]
 
   --with-tensorflow  TensorFlow, for --route savedmodel and .savedmodel outputs
   --with-onnx-tf     a second environment, .venv/onnx-tf, for --route onnx-tf
   --with-quantize    the quantizer, for --quantize
+  --with-pictures    Pillow, for pictures as --calibration and --data
+  --with-mediapipe   a second environment, .venv/mediapipe, in which the tests classify
   --with-tests       what the tests need
   --with-lint        the linters and the type checker
   --with-old-runtime an environment .venv/tflite-2.14, in which the tests run that runtime
@@ -53,12 +55,14 @@ install() {
 extras=
 with_onnx_tf=false
 with_old_runtime=false
+with_mediapipe=false
 for flag in "$@"; do
     case $flag in
-        --with-tensorflow | --with-quantize | --with-lint) extras+=,${flag#--with-} ;;
+        --with-tensorflow | --with-quantize | --with-pictures | --with-lint) extras+=,${flag#--with-} ;;
         --with-tests) extras+=,test ;;
         --with-onnx-tf) with_onnx_tf=true ;;
         --with-old-runtime) with_old_runtime=true ;;
+        --with-mediapipe) with_mediapipe=true ;;
         -h | --help) usage; exit ;;
         *) echo "venv-setup.sh: unknown flag $flag" >&2; usage >&2; exit 2 ;;
     esac
@@ -82,4 +86,8 @@ older_venv() {
 if $with_onnx_tf; then older_venv onnx-tf "${onnx_tf_pins[@]}"; fi
 if $with_old_runtime; then
     older_venv tflite-2.14 'numpy>=1.26.1,<2' "tflite-runtime==2.14.0; sys_platform == 'linux'"
+fi
+if $with_mediapipe; then # it needs a newer flatbuffers than Vela allows
+    make_venv .venv/mediapipe 'v >= (3, 11)' 'MediaPipe needs a working .venv' .venv/bin/python
+    install .venv/mediapipe 'mediapipe 1.5' --no-compile 'mediapipe>=1.5,<2'
 fi

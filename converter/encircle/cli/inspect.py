@@ -13,6 +13,7 @@ from typing import Any
 from encircle.errors import one_line
 
 NAMES_SHOWN = 3
+CHARACTERS_SHOWN = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +45,7 @@ def _lines(description: Mapping[str, Any]) -> Iterator[str]:
     for side in ("inputs", "outputs"):
         yield f"{side}:"
         yield from (f"  {_tensor(tensor)}" for tensor in description[side])
+    yield from _app_lines(description)
     yield from _count_lines("operators", description["operators"])
     if "unsupported" in description:
         yield from _count_lines("cannot be converted", description["unsupported"])
@@ -54,9 +56,28 @@ def _external_lines(tensors: list[dict[str, Any]]) -> Iterator[str]:
     for tensor in tensors:
         files.setdefault(tensor["external"], []).append(tensor)
     for file, held in files.items():
-        names = ", ".join(tensor["name"] for tensor in held[:NAMES_SHOWN])
-        more = f" and {len(held) - NAMES_SHOWN} more" if len(held) > NAMES_SHOWN else ""
-        yield f"  {sum(tensor['bytes'] for tensor in held):,} bytes in {file}: {names}{more}"
+        names = _first_of([tensor["name"] for tensor in held])
+        yield f"  {sum(tensor['bytes'] for tensor in held):,} bytes in {file}: {names}"
+
+
+def _app_lines(description: Mapping[str, Any]) -> Iterator[str]:
+    if picture := description.get("picture"):
+        mean, std = (",".join(f"{number:g}" for number in picture[key]) for key in ("mean", "std"))
+        order = " in BGR order" if picture["bgr"] else ""
+        yield f"picture: {picture['name']}, which the file normalizes by mean {mean} and std {std}{order}"
+    for output, axes in description.get("counts", {}).items():
+        yield from (f"padded: axis {axis} of {output}, counted by {count}" for axis, count in axes.items())
+    if labels := description.get("labels"):
+        yield f"labels: {len(labels)}: {_first_of(labels)}"
+    if description["metadata"]:
+        yield "metadata:"
+    for key, value in description["metadata"].items():
+        yield f"  {key}: {value[:CHARACTERS_SHOWN]}{' ...' if len(value) > CHARACTERS_SHOWN else ''}"
+
+
+def _first_of(names: list[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more
 
 
 def _tensor(tensor: Mapping[str, Any]) -> str:

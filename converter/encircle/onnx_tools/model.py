@@ -41,6 +41,11 @@ class Model:
         """The model file and its data files, which no output may overwrite."""
         return list(dict.fromkeys([self.path, *self._data_files.values()])) if self.path else []
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The `metadata_props`, where exporters put class names and strides."""
+        return {_text(entry.key): _text(entry.value) for entry in self.proto.metadata_props}
+
     def edit(self) -> "Model":
         """A copy that may be changed. Weights on disk stay there."""
         proto = onnx.ModelProto()
@@ -118,3 +123,8 @@ class Model:
             if storage.on_disk(tensor) and (external_data or storage.external_location(tensor) is None):
                 self.load(tensor, name)
         return self.proto
+
+
+def _text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")

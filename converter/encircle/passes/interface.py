@@ -23,13 +23,13 @@ def move_channels_last(graph: Graph, names: Collection[str] | None) -> None:
         return (0, *range(2, value.rank), 1) if (value.rank in (4, 5) if names is None else name in names) else None
 
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
-        if perm := order(name, old):
+        if (perm := order(name, old)) and not (graph.edge.picture and graph.edge.picture.name == name):
             new = Value(old.dtype, tuple(old.shape[axis] for axis in perm), graph)
             new.order = perm
             return new, b.transpose(new, inverse(perm))
         return None
 
-    _change_inputs(graph, enter)
+    change_inputs(graph, enter)
     _change_outputs(graph, lambda b, name, value: b.transpose(value, order(name, value) or range(value.rank)))
 
 
@@ -45,7 +45,7 @@ def narrow_to_int32(graph: Graph) -> None:
             raise UnsupportedError(f"output '{name}' holds values beyond int32; convert without --int32")
         return b.cast(value, INT32)
 
-    _change_inputs(graph, enter)
+    change_inputs(graph, enter)
     _change_outputs(graph, leave)
 
 
@@ -63,7 +63,7 @@ def separate_outputs(graph: Graph) -> None:
     _change_outputs(graph, leave)
 
 
-def _change_inputs(graph: Graph, enter: Callable[[Builder, str, Value], tuple[Value, Value] | None]) -> None:
+def change_inputs(graph: Graph, enter: Callable[[Builder, str, Value], tuple[Value, Value] | None]) -> None:
     """`enter` gives the new input, and the value computed from it that replaces the old input."""
     ops, graph.ops = graph.ops, []
     for place, old in enumerate(graph.inputs):

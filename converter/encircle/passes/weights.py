@@ -89,6 +89,19 @@ def absorb_input(b: Builder, op: Op) -> Replacement:
     return None
 
 
+@before.on("CONV_2D", "FULLY_CONNECTED")
+def absorb_reversal(b: Builder, op: Op) -> Replacement:
+    """Channels in the opposite order, as from RGB to BGR, are weights in the opposite order."""
+    pad = op.inputs[0].made_only_by("PAD")
+    reversal = (pad or op).inputs[0].made_only_by("REVERSE_V2")
+    if not (reversal and reversal.attrs["axes"] == (op.inputs[0].rank - 1,) and _can_absorb(op)):
+        return None
+    if pad and pad.attrs["paddings"][-1] != (0, 0):
+        return None
+    source = b.redo(pad, *reversal.inputs)[0] if pad else reversal.inputs[0]
+    return b.redo(op, source, b.reverse(op.inputs[1], -1), *op.inputs[2:])
+
+
 @before.on("TRANSPOSE")
 def hoist_above_affine(b: Builder, op: Op) -> Replacement:
     """Brings the scale and shift of an input's channels next to the first layer."""

@@ -58,6 +58,7 @@ def _describe_onnx(model: Model) -> dict[str, Any]:
         "unsupported": {op_type: len(nodes) for op_type, nodes in unsupported(prepare(model)).items()},
         "weight_bytes": sum(tensor["bytes"] for tensor in tensors),
         "file_bytes": model.path.stat().st_size if model.path else None,
+        "metadata": model.metadata,
         "external": [tensor for tensor in tensors if tensor["external"] is not None],
         "rows": table,
     }

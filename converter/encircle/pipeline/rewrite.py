@@ -1,6 +1,6 @@
 """Rewriting a finished model file under another schema."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,6 +9,7 @@ from encircle.backends.flatbuffer.container import Blob
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.backends.flatbuffer.fields import dimensions, operator_names, vector
 from encircle.backends.flatbuffer.metadata import add_metadata
+from encircle.backends.flatbuffer.packed_files import append_files, packed_files
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 from encircle.backends.flatbuffer.translate import translate
 from encircle.errors import UnsupportedError
@@ -38,20 +39,25 @@ def rewrite_as(source: Path, output: Path, schema: Schema, source_schema: Schema
     protect([source], output)
     given, model, buffers = container.read(source, source_schema, whole=True)
     with replacing(output) as file:
-        _write(file, schema, translate(model, given, schema), buffers)
+        container.write(file, schema, *_translated(model, buffers, given, schema, {}))
+        append_files(file, packed_files(source))
 
 
-def rewrite_file(source: Path, file: BinaryIO, target: Target) -> None:
-    """Write `source` under the target's schema, unless it uses operators that the target lacks."""
+def rewrite_file(source: Path, file: BinaryIO, target: Target, metadata: Mapping[str, bytes] | None = None) -> None:
+    """Write `source` with more `metadata` under the target's schema, unless the target lacks one of its operators."""
     schema = schema_of(target)
     given, model, buffers = container.read(source, whole=True)
     if lacking := dict.fromkeys(_lacking(target, given, model)):
         raise UnsupportedError(f"target '{target.name}' has no {', '.join(lacking)}")
-    _write(file, schema, translate(model, given, schema), buffers, large=target.large_files)
+    container.write(file, schema, *_translated(model, buffers, given, schema, metadata or {}), large=target.large_files)
+    append_files(file, packed_files(source))
 
 
-def _write(file: BinaryIO, schema: Schema, model: Table, buffers: list[Blob | None], *, large: bool = True) -> None:
-    container.write(file, schema, model, add_metadata(schema, model, buffers, {}), large=large)
+def _translated(
+    model: Table, buffers: list[Blob | None], given: Schema, schema: Schema, metadata: Mapping[str, bytes]
+) -> tuple[Table, list[Blob | None]]:
+    model = translate(model, given, schema)
+    return model, add_metadata(schema, model, buffers, metadata)
 
 
 def _lacking(target: Target, schema: Schema, model: Table) -> Iterator[str]:

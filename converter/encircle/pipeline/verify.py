@@ -89,8 +89,8 @@ def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts |
     """The TensorFlow routes verify even without --verify. Then a source that cannot be run gets a note, no error."""
     options = run.options
     with run.stage("verify"):
-        calibration = _calibration_samples(options, model)
         file = Converted(draft, schema_of(target), runner_for(target) if options.verify else litert_for(target))
+        calibration = _calibration_samples(options, model, file)
         try:
             verdict = judge(
                 model,
@@ -111,11 +111,11 @@ def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts |
     return of_verdict(verdict, "calibration data" if calibration else _in_words(options.data))
 
 
-def _calibration_samples(options: Options, model: Model) -> list[Feeds]:
+def _calibration_samples(options: Options, model: Model, file: Converted) -> list[Feeds]:
     """Real inputs show more of a quantized model than seeded ones. Calibration has used up an iterator, though."""
     if options.data is not None or options.calibration is None or isinstance(options.calibration, Iterator):
         return []
-    inputs = [Input.declared_by(value) for value in real_inputs(model.proto.graph)]
+    inputs = [Input.declared_by(value, file.edge.picture) for value in real_inputs(model.proto.graph)]
     return list(islice(read_samples(options.calibration, inputs, calibrating=True), _CALIBRATION_SAMPLES))
 
 

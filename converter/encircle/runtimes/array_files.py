@@ -44,10 +44,7 @@ def array_files(path: Path) -> list[Path]:
         raise OptionError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
-    files = [each for each in sorted(path.glob("*")) if each.suffix in _SUFFIXES and not each.name.startswith(".")]
-    if not files:
-        raise OptionError(f"{path} holds no .npy or .npz file")
-    return files
+    return [each for each in sorted(path.glob("*")) if each.suffix in _SUFFIXES and not each.name.startswith(".")]
 
 
 @contextmanager

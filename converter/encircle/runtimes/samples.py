@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +12,20 @@ from onnx import ValueInfoProto
 
 from encircle.errors import OptionError
 from encircle.files import StrPath
-from encircle.ir.dtypes import Array, DType, is_float
+from encircle.ir.dtypes import UINT8, Array, DType, is_float
+from encircle.ir.edge import Picture, channels_come_first
 from encircle.lowering.tensors import declared_type
 from encircle.onnx_tools.graph.infer import dims_of
 from encircle.runtimes.array_files import StoredArray, array_files, open_arrays
+from encircle.runtimes.picture_files import is_picture_file, picture_files, read_pixels
 
 Data = StrPath | Mapping[str, Any] | Iterable[Any]
 """A file or a folder of files, one entry, or several. An entry is a dict of arrays, or an array for the only input."""
 Feeds = Mapping[str, Array]
 """One sample: an array for each input, in the inputs' order and in ONNX's layout."""
 _KEYS_BY_POSITION = ("arr_{}", "in_{}", "input_{}")
+_MOST_BEYOND_PIXELS = 0.75
+"""Floats of which a larger share is no normalized pixel have not been normalized at all."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,19 @@ class Input:
     name: str
     dtype: DType
     dims: Sequence[int | str | None]
+    picture: Picture | None = None
+    """If the file takes pixels here, samples may be uint8 pixels too, and floats are rounded to whole pixels."""
 
     @classmethod
-    def declared_by(cls, value: ValueInfoProto) -> "Input":
-        return cls(value.name, declared_type(value.type.tensor_type.elem_type), dims_of(value.type) or ())
+    def declared_by(cls, value: ValueInfoProto, picture: Picture | None = None) -> "Input":
+        own = picture if picture and picture.name == value.name else None
+        return cls(value.name, declared_type(value.type.tensor_type.elem_type), dims_of(value.type) or (), own)
+
+    def for_array(self, dtype: DType) -> "Input":
+        """What an array of this type has to fit: pixels have the layout of the file's input."""
+        if self.picture and dtype == UINT8 != self.dtype:
+            return replace(self, dims=self.picture.in_file_order(self.dims))
+        return self
 
     def fits(self, shape: Sequence[int]) -> bool:
         pairs = zip(self.dims, shape, strict=True)
@@ -52,7 +65,7 @@ def read_samples(data: Data, inputs: Sequence[Input], *, calibrating: bool = Fal
     """Calibration also refuses values that would spoil a range."""
     flag, count = "--calibration" if calibrating else "--data", 0
     with _prefixed(flag):
-        for place, opening in _entries(data):
+        for place, opening in _entries(data, inputs):
             with _prefixed(place), opening as entry:
                 for sample in _samples_of(entry, inputs, calibrating):
                     count += 1
@@ -65,7 +78,7 @@ def check_source(data: object, flag: str) -> None:
     """Refuse early what is no source of samples at all, without using up an iterator."""
     if isinstance(data, str | os.PathLike):
         with _prefixed(flag):
-            array_files(Path(data))
+            _sample_files(Path(data))
     elif not isinstance(data, Iterable):
         raise OptionError(f"{flag} takes a path, a dict of arrays or an iterable, not {type(data).__name__}")
 
@@ -88,18 +101,47 @@ def _prefixed(place: str) -> Iterator[None]:
         raise OptionError(f"{place}: {error}") from error
 
 
-def _entries(data: Data) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
+def _sample_files(path: Path) -> list[Path]:
+    """Pictures count only in a folder without arrays, beside which they are what those were made from."""
+    if files := array_files(path) or picture_files(path):
+        return files
+    raise OptionError(f"{path} holds no .npy or .npz file, and no JPEG or PNG file")
+
+
+def _entries(data: Data, inputs: Sequence[Input]) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
     """For each entry, the words that name it in an error, and a context in which it is open."""
     if isinstance(data, str | os.PathLike):
-        yield from ((str(path), open_arrays(path)) for path in array_files(Path(data)))
+        for path in _sample_files(Path(data)):
+            yield str(path), _open_picture(path, inputs) if is_picture_file(path) else open_arrays(path)
     elif isinstance(data, Mapping | np.ndarray):
         yield "the data", nullcontext(data)
     else:
         yield from ((f"item {place}", nullcontext(entry)) for place, entry in enumerate(data))
 
 
+@contextmanager
+def _open_picture(path: Path, inputs: Sequence[Input]) -> Iterator[Array]:
+    """The picture as the only input takes it, once for each place in its batch."""
+    if len(inputs) != 1:
+        raise OptionError(f"a picture feeds one input, and the model has {len(inputs)}; give .npz files with them all")
+    [wanted] = inputs
+    picture, channels_first = wanted.picture, channels_come_first(wanted.dims)
+    if not picture and wanted.dtype == UINT8 and channels_first is not None:
+        picture = Picture(name=wanted.name, mean=(0,), std=(1,), channels_first=channels_first)
+    if not picture:
+        raise OptionError("pictures need the model's normalization: convert it with --image-mean and --image-std")
+    *batch, height, width, channels = (
+        dim if isinstance(dim, int) else None for dim in picture.in_file_order(wanted.dims)
+    )
+    values = picture.for_source(
+        read_pixels(path, height, width, channels or len(picture.mean), letterbox=picture.letterbox)
+    )
+    yield np.broadcast_to(values, (*(size or 1 for size in batch), *values.shape))
+
+
 def _samples_of(entry: Any, inputs: Sequence[Input], calibrating: bool) -> Iterator[Feeds]:
     arrays = [_as_array(each, given) for each, given in zip(inputs, _pick(entry, inputs), strict=True)]
+    inputs = [each.for_array(array.dtype) for each, array in zip(inputs, arrays, strict=True)]
     splits = _splits([array.shape for array in arrays], inputs)
     columns = [
         array.pieces(*split) if isinstance(array, StoredArray) else iter(array.reshape(split.samples, *split.shape))
@@ -163,6 +205,18 @@ def _split(shape: tuple[int, ...], wanted: Input, cuts_open_axis: bool) -> _Spli
 
 
 def _typed(wanted: Input, array: Array, calibrating: bool) -> Array:
+    picture = wanted.picture if wanted.dtype != UINT8 else None
+    if picture and array.dtype == UINT8:
+        return picture.for_source(array).astype(wanted.dtype)
+    cast = _cast(wanted, array, calibrating)
+    if not picture:
+        return cast
+    if calibrating and np.mean(np.abs(picture.levels(cast) - 127.5) > 128) > _MOST_BEYOND_PIXELS:
+        raise OptionError(f"'{wanted.name}' does not fit --image-mean and --image-std; give raw pixels as uint8")
+    return picture.for_source(picture.pixels(cast)).astype(wanted.dtype)
+
+
+def _cast(wanted: Input, array: Array, calibrating: bool) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         cast = array.astype(wanted.dtype)
     if wanted.dtype.kind in "biu" and not np.array_equal(cast, array):

@@ -2,21 +2,24 @@
 
 import copy
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.edge_record import RECORD, recorded_edge
 from encircle.backends.flatbuffer.encode import ORDER_MARK
 from encircle.backends.flatbuffer.fields import builtin_name, dimensions, text, vector
+from encircle.backends.flatbuffer.metadata import entries_of
 from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table
 from encircle.backends.flatbuffer.translate import operator_code, translate
 from encircle.errors import UnsupportedError
 from encircle.files import writing
 from encircle.ir.dtypes import Array, DType
-from encircle.runtimes.runner import Runner, Runs
+from encircle.runtimes.runner import RunError, Runner, Runs
 from encircle.runtimes.runners.litert import LiteRT
 
 
@@ -75,7 +78,10 @@ class Converted:
             for entry in (*(signature.inputs or ()), *(signature.outputs or ()))
         }
         self.inputs = [self._tensor(index) for index in vector(self._main.inputs)]
-        self.outputs = [self._tensor(index) for index in vector(self._main.outputs)]
+        self.edge = recorded_edge(entries_of(self._model, self._buffers, RECORD))
+        self._all_outputs = [self._tensor(index) for index in vector(self._main.outputs)]
+        counts = {name for axes in self.edge.counts.values() for name in axes.values()}
+        self.outputs = [tensor for tensor in self._all_outputs if tensor.name not in counts]
         self.is_ours = text(self._model.description).startswith("encircle")
         self._needs_translation = not (self._is_tflite or self._runner.reads_circle)
 
@@ -86,7 +92,28 @@ class Converted:
         return f"{self._runner.title} ({remarks})" if remarks else self._runner.title
 
     def run(self, runs: Runs, exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
-        """For each run in turn, the array of each output. `exposed` tensors become the outputs of a copy."""
+        """For each run in turn, the rows in use of each output. `exposed` tensors become the outputs of a copy."""
+        results = self._execute(runs, exposed)
+        if exposed is not None or not self.edge.counts:
+            yield from results
+            return
+        names = [tensor.name for tensor in self._all_outputs]
+        while arrays := list(islice(results, len(names))):
+            by_name = dict(zip(names, arrays, strict=True))
+            yield from (self._rows_in_use(tensor, by_name) for tensor in self.outputs)
+
+    def _rows_in_use(self, tensor: Tensor, results: Mapping[str, Array]) -> Array:
+        array = results[tensor.name]
+        for axis, name in self.edge.counts.get(tensor.name, {}).items():
+            count = results[name].item() if name in results and results[name].size == 1 else None
+            if not (isinstance(count, int) and 0 <= axis < array.ndim and 0 <= count <= array.shape[axis]):
+                raise RunError(f"'{name}' is {count}, which is no number of rows of output '{tensor.name}'")
+            array, unused = np.split(array, [count], axis)
+            if tensor.real(unused).any():
+                raise RunError(f"the unused rows of output '{tensor.name}' are not zero")
+        return array
+
+    def _execute(self, runs: Runs, exposed: Sequence[Tensor] | None) -> Iterator[Array]:
         if exposed is None and self._is_tflite and not self._runner.reads_circle:
             yield from self._runner.execute(self.path, runs)
             return
@@ -97,7 +124,7 @@ class Converted:
                 if exposed is None and not self._needs_translation:
                     path.symlink_to(self.path.absolute())
                 else:
-                    self._write_copy(path, self.outputs if exposed is None else exposed)
+                    self._write_copy(path, self._all_outputs if exposed is None else exposed)
             yield from self._runner.execute(path, runs)
 
     def _write_copy(self, path: Path, outputs: Sequence[Tensor]) -> None:

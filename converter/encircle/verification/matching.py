@@ -10,6 +10,7 @@ from onnx import ValueInfoProto
 
 from encircle.errors import VerificationError
 from encircle.ir.dtypes import Array, DType
+from encircle.ir.edge import Picture
 from encircle.onnx_tools.graph.infer import Dims, dims_of
 from encircle.runtimes.samples import Feeds, show_dims
 from encircle.verification.converted import Tensor
@@ -29,13 +30,16 @@ class Binding:
     name: str
     channels_last: bool
     dims: Dims
+    picture: Picture | None = None
 
     def feed(self, feeds: Feeds) -> Array:
+        if self.picture:
+            return self.port.stored(self.picture.pixels(feeds[self.name]).astype(np.float32))
         return self.port.stored(_laid_out(feeds[self.name], self.channels_last))
 
 
 def arrangements(
-    ports: Sequence[Tensor], declared: Sequence[ValueInfoProto], channels_last: ChannelsLast
+    ports: Sequence[Tensor], declared: Sequence[ValueInfoProto], channels_last: ChannelsLast, picture: Picture | None
 ) -> list[tuple[Binding, ...]]:
     """The ways to feed the file that names and shapes allow, the likeliest first. A file may lack unused inputs."""
     by_name = {value.name: value for value in declared}
@@ -46,7 +50,9 @@ def arrangements(
     def each() -> Iterator[tuple[Binding, ...]]:
         for chosen in itertools.islice(itertools.permutations(free, len(unnamed)), _MOST_PAIRINGS):
             names = named | dict(zip(unnamed, chosen, strict=True))
-            choices = (_bindings(port, by_name[names[place]], channels_last) for place, port in enumerate(ports))
+            choices = (
+                _bindings(port, by_name[names[place]], channels_last, picture) for place, port in enumerate(ports)
+            )
             yield from itertools.product(*choices)
 
     if found := list(itertools.islice(each(), _MOST_ARRANGEMENTS)):
@@ -56,14 +62,21 @@ def arrangements(
     raise VerificationError(f"the inputs do not match: the file takes {taken}, the source {given or 'none'}")
 
 
-def _bindings(port: Tensor, declared: ValueInfoProto, channels_last: ChannelsLast) -> Iterator[Binding]:
+def _bindings(
+    port: Tensor, declared: ValueInfoProto, channels_last: ChannelsLast, picture: Picture | None
+) -> Iterator[Binding]:
     dims = dims_of(declared.type)
     dims = [None] * len(port.shape) if dims is None else dims
-    for last in _layouts(port, channels_last) if len(dims) == len(port.shape) else ():
-        sizes = [port.shape[0], port.shape[-1], *port.shape[1:-1]] if last else port.shape
+    picture = picture if picture and picture.name == port.name else None
+    if len(dims) != len(port.shape) or (picture and (len(dims) < 3 or port.shape[-1] != len(picture.mean))):
+        return
+    for last in [picture.channels_first] if picture else _layouts(port, channels_last):
+        sizes = list(port.shape)
+        if last:
+            sizes.insert(-2 if picture else 1, sizes.pop())
         pairs = list(zip(dims, sizes, strict=True))
         if all(size is None or not isinstance(dim, int) or dim == size for dim, size in pairs):
-            yield Binding(port, declared.name, last, [dim if size is None else size for dim, size in pairs])
+            yield Binding(port, declared.name, last, [dim if size is None else size for dim, size in pairs], picture)
 
 
 def match_outputs(

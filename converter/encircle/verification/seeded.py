@@ -10,6 +10,7 @@ import numpy as np
 from onnx import NodeProto, TypeProto, helper
 
 from encircle.ir.dtypes import Array, DType
+from encircle.ir.edge import Picture
 from encircle.onnx_tools.graph.infer import Dims, dims_of
 from encircle.onnx_tools.graph.walk import all_tensors
 from encircle.runtimes.samples import Feeds
@@ -67,8 +68,8 @@ def _shape(dims: Dims, guess: _Guess, named: dict[str, int], is_first_input: boo
 class Sampler:
     """Draws the same values at every call."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, picture: Picture | None = None) -> None:
+        self._source, self._picture = source, picture
 
     def draw(self, shapes: Shapes, bounds: Bounds) -> Feeds:
         """Floats are uniform within their `bounds`, else normal."""
@@ -78,7 +79,9 @@ class Sampler:
             if not value.type.tensor_type.elem_type:
                 raise UnverifiableError(f"input '{name}' of the source is not a tensor")
             dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-            if "mask" in name.lower():
+            if self._picture and name == self._picture.name:
+                numbers = self._picture.for_source(rng.integers(0, 256, self._picture.in_file_order(shape)))
+            elif "mask" in name.lower():
                 numbers = _mask(shape)
             elif dtype.kind in "iu":
                 numbers = rng.integers(*self._integer_range(name, dtype, math.prod(shape)), shape)

@@ -69,7 +69,7 @@ def run_trials(
     """Where names and shapes allow several ways to feed the file, the best way counts."""
 
     def trials(way: Sequence[Binding]) -> Iterator[Trial]:
-        runs, expectations = _seeded(source, converted, way) if data is None else _given(source, data, way)
+        runs, expectations = _seeded(source, converted, way) if data is None else _given(source, converted, data, way)
         results = converted.run([binding.feed(feeds) for binding in way] for feeds in runs())
         for feeds, expected in zip(runs(), expectations, strict=True):
             own = list(islice(results, len(converted.outputs)))
@@ -79,7 +79,7 @@ def run_trials(
 
     found: list[Series] = []
     failures: list[RunError | UnverifiableError | OptionError] = []
-    for way in arrangements(converted.inputs, source.inputs, channels_last):
+    for way in arrangements(converted.inputs, source.inputs, channels_last, converted.edge.picture):
         try:
             found.append(_summed_up(trials(way), source, badness))
         except (RunError, UnverifiableError, OptionError) as error:
@@ -123,9 +123,11 @@ def _declared(source: Source, way: Sequence[Binding]) -> dict[str, Dims]:
     return dims | {binding.name: binding.dims for binding in way}
 
 
-def _given(source: Source, data: Data, way: Sequence[Binding]) -> _Samples:
+def _given(source: Source, converted: Converted, data: Data, way: Sequence[Binding]) -> _Samples:
     dims = _declared(source, way)
-    inputs = [replace(Input.declared_by(value), dims=dims[value.name]) for value in source.inputs]
+    inputs = [
+        replace(Input.declared_by(value, converted.edge.picture), dims=dims[value.name]) for value in source.inputs
+    ]
     runs = partial(read_samples, data, inputs)
 
     def expectations() -> Iterator[Feeds]:
@@ -138,7 +140,7 @@ def _given(source: Source, data: Data, way: Sequence[Binding]) -> _Samples:
 
 
 def _seeded(source: Source, converted: Converted, way: Sequence[Binding]) -> _Samples:
-    sampler, failures = Sampler(source), []
+    sampler, failures = Sampler(source, converted.edge.picture), []
     bounds = {binding.name: found for binding in way if (found := converted.calibrated_range(binding.port))}
     for shapes in guess_shapes(_declared(source, way)):
         feeds = sampler.draw(shapes, bounds)

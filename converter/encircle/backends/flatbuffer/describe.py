@@ -1,11 +1,14 @@
 """A summary of a TFLite or Circle file, ready for JSON."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.edge_record import RECORD, SOURCE_PREFIX, recorded_edge
 from encircle.backends.flatbuffer.fields import dimensions, operator_counts, text, vector
-from encircle.backends.flatbuffer.metadata import stated_runtime
+from encircle.backends.flatbuffer.metadata import entries_of, stated_runtime
+from encircle.backends.flatbuffer.packed_files import LABEL_FILE, packed_files
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 
 _FORMATS = {TFLITE.identifier: "tflite", CIRCLE.identifier: "circle"}
@@ -15,6 +18,7 @@ def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
     """The interface, the operators of all subgraphs by falling count, and the sizes. No weight is read."""
     schema, model, buffers = container.read(path, schema)
     main = model.subgraphs[0]
+    edge, carried = recorded_edge(entries_of(model, buffers, RECORD)), entries_of(model, buffers, SOURCE_PREFIX)
     weights = [buffers[index] for index in _weight_buffers(model)]
     return {
         "format": _FORMATS.get(schema.identifier, schema.identifier),
@@ -25,6 +29,10 @@ def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
         "min_runtime_version": stated_runtime(model, buffers),
         "weight_bytes": sum(blob.nbytes for blob in weights if blob),
         "file_bytes": path.stat().st_size,
+        "metadata": {name.removeprefix(SOURCE_PREFIX): text(content) for name, content in carried.items()},
+        "labels": [text(line) for line in packed_files(path).get(LABEL_FILE, b"").splitlines()],
+        "picture": edge.picture and asdict(edge.picture),
+        "counts": edge.counts,
     }
 
 

@@ -35,6 +35,12 @@ def add_metadata(
     return buffers
 
 
+def entries_of(model: Table, buffers: Sequence[Blob | None], prefix: str) -> dict[str, bytes]:
+    """The contents of the entries whose names start with `prefix`."""
+    blobs = {text(entry.name): buffers[entry.buffer] for entry in getattr(model, "metadata", None) or ()}
+    return {name: blob.load().tobytes() if blob else b"" for name, blob in blobs.items() if name.startswith(prefix)}
+
+
 def stated_runtime(model: Table, buffers: Sequence[Blob | None]) -> str | None:
     for entry in getattr(model, "metadata", None) or ():
         if text(entry.name) == MIN_RUNTIME_VERSION and (blob := buffers[entry.buffer]):
