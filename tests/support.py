@@ -17,6 +17,7 @@ import encircle
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.schema import TFLITE
+from encircle.backends.flatbuffer.spelled_norms import spell_out_norms
 from encircle.backends.flatbuffer.translate import translate
 from encircle.runtimes.selection import litert_for
 from encircle.targets.target import load_target
@@ -106,6 +107,7 @@ def run_onnx(model, feeds):
 def as_tflite(path):
     """A copy of a .circle file under a TFLite header."""
     schema, model, buffers = container.read(Path(path))
+    model, buffers = spell_out_norms(model, buffers, schema)
     twin = Path(path).with_suffix(".twin.tflite")
     with twin.open("wb") as file:
         container.write(file, TFLITE, translate(model, schema, TFLITE), buffers)

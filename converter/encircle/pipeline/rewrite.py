@@ -11,6 +11,7 @@ from encircle.backends.flatbuffer.fields import dimensions, operator_names, vect
 from encircle.backends.flatbuffer.metadata import add_metadata
 from encircle.backends.flatbuffer.packed_files import append_files, packed_files
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
+from encircle.backends.flatbuffer.spelled_norms import spell_out_norms
 from encircle.backends.flatbuffer.translate import translate
 from encircle.errors import UnsupportedError
 from encircle.files import StrPath, protect, replacing
@@ -38,6 +39,7 @@ def rewrite_as(source: Path, output: Path, schema: Schema, source_schema: Schema
     """Write `source` under `schema`, whatever its operators. A vendor's file needs its `source_schema`."""
     protect([source], output)
     given, model, buffers = container.read(source, source_schema, whole=True)
+    model, buffers = spell_out_norms(model, buffers, given, known=schema.members("BuiltinOperator"))
     with replacing(output) as file:
         container.write(file, schema, *_translated(model, buffers, given, schema, {}))
         append_files(file, packed_files(source))
@@ -47,6 +49,8 @@ def rewrite_file(source: Path, file: BinaryIO, target: Target, metadata: Mapping
     """Write `source` with more `metadata` under the target's schema, unless the target lacks one of its operators."""
     schema = schema_of(target)
     given, model, buffers = container.read(source, whole=True)
+    known = target.operators.keys() & schema.members("BuiltinOperator")
+    model, buffers = spell_out_norms(model, buffers, given, known)
     if lacking := dict.fromkeys(_lacking(target, given, model)):
         raise UnsupportedError(f"target '{target.name}' has no {', '.join(lacking)}")
     container.write(file, schema, *_translated(model, buffers, given, schema, metadata or {}), large=target.large_files)

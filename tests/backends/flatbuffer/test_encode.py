@@ -14,8 +14,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT32, INT8
 from encircle.ir.graph import Blocks, Graph, Module, Quantization, Value
-from encircle.ir.operators import OPERATORS, Axes, Effect, Row, version_of
-from encircle.targets.decompositions import registry
+from encircle.ir.operators import version_of
 from encircle.targets.target import load_target
 from support import assert_same, floats, run_litert
 from targets.samples import LITERT, finish, run
@@ -38,13 +37,7 @@ def written(graph, folder):
 
 
 @pytest.mark.parametrize(("name", "suffix", "is_fused"), [("onert", ".circle", True), ("litert", ".tflite", False)])
-def test_fused_operator_needs_only_a_row_and_a_decomposition(name, suffix, is_fused, tmp_path, monkeypatch):
-    def spelled_out(b, x, gamma, *, epsilon):
-        return b.mul(b.mul(x, b.emit("RSQRT", b.add(b.reduce("MEAN", b.mul(x, x), [-1]), epsilon))), gamma)
-
-    row = Row(lambda x, gamma, epsilon: (x.dtype, x.shape), Axes.LAST, Effect.COMPUTES, options="RmsNorm")
-    monkeypatch.setitem(OPERATORS, "RMS_NORM", row)
-    monkeypatch.setitem(registry._DECOMPOSITIONS, "RMS_NORM", [(registry.FLOATS, spelled_out)])
+def test_fused_operator_needs_only_a_row_and_a_decomposition(name, suffix, is_fused, tmp_path):
     x, gamma = floats(2, 3, 8), floats(8)
     graph = graph_on(x, lambda b, x: b.emit("RMS_NORM", x, b.constant(gamma, FLOAT32), epsilon=0.25))
     got = run(graph, {"x": x}, load_target(name, suffix), tmp_path)

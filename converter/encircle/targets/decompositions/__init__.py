@@ -6,9 +6,11 @@ from encircle.targets.decompositions import (  # noqa: F401
     integers,
     movement,
     network,
+    norms,
     reductions,
+    sorting,
     suppression,
 )
-from encircle.targets.decompositions.registry import decompositions_of
+from encircle.targets.decompositions.registry import decompositions_of, has_decomposition
 
-__all__ = ["decompositions_of"]
+__all__ = ["decompositions_of", "has_decomposition"]

@@ -26,6 +26,10 @@ def decomposes(kind: str, of: str = FLOATS + INTEGERS + BOOLS) -> Callable[[Some
     return declare
 
 
+def has_decomposition(kind: str) -> bool:
+    return kind in _DECOMPOSITIONS
+
+
 def decompositions_of(op: Op) -> Iterator[Rule]:
     for kinds_of_type, decomposition in _DECOMPOSITIONS.get(op.kind, ()):
         if data_types(op)[0].kind in kinds_of_type:
