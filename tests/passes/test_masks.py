@@ -24,6 +24,10 @@ SPELLINGS = {
     "mixed": "m = Where(seen, zero, fill) t = Where(lower, x, infinite) s = Add(t, m)",
     "biased": "m = Where(seen, bias, fill) s = Add(x, m)",
     "tempered": "m = Where(seen, zero, fill) t = Add(x, m) s = Div(t, two)",
+    "switched": "f = Cast<to=1>(ids) t = Sub(one, f) m = Mul(causal, t) s = Add(x, m)",
+    "gathered": "m = Where(seen, bias, fill) g = Gather<axis=2>(m, order) s = Add(x, g)",
+    "joined_by_comparing": """f = Cast<to=1>(ids) both = Add(causal, f) pads = Equal(both, zero)
+                              m = Where(pads, fill, causal) s = Add(x, m)""",
     "with_a_sink": """m = Where(seen, zero, fill) t = Add(x, m) c = Concat<axis=2>(t, x)
                       top = ReduceMax(c, last) s = Sub(c, top)""",
 }
@@ -33,7 +37,9 @@ def masked(spelling, fill, ending="y = Softmax(s)"):
     text = f"(float[3,4,4] x, int64[3,1,4] ids) => (y) {{ seen = Cast<to=9>(ids) {spelling} {ending} }}"
     numbers = {"zero": 0, "one": 1, "two": 2, "lowest": LOWEST, "infinite": INFINITE, "bias": floats(4, 4)}
     numbers |= {"fill": fill, "causal": np.where(LOWER, 0, fill)}
-    return parse(text, lower=LOWER, last=[2], **{name: np.float32(value) for name, value in numbers.items()})
+    return parse(
+        text, lower=LOWER, last=[2], order=[1, 3, 0, 0], **{name: np.float32(value) for name, value in numbers.items()}
+    )
 
 
 def run_without_huge_numbers(model, feeds, tmp_path):
@@ -52,6 +58,13 @@ def run_without_huge_numbers(model, feeds, tmp_path):
 def test_rows_keep_their_results_even_if_hidden_whole(spelling, fill, tmp_path):
     model = masked(SPELLINGS[spelling], fill)
     feeds = {"x": np.round(floats(3, 4, 4) * 8) / 8, "ids": SEEN}
+    assert_same(run_without_huge_numbers(model, feeds, tmp_path), run_onnx(model, feeds))
+
+
+def test_a_decoder_shows_the_rows_that_were_hidden_whole(tmp_path):
+    spelling = """m = Where(seen, causal, fill) hidden = Equal(m, fill) h = Cast<to=1>(hidden) all = ReduceMin(h, last)
+                  whole = Cast<to=9>(all) some = Not(whole) t = Cast<to=1>(some) shown = Mul(m, t) s = Add(x, shown)"""
+    model, feeds = masked(spelling, LOWEST), {"x": floats(3, 4, 4), "ids": SEEN}
     assert_same(run_without_huge_numbers(model, feeds, tmp_path), run_onnx(model, feeds))
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, Array
+from encircle.ir.dtypes import BOOL, FLOAT32, Array
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import Effect
 from encircle.ir.operators.table import kinds_with
@@ -26,7 +26,7 @@ _STEP = 4
 """The heights of two fills differ by this factor, so that a sum of the lesser ones stays below the greater."""
 _HORIZON = 24
 """How many operators back a mask is looked for, which keeps the work linear."""
-_MOVING = frozenset({"RESHAPE", "TRANSPOSE", "BROADCAST_TO", "TILE", "STRIDED_SLICE", "CONCATENATION", "PADV2"})
+_MOVING = kinds_with(Effect.MOVES)
 
 
 class Parts(NamedTuple):
@@ -45,6 +45,10 @@ class Mask:
         """The magnitudes of the fills."""
         self.is_plain = True
         """Whether elements are only ever chosen, so that each holds one negative fill or none."""
+        self.is_scaled = False
+        """Whether a temperature has changed the fills."""
+        self._switches: dict[Op, tuple[Value, Value]] = {}
+        """For a product: the masked operand, and the one that turns its fills on and off."""
         self._masked: dict[Value, bool] = {}
         self._parts: dict[Value, Parts] = {}
         found = self._search(value, _HORIZON)
@@ -86,11 +90,11 @@ class Mask:
         return True
 
     def _passes_fills(self, op: Op, horizon: int) -> bool:
-        if op.attrs.get("activation"):
+        if op.attrs.get("activation") or len(op.outputs) > 1:
             return False
         if op.kind in ("MUL", "DIV"):
             return self._scales_fills(op, horizon)
-        if op.kind not in ("ADD", "SUB", "SELECT_V2", "MAXIMUM", "MINIMUM", *_MOVING):
+        if op.kind not in ("ADD", "SUB", "MAXIMUM", "MINIMUM", *_MOVING):
             return False
         masked = [self._search(value, horizon) for value in op.inputs]
         self.is_plain &= not (op.kind in ("ADD", "SUB") and masked[1] and (masked[0] or op.kind == "SUB"))
@@ -99,13 +103,16 @@ class Mask:
         return any(masked)
 
     def _scales_fills(self, op: Op, horizon: int) -> bool:
-        x, factor = with_scalar(op) or (op.inputs[0], math.nan)
-        if 1 / 32 <= factor <= 32:  # a temperature
-            return self._search(x, horizon)
-        if op.kind == "MUL" and abs(factor) < math.inf and (abs(factor) >= _ANY_FACTOR or _is_switch(x, horizon)):
-            found = self._search(op.inputs[1], horizon)
-            self.is_plain &= not found
-            return found
+        if (found := with_scalar(op)) and 1 / 32 <= found[1] <= 32:  # a temperature
+            self.is_scaled |= self._search(found[0], horizon)
+            return self._masked[found[0]]
+        for x, switch in (op.inputs, op.inputs[::-1]) if op.kind == "MUL" else ():
+            hides = _ANY_FACTOR <= abs(x.scalar or 0) < math.inf or _is_switch(switch, horizon)
+            if hides and switch.scalar is None and self._search(x, horizon):
+                cast = switch.made_by("CAST")
+                self.is_plain &= cast is not None and cast.inputs[0].dtype == BOOL
+                self._switches[op] = x, switch
+                return True
         return False
 
     def _split(self, value: Value) -> Parts:
@@ -126,16 +133,17 @@ class Mask:
 
     def _split_result(self, op: Op) -> Parts:
         b, zero = self.b, self.b.constant(0, FLOAT32)
+        if op in self._switches:
+            x, switch = self._switches[op]
+            return Parts(*(zero if part.scalar == 0 else b.mul(part, switch) for part in self._split(x)))
         if op.kind in ("MUL", "DIV"):
             x, factor = op.inputs
-            if self._masked.get(factor):
-                return Parts(zero, b.mul(x, self._split(factor).heights))
             return Parts(b.binary(op.kind, self._split(x).scores, factor), self._split(x).heights)
         if op.kind == "SELECT_V2":
             condition, *choices = op.inputs
             pairs = zip(*map(self._split, choices), strict=True)
             return Parts(*(zero if x.scalar == y.scalar == 0 else b.select(condition, x, y) for x, y in pairs))
-        scores, heights = zip(*map(self._split, op.inputs), strict=True)
+        scores, heights = zip(*(self._split(x) for x in op.inputs if x.dtype == FLOAT32), strict=True)
         if op.kind in ("ADD", "SUB"):
             return Parts(_summed(b, op.kind, *scores), _summed(b, op.kind, *heights))
         if op.kind in ("MAXIMUM", "MINIMUM"):
@@ -153,12 +161,12 @@ def _is_switch(x: Value, horizon: int) -> bool:
     """Whether it holds whole numbers, or is `1 - mask` for an input of the model."""
     op = x.producer
     if x.is_constant:
-        return bool((x.array == np.round(x.array)).all())
+        return bool((x.array == np.round(np.clip(x.array, -_LARGEST_BIAS, _LARGEST_BIAS))).all())
     if x.dtype != FLOAT32 or op is None or horizon <= 0:
         return x.dtype != FLOAT32
     if op.kind == "SUB" and op.inputs[0].scalar == 1 and _is_input(op.inputs[1]):
         return True
-    keeps_whole = op.kind in ("CAST", "ADD", "SUB", "MUL", "NEG", *kinds_with(Effect.MOVES))
+    keeps_whole = op.kind in ("CAST", "ADD", "SUB", "MUL", "NEG", *_MOVING)
     return keeps_whole and all(_is_switch(value, horizon // len(op.inputs) - 1) for value in op.inputs)
 
 
@@ -183,4 +191,5 @@ def _extreme_scores(b: Builder, kind: str, scores: tuple[Value, ...], heights: t
 def _redone(b: Builder, op: Op, parts: tuple[Value, ...]) -> Value:
     if all(part.scalar == 0 for part in parts):
         return b.constant(0, FLOAT32)
-    return b.redo(op, *(b.broadcast_to(part, whole.shape) for part, whole in zip(parts, op.inputs, strict=True)))[0]
+    pending = iter(parts)
+    return b.redo(op, *(b.broadcast_to(next(pending), x.shape) if x.dtype == FLOAT32 else x for x in op.inputs))[0]

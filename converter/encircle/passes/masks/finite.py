@@ -28,6 +28,7 @@ def make_masks_finite(
 
     `for_ranges` makes each fill the smallest, in one ADD. That serves calibration, which cuts it to the scores' range.
     """
+    rewrite(graph, partial(_decide_equality, least=least))
     rewrite(graph, partial(_decide_visibility, least=least))
     rewrite(graph, partial(_extend_guard, least=least, tests=set(filter(_tests_for_nan, graph.all_ops()))))
     rewrite(
@@ -80,6 +81,22 @@ def _unshifted(op: Op) -> Value:
     scores, largest = shift.inputs[0], shift.inputs[1].made_by("REDUCE_MAX")
     along_rows = {"axes": (op.attrs.get("axis", x.rank - 1),), "keep_dims": True}
     return scores if largest and largest.inputs == [scores] and largest.attrs == along_rows else x
+
+
+def _decide_equality(b: Builder, op: Op, *, least: float) -> Replacement:
+    """Decoders join two masks by `causal + padding == 0`, and find hidden rows by `mask == lowest`."""
+    number = op.inputs[-1].scalar if op.kind == "EQUAL" and op.inputs[0].dtype == FLOAT32 else None
+    mask = None if number is None else Mask(b, op.inputs[0], least)
+    if number is None or not mask or not mask.found or mask.is_scaled or len(mask.sizes) > 1:
+        return None
+    scores, heights = mask.parts()
+    if abs(number) < least:
+        is_equal = b.binary("LOGICAL_AND", b.equal(heights, 0), b.equal(scores, number))
+    elif -number in mask.sizes and _SWALLOWING <= -number < math.inf and scores.is_constant:
+        is_equal = b.equal(heights, -1)
+    else:
+        return None
+    return b.broadcast_to(is_equal, op.output.shape)
 
 
 def _decide_visibility(b: Builder, op: Op, *, least: float) -> Replacement:
