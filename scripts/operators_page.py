@@ -3,6 +3,7 @@
 
 from pathlib import Path
 
+from encircle.lowering import fusing
 from encircle.lowering.registry import LOWERINGS, NEWEST_OPSET, REFUSALS, load_families
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
@@ -37,6 +38,7 @@ def page() -> str:
     limits = {
         name: "; ".join(dict.fromkeys(limit for form in forms if form.limits for limit in form.limits.split("; ")))
         for name, forms in sorted(LOWERINGS.items())
+        if not name.startswith(f"{fusing.DOMAIN}::")
         if not name.endswith("*")
     }
     reasons: dict[str, list[str]] = {}

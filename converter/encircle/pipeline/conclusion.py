@@ -8,6 +8,7 @@ from encircle.onnx_tools.model import Model
 from encircle.pipeline.run import Run
 from encircle.report import facts
 from encircle.report.files import publish
+from encircle.report.growth import explain_growth
 from encircle.report.report import Report
 from encircle.report.transposes import explain_transposes
 from encircle.targets.target import Target
@@ -21,6 +22,8 @@ def conclude(run: Run, model: Model, graph: Graph | None, written: Path, target:
         result = facts.of_graph(graph, written, schema_of(target))
     else:
         result = facts.of_file(written, schema_of(target))
+    if written.is_file() and (growth := explain_growth(model, graph if holds_graph else None, result, target.name)):
+        run.note(growth)
     if (target.runtime == "micro" or target.vela) and written.is_file():
         from encircle.pipeline.devices import device_facts
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from encircle.backends.flatbuffer.describe import describe
+from encircle.backends.flatbuffer.packing import buffers_of
 from encircle.backends.flatbuffer.releases import oldest_runtime
 from encircle.backends.flatbuffer.schema import TFLITE, Schema
 from encircle.ir.graph import Graph, Value
@@ -41,7 +42,7 @@ def of_file(path: Path, schema: Schema | None) -> Facts:
 
 def of_graph(graph: Graph, written: Path, schema: Schema) -> Facts:
     """As `of_file`, for a file or folder that holds this graph and so need not be read."""
-    constants = {value.constant.key: value.constant for op in graph.all_ops() for value in op.inputs if value.constant}
+    constants = {each.key: each for op in graph.all_ops() for value in op.inputs for each in buffers_of(value)}
     files = [path for path in written.rglob("*") if path.is_file()] if written.is_dir() else [written]
     is_tflite = written.is_file() and schema.identifier == TFLITE.identifier
     codes = ((op.kind, version_of(op)) for op in graph.all_ops())

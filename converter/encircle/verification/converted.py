@@ -21,6 +21,9 @@ from encircle.files import writing
 from encircle.ir.dtypes import Array, DType
 from encircle.runtimes.runner import RunError, Runner, Runs
 from encircle.runtimes.runners.litert import LiteRT
+from encircle.runtimes.runners.onert import Onert
+
+_EXACT = ("DEQUANTIZE", "GATHER")
 
 
 @dataclass(frozen=True)
@@ -65,11 +68,11 @@ class Probe:
 
 class Converted:
     def __init__(self, path: Path, schema: Schema | None, runner: Runner | None) -> None:
-        """Without a `runner` it runs on LiteRT, which uses XNNPACK for a TFLite file only."""
+        """Without a `runner` it runs on LiteRT, which uses XNNPACK for a TFLite file only. Only onert reads GGML."""
         self.path = path
         self._schema, self._model, self._buffers = container.read(path, schema)
         self._is_tflite = self._schema.identifier == TFLITE.identifier
-        self._runner = runner or LiteRT(xnnpack=self._is_tflite)
+        self._runner = runner or (Onert() if self._holds_ggml() else LiteRT(xnnpack=self._is_tflite))
         self._main = self._model.subgraphs[0]
         self._kinds = [builtin_name(self._schema, code) for code in self._model.operatorCodes or ()]
         self._signature_keys = {
@@ -165,17 +168,33 @@ class Converted:
         return found
 
     def computes_quantized(self) -> bool:
-        """Whether any operator works on quantized tensors. Integer weights behind a DEQUANTIZE do not count."""
+        """Whether any operator computes on quantized tensors. To widen weights or look them up is exact."""
         return any(
-            self._tensor(index).scale is not None
-            for operator in self._main.operators or ()
-            if self._kinds[operator.opcodeIndex] != "DEQUANTIZE"
+            self._is_in_blocks(tensor) or (_has_scales(tensor) and self._kinds[operator.opcodeIndex] not in _EXACT)
+            for graph in self._model.subgraphs
+            for operator in graph.operators or ()
             for index in vector(operator.inputs) + vector(operator.outputs)
-            if index >= 0
+            if index >= 0 and (tensor := graph.tensors[index])
         )
 
+    def holds_integer_weights(self) -> bool:
+        return any(tensor.buffer and _has_scales(tensor) for tensor in self._all_tensors())
+
     def holds_float16(self) -> bool:
-        return any(self._schema.name("TensorType", tensor.type) == "FLOAT16" for tensor in self._main.tensors or ())
+        return any(self._type_of(tensor) == "FLOAT16" for tensor in self._all_tensors())
+
+    def _holds_ggml(self) -> bool:
+        return any(self._type_of(tensor).startswith("GGML") for tensor in self._all_tensors())
+
+    def _is_in_blocks(self, tensor: Table) -> bool:
+        details = getattr(getattr(tensor, "quantization", None), "details", None)
+        return details is not None or self._type_of(tensor).startswith("GGML")
+
+    def _type_of(self, tensor: Table) -> str:
+        return self._schema.name("TensorType", tensor.type)
+
+    def _all_tensors(self) -> Iterator[Table]:
+        return (tensor for graph in self._model.subgraphs for tensor in graph.tensors or ())
 
     def calibrated_range(self, port: Tensor) -> tuple[float, float] | None:
         """The real values that an input can take without being clipped, if it is quantized on its way in."""
@@ -196,11 +215,16 @@ class Converted:
         shape = tuple(None if size < 0 else size for size in dimensions(table))
         scale: Array | None = None
         zero_point: Array = np.zeros((), np.float32)
-        quantization = getattr(table, "quantization", None)  # a vendor's schema may lack it
-        if quantization and quantization.scale is not None and len(quantization.scale):
+        if _has_scales(table):
+            quantization = table.quantization
             trailing = len(shape) - quantization.quantizedDimension - 1
             spread = (-1,) + (1,) * trailing if len(quantization.scale) > 1 else ()
             scale = np.array(quantization.scale, np.float32).reshape(spread)
             zero_point = np.resize(np.array(vector(quantization.zeroPoint), np.float32), scale.shape)
-        type_name = self._schema.name("TensorType", table.type).lower()
+        type_name = self._type_of(table).lower()
         return Tensor(index, text(table.name), self._signature_keys.get(index, ""), type_name, shape, scale, zero_point)
+
+
+def _has_scales(tensor: Table) -> bool:
+    quantization = getattr(tensor, "quantization", None)  # a vendor's schema may lack it
+    return bool(quantization and quantization.scale is not None and len(quantization.scale))

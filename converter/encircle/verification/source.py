@@ -7,6 +7,7 @@ from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from encircle.errors import VerificationError
 from encircle.ir.dtypes import Array
+from encircle.onnx_tools.files import storage
 from encircle.onnx_tools.files.save import as_file
 from encircle.onnx_tools.graph.edit import assign
 from encircle.onnx_tools.graph.infer import all_types
@@ -94,7 +95,12 @@ class Source:
         return not types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
 
     def quantizes(self) -> bool:
-        return any(node.op_type.endswith("QuantizeLinear") for node in self.all_nodes)
+        """Whether it rounds what it computes. MatMulNBits may, by its `accuracy_level`."""
+        return any(word in node.op_type for node in self.all_nodes for word in ("Quantize", "QAttention", "NBits"))
+
+    def has_integer_weights(self) -> bool:
+        tensors = (tensor for _, tensor in all_tensors(self.model.proto) if tensor.data_type != TensorProto.BOOL)
+        return any(storage.BITS[tensor.data_type] <= 8 for tensor in tensors)
 
     def _downstream(self, starts: Iterator[str]) -> set[str]:
         reached = set(starts)

@@ -20,6 +20,12 @@ def stored_constant(value: Value) -> Constant | None:
     return Constant.derived(UINT8, (count,), _packed, constant, bits) if bits else constant
 
 
+def buffers_of(value: Value) -> list[Constant]:
+    """Its own, and that of its blocks' scales if they have one."""
+    blocks = value.quantization and value.quantization.blocks
+    return [each for each in (stored_constant(value), blocks.scales if blocks and not blocks.ggml else None) if each]
+
+
 def ggml_type(schema: Schema, value: Value) -> int | None:
     if not (value.quantization and value.quantization.blocks and value.quantization.blocks.ggml):
         return None

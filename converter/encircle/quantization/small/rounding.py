@@ -9,7 +9,7 @@ from encircle.errors import UnsupportedError
 from encircle.ir.compact import Codes, Halves, Ints, spread
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, Array
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.graph import Graph, Op, Origin, Value
 from encircle.ir.operators import OPERATORS
 
 BLOCK = 32
@@ -20,12 +20,17 @@ _SLAB = 1 << 18
 _OUTPUT_AXES = {"CONV_3D": 4, "CONV_3D_TRANSPOSE": 3}
 
 
-def round_weights(graph: Graph, mode: str, kept: Container[Op] = ()) -> None:
-    """Weights that two operators share are rounded once, and so stay shared."""
+def round_weights(graph: Graph, mode: str, kept: Container[Origin] = ()) -> None:
+    """Weights that two operators share are rounded once, and so stay shared. Integer weights stay as they are."""
     rounded: dict[Hashable, Value] = {}
     for op in graph.all_ops():
         weights, axis = weights_of(op) or (None, 0)
-        if weights is None or weights.constant is None or op in kept:
+        if (
+            weights is None
+            or weights.constant is None
+            or op.origin in kept
+            or isinstance(weights.constant.compact, Codes)
+        ):
             continue
         key = weights.constant.key, None if mode == "float16" else axis
         if key not in rounded:
