@@ -16,6 +16,7 @@ import encircle
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from fuzz.cases import SUFFIXES, random_case, shrink
+from gpu_support import has_adapter, stop_worker
 
 
 def outcome(case):
@@ -59,10 +60,16 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument(
-        "--targets", nargs="+", choices=SUFFIXES, default=["litert", "circle"], help="circle and gpu run on LiteRT"
+        "--targets",
+        nargs="+",
+        choices=SUFFIXES,
+        default=["litert", "circle"],
+        help="circle runs on LiteRT, gpu on its accelerator",
     )
     arguments = parser.parse_args()
     counts, worker = Counter(), start_worker()
+    if "gpu" in arguments.targets and not worker.submit(has_adapter).result():
+        parser.error("no GPU adapter: see scripts/gpu-driver.sh")
     for seed in range(arguments.start, arguments.start + arguments.count):
         try:
             kind, details = worker.submit(examine, seed, arguments.targets).result()
@@ -71,6 +78,7 @@ def main():
         counts[kind] += 1
         if details:
             print(f"seed {seed} {kind}: {details}", flush=True)
+    worker.submit(stop_worker)
     worker.shutdown()
     print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
     return int(bool(counts.keys() - {"same", "refused"}))

@@ -10,6 +10,7 @@ from onnx import helper
 
 import encircle
 import fuzz.control_steps  # noqa: F401 (registers them)
+import gpu_support
 from fuzz.growing import Growing, Unfit, reads
 from fuzz.steps import STEPS
 from support import assert_same, load_litert, run_litert, run_micro, run_onert, run_onnx
@@ -64,8 +65,11 @@ class Case:
         options = {"target": self.target, "channels_last": self.channels_last, "input_shapes": input_shapes}
         feeds = [{name: moved(array, 1, -1) for name, array in feed.items()} for feed in feeds]
         with tempfile.TemporaryDirectory() as folder:
-            path = encircle.convert(self.model(), Path(folder, "model" + SUFFIXES[self.target]), **options).output
-            if run := RUNNERS.get(self.target):
+            report = encircle.convert(self.model(), Path(folder, "model" + SUFFIXES[self.target]), **options)
+            path = report.output
+            if self.target == "gpu":
+                runs = [_on_gpu(report, feed) for feed in feeds]
+            elif run := RUNNERS.get(self.target):
                 runs = [run(path, list(feed.values())) for feed in feeds]
             else:
                 interpreter = load_litert(path, self.xnnpack, threads=2)
@@ -74,7 +78,16 @@ class Case:
 
     def check(self):
         for results, feed in zip(self.results(), self.feeds(), strict=True):
-            assert_same(results, run_onnx(self.model(), feed), TOLERANCE)
+            assert_same(
+                results, run_onnx(self.model(), feed), gpu_support.TOLERANCE if self.target == "gpu" else TOLERANCE
+            )
+
+
+def _on_gpu(report, feed):
+    results, declined = gpu_support.run_gpu(report.output, feed.values())
+    listed = gpu_support.left_to_cpu(report.notes)
+    assert listed == declined, f"the summary leaves {listed} to the CPU, and the accelerator {declined}"
+    return results
 
 
 def random_case(seed, targets=("litert", "circle")):

@@ -15,6 +15,7 @@ from encircle.pipeline import graphs
 from encircle.pipeline.options import Options
 from encircle.pipeline.passes import STAGES
 from encircle.targets.target import load_target
+from gpu_support import left_to_cpu, run_gpu
 from support import load_litert, run_litert, run_micro, run_onert
 
 SIZES = (2, 3, 2, 2, 3, 2, 2, 2, 2)
@@ -184,5 +185,9 @@ def run(graph, feeds, target, folder):
     path.write_bytes(file.getvalue())
     if target.runtime == "litert":
         return run_litert(load_litert(path), feeds)
+    if target.runtime == "gpu":
+        results, declined = run_gpu(path, feeds.values())
+        assert declined == left_to_cpu(graph.notes)
+        return results
     results = {"onert": run_onert, "micro": run_micro}[target.runtime](path, list(feeds.values()))
     return [y.reshape(()) if value.rank == 0 else y for y, value in zip(results, graph.outputs, strict=True)]

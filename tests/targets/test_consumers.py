@@ -85,7 +85,6 @@ SCANNED = """start = ReduceSum(x) last, rows = Scan(start, x) <
         ("circle", "(float[2] x) => (y) { y = Identity(u) }", "target 'circle' has no uint32 outputs"),
         ("circle", "(double[2] x) => (y) { y = Neg(x) }", "input 'x': target 'circle' has no float64 inputs"),
         ("gpu", "(float[N] x) => (y) { y = Neg(x) }", "no open sizes; fix the open sizes with --input-shape x="),
-        ("gpu", "(float[1,2,2,2,2] x) => (y) { y = Neg(x) }", "input 'x': target 'gpu' has no tensors of 5 axes"),
         ("micro", "(float[4] x) => (y) { n = NonZero(x) f = Cast<to=1>(n) y = ReduceSum(f) }", "target 'micro'"),
     ],
 )
@@ -123,7 +122,7 @@ def test_circle_computes_what_it_must_not_pass_as_a_setting(kind, nodes):
     assert kind not in operators
 
 
-def test_gpu_holds_no_tensor_above_four_axes_and_lists_the_rest(tmp_path):
+def test_gpu_needs_no_tensor_above_four_axes(tmp_path):
     model = parse(
         """(float[2,36,8] x) => (y, best) {
             windows = Reshape(x, split) moved = Transpose<perm=[3,0,2,5,1,4]>(windows) biased = Add(moved, bias)
@@ -138,7 +137,7 @@ def test_gpu_holds_no_tensor_above_four_axes_and_lists_the_rest(tmp_path):
     check(model, target="gpu")
     report = encircle.convert(model, tmp_path / "model.tflite", target="gpu")
     assert max(len(tensor["shape"]) for tensor in load_litert(tmp_path / "model.tflite").get_tensor_details()) == 4
-    assert any("left to the CPU" in note and "1 ARG_MAX" in note for note in report.notes)
+    assert not report.notes
 
 
 @pytest.mark.parametrize(("shapes", "count"), [("[2,3,4] a, float[2,4,5]", 2), ("[2,1,3,4] a, float[3,4,5]", 6)])

@@ -45,7 +45,7 @@ def fits_exactly(each, target):
 
 def assert_right(samples, target, folder):
     want = [result for each in samples for result in expected(each, folder)]
-    assert_same(run(*graph_of(*samples), target, folder), want)
+    assert_same(run(*graph_of(*samples), target, folder), want, 1e-4 if target.runtime == "gpu" else 1e-5)
 
 
 # The types in which a target must have every operator, and the operators that it may refuse.
@@ -70,7 +70,7 @@ def test_operator_on_target(name, kind, tmp_path):
     fitting = {form: each for form, each in samples.items() if fits_exactly(each, target)}
     if fitting:
         assert_right(fitting.values(), target, tmp_path)
-    if kind not in excused and not (name == "gpu" and kind.startswith("CONV_3D")):
+    if kind not in excused:
         assert [form for form in forms if form[0] in demanded and form not in fitting] == []
 
 

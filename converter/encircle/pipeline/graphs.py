@@ -1,7 +1,9 @@
 """From an ONNX model to a graph that a backend can write: the lowering, then the stages of `passes.py`."""
 
+from contextlib import suppress
 from functools import partial
 
+from encircle.errors import UnsupportedError
 from encircle.files import protect, replacing
 from encircle.ir.graph import Graph
 from encircle.lowering.driver import lower
@@ -9,13 +11,14 @@ from encircle.onnx_tools.model import Model
 from encircle.pipeline.passes import STAGES, Pass, quantizing
 from encircle.pipeline.run import Run
 from encircle.targets.target import Target
+from encircle.targets.unrolling import worth_unrolling
 
 
 def build_graph(run: Run, model: Model, target: Target) -> Graph:
     options = run.options
     target = target.without_int64() if options.int32 else target
     with run.stage("lower"):
-        graph = lower(model, options.unrolled)
+        graph = _lowered(model, options.unrolled, target)
     stages = STAGES | {"quantize": partial(quantizing, model=model)}
     for number, (stage, passes) in enumerate(stages.items(), 1):
         with run.stage(stage):
@@ -25,6 +28,15 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
             _keep_text(run, model, graph, f"{number}-{stage}")
     for note in graph.notes:
         run.note(note)
+    return graph
+
+
+def _lowered(model: Model, unrolled: frozenset[str], target: Target) -> Graph:
+    """Only the lowering knows the trip counts, so a model with loops to unroll for a delegate is lowered twice."""
+    graph = lower(model, unrolled)
+    if more := worth_unrolling(graph, target) - unrolled:
+        with suppress(UnsupportedError):
+            return lower(model, unrolled | more)
     return graph
 
 

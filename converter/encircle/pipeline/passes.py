@@ -21,7 +21,7 @@ from encircle.pipeline.options import Options
 from encircle.quantization.native.sweep import use_integer_kernels
 from encircle.targets.check import check_graph
 from encircle.targets.fit.loop_zeros import make_zeros_at_run_time
-from encircle.targets.fit.sweeps import fit
+from encircle.targets.fit.sweeps import avoid_faults, fit
 from encircle.targets.target import Target, load_target
 from encircle.targets.workarounds import workaround
 
@@ -88,6 +88,7 @@ def _finish_for_litert(graph: Graph) -> None:
 def fitting(options: Options, target: Target) -> Iterator[Pass]:
     """The workarounds here may use any operator, since `fit` comes after them."""
     yield from _listed(target, "xnnpack_masked_sigmoids", "xnnpack_empty_batches")
+    yield from _listed(target, "float16_squares", "gpu_strided_pointwise")
     yield _pass(fit, target=target, unfold_batch_matmul=options.unfold_batch_matmul)
 
 
@@ -99,9 +100,13 @@ def finishing(options: Options, target: Target) -> Iterator[Pass]:
     yield _pass(compute_sizes)
     yield _pass(prune_subgraphs)
     yield _pass(make_zeros_at_run_time, target=target)
+    if target.fallback:
+        yield _pass(avoid_faults, target=target)
+    yield from _listed(target, "gpu_scalars", "gpu_merged_padding", "gpu_constants", "gpu_same_operands")
     yield from _listed(target, "early_preparation", "branches_without_inputs")
     yield from _listed(target, "xnnpack_stale_addresses", "xnnpack_shared_transposes", "xnnpack_products_of_zero")
     yield from _listed(target, "shared_memory", "empty_outputs", "reread_outputs", "scalar_reshapes")
+    yield from _listed(target, "gpu_leaving_tensors")
 
 
 def checking(options: Options, target: Target) -> Iterator[Pass]:

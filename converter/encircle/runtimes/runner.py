@@ -44,6 +44,10 @@ class Runner(ABC):
     reads_circle = False
     reuses_outputs = False
     """Whether an output's memory is reused once the last operator has read it."""
+    tolerance = 0.0
+    """The error that its float32 arithmetic may have, if that is more than usual."""
+    half = False
+    """Whether it computes floats in float16."""
 
     @abstractmethod
     def run(self, model: str, runs: Runs) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Which runner runs the files of a target."""
 
 from encircle.runtimes.runner import Runner
+from encircle.runtimes.runners.accelerator import Accelerator
 from encircle.runtimes.runners.litert import LiteRT
 from encircle.runtimes.runners.micro import Micro
 from encircle.runtimes.runners.onert import Onert
@@ -11,6 +12,8 @@ def runner_for(target: Target) -> Runner:
     match target.runtime:
         case "onert":
             return Onert()
+        case "gpu":
+            return Accelerator(may_be_half=target.tensors.half_precision)
         case "micro":
             return Micro()
     return litert_for(target)

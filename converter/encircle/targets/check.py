@@ -6,7 +6,8 @@ from encircle.errors import UnsupportedError
 from encircle.ir.dtypes import INT64
 from encircle.ir.graph import Graph, Op
 from encircle.targets.forms import may_follow_open_sizes
-from encircle.targets.target import Objection, Target
+from encircle.targets.parts import count_delegated
+from encircle.targets.target import Lack, Objection, Target
 
 
 def check_graph(graph: Graph, target: Target) -> None:
@@ -14,13 +15,16 @@ def check_graph(graph: Graph, target: Target) -> None:
     check_edges(graph, target)
     left: Counter[str] = Counter()
     for op in graph.all_ops():
-        if not target.takes(op):
-            if objection := target.host.objection(op):
+        if own := target.objection(op):
+            if objection := own if own.lack is Lack.FAULT else target.host.objection(op):
                 raise refusal_of(graph, target, op, objection)
             left[op.kind] += 1
     _check_tensors(graph, target)
     if left:
         listed = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
+        if target.runtime == "gpu":
+            share = f"{count_delegated(graph, target)} of {len(graph.ops)} operators"
+            listed += f"; the GPU takes only the largest part between them, {share}"
         graph.notes[f"left to the CPU, as target '{target.name}' lacks them: {listed}"] = None
 
 
@@ -43,7 +47,7 @@ def open_inputs_hint(graph: Graph) -> str:
 
 def check_edges(graph: Graph, target: Target) -> None:
     """No rewrite changes the inputs and outputs, so `fit` asks this first."""
-    limits = target.tensors
+    limits = target.host.tensors
     edges = [("input", value.name, value, limits.inputs) for value in graph.inputs]
     edges += [("output", *named, limits.outputs) for named in zip(graph.output_names, graph.outputs, strict=True)]
     for role, name, value, types in edges:
@@ -59,7 +63,7 @@ def check_edges(graph: Graph, target: Target) -> None:
 
 
 def _check_tensors(graph: Graph, target: Target) -> None:
-    limits, outputs = target.tensors, set(graph.outputs)
+    limits, outputs = target.host.tensors, set(graph.outputs)
     read = [(f"output '{name}'", value) for name, value in zip(graph.output_names, graph.outputs, strict=True)]
     for op in graph.all_ops():
         for value in op.outputs:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Value
+from encircle.ir.dtypes import BOOL, FLOAT32
+from encircle.ir.graph import Quantization, Value
 from encircle.targets.target import Target
 
 
@@ -22,10 +22,23 @@ def copy_of(b: Builder, x: Value, target: Target, kinds: Sequence[str] = ()) -> 
                 continue
             copy = b.emit(kind, x, **settings)
             copy.quantization = x.quantization
-            if taker.takes(b.graph.ops[-1]):
+            if taker.takes(b.graph.ops[-1]) and not target.gets_wrong(b.graph.ops[-1]):
                 return copy
             b.graph.ops.pop().set_inputs([])
     return x
+
+
+def times_one(b: Builder, x: Value) -> Value:
+    """A copy that a GPU delegate keeps, and computes in the shader that makes `x`."""
+    if x.dtype == BOOL:
+        return b.emit("LOGICAL_NOT", b.emit("LOGICAL_NOT", x))
+    if not x.quantization:
+        return b.mul(x, 1)
+    one = b.constant(1, x.dtype)
+    one.quantization = Quantization((1.0,), (0,))
+    copy = b.mul(x, one)
+    copy.quantization = x.quantization
+    return copy
 
 
 def _neutral_settings(kind: str, x: Value) -> dict[str, Any] | None:

@@ -46,13 +46,19 @@ def range_of(value: Value) -> Range:
     return _Proof().of_value(value, _HORIZON)
 
 
+def likely_range(value: Value) -> Range:
+    """The range if whatever the graph says nothing about is as small as sizes and token ids usually are."""
+    return _Proof(unknown=Range(-(2**15), 2**15)).of_value(value, _HORIZON)
+
+
 def unwrapped_range(op: Op) -> Range:
     """The range that the result would have in a type so wide that nothing wraps around."""
     return _Proof().of_result(op, _HORIZON)
 
 
 class _Proof:
-    def __init__(self) -> None:
+    def __init__(self, unknown: Range = UNBOUNDED) -> None:
+        self.unknown = unknown
         self.known: dict[Value, Range] = {}
 
     def of_value(self, value: Value, horizon: int) -> Range:
@@ -68,6 +74,7 @@ class _Proof:
                     found = self.of_result(op, horizon - 1)
                 elif value in results_with(op, Role.INDICES):
                     found = _up_to(op.inputs[0].size)
+            found = self.unknown if found == UNBOUNDED else found
             whole_type = Range(lowest(value.dtype), highest(value.dtype))
             self.known[value] = found if found.fits(value.dtype) else whole_type
         return self.known[value]

@@ -34,6 +34,8 @@ class Lack(Enum):
     RANK = auto()
     VERSION = auto()
     OPEN_SIZES = auto()
+    FAULT = auto()
+    """The consumer takes the operator and computes it wrongly, so it never reaches a fallback."""
 
 
 class Objection(NamedTuple):
@@ -113,7 +115,16 @@ class Target:
             return Objection(Lack.VERSION, f"{kind} of version {version_of(op)}")
         if kind == "WHERE" and INT64 not in self.tensors.types:
             return Objection(Lack.FORM, "WHERE without int64")
-        return None
+        faults = (name for name in kernel.wrong if FORMS[name].is_of(op) and self._can_run(op))
+        return next((Objection(Lack.FAULT, f"{kind} {FORMS[name].text}") for name in faults), None)
+
+    def _can_run(self, op: Op) -> bool:
+        """If not, the last check refuses the sizes, which is the better reason."""
+        return self.tensors.open_sizes or all(x.is_static for x in (*op.inputs, *op.outputs))
+
+    def gets_wrong(self, op: Op) -> bool:
+        objection = self.objection(op)
+        return objection is not None and objection.lack is Lack.FAULT
 
     def rank_limit(self, kind: str) -> int:
         return min(self.operators[kind].rank, self.tensors.rank)
@@ -128,7 +139,7 @@ class Target:
             self,
             tensors=replace(self.tensors, types=narrow(self.tensors.types)),
             operators={kind: replace(kernel, types=narrow(kernel.types)) for kind, kernel in self.operators.items()},
-            fallback=self.fallback and self.fallback.without_int64(),
+            fallback=self.fallback.without_int64() if self.fallback and self.tensors.bind_fallback else self.fallback,
         )
 
 
@@ -162,8 +173,14 @@ def load_target(name: StrPath | None, suffix: str, circle_schema: str | None = N
 def _target(description: Description) -> Target:
     fields = dict(description)
     fallback = fields.pop("fallback")
-    # What runs elsewhere still lies in the same file, so the limits on tensors hold for it too.
-    return Target(**fields, fallback=fallback and replace(_target(fallback), tensors=fields["tensors"]))
+    return Target(**fields, fallback=fallback and _behind(fields["tensors"], _target(fallback)))
+
+
+def _behind(limits: Tensors, fallback: Target) -> Target:
+    """What runs elsewhere still lies in the same file, so at least the rules on sizes and precision hold for it too."""
+    if not limits.bind_fallback:
+        limits = replace(limits, types=fallback.tensors.types, rank=fallback.tensors.rank)
+    return replace(fallback, tensors=limits)
 
 
 def _with_circle_schema(target: Target, version: str) -> Target:

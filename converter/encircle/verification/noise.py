@@ -1,4 +1,4 @@
-"""The verdict on a quantized model, whose results are noisy by design."""
+"""The verdict on a quantized model, or on a run in float16, whose results are noisy by design."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from encircle.verification.verdict import Verdict
 
 LOWEST_SNR = 10.0
-_GOOD_SNR = 20.0
+GOOD_SNR = 20.0
 _LOSSES_SHOWN = 5
 _CHANGED_SHARE = 0.1  # of an output's decisions
 
@@ -28,6 +28,7 @@ class NoiseJudge:
     source: Source
     converted: Converted
     tolerance: float | None
+    lowest_snr: float
 
     def badness(self, trial: Trial) -> tuple[float, ...]:
         """A sample whose amounts fail is the worst. Next comes one with a changed decision, which needs tracing."""
@@ -56,7 +57,7 @@ class NoiseJudge:
             if losses := greatest_losses(upstream(verdict.layers, output), 1):
                 verdict.culprit = losses[0]
                 verdict.failure += f"; most is lost at {verdict.culprit}"
-        elif difference.snr < _GOOD_SNR:
+        elif difference.snr < GOOD_SNR:
             figure = f"{difference.snr:.1f} dB of signal-to-noise{where}"
             verdict.notes.append(f"output '{output}' has only {figure}: check the task's accuracy")
 
@@ -84,6 +85,6 @@ class NoiseJudge:
             return difference.description
         if self.tolerance and difference.error > self.tolerance:
             return f"error {difference.error:.1e}, above --tolerance {self.tolerance:g}"
-        if not self.tolerance and difference.snr < LOWEST_SNR:
-            return f"signal-to-noise {difference.snr:.1f} dB, below {LOWEST_SNR:.0f} dB"
+        if not self.tolerance and difference.snr < self.lowest_snr:
+            return f"signal-to-noise {difference.snr:.1f} dB, below {self.lowest_snr:.0f} dB"
         return None

@@ -1,16 +1,19 @@
 """Whether a converted file computes what its source computes, and if not, why. docs/verification.md has the rules."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from encircle.onnx_tools.model import Model
-from encircle.runtimes.runner import RunError
+from encircle.runtimes.runner import RunError, Runner
+from encircle.runtimes.runners.accelerator import Accelerator
 from encircle.runtimes.samples import Data, repeatable
 from encircle.verification.converted import Converted
 from encircle.verification.difference import Difference
 from encircle.verification.layers import Layer, trace
 from encircle.verification.matching import ChannelsLast
-from encircle.verification.noise import LOWEST_SNR, NoiseJudge
+from encircle.verification.noise import GOOD_SNR, LOWEST_SNR, NoiseJudge
+from encircle.verification.precisions import judge_on_gpu
 from encircle.verification.rounding import RoundingJudge
 from encircle.verification.source import Source
 from encircle.verification.trial import run_trials
@@ -52,12 +55,32 @@ def judge(
 ) -> Verdict:
     """`by_layer` needs a file whose tensors bear the names that encircle gives them."""
     source, data = Source(model), None if data is None else repeatable(data)
+
+    def judge_on(runner: Runner) -> Verdict:
+        on_runner = copy.copy(converted)
+        on_runner._runner = runner
+        return _judge(source, on_runner, data, channels_last, tolerance, by_layer)
+
+    runner = converted._runner
+    return judge_on_gpu(runner, judge_on) if isinstance(runner, Accelerator) else judge_on(runner)
+
+
+def _judge(
+    source: Source,
+    converted: Converted,
+    data: Data | None,
+    channels_last: ChannelsLast,
+    tolerance: float | None,
+    by_layer: bool,
+) -> Verdict:
     is_half = source.has_float16()
     is_noisy = converted.computes_quantized() or source.quantizes() or (converted.holds_float16() and not is_half)
-    rules = NoiseJudge(source, converted, tolerance) if is_noisy else RoundingJudge()
-    by_snr = is_noisy and not tolerance
-    tolerance = tolerance or (FLOAT16_TOLERANCE if is_half else TOLERANCE)
-    verdict = Verdict(converted.runtime_title, by_snr, LOWEST_SNR if by_snr else tolerance)
+    lowest_snr, runner = LOWEST_SNR if is_noisy else GOOD_SNR, converted._runner
+    tolerance = None if runner.half else tolerance  # the user's is for float32
+    rules = NoiseJudge(source, converted, tolerance, lowest_snr) if is_noisy or runner.half else RoundingJudge()
+    by_snr = isinstance(rules, NoiseJudge) and not tolerance
+    tolerance = tolerance or max(FLOAT16_TOLERANCE if is_half else TOLERANCE, runner.tolerance)
+    verdict = Verdict(converted.runtime_title, by_snr, lowest_snr if by_snr else tolerance)
     try:
         series = run_trials(source, converted, data, channels_last, tolerance, rules.badness)
     except RunError as error:

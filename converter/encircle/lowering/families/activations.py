@@ -7,7 +7,6 @@ from encircle.ir.graph import Value
 from encircle.lowering.families.transcendental import expm1
 from encircle.lowering.registry import lowering
 
-SOFTPLUS_IS_LINEAR = 20
 """From here on softplus(x) is x in float32, long before exp(x) overflows."""
 
 
@@ -65,12 +64,15 @@ def hard_swish(b: Builder, x: Value) -> Value:
 
 @lowering("Softplus")
 def softplus(b: Builder, x: Value) -> Value:
-    """log(1 + exp(x)) rounds a small result to zero. A step of Newton's on 1 - exp(-y) = sigmoid(x) restores it."""
-    growth = b.emit("EXP", b.minimum(x, SOFTPLUS_IS_LINEAR))
+    """relu(x) + softplus(-|x|), so that nothing overflows, even in float16.
+
+    log(1 + exp(x)) rounds a small result to zero. A step of Newton's on 1 - exp(-y) = sigmoid(x) restores it.
+    """
+    growth = b.emit("EXP", b.emit("NEG", b.emit("ABS", x)))
     total = b.add(growth, 1)
     rough = b.emit("LOG", total)
     miss = b.add(b.div(growth, total), b.emit("ELU", b.emit("NEG", rough)))
-    return b.add(b.add(rough, miss), relu(b, b.sub(x, SOFTPLUS_IS_LINEAR)))
+    return b.add(b.add(rough, miss), relu(b, x))
 
 
 @lowering("Softsign")

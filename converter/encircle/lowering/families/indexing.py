@@ -40,8 +40,26 @@ def scatter_elements(
 
 @lowering("ScatterND", limits="the length of an index tuple must be known")
 def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    if reduction == "none" and (mask := _mask_behind(indices, x)) and (fill := _repeated(b, updates)):
+        return b.select(b.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank)), fill, x)
     places, depth = _tuple_places(b, x, indices, 0)
     return _scatter(b, x, depth, places, updates, reduction)
+
+
+def _mask_behind(indices: Value, x: Value) -> Value | None:
+    """The mask of `x[mask] = fill`, which PyTorch's dynamo exporter writes as NonZero and ScatterND."""
+    outer = indices.made_by("TRANSPOSE")
+    inner = outer and outer.inputs[0].made_by("TRANSPOSE")
+    search = inner and inner.inputs[0].made_by("WHERE")
+    mask = search.inputs[0] if search else None
+    return mask if mask and mask.shape == x.shape[: mask.rank] else None
+
+
+def _repeated(b: Builder, x: Value) -> Value | None:
+    """The scalar of which `x` holds only copies."""
+    while x.size != 1 and (copying := x.made_by("RESHAPE", "BROADCAST_TO")):
+        x = copying.inputs[0]
+    return b.reshape(x, ()) if x.size == 1 else None
 
 
 @lowering("TensorScatter")

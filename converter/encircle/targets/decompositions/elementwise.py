@@ -128,10 +128,13 @@ def reciprocal_root(b: Builder, x: Value) -> Value:
 @decomposes("POW")
 def whole_power(b: Builder, x: Value, y: Value) -> Value | None:
     exponent = y.scalar
-    if exponent is None or not 1 <= exponent <= _LARGEST_MULTIPLIED_POWER or exponent % 1:
+    least = -_LARGEST_MULTIPLIED_POWER if x.dtype == FLOAT32 else 0
+    if exponent is None or not least <= exponent <= _LARGEST_MULTIPLIED_POWER or exponent % 1:
         return None
-    power = x
-    for bit in f"{int(exponent):b}"[1:]:
+    if exponent == 0:
+        return b.full(broadcast_shapes(x.shape, y.shape), 1, x.dtype)
+    x = power = b.div(1, x) if exponent < 0 else x
+    for bit in f"{int(abs(exponent)):b}"[1:]:
         power = b.mul(power, power)
         power = b.mul(power, x) if bit == "1" else power
     return b.broadcast_to(power, y.shape)
@@ -143,6 +146,17 @@ def fractional_power(b: Builder, x: Value, y: Value) -> Value | None:
     if y.scalar is None or not math.isfinite(y.scalar) or y.scalar % 1 == 0:
         return None
     return b.emit("EXP", b.mul(b.emit("LOG", x), y))
+
+
+@decomposes("POW", of=FLOATS)
+def power_of_magnitude(b: Builder, x: Value, y: Value) -> Value | None:
+    """For a kernel that takes the logarithm of its base."""
+    if x.made_by("ABS"):
+        return None
+    parity = b.binary("FLOOR_MOD", y, 2)
+    sign = b.select(b.equal(parity, b.emit("FLOOR", parity)), b.sub(1, b.mul(parity, 2)), math.nan)
+    magnitude = b.binary("POW", b.emit("ABS", b.select(b.equal(y, 0), 1, x)), y)
+    return b.mul(magnitude, b.select(b.less(x, 0), sign, 1))
 
 
 @decomposes("FLOOR_DIV", of=FLOATS)
@@ -185,6 +199,14 @@ def select_among_equals(b: Builder, condition: Value, x: Value, y: Value) -> Val
     shape = broadcast_shapes(condition.shape, x.shape, y.shape)
     choices = [b.reshape(choice, ()) if choice.size == 1 else b.broadcast_to(choice, shape) for choice in (x, y)]
     return b.broadcast_to(b.select(condition, *choices), shape)
+
+
+@decomposes("SELECT_V2")
+def select_among_whole_tensors(b: Builder, condition: Value, x: Value, y: Value) -> Value:
+    """Only a constant stays a scalar."""
+    shape = broadcast_shapes(condition.shape, x.shape, y.shape)
+    choices = [b.reshape(v, ()) if v.is_constant and v.size == 1 else b.broadcast_to(v, shape) for v in (x, y)]
+    return b.select(b.broadcast_to(condition, shape), *choices)
 
 
 @decomposes("SELECT_V2", of=BOOLS)

@@ -1,7 +1,7 @@
 """Integer arithmetic that kernels lack, exact over the whole range of the type."""
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, UINT64, DType, is_float, lowest
+from encircle.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, UINT64, DType, is_float, is_integer, lowest
 from encircle.ir.graph import Quantization, Value
 from encircle.targets.casts import wrapped
 from encircle.targets.decompositions.registry import INTEGERS, SIGNED, decomposes
@@ -115,6 +115,14 @@ def cast_through_int64(b: Builder, x: Value, *, dtype: DType) -> Value | None:
         x = b.cast(x, FLOAT32)
         x = b.select(b.less(x, 2.0**63), x, b.sub(x, 2.0**64))
     return bitcast(b, b.cast(x, INT64), UINT64)
+
+
+@decomposes("CAST")
+def wrap_then_cast(b: Builder, x: Value, *, dtype: DType) -> Value | None:
+    """For a kernel that takes narrow integers, but does not wrap them around."""
+    if not is_integer(dtype) or dtype.itemsize >= INT32.itemsize or range_of(x).fits(dtype):
+        return None
+    return b.cast(wrapped(b, x, dtype), dtype)
 
 
 def _with_unit_scale(value: Value) -> Value:

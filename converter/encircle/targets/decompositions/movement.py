@@ -126,6 +126,19 @@ def broadcast_by_gathering(b: Builder, x: Value, *, shape: Shape) -> Value:
     return x
 
 
+def as_one_image(kind: str, b: Builder, x: Value, *, block_size: int) -> Value | None:
+    """No block reaches into the next image, so the images can lie below one another."""
+    n, h, w, c = x.shape
+    if n == 1:
+        return None
+    y = b.emit(kind, b.reshape(x, (1, n * h, w, c)), block_size=block_size)
+    return b.reshape(y, (n, y.shape[1] // n, *y.shape[2:]))
+
+
+for _kind in ("DEPTH_TO_SPACE", "SPACE_TO_DEPTH"):
+    decomposes(_kind)(functools.partial(as_one_image, _kind))
+
+
 @decomposes("DEPTH_TO_SPACE")
 def depth_to_space(b: Builder, x: Value, *, block_size: int) -> Value:
     n, h, w, c = x.shape

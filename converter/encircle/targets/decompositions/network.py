@@ -9,6 +9,7 @@ from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
 from encircle.ir.operators.network import Ints, same_padding, span
 from encircle.ir.operators.table import broadcast_shapes, replaced
+from encircle.passes.patterns import is_weight
 from encircle.targets.casts import convert
 from encircle.targets.decompositions.registry import FLOATS, INTEGERS, decomposes
 from encircle.targets.ranges import EXACT_IN_FLOAT32, range_of
@@ -38,6 +39,28 @@ def pad_then_convolve(
     margins = map(same_padding, x.shape[1:3], map(span, weights.shape[1:3], dilations), strides)
     padded = b.pad(x, [(0, 0), *margins, (0, 0)])
     return b.emit("CONV_2D", padded, weights, bias, padding="VALID", strides=strides, dilations=dilations)
+
+
+def add_bias_apart(
+    kind: str, b: Builder, x: Value, weights: Value, bias: Value | None = None, **attrs: object
+) -> Value | None:
+    if bias is None or (bias.is_constant and kind != "FULLY_CONNECTED"):
+        return None
+    zeros = [] if kind == "FULLY_CONNECTED" else [b.full(bias.shape, 0, bias.dtype)]
+    return b.add(b.emit(kind, x, weights, *zeros, **attrs), bias)
+
+
+for _kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"):
+    decomposes(_kind)(functools.partial(add_bias_apart, _kind))
+
+
+@decomposes("DEPTHWISE_CONV_2D")
+def repeat_channels_first(b: Builder, x: Value, weights: Value, bias: Value, **attrs: object) -> Value | None:
+    multiplier = weights.shape[3] // x.shape[3]
+    if multiplier == 1:
+        return None
+    repeated = b.gather(x, b.binary("FLOOR_DIV", b.arange(weights.shape[3]), multiplier), 3)
+    return b.emit("DEPTHWISE_CONV_2D", repeated, weights, bias, **attrs)
 
 
 @decomposes("CONV_3D")
@@ -86,6 +109,20 @@ def transposed_conv_without_overlap(
     biases = b.concat([bias] * side**2, 0)
     blocks = b.emit("CONV_2D", x, filters, biases, padding="VALID", strides=(1, 1), dilations=(1, 1))
     return b.emit("DEPTH_TO_SPACE", blocks, block_size=side) if side > 1 else blocks
+
+
+@decomposes("TRANSPOSE_CONV")
+def transposed_conv_then_crop(
+    b: Builder, x: Value, weights: Value, bias: Value, *, shape: Shape, padding: str, strides: Ints
+) -> Value | None:
+    if padding != "SAME":
+        return None
+    kernel = weights.shape[1:3]
+    starts = [same_padding(*axis)[0] for axis in zip(shape[1:3], kernel, strides, strict=True)]
+    reached = [(size - 1) * stride + taps for size, taps, stride in zip(x.shape[1:3], kernel, strides, strict=True)]
+    whole = (shape[0], *map(dims.maximum, reached, shape[1:3]), shape[3])
+    y = b.emit("TRANSPOSE_CONV", x, weights, bias, shape=whole, padding="VALID", strides=strides)
+    return b.slice(b.slice(y, 1, starts[0], starts[0] + shape[1]), 2, starts[1], starts[1] + shape[2])
 
 
 @decomposes("TRANSPOSE_CONV")
@@ -164,6 +201,20 @@ def integer_matmul(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) 
 @decomposes("BATCH_MATMUL", of=FLOATS)
 def matmul_with_constant_second(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value | None:
     return _swapped(b, b.matmul(y, x, adj_x=not adj_y, adj_y=not adj_x)) if x.is_constant else None
+
+
+@decomposes("BATCH_MATMUL", of=FLOATS)
+def matmul_of_even_batches(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value | None:
+    """Both operands become one row of equally many matrices. Those of `x` that meet the same one are stacked."""
+    if is_weight(y) and dims.product(y.shape[:-2]) == 1:  # that is a FULLY_CONNECTED
+        return None
+    batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    x, y = _swapped(b, x, adj_x), b.with_rank(_swapped(b, y, adj_y), len(batch) + 2)
+    apart = max((axis + 1 for axis, size in enumerate(y.shape[:-2]) if size != 1), default=0)
+    count, (rows, inner), columns = dims.product(batch[:apart]), x.shape[-2:], y.shape[-1]
+    left = b.reshape(b.broadcast_to(x, (*batch, rows, inner)), (1, count, dims.product(batch[apart:]) * rows, inner))
+    right = b.broadcast_to(b.reshape(y, (*y.shape[:apart], inner, columns)), (*batch[:apart], inner, columns))
+    return b.reshape(b.matmul(left, b.reshape(right, (1, count, inner, columns))), (*batch, rows, columns))
 
 
 @decomposes("BATCH_MATMUL", of=FLOATS)

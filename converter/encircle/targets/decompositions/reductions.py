@@ -79,6 +79,15 @@ decomposes("ARG_MAX", of=INTEGERS)(functools.partial(first_extreme, "REDUCE_MAX"
 decomposes("ARG_MIN")(functools.partial(first_extreme, "REDUCE_MIN"))
 
 
+def least_place_of_extreme(reduction: str, b: Builder, x: Value, *, axis: int) -> Value:
+    is_extreme = b.equal(x, b.reduce(reduction, x, [axis]))
+    return b.reduce("REDUCE_MIN", b.select(is_extreme, places_along(b, x.shape, axis), x.shape[axis] - 1), [axis])
+
+
+decomposes("ARG_MAX")(functools.partial(least_place_of_extreme, "REDUCE_MAX"))
+decomposes("ARG_MIN")(functools.partial(least_place_of_extreme, "REDUCE_MIN"))
+
+
 @decomposes("CUMSUM")
 def cumulative_sum(b: Builder, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value | None:
     """Adds shifted copies of the running sum, and doubles the shift each time."""

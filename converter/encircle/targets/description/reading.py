@@ -50,6 +50,7 @@ class Kernel:
     rank: int = ANY_RANK
     version: int = ANY_VERSION
     without: tuple[str, ...] = ()
+    wrong: tuple[str, ...] = ()
     open_sizes: bool = True
 
 
@@ -63,6 +64,8 @@ class Tensors:
     constants: tuple[DType, ...] = tuple(TYPES.values())
     rank: int = ANY_RANK
     open_sizes: bool = True
+    half_precision: bool = False
+    bind_fallback: bool = True
 
 
 def built_in_names() -> list[str]:
@@ -85,6 +88,7 @@ def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
             raise _mistake(path, f"format.{key}", "is missing")
     if not (listed := settings.get("operators")):
         raise _mistake(path, "operators", "is missing")
+    common = settings.get("every_operator", {})
     return written | {
         "name": path.stem,
         "runtime": settings.get("runtime", "litert"),
@@ -92,9 +96,13 @@ def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
         "activations": settings.get("activations", ()),
         "workarounds": tuple(name for name, is_on in settings["workarounds"].items() if is_on),
         "tensors": Tensors(**settings.get("tensors", {})),
-        "operators": {kind: Kernel(**kernel) for kind, kernel in listed.items() if kernel is not None},
+        "operators": {kind: _kernel(kernel, common) for kind, kernel in listed.items() if kernel is not None},
         "fallback": settings.get("fallback"),
     }
+
+
+def _kernel(own: dict[str, Any], common: dict[str, tuple[str, ...]]) -> Kernel:
+    return Kernel(**own | {key: own.get(key, ()) + forms for key, forms in common.items()})
 
 
 def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
@@ -114,7 +122,7 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
     keys: Keys = {
         "extends": lambda name: _settings(other_file(name), readers),
         "fallback": lambda name: _describe(other_file(name), readers),
-        "runtime": _one_of(("litert", "onert", "micro")),
+        "runtime": _one_of(("litert", "onert", "micro", "gpu")),
         "vela": _one_of(_ACCELERATORS),
         "activations": _list_of(_one_of(("RELU", "RELU6", "RELU_N1_TO_1"))),
         "workarounds": dict.fromkeys(workarounds.NAMES, _truth),
@@ -128,8 +136,9 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         "tensors": {
             **dict.fromkeys(("types", "inputs", "outputs", "constants"), _types),
             "rank": _rank,
-            "open_sizes": _truth,
+            **dict.fromkeys(("open_sizes", "half_precision", "bind_fallback"), _truth),
         },
+        "every_operator": {"without": _forms, "wrong": _forms},
         "operators": lambda table: _operators(path, table),
     }
     own = migrated(_table(path, "", document, keys), document.get("extends"))
@@ -140,14 +149,14 @@ def _operators(path: Path, table: object) -> dict[str, Any]:
     """`true` stands for the defaults, and `false` removes an operator."""
     if not isinstance(table, dict):
         raise ValueError("must be a table")
-    forms = _list_of(_one_of(FORMS))
     keys: Keys = {
         "types": _types,
         "quantized": _types,
         "weights": _list_of(_one_of(WEIGHT_FORMS)),
         "rank": _rank,
         "version": _integer(1, ANY_VERSION),
-        "without": forms,
+        "without": _forms,
+        "wrong": _forms,
         "open_sizes": _truth,
     }
     kernels: dict[str, Any] = {}
@@ -256,5 +265,6 @@ def _list_of(read_item: Reader) -> Reader:
     return read
 
 
+_forms = _list_of(_one_of(FORMS))
 _rank = _integer(1, ANY_RANK)
 _types = _list_of(lambda name: TYPES[_one_of(TYPES)(name)])

@@ -27,12 +27,25 @@ def with_fewer_axes(b: Builder, op: Op, limit: int) -> Replacement:
 
 def with_more_axes(b: Builder, op: Op, rank: int) -> Replacement:
     """Adds leading axes of size 1, for kernels that take only images."""
-    x, *others = op.inputs
-    if _merge_of(op) is not _axis_by_axis or x.rank >= rank:
+    axes, added = OPERATORS[op.kind].axes, rank - op.inputs[0].rank
+    lifted = range(len(op.inputs)) if axes in (Axes.ELEMENTWISE, Axes.ONE, Axes.MATRICES) else range(1)
+    inputs = [
+        b.with_rank(x, rank) if place in lifted and not (x.is_constant and x.rank == 0) else x
+        for place, x in enumerate(op.inputs)
+    ]
+    if inputs == op.inputs or axes in (Axes.FIXED, Axes.RESHAPED, Axes.SCALED):
         return None
-    neutral = _neutral_settings(op, 1)
-    changes = {name: (setting,) * (rank - op.output.rank) + op.attrs[name] for name, setting in neutral.items()}
-    return b.reshape(b.redo(op, b.with_rank(x, rank), *others, **changes)[0], op.output.shape)
+    changes: dict[str, object] = {}
+    if axes in (Axes.EACH, Axes.EXPANDED):
+        neutral = _neutral_settings(op, 1)
+        changes = {name: (setting,) * (rank - op.output.rank) + op.attrs[name] for name, setting in neutral.items()}
+    elif "axis" in op.attrs:
+        changes = {"axis": op.attrs["axis"] + added}
+    elif "axes" in op.attrs:
+        changes = {"axes": tuple(axis + added for axis in op.attrs["axes"])}
+    elif "perm" in op.attrs:
+        changes = {"perm": (*range(added), *(axis + added for axis in op.attrs["perm"]))}
+    return [b.reshape(new, old.shape) for old, new in zip(op.outputs, b.redo(op, *inputs, **changes), strict=True)]
 
 
 def _runs(axes: Iterable[int], key: Callable[[int], Hashable]) -> Groups:

@@ -4,18 +4,20 @@ import functools
 from collections.abc import Hashable, Iterator
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import INT64
+from encircle.ir.dtypes import INT64, is_float, is_integer
 from encircle.ir.graph import Op, Value
+from encircle.ir.operators import Effect
 from encircle.passes.rewriting import Replacement, Rule
 from encircle.targets.decompositions import decompositions_of
 from encircle.targets.fit.ranks import with_fewer_axes, with_more_axes
 from encircle.targets.fit.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
 from encircle.targets.forms import FEW_AXES
-from encircle.targets.roles import data_operands, data_types, is_quantized, rank_of
+from encircle.targets.roles import data_operands, data_types, effect_of, is_quantized, rank_of
 from encircle.targets.target import Lack, Objection, Target
 
 _DEAD_ENDS = 500
 """A search gives up after this many, whatever the target file says."""
+_IMAGE_AXES = 4
 
 
 def objection_to_rewrite(target: Target, op: Op) -> Objection | None:
@@ -29,11 +31,12 @@ def awaits_neighbours(op: Op, objection: Objection) -> bool:
 
 
 class Search:
-    """Unless it is `exact`, int64 may be computed in int32 where nothing else helps."""
+    """Unless it is `exact`, int64 may be computed in int32 where nothing else helps, and integers in floats."""
 
     def __init__(self, b: Builder, target: Target, *, exact: bool) -> None:
         self.b, self.target = b, target
         self.exact = exact and INT64 in target.tensors.types
+        self.spares_integers = exact and target.tensors.half_precision
         self.dead_ends = 0
 
     def solve(self, op: Op, objection: Objection, problems: frozenset[Hashable] = frozenset()) -> list[Value] | None:
@@ -58,6 +61,9 @@ class Search:
                 yield with_int32_indices
             case Lack.FORM if "few_axes" in self.target.operators[op.kind].without:
                 yield functools.partial(with_more_axes, rank=FEW_AXES)
+            case Lack.FAULT:
+                ranks = range(max(rank_of(op), 1), min(self.target.rank_limit(op.kind), _IMAGE_AXES) + 1)
+                yield from (functools.partial(with_more_axes, rank=rank) for rank in ranks)
             case Lack.RANK:
                 yield functools.partial(with_fewer_axes, limit=self.target.rank_limit(op.kind))
             case Lack.VERSION:  # a version brings a type, more axes or a form
@@ -84,6 +90,8 @@ class Search:
         for step in reversed(steps):
             if step.is_unused:
                 step.erase()
+        if self.spares_integers and any(_may_round_integers(step, op) for step in steps):
+            results = None
         if results is not None and all(self._settle(step, problems) for step in steps):
             results = holder.inputs
             holder.set_inputs([])
@@ -107,6 +115,15 @@ class Search:
             old.replace_with(new)
         op.erase()
         return True
+
+
+def _may_round_integers(step: Op, op: Op) -> bool:
+    """Whether a step of the rewrite of `op` turns integers into floats, which may be float16. Those hold any byte."""
+    if step.kind != "CAST" or step.erased or op.kind == "CAST":
+        return False
+    source = step.inputs[0].dtype
+    selects_bytes = source.itemsize == 1 and effect_of(op) in (Effect.MOVES, Effect.ORDERS)
+    return is_integer(source) and is_float(step.output.dtype) and not selects_bytes
 
 
 def _unfused(b: Builder, op: Op) -> Replacement:

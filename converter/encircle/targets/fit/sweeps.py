@@ -6,15 +6,17 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.passes.simplify import merge_reshapes, simplify
+from encircle.passes.unused_sizes import drop_unused_sizes
 from encircle.targets.casts import merge_casts
 from encircle.targets.check import check_edges, refusal_of
 from encircle.targets.decompositions.network import unfold_matmul
+from encircle.targets.fit.delegating import belongs_to_fallback, declined, in_floats
 from encircle.targets.fit.failing import zero_or_failure
 from encircle.targets.fit.narrowing import narrow
 from encircle.targets.fit.retyping import retype_control_flow
 from encircle.targets.fit.search import Search, awaits_neighbours, objection_to_rewrite
 from encircle.targets.roles import CONTROL_FLOW, is_quantized
-from encircle.targets.target import Objection, Target
+from encircle.targets.target import Lack, Objection, Target
 
 _ROUNDS = 4
 """What is left after neighbours have merged may need rewriting in its turn, but not for ever."""
@@ -25,6 +27,7 @@ def fit(graph: Graph, target: Target, *, unfold_batch_matmul: bool = False) -> N
     target = target.for_graph(graph)
     check_edges(graph, target)
     fitter = _Fitter(graph, target, unfold_batch_matmul)
+    drop_unused_sizes(graph)
     narrow(graph)
     rewrite(graph, fitter.prepare)
     rewrite(graph, fitter.fit)
@@ -37,6 +40,12 @@ def fit(graph: Graph, target: Target, *, unfold_batch_matmul: bool = False) -> N
             if not fitter.has_changed:
                 break
             rewrite(graph, fitter.merge_neighbours)
+
+
+def avoid_faults(graph: Graph, target: Target) -> None:
+    """For the operators that compute sizes, which come after `fit`."""
+    fitter = _Fitter(graph, target, unfold=False)
+    rewrite(graph, lambda b, op: fitter.fit(b, op) if target.gets_wrong(op) else None)
 
 
 class _Fitter:
@@ -66,6 +75,8 @@ class _Fitter:
         return merge_casts(b, op, self.host) if op.kind == "CAST" else merge_reshapes(b, op)
 
     def fit(self, b: Builder, op: Op) -> Replacement:
+        if self.target.fallback and is_quantized(op) and self.target.gets_wrong(op):
+            return in_floats(b, op)
         objection = objection_to_rewrite(self.target, op)
         if objection is None:
             return None
@@ -73,7 +84,7 @@ class _Fitter:
         return None if awaits_neighbours(op, objection) else self._rewritten(b, op, objection)
 
     def fit_strictly(self, b: Builder, op: Op) -> Replacement:
-        if self.target.fallback and self.host.takes(op):
+        if self.target.fallback and self.host.takes(op) and not self.target.gets_wrong(op):
             return None
         objection = objection_to_rewrite(self.target, op)
         if objection is None or (self.has_changed and awaits_neighbours(op, objection)):
@@ -83,8 +94,14 @@ class _Fitter:
 
     def _rewritten(self, b: Builder, op: Op, objection: Objection) -> Replacement:
         if self.target.fallback:
+            if belongs_to_fallback(op, self.target):
+                return None
             if results := Search(b, self.target, exact=True).solve(op, objection):
                 return results
+            if objection.lack is Lack.FAULT and self.host.takes(op):
+                if lifted := declined(b, op, self.target):
+                    return lifted
+                raise refusal_of(self.graph, self.target, op, objection)
             if (left := self.host.objection(op)) is None:
                 return None
             objection = left

@@ -1,0 +1,94 @@
+"""Each fault of the accelerator that the target avoids, on the accelerator. All of these stay on the GPU."""
+
+import numpy as np
+import pytest
+
+from gpu_support import check_on_gpu
+from support import floats, parse
+
+CONSTANTS = {
+    "matrix": floats(3, 4),
+    "cube": floats(2, 3, 4),
+    "images": floats(2, 3, 4, 4),
+    "row": floats(4),
+    "channels": floats(4, 1, 1),
+    "table": floats(600, 8),
+    "w": floats(4, 4, 3, 3),
+    "single": floats(1, 4, 3, 3),
+    "pairs": floats(4, 2, 3, 3),
+    "counts": np.int32([5, -7, 3]),
+    "big": np.int32(2**25 + 1),
+    "two": np.float32(2),
+    "minus_one": np.float32(-1),
+    "minus_three": np.float32(-3),
+    "infinite": np.float32(-np.inf),
+    "around": [0, 0, 1, 1, 0, 0, 1, 1],
+    "ends": [0, 1, 2, 0, 2, 1],
+    "zero": 0,
+    "one": 1,
+}
+FAULTS = {
+    "constant that varies along axis 0": "(float[3,4] a, float[2,3,4] b, float[4] c) => (x, y, z) {"
+    "x = Add(a, matrix) y = Mul(b, cube) z = Sub(row, c) }",
+    "constant with a batch": "(float[1,1,1,1] x) => (y) { y = Mul(x, images) }",
+    "constant that widens a layer": "(float[1,4,5,5] x) => (y) { c = Conv(x, single) y = Mul(c, channels) }",
+    "integer constants": "(int32[2,3] i) => (x, y, z) { x = Sub(counts, i) y = Add(i, counts) z = Add(i, big) }",
+    "operands of two ranks": "(float[2,3,4] a, float[3,1] b) => (y) { y = Div(b, a) }",
+    "one operand twice": "(float[1,4,4] x) => (y, z) { y = MatMul(x, x) z = Less(x, x) }",
+    "padding before a pool": "(float[1,4,5,5] x) => (y, z) {"
+    "p = Pad(x, around) y = MaxPool<kernel_shape=[2,2]>(p) n = Neg(x) "
+    "z = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(n) }",
+    "padding with a number": "(float[1,4,5,5] x) => (y) { p = Pad(x, around, two) y = Conv(p, w) }",
+    "padding of three axes": '(float[2,4,5] x) => (y, z) { y = Pad<mode="reflect">(x, ends) z = Pad(x, ends) }',
+    "padding of integers, and with infinity": "(int32[2,4,5] i, float[2,4,5] x) => (y, z) {"
+    "y = Pad(i, ends) z = Pad(x, ends, infinite) }",
+    "small groups": "(float[1,4,5,5] x) => (y) { y = Conv<group=2>(x, pairs) }",
+    "run-time weights": "(float[1,2,5,5] x, float[4,1,3,3] k, float[3,4] a, float[4,4] m) => (y, z) {"
+    "y = Conv<group=2>(x, k) z = Gemm(a, m, row) }",
+    "run-time bias": "(float[1,4,5,5] x, float[4] bias) => (y) { y = Conv(x, w, bias) }",
+    "transposed convolution of an odd size": "(float[1,4,3,3] x) => (y) {"
+    "y = ConvTranspose<strides=[2,2], pads=[0,0,1,1]>(x, w) }",
+    "products that broadcast": "(float[2,3,2,4] q, float[2,1,4,5] k, float[3,4,2] v) => (y, z) {"
+    "y = MatMul(q, k) z = MatMul(q, v) }",
+    "products with a constant": "(float[2,4,3] x) => (y, z) { y = MatMul(cube, x) z = MatMul(x, cube) }",
+    "blocks of a batch": "(float[2,4,2,4] x) => (y, z) {"
+    "y = DepthToSpace<blocksize=2>(x) z = SpaceToDepth<blocksize=2>(x) }",
+    "running sums": "(float[3,2,4] x) => (y, z) { y = CumSum(x, zero) z = CumSum<exclusive=1, reverse=1>(x, one) }",
+    "vectors": "(float[3] x, float[4] v) => (y, z, p) { y = Softmax(x) z = MatMul(x, matrix) p = PRelu(v, row) }",
+    "negative slope": "(float[2,4] x) => (y) { y = PRelu(x, minus_one) }",
+    "negative base": "(float[2,4] x, int32[2,4] i) => (y, z) {"
+    "y = Pow(x, minus_three) e = Cast<to=1>(i) z = Pow(x, e) }",
+    "ties": "(float[3,9] x) => (y) { s = Sign(x) low = Sub(s, two) i = ArgMax<axis=1>(low) y = Cast<to=6>(i) }",
+    "wrapping cast": "(int32[4] i) => (y) { m = Mul(i, big) n = Neg(m) b = Cast<to=2>(n) y = Cast<to=1>(b) }",
+    "constant tables": "(int32[2,3] i) => (y, z) { y = Gather(table, i) z = Gather<axis=1>(matrix, i) }",
+    "output that a layer reads": "(float[1,4,5,1] x) => (m, y) { m = Mul(x, two) y = Conv<pads=[1,1,1,1]>(m, w) }",
+}
+
+
+@pytest.mark.parametrize("text", FAULTS.values(), ids=FAULTS)
+def test_fault_is_avoided(text):
+    assert check_on_gpu(parse(text, **CONSTANTS)) == set()
+
+
+QUANTIZED = {
+    "strided 1x1 convolution": "k = DequantizeLinear(weights, step, centre) r = Conv<strides=[2,2]>(d, k)",
+    "small groups": "k = DequantizeLinear(pairs, step, centre) r = Conv<group=2>(d, k)",
+    "product of a batch": "t = Transpose<perm=[0,1,3,2]>(d) r = MatMul(d, t)",
+}
+
+
+@pytest.mark.parametrize("nodes", QUANTIZED.values(), ids=QUANTIZED)
+def test_quantized_fault_is_avoided(nodes):
+    codes = np.random.default_rng(0).integers(-20, 20, 16).astype(np.int8)
+    model = parse(
+        f"""(float[2,4,4,4] x) => (y) {{
+            q = QuantizeLinear(x, step, centre) d = DequantizeLinear(q, step, centre) {nodes}
+            s = QuantizeLinear(r, wide, centre) y = DequantizeLinear(s, wide, centre)
+        }}""",
+        weights=codes.reshape(4, 4, 1, 1),
+        pairs=codes.reshape(4, 2, 2, 1),
+        step=np.float32(0.03),
+        wide=np.float32(0.07),
+        centre=np.int8(0),
+    )
+    assert check_on_gpu(model, tolerance=0.03) == set()  # a tie may round the other way

@@ -1,0 +1,41 @@
+"""In float16, the accelerator's default, nothing overflows whose result fits, and no index is rounded."""
+
+import numpy as np
+import pytest
+
+from gpu_support import check_on_gpu
+from support import floats, parse
+
+LARGE = {
+    "Softplus": "y = Softplus(x)",
+    "Mish": "y = Mish(x)",
+    "RMS norm": "y = RMSNormalization(x, gain)",
+    "spelled RMS norm": "s = Pow(x, two) m = ReduceMean(s, last) e = Add(m, tiny) r = Sqrt(e) y = Div(x, r)",
+    "L2 norm": "y = LpNormalization(x)",
+    "ReduceL2": "y = ReduceL2<keepdims=0>(x, last)",
+    "layer norm": "y = LayerNormalization<epsilon=1e-12>(x, gain)",
+    "instance norm": "y = InstanceNormalization(x, gain, gain)",
+}
+
+
+@pytest.mark.parametrize("nodes", LARGE.values(), ids=LARGE)
+def test_large_values_and_a_row_of_zeros(nodes):
+    constants = {"gain": floats(4), "two": np.float32(2), "tiny": np.float32(1e-12), "last": [-1]}
+    x = floats(1, 4, 3, 4) * 1000
+    x[0, 0] = 0
+    check_on_gpu(parse(f"(float[1,4,3,4] x) => (y) {{ {nodes} }}", opset=23, **constants), {"x": x}, half=True)
+
+
+@pytest.mark.parametrize("fill", [np.finfo(np.float32).min, -1e9])
+def test_mask(fill):
+    nodes = "hidden = Sub(one, seen) mask = Mul(hidden, fill) masked = Add(x, mask) y = Softmax(masked)"
+    model = parse(
+        f"(float[1,2,4,4] x, float[1,1,1,4] seen) => (y) {{ {nodes} }}", one=np.float32(1), fill=np.float32(fill)
+    )
+    check_on_gpu(model, {"x": floats(1, 2, 4, 4), "seen": np.float32([[[[1, 1, 0, 1]]]])}, half=True)
+
+
+def test_token_ids_stay_integers():
+    nodes = "t = Transpose(ids) joined = Concat<axis=0>(t, t) next = Add(joined, one) y = Gather(table, next)"
+    model = parse(f"(int32[2,2] ids) => (y, next) {{ {nodes} }}", table=floats(30_000, 4), one=np.int32(1))
+    assert check_on_gpu(model, {"ids": np.int32([[2049, 29_001], [4099, -3]])}, half=True) == set()
