@@ -104,3 +104,12 @@ def test_the_angles_of_a_position_embedding_stay_float(tmp_path):
     feeds = {"at": np.arange(0, 1280, 20, np.float32)[:, None], "x": floats(64, 4)}
     path = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds).output
     assert least_decibels(path, model, feeds) > 30
+
+
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST])
+def test_a_mask_that_is_an_input(tmp_path, fill):
+    model = parse("(float[6,6] x, float[6,6] mask) => (y) { s = Add(x, mask)  y = Softmax(s) }")
+    feeds = {"x": floats(6, 6), "mask": np.triu(np.full((6, 6), fill, np.float32), 1)}
+    path = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds).output
+    assert not float_operators(path)
+    assert least_decibels(path, model, feeds) > 30

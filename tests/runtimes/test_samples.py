@@ -103,3 +103,21 @@ def test_memory_follows_one_sample_and_not_the_file(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 20 * 4 * 2**14
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("shape", "rows"), [((6, 5000), 1), ((3000, 4), 1000), ((7, 4), 7)])
+def test_a_batch_is_read_a_few_rows_at_a_time(shape, rows):
+    array = floats(*shape)
+    samples = [each["x"] for each in read_samples(array, [Input("x", FLOAT, ["N", shape[1]], is_batch=True)])]
+    assert {len(sample) for sample in samples} == {rows}
+    np.testing.assert_array_equal(np.concatenate(samples), array)
+
+
+def test_a_state_is_zeros_unless_the_data_has_it():
+    wanted = [Input("h", FLOAT, [2, "N", None], is_state=True), Input("x", FLOAT, ["N", 4])]
+    [absent], [given] = (
+        read_samples(data, wanted) for data in (floats(3, 4), {"x": floats(3, 4), "h": floats(2, 3, 5)})
+    )
+    assert list(absent) == ["h", "x"]
+    np.testing.assert_array_equal(absent["h"], np.zeros((2, 3, 1), FLOAT), strict=True)
+    np.testing.assert_array_equal(given["h"], floats(2, 3, 5))

@@ -1,5 +1,6 @@
 """The samples of --data and --calibration, read one at a time and checked against the model's inputs."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -24,6 +25,8 @@ Data = StrPath | Mapping[str, Any] | Iterable[Any]
 Feeds = Mapping[str, Array]
 """One sample: an array for each input, in the inputs' order and in ONNX's layout."""
 _KEYS_BY_POSITION = ("arr_{}", "in_{}", "input_{}")
+_ELEMENTS_AT_ONCE = 4096
+"""Small rows of a batch are run together, as each run has its cost."""
 _MOST_BEYOND_PIXELS = 0.75
 """Floats of which a larger share is no normalized pixel have not been normalized at all."""
 
@@ -37,6 +40,10 @@ class Input:
     dims: Sequence[int | str | None]
     picture: Picture | None = None
     """If the file takes pixels here, samples may be uint8 pixels too, and floats are rounded to whole pixels."""
+    is_batch: bool = False
+    """Whether the open first axis is known to hold rows that the model computes apart."""
+    is_state: bool = False
+    """Whether it is zeros where the data leaves it out."""
 
     @classmethod
     def declared_by(cls, value: ValueInfoProto, picture: Picture | None = None) -> "Input":
@@ -67,7 +74,7 @@ def read_samples(data: Data, inputs: Sequence[Input], *, calibrating: bool = Fal
     with _prefixed(flag):
         for place, opening in _entries(data, inputs):
             with _prefixed(place), opening as entry:
-                for sample in _samples_of(entry, inputs, calibrating):
+                for sample in _with_states(entry, inputs, calibrating):
                     count += 1
                     yield sample
     if not count:
@@ -139,6 +146,22 @@ def _open_picture(path: Path, inputs: Sequence[Input]) -> Iterator[Array]:
     yield np.broadcast_to(values, (*(size or 1 for size in batch), *values.shape))
 
 
+def _with_states(entry: Any, inputs: Sequence[Input], calibrating: bool) -> Iterator[Feeds]:
+    """An open size of such a state is that of the same name in another input, else 1."""
+    keys = entry.keys() if isinstance(entry, Mapping) else [None]
+    given = [each for each in inputs if not each.is_state or each.name in keys or len(keys) >= len(inputs)]
+    for sample in _samples_of(entry, given, calibrating):
+        sizes = {
+            dim: size for each in given for dim, size in zip(each.dims, sample[each.name].shape, strict=True) if dim
+        }
+        yield {
+            each.name: sample[each.name]
+            if each.name in sample
+            else np.zeros([dim if isinstance(dim, int) else sizes.get(dim or "", 1) for dim in each.dims], each.dtype)
+            for each in inputs
+        }
+
+
 def _samples_of(entry: Any, inputs: Sequence[Input], calibrating: bool) -> Iterator[Feeds]:
     arrays = [_as_array(each, given) for each, given in zip(inputs, _pick(entry, inputs), strict=True)]
     inputs = [each.for_array(array.dtype) for each, array in zip(inputs, arrays, strict=True)]
@@ -178,7 +201,12 @@ def _as_array(wanted: Input, given: Any) -> Array | StoredArray:
 
 
 def _splits(shapes: Sequence[tuple[int, ...]], inputs: Sequence[Input]) -> list[_Split]:
-    """An open first axis is cut into samples only if the arrays of other inputs hold as many."""
+    """An open first axis is cut into samples only if it is a batch, or the arrays of other inputs hold as many."""
+    is_batch = all(each.is_batch and each.fits(shape) for shape, each in zip(shapes, inputs, strict=True))
+    if is_batch and len(lengths := {shape[0] for shape in shapes}) == 1 and (length := lengths.pop()):
+        most = _ELEMENTS_AT_ONCE // max(1, sum(math.prod(shape[1:]) for shape in shapes))
+        rows = next(rows for rows in range(max(1, most), 0, -1) if length % rows == 0)
+        return [_Split(length // rows, (rows, *shape[1:])) for shape in shapes]
     for cuts_open_axis in (False, True):
         splits = [_split(shape, each, cuts_open_axis) for shape, each in zip(shapes, inputs, strict=True)]
         if len({split.samples for split in splits}) <= 1:
@@ -226,6 +254,6 @@ def _cast(wanted: Input, array: Array, calibrating: bool) -> Array:
             raise OptionError(f"'{wanted.name}' is empty")
         if is_float(wanted.dtype) and not is_float(array.dtype):  # most often pictures that nobody has normalized
             raise OptionError(f"'{wanted.name}' is {array.dtype}, and the model takes {wanted.dtype}")
-        if not np.isfinite(cast).all():
+        if not (cast < np.inf).all():  # a mask may hold -inf
             raise OptionError(f"'{wanted.name}' holds values that are not finite, or beyond {wanted.dtype}")
     return cast

@@ -1,6 +1,6 @@
 """Tells an open batch size from an open length: only the rows of a batch may be run apart."""
 
-from encircle.ir.dims import Dim, Expr
+from encircle.ir.dims import Dim, Expr, terms
 from encircle.ir.folding import holds_symbols
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Axes
@@ -31,7 +31,7 @@ def rows_are_independent(graph: Graph) -> bool:
 
 
 def _is_multiple(size: Dim, batch: Expr) -> bool:
-    return isinstance(size, Expr) and size != 0 and size % batch == 0
+    return [monomial for monomial, _ in terms(size)] == [monomial for monomial, _ in terms(batch)]
 
 
 def _keeps_rows(op: Op, x: Value, axis: int, result_axis: int) -> bool:

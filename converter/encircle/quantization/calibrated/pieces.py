@@ -10,9 +10,12 @@ from encircle.quantization.index_arithmetic import ELEMENTWISE, delicate_nodes, 
 from encircle.quantization.native import products
 from encircle.quantization.native.offer import Offer
 from encircle.targets.decompositions.network import unfold_matmul
+from encircle.targets.fit.ranks import with_fewer_axes
 from encircle.targets.fit.search import Search
 
 _MOST_TERMS = 4
+_FEW_AXES = 4
+"""The integer MUL of tflite-runtime 2.14 aborts on more, and no version tells."""
 
 
 def split_for_integers(graph: Graph, job: Job, *, unfold_batch_matmul: bool = False) -> None:
@@ -27,6 +30,8 @@ def split_for_integers(graph: Graph, job: Job, *, unfold_batch_matmul: bool = Fa
             return None
         if product := products.rules(b, op):
             return product
+        if op.kind == "MUL" and op.output.rank > _FEW_AXES and op.output.is_static:
+            return with_fewer_axes(b, op, limit=_FEW_AXES)
         for view in offer.views:
             if (objection := view.objection(op)) is None:
                 return None
