@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -37,19 +38,20 @@ int main() {{
   Resolver fitting{{{prefix}_operator_count, 0}}, small{{{prefix}_operator_count - 1, 0}};
   if (!{prefix}_register_operators(fitting) || {prefix}_register_operators(small)) return 1;
   if (reinterpret_cast<std::uintptr_t>({prefix}_data) % 16) return 2;
-  std::fprintf(stderr, "%u %lu", fitting.calls, {prefix}_arena_size);
+  std::fprintf(stderr, "%u %lu", fitting.calls, {arena});
   std::fwrite({prefix}_data, 1, {prefix}_size, stdout);
 }}
 """
 
 
-def built(source, prefix, methods):
+def built(source, prefix, methods, arena=None):
     """The embedded model, how many operators were registered, and the arena's size."""
     if not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
     declared = " ".join(f"TfLiteStatus Add{name}() {{ return Add(); }}" for name in methods.split())
     main, program = source.with_name("main.cpp"), source.with_name("program")
-    main.write_text(PROGRAM.format(header=source.with_suffix(".h").name, prefix=prefix, methods=declared))
+    names = {"header": source.with_suffix(".h").name, "prefix": prefix, "arena": arena or f"{prefix}_arena_size"}
+    main.write_text(PROGRAM.format(**names, methods=declared))
     subprocess.run(["c++", "-std=c++11", "-Wall", "-Wextra", "-Werror", main, source, "-o", program], check=True)
     done = subprocess.run([program], check=True, capture_output=True)
     return done.stdout, *map(int, done.stderr.split())
@@ -69,6 +71,16 @@ def test_compiled_model_runs_in_its_arena(tmp_path):
     assert_same([interpreter.get_output(0)], run_onnx(NETWORK, feeds))
     with pytest.raises(RuntimeError):
         runtime.Interpreter.from_bytes(content, arena_size=arena - 64)
+
+
+def test_velas_result_is_embedded_as_it_is(tmp_path):
+    pytest.importorskip("ethosu")
+    model = parse("(float[1,8] x) => (y) { y = MatMul(x, w) }", w=floats(8, 4))
+    encircle.convert(model, tmp_path / "m.tflite", quantize="int8", calibration=feeds_for(model))
+    subprocess.run([sys.executable, "-m", "ethosu.vela", tmp_path / "m.tflite", "--output-dir", tmp_path], check=True)
+    encircle.rewrite(tmp_path / "m_vela.tflite", tmp_path / "npu.cc")
+    content, count, _ = built(tmp_path / "npu.cc", "npu", "Dequantize EthosU Quantize", arena="0ul")
+    assert (content, count) == ((tmp_path / "m_vela.tflite").read_bytes(), 3)
 
 
 def test_names_stay_text(tmp_path):
@@ -121,3 +133,7 @@ def test_what_is_refused(tmp_path):
     assert "does not write .cc files: use --target micro" in refusal(NETWORK, ".cc", target="litert")
     with pytest.raises(OutputError, match="cannot include a header of that name"):
         encircle.convert(NETWORK, tmp_path / 'a"b.cc')
+    for suffix, complaint in ((".tflite", "target 'micro' has no SIGN"), (".circle", "is no TFLite file")):
+        source = encircle.convert(parse("(float[2] x) => (y) { y = Sign(x) }"), tmp_path / f"m{suffix}").output
+        with pytest.raises(UnsupportedError, match=complaint):
+            encircle.rewrite(source, tmp_path / "m.cc")

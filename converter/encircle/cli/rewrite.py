@@ -6,6 +6,7 @@ examples:
   encircle rewrite model.tflite -o model.circle
   encircle rewrite model.tflite -o model.circle --target onert
   encircle rewrite model.circle -o model.tflite
+  encircle rewrite model_vela.tflite -o model.cc
 """
 
 import argparse
@@ -16,7 +17,7 @@ from encircle.pipeline.rewrite import rewrite
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="MODEL", help="a TFLite or Circle file, from any tool")
     parser.add_argument(
-        "-o", "--output", required=True, metavar="OUT", help="TFLite if it ends in .tflite, else Circle"
+        "-o", "--output", required=True, metavar="OUT", help="TFLite for .tflite, C++ for .cc, else Circle"
     )
     parser.add_argument(
         "--target", metavar="NAME|FILE", help="write this target's schema, and refuse the operators that it lacks"

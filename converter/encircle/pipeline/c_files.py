@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from encircle.backends.c_source import header_text, write_array
-from encircle.errors import OutputError
+from encircle.backends.c_source import ETHOS_U, header_text, write_array
+from encircle.backends.flatbuffer.describe import describe
+from encircle.errors import OutputError, UnsupportedError
 from encircle.files import draft_of, protect
+from encircle.targets.target import Target
 
 
 @contextmanager
@@ -24,3 +26,15 @@ def c_files(output: Path, sources: Iterable[Path]) -> Iterator[Callable[[Path, i
                 write_array(model, file, header)
 
         yield write
+
+
+def embed(source: Path, output: Path, target: Target) -> None:
+    """A finished file, such as Vela's. Its arena is not measured, since the host has no NPU."""
+    protect([source], output)
+    described = describe(source)
+    if described["format"] != "tflite":
+        raise UnsupportedError(f"{source} is no TFLite file; rewrite it as a .tflite first")
+    if lacking := [name for name in described["operators"] if name not in (*target.operators, ETHOS_U)]:
+        raise UnsupportedError(f"target '{target.name}' has no {', '.join(lacking)}")
+    with c_files(output, [source]) as write:
+        write(source, None)

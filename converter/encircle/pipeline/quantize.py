@@ -43,7 +43,7 @@ def _takes_mode(target: Target, mode: str) -> bool:
         return target.takes_quantized("DEQUANTIZE", FLOAT16)
     if mode == "dynamic-int8":
         return target.runtime == "litert"  # the others have no kernels for float inputs with integer weights
-    return target.takes_quantized("DEQUANTIZE", INT16 if mode == "int16x8" else INT8)
+    return target.host.takes_quantized("DEQUANTIZE", INT16 if mode == "int16x8" else INT8)
 
 
 def quantize_file(run: Run, model: Model, graph: Graph | None, tflite: Path, target: Target) -> Path:

@@ -24,8 +24,14 @@ def rewrite(source: StrPath, output: StrPath, *, target: StrPath | None = None) 
     """Copy a TFLite or Circle file with its graph unchanged. What the output cannot hold is refused by name.
 
     The output is written for `target`; without one, as TFLite if it ends in .tflite and else as Circle.
+    One that ends in .cc holds a TFLite source as it is, for a microcontroller.
     """
     source, output = Path(source), Path(output)
+    if output.suffix == ".cc":
+        from encircle.pipeline.c_files import embed
+
+        embed(source, output, load_target(target, output.suffix))
+        return
     if target is None:
         rewrite_as(source, output, TFLITE if output.suffix == ".tflite" else CIRCLE)
         return
