@@ -54,7 +54,7 @@ def coded_weights(
     zero_points = laid_out(zero_point or b.constant(0, FLOAT32), middle) if has_zero_points else None
     signed = Constant.derived(INT8, shape, _signed, codes.constant, middle)
     weights = Codes(signed, laid_out(scale, 0), zero_points, block, bits, rounds_input or bits <= COARSE_BITS).widened()
-    if weights.small and not rounds_input:  # floats are exact, and cost next to nothing
+    if weights.small and not rounds_input and (block_size or bits < 8):  # floats are exact, and cost next to nothing
         weights.compact = None
     return Value.holding(weights)
 

@@ -8,7 +8,8 @@ from encircle.errors import OptionError
 from encircle.files import StrPath
 
 ROUTES = ("direct", "savedmodel", "onnx-tf")
-QUANTIZE_MODES = ("float16", "dynamic-int8", "int8", "int16x8")
+WEIGHT_MODES = ("float16", "dynamic-int8", "int4")
+QUANTIZE_MODES = (*WEIGHT_MODES, "int8", "int16x8")
 CALIBRATED_MODES = ("int8", "int16x8")
 EDGE_TYPES = ("float32", "int8", "uint8", "int16")
 Samples = StrPath | Mapping[str, Any] | Iterable[Any]
@@ -65,6 +66,11 @@ class Options:
     @property
     def calibrates(self) -> bool:
         return self.quantize in CALIBRATED_MODES
+
+    @property
+    def rounds_weights(self) -> bool:
+        """Only those, so that the model still computes in floats."""
+        return self.quantize in WEIGHT_MODES
 
     @property
     def edge_types(self) -> tuple[str, str]:

@@ -41,6 +41,8 @@ def check_quantization(options: Options, target: Target) -> None:
 def _takes_mode(target: Target, mode: str) -> bool:
     if mode == "float16":
         return target.takes_quantized("DEQUANTIZE", FLOAT16)
+    if mode == "int4":
+        return False
     if mode == "dynamic-int8":
         return target.runtime == "litert"  # the others have no kernels for float inputs with integer weights
     return target.host.takes_quantized("DEQUANTIZE", INT16 if mode == "int16x8" else INT8)

@@ -74,7 +74,9 @@ def _judge(
     by_layer: bool,
 ) -> Verdict:
     is_half = source.has_float16()
-    is_noisy = converted.computes_quantized() or source.quantizes() or (converted.holds_float16() and not is_half)
+    is_rounded = converted.holds_float16() and not is_half
+    is_rounded |= converted.holds_integer_weights() and not source.has_integer_weights()
+    is_noisy = is_rounded or converted.computes_quantized() or source.quantizes()
     lowest_snr, runner = LOWEST_SNR if is_noisy else GOOD_SNR, converted._runner
     tolerance = None if runner.half else tolerance  # the user's is for float32
     rules = NoiseJudge(source, converted, tolerance, lowest_snr) if is_noisy or runner.half else RoundingJudge()

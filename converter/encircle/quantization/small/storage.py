@@ -10,7 +10,6 @@ from encircle.passes.duplicates import merge_duplicates
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.quantization.small.forms import has_channel_scales, quantization_of
 from encircle.quantization.small.layers import integer_layer
-from encircle.quantization.small.modes import has_small_weights
 from encircle.quantization.small.rounding import to_channels, to_halves
 from encircle.quantization.small.tables import rows_of_codes, rows_of_halves
 from encircle.targets.fit.sweeps import fit
@@ -24,8 +23,6 @@ _AT_RUN_TIME = "no kernel takes these scales, so the weights are multiplied by t
 
 def store_small_weights(graph: Graph, target: Target, *, asked: bool) -> None:
     """Comes after `fit`, whose decompositions work on floats. Kernels that the user `asked` for get no note."""
-    if not has_small_weights(graph):
-        return
     storage = _Storage(target.for_graph(graph))
     rewrite(graph, storage.read_directly)
     for each in graph.walk():
