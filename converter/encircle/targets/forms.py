@@ -17,6 +17,7 @@ from encircle.targets.roles import index_operands
 FEW_AXES = 3
 MANY_INPUTS = 10
 LARGEST_HALF = 65504.0
+_HUGE = 1e30
 
 
 class Form(NamedTuple):
@@ -129,6 +130,25 @@ def _may_raise_negatives(op: Op) -> bool:
     return not (exponent.is_constant and (exponent.array % 1 != 0).all())
 
 
+def _has_huge_constant(op: Op) -> bool:
+    """Weights and tables are not read for this. The fill of PADV2 does not count, as it only takes a scale."""
+    is_elementwise = OPERATORS[op.kind].axes is Axes.ELEMENTWISE
+    floats = [x for x in op.inputs if x.is_constant and x.dtype == FLOAT32 and op.kind != "PADV2"]
+    return any((abs(x.array) >= _HUGE).any() for x in floats if is_elementwise or (x.constant and x.constant.small))
+
+
+def _has_float_indices(op: Op) -> bool:
+    pending, seen = index_operands(op), set()
+    while pending:
+        step = pending.pop().producer
+        if step and step not in seen and step.kind not in ("ARG_MAX", "ARG_MIN", "SHAPE", "TOPK_V2"):
+            seen.add(step)
+            if step.kind == "CAST" and step.inputs[0].dtype == FLOAT32:
+                return True
+            pending += [x for x in step.inputs if is_integer(x.dtype)]
+    return False
+
+
 def may_follow_open_sizes(op: Op) -> bool:
     """Whether a tensor on the way to `op` has any. What enters a subgraph is not traced further, and may."""
     pending, seen = [op], {op}
@@ -159,11 +179,13 @@ FORMS = {
         "that is exclusive or reverse", lambda op: bool(op.attrs.get("exclusive") or op.attrs.get("reverse"))
     ),
     "few_axes": Form(f"of fewer than {FEW_AXES} axes", lambda op: op.output.rank < FEW_AXES),
+    "float_indices": Form("whose indices are computed in floats", _has_float_indices),
     "grouped": Form("with groups", _is_grouped),
     "huge_fill": Form("with a fill beyond float16", lambda op: abs(op.inputs[-1].scalar or 0) > LARGEST_HALF),
     "integers": Form(
         "for integers or truth values", lambda op: not (is_float(op.output.dtype) or op.output.quantization)
     ),
+    "huge_constant": Form("with an infinite or huge constant", _has_huge_constant),
     "many_inputs": Form(f"of more than {MANY_INPUTS} tensors", lambda op: len(op.inputs) > MANY_INPUTS),
     "negative_base": Form("whose base may be negative", _may_raise_negatives),
     "no_image": Form("of fewer than 4 axes", lambda op: not _is_image(op.inputs[0])),
@@ -181,6 +203,9 @@ FORMS = {
     "slope_off_channels": Form(
         "whose slope is not one for each channel",
         lambda op: op.inputs[-1].shape[-1:] != op.output.shape[-1:] or not is_per_channel(op.inputs[-1]),
+    ),
+    "slope_off_last_axis": Form(
+        "with slopes along another axis than the last", lambda op: not is_per_channel(op.inputs[-1])
     ),
     "steep_slope": Form("with a slope outside 0 to 1", lambda op: not 0 <= op.attrs.get("alpha", 0) <= 1),
     "symmetric": Form("in SYMMETRIC mode", lambda op: op.attrs.get("mode") == "SYMMETRIC"),

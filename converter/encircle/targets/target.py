@@ -15,6 +15,7 @@ from encircle.ir.graph import Graph, Op
 from encircle.ir.operators import OPERATORS, version_of
 from encircle.ir.operators.versions import oldest_version_for
 from encircle.targets.description.reading import ANY_VERSION, Description, Kernel, Tensors, read_description
+from encircle.targets.description.tightening import tightened
 from encircle.targets.forms import FORMS, may_follow_open_sizes
 from encircle.targets.roles import data_operands, data_types, index_operands, rank_of
 from encircle.targets.weight_forms import weight_form
@@ -61,6 +62,8 @@ class Target:
     tensors: Tensors
     operators: Mapping[str, Kernel]
     fallback: Target | None
+    preferred: Target | None = None
+    """The stricter target that the table `prefer` describes, under the name of the tool that needs it."""
     for_open_sizes: bool = False
     """Whether the model at hand has any."""
 
@@ -140,6 +143,7 @@ class Target:
             tensors=replace(self.tensors, types=narrow(self.tensors.types)),
             operators={kind: replace(kernel, types=narrow(kernel.types)) for kind, kernel in self.operators.items()},
             fallback=self.fallback.without_int64() if self.fallback and self.tensors.bind_fallback else self.fallback,
+            preferred=self.preferred and self.preferred.without_int64(),
         )
 
 
@@ -172,7 +176,9 @@ def load_target(name: StrPath | None, suffix: str, circle_schema: str | None = N
 
 def _target(description: Description) -> Target:
     fields = dict(description)
-    fallback = fields.pop("fallback")
+    fallback, prefer = fields.pop("fallback"), fields.pop("prefer")
+    if prefer is not None:
+        fields["preferred"] = Target(**tightened(fields, prefer), fallback=None)
     return Target(**fields, fallback=fallback and _behind(fields["tensors"], _target(fallback)))
 
 

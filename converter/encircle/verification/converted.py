@@ -15,6 +15,7 @@ from encircle.backends.flatbuffer.encode import ORDER_MARK
 from encircle.backends.flatbuffer.fields import builtin_name, dimensions, text, vector
 from encircle.backends.flatbuffer.metadata import entries_of
 from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table
+from encircle.backends.flatbuffer.spelled_norms import spell_out_norms
 from encircle.backends.flatbuffer.translate import operator_code, translate
 from encircle.errors import UnsupportedError
 from encircle.files import writing
@@ -136,10 +137,12 @@ class Converted:
         main.outputs = [tensor.index for tensor in outputs]
         if self._runner.reuses_outputs:
             self._copy_outputs(model, main)
+        buffers = self._buffers
         if self._needs_translation:
+            model, buffers = spell_out_norms(model, buffers, schema)
             model, schema = translate(model, schema, TFLITE), TFLITE
         with path.open("wb") as file:
-            container.write(file, schema, model, self._buffers)
+            container.write(file, schema, model, buffers)
 
     def _copy_outputs(self, model: Table, main: Table) -> None:
         """Make each output a copy that no operator reads, so that the runtime cannot reuse its memory."""

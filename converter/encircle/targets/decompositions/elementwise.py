@@ -4,7 +4,7 @@ import functools
 import math
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import BOOL, FLOAT32
+from encircle.ir.dtypes import BOOL, FLOAT32, INT32
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import broadcast_shapes
 from encircle.ir.operators.value_rules import CLAMPS
@@ -182,6 +182,20 @@ def not_equal(b: Builder, x: Value, y: Value) -> Value:
 @decomposes("LOGICAL_NOT")
 def logical_not(b: Builder, x: Value) -> Value:
     return b.equal(b.cast(x, FLOAT32), 0)
+
+
+def with_whole_operand_first(kind: str, b: Builder, x: Value, y: Value) -> Value | None:
+    """If neither has the shape of the result, the true ones are counted: onert cannot broadcast truth values."""
+    shape = broadcast_shapes(x.shape, y.shape)
+    if x.shape == shape:
+        return None
+    if y.shape == shape:
+        return b.emit(kind, y, x)
+    return b.less(int(kind == "LOGICAL_AND"), b.add(b.cast(x, INT32), b.cast(y, INT32)))
+
+
+for _kind in ("LOGICAL_AND", "LOGICAL_OR"):
+    decomposes(_kind)(functools.partial(with_whole_operand_first, _kind))
 
 
 @decomposes("LOGICAL_AND")

@@ -13,6 +13,9 @@ from encircle.ir.operators.table import replaced
 from encircle.targets.decompositions.registry import FLOATS, SIGNED, decomposes
 from encircle.targets.forms import MANY_INPUTS
 
+_MOST_GATHERED = 1 << 18
+"""The file holds an index for each of these elements."""
+
 
 @decomposes("SPLIT_V")
 def split_unevenly(b: Builder, x: Value, *, axis: int, sizes: Shape) -> list[Value]:
@@ -90,6 +93,13 @@ def reverse_by_gathering(b: Builder, x: Value, *, axes: tuple[int, ...]) -> Valu
     for axis in axes:
         x = b.gather(x, b.sub(x.shape[axis] - 1, b.arange(x.shape[axis])), axis)
     return x
+
+
+@decomposes("TRANSPOSE", of=SIGNED)
+def transpose_by_gathering(b: Builder, x: Value, *, perm: tuple[int, ...]) -> Value | None:
+    if not isinstance(x.size, int) or x.size > _MOST_GATHERED:
+        return None
+    return b.gather(b.reshape(x, [x.size]), b.transpose(b.reshape(b.arange(x.size), x.shape), perm), 0)
 
 
 @decomposes("TILE")

@@ -51,6 +51,12 @@ def all_(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
 
 
 @decomposes("REDUCE_ANY", of=BOOLS)
+def any_by_maximum(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
+    """Unlike a sum, this stays right when it is quantized."""
+    return b.less(0.5, b.reduce("REDUCE_MAX", b.cast(x, FLOAT32), axes))
+
+
+@decomposes("REDUCE_ANY", of=BOOLS)
 def any_(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
     return b.cast(b.reduce("SUM", b.cast(x, FLOAT32), axes), BOOL)
 
@@ -69,6 +75,11 @@ def by_halving(kind: str, b: Builder, x: Value, *, axes: Axes, keep_dims: bool) 
 
 for _kind, _pairwise in _PAIRWISE.items():
     decomposes(_kind)(functools.partial(by_halving, _pairwise))
+
+
+@decomposes("ARG_MIN", of=FLOATS)
+def first_least(b: Builder, x: Value, *, axis: int) -> Value:
+    return b.emit("ARG_MAX", b.emit("NEG", x), axis=axis)
 
 
 def first_extreme(reduction: str, b: Builder, x: Value, *, axis: int) -> Value:

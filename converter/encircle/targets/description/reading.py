@@ -98,6 +98,7 @@ def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
         "tensors": Tensors(**settings.get("tensors", {})),
         "operators": {kind: _kernel(kernel, common) for kind, kernel in listed.items() if kernel is not None},
         "fallback": settings.get("fallback"),
+        "prefer": settings.get("prefer"),
     }
 
 
@@ -139,13 +140,25 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
             **dict.fromkeys(("open_sizes", "half_precision", "bind_fallback"), _truth),
         },
         "every_operator": {"without": _forms, "wrong": _forms},
-        "operators": lambda table: _operators(path, table),
+        "operators": lambda table: _operators(path, "operators", table),
+        "prefer": lambda table: None if table is False else _preferences(path, table),
     }
     own = migrated(_table(path, "", document, keys), document.get("extends"))
     return _merged(own.pop("extends", {}), own)
 
 
-def _operators(path: Path, table: object) -> dict[str, Any]:
+def _preferences(path: Path, table: object) -> dict[str, Any]:
+    keys: Keys = {
+        "tool": _text,
+        "types": _types,
+        "open_inputs": _truth,
+        "without": _list_of(_one_of(FORMS)),
+        "operators": lambda table: _operators(path, "prefer.operators", table),
+    }
+    return _table(path, "prefer", table, keys)
+
+
+def _operators(path: Path, name: str, table: object) -> dict[str, Any]:
     """`true` stands for the defaults, and `false` removes an operator."""
     if not isinstance(table, dict):
         raise ValueError("must be a table")
@@ -162,9 +175,9 @@ def _operators(path: Path, table: object) -> dict[str, Any]:
     kernels: dict[str, Any] = {}
     for kind, kernel in table.items():
         if kind not in OPERATORS and path.parent != BUILT_IN and kind not in _builtins():
-            raise _mistake(path, f"operators.{kind}", f"is no builtin operator{_nearest(kind.upper(), _builtins())}")
+            raise _mistake(path, f"{name}.{kind}", f"is no builtin operator{_nearest(kind.upper(), _builtins())}")
         stated = {} if kernel is True else kernel
-        kernels[kind] = None if kernel is False else _table(path, f"operators.{kind}", stated, keys)
+        kernels[kind] = None if kernel is False else _table(path, f"{name}.{kind}", stated, keys)
     return kernels
 
 

@@ -31,12 +31,16 @@ def awaits_neighbours(op: Op, objection: Objection) -> bool:
 
 
 class Search:
-    """Unless it is `exact`, int64 may be computed in int32 where nothing else helps, and integers in floats."""
+    """Unless it is `exact`, int64 may be computed in int32 where nothing else helps, and integers in floats.
 
-    def __init__(self, b: Builder, target: Target, *, exact: bool) -> None:
-        self.b, self.target = b, target
+    One that is `optional` serves a preference. It turns integers neither into floats, which a quantizer would round,
+    nor into int64, which few runtimes take.
+    """
+
+    def __init__(self, b: Builder, target: Target, *, exact: bool, optional: bool = False) -> None:
+        self.b, self.target, self.optional = b, target, optional
         self.exact = exact and INT64 in target.tensors.types
-        self.spares_integers = exact and target.tensors.half_precision
+        self.spares_integers = optional or (exact and target.tensors.half_precision)
         self.dead_ends = 0
 
     def solve(self, op: Op, objection: Objection, problems: frozenset[Hashable] = frozenset()) -> list[Value] | None:
@@ -92,6 +96,8 @@ class Search:
                 step.erase()
         if self.spares_integers and any(_may_round_integers(step, op) for step in steps):
             results = None
+        if self.optional and any(_widens(step, op) for step in steps):
+            results = None
         if results is not None and all(self._settle(step, problems) for step in steps):
             results = holder.inputs
             holder.set_inputs([])
@@ -115,6 +121,10 @@ class Search:
             old.replace_with(new)
         op.erase()
         return True
+
+
+def _widens(step: Op, op: Op) -> bool:
+    return step.kind == "CAST" and step.output.dtype == INT64 and all(x.dtype != INT64 for x in op.inputs + op.outputs)
 
 
 def _may_round_integers(step: Op, op: Op) -> bool:

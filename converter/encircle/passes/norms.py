@@ -1,0 +1,144 @@
+"""Recognizes instance and RMS normalization however they are spelled, for targets that have them as one operator.
+
+Layer normalization stays spelled out, although its second half is an RMS normalization.
+"""
+
+from collections.abc import Collection
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32, Array
+from encircle.ir.graph import Graph, Op, Value
+from encircle.passes.patterns import with_constant, with_scalar
+from encircle.passes.rewriting import Replacement, rewrite
+
+_DEPTH = 4
+"""How many constant factors and terms may follow a normalization."""
+
+
+class _Norm(NamedTuple):
+    """(x - mean) / sqrt(variance + epsilon) * gamma + beta. Unless it is `centred`, the mean is taken as 0."""
+
+    x: Value
+    axes: tuple[int, ...]
+    centred: bool
+    epsilon: float
+    gamma: Array = np.ones((), FLOAT32)
+    beta: Array = np.zeros((), FLOAT32)
+
+    @property
+    def kind(self) -> str:
+        return "INSTANCE_NORM" if self.centred else "RMS_NORM"
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.centred and 1 not in self.axes else self.x.rank - 1
+
+
+def fuse_norms(graph: Graph, kinds: Collection[str]) -> None:
+    rewrite(graph, partial(_fused, kinds=kinds))
+
+
+def _fused(b: Builder, op: Op, kinds: Collection[str]) -> Replacement:
+    norm = _fusable(op)
+    if norm is None or norm.kind not in kinds:
+        return None
+    if len(op.output.users) == 1 and any(map(_fusable, op.output.users)):  # that one takes this in
+        return None
+    x, count = norm.x, norm.x.shape[norm.channel_axis]
+    gamma, beta = (b.broadcast_to(b.constant(each.ravel(), FLOAT32), [count]) for each in (norm.gamma, norm.beta))
+    if not norm.centred:
+        rows = x if x.rank in (3, 4) else b.reshape(x, (1, dims.product(x.shape[:-1]), count))
+        return b.reshape(b.emit("RMS_NORM", rows, gamma, epsilon=norm.epsilon), x.shape)
+
+    def normalized(x: Value) -> Value:
+        return b.emit("INSTANCE_NORM", x, gamma, beta, epsilon=norm.epsilon)
+
+    pixels = dims.product(x.shape[axis] for axis in norm.axes)
+    if norm.channel_axis != 1:
+        return b.reshape(normalized(x if x.rank == 4 else b.reshape(x, (x.shape[0], 1, pixels, count))), x.shape)
+    if x.rank == 4 and not x.made_by("RESHAPE"):  # an image, whose transposes cancel with its neighbours'
+        return b.move_axis(normalized(b.move_axis(x, 1, 3)), 3, 1)
+    return b.reshape(normalized(b.reshape(x, (x.shape[0], count, pixels))), x.shape)
+
+
+def _fusable(op: Op) -> _Norm | None:
+    norm = _with_affine(op, _DEPTH)
+    if norm is None or norm.x.dtype != FLOAT32 or norm.x.shape != op.output.shape:
+        return None
+    if not norm.x.is_static or 0 in norm.x.shape:  # no consumer of the fused operators takes open sizes
+        return None
+    rank, channels = norm.x.rank, norm.channel_axis
+    varying = {
+        rank - each.ndim + axis for each in (norm.gamma, norm.beta) for axis in np.flatnonzero(np.array(each.shape) > 1)
+    }
+    if varying - {channels}:
+        return None
+    if not norm.centred:
+        return norm if norm.axes == (rank - 1,) and not norm.beta.any() else None
+    # Along a single axis it may as well be a layer normalization, whose scale follows that axis.
+    is_certain = len(norm.axes) > 1 or varying or op.origin.op_type == "InstanceNormalization"
+    return norm if is_certain and set(norm.axes) == set(range(1, rank)) - {channels} else None
+
+
+def _with_affine(op: Op | None, depth: int) -> _Norm | None:
+    if op is None or op.kind not in ("MUL", "ADD") or op.attrs.get("activation") or not depth:
+        return None
+    if found := with_constant(op):
+        norm = _with_affine(found[0].made_only_by("MUL", "ADD"), depth - 1)
+        if norm is None or found[1].size not in (1, norm.x.shape[norm.channel_axis]):
+            return None
+        constant = found[1].array
+        if op.kind == "ADD":
+            return norm._replace(beta=norm.beta + constant)
+        return norm._replace(gamma=norm.gamma * constant, beta=norm.beta * constant)
+    match = _as_product if op.kind == "MUL" else _as_scale_and_shift
+    return match(*op.inputs) or match(*op.inputs[::-1])
+
+
+def _as_product(deviations: Value, factor: Value) -> _Norm | None:
+    """deviations * (rsqrt(mean(deviations ** 2) + epsilon) * gamma)"""
+    scaled = _operands(factor, "MUL")
+    root, gamma = scaled if scaled and scaled[1].is_constant else (factor, None)
+    spread = _base_of(root, "RSQRT", -0.5)
+    guarded = with_scalar(spread.made_by("ADD")) if spread else None
+    mean = guarded[0].made_by("MEAN") if guarded else None
+    if not (guarded and mean and mean.attrs["keep_dims"]) or _base_of(mean.inputs[0], "SQUARE", 2) is not deviations:
+        return None
+    x, average = _operands(deviations, "SUB") or (deviations, deviations)
+    averaging = average.made_by("MEAN")
+    centred = averaging is not None and averaging.inputs == [x] and averaging.attrs == mean.attrs
+    norm = _Norm(x if centred else deviations, mean.attrs["axes"], centred, guarded[1])
+    return norm._replace(gamma=gamma.array) if gamma else norm
+
+
+def _as_scale_and_shift(scaled: Value, shift: Value) -> _Norm | None:
+    """x * factor + (beta - mean * factor), as TensorFlow writes it."""
+    product, difference = _operands(scaled, "MUL"), _operands(shift, "SUB")
+    moved = _operands(difference[1], "MUL") if difference and difference[0].is_constant else None
+    if not (product and difference and moved) or product[1] is not moved[1]:
+        return None
+    (x, factor), mean = product, moved[0]
+    for user in mean.users:
+        if user.kind == "SUB" and user.inputs == [x, mean] and (norm := _as_product(user.output, factor)):
+            return norm._replace(beta=difference[0].array) if norm.centred else None
+    return None
+
+
+def _operands(value: Value, kind: str) -> tuple[Value, Value] | None:
+    op = value.made_by(kind)
+    return (op.inputs[0], op.inputs[1]) if op and not op.attrs.get("activation") else None
+
+
+def _base_of(power: Value, kind: str, exponent: float) -> Value | None:
+    """What is raised to `exponent`, by POW or by the operator `kind`."""
+    if op := power.made_by(kind):
+        return op.inputs[0]
+    if exponent == 2 and (factors := _operands(power, "MUL")) and factors[0] is factors[1]:
+        return factors[0]
+    found = with_scalar(power.made_by("POW"))
+    return found[0] if found and found[1] == exponent else None
