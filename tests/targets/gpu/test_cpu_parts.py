@@ -16,7 +16,12 @@ CONSTANTS = {
     "prime": 1_000_003,
 }
 LOOP = '"", x) <body = step (int64 i, bool go, float[2,4] v) => (go, u) { u = Sin(v) }>'
+TWICE = "arm () => (a, b) { a = Sin(x) b = Identity(a) }"
 LEFT = {
+    "branch that gives one tensor twice": (
+        f"(bool c, float[2,4] x) => (y, z) {{ y, z = If(c) <then_branch = {TWICE}, else_branch = {TWICE}> }}",
+        {"IF"},
+    ),
     "five axes": ("(float[1,2,3,2,2] x) => (y) { y = Tanh(x) }", {"RESHAPE"}),
     "int64": ("(int64[2,3] i) => (y) { y = Add(i, three) }", {"CAST"}),
     "int64 that overflows int32": ("(int64[3] i) => (y) { m = Mul(i, prime) y = Mul(m, prime) }", {"MUL"}),

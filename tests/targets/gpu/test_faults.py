@@ -72,6 +72,7 @@ def test_fault_is_avoided(text):
 
 QUANTIZED = {
     "strided 1x1 convolution": "k = DequantizeLinear(weights, step, centre) r = Conv<strides=[2,2]>(d, k)",
+    "weights behind DEQUANTIZE": "k = DequantizeLinear(square, step, centre) s0 = Sin(d) r = MatMul(s0, k)",
     "small groups": "k = DequantizeLinear(pairs, step, centre) r = Conv<group=2>(d, k)",
     "product of a batch": "t = Transpose<perm=[0,1,3,2]>(d) r = MatMul(d, t)",
 }
@@ -86,6 +87,7 @@ def test_quantized_fault_is_avoided(nodes):
             s = QuantizeLinear(r, wide, centre) y = DequantizeLinear(s, wide, centre)
         }}""",
         weights=codes.reshape(4, 4, 1, 1),
+        square=codes.reshape(4, 4),
         pairs=codes.reshape(4, 2, 2, 1),
         step=np.float32(0.03),
         wide=np.float32(0.07),

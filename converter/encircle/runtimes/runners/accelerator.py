@@ -82,7 +82,8 @@ class Session:
                 said = _text(log)
                 if environment is None and "Selected adapter" not in said:  # a shared one says so only once
                     raise RuntimeError(_NO_ADAPTER)
-        self.declined = {line.partition(":")[0] for lines in _DECLINED.findall(said) for line in lines.splitlines()}
+        # The DEQUANTIZE of float16 weights is listed without a reason, although its readers take those weights.
+        self.declined = set(re.findall(r"^(\w+): \S", "".join(_DECLINED.findall(said)), re.MULTILINE))
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         signature = self.model.get_signature_by_index(0)["key"]

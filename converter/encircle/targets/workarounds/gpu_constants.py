@@ -1,7 +1,7 @@
 """GPU delegates take a constant only in some places. Elsewhere they misread it, or give up the whole model.
 
-Both take one in a CONCATENATION, so joining its two halves makes it a computed tensor. A large table of rows is read by
-EMBEDDING_LOOKUP instead, which copies nothing.
+Both take one in a CONCATENATION, so joining its two halves makes it a computed tensor. That copies it in each run,
+which a large table is spared.
 """
 
 import numpy as np
@@ -9,50 +9,68 @@ import numpy as np
 from encircle.ir.builder import Builder
 from encircle.ir.constants import Constant
 from encircle.ir.dims import Shape
-from encircle.ir.dtypes import FLOAT32, INT32
+from encircle.ir.dtypes import FLOAT32, INT32, Array
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Axes
-from encircle.passes.rewriting import reemitted
+from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.forms import is_stored
 from encircle.targets.ranges import range_of
 from encircle.targets.target import Target
 
+_LARGE_TABLE = 4096
+"""Elements."""
+
 
 def apply(graph: Graph, target: Target) -> None:
+    rewrite(graph, lambda b, op: _in_another_form(b, op, target) if op.outputs and target.takes(op) else None)
     for each in graph.walk():
         computed: dict[Value, Value] = {}
         for op in reemitted(each):
-            if not op.outputs or not target.takes(op):
-                continue
-            b = Builder(each, op.origin)
-            if _reads_rows(op) and "EMBEDDING_LOOKUP" in target.operators:
-                op.kind, op.attrs = "EMBEDDING_LOOKUP", {}
-                op.set_inputs(op.inputs[::-1])
-            for x in [x for place, x in enumerate(op.inputs) if is_stored(x) and _is_misread(op, place)]:
+            misread = [x for place, x in enumerate(op.inputs) if is_stored(x) and _is_misread(op, place)]
+            for x in misread if misread and target.takes(op) else ():
+                b = Builder(each, op.origin)
                 computed[x] = computed.get(x) or _computed(b, x)
                 op.replace_input(x, _reshaped(b, computed[x], _shape_for(op, x)))
         each.prune()
 
 
-def _reads_rows(op: Op) -> bool:
-    table = op.inputs[0]
-    is_large = table.constant and not table.constant.small
-    return bool(
-        op.kind == "GATHER" and is_large and table.dtype == FLOAT32 and table.rank == 2 and not op.attrs["axis"]
-    )
+def _in_another_form(b: Builder, op: Op, target: Target) -> Replacement:
+    x = op.inputs[0] if op.inputs else None
+    if x and op.kind == "DEQUANTIZE" and x.constant and x.quantization and x.rank < 4:
+        [real] = b.redo(op, _like(x, x.array.reshape((1,) * (4 - x.rank) + x.constant.shape)))
+        return b.reshape(real, x.shape)
+    if x and op.kind == "GATHER" and is_stored(x) and _is_real(x) and isinstance(x.size, int) and x.size > _LARGE_TABLE:
+        return _looked_up(b, op, target)
+    return None
+
+
+def _is_real(x: Value) -> bool:
+    """The older delegate declines operators on plain integers, and so does not fail on their constants."""
+    return x.dtype == FLOAT32 or x.quantization is not None
+
+
+def _looked_up(b: Builder, op: Op, target: Target) -> Replacement:
+    """The accelerator has EMBEDDING_LOOKUP for rows of float32. Both decline a GATHER whose indices are no vector."""
+    table, places = op.inputs
+    has_plain_rows = table.constant and table.dtype == FLOAT32 and table.rank == 2 and op.attrs["axis"] == 0
+    if has_plain_rows and "EMBEDDING_LOOKUP" in target.operators:
+        return b.emit("EMBEDDING_LOOKUP", places, table)
+    if (table.constant and table.dtype == FLOAT32) or places.rank != 1:
+        return None
+    [rows] = b.redo(op, table, b.with_rank(places, 2))
+    rows.quantization = op.output.quantization
+    return _reshaped(b, rows, op.output.shape)
 
 
 def _is_misread(op: Op, place: int) -> bool:
     x = op.inputs[place]
-    if op.kind in ("CONCATENATION", "DEQUANTIZE"):
+    if not op.outputs or op.kind in ("CONCATENATION", "DEQUANTIZE") or (op.kind == "GATHER" and not _is_real(x)):
         return False
-    if op.kind == "BATCH_MATMUL" or OPERATORS[op.kind].axes is not Axes.ELEMENTWISE:
+    if OPERATORS[op.kind].axes is not Axes.ELEMENTWISE:
         return place == 0 or op.kind == "BATCH_MATMUL"
-    if place == 0 and (op.kind == "SELECT_V2" or all(map(is_stored, op.inputs))):
-        return True
-    if op.kind == "SELECT_V2":
-        return False
-    if x.dtype == FLOAT32 or x.quantization:
+    if op.kind == "SELECT_V2" or all(map(is_stored, op.inputs)):
+        return place == 0
+    if _is_real(x):
         widens = op.inputs[1 - place].shape[-1:] != op.output.shape[-1:]  # it would be merged into a narrower layer
         return x.size != 1 and (widens or (x.rank == 4 and x.shape[0] != 1))
     if x.size == 1:  # it would pass through float32
@@ -61,16 +79,16 @@ def _is_misread(op: Op, place: int) -> bool:
 
 
 def _computed(b: Builder, x: Value) -> Value:
-    """The builder would fold these operators, so they get their constants only once they stand."""
     widening = x.made_by("DEQUANTIZE")
     array = widening.inputs[0].array.astype(FLOAT32) if widening else x.array
     if array.size == 1:
-        pair = _computed(b, _like(x, Constant.of(array.reshape(1, 1, 1, 1).repeat(2, 3))))
+        pair = _computed(b, _like(x, array.reshape(1, 1, 1, 1).repeat(2, 3)))
         first = b.emit("SLICE", pair, begin=(0, 0, 0, 0), size=(1, 1, 1, 1))
         first.quantization = x.quantization
         return first
     axis = next(axis for axis, size in enumerate(array.shape) if size > 1)
-    halves = [_like(x, Constant.of(half)) for half in np.array_split(array, 2, axis)]
+    halves = [_like(x, half) for half in np.array_split(array, 2, axis)]
+    # The builder would fold it, so the operator gets its constants only once it stands.
     joined = b.emit("CONCATENATION", *(Value(half.dtype, half.shape) for half in halves), axis=axis)
     b.graph.ops[-1].set_inputs(halves)
     joined.quantization = x.quantization
@@ -89,7 +107,7 @@ def _reshaped(b: Builder, x: Value, shape: Shape) -> Value:
     return result
 
 
-def _like(x: Value, constant: Constant) -> Value:
-    value = Value.holding(constant)
+def _like(x: Value, array: Array) -> Value:
+    value = Value.holding(Constant.of(array))
     value.quantization = x.quantization
     return value

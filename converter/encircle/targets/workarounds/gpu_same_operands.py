@@ -1,7 +1,7 @@
-"""A GPU delegate's graph cannot hold a tensor twice among an operator's inputs. Three operators make up for that."""
+"""A GPU delegate cannot read one tensor as two operands, nor hand it out of a subgraph twice."""
 
 from encircle.ir.builder import Builder
-from encircle.ir.graph import Graph
+from encircle.ir.graph import Graph, Op
 from encircle.passes.rewriting import reemitted
 from encircle.targets.copies import times_one
 from encircle.targets.target import Target
@@ -13,5 +13,14 @@ def apply(graph: Graph, target: Target) -> None:
     for each in graph.walk():
         for op in reemitted(each):
             if op.kind not in _UNHARMED and len(set(op.inputs)) < len(op.inputs) and target.takes(op):
-                b = Builder(each, op.origin)
-                op.set_inputs([times_one(b, x) if x in op.inputs[:place] else x for place, x in enumerate(op.inputs)])
+                _copy_repeats(each, op, target)
+        _copy_repeats(each, each.sink, target)
+
+
+def _copy_repeats(graph: Graph, op: Op, target: Target) -> None:
+    inputs, seen = list(op.inputs), set()
+    for place, x in enumerate(inputs):
+        if x in seen and (op is not graph.sink or (x.producer and target.takes(x.producer))):
+            inputs[place] = times_one(Builder(graph, x.producer.origin if x.producer else op.origin), x)
+        seen.add(x)
+    op.set_inputs(inputs)
