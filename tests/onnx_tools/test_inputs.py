@@ -30,12 +30,28 @@ def test_a_merged_decoder_becomes_one_branch_of_fixed_sizes(cached, tmp_path):
     assert_same(run_litert(path, FEEDS), run_onnx(model, FEEDS | {"cached": np.array([cached])}))
 
 
+@pytest.mark.parametrize(("target", "outputs"), [("litert", ["y", "z"]), ("onert", ["y"]), ("gpu", ["y"])])
+def test_the_placeholders_of_a_branch_are_left_out_for_devices(target, outputs, tmp_path):
+    model = parse(
+        """(float[2] x, bool go) => (float[2] y, float[?] z) {
+        y, z = If(go) <then_branch = a () => (float[2] p, float[0] q) { p = Relu(x)  q = Identity(nothing) },
+                       else_branch = b () => (float[2] r, float[2] s) { r = Neg(x)  s = Abs(x) }> }""",
+        nothing=floats(0),
+    )
+    path = tmp_path / ("model.circle" if target == "onert" else "model.tflite")
+    report = encircle.convert(model, path, target=target, constants={"go": True})
+    assert [output["name"] for output in encircle.inspect(path)["outputs"]] == outputs
+    assert any("left out: z" in note for note in report.notes) == ("z" not in outputs)
+
+
 def test_the_flags(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("encircle.cli.main.set_up", lambda **_: None)
     onnx.save(parse(DECODER), "model.onnx")
     flags = ["--size", "batch=2", "--input-shape", "keys=?,3,4", "--constant", "cached=True"]
     assert main(["convert", "model.onnx", "-o", "out.tflite", *flags]) == 0
+    np.savez("data.npz", **FEEDS)
+    assert main(["verify", "model.onnx", "out.tflite", "--data", "data.npz", *flags]) == 0
     assert signatures("out.tflite") == [[2, -1, 4], [2, 3, 4], [2, -1, 4], [2, -1]]
 
 

@@ -42,6 +42,7 @@ def test_the_refusal_names_every_way_on():
 def test_definitions_as_text(attributes, gain, text_file, tmp_path):
     got = converted_results(warped(attributes), {"x": X}, tmp_path, definitions=text_file, verify=True)
     assert_same(got, [-gain * np.maximum(X, 0) ** 2])
+    encircle.verify(warped(attributes), tmp_path / "model.tflite", definitions=[text_file])
 
 
 @pytest.mark.parametrize("form", ["file", "text", "functions"])

@@ -7,7 +7,7 @@ examples:
 
 import argparse
 
-from encircle.cli.arguments import add_cut, add_input_shapes
+from encircle.cli.arguments import add_source_changes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,14 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", metavar="NAME|FILE", help="run on this target's runtime (default: LiteRT)")
     parser.add_argument("--tolerance", type=float, help="the error allowed, over the largest value (default: 0.0002)")
     parser.add_argument("--report", action="append", metavar="FILE", help="write a .json or .html report")
-    add_input_shapes(parser)
-    add_cut(parser)
+    add_source_changes(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from encircle.pipeline.verify import verify
 
-    flags = ("data", "target", "tolerance", "input_shapes", "inputs", "outputs", "report")
-    report = verify(arguments.source, arguments.converted, **{flag: getattr(arguments, flag) for flag in flags})
+    flags = ("data", "target", "tolerance", "report")
+    changes = ("input_shapes", "sizes", "constants", "definitions", "inputs", "outputs")
+    keywords = {flag: getattr(arguments, flag) for flag in flags + changes}
+    report = verify(arguments.source, arguments.converted, **keywords)
     if not arguments.quiet:
         print(report.summary())

@@ -20,8 +20,7 @@ from encircle.errors import UnsupportedError
 from encircle.lowering import domains, families
 from encircle.onnx_tools.graph.ends import outputs_before
 from encircle.onnx_tools.graph.node_order import ordered_nodes
-from encircle.onnx_tools.graph.walk import label, subgraphs
-from encircle.onnx_tools.graph.walk import qualified_type as qualified_type
+from encircle.onnx_tools.graph.walk import label, qualified_type, subgraphs
 from encircle.onnx_tools.model import Model
 
 NEWEST_OPSET = 29

@@ -24,7 +24,13 @@ from encircle.pipeline.boundary import public
 from encircle.pipeline.conclusion import conclude
 from encircle.pipeline.graphs import build_graph
 from encircle.pipeline.options import Options, Samples
-from encircle.pipeline.preparation import definition_files, prepared, suggesting_flags, with_custom_operators
+from encircle.pipeline.preparation import (
+    definition_files,
+    prepared,
+    suggesting_flags,
+    with_custom_operators,
+    without_placeholders,
+)
 from encircle.pipeline.run import Run, log_path, start_run
 from encircle.report.files import check_reports
 from encircle.report.report import Report
@@ -97,6 +103,8 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
         target = with_custom_operators(target, options, run.output)
     with run.stage("read"):
         model = prepared(source if isinstance(source, Model) else read(source), options)
+        if options.constants and not options.outputs:
+            model = without_placeholders(run, model, target)
     protect(model.files, run.output)
     check_reports(options.report, run.output, *model.files, *definition_files(options))
     with _collector_paused(), suggesting_flags(model):

@@ -7,10 +7,10 @@ from typing import Any
 import onnx
 
 from encircle.files import StrPath
-from encircle.lowering.registry import qualified_type, unsupported
+from encircle.lowering.registry import unsupported
 from encircle.onnx_tools.files import storage
 from encircle.onnx_tools.files.read import read
-from encircle.onnx_tools.graph.walk import all_bodies
+from encircle.onnx_tools.graph.walk import all_bodies, qualified_type
 from encircle.onnx_tools.inspect_rows import rows, stored_tensors
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare

@@ -9,12 +9,15 @@ from pathlib import Path
 import onnx
 
 from encircle.errors import OptionError, UnsupportedError
+from encircle.lowering.driver import lower
+from encircle.onnx_tools.graph.edit import keep
 from encircle.onnx_tools.graph.functions import Definition
 from encircle.onnx_tools.graph.walk import is_op, real_inputs
 from encircle.onnx_tools.inputs import flags_that_fix
 from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
 from encircle.pipeline.options import Options
+from encircle.pipeline.run import Run
 from encircle.pipeline.shapes import annotate
 from encircle.targets.description.reading import Kernel, Tensors
 from encircle.targets.target import Target
@@ -38,6 +41,22 @@ def _definitions(options: Options) -> list[Definition]:
 
 def definition_files(options: Options) -> list[Path]:
     return [Path(each) for each in _definitions(options) if not isinstance(each, onnx.FunctionProto | onnx.ModelProto)]
+
+
+def without_placeholders(run: Run, model: Model, target: Target) -> Model:
+    """A branch of a merged decoder gives empty constants for what it does not compute, and devices fail on those."""
+    if target.tensors.open_sizes and "empty_tensors" not in target.workarounds:
+        return model
+    with suggesting_flags(model):
+        graph = lower(model, run.options.unrolled)
+    outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
+    empty = [name for name, value in outputs.items() if value.constant and value.size == 0]
+    if not 0 < len(empty) < len(outputs):
+        return model
+    run.note(f"with --constant these outputs are always empty, so they are left out: {', '.join(empty)}")
+    model = model.edit()
+    keep(model.proto.graph.output, lambda value: value.name not in empty)
+    return model
 
 
 def with_custom_operators(target: Target, options: Options, output: Path) -> Target:

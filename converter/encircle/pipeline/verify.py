@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -12,13 +13,13 @@ from encircle.backends.flatbuffer.encode import schema_of
 from encircle.errors import OptionError
 from encircle.files import StrPath
 from encircle.onnx_tools.files.read import read
+from encircle.onnx_tools.graph.functions import Definition
 from encircle.onnx_tools.graph.walk import defined_names, real_inputs
 from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.prepare import prepare
 from encircle.pipeline.boundary import public
 from encircle.pipeline.options import Options
+from encircle.pipeline.preparation import definition_files, prepared
 from encircle.pipeline.run import Run
-from encircle.pipeline.shapes import annotate
 from encircle.report import facts
 from encircle.report.facts import Facts
 from encircle.report.files import ReportPaths, check_reports, publish
@@ -42,7 +43,10 @@ def verify(
     data: Data | None = None,
     target: StrPath | None = None,
     tolerance: float | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    sizes: Mapping[str, int] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    definitions: Definition | Sequence[Definition] = (),
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     report: ReportPaths = None,
@@ -57,10 +61,18 @@ def verify(
     consumer = None if target is None else load_target(target, path.suffix)
     schema = schema_of(consumer) if consumer else None
     model, file = read(source), Converted(path, schema, runner_for(consumer) if consumer else None)
-    check_reports(report, path, *model.files)
     if file.is_ours and not (inputs or outputs):
         inputs, outputs = _cut_of(model, file)
-    model = prepare(model, input_shapes=input_shapes, inputs=inputs, outputs=outputs, annotate=annotate)
+    options = Options(
+        input_shapes=input_shapes,
+        sizes=sizes,
+        constants=constants,
+        definitions=definitions,
+        inputs=inputs,
+        outputs=outputs,
+    )
+    check_reports(report, path, *model.files, *definition_files(options))
+    model = prepared(model, options)
     verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=file.is_ours)
     content = {
         "command": "verify",

@@ -9,10 +9,12 @@ from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Node
 from encircle.lowering.small_weights import are_codes, coded_weights
 
+FINER_ROUNDING = "the source rounds a layer's whole input to one 8-bit scale; this file rounds it as finely or more so"
+
 
 def dynamic_weights(b: Builder, w: Value, scale: Value, zero_point: Value | None, axis: int, node: Node) -> Value:
     """The floats that `w` stands for, for a layer whose input the source rounds, and which gets it unrounded."""
-    b.note("the source rounds a layer's whole input to one 8-bit scale; this file rounds it as finely or more so")
+    b.note(FINER_ROUNDING)
     if are_codes(w, scale, zero_point):
         return coded_weights(b, w, scale, zero_point, axis % w.rank, rounds_input=True)
     return unrounded(node, w, scale, zero_point) or dequantize(b, w, scale, zero_point, axis=axis)

@@ -115,10 +115,8 @@ class Layer(Generic[T]):
 
     def _each(self, tensor: T, axis: int = 0) -> list[T]:
         """The layer's inputs, split by direction."""
-        if self._count == 1:
-            return [self._emit("Squeeze", tensor, axes=[axis])]
-        indices = (self._emit.constant(np.array(index, np.int32)) for index in range(self._count))
-        return [self._emit("Gather", tensor, index, axis=axis) for index in indices]
+        shares = self._emit.split(tensor, self._count, axis) if self._count > 1 else [tensor]
+        return [self._emit("Squeeze", share, axes=[axis]) for share in shares]
 
     def _maybe(self, tensor: T | None) -> Sequence[T | None]:
         return [None] * self._count if tensor is None else self._each(tensor)

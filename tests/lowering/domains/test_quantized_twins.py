@@ -1,0 +1,60 @@
+"""QAttention, QEmbedLayerNormalization and DynamicQuantizeLSTM, as onnxruntime's quantizer writes them."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+from onnxruntime.quantization import QuantType, quantize_dynamic
+
+from foreign_models import check_microsoft, converted_results, microsoft
+from support import Fed, assert_same, floats, run_onnx, single
+
+
+def check_quantized(made, op_type, folder, tolerance=0.03, **settings):
+    """The source rounds each input to 8 bits and the file differently, so they agree only to about that."""
+    model, feeds = made
+    onnx.save(model, folder / "float.onnx")
+    known = {"DefaultTensorType": TensorProto.FLOAT}
+    quantize_dynamic(folder / "float.onnx", folder / "small.onnx", extra_options=known, **settings)
+    small = onnx.load(folder / "small.onnx")
+    assert op_type in {node.op_type for node in small.graph.node}
+    for got, want in zip(converted_results(small, feeds, folder), run_onnx(small, feeds), strict=True):
+        np.testing.assert_allclose(got, want, atol=tolerance * np.abs(want).max())
+
+
+@pytest.mark.parametrize("settings", [{"weight_type": QuantType.QUInt8}, {"per_channel": True, "reduce_range": True}])
+def test_attention(settings, tmp_path):
+    arguments = floats(64, 192) / 16, floats(192), Fed(np.int32([3, 2])), Fed(floats(2, 2, 4, 1, 16))
+    made = microsoft("Attention", floats(2, 3, 64), *arguments, num_heads=4, unidirectional=1, outputs=2)
+    check_quantized(made, "QAttention", tmp_path, **settings)
+
+
+def test_attention_on_an_input_that_is_rounded_already():
+    rng = np.random.default_rng(0)
+    x, weights = rng.integers(0, 255, (2, 3, 8), np.uint8), rng.integers(0, 255, (8, 24), np.uint8)
+    arguments = weights, floats(24), np.float32(0.01), np.float32(0.005), None, np.uint8(120), np.uint8(130)
+    check_microsoft("QAttention", x, *arguments, num_heads=2, scale=0.3, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("has_segments", [False, True])
+def test_embeddings(has_segments, tmp_path):
+    ids, flags = np.int32([[1, 500, 2], [0, 3, 3]]), np.int32([[1, 1, 0], [1, 0, 0]])
+    tables = floats(600, 64), floats(4, 64), floats(2, 64) if has_segments else None
+    parts = [*tables, floats(64), floats(64, seed=1)]
+    codes = [None if part is None else np.uint8(np.clip(part * 30 + 120, 0, 255)) for part in parts]
+    scales, zeros = ([None if part is None else each for part in parts] for each in (np.float32(0.03), np.uint8(120)))
+    arguments = ids, Fed(1 - flags) if has_segments else None, *codes, Fed(flags), *scales, *zeros
+    made = microsoft("QEmbedLayerNormalization", *arguments, outputs=2, types=[TensorProto.FLOAT, TensorProto.INT32])
+    assert_same(converted_results(*made, tmp_path), run_onnx(*made))
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    "attributes", [{}, {"direction": "bidirectional", "clip": 2.0}, {"direction": "reverse", "input_forget": 1}]
+)
+def test_lstm(attributes, per_channel, tmp_path):
+    count = 2 if attributes.get("direction") == "bidirectional" else 1
+    weights = floats(count, 256, 48) / 8, floats(count, 256, 64) / 8, floats(count, 512)
+    states = Fed(np.int32([4, 2])), Fed(floats(count, 2, 64)), Fed(floats(count, 2, 64, seed=1)), floats(count, 192)
+    made = single("LSTM", floats(4, 2, 48), *weights, *states, hidden_size=64, outputs=3, opset=17, **attributes)
+    check_quantized(made, "DynamicQuantizeLSTM", tmp_path, per_channel=per_channel, reduce_range=True)
