@@ -32,6 +32,11 @@ class _Guess(NamedTuple):
 _GUESSES = [_Guess(2, 64, 96), *(_Guess(1, size, size) for size in (64, 224, 256, 512, 16, 1))]
 _MOST_VALUES = 2**25
 _INDEXED_BY_SECOND = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
+_TABLES = {op_type: {1: 0} for op_type in _INDEXED_BY_SECOND} | {
+    "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3},
+    "QEmbedLayerNormalization": {0: 2, 1: 4},
+}
+"""The places of an operator's inputs that are indices, each with that of the input which it indexes."""
 
 
 def guess_shapes(declared: Mapping[str, Dims]) -> list[Shapes]:
@@ -94,9 +99,8 @@ class Sampler:
 
     def _integer_range(self, name: str, dtype: DType, count: int) -> tuple[int, int]:
         uses = list(self._uses(name))
-        if limits := [
-            self._index_limit(node) for node, place in uses if place == 1 and node.op_type in _INDEXED_BY_SECOND
-        ]:
+        tables = [(node, _TABLES.get(node.op_type, {}).get(place)) for node, place in uses]
+        if limits := [self._index_limit(node, table) for node, table in tables if table is not None]:
             return 0, min(*limits, np.iinfo(dtype.name).max)
         for node, place in uses:
             # One number that is tested against a constant picks a branch, as a sample rate does.
@@ -116,8 +120,8 @@ class Sampler:
                     seen.add(node.output[0])
                     pending.append(node.output[0])
 
-    def _index_limit(self, node: NodeProto) -> int:
-        dims = dims_of(self._source.types.get(node.input[0], TypeProto())) or []
+    def _index_limit(self, node: NodeProto, table: int) -> int:
+        dims = dims_of(self._source.types.get("".join(node.input[table : table + 1]), TypeProto())) or []
         axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
         indexed = dims if node.op_type.endswith("ND") or not -len(dims) <= axis < len(dims) else [dims[axis]]
         return min((max(dim, 1) if isinstance(dim, int) else 1 for dim in indexed), default=1)

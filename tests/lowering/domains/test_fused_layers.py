@@ -100,6 +100,27 @@ def test_embed_layer_normalization(is_full):
     check_microsoft("EmbedLayerNormalization", *arguments, outputs=3, types=[TensorProto.FLOAT, TensorProto.INT32])
 
 
+def test_seeded_ids_lie_within_their_tables():
+    ids = np.zeros((4, 4), np.int32)
+    arguments = ids, Fed(ids), floats(6, 8), floats(4, 8), floats(2, 8), GAMMA, BETA
+    check(*microsoft("EmbedLayerNormalization", *arguments, outputs=2, unused=[1]), verify=True)
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        microsoft("FusedConv", floats(1, 2, 4, 4), floats(2, 2, 1, 1), dilations=[1]),
+        microsoft("FusedGemm", floats(), floats(2, 2)),
+        microsoft("Trilu", floats(3)),
+        microsoft("MultiHeadAttention", floats(), X, X, floats(24), num_heads=2),
+        microsoft("MultiHeadAttention", X, X, X, None, None, floats(1, 1, 1, 3, 3), num_heads=2),
+        microsoft("RotaryEmbedding", X, np.int64([0]), floats(5, 4), floats(1, 5, 4)),
+    ],
+)
+def test_a_wrong_shape_is_the_fault_of_the_model(made):
+    assert "a bug in encircle" not in refusal(made[0])
+
+
 def test_a_file_for_one_machine_is_refused_with_advice():
     assert "convert the original" in refusal(foreign("com.microsoft.nchwc::ReorderInput", floats(1, 8, 2, 2))[0])
 

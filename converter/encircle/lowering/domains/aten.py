@@ -8,8 +8,8 @@ from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
 from encircle.lowering.arguments import ints, known
+from encircle.lowering.domains.microsoft import fused
 from encircle.lowering.domains.plugins import grid_sampler
-from encircle.lowering.families.masks import trilu
 from encircle.lowering.families.normalization import layer_normalization
 from encircle.lowering.families.qlinear import in_float
 from encircle.lowering.ordering import positions
@@ -65,8 +65,7 @@ def sampler(b: Builder, x: Value, grid: Value, interpolation: Value, padding: Va
 
 @lowering("ATen::triu", "ATen::tril")
 def triangle(b: Builder, x: Value, diagonal: Value | None = None, *, node: Node) -> Value:
-    invalid_unless(x.rank > 1, "{} is no matrix", x)
-    return trilu(b, x, diagonal, upper=node.op_type.endswith("triu"))
+    return fused.triangle(b, x, diagonal, upper=node.op_type.endswith("triu"))
 
 
 @lowering("ATen::cumsum")
@@ -92,7 +91,7 @@ def unfold(b: Builder, x: Value, *settings: Value, dimension: int = 0, size: int
 @lowering("ATen::roll", limits="constant shifts along named axes")
 def roll(b: Builder, x: Value, shifts: Value, axes: Value) -> Value:
     unsupported_unless(shifts.size == axes.size, "a roll of the flattened tensor is not supported")
-    for shift, axis in zip(ints(shifts, "shifts"), ints(axes, "dims"), strict=True):
+    for shift, axis in zip(ints(b.cast(shifts, INT32), "shifts"), ints(b.cast(axes, INT32), "dims"), strict=True):
         size = x.shape[axis_of(axis, x.rank)]
         cut = -shift % size if size != 0 else 0
         x = b.reshape(b.concat([b.slice(x, axis, cut, size), b.slice(x, axis, 0, cut)], axis), x.shape)

@@ -76,7 +76,8 @@ def multi_head_attention(
     is_shared = past_sequence_length or cache_indirection
     unsupported_unless(not is_shared, "past_sequence_length and cache_indirection are not supported")
     parts = [part for given in (query, key, value) if given for part in _unpacked(b, given)]
-    invalid_unless(len(parts) == 3, "it needs a query, a key and a value")
+    is_whole = len(parts) == 3 and all(part.rank in (3, 4) for part in parts)
+    invalid_unless(is_whole, "it needs a query, a key and a value, each of three or four axes")
     if bias:
         widths = [part.shape[2] if part.rank == 3 else num_heads * part.shape[-1] for part in parts]
         # Keys and values that have their heads already come from a cache, and hold their bias.
@@ -119,6 +120,7 @@ def _attend(
         last = b.add(positions(b, count, 0, 2), dims.if_equal(count, 1, total, past))
         bias = b.select(b.less(last, b.arange(total)), float(np.finfo(FLOAT32).min), bias or zero)
     if attention_bias:
+        attention_bias = shaped(b, attention_bias, "attention_bias", None, None, None, None)
         bias = b.add(bias, attention_bias) if bias else attention_bias
     return attend(b, queries, keys, values, bias, scale=scale or None)
 

@@ -39,7 +39,6 @@ refuse(
     because="the search for tokens is the app's part; convert the decoder inside it",
 )
 lowering("com.microsoft::GridSample", limits="floats only")(grid_sample)
-lowering("com.microsoft::Trilu")(trilu)
 
 
 def _activated(b: Builder, node: Node, x: Value, activation: str, settings: dict[str, float | None]) -> Value:
@@ -66,6 +65,8 @@ def fused_conv(
     strides: Ints = (),
 ) -> Value:
     invalid_unless(x.rank == weights.rank > 2, "{} cannot be convolved with {}", x, weights)
+    lengths = {len(dilations), len(kernel_shape), len(strides), len(pads) / 2}
+    invalid_unless(lengths <= {0, x.rank - 2}, "its attributes do not fit {}", x)
     window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     y = conv(b, x, weights, bias, auto_pad=auto_pad, group=group, **window)
     y = b.add(y, addend) if addend else y
@@ -93,6 +94,7 @@ def fused_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    invalid_unless(x.rank == 2, "{} is no matrix", x)
     product = gemm(b, x, y, addend, alpha=alpha, beta=beta, transA=transA, transB=transB)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     return _activated(b, node, product, activation, {name: given[name] for name in _ACTIVATIONS.get(activation, ())})
@@ -148,6 +150,12 @@ def bias_split_gelu(b: Builder, x: Value, bias: Value) -> Value:
 @lowering("com.microsoft::BiasAdd")
 def bias_add(b: Builder, x: Value, bias: Value, skip: Value) -> Value:
     return b.add(b.add(x, bias), skip)
+
+
+@lowering("com.microsoft::Trilu")
+def triangle(b: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    invalid_unless(x.rank > 1, "{} is no matrix", x)
+    return trilu(b, x, k and b.reshape(k, ()), upper=upper)
 
 
 @lowering("com.microsoft::NhwcMaxPool")

@@ -44,7 +44,8 @@ def rotary_embedding(
 
 def _rotated(b: Builder, heads: Value, cos: Value, sin: Value, places: Value, interleaved: int, turned: Dim) -> Value:
     too_wide = dims.at_least(turned, dims.minimum(heads.shape[3], 2 * cos.shape[1]) + 1)
-    invalid_unless(not too_wide and places.rank == 2, "the table {} and the positions do not fit {}", cos, heads)
+    fits = not too_wide and places.rank == sin.rank == 2
+    invalid_unless(fits, "the tables {} and {} and the positions do not fit {}", cos, sin, heads)
     return rotated(b, heads, b.gather(cos, places, 0), b.gather(sin, places, 0), interleaved=interleaved, turned=turned)
 
 
