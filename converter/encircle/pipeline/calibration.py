@@ -8,6 +8,7 @@ from onnx import NodeProto
 from encircle.ir.dtypes import INT8, INT16
 from encircle.ir.graph import Graph
 from encircle.pipeline.options import Options
+from encircle.quantization.accuracy.improve import improve_accuracy
 from encircle.quantization.calibrated.bench import Bench
 from encircle.quantization.calibrated.job import Job
 from encircle.quantization.calibrated.operators import choose_operators
@@ -15,7 +16,7 @@ from encircle.quantization.calibrated.pairs import insert_pairs
 from encircle.quantization.calibrated.pieces import split_for_integers
 from encircle.quantization.calibrated.ranges import measure_ranges
 from encircle.quantization.calibrated.samples import Samples, samples_for
-from encircle.quantization.calibrated.trials import note_noise, warn_of_joins
+from encircle.quantization.calibrated.trials import measure_noise, note_noise, warn_of_joins
 from encircle.quantization.kept import nodes_named
 from encircle.quantization.native.states import places_of_states
 from encircle.quantization.native.sweep import use_integer_kernels
@@ -29,9 +30,11 @@ def calibrating(options: Options) -> Iterator[JobPass]:
     yield partial(split_for_integers, unfold_batch_matmul=options.unfold_batch_matmul)
     yield measure_ranges
     yield choose_operators
+    yield measure_noise
+    yield partial(improve_accuracy, unfold_batch_matmul=options.unfold_batch_matmul)
     yield warn_of_joins
-    yield insert_pairs
     yield note_noise
+    yield insert_pairs
     yield partial(use_kernels, states=options.states)
 
 

@@ -45,6 +45,9 @@ class Plan:
     biases: dict[Op, Array] = field(default_factory=dict)
     """In floats, for the layers whose bias is corrected."""
 
+    def copy(self) -> Plan:
+        return Plan(dict(self.types), dict(self.ranges), dict(self.weights), dict(self.biases))
+
     def on(self, twin: GraphCopy) -> Plan:
         """The same for a copy of the graph."""
         return Plan(
@@ -70,5 +73,7 @@ class Job:
     plan: Plan = field(default_factory=Plan)
     seen: dict[Value, Range] = field(default_factory=dict)
     """The extremes that calibration found."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """The decibels that each float output keeps under the plan."""
     exact: dict[tuple[int, int, int], list[list[Array]]] = field(default_factory=dict)
     """The float model's outputs, by the part of the samples that they are for."""

@@ -8,14 +8,16 @@ from typing import Any
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators.value_rules import CLAMPS
-from encircle.passes.patterns import is_weight
+from encircle.passes.patterns import is_weight, with_scalar
+from encircle.quantization.calibrated.gates import HARD_SWISH_FLOOR, floor_of
 from encircle.quantization.calibrated.job import Job, Range
 from encircle.quantization.calibrated.noise import exact_probes, noted_part, remember_exact
-from encircle.quantization.calibrated.statistics import FILL, Extremes, LeastOfOctaves, LeastRowMaximum
+from encircle.quantization.calibrated.statistics import FILL, Extremes, LeastAbove, LeastOfOctaves, LeastRowMaximum
 from encircle.quantization.native.grids import SELECTIONS, reals
 from encircle.quantization.native.layers import CHANNEL_AXES
 
 _KEEPING_ALL = ("RESHAPE", "TRANSPOSE")
+_SWISH_FLOOR = -9.0
 EVERYTHING = Range(-math.inf, math.inf)
 
 
@@ -28,11 +30,15 @@ def measure_ranges(graph: Graph, job: Job) -> None:
     probes += [(op.inputs[0], LeastRowMaximum()) for op in softmaxes]
     roots = [op for op in graph.ops if op.kind == "RSQRT"]
     probes += [(op.inputs[0], LeastOfOctaves()) for op in roots]
+    gated = [x for x in measured if floor_of(x).ndim]
+    probes += [(x, LeastAbove(floor_of(x))) for x in gated]
     found = iter(job.bench.measure(graph, probes + exact_probes(graph, job, noted_part(job))))
 
     seen = {x: _as_range(next(found)) for x in measured}
     floors = {op: _softmax_floor(next(found), job) for op in softmaxes}
     inverse_roots = {op: next(found) for op in roots}
+    for x in gated:
+        floors |= dict.fromkeys(x.users, next(found).least)
     remember_exact(job, noted_part(job), list(found))
     for op in graph.ops:
         seen |= {x: _of_constant(x) for x in reals(op) if x.constant and x not in seen and not _is_layer_weight(x)}
@@ -137,9 +143,29 @@ def _added(cutter: Cutter, op: Op, x: Value) -> Range:
     return Range(total.low - other.high, total.high - other.low) if math.isfinite(total.width) else EVERYTHING
 
 
+def _gated(cutter: Cutter, op: Op, x: Value) -> Range:
+    """x * gate(x) is 0 where the gate is shut."""
+    is_swish = op.kind == "MUL" and any((gate := y.made_by("LOGISTIC")) and gate.inputs == [x] for y in op.inputs)
+    return Range(_SWISH_FLOOR if is_swish else cutter.floors.get(op, -math.inf), math.inf)
+
+
+def _multiplied(cutter: Cutter, op: Op, x: Value) -> Range:
+    scaling, product = with_scalar(op), cutter.ranges[op.output]
+    if not scaling or x.constant or not 0 < abs(scaling[1]) < math.inf:
+        return _gated(cutter, op, x)
+    return Range(*sorted(end / scaling[1] for end in product))
+
+
 NEEDS: dict[str, Callable[[Cutter, Op, Value], Range]] = {
     **dict.fromkeys((*SELECTIONS, *CLAMPS), _selected),
     "ADD": _added,
+    "MUL": _multiplied,
+    "DEPTHWISE_CONV_2D": _gated,
+    "HARD_SWISH": lambda cutter, op, x: Range(HARD_SWISH_FLOOR, math.inf),
+    # Beyond these, the result changes by less than half a step of int8. The room of an int16 grid does the same for it.
+    "GELU": lambda cutter, op, x: Range(-4, math.inf),
+    "LOGISTIC": lambda cutter, op, x: Range(-6.5, 6.5),
+    "TANH": lambda cutter, op, x: Range(-3.25, 3.25),
     "SOFTMAX": lambda cutter, op, x: Range(cutter.floors[op], math.inf),
 }
 """By kind: the range outside which an operator cannot tell the values of this operand apart."""

@@ -48,6 +48,17 @@ class LeastOfOctaves:
         return float(self.least.min(initial=np.inf, where=self.least >= bound))
 
 
+class LeastAbove:
+    """The least value, once each channel is raised to its floor."""
+
+    def __init__(self, floors: Array) -> None:
+        self.floors, self.least = floors, 0.0
+
+    def add(self, array: Array) -> None:
+        lows = array.reshape(-1, len(self.floors)).min(0, initial=0)
+        self.least = min(self.least, float(np.maximum(lows, self.floors).min()))
+
+
 class Arrays:
     """The tensor itself, in the first `count` runs."""
 

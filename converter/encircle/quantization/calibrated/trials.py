@@ -18,6 +18,11 @@ def try_plan(graph: Graph, job: Job, plan: Plan, part: slice = FEW) -> dict[str,
     return signal_to_noise(twin.graph, job, exact, part)
 
 
+def measure_noise(graph: Graph, job: Job) -> None:
+    """This also shows that the integer kernels run."""
+    job.figures = try_plan(graph, job, job.plan, noted_part(job))
+
+
 def warn_of_joins(graph: Graph, job: Job) -> None:
     for op, dtype in job.plan.types.items():
         if op.kind == "CONCATENATION" and op.origin.op_type == "Concat":
@@ -27,8 +32,7 @@ def warn_of_joins(graph: Graph, job: Job) -> None:
 
 
 def note_noise(graph: Graph, job: Job) -> None:
-    """Of the graph with its pairs. This also shows that the integer kernels run."""
-    figures = signal_to_noise(graph, job, exact_outputs(graph, job, noted_part(job)), noted_part(job))
+    figures = job.figures
     if figures:
         graph.notes[noise_note(figures)] = None
     if ruined := {name: figure for name, figure in figures.items() if figure < _LEAST_DECIBELS}:

@@ -1,0 +1,79 @@
+"""Tries changes on copies of the float graph, and keeps those that pay on the calibration data."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from encircle.ir.copying import GraphCopy
+from encircle.ir.graph import Graph
+from encircle.quantization.calibrated.job import Job, Plan
+from encircle.quantization.calibrated.noise import noted_part
+from encircle.quantization.calibrated.operators import choose_operators
+from encircle.quantization.calibrated.ranges import measure_ranges
+from encircle.quantization.calibrated.trials import try_plan
+from encircle.quantization.native.grids import reals
+from encircle.quantization.native.offer import Offer
+
+logger = logging.getLogger("encircle")
+
+Rewrite = Callable[[Graph, Job], bool]
+"""Is exact in float, and says whether it changed anything."""
+_EXACT = 100.0
+
+
+class Attempts:
+    """`graph` and `job` are always the best so far, with its figures."""
+
+    def __init__(self, graph: Graph, job: Job) -> None:
+        self.graph, self.job = graph, job
+
+    def rewrite(self, *rewrites: Rewrite, least_gain: float) -> bool:
+        """All or none of them. The first must apply."""
+        graph, job = GraphCopy(self.graph).graph, replace(self.job, plan=Plan())
+        if not rewrites[0](graph, job):
+            return False
+        for each in rewrites[1:]:
+            each(graph, job)
+        if _lacking_kernels(graph, job) > _lacking_kernels(self.graph, job):
+            return False
+        measure_ranges(graph, job)
+        choose_operators(graph, job)
+        if not self._pays(rewrites[0].__name__, graph, job, least_gain):
+            return False
+        self._adopt(graph)
+        self.job.plan, self.job.seen = job.plan, job.seen
+        return True
+
+    def replan(self, change: Callable[[Graph, Job], None], *, least_gain: float) -> None:
+        job = replace(self.job, plan=self.job.plan.copy())
+        change(self.graph, job)
+        if self._pays(change.__name__, self.graph, job, least_gain):
+            self.job.plan = job.plan
+
+    def _pays(self, name: str, graph: Graph, job: Job, least_gain: float) -> bool:
+        figures = try_plan(graph, job, job.plan, noted_part(job))
+        before, after = overall(self.job.figures), overall(figures)
+        pays = after >= before + least_gain
+        logger.debug("%s: from %.1f to %.1f dB, %s", name, before, after, "kept" if pays else "dropped")
+        if pays:
+            self.job.figures = figures
+        return pays
+
+    def _adopt(self, copy: Graph) -> None:
+        graph = self.graph
+        graph.inputs, graph.ops, graph.sink = copy.inputs, copy.ops, copy.sink
+        for x in (*graph.inputs, *(y for op in graph.ops for y in op.outputs)):
+            x.graph = graph
+
+
+def overall(figures: Mapping[str, float]) -> float:
+    """The decibels of all outputs together, each scaled to the same power. The worst counts most."""
+    noise = [10 ** (-max(min(figure, _EXACT), -_EXACT) / 10) for figure in figures.values()]
+    return -10 * math.log10(sum(noise) / len(noise)) if noise else _EXACT
+
+
+def _lacking_kernels(graph: Graph, job: Job) -> int:
+    """The float operators that the target itself cannot run in integers, so that none is added for an NPU's host."""
+    own = Offer(job.target.for_graph(graph), job.dtype).views[0]
+    return sum(1 for op in graph.ops if reals(op) and op.outputs and not own.takes(op))

@@ -1,0 +1,46 @@
+"""Spells hard-swish as x * gate(x), with a depthwise layer for the gate, so that its channels can be equalized."""
+
+import numpy as np
+
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import Array
+from encircle.ir.graph import Graph, Op
+from encircle.passes.rewriting import Replacement, rewrite
+from encircle.quantization.accuracy.equalize import channel_widths, equalize_channels
+from encircle.quantization.accuracy.layers import bias_of, channels_of, floats, is_editable, set_weights, unname
+from encircle.quantization.calibrated.job import Job
+
+_LEAST_SPREAD = 2
+"""The widest channel must be this many times a typical one for the second operator to pay."""
+
+
+def equalize_through_gates(graph: Graph, job: Job) -> bool:
+    swishes = [op for op in graph.ops if op.kind == "HARD_SWISH" and _follows_layer(op, job)]
+    widths = channel_widths(graph, job, [op.inputs[0] for op in swishes])
+    chosen = {op for op, each in zip(swishes, widths, strict=True) if _spread(each) > _LEAST_SPREAD}
+
+    def split(b: Builder, op: Op) -> Replacement:
+        if op not in chosen:
+            return None
+        sixth, layer = op.inputs[0], op.inputs[0].producer
+        assert layer
+        set_weights(layer, layer.inputs[1].array / 6, bias_of(layer) / 6)
+        unname(sixth)
+        slopes, offsets = np.full((1, 1, 1, channels_of(sixth)), 6), np.full(channels_of(sixth), 3)
+        window = {"padding": "VALID", "strides": (1, 1), "dilations": (1, 1)}
+        gate = b.emit("DEPTHWISE_CONV_2D", sixth, floats(slopes), floats(offsets), activation="RELU6", **window)
+        return b.mul(sixth, gate)
+
+    rewrite(graph, split)
+    return bool(chosen) and equalize_channels(graph, job)
+
+
+def _follows_layer(op: Op, job: Job) -> bool:
+    x = op.inputs[0]
+    is_plain = is_editable(x.producer, job) and x.producer and not x.producer.attrs.get("activation")
+    return bool(is_plain) and len(x.users) == 1 and x.rank == 4 and op.origin not in job.kept
+
+
+def _spread(widths: Array) -> float:
+    typical = np.median(widths)
+    return float(widths.max() / typical) if typical else 0

@@ -1,0 +1,31 @@
+"""The order in which the ways to more accuracy are tried."""
+
+from encircle.ir.graph import Graph
+from encircle.quantization.accuracy.attempts import Attempts, overall
+from encircle.quantization.accuracy.equalize import equalize_channels
+from encircle.quantization.accuracy.gating import equalize_through_gates
+from encircle.quantization.accuracy.layers import has_one_scale, is_editable
+from encircle.quantization.accuracy.norms import sum_squares_in_products
+from encircle.quantization.accuracy.rotation import rotate_streams
+from encircle.quantization.accuracy.rounding import round_for_inputs
+from encircle.quantization.calibrated.job import Job
+
+_GOOD = 24.0
+"""Decibels. The attempts take several times as long as calibration, so a model that keeps this much is left alone."""
+_FREE, _ADDING = -0.5, 0.5
+"""The decibels that a change must gain on the few samples that it is tried on: more if it adds operators."""
+
+
+def improve_accuracy(graph: Graph, job: Job, *, unfold_batch_matmul: bool) -> None:
+    attempts = Attempts(graph, job)
+    if overall(job.figures) >= _GOOD:
+        if any(is_editable(op, job) and has_one_scale(op, job) for op in job.plan.types):
+            attempts.rewrite(equalize_channels, least_gain=0)
+        return
+    # Ranges from percentiles or least squares were tried here. They cost both OCR networks more than they gave.
+    if not attempts.rewrite(equalize_through_gates, least_gain=_ADDING):
+        attempts.rewrite(equalize_channels, least_gain=_FREE)
+    variances = [] if unfold_batch_matmul else [sum_squares_in_products]
+    if not attempts.rewrite(rotate_streams, *variances, least_gain=_ADDING) and variances:
+        attempts.rewrite(*variances, least_gain=_ADDING)
+    attempts.replan(round_for_inputs, least_gain=_FREE)

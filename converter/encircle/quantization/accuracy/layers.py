@@ -1,0 +1,50 @@
+"""Reading and replacing the weights of a float layer."""
+
+import numpy as np
+
+from encircle.ir.constants import Constant
+from encircle.ir.dtypes import FLOAT32, Array
+from encircle.ir.graph import Op, Value
+from encircle.quantization.calibrated.job import Job
+from encircle.quantization.native.layers import CHANNEL_AXES, takes_channels
+
+
+def is_editable(op: Op | None, job: Job) -> bool:
+    """Whether it is a layer with float weights of its own. Changing shared ones would store them twice."""
+    if op is None or op.kind not in CHANNEL_AXES or op.origin in job.kept or op.inputs[0].constant:
+        return False
+    weights = op.inputs[1]
+    has_constants = all(x.is_constant and x.dtype == FLOAT32 and x.size for x in op.inputs[1:])
+    return has_constants and len(weights.users) == 1 and isinstance(op.inputs[0].shape[-1], int)
+
+
+def has_one_scale(layer: Op, job: Job) -> bool:
+    return channels_of(layer.output) > 1 and (job.per_tensor or not takes_channels(job.target, layer, job.dtype))
+
+
+def mixes_all_channels(layer: Op) -> bool:
+    """Whether its weights are [out, ..., in], which rules out depthwise and grouped layers."""
+    return layer.kind != "DEPTHWISE_CONV_2D" and layer.inputs[1].shape[-1] == layer.inputs[0].shape[-1]
+
+
+def channels_of(x: Value) -> int:
+    """The size of the last axis, or 0 if there is none or it is open."""
+    return x.shape[-1] if x.rank and isinstance(x.shape[-1], int) else 0
+
+
+def floats(array: Array) -> Value:
+    return Value.holding(Constant.of(np.asarray(array), FLOAT32))
+
+
+def bias_of(layer: Op) -> Array:
+    bias = layer.inputs[2].array if len(layer.inputs) > 2 else np.float32(0)
+    return np.broadcast_to(bias, channels_of(layer.output))
+
+
+def set_weights(layer: Op, weights: Array, bias: Array) -> None:
+    layer.set_inputs([layer.inputs[0], floats(weights), floats(bias)])
+
+
+def unname(x: Value) -> None:
+    """For a value that no longer holds its ONNX tensor."""
+    x.name = x.order = None
