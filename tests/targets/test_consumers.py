@@ -81,6 +81,7 @@ SCANNED = """start = ReduceSum(x) last, rows = Scan(start, x) <
         ("onert", "(float[N,4] x) => (y) { y, i = TopK(x, k) }", "TOPK_V2 on or behind open sizes; fix the"),
         ("onert", f"(float[N,3] x) => (y) {{ {SCANNED} y = ReduceMax(rows) }}", "no loop state whose size is computed"),
         ("onert", "(int16[2] x) => (y) { y = Neg(x) }", "input 'x': target 'onert' has no int16 inputs"),
+        ("onert", "(uint8[2] x) => (y) { s = Constant<value_float=0.5>() y = DequantizeLinear(x, s) }", "no uint8 in"),
         ("circle", "(float[1,2,H,W] x) => (y) { y = Conv(x, w) }", "open height or width; fix the open sizes with"),
         ("circle", "(float[2] x) => (y) { y = Identity(u) }", "target 'circle' has no uint32 outputs"),
         ("circle", "(double[2] x) => (y) { y = Neg(x) }", "input 'x': target 'circle' has no float64 inputs"),

@@ -52,7 +52,8 @@ def check_edges(graph: Graph, target: Target) -> None:
     edges += [("output", *named, limits.outputs) for named in zip(graph.output_names, graph.outputs, strict=True)]
     for role, name, value, types in edges:
         lacking = None
-        if value.dtype not in types and not value.quantization:
+        # A quantized type needs no listing, but one that is listed for the outputs alone cannot come in.
+        if value.dtype not in types and (not value.quantization or value.dtype in limits.outputs):
             lacking = f"{value.dtype} {role}s" + ("; --int32 makes them int32" if value.dtype == INT64 else "")
         elif value.rank > limits.rank:
             lacking = f"tensors of {value.rank} axes"
