@@ -22,6 +22,26 @@ example (float[1,3,32,32] image) => (float[1,10] scores) {
     [softmax] scores = Softmax(logits)
 }
 """
+DETECTOR_TEXT = """
+<ir_version: 10, opset_import: ["": 21], metadata_props: ["stride": "8", "names": "{0: 'cat', 1: 'dog'}"]>
+detector (float[1,3,32,32] images) => (float[N,6] detections)
+<int64[3] cells = {1,6,-1}, int64[2] parts = {4,2}, int64[1] most = {10}, float[1] overlap = {0.45},
+ float[1] least = {0.25}, int64 first = {0}, int64 third = {2}, int64[1] one = {1}> {
+    head = Conv <strides = [8,8]> (images, head_weights)
+    squashed = Sigmoid(head)
+    flat = Reshape(squashed, cells)
+    places, classes = Split <axis = 1> (flat, parts)
+    boxes = Transpose <perm = [0,2,1]> (places)
+    scores, labels = TopK <axis = 1> (classes, one)
+    picks = NonMaxSuppression <center_point_box = 1> (boxes, scores, most, overlap, least)
+    numbers = Cast <to = 1> (labels)
+    columns = Concat <axis = 1> (places, scores, numbers)
+    rows = Transpose <perm = [0,2,1]> (columns)
+    candidates = Gather(rows, first)
+    kept = Gather <axis = 1> (picks, third)
+    detections = Gather(candidates, kept)
+}
+"""
 SHAPES = {
     "stem_weights": (16, 3, 3, 3),
     "depthwise_weights": (16, 1, 3, 3),
@@ -38,6 +58,14 @@ def example_model() -> onnx.ModelProto:
     model = onnx.parser.parse_model(TEXT)
     for name, array in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype(np.float32), name))
+    return model
+
+
+def example_detector() -> onnx.ModelProto:
+    """Has the form of a YOLO export with its suppression: each row is a box, a score and a class."""
+    model = onnx.parser.parse_model(DETECTOR_TEXT)
+    weights = np.random.default_rng(0).normal(0, 0.2, (6, 3, 8, 8)).astype(np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "head_weights"))
     return model
 
 

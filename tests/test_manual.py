@@ -3,18 +3,39 @@
 import argparse
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 import encircle
 import operators_page
 from encircle.cli.main import COMMANDS, main, make_parser
-from example_model import example_model
+from example_model import example_detector, example_model
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def write_example_files():
+    onnx.save(example_model(), "model.onnx")
+    onnx.save(example_detector(), "yolo.onnx")
+    Path("labels.txt").write_text("".join(f"class {number}\n" for number in range(10)), encoding="utf-8")
+    Path("photos").mkdir()
+    for seed, name in enumerate(["cup.jpg", "cat.jpg", "dog.png"]):
+        Image.fromarray(np.random.default_rng(seed).integers(0, 256, (30, 40, 3), np.uint8)).save(f"photos/{name}")
+
+
+def run_in_mediapipe(block):
+    python = Path(sys.prefix, "mediapipe/bin/python")
+    if not python.exists():
+        pytest.skip("run ./venv-setup.sh --with-mediapipe")
+    run = subprocess.run([python, "-I", "-c", block], capture_output=True, text=True)
+    assert run.stdout.startswith("class "), run.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -25,10 +46,12 @@ def test_examples_and_links(page, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("encircle.cli.main.set_up", lambda **_: None)  # it would change this process's handlers
-    onnx.save(example_model(), "model.onnx")
+    write_example_files()
     names = {}
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        if language == "python":
+        if language == "python" and "import mediapipe" in block:
+            run_in_mediapipe(block)
+        elif language == "python":
             exec(block, names)
         elif language == "toml" and (named := re.match(r"# (\S+\.toml)", block)):
             Path(named[1]).write_text(block, encoding="utf-8")

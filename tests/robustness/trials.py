@@ -10,18 +10,22 @@ from importlib import resources
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from PIL import Image
 
 import encircle
+from encircle.ir.edge import Picture
 from encircle.onnx_tools.graph.walk import all_bodies, real_inputs
 from encircle.pipeline.run import log_path
+from encircle.runtimes.samples import Input, read_samples
 from robustness.confinement import Ending, attempt, confined
 from robustness.mutations import damage_bytes, damage_structure, damage_target
 from robustness.originals import TEXTS, original
-from support import assert_same, load_litert, run_litert, run_onnx
+from support import assert_same, floats, load_litert, parse, run_litert, run_onnx
 
 HARMLESS = ("converted", "refused")
 TARGETS = ("litert", "circle", "onert", "micro")
 FORMATS = (".tflite", ".circle")
+APP_FILES = ("labels.txt", "photo.jpg", "photo.png", "app.tflite")
 MOST_FED = 10**6
 RUNTIME_SECONDS = 3
 TOLERANCE = 1e-3
@@ -40,12 +44,13 @@ class Trials:
                 encircle.convert(source, source.with_suffix(suffix))
         for call in (*self._tools(source, {}), *self._file_tools(source.with_suffix(".tflite"))):
             call()
+        self._write_app_files()
         gc.freeze()  # or each child would copy all pages while it collects
 
     def run(self, seed):
         """The kind of file, and how its trial ended."""
         rng = random.Random(seed)
-        trial = rng.choices([self._onnx, self._flatbuffer, self._target], [7, 2, 1])[0]
+        trial = rng.choices([self._onnx, self._flatbuffer, self._target, self._app], [7, 2, 1, 1])[0]
         return trial.__name__[1:], trial(rng, rng.choice(list(TEXTS)))
 
     def _onnx(self, rng, name):
@@ -72,6 +77,30 @@ class Trials:
         mutant = self._write("mutant.toml", rng.choice([damage_bytes, damage_target, damage_target])(rng, content))
         output = self._fresh("result.circle" if target in ("circle", "onert") else "result.tflite")
         return _first_of(functools.partial(encircle.convert, self.folder / f"{name}.onnx", output, target=mutant))
+
+    def _write_app_files(self):
+        labels, *photos, output = (self.folder / name for name in APP_FILES)
+        labels.write_text("größer\r\nb\nc\nd\ne\n", encoding="utf-8-sig")
+        exif = Image.Exif()
+        exif[0x0112] = 6
+        for photo in photos:
+            Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 7, 3), np.uint8)).save(photo, exif=exif)
+        model = parse(
+            "(float[1,3,2,2] x) => (y, z) { z = NonZero(x) f = Flatten(x) y = MatMul(f, w) }", w=floats(12, 5)
+        )
+        encircle.convert(model, output, image_mean=0, image_std=255, labels=labels, pad_outputs=True)
+
+    def _app(self, rng, _):
+        """A label file, a picture, or a model file with metadata and labels."""
+        name = rng.choice(APP_FILES)
+        mutant = self._write(f"mutant-{name}", damage_bytes(rng, (self.folder / name).read_bytes()))
+        if name == "labels.txt":
+            source, output = self.folder / "convolution.onnx", self._fresh("result.tflite")
+            return _first_of(functools.partial(encircle.convert, source, output, labels=mutant))
+        if name == "app.tflite":
+            return _first_of(*self._file_tools(mutant))
+        picture = Picture(name="x", mean=(0,) * 3, std=(1,) * 3, channels_first=True, letterbox=True)
+        return _first_of(lambda: list(read_samples(mutant, [Input("x", np.dtype("f4"), (1, 3, 8, 8), picture)])))
 
     def _tools(self, path, options):
         return [

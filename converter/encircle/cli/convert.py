@@ -25,6 +25,10 @@ class _State(argparse.Action):
         namespace.states = (namespace.states or {}) | {entry: exit_}
 
 
+def numbers(text: str) -> list[float]:
+    return [float(number) for number in text.split(",")]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="MODEL.onnx")
     parser.add_argument("-o", "--output", required=True, help="its suffix picks the format")
@@ -49,9 +53,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_unroll(graph)
     graph.add_argument("--unfold-batch-matmul", action="store_true", help="write FULLY_CONNECTED for BATCH_MATMUL")
 
+    app = parser.add_argument_group("for an app")
+    app.add_argument("--image-mean", type=numbers, metavar="R,G,B", help="take uint8 pixels, and subtract this")
+    app.add_argument("--image-std", type=numbers, metavar="R,G,B", help="and divide by this; both in pixel units")
+    app.add_argument("--image-input", metavar="NAME", help="the picture, if the model has several inputs")
+    app.add_argument("--image-bgr", action="store_true", help="the model wants BGR; the file takes RGB all the same")
+    app.add_argument("--letterbox", action="store_true", help="resize picture files with grey bars, not by stretching")
+    app.add_argument("--labels", metavar="FILE", help="write metadata with these labels, one in each line")
+    app.add_argument("--pad-outputs", action="store_true", help="give detections their largest length, and a count")
+
     quantization = parser.add_argument_group("quantization")
     quantization.add_argument("--quantize", choices=QUANTIZE_MODES)
-    quantization.add_argument("--calibration", metavar="DATA", help="an .npz, or a folder of .npy or .npz files")
+    quantization.add_argument("--calibration", metavar="DATA", help="an .npz, or a folder of arrays or of pictures")
     quantization.add_argument("--integer-io", action="store_true", help="make inputs and outputs integers too")
     quantization.add_argument("--input-type", choices=EDGE_TYPES, help="the type of the float inputs")
     quantization.add_argument("--output-type", choices=EDGE_TYPES, help="the type of the float outputs")
@@ -63,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     evidence = parser.add_argument_group("evidence")
     evidence.add_argument("--verify", action="store_true", help="run source and result, and fail if they differ")
-    evidence.add_argument("--data", metavar="FILE.npz", help="the inputs for --verify (default: seeded ones)")
+    evidence.add_argument("--data", metavar="DATA", help="the inputs for --verify (default: seeded ones)")
     evidence.add_argument("--report", action="append", metavar="FILE", help="write a .json or .html report")
     evidence.add_argument("--save-intermediate", action="store_true", help="keep working files beside the output")
     evidence.add_argument("-v", "--verbose", action="store_true", help="print the log as it is written")

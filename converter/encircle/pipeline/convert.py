@@ -13,6 +13,7 @@ from typing import Any
 import onnx
 
 from encircle.backends.flatbuffer.encode import schema_of, write_graph
+from encircle.backends.flatbuffer.packed_files import append_files
 from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.errors import OptionError
 from encircle.files import StrPath, draft_of, protect, writing
@@ -22,6 +23,7 @@ from encircle.onnx_tools.graph.functions import Definition
 from encircle.onnx_tools.model import Model
 from encircle.pipeline.boundary import public
 from encircle.pipeline.conclusion import conclude
+from encircle.pipeline.extras import Extras, extras_of, read_labels
 from encircle.pipeline.graphs import build_graph
 from encircle.pipeline.options import Options, Samples
 from encircle.pipeline.preparation import (
@@ -62,6 +64,13 @@ def convert(
     channels_last: bool | Sequence[str] = False,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    image_mean: float | Sequence[float] | None = None,
+    image_std: float | Sequence[float] | None = None,
+    image_input: str | None = None,
+    image_bgr: bool = False,
+    letterbox: bool = False,
+    labels: StrPath | None = None,
+    pad_outputs: bool = False,
     quantize: str | None = None,
     calibration: Samples | None = None,
     integer_io: bool = False,
@@ -85,6 +94,8 @@ def convert(
     if not isinstance(source, onnx.ModelProto):
         protect([Path(source)], output, log_path(output))
     protect(definition_files(options), output, log_path(output))
+    if labels is not None:
+        protect([Path(labels)], output, log_path(output))
     with start_run(output, options) as run:
         return run_conversion(run, source, load_target(options.target, output.suffix, options.circle_schema))
 
@@ -102,46 +113,50 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
     if options.keep_custom:
         target = with_custom_operators(target, options, run.output)
     with run.stage("read"):
+        labels = None if options.labels is None else read_labels(Path(options.labels))
         model = prepared(source if isinstance(source, Model) else read(source), options)
         if options.constants and not options.outputs:
             model = without_placeholders(run, model, target)
     protect(model.files, run.output)
-    check_reports(options.report, run.output, *model.files, *definition_files(options))
+    label_files = [] if options.labels is None else [Path(options.labels)]
+    check_reports(options.report, run.output, *model.files, *definition_files(options), *label_files)
     with _collector_paused(), suggesting_flags(model):
         graph = None if options.route == "onnx-tf" else build_graph(run, model, target)
     if run.output.suffix == ".savedmodel":
         return _export(run, model, graph, target)
+    extras = extras_of(run, model, graph, labels)
     if run.output.suffix == ".cc":
-        return _write_c_files(run, model, graph, target)
+        return _write_c_files(run, model, graph, target, extras)
     with draft_of(run.output) as draft:
-        _write(run, model, graph, target, draft)
+        _write(run, model, graph, target, draft, extras)
         return conclude(run, model, graph, draft, target)
 
 
 def _export(run: Run, model: Model, graph: Graph | None, target: Target) -> Report:
     from encircle.pipeline.routes import export_saved_model
 
-    if graph is None or run.options.quantize or run.options.verify:
-        raise OptionError("a .savedmodel output takes none of --route onnx-tf, --quantize and --verify")
+    if graph is None or run.options.quantize or run.options.verify or run.options.labels:
+        raise OptionError("a .savedmodel output takes none of --route onnx-tf, --quantize, --verify and --labels")
     export_saved_model(run, graph, run.output)
     return conclude(run, model, graph, run.output, target)
 
 
-def _write_c_files(run: Run, model: Model, graph: Graph | None, target: Target) -> Report:
+def _write_c_files(run: Run, model: Model, graph: Graph | None, target: Target, extras: Extras) -> Report:
     from encircle.pipeline.c_files import c_files
 
     draft = run.scratch / "embedded.tflite"
     with c_files(run.output, model.files) as write:
-        _write(run, model, graph, target, draft)
+        _write(run, model, graph, target, draft, extras)
         report = conclude(run, model, graph, draft, target)
         write(draft, report.to_dict()["result"]["arena_bytes"])
     return report
 
 
-def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: Path) -> None:
+def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: Path, extras: Extras) -> None:
     if graph and run.options.route == "direct" and (run.options.calibrates or not run.options.quantize):
         with run.stage("write"), _collector_paused(), draft.open("wb") as file:
-            write_graph(graph, file, schema_of(target), large=target.large_files)
+            write_graph(graph, file, schema_of(target), large=target.large_files, metadata=extras.entries)
+            append_files(file, extras.files)
         return
     from encircle.pipeline.rewrite import rewrite_file
 
@@ -151,7 +166,8 @@ def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: P
 
         tflite = quantize_file(run, model, graph, tflite, target)
     with run.stage("rewrite"), draft.open("wb") as file:
-        rewrite_file(tflite, file, target)
+        rewrite_file(tflite, file, target, extras.entries)
+        append_files(file, extras.files)
 
 
 def _float_tflite(run: Run, model: Model, graph: Graph | None) -> Path:

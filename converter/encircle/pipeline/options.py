@@ -1,5 +1,6 @@
 """What a conversion is asked to do."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +37,13 @@ class Options:
     channels_last: bool | Sequence[str] = False
     inputs: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
+    image_mean: float | Sequence[float] | None = None
+    image_std: float | Sequence[float] | None = None
+    image_input: str | None = None
+    image_bgr: bool = False
+    letterbox: bool = False
+    labels: StrPath | None = None
+    pad_outputs: bool = False
     quantize: str | None = None
     calibration: Samples | None = field(default=None, repr=False)
     integer_io: bool = False
@@ -59,9 +67,30 @@ class Options:
                 raise OptionError(f"unknown type {name!r}: {flag} takes {', '.join(EDGE_TYPES)}")
         if self.data is not None and not self.verify:
             raise OptionError("--data gives the inputs for --verify; add that flag")
+        self._check_app_flags()
         for keyword in ("channels_last", "inputs", "outputs", "keep_custom", "keep_float"):
             if isinstance(name := getattr(self, keyword), str):
                 object.__setattr__(self, keyword, (name,))
+
+    def _check_app_flags(self) -> None:
+        has_picture = self.image_mean is not None or self.image_std is not None
+        if has_picture or self.image_input is not None or self.image_bgr or self.letterbox:
+            if self.image_mean is None or self.image_std is None:
+                raise OptionError("a picture input needs both --image-mean and --image-std, in pixel units")
+            _numbers(self.image_mean, "--image-mean")
+            if min(_numbers(self.image_std, "--image-std")) <= 0:
+                raise OptionError(f"--image-std takes numbers above 0, not {self.image_std}")
+            if self.input_type == "int16":
+                raise OptionError("a picture takes --input-type uint8, int8 or float32")
+        if self.route == "onnx-tf" and (has_picture or self.labels is not None or self.pad_outputs):
+            raise OptionError("--route onnx-tf takes none of --image-mean, --labels and --pad-outputs")
+
+    @property
+    def normalization(self) -> tuple[list[float], list[float]] | None:
+        """The picture's mean and deviation."""
+        if self.image_mean is None:
+            return None
+        return _numbers(self.image_mean, "--image-mean"), _numbers(self.image_std, "--image-std")
 
     @property
     def calibrates(self) -> bool:
@@ -76,6 +105,9 @@ class Options:
     def edge_types(self) -> tuple[str, str]:
         """Of the float inputs and outputs. "integer" is the type of the kernels beside them."""
         default = "integer" if self.integer_io else "float32"
+        takes_uint8_pixels = self.image_mean is not None and self.input_type in (None, "uint8")
+        if self.integer_io and self.labels and takes_uint8_pixels and self.quantize != "int16x8":
+            return self.input_type or default, self.output_type or "uint8"  # MediaPipe takes no int8
         return self.input_type or default, self.output_type or default
 
     @property
@@ -83,3 +115,13 @@ class Options:
         """The ONNX operators that are to be unrolled."""
         asked = {"RNN": self.unroll_rnn, "LSTM": self.unroll_lstm, "GRU": self.unroll_gru, "Loop": False, "Scan": False}
         return frozenset(kind for kind, alone in asked.items() if alone or self.unroll)
+
+
+def _numbers(given: Any, flag: str) -> list[float]:
+    try:
+        numbers = [float(each) for each in (given if isinstance(given, Iterable) else [given])]
+    except (TypeError, ValueError):
+        numbers = []
+    if isinstance(given, str) or not numbers or not all(map(math.isfinite, numbers)):
+        raise OptionError(f"{flag} takes a number, or one for each channel, not {given!r}")
+    return numbers

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
+from encircle.ir.dtypes import INT8, UINT8
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.graph.walk import all_nodes
 from encircle.onnx_tools.model import Model
@@ -18,6 +19,7 @@ from encircle.passes.sizes import compute_sizes
 from encircle.passes.stored_sizes import choose_stored_sizes
 from encircle.passes.subgraphs import prune_subgraphs
 from encircle.pipeline.options import Options
+from encircle.quantization.native.pixels import read_pixels_as_steps
 from encircle.quantization.native.sweep import use_integer_kernels
 from encircle.targets.check import check_graph
 from encircle.targets.fit.loop_zeros import make_zeros_at_run_time
@@ -32,8 +34,22 @@ class Pass(NamedTuple):
 
 
 def at_the_edge(options: Options, target: Target) -> Iterator[Pass]:
+    if normalization := options.normalization:
+        from encircle.passes.pixels import take_pixels
+
+        mean, std = normalization
+        switches = {
+            "bgr": options.image_bgr,
+            "letterbox": options.letterbox,
+            "as_floats": options.input_type == "float32",
+        }
+        yield _pass(take_pixels, name=options.image_input, mean=mean, std=std, **switches)
     if options.channels_last:
         yield _pass(move_channels_last, names=None if options.channels_last is True else options.channels_last)
+    if options.pad_outputs:
+        from encircle.passes.bounded.sweep import pad_outputs
+
+        yield _pass(pad_outputs)
     if options.int32:
         yield _pass(narrow_to_int32)
 
@@ -59,6 +75,8 @@ def optimizing(options: Options, target: Target) -> Iterator[Pass]:
 
 def quantizing(options: Options, target: Target, model: Model | None = None) -> Iterator[Pass]:
     """--keep-float names nodes of the `model`."""
+    picture_type = INT8 if options.input_type == "int8" else UINT8
+    yield _pass(read_pixels_as_steps, target=target, picture_type=picture_type, calibrates=options.calibrates)
     if options.calibrates:
         yield from _calibrating(options, target, all_nodes(model.proto.graph) if model else ())
     else:
