@@ -12,6 +12,9 @@ from encircle.cli.one_import_onnx import main
 from support import assert_same, feeds_for, floats, parse, run_litert, run_onnx
 
 PRODUCT = parse("(float[2,3,4] z, float[2,4,5] a) => (y, b) { y = MatMul(z, a) b = Relu(z) }")
+WEIGHTED = parse(
+    "(float[2,3,4] x) => (y, z) { y = MatMul(x, w) z = MatMul(v, x) }", w=floats(2, 4, 5), v=floats(2, 6, 3)
+)
 OPEN = parse("(float[N,W] x) => (y) { y = Relu(x) }")
 RECURRENT = parse(
     "(float[3,1,2] x) => (y) { y = LSTM<hidden_size=2>(x, w, r) }", w=floats(1, 8, 2), r=floats(1, 8, 2, seed=1)
@@ -23,6 +26,7 @@ SECTION = "[one-import-onnx]\ninput_path=in.onnx\noutput_path=out.circle\n"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [str(tmp_path / "one-import-onnx")])  # an extension is looked for beside it
     onnx.save(PRODUCT, "in.onnx")
 
 
@@ -40,20 +44,29 @@ def configured(text, *flags):
     return main(["--config", "m.cfg", *flags])
 
 
-def test_default_keeps_the_interface_and_unfolds_batch_matmul(capsys):
+def test_default_keeps_the_interface_and_products_of_activations(capsys):
     assert main([*PATHS, "--model_format", "saved_model", "--converter_version", "v2"]) == 0
     assert capsys.readouterr() == ("", "")
     assert sorted(os.listdir()) == ["in.onnx", "out.circle", "out.circle.log"]
     assert [each["name"] for each in written("inputs") + written("outputs")] == ["z", "a", "y", "b"]
-    assert "FULLY_CONNECTED" in written()
+    assert "BATCH_MATMUL" in written()
+    assert_right(PRODUCT)
+
+
+@pytest.mark.parametrize("flag", ["--unfold_batch_matmul", "--unfold-batch-matmul"])
+def test_every_product_is_unfolded_on_request(flag, capsys):
+    assert main([*PATHS, flag]) == 0
+    assert "note: one-quantize will stop at MatMul node" in capsys.readouterr().out
     assert "BATCH_MATMUL" not in written()
     assert_right(PRODUCT)
 
 
 @pytest.mark.parametrize(("word", "on"), [("True", 1), ("yes", 1), ("TRUE", 1), ("1", 1), ("False", 0), ("", 0)])
 def test_switches_in_a_config(word, on):
+    onnx.save(WEIGHTED, "in.onnx")
     assert configured(f"{SECTION}experimental_disable_batchmatmul_unfold={word}\n") == 0
     assert ("BATCH_MATMUL" in written()) == on
+    assert_right(WEIGHTED)
 
 
 @pytest.mark.parametrize(("flags", "loops"), [([], 1), (["--unroll_lstm"], 0), (["--unroll_lstm", "True"], 0)])
@@ -107,6 +120,7 @@ def test_configs_as_people_save_them(text, flags, output, capsys):
     ("line", "warning"),
     [
         ("unrol_lstm=True", "did you mean unroll_lstm"),
+        ("force_ext=True", "there is no executable one-import-onnx-ext"),
         ("input_arrays=z", "differs from the model's z,a"),
         ("output_shapes=y[2,3,9]", "y has the shape [2, 3, 5]"),
     ],
@@ -123,7 +137,6 @@ def test_warnings(line, warning, capsys):
         (SECTION.replace("in.onnx", "absent.onnx"), "InvalidModelError: cannot read absent.onnx", True),
         (SECTION + "input_shapes=q[1]", "ValueError: --input_shapes: q[1] names none of z, a", True),
         (SECTION + "input_shapes=z[1]", "ValueError: --input_shapes: z has 3 dimensions", True),
-        (SECTION + "force_ext=True", "OptionError: --force_ext: there is no", True),
         (SECTION + "unroll_lstm=maybe", "OptionError: m.cfg: unroll_lstm", False),
         (SECTION + "  unroll_lstm=True", "OptionError: m.cfg: output_path", False),
         ("[onecc]", "OptionError: m.cfg has no section [one-import-onnx]", False),
@@ -139,7 +152,15 @@ def test_failure_gives_255_and_one_line(text, error, has_log, capsys):
     assert onnx.load("in.onnx") == PRODUCT
 
 
-@pytest.mark.parametrize("flags", [["-i", "in.onnx"], [*PATHS, "--force_ext", "--disable_ext"], [*PATHS, "--route=x"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["-i", "in.onnx"],
+        [*PATHS, "--force_ext", "--disable_ext"],
+        [*PATHS, "--route=x"],
+        [*PATHS, "--unfold_batch_matmul", "--experimental_disable_batchmatmul_unfold"],
+    ],
+)
 def test_usage_error_gives_2(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(flags)
@@ -171,18 +192,21 @@ def test_onecc_loads_and_runs_the_driver():
 
 
 def test_our_extension_follows_the_protocol():
+    onnx.save(WEIGHTED, "in.onnx")
     assert main(["--install_extension", "."]) == 0
     command = ["./one-import-onnx-ext", "--experimental_disable_batchmatmul_unfold", "in.onnx", "out.circle"]
     subprocess.run(command, check=True)
     assert "BATCH_MATMUL" in written()
-    assert_right(PRODUCT)
+    assert_right(WEIGHTED)
+    onnx.save(PRODUCT, "in.onnx")
+    assert main([*PATHS, "--force_ext", "--unfold_batch_matmul"]) == 0
+    assert "BATCH_MATMUL" not in written()
 
 
 def test_another_extension_is_called_when_forced_or_after_a_refusal(tmp_path, monkeypatch, capsys):
     extension = tmp_path / "one-import-onnx-ext"
     extension.write_text('#!/bin/sh\necho "called with $1 $(basename "$2") $(basename "$3")"\nexit 7\n')
     extension.chmod(0o755)
-    monkeypatch.setattr(sys, "argv", [str(tmp_path / "one-import-onnx")])
     flags = [*PATHS, "--unroll_rnn"]
     assert main(flags) == 0
     assert main([*flags, "--force_ext"]) == 7

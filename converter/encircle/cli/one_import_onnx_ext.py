@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from encircle.cli import one_import_onnx
-from encircle.cli.onecc.arguments import CONVERSION_SWITCHES
+from encircle.cli.onecc.arguments import OWN_SWITCHES
 from encircle.cli.onecc.drivers import EXTENSION
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=EXTENSION, description="Converts an ONNX model to Circle.")
-    for name, purpose in CONVERSION_SWITCHES.items():
+    for name, purpose in OWN_SWITCHES.items():
         parser.add_argument(f"--{name}", dest="switches", action="append_const", const=f"--{name}", help=purpose)
     parser.add_argument("source", metavar="IN.onnx")
     parser.add_argument("output", metavar="OUT.circle")

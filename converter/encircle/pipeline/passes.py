@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
+from encircle.backends.flatbuffer.encode import schema_of
 from encircle.ir.dtypes import INT8, UINT8
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.graph.walk import all_nodes
@@ -67,10 +68,22 @@ def optimizing(options: Options, target: Target) -> Iterator[Pass]:
         yield _pass(make_masks_finite, for_ranges=True)
     else:
         yield from _listed(target, "huge_masks")
+    if kinds := _fused_norms(options, target):
+        from encircle.passes.norms import fuse_norms
+
+        yield _pass(fuse_norms, kinds=kinds)
     yield _pass(choose_layouts)
     yield _sweep("fold_after_layers", simplify.rules, reshapes.rules, padding.rules, weights.after)
     yield _sweep("fold_before_layers", simplify.rules, weights.before, activations.fuse)
     yield _pass(merge_duplicates)
+
+
+def _fused_norms(options: Options, target: Target) -> list[str]:
+    """They have no integer kernels, TensorFlow lacks them, and so may the schema that a target is written in."""
+    listed = [kind for kind in ("INSTANCE_NORM", "RMS_NORM") if kind in target.operators]
+    if options.calibrates or options.route != "direct":
+        return []
+    return [kind for kind in listed if kind in schema_of(target).members("BuiltinOperator")]
 
 
 def quantizing(options: Options, target: Target, model: Model | None = None) -> Iterator[Pass]:
@@ -107,7 +120,12 @@ def fitting(options: Options, target: Target) -> Iterator[Pass]:
     """The workarounds here may use any operator, since `fit` comes after them."""
     yield from _listed(target, "xnnpack_masked_sigmoids", "xnnpack_empty_batches")
     yield from _listed(target, "float16_squares", "gpu_strided_pointwise")
+    yield from _listed(target, "constant_matrices")
     yield _pass(fit, target=target, unfold_batch_matmul=options.unfold_batch_matmul)
+    if target.preferred:
+        from encircle.targets.fit.preferring import follow_preferences
+
+        yield _pass(follow_preferences, target=target, unfold_batch_matmul=options.unfold_batch_matmul)
 
 
 def finishing(options: Options, target: Target) -> Iterator[Pass]:
@@ -131,6 +149,10 @@ def checking(options: Options, target: Target) -> Iterator[Pass]:
     """These change nothing."""
     yield from _listed(target, "empty_tensors", "computed_output_sizes")
     yield _pass(check_graph, target=target)
+    if target.preferred:
+        from encircle.targets.preferences import note_what_stops
+
+        yield _pass(note_what_stops, target=target)
 
 
 STAGES: dict[str, Callable[[Options, Target], Iterator[Pass]]] = {

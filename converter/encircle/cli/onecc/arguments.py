@@ -26,17 +26,22 @@ _VALUES = {
 CONVERSION_SWITCHES = {
     "unroll_rnn": "leave no loop for RNN",
     "unroll_lstm": "leave no loop for LSTM",
-    "experimental_disable_batchmatmul_unfold": "keep BATCH_MATMUL",
+    "experimental_disable_batchmatmul_unfold": "keep BATCH_MATMUL also for a stack of constant matrices",
     "save_intermediate": "keep the working files beside the output",
     "keep_io_order": "the order is always kept; with --save_intermediate, also write the renamed <stem>~.onnx",
 }
 """The switches that are also passed on to an extension."""
-_SWITCHES = CONVERSION_SWITCHES | {
+OWN_SWITCHES = CONVERSION_SWITCHES | {
+    "unfold_batch_matmul": "leave no BATCH_MATMUL, for back ends that lack it; one-quantize then stops at attention",
+}
+"""Those that are passed on to encircle's own extension."""
+_SWITCHES = OWN_SWITCHES | {
     "dynamic_batch_to_single_batch": "make each input's open first dimension 1",
-    "force_ext": f"convert with the {EXTENSION} beside this command",
+    "force_ext": f"convert with the {EXTENSION} beside this command, if there is one",
     "disable_ext": f"never fall back on {EXTENSION}",
     "verbose": "show the log as it is written",
 }
+_SPELLINGS = {"verbose": ["-V", "--verbose"], "unfold_batch_matmul": ["--unfold_batch_matmul", "--unfold-batch-matmul"]}
 _EXAMPLES = f"""\
 examples:
   {DRIVER} -i model.onnx -o model.circle --unroll_lstm
@@ -66,6 +71,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         arguments.disable_ext = os.environ.get("ONE_IMPORT_ONNX_EXT_DISABLE") in ("1", "Y")
     if arguments.force_ext and arguments.disable_ext:
         parser.error("--force_ext and --disable_ext exclude each other")
+    if arguments.unfold_batch_matmul and arguments.experimental_disable_batchmatmul_unfold:
+        parser.error("--unfold_batch_matmul and --experimental_disable_batchmatmul_unfold exclude each other")
     return arguments
 
 
@@ -82,7 +89,7 @@ def _make_parser() -> argparse.ArgumentParser:
     for name, (short, purpose) in _VALUES.items():
         parser.add_argument(*filter(None, [short, f"--{name}"]), help=purpose)
     for name, purpose in _SWITCHES.items():
-        flags = ["-V", "--verbose"] if name == "verbose" else [f"--{name}"]
+        flags = _SPELLINGS.get(name, [f"--{name}"])
         # onecc's workflows pass a switch with a value, as in `--unroll_lstm True`.
         parser.add_argument(*flags, nargs="?", const=True, type=switch, metavar="BOOL", help=purpose)
 

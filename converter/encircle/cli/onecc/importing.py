@@ -1,16 +1,17 @@
 """One run of `one-import-onnx`: its settings as a conversion, its working files, and the extension."""
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.backends.flatbuffer.schema import TFLITE
-from encircle.cli.onecc.arguments import CONVERSION_SWITCHES
+from encircle.cli.onecc.arguments import CONVERSION_SWITCHES, OWN_SWITCHES
 from encircle.cli.onecc.drivers import EXTENSION, find_extension, is_ours
 from encircle.cli.onecc.messages import complain
 from encircle.cli.onecc.shapes import Shapes, parse_shapes, single_batches
-from encircle.errors import InternalError, OptionError, UnsupportedError, VerificationError
+from encircle.errors import InternalError, UnsupportedError, VerificationError
 from encircle.files import protect
 from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.files.save import save
@@ -38,7 +39,7 @@ def import_onnx(arguments: Namespace) -> None:
         route=arguments.route or "direct",
         unroll_rnn=bool(arguments.unroll_rnn),
         unroll_lstm=bool(arguments.unroll_lstm),
-        unfold_batch_matmul=not arguments.experimental_disable_batchmatmul_unfold,
+        unfold_batch_matmul=bool(arguments.unfold_batch_matmul),
         save_intermediate=bool(arguments.save_intermediate),
     )
     with start_run(output, options) as run:
@@ -48,18 +49,20 @@ def import_onnx(arguments: Namespace) -> None:
             run, "--input_arrays", arguments.input_arrays, [each.name for each in real_inputs(model.proto.graph)]
         )
         _check_names(run, "--output_arrays", arguments.output_arrays, [each.name for each in model.proto.graph.output])
-        if arguments.force_ext:
-            _run_extension(run, model, arguments)
+        extension = None if arguments.disable_ext else find_extension()
+        if arguments.force_ext and extension:
+            _run_extension(run, extension, model, arguments)
             return
+        if arguments.force_ext:
+            _warn(run, f"--force_ext: there is no executable {EXTENSION} beside this command, so it converts by itself")
         try:
             with only_refusals():
                 _convert(run, model, arguments)
         except (InternalError, UnsupportedError, VerificationError, StageExitError) as error:
-            extension = None if arguments.disable_ext else find_extension()
             if extension is None or is_ours(extension):
                 raise
             _warn(run, f"{error}; trying {extension}")
-            _run_extension(run, model, arguments)
+            _run_extension(run, extension, model, arguments)
 
 
 def _with_shapes(model: Model, arguments: Namespace) -> Model:
@@ -75,23 +78,26 @@ def _with_shapes(model: Model, arguments: Namespace) -> Model:
 def _convert(run: Run, model: Model, arguments: Namespace) -> None:
     expected = parse_shapes("--output_shapes", arguments.output_shapes or "", model.proto.graph.output)
     target = load_target(arguments.target or None, ".circle")
+    if not arguments.experimental_disable_batchmatmul_unfold:
+        target = replace(target, workarounds=(*target.workarounds, "constant_matrices"))
     if arguments.keep_io_order and arguments.save_intermediate:
         _save_legalized(run, model, arguments)
     tflite = intermediate(run, ".tflite")
     if tflite:
         protect(model.files, tflite)
+    warnings = len(run.notes)
     run_conversion(run, model, target)
+    for note in run.notes[warnings:]:
+        print(f"note: {note}")
     if tflite and run.options.route == "direct":
         rewrite_as(run.output, tflite, TFLITE, schema_of(target))
     if expected:
         _check_shapes(run, expected, describe(run.output, schema_of(target))["outputs"])
 
 
-def _run_extension(run: Run, model: Model, arguments: Namespace) -> None:
-    extension = find_extension()
-    if extension is None:
-        raise OptionError(f"--force_ext: there is no executable {EXTENSION} beside this command")
-    flags = [f"--{name}" for name in CONVERSION_SWITCHES if getattr(arguments, name)]
+def _run_extension(run: Run, extension: Path, model: Model, arguments: Namespace) -> None:
+    switches = OWN_SWITCHES if is_ours(extension) else CONVERSION_SWITCHES
+    flags = [f"--{name}" for name in switches if getattr(arguments, name)]
     copy = _save_legalized(run, model, arguments)
     run.run_child(EXTENSION, [extension, *flags, copy.absolute(), run.output.absolute()], relay=print)
 
