@@ -52,5 +52,5 @@ def _keeps_rows(op: Op, x: Value, axis: int, result_axis: int) -> bool:
         case Axes.LAST:
             return x is op.inputs[0] and axis < x.rank - 1
         case Axes.MATRICES:
-            return axis < x.rank - 2
+            return axis < x.rank - 2 or (x is not op.inputs[1] and axis == x.rank - 2 + op.attrs["adj_x"])
     return op.kind in _PICTURES + _RESIZING and x is op.inputs[0] and axis == 0
