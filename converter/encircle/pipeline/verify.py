@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -128,6 +129,7 @@ def _calibration_samples(options: Options, model: Model, file: Converted) -> lis
     if options.data is not None or options.calibration is None or isinstance(options.calibration, Iterator):
         return []
     inputs = [Input.declared_by(value, file.edge.picture) for value in real_inputs(model.proto.graph)]
+    inputs = [replace(each, is_state=each.name in (options.states or ())) for each in inputs]
     return list(islice(read_samples(options.calibration, inputs, calibrating=True), _CALIBRATION_SAMPLES))
 
 
