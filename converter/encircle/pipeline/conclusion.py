@@ -17,7 +17,7 @@ from encircle.targets.target import Target
 def conclude(run: Run, model: Model, graph: Graph | None, written: Path, target: Target) -> Report:
     """Verify `written` if that is due, and write the reports, also when the verification fails."""
     options = run.options
-    holds_graph = options.route == "direct" and (options.calibrates or not options.quantize)
+    holds_graph = options.route == "direct"
     if graph and (written.is_dir() or (holds_graph and not options.report)):
         result = facts.of_graph(graph, written, schema_of(target))
     else:

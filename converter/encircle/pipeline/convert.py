@@ -14,9 +14,8 @@ import onnx
 
 from encircle.backends.flatbuffer.encode import schema_of, write_graph
 from encircle.backends.flatbuffer.packed_files import append_files
-from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.errors import OptionError
-from encircle.files import StrPath, draft_of, protect, writing
+from encircle.files import StrPath, draft_of, protect
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.graph.functions import Definition
@@ -34,6 +33,7 @@ from encircle.pipeline.preparation import (
     without_placeholders,
 )
 from encircle.pipeline.run import Run, log_path, start_run
+from encircle.quantization.small.modes import without_weight_forms
 from encircle.report.files import check_reports
 from encircle.report.report import Report
 from encircle.targets.target import Target, load_target
@@ -107,9 +107,11 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
         from encircle.pipeline.quantize import check_quantization
 
         check_quantization(options, target)
-    if options.route != "direct" and (options.calibrates or options.edge_types != ("float32", "float32")):
+    if options.route != "direct" and (options.quantize or options.edge_types != ("float32", "float32")):
         run.note(f"--route {options.route} would lose the scales, so the model took the direct route")
         options = run.options = replace(options, route="direct")
+    if options.route != "direct" or run.output.suffix == ".savedmodel":
+        target = without_weight_forms(target)
     if options.keep_custom:
         target = with_custom_operators(target, options, run.output)
     with run.stage("read"):
@@ -153,32 +155,18 @@ def _write_c_files(run: Run, model: Model, graph: Graph | None, target: Target, 
 
 
 def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: Path, extras: Extras) -> None:
-    if graph and run.options.route == "direct" and (run.options.calibrates or not run.options.quantize):
+    if graph and run.options.route == "direct":
         with run.stage("write"), _collector_paused(), draft.open("wb") as file:
             write_graph(graph, file, schema_of(target), large=target.large_files, metadata=extras.entries)
             append_files(file, extras.files)
         return
     from encircle.pipeline.rewrite import rewrite_file
+    from encircle.pipeline.routes import through_onnx_tf, through_saved_model
 
-    tflite = _float_tflite(run, model, graph)
-    if run.options.quantize:
-        from encircle.pipeline.quantize import quantize_file
-
-        tflite = quantize_file(run, model, graph, tflite, target)
+    tflite = through_saved_model(run, graph) if graph else through_onnx_tf(run, model)
     with run.stage("rewrite"), draft.open("wb") as file:
         rewrite_file(tflite, file, target, extras.entries)
         append_files(file, extras.files)
-
-
-def _float_tflite(run: Run, model: Model, graph: Graph | None) -> Path:
-    if graph and run.options.route == "direct":
-        path = run.scratch / "float.tflite"
-        with run.stage("write"), writing(path), path.open("wb") as file:
-            write_graph(graph, file, TFLITE)
-        return path
-    from encircle.pipeline.routes import through_onnx_tf, through_saved_model
-
-    return through_saved_model(run, graph) if graph else through_onnx_tf(run, model)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from encircle.ir.dtypes import INT8, UINT8
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.graph.walk import all_nodes
 from encircle.onnx_tools.model import Model
-from encircle.passes import activations, attention, cheaper, padding, reshapes, simplify, weights
+from encircle.passes import activations, attention, cheaper, padding, repeated_heads, reshapes, simplify, weights
 from encircle.passes.duplicates import merge_duplicates
 from encircle.passes.interface import move_channels_last, narrow_to_int32, separate_outputs
 from encircle.passes.layout.sweep import choose_layouts
@@ -22,6 +22,7 @@ from encircle.passes.subgraphs import prune_subgraphs
 from encircle.pipeline.options import Options
 from encircle.quantization.native.pixels import read_pixels_as_steps
 from encircle.quantization.native.sweep import use_integer_kernels
+from encircle.quantization.small.modes import forget_halves, keep_weights_small
 from encircle.targets.check import check_graph
 from encircle.targets.fit.loop_zeros import make_zeros_at_run_time
 from encircle.targets.fit.sweeps import avoid_faults, fit
@@ -53,6 +54,7 @@ def at_the_edge(options: Options, target: Target) -> Iterator[Pass]:
         yield _pass(pad_outputs)
     if options.int32:
         yield _pass(narrow_to_int32)
+    yield _pass(forget_halves, target=target, mode=options.quantize)
 
 
 def optimizing(options: Options, target: Target) -> Iterator[Pass]:
@@ -72,6 +74,7 @@ def optimizing(options: Options, target: Target) -> Iterator[Pass]:
         from encircle.passes.norms import fuse_norms
 
         yield _pass(fuse_norms, kinds=kinds)
+    yield _sweep("repeated_heads", repeated_heads.rules, simplify.rules)
     yield _pass(choose_layouts)
     yield _sweep("fold_after_layers", simplify.rules, reshapes.rules, padding.rules, weights.after)
     yield _sweep("fold_before_layers", simplify.rules, weights.before, activations.fuse)
@@ -90,8 +93,13 @@ def quantizing(options: Options, target: Target, model: Model | None = None) -> 
     """--keep-float names nodes of the `model`."""
     picture_type = INT8 if options.input_type == "int8" else UINT8
     yield _pass(read_pixels_as_steps, target=target, picture_type=picture_type, calibrates=options.calibrates)
+    nodes = all_nodes(model.proto.graph) if model and options.quantize else ()
+    if options.rounds_weights:
+        from encircle.pipeline.small_weights import round_weights
+
+        yield _pass(round_weights, options=options, nodes=nodes, finish=_finish_for_litert)
     if options.calibrates:
-        yield from _calibrating(options, target, all_nodes(model.proto.graph) if model else ())
+        yield from _calibrating(options, target, nodes)
     else:
         input_type, output_type = options.edge_types
         yield _pass(use_integer_kernels, target=target, input_type=input_type, output_type=output_type)
@@ -126,6 +134,7 @@ def fitting(options: Options, target: Target) -> Iterator[Pass]:
         from encircle.targets.fit.preferring import follow_preferences
 
         yield _pass(follow_preferences, target=target, unfold_batch_matmul=options.unfold_batch_matmul)
+    yield _pass(keep_weights_small, target=target, asked=options.rounds_weights)
 
 
 def finishing(options: Options, target: Target) -> Iterator[Pass]:

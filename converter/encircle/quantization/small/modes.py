@@ -25,7 +25,8 @@ def without_weight_forms(target: Target) -> Target:
 
 def forget_halves(graph: Graph, target: Target, mode: str | None) -> None:
     """float16 weights that will not be stored as they are may take in scales like any others."""
-    if mode or not target.takes_quantized("DEQUANTIZE", FLOAT16):
+    is_unwelcome = target.preferred and FLOAT16 not in target.preferred.tensors.inputs
+    if mode or is_unwelcome or not target.takes_quantized("DEQUANTIZE", FLOAT16):
         for x in (x for op in graph.all_ops() for x in op.inputs):
             if x.constant and isinstance(compact_of(x), Halves):
                 x.constant.compact = None

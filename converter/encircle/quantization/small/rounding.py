@@ -119,6 +119,6 @@ def _as_float16(numbers: Array) -> Array:
         return numbers.astype(FLOAT16)
 
 
-def slabs(numbers: Array) -> Iterator[slice]:
-    count = max(1, _SLAB * len(numbers) // numbers.size)
+def slabs(numbers: Array, size: int = _SLAB) -> Iterator[slice]:
+    count = max(1, size * len(numbers) // numbers.size)
     return (slice(start, start + count) for start in range(0, len(numbers), count))
