@@ -75,6 +75,7 @@ def test_instance_norm_between_convolutions_needs_no_transposes():
         ("N,4,3,5", INSTANCE, {}),
         ("2,4,5", INSTANCE, {"target": "onert"}),
         ("2,3,4", RMS["operator"], {"circle_schema": "0.8"}),
+        ("2,3,4", RMS["operator"], {"quantize": "float16", "tolerance": 1e-3}),
         ("2,3,4", RMS["operator"], {"suffix": ".tflite"}),
     ],
 )

@@ -84,7 +84,7 @@ def optimizing(options: Options, target: Target) -> Iterator[Pass]:
 def _fused_norms(options: Options, target: Target) -> list[str]:
     """They have no integer kernels, TensorFlow lacks them, and so may the schema that a target is written in."""
     listed = [kind for kind in ("INSTANCE_NORM", "RMS_NORM") if kind in target.operators]
-    if options.calibrates or options.route != "direct":
+    if options.quantize or options.calibrates or options.route != "direct":
         return []
     return [kind for kind in listed if kind in schema_of(target).members("BuiltinOperator")]
 
