@@ -118,7 +118,7 @@ def test_the_old_runtime_declines_what_it_would_get_wrong(model, mode, tmp_path)
             assert min(map(decibels, got, run_onnx(model, feeds))) > 30
 
 
-@pytest.mark.parametrize("mode", ["float16"])
+@pytest.mark.parametrize("mode", ["float16", "dynamic-int8"])
 @pytest.mark.parametrize("model", [CNN, TIED], ids=["cnn", "tied"])
 def test_on_the_gpu(model, mode, tmp_path):
     path, feeds = tmp_path / "model.tflite", feeds_for(model)
