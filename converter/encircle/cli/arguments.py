@@ -79,7 +79,8 @@ def add_target(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--target",
         metavar="NAME|FILE",
-        help="the consumer: litert, circle, onert, gpu, micro or a .toml file (default: by the suffix)",
+        help="the consumer: litert, circle, onert, gpu, micro, ethos-u55, ethos-u85, tflite-2.14 "
+        "or a .toml file (default: by the suffix)",
     )
     parser.add_argument("--circle-schema", metavar="VERSION", help="0.6 to 0.10 (default)")
 

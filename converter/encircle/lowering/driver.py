@@ -19,14 +19,16 @@ from encircle.onnx_tools.graph.walk import real_inputs
 from encircle.onnx_tools.model import Model
 
 
-def lower(model: Model, unrolled: frozenset[str] = frozenset(), observe: Observer | None = None) -> Graph:
+def lower(
+    model: Model, unrolled: frozenset[str] = frozenset(), observe: Observer | None = None, *, fuse_lstm: bool = False
+) -> Graph:
     """`model` has no local functions left (see `prepare`)."""
     source, b = model.proto.graph, Builder(Graph(allowance=Allowance(model.stored_bytes)))
     try:
         check_graph(source, model.opset)
         fused = fuse_dynamic_products(model)
         inputs = [_input(b, declared) for declared in real_inputs(source)]
-        results = Scope(fused, model.opset, unrolled, observe).lower_graph(b, fused.proto.graph, *inputs)
+        results = Scope(fused, model.opset, unrolled, observe, fuse_lstm).lower_graph(b, fused.proto.graph, *inputs)
     except ConversionError:
         refuse_unsupported(model)
         raise

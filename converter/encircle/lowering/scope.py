@@ -39,6 +39,7 @@ class Scope:
     opset: int
     unrolled: frozenset[str]
     observe: Observer | None = None
+    fuses_lstm: bool = False
     items: ChainMap[str, Item] = field(default_factory=ChainMap)
     budget: Budget = field(default_factory=Budget)
     shared: dict[Hashable, Any] = field(default_factory=dict)

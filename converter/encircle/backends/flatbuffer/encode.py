@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import BinaryIO
 
-from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer import container, lstm
 from encircle.backends.flatbuffer.metadata import add_metadata
 from encircle.backends.flatbuffer.options import options_of, tensor_type
 from encircle.backends.flatbuffer.packing import ggml_type, stored_constant
@@ -16,6 +16,7 @@ from encircle.ir.evaluation import stored_size
 from encircle.ir.graph import Graph, Module, Op, Quantization, Value
 from encircle.ir.operands import operands
 from encircle.ir.operators import version_of
+from encircle.ir.operators.recurrent import SEQUENCE_LSTM
 from encircle.targets.target import Target
 from encircle.version import __version__
 
@@ -117,16 +118,26 @@ class _GraphEncoder:
         inputs = [self._tensor(value, op.origin.output, for_flow=bool(op.graphs)) for value in operands(op)]
         if op.kind == "FULLY_CONNECTED" and len(inputs) == 2:
             inputs.append(-1)  # ONE and onert want the absent bias spelled out
+        carriers = None
+        if op.kind == SEQUENCE_LSTM:
+            inputs = lstm.all_inputs(inputs, [self._variable(state, op.origin.output) for state in lstm.states(op)])
+            carriers = [self._tensor(value, op.origin.output) for value in lstm.intermediates(op)] or None
         options_type, options = options_of(self.schema, op, self.model.graphs)
         return self.schema.new(
             "Operator",
             opcodeIndex=self.model.code(op),
             inputs=inputs,
             outputs=[self._tensor(value, op.origin.output) for value in op.outputs],
+            intermediates=carriers,
             builtinOptionsType=options_type,
             builtinOptions=options,
             customOptions=list(op.attrs["payload"]) if op.kind == "CUSTOM" else None,
         )
+
+    def _variable(self, value: Value, context: str) -> int:
+        place = self._tensor(value, context)
+        self.tensors[place].isVariable = True
+        return place
 
     def _tensor(self, value: Value, context: str, *, for_flow: bool = False) -> int:
         """Control flow and kernels share buffers but no constant tensor: of two that they share, onert reads one."""

@@ -1,6 +1,16 @@
 """The operator table: TFLite's builtins under their own names, and a few that no target has and all rewrite."""
 
-from encircle.ir.operators import conversions, elementwise, indexing, movement, network, norms, reductions, special  # noqa: F401
+from encircle.ir.operators import (  # noqa: F401
+    conversions,
+    elementwise,
+    indexing,
+    movement,
+    network,
+    norms,
+    recurrent,
+    reductions,
+    special,
+)
 from encircle.ir.operators.table import OPERATORS, Row, kinds_with, version_of
 from encircle.ir.operators.traits import Axes, Effect, Role, Scales
 

@@ -75,3 +75,5 @@ class Scales(Enum):
     """A clamp, which the range of its result often makes needless."""
     WEIGHTED = auto()
     """A layer, whose weights and bias have rules of their own."""
+    GATED = auto()
+    """A recurrent layer: its input and result may have any scale, and each of its weights has one."""

@@ -54,6 +54,11 @@ def recurrent(
     layer = Layer(_Emitter(b, scope), node.op_type, inputs, x.dtype, **attributes)
     wanted = [bool(name) for name in node.outputs]
 
+    if node.op_type == "LSTM" and scope.fuses_lstm:
+        from encircle.lowering.fused_lstm import fused_lstm
+
+        if results := fused_lstm(b, node, inputs, attributes):
+            return results
     if steps == 1 or (steps != 0 and node.op_type in scope.unrolled):
         (count,) = fixed([steps], "to unroll the layer, its sequence length")
         limit_steps(count)

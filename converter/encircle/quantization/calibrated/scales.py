@@ -83,6 +83,9 @@ class Grids:
         if rule in (Scales.SHARED, Scales.CLAMPED):
             result = self._shared(op, dtype)
             operands = dict.fromkeys(data, result)
+        elif rule is Scales.GATED:
+            result = self.of(op.output, dtype)
+            operands = {data[0]: self.of(data[0], dtype)} | {x: _symmetric(x) for x in data[1:] if x.rank == 2}
         else:
             operands = {x: self.of(x, dtype) for x in data}
             sources = [operands[x] for x in data]
@@ -122,6 +125,10 @@ class Grids:
         else:
             step = max(steps_in(op.kind, sources))
         return coarsened(result, _MARGIN * step / gain_limits(op.kind, dtype)[1])
+
+
+def _symmetric(weights: Value) -> Grid:
+    return Grid(INT8, float(np.float32(np.abs(weights.array).max() or 1) / 127), 0)
 
 
 def _widest_weight_scale(layer: Op) -> float:

@@ -12,6 +12,7 @@ from encircle.passes.rewriting import Replacement
 from encircle.quantization.native.grids import Grid, destination, grid_of, reals
 from encircle.quantization.native.integers import Integers, known_floats, quantized_source
 from encircle.quantization.native.layers import CHANNEL_AXES, average_as_layer, layer, slice_weights
+from encircle.quantization.native.lstm import lstm
 from encircle.quantization.notes import range_note
 
 FIXED_RESULTS = {
@@ -132,6 +133,7 @@ def search(q: Integers, op: Op) -> Replacement:
 
 _BY_SCALES: dict[Scales, Callable[[Integers, Op], Replacement]] = {
     Scales.WEIGHTED: layer,
+    Scales.GATED: lstm,
     Scales.SHARED: _selection,
     Scales.CLAMPED: _clamp,
     Scales.FREE: _rescaling,

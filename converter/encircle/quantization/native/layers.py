@@ -36,7 +36,7 @@ def layer(q: Integers, op: Op) -> Replacement:
     fits = sum_scales.min() > 0 and sum_scales.max() < _LARGEST_GAIN * result.scale
     if not fits or not q.has(op.kind, dtype, source, result):
         return None
-    bias = [_bias(q, each, sum_scales, INT64 if dtype == INT16 else INT32) for each in real_bias]
+    bias = [bias_in_steps(q, each, sum_scales, INT64 if dtype == INT16 else INT32) for each in real_bias]
     if None in bias:
         return None
     return q.compute(op, [q.stored(x, source, dtype), weights, *filter(None, bias)], result)
@@ -99,7 +99,7 @@ def _with_one_scale(q: Integers, weights: Value) -> Value:
     return annotated(q.b.constant(np.rint(weights.array * shares), INT8), Quantization((float(scales.max()),), (0,)))
 
 
-def _bias(q: Integers, real: Value, scales: Array, dtype: DType) -> Value | None:
+def bias_in_steps(q: Integers, real: Value, scales: Array, dtype: DType) -> Value | None:
     """In steps of the sums that it is added to. A bias that came as such integers gets them back."""
     constant = known_floats(q.b, real)
     if constant is None:

@@ -36,6 +36,7 @@ class LiteRT(Runner):
             if tuple(slot["shape"]) != array.shape:
                 interpreter.resize_tensor_input(slot["index"], array.shape)
         interpreter.allocate_tensors()
+        interpreter.reset_all_variables()  # of a fused LSTM
         for slot, array in slots:
             interpreter.set_tensor(slot["index"], array)
         interpreter.invoke()

@@ -26,6 +26,7 @@ class Micro(Runner):
         interpreter = runtime.Interpreter.from_bytes(content, arena_size=_ARENA_BYTES)
         output_count = Model.GetRootAs(content).Subgraphs(0).OutputsLength()
         for inputs in runs:
+            interpreter.reset()  # a fused LSTM keeps its state
             for place, array in enumerate(inputs):
                 interpreter.set_input(array, place)
             interpreter.invoke()

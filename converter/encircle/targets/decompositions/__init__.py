@@ -4,10 +4,13 @@ from encircle.targets.decompositions import (  # noqa: F401
     elementwise,
     indexing,
     integers,
+    limits,
     movement,
     network,
     norms,
+    recurrent,
     reductions,
+    resizing,
     sorting,
     suppression,
 )

@@ -29,8 +29,9 @@ def apply(graph: Graph, target: Target) -> None:
 
     @rules.on("SCATTER_ND")
     def into_at_least_one(b: Builder, op: Op) -> Replacement:
-        shape = op.output.shape
-        risky = [axis for axis, size in enumerate(shape[: op.inputs[0].shape[-1]]) if is_selection(size)]
+        shape, depth = op.output.shape, op.inputs[0].shape[-1]
+        assert isinstance(depth, int)
+        risky = [axis for axis, size in enumerate(shape[:depth]) if is_selection(size)]
         if not risky:
             return None
         grown = tuple(dims.maximum(size, 1) if axis in risky else size for axis, size in enumerate(shape))
