@@ -151,7 +151,7 @@ def finishing(options: Options, target: Target) -> Iterator[Pass]:
     yield from _listed(target, "early_preparation", "branches_without_inputs")
     yield from _listed(target, "xnnpack_stale_addresses", "xnnpack_shared_transposes", "xnnpack_products_of_zero")
     yield from _listed(target, "shared_memory", "empty_outputs", "reread_outputs", "scalar_reshapes")
-    yield from _listed(target, "gpu_leaving_tensors")
+    yield from _listed(target, "gpu_spare_channels", "gpu_leaving_tensors")
 
 
 def checking(options: Options, target: Target) -> Iterator[Pass]:

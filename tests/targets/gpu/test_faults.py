@@ -23,6 +23,7 @@ CONSTANTS = {
     "minus_three": np.float32(-3),
     "infinite": np.float32(-np.inf),
     "around": [0, 0, 1, 1, 0, 0, 1, 1],
+    "outer": [1, 0, 0, 0, 1, 0, 1, 0],
     "ends": [0, 1, 2, 0, 2, 1],
     "zero": 0,
     "one": 1,
@@ -42,6 +43,7 @@ FAULTS = {
     "padding of three axes": '(float[2,4,5] x) => (y, z) { y = Pad<mode="reflect">(x, ends) z = Pad(x, ends) }',
     "padding of integers, and with infinity": "(int32[2,4,5] i, float[2,4,5] x) => (y, z) {"
     "y = Pad(i, ends) z = Pad(x, ends, infinite) }",
+    "spare channels": "(float[2,3] x) => (y, z) { a = Abs(x) l = Log(a) y = MatMul(l, matrix) z = ReduceSum(l) }",
     "small groups": "(float[1,4,5,5] x) => (y) { y = Conv<group=2>(x, pairs) }",
     "run-time weights": "(float[1,2,5,5] x, float[4,1,3,3] k, float[3,4] a, float[4,4] m) => (y, z) {"
     "y = Conv<group=2>(x, k) z = Gemm(a, m, row) }",
