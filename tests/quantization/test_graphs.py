@@ -1,4 +1,4 @@
-"""--quantize on the shapes of graph that the quantizer or the integer kernels stumble over."""
+"""--quantize on the shapes of graph that calibration or the integer kernels stumble over."""
 
 import numpy as np
 import pytest

@@ -10,8 +10,6 @@ import encircle
 from encircle.backends.flatbuffer.describe import describe
 from support import floats, load_litert, parse, refusal, run_litert, run_onnx
 
-pytest.importorskip("litert_quantizer")
-
 CNN = parse(
     """(float[1,3,16,16] image) => (scores, features) {
         [stem] a = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(image, w, bias)  r = Relu(a)

@@ -107,7 +107,7 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
         from encircle.pipeline.quantize import check_quantization
 
         check_quantization(options, target)
-    if options.route != "direct" and (options.quantize or options.edge_types != ("float32", "float32")):
+    if options.route != "direct" and _sets_scales(options):
         run.note(f"--route {options.route} would lose the scales, so the model took the direct route")
         options = run.options = replace(options, route="direct")
     if options.route != "direct" or run.output.suffix == ".savedmodel":
@@ -134,11 +134,17 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
         return conclude(run, model, graph, draft, target)
 
 
+def _sets_scales(options: Options) -> bool:
+    return bool(options.quantize or options.per_tensor or options.states) or set(options.edge_types) != {"float32"}
+
+
 def _export(run: Run, model: Model, graph: Graph | None, target: Target) -> Report:
     from encircle.pipeline.routes import export_saved_model
 
-    if graph is None or run.options.quantize or run.options.verify or run.options.labels:
-        raise OptionError("a .savedmodel output takes none of --route onnx-tf, --quantize, --verify and --labels")
+    if graph is None or _sets_scales(run.options) or run.options.verify or run.options.labels:
+        raise OptionError(
+            "a .savedmodel output takes none of --route onnx-tf, --verify, --labels, --quantize and its flags"
+        )
     export_saved_model(run, graph, run.output)
     return conclude(run, model, graph, run.output, target)
 

@@ -1,1 +1,1 @@
-"""Integer models: kernels for those that come quantized (`native`), and the quantizer for float ones."""
+"""Integer models: scales and rounded weights for float graphs, and kernels (`native`) for all that have scales."""
