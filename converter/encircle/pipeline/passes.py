@@ -102,7 +102,14 @@ def quantizing(options: Options, target: Target, model: Model | None = None) -> 
         yield from _calibrating(options, target, nodes)
     else:
         input_type, output_type = options.edge_types
-        yield _pass(use_integer_kernels, target=target, input_type=input_type, output_type=output_type)
+        yield _pass(
+            use_integer_kernels,
+            target=target,
+            input_type=input_type,
+            output_type=output_type,
+            states=options.states,
+            per_tensor=options.per_tensor,
+        )
 
 
 def _calibrating(options: Options, target: Target, nodes: Sequence[NodeProto]) -> Iterator[Pass]:
