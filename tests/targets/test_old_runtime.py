@@ -71,6 +71,24 @@ def test_empty_selection_is_filled(nodes, tmp_path):
     check_old(model, tmp_path, *(feed | {"keep": np.arange(3) < count} for count in (0, 2)))
 
 
+@pytest.mark.parametrize("mode", ["int8", "int16x8", "dynamic-int8", "float16"])
+def test_quantized(mode, tmp_path):
+    """Rows of very different sizes show a kernel that reads only the first of their scales."""
+    nodes = "c = Conv(x, w) h = Div(c, two) s = Sigmoid(h) g = Div(c, s) f = Flatten(g) y = MatMul(f, m)"
+    weights = {"w": floats(16, 8, 3, 3) / 16, "m": floats(64, 32) * np.linspace(0.1, 2, 32, dtype=np.float32)}
+    model = parse(f"(float[1,8,4,4] x) => (y) {{ {nodes} }}", two=np.float32(2), **weights)
+    feeds = feeds_for(model)
+    calibration = feeds if mode in ("int8", "int16x8") else None
+    report = encircle.convert(
+        model, tmp_path / "m.tflite", target="tflite-2.14", quantize=mode, calibration=calibration
+    )
+    assert parsed(report.to_dict()["result"]["min_runtime_version"]) <= (2, 14, 0)
+    [want] = run_onnx(model, feeds)
+    for xnnpack in (True, False):
+        [[got]] = run_old(report.output, feeds.values(), xnnpack=xnnpack)
+        assert np.sum(want**2) > 10**2.5 * np.sum((got - want) ** 2)  # 25 dB
+
+
 def test_loop_and_open_batch(tmp_path):
     text = "(float[5,N,4] x) => (y) { y = LSTM<hidden_size=3>(x, w, r) }"
     model = parse(text, w=floats(1, 12, 4), r=floats(1, 12, 3))

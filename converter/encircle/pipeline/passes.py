@@ -133,6 +133,8 @@ def _finish_for_litert(graph: Graph) -> None:
 
 def fitting(options: Options, target: Target) -> Iterator[Pass]:
     """The workarounds here may use any operator, since `fit` comes after them."""
+    if not options.calibrates:
+        yield from _listed(target, "float_models")
     yield from _listed(target, "xnnpack_masked_sigmoids", "xnnpack_empty_batches")
     yield from _listed(target, "float16_squares", "gpu_strided_pointwise")
     yield from _listed(target, "constant_matrices")
