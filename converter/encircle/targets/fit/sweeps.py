@@ -1,7 +1,7 @@
 """Rewrites what a target lacks into what it has, or refuses."""
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
+from encircle.ir.dtypes import FLOAT32, INT64
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
 from encircle.passes.rewriting import Replacement, rewrite
@@ -58,7 +58,9 @@ class _Fitter:
 
     def prepare(self, b: Builder, op: Op) -> Replacement:
         if op.kind in CONTROL_FLOW:
-            return retype_control_flow(b, op, self.host)
+            # A delegate without int64 still claims the CAST of a subgraph's int64 input, and then fails to load.
+            is_narrow = self.target.fallback and INT64 not in self.target.tensors.types
+            return retype_control_flow(b, op, self.host.without_int64() if is_narrow else self.host)
         if op.kind == "FAIL_IF":
             return zero_or_failure(b, op.inputs[0], self.target)
         if is_quantized(op) or not op.outputs:
