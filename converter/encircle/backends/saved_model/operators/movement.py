@@ -53,6 +53,11 @@ def strided_slice(operator: TracedOperator, x: Tensor, begin: Tensor, end: Tenso
     return tf.strided_slice(x, begin, end, strides, operator.options.beginMask, end_mask)
 
 
+@EXPORTERS.of("EMBEDDING_LOOKUP")
+def embedding_lookup(operator: TracedOperator, indices: Tensor, table: Tensor) -> Tensor:
+    return tf.gather(table, indices)
+
+
 @EXPORTERS.of("GATHER")
 def gather(operator: TracedOperator, x: Tensor, indices: Tensor) -> Tensor:
     return tf.gather(x, indices, axis=operator.options.axis, batch_dims=operator.options.batchDims)
