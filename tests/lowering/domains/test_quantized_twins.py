@@ -20,6 +20,7 @@ def check_quantized(made, op_type, folder, tolerance=0.03, **settings):
     assert op_type in {node.op_type for node in small.graph.node}
     for got, want in zip(converted_results(small, feeds, folder), run_onnx(small, feeds), strict=True):
         np.testing.assert_allclose(got, want, atol=tolerance * np.abs(want).max())
+    assert (folder / "model.tflite").stat().st_size < (folder / "float.onnx").stat().st_size / 2
 
 
 @pytest.mark.parametrize("settings", [{"weight_type": QuantType.QUInt8}, {"per_channel": True, "reduce_range": True}])
@@ -46,6 +47,7 @@ def test_embeddings(has_segments, tmp_path):
     arguments = ids, Fed(1 - flags) if has_segments else None, *codes, Fed(flags), *scales, *zeros
     made = microsoft("QEmbedLayerNormalization", *arguments, outputs=2, types=[TensorProto.FLOAT, TensorProto.INT32])
     assert_same(converted_results(*made, tmp_path), run_onnx(*made))
+    assert (tmp_path / "model.tflite").stat().st_size < tables[0].nbytes / 2
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
