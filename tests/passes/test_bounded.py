@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
+from gpu_support import need_adapter
 from support import assert_same, floats, parse, refusal, run_litert, run_onert, run_onnx
 
 SELECTION = """
@@ -180,6 +181,15 @@ def test_onert_runs_on_after_a_picture_without_detections(tmp_path):
     data = [feeds[2], feeds[2], feeds[0]]
     report = encircle.convert(model, tmp_path / "m.circle", target="onert", pad_outputs=True, verify=True, data=data)
     assert "onert" in report.summary()
+
+
+def test_the_gpu_loads_a_branch_on_selected_indices(tmp_path):
+    need_adapter()
+    body = """i = NonZero(keep) n = Size(i) none = Equal(n, zero)
+        y = If(none) <then_branch = a () => (float[1,?] p) { c = Cast<to=1>(i) p = Neg(c) },
+                      else_branch = b () => (float[1,?] q) { d = Cast<to=1>(i) q = Mul(d, seven) }>"""
+    options = {"target": "gpu", "pad_outputs": True, "int32": True, "verify": True, "data": [FEEDS[4], NOTHING]}
+    assert "GPU accelerator" in encircle.convert(selecting(body), tmp_path / "m.tflite", **options).summary()
 
 
 def test_verify_compares_the_counted_rows_of_a_stored_file(tmp_path):
