@@ -8,7 +8,7 @@
 
 The floor is a process that only loads and saves the file with onnx. Each conversion is a new process, so start-up
 counts; `models` also shows it alone, on a model of four nodes. Inputs are read from a `data.npz` beside the model
-(`in_0`, `in_1`, ...) if there is one, and are seeded otherwise.
+(`in_0`, `in_1`, ...) if there is one, and are seeded otherwise. `calibration` needs real ones, in a `calibration.npz`.
 """
 
 import argparse
@@ -209,13 +209,13 @@ def large(folder: Path) -> None:
 
 
 def write_samples(source: Path, folder: Path, count: int) -> None:
-    """A file for each. Neither quantizer's work depends on the values."""
+    """A file for each row of the `calibration.npz` beside the model. A model that keeps little would take longer."""
     import numpy as np
 
     folder.mkdir()
-    feeds = feeds_of(source)
+    columns = dict(np.load(source.with_name("calibration.npz")))
     for place in range(count):
-        np.savez(folder / f"{place}.npz", **feeds)
+        np.savez(folder / f"{place}.npz", **{name: rows[place % len(rows)][None] for name, rows in columns.items()})
 
 
 def calibration(sources: list[Path], folder: Path) -> None:
