@@ -150,6 +150,12 @@ def test_suppression_with_a_score_threshold(count, tmp_path):
     check(model, feeds, feeds | {"s": np.zeros_like(feeds["s"])}, suffix=".circle")
 
 
+def test_sorting_a_selection_that_may_be_empty():
+    nodes = "is = Greater(x, half) v = Compress<axis=0>(x, is) k = Shape(v) y, i = TopK(v, k)"
+    model = parse(f"(float[6] x) => (y, i) {{ {nodes} }}", half=np.float32(0.5))
+    check(model, {"x": floats(6, low=0, high=2)}, {"x": np.zeros(6, np.float32)}, suffix=".circle")
+
+
 @pytest.mark.parametrize("operator", ["And", "Or"])
 @pytest.mark.parametrize("other", ["3,4", "4"])
 def test_logic_that_broadcasts_its_first_operand(operator, other, tmp_path):

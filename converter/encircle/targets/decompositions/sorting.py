@@ -41,7 +41,10 @@ def top_by_ranking(b: Builder, x: Value, *, k: Dim) -> list[Value] | None:
     comes_before = b.binary("LOGICAL_OR", b.less(own, other), b.binary("LOGICAL_AND", b.equal(own, other), is_earlier))
     ranks = b.reshape(b.reduce("SUM", b.cast(comes_before, INT32), [2]), other.shape)
     is_there = b.equal(ranks, places_along(b, (count, k, length), 1))
-    places = b.emit("ARG_MAX", b.cast(is_there, FLOAT32), axis=2)
+    if is_short:
+        places = b.emit("ARG_MAX", b.cast(is_there, FLOAT32), axis=2)
+    else:  # the list may be empty, which ARG_MAX refuses
+        places = b.reduce("SUM", b.mul(b.cast(is_there, INT32), places_along(b, square, 2)), [2], keep_dims=False)
     if is_float(x.dtype):
         starts = b.mul(places_along(b, (count, k), 0), length)
         values = b.gather(b.reshape(x, [x.size]), b.add(places, starts), 0)
