@@ -69,5 +69,21 @@ def example_detector() -> onnx.ModelProto:
     return model
 
 
+def example_speech_models() -> tuple[onnx.ModelProto, onnx.ModelProto]:
+    """An encoder and a merged decoder in the form of optimum's, which hold the same matrix."""
+    encoder = "(float[batch_size,96] features) => (float[batch_size,96] hidden) { hidden = MatMul(features, w) }"
+    decoder = """(float[batch_size,96] hidden, bool[1] use_cache_branch) => (float[batch_size,96] logits) {
+        mixed = If(use_cache_branch) <then_branch = later () => (float[batch_size,96] a) { a = Tanh(hidden) },
+                                      else_branch = first () => (float[batch_size,96] b) { b = Sin(hidden) }>
+        logits = MatMul(mixed, w)
+    }"""
+    weights = onnx.numpy_helper.from_array(np.random.default_rng(0).normal(size=(96, 96)).astype(np.float32), "w")
+    header = '<ir_version: 10, opset_import: ["": 21]> model '
+    models = onnx.parser.parse_model(header + encoder), onnx.parser.parse_model(header + decoder)
+    for model in models:
+        model.graph.initializer.append(weights)
+    return models
+
+
 if __name__ == "__main__":
     onnx.save(example_model(), sys.argv[1] if len(sys.argv) > 1 else "model.onnx")

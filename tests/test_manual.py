@@ -15,7 +15,7 @@ from PIL import Image
 import encircle
 import operators_page
 from encircle.cli.main import COMMANDS, main, make_parser
-from example_model import example_detector, example_model
+from example_model import example_detector, example_model, example_speech_models
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,6 +24,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def write_example_files():
     onnx.save(example_model(), "model.onnx")
     onnx.save(example_detector(), "yolo.onnx")
+    for name, model in zip(("encoder_model", "decoder_model_merged"), example_speech_models(), strict=True):
+        onnx.save(model, f"{name}.onnx")
     Path("labels.txt").write_text("".join(f"class {number}\n" for number in range(10)), encoding="utf-8")
     Path("photos").mkdir()
     for seed, name in enumerate(["cup.jpg", "cat.jpg", "dog.png"]):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from typing import Any
 
 import numpy as np
 import onnx
@@ -51,9 +52,10 @@ def test_released_signature_holds(name):
 def test_signature_options_and_flags_are_in_step():
     _, _, *keywords = inspect.signature(encircle.convert).parameters.values()
     fields = dataclasses.fields(Options)
-    assert {each.name: (each.annotation, each.default) for each in keywords} == {
-        each.name: (each.type, each.default) for each in fields
-    }
+    assert {each.name: each.default for each in keywords} == {each.name: each.default for each in fields}
+    types = {each.name: each.type for each in fields}
+    # The help text imports Options, so a field that would need onnx for its type says Any.
+    assert [each.name for each in keywords if types[each.name] not in (each.annotation, Any)] == []
     flags = vars(make_parser("convert").parse_args(["convert", "a.onnx", "-o", "a.tflite"]))
     for name in ("source", "output", "verbose", "quiet", "run"):
         del flags[name]

@@ -12,6 +12,7 @@ import sys
 
 from encircle.cli.arguments import add_source_changes, add_target, add_unroll, names
 from encircle.cli.progress import stage_display
+from encircle.cli.signatures import Signature, end_signatures
 from encircle.pipeline.options import EDGE_TYPES, QUANTIZE_MODES, ROUTES, Options
 
 
@@ -39,6 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_changes(graph)
     graph.add_argument(
         "--keep-custom", type=names, action="extend", default=[], metavar="DOMAIN::OP", help="write a custom operator"
+    )
+    graph.add_argument(
+        "--signature",
+        dest="signatures",
+        action=Signature,
+        metavar="NAME[=MODEL.onnx]",
+        help="start one of several signatures; the sizes, constants and data that follow are its own",
     )
     graph.add_argument(
         "--channels-last",
@@ -85,6 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from encircle.pipeline.convert import convert
 
+    end_signatures(arguments)
     keywords = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)}
     with stage_display(sys.stderr.isatty() and not (arguments.quiet or arguments.verbose)):
         report = convert(arguments.source, arguments.output, **keywords)

@@ -42,9 +42,11 @@ def _lines(description: Mapping[str, Any]) -> Iterator[str]:
     yield f"file: {description['file_bytes']:,} bytes"
     yield f"weights: {description['weight_bytes']:,} bytes"
     yield from _external_lines(description.get("external", []))
-    for side in ("inputs", "outputs"):
-        yield f"{side}:"
-        yield from (f"  {_tensor(tensor)}" for tensor in description[side])
+    signatures = description.get("signatures", [])
+    for part in signatures if len(signatures) > 1 else [description]:
+        for side in ("inputs", "outputs"):
+            yield f"{side}:" if part is description else f"{side} of signature {part['name']}:"
+            yield from (f"  {_tensor(tensor)}" for tensor in part[side])
     yield from _app_lines(description)
     yield from _count_lines("operators", description["operators"])
     if "unsupported" in description:

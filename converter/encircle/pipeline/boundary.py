@@ -26,22 +26,26 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 
     @functools.wraps(function)
     def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        signature = inspect.signature(function)
         try:
-            given = signature.bind(*arguments, **keywords)
+            given = inspect.signature(function).bind(*arguments, **keywords)
         except TypeError as error:
             raise ArgumentError(f"{function.__name__}(): {error}") from None
+        check_arguments(function, given.arguments)
         for name, value in given.arguments.items():
-            parameter = signature.parameters[name]
-            is_off = value is None and not parameter.default
-            if not (is_off or _fits(value, parameter.annotation)):
-                raise ArgumentError(f"{function.__name__}(): {name} has the wrong type: {reprlib.repr(value)}")
             if isinstance(value, Iterator):
                 given.arguments[name] = _marking_errors(value)
         with only_refusals():
             return function(*given.args, **given.kwargs)
 
     return checked
+
+
+def check_arguments(function: Callable[..., object], given: Mapping[str, Any]) -> None:
+    parameters = inspect.signature(function).parameters
+    for name, value in given.items():
+        is_off = value is None and not parameters[name].default
+        if not (is_off or _fits(value, parameters[name].annotation)):
+            raise ArgumentError(f"{function.__name__}(): {name} has the wrong type: {reprlib.repr(value)}")
 
 
 def _marking_errors(items: Iterator[object]) -> Iterator[object]:

@@ -52,6 +52,7 @@ def convert(
     constants: Mapping[str, Any] | None = None,
     definitions: Definition | Sequence[Definition] = (),
     keep_custom: Sequence[str] = (),
+    signatures: Mapping[str, Mapping[str, Any]] | None = None,
     route: str = "direct",
     target: StrPath | None = None,
     circle_schema: str | None = None,
@@ -91,8 +92,8 @@ def convert(
     """
     keywords = {name: value for name, value in locals().items() if name not in ("source", "output")}
     output, options = Path(output), Options(**keywords)
-    if not isinstance(source, onnx.ModelProto):
-        protect([Path(source)], output, log_path(output))
+    sources = [source, *(own.get("source") for own in (signatures or {}).values())]
+    protect([Path(each) for each in sources if isinstance(each, str | os.PathLike)], output, log_path(output))
     protect(definition_files(options), output, log_path(output))
     if labels is not None:
         protect([Path(labels)], output, log_path(output))
@@ -103,10 +104,6 @@ def convert(
 def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
     options = run.options
     _log_setting(run, source, target)
-    if options.quantize or options.calibration is not None or options.states or options.keep_float:
-        from encircle.pipeline.quantize import check_quantization
-
-        check_quantization(options, target)
     if options.route != "direct" and _sets_scales(options):
         run.note(f"--route {options.route} would lose the scales, so the model took the direct route")
         options = run.options = replace(options, route="direct")
@@ -114,16 +111,12 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
         target = without_weight_forms(target)
     if options.keep_custom:
         target = with_custom_operators(target, options, run.output)
-    with run.stage("read"):
-        labels = None if options.labels is None else read_labels(Path(options.labels))
-        model = prepared(source if isinstance(source, Model) else read(source), options)
-        if options.constants and not options.outputs:
-            model = without_placeholders(run, model, target)
-    protect(model.files, run.output)
-    label_files = [] if options.labels is None else [Path(options.labels)]
-    check_reports(options.report, run.output, *model.files, *definition_files(options), *label_files)
-    with _collector_paused(), suggesting_flags(model):
-        graph = None if options.route == "onnx-tf" else build_graph(run, model, target)
+    if options.signatures:
+        from encircle.pipeline.signatures import convert_signatures
+
+        return convert_signatures(run, source, target)
+    labels = None if options.labels is None else read_labels(Path(options.labels))
+    model, graph = read_and_build(run, source, target)
     if run.output.suffix == ".savedmodel":
         return _export(run, model, graph, target)
     extras = extras_of(run, model, graph, labels)
@@ -132,6 +125,24 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
     with draft_of(run.output) as draft:
         _write(run, model, graph, target, draft, extras)
         return conclude(run, model, graph, draft, target)
+
+
+def read_and_build(run: Run, source: Source | Model, target: Target) -> tuple[Model, Graph | None]:
+    """The source as it was asked for, and its finished graph unless the route has none."""
+    options = run.options
+    if options.quantize or options.calibration is not None or options.states or options.keep_float:
+        from encircle.pipeline.quantize import check_quantization
+
+        check_quantization(options, target)
+    with run.stage("read"):
+        model = prepared(source if isinstance(source, Model) else read(source), options)
+        if options.constants and not options.outputs:
+            model = without_placeholders(run, model, target)
+    protect(model.files, run.output)
+    label_files = [] if options.labels is None else [Path(options.labels)]
+    check_reports(options.report, run.output, *model.files, *definition_files(options), *label_files)
+    with _collector_paused(), suggesting_flags(model):
+        return model, None if options.route == "onnx-tf" else build_graph(run, model, target)
 
 
 def _sets_scales(options: Options) -> bool:

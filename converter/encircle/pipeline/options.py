@@ -13,6 +13,17 @@ WEIGHT_MODES = ("float16", "dynamic-int8", "int4")
 QUANTIZE_MODES = (*WEIGHT_MODES, "int8", "int16x8")
 CALIBRATED_MODES = ("int8", "int16x8")
 EDGE_TYPES = ("float32", "int8", "uint8", "int16")
+OWN_TO_A_SIGNATURE = (
+    "input_shapes",
+    "sizes",
+    "constants",
+    "inputs",
+    "outputs",
+    "calibration",
+    "states",
+    "keep_float",
+    "data",
+)
 Samples = StrPath | Mapping[str, Any] | Iterable[Any]
 
 
@@ -25,6 +36,7 @@ class Options:
     constants: Mapping[str, Any] | None = None
     definitions: Any = field(default=(), repr=False)
     keep_custom: Sequence[str] = ()
+    signatures: Mapping[str, Mapping[str, Any]] | None = field(default=None, repr=False)
     route: str = "direct"
     target: StrPath | None = None
     circle_schema: str | None = None

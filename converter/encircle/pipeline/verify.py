@@ -1,6 +1,7 @@
 """Verification as a stage of a conversion, and as a command of its own."""
 
 import os
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +11,9 @@ from typing import Any
 
 import onnx
 
+from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.encode import schema_of
+from encircle.backends.flatbuffer.signatures import copy_with_first
 from encircle.errors import OptionError
 from encircle.files import StrPath
 from encircle.onnx_tools.files.read import read
@@ -43,6 +46,7 @@ def verify(
     *,
     data: Data | None = None,
     target: StrPath | None = None,
+    signature: str | None = None,
     tolerance: float | None = None,
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     sizes: Mapping[str, int] | None = None,
@@ -61,26 +65,25 @@ def verify(
         raise OptionError(f"--tolerance is a part of the largest value, between 0 and 1, not {tolerance}")
     consumer = None if target is None else load_target(target, path.suffix)
     schema = schema_of(consumer) if consumer else None
-    model, file = read(source), Converted(path, schema, runner_for(consumer) if consumer else None)
-    if file.is_ours and not (inputs or outputs):
-        inputs, outputs = _cut_of(model, file)
-    options = Options(
-        input_shapes=input_shapes,
-        sizes=sizes,
-        constants=constants,
-        definitions=definitions,
-        inputs=inputs,
-        outputs=outputs,
-    )
+    options = Options(input_shapes=input_shapes, sizes=sizes, constants=constants, definitions=definitions)
+    model = read(source)
     check_reports(report, path, *model.files, *definition_files(options))
-    model = prepared(model, options)
-    verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=file.is_ours)
+    with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
+        judged = path if signature is None else copy_with_first(path, schema, signature, Path(folder))
+        file = Converted(judged, schema, runner_for(consumer) if consumer else None)
+        if file.is_ours and not (inputs or outputs):
+            inputs, outputs = _cut_of(model, file)
+        model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
+        verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=file.is_ours)
+        result = facts.of_file(judged, schema)
+    if signature is None and (others := [each["name"] for each in describe(path, schema)["signatures"][1:]]):
+        verdict.notes.append(f"only the first signature is judged; --signature picks another: {', '.join(others)}")
     content = {
         "command": "verify",
         "target": consumer and consumer.name,
         "route": None,
         "source": facts.of_source(model),
-        "result": {"path": str(path), **facts.of_file(path, schema)},
+        "result": {"path": str(path), **result},
         "stages": {"verify": time.perf_counter() - start},
         "transposes": None,
         "notes": verdict.notes,

@@ -46,14 +46,16 @@ def _sections(report: Facts) -> Iterator[Markup]:
     source, result = report["source"], report["result"]
     if report["notes"]:
         yield _section("Notes", tag("ul", *(tag("li", note) for note in report["notes"])))
-    if report["verification"]:
-        yield _section("Verification", *_verification(report["verification"]))
-    tensors = [
-        (side, tag("code", tensor["name"]), tensor["type"], text.shape(tensor["shape"]), text.scale(tensor))
-        for side in ("input", "output")
-        for tensor in result[f"{side}s"]
-    ]
-    yield _section("Inputs and outputs", _table(("", "Name", "Type", "Shape", ""), tensors))
+    for part in text.parts(report):
+        of_signature = part["name"] and f" of signature {part['name']}"
+        if part["verification"]:
+            yield _section(f"Verification{of_signature}", *_verification(part["verification"]))
+        tensors = [
+            (side, tag("code", tensor["name"]), tensor["type"], text.shape(tensor["shape"]), text.scale(tensor))
+            for side in ("input", "output")
+            for tensor in part[f"{side}s"]
+        ]
+        yield _section(f"Inputs and outputs{of_signature}", _table(("", "Name", "Type", "Shape", ""), tensors))
     yield _side_by_side(
         _section("Operators before", _bars(source["operators"], "{:,}".format)),
         _section("Operators after", _bars(result["operators"], "{:,}".format)),

@@ -18,24 +18,26 @@ def summary(report: Facts) -> str:
     verification = report["verification"]
     was_written = report["command"] == "convert" and (not verification or verification["passed"])
     lines = [*_conversion(report)] if was_written else []
-    if verification:
-        lines += _verification(verification)
+    for part in parts(report):
+        if part["verification"]:
+            first, *rest = _verification(part["verification"])
+            lines += [f"signature {part['name']}: {first}" if part["name"] else first, *rest]
     lines += [f"note: {note}" for note in report["notes"]]
     return "\n".join(map(one_line, lines))
+
+
+def parts(report: Facts) -> list[Facts]:
+    """The signatures, or else the one model in their form, without a name."""
+    whole = {"name": "", "source": report["source"], **report["result"], "verification": report["verification"]}
+    return list(report.get("signatures") or [whole])
 
 
 def _conversion(report: Facts) -> Iterator[str]:
     result, seconds = report["result"], sum(report["stages"].values())
     yield f"wrote {result['path']}: {size(result['file_bytes'])} for target {report['target']}, in {seconds:.2f} s"
-    for side in ("input", "output"):
-        tensors = result[f"{side}s"]
-        for tensor in tensors[:_MOST_TENSORS]:
-            yield f"  {side:6} {tensor['name']}: {tensor['type']}{shape(tensor['shape'])} {scale(tensor)}".rstrip()
-        if len(tensors) > _MOST_TENSORS:
-            yield f"  and {counted(len(tensors) - _MOST_TENSORS, f'more {side}')}"
-    nodes = counted(sum(report["source"]["operators"].values()), "ONNX node")
-    operators = counted(sum(result["operators"].values()), "operator")
-    yield f"  {nodes} -> {operators}, {counted(result['operators'].get('TRANSPOSE', 0), 'transpose')} among them"
+    for part in parts(report):
+        yield from [f"signature {part['name']}"] if part["name"] else ()
+        yield from _graph(part)
     if version := result.get("min_runtime_version"):
         yield f"  min_runtime_version: {version}"
     if arena := result.get("arena_bytes"):
@@ -43,6 +45,18 @@ def _conversion(report: Facts) -> Iterator[str]:
     if vela := result.get("vela"):
         memory = "".join(f", {size(used)} of {area}" for area, used in vela["memory_bytes"].items())
         yield f"  Vela for {vela['accelerator']}: {counted(vela['cpu_operators'], 'CPU operator')}{memory}"
+
+
+def _graph(part: Facts) -> Iterator[str]:
+    for side in ("input", "output"):
+        tensors = part[f"{side}s"]
+        for tensor in tensors[:_MOST_TENSORS]:
+            yield f"  {side:6} {tensor['name']}: {tensor['type']}{shape(tensor['shape'])} {scale(tensor)}".rstrip()
+        if len(tensors) > _MOST_TENSORS:
+            yield f"  and {counted(len(tensors) - _MOST_TENSORS, f'more {side}')}"
+    nodes = counted(sum(part["source"]["operators"].values()), "ONNX node")
+    operators = counted(sum(part["operators"].values()), "operator")
+    yield f"  {nodes} -> {operators}, {counted(part['operators'].get('TRANSPOSE', 0), 'transpose')} among them"
 
 
 def _verification(verification: Facts) -> Iterator[str]:

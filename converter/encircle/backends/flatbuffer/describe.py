@@ -10,6 +10,7 @@ from encircle.backends.flatbuffer.fields import dimensions, operator_counts, tex
 from encircle.backends.flatbuffer.metadata import entries_of, stated_runtime
 from encircle.backends.flatbuffer.packed_files import LABEL_FILE, packed_files
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
+from encircle.backends.flatbuffer.signatures import signatures_of, subgraph_of
 
 _FORMATS = {TFLITE.identifier: "tflite", CIRCLE.identifier: "circle"}
 
@@ -17,13 +18,15 @@ _FORMATS = {TFLITE.identifier: "tflite", CIRCLE.identifier: "circle"}
 def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
     """The interface, the operators of all subgraphs by falling count, and the sizes. No weight is read."""
     schema, model, buffers = container.read(path, schema)
-    main = model.subgraphs[0]
     edge, carried = recorded_edge(entries_of(model, buffers, RECORD)), entries_of(model, buffers, SOURCE_PREFIX)
     weights = [buffers[index] for index in _weight_buffers(model)]
     return {
         "format": _FORMATS.get(schema.identifier, schema.identifier),
-        "inputs": [_describe_tensor(schema, main.tensors[index]) for index in vector(main.inputs)],
-        "outputs": [_describe_tensor(schema, main.tensors[index]) for index in vector(main.outputs)],
+        **_interface(schema, model.subgraphs[0]),
+        "signatures": [
+            {"name": name, **_interface(schema, model.subgraphs[subgraph_of(signature)])}
+            for name, signature in signatures_of(model).items()
+        ],
         "operators": dict(operator_counts(schema, model).most_common()),
         "subgraphs": len(model.subgraphs),
         "min_runtime_version": stated_runtime(model, buffers),
@@ -34,6 +37,11 @@ def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
         "picture": edge.picture and asdict(edge.picture),
         "counts": edge.counts,
     }
+
+
+def _interface(schema: Schema, graph: Table) -> dict[str, Any]:
+    sides = {"inputs": vector(graph.inputs), "outputs": vector(graph.outputs)}
+    return {side: [_describe_tensor(schema, graph.tensors[index]) for index in sides[side]] for side in sides}
 
 
 def _weight_buffers(model: Table) -> set[int]:

@@ -1,0 +1,131 @@
+"""Several models, or one at several sizes, as the signatures of one file that stores equal weights once."""
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from encircle.backends.flatbuffer.encode import schema_of, write_module
+from encircle.backends.flatbuffer.schema import TFLITE
+from encircle.backends.flatbuffer.signatures import copy_with_first
+from encircle.errors import ConversionError, OptionError
+from encircle.files import draft_of, protect
+from encircle.ir.graph import Graph, Module
+from encircle.onnx_tools.model import Model
+from encircle.pipeline.boundary import check_arguments
+from encircle.pipeline.convert import Source, convert, read_and_build
+from encircle.pipeline.extras import extras_of
+from encircle.pipeline.options import OWN_TO_A_SIGNATURE, Options
+from encircle.pipeline.run import Run
+from encircle.report import facts, text
+from encircle.report.facts import Facts
+from encircle.report.files import publish
+from encircle.report.report import Report
+from encircle.report.transposes import explain_transposes
+from encircle.targets.target import Target
+
+_OUTCOMES = ("failed", "inconclusive", "partial", "passed")
+"""The worst first."""
+
+
+class _Entry(NamedTuple):
+    name: str
+    run: Run
+    model: Model
+    graph: Graph
+
+
+def convert_signatures(run: Run, source: Source | Model, target: Target) -> Report:
+    signatures = run.options.signatures or {}
+    _check(run, signatures, target)
+    entries = [_build(run, name, own, source, target) for name, own in signatures.items()]
+    metadata = extras_of(run, entries[0].model, None, None).entries
+    with draft_of(run.output) as draft:
+        with run.stage("write"), draft.open("wb") as file:
+            module = Module({entry.name: entry.graph for entry in entries}, metadata)
+            write_module(module, file, schema_of(target), large=target.large_files)
+        parts = [_part(run, entry, draft, target) for entry in entries]
+        verified = [part["verification"] for part in parts if part["verification"]]
+        content = {
+            "command": "convert",
+            "target": target.name,
+            "route": "direct",
+            "source": parts[0]["source"],
+            "result": {"path": str(run.output), **facts.of_file(draft, schema_of(target))},
+            "stages": dict(run.stages),
+            "transposes": [each for entry in entries for each in explain_transposes(entry.graph)],
+            "notes": _notes(entries),
+            "verification": min(verified, key=lambda each: _OUTCOMES.index(text.outcome(each)), default=None),
+            "signatures": parts,
+        }
+        return publish(content, run.options.report)
+
+
+def _check(run: Run, signatures: Mapping[str, Mapping[str, Any]], target: Target) -> None:
+    options = run.options
+    runs_on_litert = target.identifier == TFLITE.identifier and target.runtime != "micro" and not target.vela
+    if len(signatures) > 1 and not runs_on_litert:
+        raise OptionError(f"--signature: target '{target.name}' reads only one model from a file")
+    is_for_an_app = options.image_mean is not None or options.labels is not None or options.pad_outputs
+    if options.route != "direct" or run.output.suffix in (".savedmodel", ".cc") or is_for_an_app:
+        raise OptionError(
+            "--signature needs the direct route and a flatbuffer as the output,"
+            " and takes none of --image-mean, --labels and --pad-outputs"
+        )
+    for name, own in signatures.items():
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise OptionError(f"--signature: a name is made of letters, digits, '_', '.' and '-', unlike {name!r}")
+        if unknown := own.keys() - {"source", *OWN_TO_A_SIGNATURE}:
+            raise OptionError(f"signature '{name}' takes source, {', '.join(OWN_TO_A_SIGNATURE)}; not {min(unknown)}")
+        check_arguments(convert, own)
+    if all("source" in own for own in signatures.values()):
+        raise OptionError("every --signature names a model of its own, so none would hold the first model")
+
+
+def _build(run: Run, name: str, own: Mapping[str, Any], source: Source | Model, target: Target) -> _Entry:
+    part = copy.copy(run)  # the log and the stages' times stay shared
+    part.options, part.notes = _options_of(run.options, own), []
+    part.output = run.output.with_name(f"{run.output.name}.{name}")  # for --save-intermediate
+    run.log(f"signature {name}")
+    try:
+        model, graph = read_and_build(part, own.get("source", source), target)
+    except ConversionError as error:
+        error.args = (f"signature '{name}': {error.args[0]}",)
+        raise
+    protect(model.files, run.output)
+    assert graph is not None
+    return _Entry(name, part, model, graph)
+
+
+def _options_of(common: Options, own: Mapping[str, Any]) -> Options:
+    """Sizes, shapes and constants add to the common ones. Other settings replace them."""
+    changes = {keyword: value for keyword, value in own.items() if keyword != "source" and value is not None}
+    for keyword in changes.keys() & {"input_shapes", "sizes", "constants"}:
+        changes[keyword] = {**(getattr(common, keyword) or {}), **changes[keyword]}
+    return replace(common, signatures=None, **changes)
+
+
+def _part(run: Run, entry: _Entry, draft: Path, target: Target) -> Facts:
+    """What the report says of one signature. It is verified in the finished file, beside the others."""
+    verification = None
+    if run.options.verify:
+        from encircle.pipeline.verify import verify_draft
+
+        alone = copy_with_first(draft, schema_of(target), entry.name, run.scratch)
+        verification = verify_draft(entry.run, entry.model, alone, target)
+        if verification and verification["failure"]:
+            verification["failure"] = f"signature '{entry.name}': {verification['failure']}"
+    result = facts.of_graph(entry.graph, draft, schema_of(target))
+    own = {key: result[key] for key in ("inputs", "outputs", "operators")}
+    return {"name": entry.name, "source": facts.of_source(entry.model), **own, "verification": verification}
+
+
+def _notes(entries: list[_Entry]) -> list[str]:
+    """Each note once, with the signatures that it is about unless that is all."""
+    about: dict[str, list[str]] = {}
+    for entry in entries:
+        for note in entry.run.notes:
+            about.setdefault(note, []).append(entry.name)
+    return [note if len(names) == len(entries) else f"{', '.join(names)}: {note}" for note, names in about.items()]
