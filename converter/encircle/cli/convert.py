@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     graph.add_argument("--int32", action="store_true", help="leave no int64, at the inputs and outputs either")
     add_unroll(graph)
+    graph.add_argument("--fuse-lstm", action="store_true", help="write an LSTM as one operator, which keeps its state")
     graph.add_argument("--unfold-batch-matmul", action="store_true", help="write FULLY_CONNECTED for BATCH_MATMUL")
 
     app = parser.add_argument_group("for an app")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.ir.graph import Graph
+from encircle.ir.operators.recurrent import SEQUENCE_LSTM
 from encircle.onnx_tools.model import Model
 from encircle.pipeline.run import Run
 from encircle.report import facts
@@ -12,6 +13,10 @@ from encircle.report.growth import explain_growth
 from encircle.report.report import Report
 from encircle.report.transposes import explain_transposes
 from encircle.targets.target import Target
+
+_RESET_NOTE = (
+    "a fused LSTM keeps its state: call Reset() on tflite-micro, or reset_all_variables() on LiteRT, between runs"
+)
 
 
 def conclude(run: Run, model: Model, graph: Graph | None, written: Path, target: Target) -> Report:
@@ -24,6 +29,8 @@ def conclude(run: Run, model: Model, graph: Graph | None, written: Path, target:
         result = facts.of_file(written, schema_of(target))
     if written.is_file() and (growth := explain_growth(model, graph if holds_graph else None, result, target.name)):
         run.note(growth)
+    if SEQUENCE_LSTM in result["operators"]:
+        run.note(_RESET_NOTE)
     if (target.runtime == "micro" or target.vela) and written.is_file():
         from encircle.pipeline.devices import device_facts
 

@@ -60,6 +60,7 @@ def convert(
     unroll_rnn: bool = False,
     unroll_lstm: bool = False,
     unroll_gru: bool = False,
+    fuse_lstm: bool = False,
     unfold_batch_matmul: bool = False,
     int32: bool = False,
     channels_last: bool | Sequence[str] = False,
@@ -152,6 +153,8 @@ def _sets_scales(options: Options) -> bool:
 def _export(run: Run, model: Model, graph: Graph | None, target: Target) -> Report:
     from encircle.pipeline.routes import export_saved_model
 
+    if run.options.fuse_lstm:
+        raise OptionError("--fuse-lstm needs a .tflite, .cc or .circle output")
     if graph is None or _sets_scales(run.options) or run.options.verify or run.options.labels:
         raise OptionError(
             "a .savedmodel output takes none of --route onnx-tf, --verify, --labels, --quantize and its flags"

@@ -8,6 +8,7 @@ from encircle.files import protect, replacing
 from encircle.ir.graph import Graph
 from encircle.lowering.driver import lower
 from encircle.onnx_tools.model import Model
+from encircle.pipeline.options import Options
 from encircle.pipeline.passes import STAGES, Pass, quantizing
 from encircle.pipeline.run import Run
 from encircle.targets.target import Target
@@ -18,7 +19,7 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
     options = run.options
     target = target.without_int64() if options.int32 else target
     with run.stage("lower"):
-        graph = _lowered(model, options.unrolled, target)
+        graph = _lowered(model, options, target)
     stages = STAGES | {"quantize": partial(quantizing, model=model)}
     for number, (stage, passes) in enumerate(stages.items(), 1):
         with run.stage(stage):
@@ -31,12 +32,13 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
     return graph
 
 
-def _lowered(model: Model, unrolled: frozenset[str], target: Target) -> Graph:
+def _lowered(model: Model, options: Options, target: Target) -> Graph:
     """Only the lowering knows the trip counts, so a model with loops to unroll for a delegate is lowered twice."""
-    graph = lower(model, unrolled)
+    unrolled, lowering = options.unrolled, partial(lower, model, fuse_lstm=options.fuse_lstm)
+    graph = lowering(unrolled)
     if more := worth_unrolling(graph, target) - unrolled:
         with suppress(UnsupportedError):
-            return lower(model, unrolled | more)
+            return lowering(unrolled | more)
     return graph
 
 

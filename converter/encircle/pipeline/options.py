@@ -44,6 +44,7 @@ class Options:
     unroll_rnn: bool = False
     unroll_lstm: bool = False
     unroll_gru: bool = False
+    fuse_lstm: bool = False
     unfold_batch_matmul: bool = False
     int32: bool = False
     channels_last: bool | Sequence[str] = False
@@ -77,6 +78,8 @@ class Options:
         for flag, name in (("--input-type", self.input_type), ("--output-type", self.output_type)):
             if name not in (None, *EDGE_TYPES):
                 raise OptionError(f"unknown type {name!r}: {flag} takes {', '.join(EDGE_TYPES)}")
+        if self.fuse_lstm and self.route != "direct":
+            raise OptionError("--fuse-lstm needs --route direct")
         if self.data is not None and not self.verify:
             raise OptionError("--data gives the inputs for --verify; add that flag")
         self._check_app_flags()
