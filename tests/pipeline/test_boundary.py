@@ -59,7 +59,8 @@ def test_signature_options_and_flags_are_in_step():
     flags = vars(make_parser("convert").parse_args(["convert", "a.onnx", "-o", "a.tflite"]))
     for name in ("source", "output", "verbose", "quiet", "run"):
         del flags[name]
-    assert flags == {each.name: each.default for each in fields}
+    defaults = {name: () if value == [] else value for name, value in flags.items()}  # argparse appends to lists
+    assert defaults == {each.name: each.default for each in fields}
 
 
 @pytest.mark.parametrize(
