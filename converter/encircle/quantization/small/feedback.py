@@ -70,8 +70,9 @@ def _codes(numbers: Array, scales: Array, squares: Array) -> Array:
     by_block = np.ascontiguousarray(scales.T)
 
     def nearest(column: Array, place: int) -> Array:
-        steps: Array = by_block[place // BLOCK]
-        return np.rint(column / steps).clip(-8, 7) * steps
+        steps = by_block[place // BLOCK]
+        on_grid: Array = np.rint(column / steps).clip(-8, 7) * steps
+        return on_grid
 
     rounded = round_with_feedback(numbers, squares, nearest)
     codes: Array = np.rint(rounded / spread(scales, (1, BLOCK), numbers.shape)).astype(INT8)
