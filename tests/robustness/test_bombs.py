@@ -1,9 +1,14 @@
 """A small file that asks for terabytes ends within seconds and 2 GB."""
 
+import os
+import zipfile
+
 import onnx
 import pytest
+from PIL import Image
 
 import encircle
+from example_model import example_model
 from robustness.bombs import BOMBS
 from robustness.confinement import confined
 
@@ -21,3 +26,26 @@ def test_it_is_refused_or_left_to_the_runtime(name, tmp_path):
     (tmp_path / "bomb.tflite").unlink(missing_ok=True)
     assert kind in ("done", "refused"), detail
     assert detail < MOST_WRITTEN if kind == "done" else "more memory" not in detail
+
+
+def test_a_huge_label_file_is_refused(tmp_path):
+    (labels := tmp_path / "labels.txt").touch()
+    os.truncate(labels, 1 << 32)
+    kind, detail = confined(lambda: encircle.convert(example_model(), tmp_path / "m.tflite", labels=labels))
+    labels.unlink()
+    assert kind == "refused" and "passes the limit" in detail
+
+
+def test_a_picture_of_too_many_pixels_is_refused(tmp_path):
+    Image.new("1", (14_000, 14_000)).save(photo := tmp_path / "photo.png")
+    options = {"image_mean": 0, "image_std": 255, "quantize": "int8", "calibration": photo}
+    kind, detail = confined(lambda: encircle.convert(example_model(), tmp_path / "m.tflite", **options))
+    assert kind == "refused" and "too many pixels" in detail
+
+
+def test_packed_files_that_unpack_to_too_much_are_refused(tmp_path):
+    encircle.convert(example_model(), path := tmp_path / "m.tflite")
+    with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("labels.txt", bytes(65 << 20))
+    kind, detail = confined(encircle.inspect, path)
+    assert kind == "refused" and "pass the limit" in detail

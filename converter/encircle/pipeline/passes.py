@@ -1,6 +1,7 @@
 """Every pass of a conversion, by stage and in order. docs/architecture.md says what each stage is for."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -115,8 +116,14 @@ def quantizing(options: Options, target: Target, model: Model | None = None) -> 
 def _calibrating(options: Options, target: Target, nodes: Sequence[NodeProto]) -> Iterator[Pass]:
     """Those that `calibration.py` lists. They share one job, which the first of them starts."""
     from encircle.pipeline.calibration import JobPass, calibrating, start_job
+    from encircle.quantization.calibrated.job import Job
+    from encircle.runtimes.samples import AsPixels
 
-    job_for = cache(partial(start_job, options=options, target=target, nodes=nodes, finish=_finish_for_litert))
+    @cache
+    def job_for(graph: Graph) -> Job:
+        data, picture = options.calibration, graph.edge.picture
+        asked = replace(options, calibration=AsPixels(data, picture)) if picture and data is not None else options
+        return start_job(graph, asked, target, nodes, _finish_for_litert)
 
     def run(each: JobPass, graph: Graph) -> None:
         each(graph, job_for(graph))

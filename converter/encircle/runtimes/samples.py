@@ -13,7 +13,7 @@ from onnx import ValueInfoProto
 
 from encircle.errors import OptionError
 from encircle.files import StrPath
-from encircle.ir.dtypes import UINT8, Array, DType, is_float
+from encircle.ir.dtypes import FLOAT32, INT8, UINT8, Array, DType, is_float
 from encircle.ir.edge import Picture, channels_come_first
 from encircle.lowering.tensors import declared_type
 from encircle.onnx_tools.graph.infer import dims_of
@@ -68,8 +68,26 @@ class _Split(NamedTuple):
     shape: tuple[int, ...]
 
 
+class AsPixels(NamedTuple):
+    """`data` for a converted graph, whose picture input takes pixels. The samples keep ONNX's order of axes."""
+
+    data: Data
+    picture: Picture
+
+    def read(self, inputs: Sequence[Input], calibrating: bool) -> Iterator[Feeds]:
+        picture, name = self.picture, self.picture.name
+        dtype = next(each.dtype for each in inputs if each.name == name)
+        in_source = [replace(each, dtype=FLOAT32, picture=picture) if each.name == name else each for each in inputs]
+        for feeds in read_samples(self.data, in_source, calibrating=calibrating):
+            levels = picture.pixels(feeds[name]).astype(FLOAT32) - (128 if dtype == INT8 else 0)
+            yield {**feeds, name: (np.moveaxis(levels, -1, -3) if picture.channels_first else levels).astype(dtype)}
+
+
 def read_samples(data: Data, inputs: Sequence[Input], *, calibrating: bool = False) -> Iterator[Feeds]:
     """Calibration also refuses values that would spoil a range."""
+    if isinstance(data, AsPixels):
+        yield from data.read(inputs, calibrating)
+        return
     flag, count = "--calibration" if calibrating else "--data", 0
     with _prefixed(flag):
         for place, opening in _entries(data, inputs):
