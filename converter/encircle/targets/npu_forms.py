@@ -1,4 +1,4 @@
-"""The forms that Arm's Vela leaves to the CPU. The limits are those of `vela --supported-ops-report`."""
+"""Adds the forms that Arm's Vela leaves to the CPU. The limits are those of `vela --supported-ops-report`."""
 
 import itertools
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from fractions import Fraction
 from encircle.ir import dims
 from encircle.ir.graph import Op
 from encircle.ir.operators.network import same_padding, span
+from encircle.targets.forms import FORMS, Form
 
 WIDEST_STRIDE = 3
 LONGEST_MEAN = 4096
@@ -119,24 +120,28 @@ def _only(kind: str, test: Callable[[Op], bool]) -> Callable[[Op], bool]:
     return lambda op: op.kind == kind and test(op)
 
 
-NPU_FORMS: dict[str, tuple[str, Callable[[Op], bool]]] = {
-    "constant_indices": ("by constant indices", lambda op: op.inputs[-1].is_constant),
-    "deep_mean": ("over a batch, channels or a long axis", _is_deep_mean),
-    "from_floats": ("from floats", lambda op: op.inputs[0].dtype.kind == "f"),
-    "large_transpose": ("of this size", _is_large_transpose),
-    "large_window": ("with so large a window", _has_large_window),
-    "many_classes": (
+FORMS |= {
+    "constant_indices": Form("by constant indices", lambda op: op.inputs[-1].is_constant),
+    "deep_mean": Form("over a batch, channels or a long axis", _is_deep_mean),
+    "from_floats": Form("from floats", lambda op: op.inputs[0].dtype.kind == "f"),
+    "large_transpose": Form("of this size", _is_large_transpose),
+    "large_window": Form("with so large a window", _has_large_window),
+    "many_classes": Form(
         f"of more than {_MOST_CLASSES} classes",
         lambda op: _exceeds(op.inputs[0].shape[-1], _MOST_CLASSES),
     ),
-    "many_rows": ("of so many rows", lambda op: _exceeds(dims.product(op.inputs[0].shape[-3:-1]), LONGEST_AXIS - 1)),
-    "not_first_axis": ("along a later axis", lambda op: op.attrs.get("axis", 0) != 0),
-    "not_last_axis": ("along an earlier axis", lambda op: op.attrs.get("axis") not in (None, op.inputs[0].rank - 1)),
-    "odd_result": ("with a result of this size", _only("TRANSPOSE_CONV", _has_odd_result)),
-    "odd_upsampling": ("with these strides", _only("TRANSPOSE_CONV", _has_odd_upsampling)),
-    "resize_beyond_8": ("by other factors than 2, 4 or 8", _resizes_beyond_8),
-    "strided_off_image": ("with a stride in the batch or the channels", _is_strided_off_image),
-    "uneven_resize": ("by this factor", _resizes_unevenly),
-    "wide_padded_stride": (f"with padding and a stride above {WIDEST_STRIDE}", _has_wide_padded_stride),
-    "wide_stride": (f"with a stride above {WIDEST_STRIDE}", _has_wide_stride),
+    "many_rows": Form(
+        "of so many rows", lambda op: _exceeds(dims.product(op.inputs[0].shape[-3:-1]), LONGEST_AXIS - 1)
+    ),
+    "not_first_axis": Form("along a later axis", lambda op: op.attrs.get("axis", 0) != 0),
+    "not_last_axis": Form(
+        "along an earlier axis", lambda op: op.attrs.get("axis") not in (None, op.inputs[0].rank - 1)
+    ),
+    "odd_result": Form("with a result of this size", _only("TRANSPOSE_CONV", _has_odd_result)),
+    "odd_upsampling": Form("with these strides", _only("TRANSPOSE_CONV", _has_odd_upsampling)),
+    "resize_beyond_8": Form("by other factors than 2, 4 or 8", _resizes_beyond_8),
+    "strided_off_image": Form("with a stride in the batch or the channels", _is_strided_off_image),
+    "uneven_resize": Form("by this factor", _resizes_unevenly),
+    "wide_padded_stride": Form(f"with padding and a stride above {WIDEST_STRIDE}", _has_wide_padded_stride),
+    "wide_stride": Form(f"with a stride above {WIDEST_STRIDE}", _has_wide_stride),
 }

@@ -51,11 +51,6 @@ def softmax_in_parts(b: Builder, x: Value, **attrs: float) -> Value | None:
     return b.reshape(b.concat([b.emit("SOFTMAX", part, **attrs) for part in parts], 0), x.shape)
 
 
-@decomposes("ARG_MAX")
-def arg_max_along_the_depth(b: Builder, x: Value, *, axis: int) -> Value | None:
-    return None if axis == x.rank - 1 else b.emit("ARG_MAX", b.move_axis(x, axis, -1), axis=x.rank - 1)
-
-
 @decomposes("ARG_MAX", of=FLOATS)
 def arg_min_of_negatives(b: Builder, x: Value, *, axis: int) -> Value:
     return b.emit("ARG_MIN", b.emit("NEG", x), axis=axis)
