@@ -30,7 +30,7 @@ LEFT = {
         {"BROADCAST_TO", "SQUEEZE"},
     ),
     "ties in TopK": (
-        "(float[4,9] x) => (y) { s = Sign(x) v, i = TopK(s, k) y = Cast<to=6>(i) }",
+        "(float[1,5000] x) => (y) { s = Sign(x) v, i = TopK(s, k) y = Cast<to=6>(i) }",
         {"RESHAPE", "TOPK_V2"},
     ),
     "recurrent layer": ("(float[3,1,4] x) => (y) { y = LSTM<hidden_size=4>(x, w, r) }", set()),
@@ -48,7 +48,7 @@ def test_summary_lists_what_the_accelerator_declines(text, left):
 
 
 def test_summary_counts_what_the_largest_part_holds(tmp_path):
-    model = parse("(float[4,9] x) => (y) { a = Sin(x) v, i = TopK(a, k) c = Cos(v) y = Tanh(c) }", k=[2])
+    model = parse("(float[1,5000] x) => (y) { a = Sin(x) v, i = TopK(a, k) c = Cos(v) y = Tanh(c) }", k=[2])
     [note] = encircle.convert(model, tmp_path / "model.tflite", target="gpu").notes
     assert note.endswith("2 of 6 operators")
 

@@ -63,6 +63,7 @@ FAULTS = {
     "ties": "(float[3,9] x) => (y) { s = Sign(x) low = Sub(s, two) i = ArgMax<axis=1>(low) y = Cast<to=6>(i) }",
     "wrapping cast": "(int32[4] i) => (y) { m = Mul(i, big) n = Neg(m) b = Cast<to=2>(n) y = Cast<to=1>(b) }",
     "constant tables": "(int32[2,3] i) => (y, z) { y = Gather(table, i) z = Gather<axis=1>(matrix, i) }",
+    "input that is an output": "(float[3,4] x, float[4] s) => (x, s, y) { y = Sin(x) }",
     "output that a layer reads": "(float[1,4,5,1] x) => (m, y) { m = Mul(x, two) y = Conv<pads=[1,1,1,1]>(m, w) }",
 }
 

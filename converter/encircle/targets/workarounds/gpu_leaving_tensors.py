@@ -1,11 +1,12 @@
 """A GPU delegate merges two operators even if the tensor between them is an output, or is read on the CPU.
 
 That tensor is then never written. So the readers outside get a copy, which the delegate counts as a second reader.
+An input that is an output too is not written either, since a tensor gets only one buffer.
 """
 
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph
+from encircle.ir.graph import Graph, Origin, Value
 from encircle.targets.copies import times_one
 from encircle.targets.forms import is_stored
 from encircle.targets.parts import parts_of
@@ -13,6 +14,7 @@ from encircle.targets.target import Target
 
 
 def apply(graph: Graph, target: Target) -> None:
+    graph.sink.set_inputs([_passed_on(graph, x) if x in graph.inputs else x for x in graph.outputs])
     for each in graph.walk():
         parts, ops, each.ops = parts_of(each, target), each.ops, []
         for op in ops:
@@ -24,3 +26,10 @@ def apply(graph: Graph, target: Target) -> None:
                     for user in outside:
                         user.replace_input(x, copy)
                     copy.name, copy.order, x.name, x.order = x.name, x.order, None, None
+
+
+def _passed_on(graph: Graph, x: Value) -> Value:
+    b = Builder(graph, Origin("", "", x.name or ""))
+    copy = b.emit("RESHAPE", x, shape=x.shape) if x.rank else b.emit("SQUEEZE", x)
+    copy.quantization = x.quantization
+    return copy
