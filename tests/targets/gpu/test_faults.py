@@ -16,6 +16,7 @@ CONSTANTS = {
     "w": floats(4, 4, 3, 3),
     "single": floats(1, 4, 3, 3),
     "pairs": floats(4, 2, 3, 3),
+    "doubling": floats(8, 1, 1, 1),
     "counts": np.int32([5, -7, 3]),
     "big": np.int32(2**25 + 1),
     "two": np.float32(2),
@@ -43,8 +44,10 @@ FAULTS = {
     "padding of three axes": '(float[2,4,5] x) => (y, z) { y = Pad<mode="reflect">(x, ends) z = Pad(x, ends) }',
     "padding of integers, and with infinity": "(int32[2,4,5] i, float[2,4,5] x) => (y, z) {"
     "y = Pad(i, ends) z = Pad(x, ends, infinite) }",
+    "padding of the batch": "(float[1,2,2,4] x) => (y) { y = Pad(x, outer) }",
     "spare channels": "(float[2,3] x) => (y, z) { a = Abs(x) l = Log(a) y = MatMul(l, matrix) z = ReduceSum(l) }",
     "small groups": "(float[1,4,5,5] x) => (y) { y = Conv<group=2>(x, pairs) }",
+    "1x1 depthwise multiplier": "(float[1,4,3,3] x) => (y) { y = Conv<group=4>(x, doubling) }",
     "run-time weights": "(float[1,2,5,5] x, float[4,1,3,3] k, float[3,4] a, float[4,4] m) => (y, z) {"
     "y = Conv<group=2>(x, k) z = Gemm(a, m, row) }",
     "run-time bias": "(float[1,4,5,5] x, float[4] bias) => (y) { y = Conv(x, w, bias) }",
