@@ -73,7 +73,7 @@ def test_a_range_ends_where_its_gate_shuts(tmp_path, body):
     assert least_decibels(convert(model, tmp_path, data).output, model, {"x": data[1:2]}) > 28
 
 
-WIDTH = 64
+WIDTH = 256
 BLOCKS = {
     "norm first": "n = LayerNormalization(s, gain, shift)  h = MatMul(n, up)  g = Gelu(h)  d = MatMul(g, down)"
     "  t = Add(s, d)  y = LayerNormalization(t, gain, shift)",
@@ -84,10 +84,14 @@ BLOCKS = {
 
 def transformer(block):
     """One channel of its stream is huge, and the last norm's scale takes that back."""
-    constants = {"w": floats(WIDTH, WIDTH) / 8, "shift": floats(WIDTH, seed=1) / 50, "ones": np.ones(WIDTH, np.float32)}
-    constants |= {"up": floats(WIDTH, 96, seed=2) / 8, "down": floats(96, WIDTH, seed=3) / 50}
-    constants |= {"gain": np.float32(np.r_[0.05, np.full(WIDTH - 1, 4)]), "places": floats(12, WIDTH, seed=4) / 4}
-    constants["places"][:, 0] = 40
+    constants = {
+        "w": floats(WIDTH, WIDTH) / 16,
+        "shift": floats(WIDTH, seed=1) / 50,
+        "ones": np.ones(WIDTH, np.float32),
+    }
+    constants |= {"up": floats(WIDTH, 96, seed=2) / 16, "down": floats(96, WIDTH, seed=3) / 50}
+    constants |= {"gain": np.float32(np.r_[0.05, np.full(WIDTH - 1, 5)]), "places": floats(12, WIDTH, seed=4) / 4}
+    constants["places"][:, 0] = [80, -80] * 6
     return parse(f"(float[1,12,{WIDTH}] x) => (y) {{ e = MatMul(x, w)  s = Add(e, places)  {block} }}", **constants)
 
 
@@ -107,12 +111,26 @@ def test_a_huge_row_leaves_the_others_their_variance(tmp_path):
     assert least_decibels(convert(model, tmp_path, data).output, model, {"x": data[:1]}) > 22
 
 
+def test_what_all_keys_or_values_share_is_taken_off(tmp_path):
+    text = """(float[1,12,16] x) => (y) {
+        q = MatMul(x, wq)  k = MatMul(x, wk)  far = Add(k, shared)  kt = Transpose<perm = [0, 2, 1]>(far)
+        scores = MatMul(q, kt)  p = Softmax(scores)  v = MatMul(x, wv)  high = Add(v, shared)  c = MatMul(p, high)
+        m = MatMul(c, wo)  y = Sub(m, back)
+    }"""
+    weights = {"wq": floats(16, 16) / 8, "wk": floats(16, 16, seed=1) / 4, "wv": floats(16, 16, seed=3) / 4}
+    shared, weights["wo"] = floats(16, seed=2) * 40, floats(16, 16, seed=4)
+    model = parse(text, shared=shared, back=shared @ weights["wo"], **weights)
+    path = convert(model, tmp_path, floats(16, 12, 16)).output
+    assert least_decibels(path, model, {"x": floats(1, 12, 16, seed=9)}) > 24
+    assert not {"far", "scores", "high", "c"} & tensor_names(path)
+
+
 def test_weights_are_rounded_for_the_inputs_that_they_meet(tmp_path):
-    """The inputs have a large mean and a large part in common, and the weights cancel both."""
+    """The inputs have a large part in common, which the weights cancel."""
     weights = floats(64, 16)
     model = parse("(float[16,64] x) => (y) { y = MatMul(x, w) }", w=weights - weights.mean(0))
-    data = floats(17, 16, 64) + 8 * floats(17, 16, 1, seed=1).clip(-1, 1)
-    assert least_decibels(convert(model, tmp_path, data[1:]).output, model, {"x": data[0]}) > 22
+    data = floats(17, 16, 64) + 20 * floats(17, 16, 1, seed=1).clip(-1, 1)
+    assert least_decibels(convert(model, tmp_path, data[1:]).output, model, {"x": data[0]}) > 23
 
 
 def test_feedback_serves_any_grid():

@@ -74,6 +74,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     quantization = parser.add_argument_group("quantization")
     quantization.add_argument("--quantize", choices=QUANTIZE_MODES)
     quantization.add_argument("--calibration", metavar="DATA", help="an .npz, or a folder of arrays or of pictures")
+    quantization.add_argument(
+        "--min-decibels", type=float, metavar="N", help="the signal-to-noise that --quantize mixed keeps (default: 20)"
+    )
     quantization.add_argument("--integer-io", action="store_true", help="make inputs and outputs integers too")
     quantization.add_argument("--input-type", choices=EDGE_TYPES, help="the type of the float inputs")
     quantization.add_argument("--output-type", choices=EDGE_TYPES, help="the type of the float outputs")

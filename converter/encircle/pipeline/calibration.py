@@ -9,6 +9,7 @@ from encircle.ir.dtypes import INT8, INT16
 from encircle.ir.graph import Graph
 from encircle.pipeline.options import Options
 from encircle.quantization.accuracy.improve import improve_accuracy
+from encircle.quantization.accuracy.mixed import widen_activations
 from encircle.quantization.calibrated.bench import Bench
 from encircle.quantization.calibrated.job import Job
 from encircle.quantization.calibrated.operators import choose_operators
@@ -23,6 +24,7 @@ from encircle.quantization.native.sweep import use_integer_kernels
 from encircle.targets.target import Target
 
 JobPass = Callable[[Graph, Job], None]
+_USUAL_DECIBELS = 20
 
 
 def calibrating(options: Options) -> Iterator[JobPass]:
@@ -32,6 +34,8 @@ def calibrating(options: Options) -> Iterator[JobPass]:
     yield choose_operators
     yield measure_noise
     yield partial(improve_accuracy, unfold_batch_matmul=options.unfold_batch_matmul)
+    if options.quantize == "mixed":
+        yield widen_activations
     yield warn_of_joins
     yield note_noise
     yield insert_pairs
@@ -56,7 +60,7 @@ def start_job(
     """Reads all samples, so that bad data is refused before the slow part."""
     assert options.calibration is not None
     kept, states = nodes_named(options.keep_float, graph, nodes), places_of_states(graph, options.states)
-    return Job(
+    job = Job(
         target,
         INT16 if options.quantize == "int16x8" else INT8,
         Bench(Samples(samples_for(graph, options.calibration, states)), finish, states),
@@ -64,3 +68,7 @@ def start_job(
         *options.edge_types,
         kept,
     )
+    if options.quantize == "mixed":
+        job.min_decibels = _USUAL_DECIBELS if options.min_decibels is None else options.min_decibels
+        job.bench.set_aside()
+    return job

@@ -75,6 +75,7 @@ def convert(
     pad_outputs: bool = False,
     quantize: str | None = None,
     calibration: Samples | None = None,
+    min_decibels: float | None = None,
     integer_io: bool = False,
     input_type: str | None = None,
     output_type: str | None = None,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from encircle.errors import OptionError
@@ -10,8 +11,8 @@ from encircle.files import StrPath
 
 ROUTES = ("direct", "savedmodel", "onnx-tf")
 WEIGHT_MODES = ("float16", "dynamic-int8", "int4")
-QUANTIZE_MODES = (*WEIGHT_MODES, "int8", "int16x8")
-CALIBRATED_MODES = ("int8", "int16x8")
+QUANTIZE_MODES = (*WEIGHT_MODES, "int8", "int16x8", "mixed")
+CALIBRATED_MODES = ("int8", "int16x8", "mixed")
 EDGE_TYPES = ("float32", "int8", "uint8", "int16")
 OWN_TO_A_SIGNATURE = (
     "input_shapes",
@@ -59,6 +60,7 @@ class Options:
     pad_outputs: bool = False
     quantize: str | None = None
     calibration: Samples | None = field(default=None, repr=False)
+    min_decibels: float | None = None
     integer_io: bool = False
     input_type: str | None = None
     output_type: str | None = None
@@ -80,6 +82,11 @@ class Options:
                 raise OptionError(f"unknown type {name!r}: {flag} takes {', '.join(EDGE_TYPES)}")
         if self.fuse_lstm and self.route != "direct":
             raise OptionError("--fuse-lstm needs --route direct")
+        if self.min_decibels is not None:
+            if self.quantize != "mixed":
+                raise OptionError("--min-decibels needs --quantize mixed")
+            if not isinstance(self.min_decibels, Real) or not math.isfinite(self.min_decibels):
+                raise OptionError(f"--min-decibels takes a number, such as 20, not {self.min_decibels!r}")
         if self.data is not None and not self.verify:
             raise OptionError("--data gives the inputs for --verify; add that flag")
         self._check_app_flags()

@@ -11,7 +11,7 @@ from encircle.targets.target import Target
 def check_quantization(options: Options, target: Target) -> None:
     mode = options.quantize
     if options.calibration is not None and not (options.calibrates or mode == "int4"):
-        raise OptionError("--calibration needs --quantize int8, int16x8 or int4")
+        raise OptionError("--calibration needs --quantize int8, int16x8, mixed or int4")
     if options.keep_float and (not mode or options.route != "direct"):
         raise OptionError("--keep-float needs --quantize, and --route direct, which keeps the names of nodes")
     if options.calibrates and options.calibration is None:
@@ -23,4 +23,4 @@ def check_quantization(options: Options, target: Target) -> None:
 
 
 def _has_integers(target: Target, mode: str) -> bool:
-    return target.host.takes_quantized("DEQUANTIZE", INT16 if mode == "int16x8" else INT8)
+    return target.host.takes_quantized("DEQUANTIZE", INT16 if mode in ("int16x8", "mixed") else INT8)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from encircle.ir.dtypes import FLOAT32, is_integer
 from encircle.ir.graph import Op, Origin, Value
 from encircle.ir.operators import Axes, kinds_with
+from encircle.quantization.native.grids import reals
 from encircle.quantization.native.layers import CHANNEL_AXES
 
 LAYERS = (*CHANNEL_AXES, "BATCH_MATMUL")
@@ -35,7 +36,7 @@ def _computing_places(ops: Sequence[Op]) -> set[Origin]:
     for op in ops:
         if is_layer(op) or not learned.isdisjoint(op.inputs):
             learned.update(op.outputs)
-    return _back_to_layers([op for op in ops if op.kind in _JUMPING and op.output not in learned])
+    return _back_to_layers([op for op in ops if op.kind in _JUMPING and reals(op) and op.output not in learned])
 
 
 def is_layer(op: Op) -> bool:

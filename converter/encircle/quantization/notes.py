@@ -36,10 +36,23 @@ def noise_note(figures: Mapping[str, float]) -> str:
 
 
 def ruin_note(figures: Mapping[str, float], *, is_int8: bool) -> str:
-    wider = "try --quantize int16x8 or dynamic-int8" if is_int8 else "try --quantize dynamic-int8"
+    wider = "try --quantize mixed, int16x8 or dynamic-int8" if is_int8 else "try --quantize dynamic-int8"
     return (
         f"warning: rounding leaves little of {_listed(figures)}; {wider}, "
         "or give --keep-float the layers that --verify finds noisiest"
+    )
+
+
+def widening_note(nodes: int, share: float, figures: Mapping[str, float], aside: int) -> str:
+    where = f"{nodes} of the nodes, with {share:.0%} of the multiply-adds" if nodes else "no node"
+    kept = f"; {aside} samples that were set aside keep {_listed(figures)}" if aside and figures else ""
+    return f"int16 activations in {where}{kept}"
+
+
+def shortfall_note(wanted: float, nodes: Sequence[object]) -> str:
+    return (
+        f"warning: {wanted:g} dB is out of reach, and more int16 would gain nothing; "
+        f"most noise is left at {', '.join(map(str, nodes))}, which --keep-float can take"
     )
 
 

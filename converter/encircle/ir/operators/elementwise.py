@@ -65,7 +65,8 @@ _unary("ELU", lambda x: np.where(x > 0, x, np.expm1(x)), scales=Scales.FREE)
 _unary("ERF", np.vectorize(math.erf, otypes=[float]))  # no target has it; GELU is recognized before it is rewritten
 _unary("EXP", np.exp, scales=Scales.FREE, options="Exp", versions={2: "int8 int16"})
 _unary("FLOOR", np.floor)
-_unary("GELU", None, scales=Scales.FREE, options="Gelu", versions={2: "int8 uint8"})  # attribute: approximate
+# Attribute: approximate. The int16 kernel came without a version of its own, so it takes the next.
+_unary("GELU", None, scales=Scales.FREE, options="Gelu", versions={2: "int8 uint8", 3: "int16"})
 _unary("HARD_SWISH", lambda x: x * np.clip(x / 6 + 0.5, 0, 1), scales=Scales.FREE, options="HardSwish")
 _unary("LEAKY_RELU", leaky_relu, scales=Scales.FREE, options="LeakyRelu", versions={2: "int16"})
 _unary("LOG", np.log, versions={2: "int8 int16"})

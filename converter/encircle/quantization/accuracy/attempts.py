@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from encircle.errors import StageError
 from encircle.ir.copying import GraphCopy
 from encircle.ir.graph import Graph
 from encircle.quantization.calibrated.job import Job, Plan
@@ -17,8 +18,8 @@ from encircle.quantization.native.offer import Offer
 
 logger = logging.getLogger("encircle")
 
-Rewrite = Callable[[Graph, Job], bool]
-"""Is exact in float, and says whether it changed anything."""
+Change = Callable[[Graph, Job], bool]
+"""Says whether it changed anything."""
 _EXACT = 100.0
 
 
@@ -28,33 +29,36 @@ class Attempts:
     def __init__(self, graph: Graph, job: Job) -> None:
         self.graph, self.job = graph, job
 
-    def rewrite(self, *rewrites: Rewrite, least_gain: float) -> bool:
-        """All or none of them. The first must apply."""
+    def rewrite(self, first: Change, *others: Change, least_gain: float) -> bool:
+        """All or none of them. They are exact in float, and the first must apply."""
         graph, job = GraphCopy(self.graph).graph, replace(self.job, plan=Plan())
-        if not rewrites[0](graph, job):
+        if not first(graph, job):
             return False
-        for each in rewrites[1:]:
+        for each in others:
             each(graph, job)
         if _lacking_kernels(graph, job) > _lacking_kernels(self.graph, job):
             return False
         measure_ranges(graph, job)
         choose_operators(graph, job)
-        if not self._pays(rewrites[0].__name__, graph, job, least_gain):
+        if not self._pays(first.__name__, graph, job, least_gain):
             return False
         self._adopt(graph)
         self.job.plan, self.job.seen = job.plan, job.seen
         return True
 
-    def replan(self, change: Callable[[Graph, Job], None], *, least_gain: float) -> None:
+    def replan(self, change: Change, *, least_gain: float) -> None:
         job = replace(self.job, plan=self.job.plan.copy())
-        change(self.graph, job)
-        if self._pays(change.__name__, self.graph, job, least_gain):
+        if change(self.graph, job) and self._pays(change.__name__, self.graph, job, least_gain):
             self.job.plan = job.plan
 
     def _pays(self, name: str, graph: Graph, job: Job, least_gain: float) -> bool:
-        figures = try_plan(graph, job, job.plan, noted_part(job))
+        try:
+            figures = try_plan(graph, job, job.plan, noted_part(job))
+        except StageError as error:  # a kernel refuses its new scales, and the plan so far is known to run
+            logger.debug("%s: dropped, since %s", name, error)
+            return False
         before, after = overall(self.job.figures), overall(figures)
-        pays = after >= before + least_gain
+        pays = after >= before + least_gain and figures.keys() == self.job.figures.keys()
         logger.debug("%s: from %.1f to %.1f dB, %s", name, before, after, "kept" if pays else "dropped")
         if pays:
             self.job.figures = figures

@@ -14,6 +14,8 @@ from encircle.quantization.calibrated.weights import along_channels
 _STRENGTH = 0.8
 """Below 1, a narrow channel keeps some room for values that the samples did not have."""
 _LARGEST_FACTOR = 32
+_FEW_ROWS = 4
+"""Among so few values a channel is narrow by chance. The doubt fades as they get more."""
 _SWEEPS = 4
 
 
@@ -23,21 +25,24 @@ def equalize_channels(graph: Graph, job: Job) -> bool:
     if not tensors:
         return False
     filled = np.zeros(channels.count)
-    for x, widths in zip(tensors, channel_widths(graph, job, tensors), strict=True):
-        np.maximum.at(filled, channels.ties[x], _shares(widths))
+    for x, shares in zip(tensors, filled_shares(graph, job, tensors), strict=True):
+        np.maximum.at(filled, channels.ties[x], shares)
     factors = np.maximum(filled, _LARGEST_FACTOR ** (-1 / _STRENGTH)) ** -_STRENGTH
     factors[0] = 1
     if layers := [layer for layer in channels.layers if has_one_scale(layer, job)]:
         for _ in range(_SWEEPS):
             factors = _balanced(layers, channels, factors, filled)
     _apply(channels, factors.astype(np.float32))
-    return True
+    return bool((factors != 1).any())
 
 
-def channel_widths(graph: Graph, job: Job, tensors: list[Value]) -> list[Array]:
-    """The width of each channel's range, as far as the tensor's users tell values apart."""
+def filled_shares(graph: Graph, job: Job, tensors: list[Value]) -> list[Array]:
+    """Each channel's range over the widest one's, as far as the tensor's users tell values apart."""
     found = job.bench.measure(graph, [(x, ChannelExtremes(channels_of(x))) for x in tensors])
-    return [each.high - np.maximum(each.low, floor_of(x)) for x, each in zip(tensors, found, strict=True)]
+    return [
+        np.minimum(_shares(each.high - np.maximum(each.low, floor_of(x))) + _FEW_ROWS / max(each.rows, 1), 1)
+        for x, each in zip(tensors, found, strict=True)
+    ]
 
 
 def _shares(widths: Array) -> Array:
@@ -61,7 +66,7 @@ def _balanced(layers: list[Op], channels: Channels, factors: Array, filled: Arra
     grown = np.where(rows > 0, np.sqrt(rows * grown), grown)
     moves = (shrunk > 0) & (grown > 0)
     moves[0] = False
-    balanced = factors * np.sqrt(np.divide(shrunk, grown, out=np.ones_like(grown), where=moves))
+    balanced: Array = factors * np.sqrt(np.divide(shrunk, grown, out=np.ones_like(grown), where=moves))
     return balanced.clip(_LARGEST_FACTOR**-2, _LARGEST_FACTOR**2)
 
 

@@ -3,21 +3,21 @@
 import numpy as np
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import Array
 from encircle.ir.graph import Graph, Op
 from encircle.passes.rewriting import Replacement, rewrite
-from encircle.quantization.accuracy.equalize import channel_widths, equalize_channels
+from encircle.quantization.accuracy.equalize import equalize_channels, filled_shares
 from encircle.quantization.accuracy.layers import bias_of, channels_of, floats, is_editable, set_weights, unname
 from encircle.quantization.calibrated.job import Job
 
-_LEAST_SPREAD = 2
-"""The widest channel must be this many times a typical one for the second operator to pay."""
+_UNEVEN = 0.5
+"""A typical channel must fill less than this share of the widest for the second operator to pay."""
 
 
 def equalize_through_gates(graph: Graph, job: Job) -> bool:
     swishes = [op for op in graph.ops if op.kind == "HARD_SWISH" and _follows_layer(op, job)]
-    widths = channel_widths(graph, job, [op.inputs[0] for op in swishes])
-    chosen = {op for op, each in zip(swishes, widths, strict=True) if _spread(each) > _LEAST_SPREAD}
+    shares = filled_shares(graph, job, [op.inputs[0] for op in swishes])
+    may_widen = job.min_decibels is not None  # and HARD_SWISH has no int16 kernel
+    chosen = {op for op, each in zip(swishes, shares, strict=True) if np.median(each) < _UNEVEN or may_widen}
 
     def split(b: Builder, op: Op) -> Replacement:
         if op not in chosen:
@@ -39,8 +39,3 @@ def _follows_layer(op: Op, job: Job) -> bool:
     x = op.inputs[0]
     is_plain = is_editable(x.producer, job) and x.producer and not x.producer.attrs.get("activation")
     return bool(is_plain) and len(x.users) == 1 and x.rank == 4 and op.origin not in job.kept
-
-
-def _spread(widths: Array) -> float:
-    typical = np.median(widths)
-    return float(widths.max() / typical) if typical else 0

@@ -1,17 +1,25 @@
 """Ranks the roundings of a plan by their harm: the noise of each, against the power of its own tensor."""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
+
 from encircle.ir.dtypes import INT16
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.graph import Graph, Op, Origin, Value
+from encircle.passes.patterns import with_scalar
+from encircle.quantization.accuracy.attention import scores_of
 from encircle.quantization.accuracy.statistics import RowPower
 from encircle.quantization.calibrated.job import Job
+from encircle.quantization.calibrated.noise import noted_part
 from encircle.quantization.calibrated.scales import Grids
+from encircle.quantization.calibrated.weights import round_to_nearest
 from encircle.quantization.native.grids import SELECTIONS, reals
 from encircle.quantization.native.layers import CHANNEL_AXES
 from encircle.quantization.native.offer import Offer
 
+_NODES_SHOWN = 4
 _MOST_CLASSES = 1024
 """Over more, the int16 SOFTMAX is worse than the int8 one: the small errors of its table add up in the sum."""
 
@@ -29,25 +37,71 @@ def roundings(graph: Graph, job: Job) -> list[Rounding]:
     grids, offer = Grids(graph, job.plan, job), Offer(job.target.for_graph(graph), INT16).views[0]
     steps = {x: grid.scale for operands in grids.operands.values() for x, grid in operands.items() if not x.constant}
     steps |= {y: grid.scale for y, grid in grids.results.items()}
-    tensors = [x for x in steps if not _is_passed_on(x, job)]
+    in_order = (*graph.inputs, *(y for op in graph.ops for y in op.outputs))
+    tensors = [x for x in in_order if x in steps and not _is_passed_on(x, job)]
+    attention = [scores for op in graph.ops if op.kind == "SOFTMAX" and (scores := scores_of(op))]
+    products = [op for scores in attention if (op := scores[0].producer)]
+    probed = dict.fromkeys([*tensors, *(x for op in products for x in op.inputs)])
+    powers = job.bench.measure(graph, [(x, RowPower()) for x in probed], noted_part(job))
+    signals = {x: power.typical for x, power in zip(probed, powers, strict=True)}
+    for x in reversed(tensors):  # a sum hands the noise of a term on, however large that term is
+        sums = [user.output if user.kind in ("ADD", "SUB") else x for user in x.users]
+        signals[x] = min((signals.get(y, signals[x]) for y in sums), default=0)
+    signals |= _signals_of_scores(graph, attention, signals, job)
     found = []
-    for x, power in zip(tensors, job.bench.measure(graph, [(x, RowPower()) for x in tensors]), strict=True):
+    for x in tensors:
         ops = _around(x, job)
         narrow = [op for op in ops if not offer.takes(op) or _is_long_softmax(op)]
-        harm = min(steps[x] ** 2 / 12 / power.typical, 1) if power.typical else 0
+        harm = min(steps[x] ** 2 / 12 / signals[x], 1) if signals[x] else 0
         found.append(Rounding(x, harm, ops, narrow[0] if narrow else None))
     return found
 
 
+def _signals_of_scores(
+    graph: Graph, attention: list[list[Value]], powers: dict[Value, float], job: Job
+) -> dict[Value, float]:
+    """An error of 1 in a score changes its share by a factor of e, however large the scores are."""
+    signals = {op.inputs[0]: 1.0 for op in graph.ops if op.kind == "SOFTMAX"}
+    for scores in attention:
+        unit = 1.0
+        for x in reversed(scores):
+            signals[x] = unit
+            if scaling := with_scalar(x.made_by("MUL")):
+                unit /= scaling[1] ** 2 or 1
+        product = scores[0].producer
+        assert product
+        for x, other in (product.inputs, product.inputs[::-1]):
+            while x.producer and _is_passed_on(x, job):
+                x = reals(x.producer)[0]
+            signals[x] = min(powers.get(x, 0), unit / (_terms(product) * powers[other] or 1))
+    return signals
+
+
+def nodes_at_fault(graph: Graph, job: Job, found: list[Rounding]) -> list[Origin]:
+    """Where most noise is left under the plan: in tensors that are still int8, or else in the weights of layers."""
+    harms: defaultdict[Origin, float] = defaultdict(float)
+    for rounding in found:
+        for op in rounding.ops:
+            if job.plan.types[op] != INT16:
+                harms[(rounding.obstacle or op).origin] += rounding.harm
+                break
+    for layer, operands in Grids(graph, job.plan, job).operands.items():
+        if layer.kind in CHANNEL_AXES and layer.inputs[1].is_constant:
+            steps, _ = job.plan.weights.get(layer) or round_to_nearest(layer, operands[layer.inputs[0]], job)
+            harms[layer.origin] += 1 / 12 / max(float(np.square(steps, dtype=np.float32).mean()), 1)
+    return sorted(harms, key=harms.__getitem__, reverse=True)[:_NODES_SHOWN]
+
+
 def multiply_adds(op: Op) -> float:
     """An open size counts as 1."""
+    return _terms(op) * _count(*op.output.shape)
+
+
+def _terms(op: Op) -> float:
+    """Of each sum of a layer or a product."""
     if op.kind == "BATCH_MATMUL":
-        each = _count(op.inputs[0].shape[-2 if op.attrs["adj_x"] else -1])
-    elif op.kind in CHANNEL_AXES:
-        each = _count(*op.inputs[1].shape) / _count(op.output.shape[-1])
-    else:
-        return 0
-    return each * _count(*op.output.shape)
+        return _count(op.inputs[0].shape[-2 if op.attrs["adj_x"] else -1])
+    return _count(*op.inputs[1].shape) / _count(op.output.shape[-1]) if op.kind in CHANNEL_AXES else 0
 
 
 def _count(*sizes: object) -> float:

@@ -2,12 +2,14 @@
 
 from encircle.ir.graph import Graph
 from encircle.quantization.accuracy.attempts import Attempts, overall
+from encircle.quantization.accuracy.attention import centre_attention
 from encircle.quantization.accuracy.equalize import equalize_channels
 from encircle.quantization.accuracy.gating import equalize_through_gates
 from encircle.quantization.accuracy.layers import has_one_scale, is_editable
 from encircle.quantization.accuracy.norms import sum_squares_in_products
 from encircle.quantization.accuracy.rotation import rotate_streams
 from encircle.quantization.accuracy.rounding import round_for_inputs
+from encircle.quantization.accuracy.steps import keep_steps
 from encircle.quantization.calibrated.job import Job
 
 _GOOD = 24.0
@@ -18,14 +20,16 @@ _FREE, _ADDING = -0.5, 0.5
 
 def improve_accuracy(graph: Graph, job: Job, *, unfold_batch_matmul: bool) -> None:
     attempts = Attempts(graph, job)
-    if overall(job.figures) >= _GOOD:
+    if overall(job.figures) >= max(_GOOD, job.min_decibels or 0):
         if any(is_editable(op, job) and has_one_scale(op, job) for op in job.plan.types):
             attempts.rewrite(equalize_channels, least_gain=0)
         return
     # Ranges from percentiles or least squares were tried here. They cost both OCR networks more than they gave.
     if not attempts.rewrite(equalize_through_gates, least_gain=_ADDING):
         attempts.rewrite(equalize_channels, least_gain=_FREE)
-    variances = [] if unfold_batch_matmul else [sum_squares_in_products]
-    if not attempts.rewrite(rotate_streams, *variances, least_gain=_ADDING) and variances:
-        attempts.rewrite(*variances, least_gain=_ADDING)
+    # Each of these alone gains next to nothing on a transformer, since the others' faults still ruin it.
+    together = [rotate_streams, *([] if unfold_batch_matmul else [sum_squares_in_products]), centre_attention]
+    while together and not attempts.rewrite(*together, least_gain=_ADDING):
+        del together[0]
+    attempts.replan(keep_steps, least_gain=_FREE)
     attempts.replan(round_for_inputs, least_gain=_FREE)

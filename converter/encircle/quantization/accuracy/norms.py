@@ -1,6 +1,7 @@
 """The variance of a layer norm, without the squares as a tensor: in int8, all but the largest of them round to 0."""
 
 import math
+from typing import Any
 
 from encircle.ir.builder import Builder
 from encircle.ir.dims import product
@@ -10,6 +11,7 @@ from encircle.passes.rewriting import Replacement, rewrite
 from encircle.quantization.accuracy.layers import channels_of
 from encircle.quantization.accuracy.statistics import RowPower
 from encircle.quantization.calibrated.job import Job
+from encircle.quantization.calibrated.noise import noted_part
 from encircle.quantization.calibrated.statistics import Extremes
 
 _WIDE = 8
@@ -41,7 +43,8 @@ def _split_wide_variances(graph: Graph, job: Job) -> None:
     rsqrt(v) = rsqrt(min(v, t)) * rsqrt(max(v, t)) * sqrt(t)
     """
     roots = [op for op in graph.ops if op.kind == "RSQRT" and _variance_under(op) and op.origin not in job.kept]
-    found = iter(job.bench.measure(graph, [(op.inputs[0], each) for op in roots for each in (Extremes(), RowPower())]))
+    probes: list[tuple[Value, Any]] = [(op.inputs[0], each) for op in roots for each in (Extremes(), RowPower())]
+    found = iter(job.bench.measure(graph, probes, noted_part(job)))
     spans = {op: (float(next(found).high), math.sqrt(next(found).typical)) for op in roots}
 
     def split(b: Builder, op: Op) -> Replacement:

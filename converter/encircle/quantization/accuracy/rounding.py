@@ -16,24 +16,31 @@ from encircle.quantization.feedback import round_with_feedback
 
 _MOST_INPUTS = 3072
 """A covariance grows with the square of this. Wider layers only get their bias corrected."""
-_LEAST_WINDOWS, _WINDOWS_PER_INPUT = 2048, 8
+_LEAST_WINDOWS, _WINDOWS_PER_INPUT = 2048, 4
+_FEWEST_ROWS = 16
+"""A mean of fewer, like a covariance of fewer rows than inputs, would fit the samples and nothing else."""
 _AT_ONCE = 2**26
 """The elements of all covariances that one run over the samples gathers."""
 
 
-def round_for_inputs(graph: Graph, job: Job) -> None:
+def round_for_inputs(graph: Graph, job: Job) -> bool:
     grids = Grids(graph, job.plan, job)
     readers: dict[tuple[Value, Window], list[Op]] = {}
     for op in job.plan.types:
         if is_editable(op, job) and op.kind != "TRANSPOSE_CONV":
             readers.setdefault((op.inputs[0], _window(op)), []).append(op)
-    for probes in _batches(list(readers), len(job.bench.samples)):
+    for probes in _batches(list(readers), job.bench.learned):
         for (x, _), moments in zip(probes, job.bench.measure(graph, probes), strict=True):
-            if moments.count and np.isfinite(moments.products).all() and np.isfinite(moments.mean).all():
+            if (
+                moments.count >= _FEWEST_ROWS
+                and np.isfinite(moments.products).all()
+                and np.isfinite(moments.mean).all()
+            ):
                 for layer in readers[x, moments.window]:
                     _round(
                         layer, moments, weight_scales(layer, layer.inputs[1].array, grids.operands[layer][x], job), job
                     )
+    return bool(job.plan.weights)
 
 
 def _window(layer: Op) -> Window:
@@ -67,7 +74,8 @@ def _round(layer: Op, moments: Moments, scales: Array, job: Job) -> None:
     is_depthwise = layer.kind == "DEPTHWISE_CONV_2D"
     by_output = weights.reshape(-1, outputs).T if is_depthwise else weights.reshape(outputs, -1)
     exact = (by_output / scales[:, None]).reshape(moments.window.groups, -1, by_output.shape[1])
-    steps = round_with_feedback(exact, moments.covariance, _nearest) if moments.with_covariance else np.rint(exact)
+    is_known = moments.with_covariance and moments.count >= by_output.shape[1]
+    steps = round_with_feedback(exact, moments.covariance, _nearest) if is_known else np.rint(exact)
     lost = ((exact - steps) @ moments.mean.mT).ravel() * scales
     stored = steps.reshape(outputs, -1).T if is_depthwise else steps
     job.plan.weights[layer] = Weights(stored.reshape(weights.shape).astype(INT8, order="C"), scales)

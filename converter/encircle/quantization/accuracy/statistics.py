@@ -13,9 +13,11 @@ class ChannelExtremes:
 
     def __init__(self, channels: int) -> None:
         self.low = self.high = np.zeros(channels, np.float32)
+        self.rows = 0
 
     def add(self, array: Array) -> None:
         rows = array.reshape(-1, len(self.low))
+        self.rows += len(rows)
         self.low = np.minimum(self.low, rows.min(0, initial=0))
         self.high = np.maximum(self.high, rows.max(0, initial=0))
 

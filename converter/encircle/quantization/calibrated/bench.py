@@ -18,7 +18,7 @@ from encircle.runtimes.runner import RunError
 from encircle.runtimes.runners.observer import Observer, Statistic
 
 SomeStatistic = TypeVar("SomeStatistic", bound=Statistic)
-ALL = slice(None)
+_SHARE_ASIDE, _MOST_ASIDE = 4, 16
 
 
 class Bench:
@@ -26,11 +26,26 @@ class Bench:
 
     def __init__(self, samples: Samples, finish: Callable[[Graph], None], states: Mapping[int, int]) -> None:
         self.samples, self.states, self._finish = samples, states, finish
+        self.learned = len(samples)
+        """How many samples, from the first, ranges and other choices may come from."""
+
+    def set_aside(self) -> None:
+        """Keeps a quarter of the samples for judging. Unless they are a sequence, they come from all over the data."""
+        count = min(len(self.samples) // _SHARE_ASIDE, _MOST_ASIDE)
+        self.learned -= count
+        if count and not self.states:
+            stride = len(self.samples) // count
+            self.samples.move_to_end(range(stride - 1, stride * count, stride))
+
+    @property
+    def aside(self) -> slice:
+        """All of the samples, if there are too few to spare one."""
+        return slice(self.learned, None) if self.learned < len(self.samples) else slice(self.learned)
 
     def measure(
-        self, graph: Graph, probes: Sequence[tuple[Value, SomeStatistic]], part: slice = ALL
+        self, graph: Graph, probes: Sequence[tuple[Value, SomeStatistic]], part: slice | None = None
     ) -> list[SomeStatistic]:
-        """The statistics, once they have seen their tensors of the main graph on that part of the samples."""
+        """The statistics, once they have seen their tensors of the main graph on that part, or on all not set aside."""
         if not probes:
             return []
         carried = {entry: graph.outputs[exit_] for entry, exit_ in self.states.items()}
@@ -44,7 +59,7 @@ class Bench:
             path = Path(folder, "probed.tflite")
             self._write(graph, exposed, path)
             try:
-                return list(observer.execute(path, self._shown(part)))
+                return list(observer.execute(path, self._shown(part or slice(self.learned))))
             except RunError as error:
                 raise StageError(f"the model fails on the calibration data: {error}") from error
 

@@ -70,6 +70,8 @@ class Job:
     """The name of a type, or "integer" for that of the kernels beside the edge."""
     kept: set[Origin] = field(default_factory=set)
     """The nodes that stay in float."""
+    min_decibels: float | None = None
+    """What each output should keep in the mode `mixed`."""
     plan: Plan = field(default_factory=Plan)
     seen: dict[Value, Range] = field(default_factory=dict)
     """The extremes that calibration found."""

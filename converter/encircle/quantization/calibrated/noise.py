@@ -12,15 +12,14 @@ from encircle.quantization.calibrated.job import Job
 from encircle.quantization.calibrated.statistics import Arrays
 from encircle.quantization.native.sweep import use_integer_kernels
 
-FEW = slice(8)
-_MANY_STEPS = slice(64)
+_FEW, _MANY_STEPS = 8, 64
 Outputs = list[list[Array]]
 """For each float output, its array on each sample."""
 
 
 def noted_part(job: Job) -> slice:
     """The samples that the summary's figure is measured on. Noise in a state adds up from step to step."""
-    return _MANY_STEPS if job.bench.states else FEW
+    return slice(min(_MANY_STEPS if job.bench.states else _FEW, job.bench.learned))
 
 
 def exact_probes(graph: Graph, job: Job, part: slice) -> list[tuple[Value, Arrays]]:

@@ -32,6 +32,9 @@ class Samples:
     def __len__(self) -> int:
         return len(self._offsets)
 
+    def move_to_end(self, places: range) -> None:
+        self._offsets = [self._offsets[place] for place in sorted(range(len(self)), key=places.__contains__)]
+
     def read(self, part: slice) -> Iterator[Sample]:
         for offset in self._offsets[part]:
             self._file.seek(offset)

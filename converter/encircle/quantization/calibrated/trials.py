@@ -4,14 +4,14 @@ from encircle.ir.copying import GraphCopy
 from encircle.ir.dtypes import INT8
 from encircle.ir.graph import Graph
 from encircle.quantization.calibrated.job import Job, Plan
-from encircle.quantization.calibrated.noise import FEW, exact_outputs, noted_part, signal_to_noise
+from encircle.quantization.calibrated.noise import exact_outputs, noted_part, signal_to_noise
 from encircle.quantization.calibrated.pairs import insert_pairs
 from encircle.quantization.notes import noise_note, range_note, ruin_note
 
 _LEAST_DECIBELS = 10
 
 
-def try_plan(graph: Graph, job: Job, plan: Plan, part: slice = FEW) -> dict[str, float]:
+def try_plan(graph: Graph, job: Job, plan: Plan, part: slice) -> dict[str, float]:
     """The decibels that each float output would keep. `graph` is still float, and is not changed."""
     exact, twin = exact_outputs(graph, job, part), GraphCopy(graph)
     insert_pairs(twin.graph, job, plan.on(twin))

@@ -1,0 +1,125 @@
+"""Gives 16 bits to the activations that need them, until each output keeps the decibels that were asked for."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from encircle.ir.copying import GraphCopy
+from encircle.ir.dtypes import INT16
+from encircle.ir.graph import Graph
+from encircle.quantization.accuracy.harm import Rounding, multiply_adds, nodes_at_fault, roundings
+from encircle.quantization.accuracy.layers import floats
+from encircle.quantization.calibrated.job import Job, Plan
+from encircle.quantization.calibrated.noise import exact_outputs, noted_part
+from encircle.quantization.calibrated.scales import Grids
+from encircle.quantization.calibrated.trials import measure_noise, try_plan
+from encircle.quantization.calibrated.weights import along_channels, round_to_nearest
+from encircle.quantization.index_arithmetic import LAYERS
+from encircle.quantization.native.layers import CHANNEL_AXES
+from encircle.quantization.notes import shortfall_note, widening_note
+
+logger = logging.getLogger("encircle")
+
+_LEAST_COST = 0.003
+"""Of all multiply-adds: what any widening is counted as."""
+_LEAST_STEP = 3.0
+"""The decibels that a step is meant to gain, at least."""
+_HALVINGS = 2
+_NEGLIGIBLE = 0.5
+
+
+def widen_activations(graph: Graph, job: Job) -> None:
+    assert job.min_decibels is not None
+    search = _Search(graph, job, job.min_decibels)
+    count = 0 if search.holds(0) else search.fewest()
+    job.plan = search.plan(count)
+    if count:
+        measure_noise(graph, job)
+    work = {op: multiply_adds(op) for op in job.plan.types}
+    wide = [op for op, dtype in job.plan.types.items() if dtype == INT16]
+    share = sum(work[op] for op in wide) / (sum(work.values()) or 1)
+    aside = len(job.bench.samples) - job.bench.learned
+    graph.notes[widening_note(len({op.origin for op in wide}), share, search.aside[count], aside)] = None
+    if not search.holds(count):
+        graph.notes[shortfall_note(job.min_decibels, nodes_at_fault(graph, job, search.all))] = None
+
+
+@dataclass
+class _Search:
+    """Over how many of the `ranked` roundings are widened. Each trial runs the model, so there are few."""
+
+    graph: Graph
+    job: Job
+    wanted: float
+    all: list[Rounding] = field(default_factory=list)
+    ranked: list[Rounding] = field(default_factory=list)
+    aside: dict[int, dict[str, float]] = field(default_factory=dict)
+    noted: dict[int, dict[str, float]] = field(default_factory=dict)
+    """By count, the figures on the samples that were set aside, and on those of the summary."""
+
+    def __post_init__(self) -> None:
+        self.noted[0] = self.job.figures
+
+    def plan(self, count: int) -> Plan:
+        plan = self.job.plan.copy()
+        plan.types |= {op: INT16 for rounding in self.ranked[:count] for op in rounding.ops}
+        return plan
+
+    def figure(self, count: int) -> float:
+        """Of the worst output. So few samples can be lucky, so a second part must confirm a success."""
+        if count not in self.aside:
+            self.aside[count] = self._try(count, self.job.bench.aside)
+            if _least(self.aside[count]) >= self.wanted and count not in self.noted:
+                self.noted[count] = self._try(count, noted_part(self.job))
+            logger.debug("%d roundings widened: %s, %s", count, self.aside[count], self.noted.get(count))
+        aside = _least(self.aside[count])
+        return aside if aside < self.wanted else min(aside, _least(self.noted[count]))
+
+    def holds(self, count: int) -> bool:
+        return self.figure(count) >= self.wanted
+
+    def fewest(self) -> int:
+        """That hold. If none do, the fewest that are about as good as the best."""
+        self._rank()
+        left = np.cumsum([0, *(rounding.harm for rounding in reversed(self.ranked))])[::-1]
+        low = high = 0
+        while not self.holds(high) and high < len(self.ranked):
+            step = max(self.wanted - self.figure(high), _LEAST_STEP) * math.sqrt(len(self.aside))
+            low, high = high, max(int(np.argmax(left <= left[high] * 10 ** (-step / 10))), high + 1)
+        if not self.holds(high):
+            best = max(map(self.figure, self.aside))
+            return min(count for count in self.aside if self.figure(count) >= best - _NEGLIGIBLE)
+        for _ in range(_HALVINGS):
+            if self.figure(high) > self.wanted + 1:
+                middle = (low + high) // 2
+                low, high = (low, middle) if self.holds(middle) else (middle, high)
+        return high
+
+    def _try(self, count: int, part: slice) -> dict[str, float]:
+        """Layers in int16 run in float here, on their rounded weights: that gives the same, tens of times sooner."""
+        plan, twin = self.plan(count), GraphCopy(self.graph)
+        grids = Grids(self.graph, plan, self.job)
+        exact_outputs(self.graph, self.job, part)  # before the copy's weights change
+        for op in [op for op, dtype in plan.types.items() if dtype == INT16 and op.kind in LAYERS]:
+            del plan.types[op]
+            if op.kind in CHANNEL_AXES and op.inputs[1].is_constant:
+                steps, scales = plan.weights.get(op) or round_to_nearest(op, grids.operands[op][op.inputs[0]], self.job)
+                bias = [floats(plan.biases[op])] if op in plan.biases else twin(op).inputs[2:]
+                twin(op).set_inputs([twin(op).inputs[0], floats(steps * along_channels(op, scales)), *bias])
+        return try_plan(twin.graph, self.job, plan.on(twin), part)
+
+    def _rank(self) -> None:
+        """By harm for each multiply-add that would get 16 bits."""
+        total = sum(map(multiply_adds, self.job.plan.types)) or 1
+        self.all = roundings(self.graph, self.job)
+        self.ranked = sorted(
+            (rounding for rounding in self.all if rounding.harm and not rounding.obstacle),
+            key=lambda rounding: -rounding.harm / (_LEAST_COST + sum(map(multiply_adds, rounding.ops)) / total),
+        )
+
+
+def _least(figures: Mapping[str, float]) -> float:
+    return min(figures.values(), default=math.inf)
