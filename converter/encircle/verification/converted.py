@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -73,7 +74,7 @@ class Converted:
         self.path = path
         self._schema, self._model, self._buffers = container.read(path, schema)
         self._is_tflite = self._schema.identifier == TFLITE.identifier
-        self._runner = runner or (Onert() if self._holds_ggml() else LiteRT(xnnpack=self._is_tflite))
+        self.runner = runner or (Onert() if self._holds_ggml() else LiteRT(xnnpack=self._is_tflite))
         self._main = self._model.subgraphs[0]
         self._kinds = [builtin_name(self._schema, code) for code in self._model.operatorCodes or ()]
         self._signature_keys = {
@@ -87,13 +88,19 @@ class Converted:
         counts = {name for axes in self.edge.counts.values() for name in axes.values()}
         self.outputs = [tensor for tensor in self._all_outputs if tensor.name not in counts]
         self.is_ours = text(self._model.description).startswith("encircle")
-        self._needs_translation = not (self._is_tflite or self._runner.reads_circle)
+        self._needs_translation = not (self._is_tflite or self.runner.reads_circle)
+
+    def on(self, runner: Runner) -> Self:
+        """The same file on another runtime that reads its format."""
+        other = copy.copy(self)
+        other.runner = runner
+        return other
 
     @property
     def runtime_title(self) -> str:
         translated = "read back from disk and translated to TFLite" if self._needs_translation else ""
-        remarks = ", ".join(filter(None, (translated, self._runner.remark)))
-        return f"{self._runner.title} ({remarks})" if remarks else self._runner.title
+        remarks = ", ".join(filter(None, (translated, self.runner.remark)))
+        return f"{self.runner.title} ({remarks})" if remarks else self.runner.title
 
     def run(self, runs: Runs, exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
         """For each run in turn, the rows in use of each output. `exposed` tensors become the outputs of a copy."""
@@ -118,8 +125,8 @@ class Converted:
         return array
 
     def _execute(self, runs: Runs, exposed: Sequence[Tensor] | None) -> Iterator[Array]:
-        if exposed is None and self._is_tflite and not self._runner.reads_circle:
-            yield from self._runner.execute(self.path, runs)
+        if exposed is None and self._is_tflite and not self.runner.reads_circle:
+            yield from self.runner.execute(self.path, runs)
             return
         suffix = ".tflite" if self._needs_translation or self._is_tflite else ".circle"
         with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
@@ -129,13 +136,13 @@ class Converted:
                     path.symlink_to(self.path.absolute())
                 else:
                     self._write_copy(path, self._all_outputs if exposed is None else exposed)
-            yield from self._runner.execute(path, runs)
+            yield from self.runner.execute(path, runs)
 
     def _write_copy(self, path: Path, outputs: Sequence[Tensor]) -> None:
         model, main, schema = copy.copy(self._model), copy.copy(self._main), self._schema
         model.subgraphs, model.signatureDefs = [main, *model.subgraphs[1:]], None
         main.outputs = [tensor.index for tensor in outputs]
-        if self._runner.reuses_outputs:
+        if self.runner.reuses_outputs:
             self._copy_outputs(model, main)
         buffers = self._buffers
         if self._needs_translation:

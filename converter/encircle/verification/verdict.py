@@ -1,6 +1,5 @@
 """Whether a converted file computes what its source computes, and if not, why. docs/verification.md has the rules."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -57,11 +56,9 @@ def judge(
     source, data = Source(model), None if data is None else repeatable(data)
 
     def judge_on(runner: Runner) -> Verdict:
-        on_runner = copy.copy(converted)
-        on_runner._runner = runner
-        return _judge(source, on_runner, data, channels_last, tolerance, by_layer)
+        return _judge(source, converted.on(runner), data, channels_last, tolerance, by_layer)
 
-    runner = converted._runner
+    runner = converted.runner
     return judge_on_gpu(runner, judge_on) if isinstance(runner, Accelerator) else judge_on(runner)
 
 
@@ -77,7 +74,7 @@ def _judge(
     is_rounded = converted.holds_float16() and not is_half
     is_rounded |= converted.holds_integer_weights() and not source.has_integer_weights()
     is_noisy = is_rounded or converted.computes_quantized() or source.quantizes()
-    lowest_snr, runner = LOWEST_SNR if is_noisy else GOOD_SNR, converted._runner
+    lowest_snr, runner = LOWEST_SNR if is_noisy else GOOD_SNR, converted.runner
     tolerance = None if runner.half else tolerance  # the user's is for float32
     rules = NoiseJudge(source, converted, tolerance, lowest_snr) if is_noisy or runner.half else RoundingJudge()
     by_snr = isinstance(rules, NoiseJudge) and not tolerance
