@@ -4,6 +4,7 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from encircle.files import writing
 from encircle.ir.builder import inverse
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Graph, Value
+from encircle.quantization.calibrated.batches import rows_are_independent
 from encircle.runtimes.samples import Data, Input, read_samples
 
 Sample = list[Array]
@@ -42,19 +44,16 @@ class Samples:
 
 
 def samples_for(graph: Graph, data: Data, states: Collection[int] = ()) -> Iterator[Sample]:
-    """The data has the ONNX layout. States start as zeros, and are read only if no other input tells their sizes."""
-    told = {size for place, x in enumerate(graph.inputs) if place not in states for size in x.shape}
-    zeroed = [x for x in map(graph.inputs.__getitem__, states) if all(isinstance(n, int) or n in told for n in x.shape)]
-    read = [x for x in graph.inputs if x not in zeroed]
-    for feeds in read_samples(data, list(map(_as_in_onnx, read)), calibrating=True):
-        arrays = {
-            x: np.transpose(array, x.order) if x.order else array for x, array in zip(read, feeds.values(), strict=True)
-        }
-        sizes = {size: number for x, array in arrays.items() for size, number in zip(x.shape, array.shape, strict=True)}
-        arrays |= {x: np.zeros([n if isinstance(n, int) else sizes[n] for n in x.shape], x.dtype) for x in zeroed}
-        yield [arrays[x] for x in graph.inputs]
+    """The data has the ONNX layout, also where the graph's inputs have another. `states` are places among them."""
+    is_batch = not states and rows_are_independent(graph)
+    inputs = [
+        replace(_as_in_onnx(x), is_batch=is_batch, is_state=place in states) for place, x in enumerate(graph.inputs)
+    ]
+    for feeds in read_samples(data, inputs, calibrating=True):
+        pairs = zip(graph.inputs, feeds.values(), strict=True)
+        yield [np.transpose(array, x.order) if x.order else array for x, array in pairs]
 
 
 def _as_in_onnx(x: Value) -> Input:
     sizes = [x.shape[axis] for axis in inverse(x.order or range(x.rank))]
-    return Input(x.name or "", x.dtype, [size if isinstance(size, int) else None for size in sizes])
+    return Input(x.name or "", x.dtype, [size if isinstance(size, int) else str(size) for size in sizes])
