@@ -89,6 +89,20 @@ def test_float_model_is_refused_with_the_flags(target):
     assert refusal(NETWORK, target=target).endswith("add --quantize int8 --calibration DATA")
 
 
+def test_truth_values_at_the_edge_are_refused():
+    model = parse("(float[4] x) => (y) { t = Tanh(x) y = Less(t, x) }")
+    assert "has no bool outputs" in refusal(model, target="ethos-u85", quantize="int8", calibration=feeds_for(model))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_tokens_and_classes_become_int32(target, tmp_path):
+    nodes = "e = Gather(table, ids) s = MatMul(e, w) y = ArgMax<axis=2, keepdims=0>(s)"
+    model = parse(f"(int64[1,6] ids) => (y) {{ {nodes} }}", table=floats(3, 2048), w=floats(2048, 4))
+    assert ("GATHER" in compiled(model, tmp_path, target)) == (target == "ethos-u55")
+    described = encircle.inspect(tmp_path / "model.tflite")
+    assert [tensor["type"] for tensor in described["inputs"] + described["outputs"]] == ["int32", "int32"]
+
+
 def test_quantized_source_needs_no_flag(tmp_path):
     nodes = "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) t = Add(d, d) r = QuantizeLinear(t, s, z)"
     model = parse(

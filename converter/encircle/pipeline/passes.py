@@ -55,6 +55,7 @@ def at_the_edge(options: Options, target: Target) -> Iterator[Pass]:
         yield _pass(pad_outputs)
     if options.int32:
         yield _pass(narrow_to_int32)
+    yield from _listed(target, "int64_edges")
     yield _pass(forget_halves, target=target, mode=options.quantize)
 
 
