@@ -112,3 +112,22 @@ def test_heavy_packages_are_imported_late():
     assert not {"numpy", "onnx"} & set(encircle("convert", "--help", patch=patch).stderr.split())
     heavy = {"onnxruntime", "tensorflow", "tqdm", "circle_schema", "onnx.reference", "ai_edge_litert.interpreter"}
     assert not heavy & set(encircle(*CONVERT, patch=patch).stderr.split())
+
+
+def test_a_plain_conversion_imports_no_optional_feature():
+    result = encircle(*CONVERT, patch="import atexit, sys; atexit.register(lambda: print(*sys.modules))")
+    imported = result.stdout.split()
+    assert result.returncode == 0
+    assert "encircle.lowering.families.convolution" in imported
+    features = {
+        "backends": ["saved_model", "c_source"],
+        "lowering": ["domains.", "families.attention", "families.recurrent"],
+        "onnx_tools": ["legalize", "recurrent.", "strip"],
+        "passes": ["bounded", "masks", "norms", "pixels"],
+        "quantization": ["accuracy", "calibrated", "native", "small.storage"],
+        "report": ["page"],
+        "targets": ["decompositions", "preferences"],
+    }
+    optional = [f"encircle.{package}.{name}" for package, names in features.items() for name in names]
+    optional += ["encircle.runtimes", "encircle.verification", "difflib", "fractions"]
+    assert [name for name in imported if name.startswith(tuple(optional))] == []

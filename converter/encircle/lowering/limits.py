@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from encircle.errors import unsupported_unless
-from encircle.onnx_tools.recurrent.layer import MAX_UNROLLED_STEPS
+from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS
 
 MAX_NESTING = 48
 """Subgraphs inside one another. An If whose branches differ in rank nests the rest of its graph."""

@@ -66,23 +66,34 @@ def refuse(*op_types: str, because: str) -> None:
     REFUSALS.update(dict.fromkeys(op_types, because))
 
 
+def _module_names() -> Iterator[str]:
+    yield from (f"{families.__name__}.{name}" for name in families.USUAL)
+    for package in (families, domains):
+        yield from _modules_in(package)
+
+
 @functools.cache
-def _load(package: ModuleType) -> None:
-    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
+def _modules_in(package: ModuleType) -> list[str]:
+    return [module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
 
 
 def load_families() -> None:
     """Register every lowering, of every domain."""
-    _load(families)
-    _load(domains)
+    for name in _module_names():
+        importlib.import_module(name)
+
+
+def _load_family_of(op_type: str) -> None:
+    """All lowerings of one operator stand in one file, so the files after it need not be imported."""
+    for name in _module_names():
+        importlib.import_module(name)
+        if any(each.function.__module__ == name for each in LOWERINGS.get(op_type, ())):
+            return
 
 
 @functools.cache
 def find(op_type: str, opset: int) -> Lowering | None:
-    _load(families)
-    if op_type not in LOWERINGS:
-        _load(domains)
+    _load_family_of(op_type)
     candidates = LOWERINGS.get(op_type) or LOWERINGS.get(_whole_domain(op_type), [])
     old_enough = [candidate for candidate in candidates if candidate.since <= opset]
     if not old_enough or _may_have_changed(op_type, opset):

@@ -1,5 +1,6 @@
 """Every pass of a conversion, by stage and in order. docs/architecture.md says what each stage is for."""
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -21,8 +22,6 @@ from encircle.passes.sizes import compute_sizes
 from encircle.passes.stored_sizes import choose_stored_sizes
 from encircle.passes.subgraphs import prune_subgraphs
 from encircle.pipeline.options import Options
-from encircle.quantization.native.pixels import read_pixels_as_steps
-from encircle.quantization.native.sweep import use_integer_kernels
 from encircle.quantization.small.modes import forget_halves, keep_weights_small
 from encircle.targets.check import check_graph
 from encircle.targets.fit.loop_zeros import make_zeros_at_run_time
@@ -94,7 +93,13 @@ def _fused_norms(options: Options, target: Target) -> list[str]:
 def quantizing(options: Options, target: Target, model: Model | None = None) -> Iterator[Pass]:
     """--keep-float names nodes of the `model`."""
     picture_type = INT8 if options.input_type == "int8" else UINT8
-    yield _pass(read_pixels_as_steps, target=target, picture_type=picture_type, calibrates=options.calibrates)
+    yield _late(
+        "quantization.native.pixels.read_pixels_as_steps",
+        when=lambda graph: any(x.dtype in (INT8, UINT8) for x in graph.inputs),
+        target=target,
+        picture_type=picture_type,
+        calibrates=options.calibrates,
+    )
     nodes = all_nodes(model.proto.graph) if model and options.quantize else ()
     if options.rounds_weights:
         from encircle.pipeline.small_weights import round_weights
@@ -104,8 +109,10 @@ def quantizing(options: Options, target: Target, model: Model | None = None) -> 
         yield from _calibrating(options, target, nodes)
     else:
         input_type, output_type = options.edge_types
-        yield _pass(
-            use_integer_kernels,
+        is_asked = bool(options.states) or not input_type == output_type == "float32"
+        yield _late(
+            "quantization.native.sweep.use_integer_kernels",
+            when=lambda graph: is_asked or any(op.kind in ("QUANTIZE", "DEQUANTIZE") for op in graph.all_ops()),
             target=target,
             input_type=input_type,
             output_type=output_type,
@@ -193,6 +200,17 @@ STAGES: dict[str, Callable[[Options, Target], Iterator[Pass]]] = {
 
 def _pass(function: Callable[..., None], **settings: object) -> Pass:
     return Pass(function.__name__, partial(function, **settings))
+
+
+def _late(path: str, *, when: Callable[[Graph], bool], **settings: object) -> Pass:
+    """A pass that few graphs need. It is imported and run only `when` the graph is one of them."""
+    module, _, name = path.rpartition(".")
+
+    def run(graph: Graph) -> None:
+        if when(graph):
+            getattr(importlib.import_module(f"encircle.{module}"), name)(graph, **settings)
+
+    return Pass(name, run)
 
 
 def _sweep(name: str, *rules: Rules) -> Pass:

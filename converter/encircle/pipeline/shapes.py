@@ -12,7 +12,6 @@ from encircle.lowering.driver import lower
 from encircle.onnx_tools.graph.edit import assign, make_names_unique
 from encircle.onnx_tools.graph.infer import all_types
 from encircle.onnx_tools.graph.walk import all_graphs, all_nodes, is_op, nested_graphs
-from encircle.onnx_tools.legalize.dead_branches import take_branches
 from encircle.onnx_tools.model import Model
 
 logger = logging.getLogger("encircle")
@@ -36,6 +35,8 @@ def annotate(model: Model) -> None:
     sightings = _observe(model)
     certain = {name: next(iter(seen)) for name, seen in sightings.items() if len(seen) == 1}
     if sightings and any(nested_graphs(model.proto.graph)):
+        from encircle.onnx_tools.legalize.dead_branches import take_branches
+
         conditions = {name: seen.truth for name, seen in certain.items() if seen.truth is not None}
         take_branches(model, conditions, _never_reached(model, sightings))
 

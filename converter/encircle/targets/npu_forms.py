@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from fractions import Fraction
 
 from encircle.ir import dims
 from encircle.ir.graph import Op
@@ -57,15 +56,15 @@ def _is_deep_mean(op: Op) -> bool:
     return dims.product(batch) != 1 or across_channels or any(_exceeds(x.shape[axis], LONGEST_MEAN) for axis in axes)
 
 
-def _factors(op: Op) -> list[Fraction]:
+def _factors(op: Op) -> list[float]:
     """By which a resize stretches the height and the width. 0 where that is not known."""
     factors = []
     for size, wanted in zip(op.inputs[0].shape[1:3], op.output.shape[1:3], strict=True):
         corner = int(bool(op.attrs.get("align_corners")) and size != 1)
         if isinstance(size, int) and isinstance(wanted, int) and size > 0:
-            factors.append(Fraction(wanted - corner, size - corner))
+            factors.append((wanted - corner) / (size - corner))
         else:
-            factors.append(Fraction(0))
+            factors.append(0.0)
     return factors
 
 
@@ -87,7 +86,7 @@ def _resizes_unevenly(op: Op) -> bool:
     if op.kind == "RESIZE_BILINEAR":
         return any(factor not in [2**power for power in range(11)] for factor in _factors(op))
     has_own_rule = op.attrs.get("half_pixel_centers") or op.attrs.get("align_corners")
-    return any(not 0 < factor <= 1024 or (factor.denominator > 1 and not has_own_rule) for factor in _factors(op))
+    return any(not 0 < factor <= 1024 or (factor % 1 and not has_own_rule) for factor in _factors(op))
 
 
 def _has_odd_result(op: Op) -> bool:

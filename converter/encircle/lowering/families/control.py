@@ -16,7 +16,7 @@ from encircle.lowering.limits import Budget, limit_steps
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Body, Node
 from encircle.onnx_tools.graph.walk import real_inputs
-from encircle.onnx_tools.recurrent.layer import MAX_UNROLLED_STEPS
+from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS
 
 Step = Callable[[Builder, Value, Sequence[Item]], list[Item]]
 """From the step's index and the state to a Loop body's results: whether to go on, the next state, and the rows."""

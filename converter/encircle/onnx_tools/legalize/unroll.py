@@ -11,8 +11,9 @@ from encircle.onnx_tools.graph.infer import Annotator, all_types, dims_of, infer
 from encircle.onnx_tools.graph.walk import all_graphs, all_nodes, is_op, label
 from encircle.onnx_tools.legalize.node_writer import NodeWriter
 from encircle.onnx_tools.model import Model
+from encircle.onnx_tools.recurrent import MAX_UNROLLED_STEPS
 from encircle.onnx_tools.recurrent.cells import CELLS
-from encircle.onnx_tools.recurrent.layer import MAX_UNROLLED_STEPS, Layer
+from encircle.onnx_tools.recurrent.layer import Layer
 
 FIRST_OPSET = 7  # the cells need its broadcasting
 MAX_STEPS_IN_ALL = 25_000  # about as many nodes as a conversion unrolls

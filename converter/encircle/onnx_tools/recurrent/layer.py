@@ -12,7 +12,6 @@ from encircle.onnx_tools.recurrent.cells import CELLS, Cell, Operands, Settings
 from encircle.onnx_tools.recurrent.emitter import Emitter, T
 
 REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-MAX_UNROLLED_STEPS = 10_000
 
 
 class Layer(Generic[T]):

@@ -1,6 +1,5 @@
 """Reading a target file and those that it extends. Each mistake is reported with its file and key."""
 
-import difflib
 import importlib.util
 import os
 import re
@@ -230,6 +229,8 @@ def _bindings(name: str, folder: Path) -> str:
 
 
 def _nearest(word: str, choices: Collection[str]) -> str:
+    import difflib
+
     return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, sorted(choices), n=1))
 
 

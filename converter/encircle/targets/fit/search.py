@@ -8,7 +8,6 @@ from encircle.ir.dtypes import INT64, is_float, is_integer
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import Effect
 from encircle.passes.rewriting import Replacement, Rule
-from encircle.targets.decompositions import decompositions_of
 from encircle.targets.fit.ranks import with_fewer_axes, with_more_axes
 from encircle.targets.fit.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
 from encircle.targets.forms import FEW_AXES
@@ -77,6 +76,8 @@ class Search:
                 if INT64 not in self.target.tensors.types:
                     yield narrowed
                 yield from exact_retypings(op, self.target)
+        from encircle.targets.decompositions import decompositions_of
+
         yield from [_unfused] if op.attrs.get("activation") else decompositions_of(op)
         if objection.lack in (Lack.TYPE, Lack.VERSION):
             yield from (in_digits, widened)

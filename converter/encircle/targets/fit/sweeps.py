@@ -9,7 +9,6 @@ from encircle.passes.simplify import merge_reshapes, simplify
 from encircle.passes.unused_sizes import drop_unused_sizes
 from encircle.targets.casts import merge_casts
 from encircle.targets.check import check_edges, refusal_of
-from encircle.targets.decompositions.network import unfold_matmul
 from encircle.targets.fit.delegating import belongs_to_fallback, declined, in_floats
 from encircle.targets.fit.failing import zero_or_failure
 from encircle.targets.fit.narrowing import narrow
@@ -66,6 +65,8 @@ class _Fitter:
         if is_quantized(op) or not op.outputs:
             return None
         if op.kind == "BATCH_MATMUL" and self.unfold and op.output.dtype == FLOAT32:
+            from encircle.targets.decompositions.network import unfold_matmul
+
             return unfold_matmul(b, *op.inputs, **op.attrs)
         return _without_empty_tensors(b, op) or self.merge_neighbours(b, op)
 
