@@ -74,7 +74,7 @@ def _resizes_beyond_8(op: Op) -> bool:
     if op.kind == "RESIZE_BILINEAR" and op.attrs["half_pixel_centers"]:
         return _factors(op) != [2, 2] or op.output.shape[0] != 1  # a batch crashes Vela
     factors = {
-        factor for factor, size in zip(_factors(op), op.output.shape[1:3], strict=True) if (size, factor) != (1, 1)
+        factor for factor, size in zip(_factors(op), op.output.shape[1:3], strict=True) if size != 1 or factor != 1
     }
     return factors not in ({2}, {4}, {8})
 

@@ -64,10 +64,18 @@ def test_describe(tmp_path):
     model.subgraphs[0].tensors[2].quantization = tfl.QuantizationParametersT(scale=[0.5], zeroPoint=[3])
     path = saved(model, tmp_path / "m.tflite")
     quantization = {"scale": [0.5], "zero_point": [3], "axis": 0}
-    assert describe(path) == {
-        "format": "tflite",
+    interface = {
         "inputs": [{"name": "x", "type": "float32", "shape": [None, 2, 3]}],
         "outputs": [{"name": "y", "type": "float32", "shape": [None, 2, 4], "quantization": quantization}],
+    }
+    assert describe(path) == {
+        "format": "tflite",
+        **interface,
+        "signatures": [{"name": "serving_default", **interface}],
+        "metadata": {},
+        "labels": [],
+        "picture": None,
+        "counts": {},
         "operators": {"BATCH_MATMUL": 1},
         "subgraphs": 1,
         "min_runtime_version": None,
