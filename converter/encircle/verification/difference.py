@@ -51,6 +51,8 @@ def measure(got: Array, want: Array, tolerance: float) -> Difference:
         wrong = np.count_nonzero(got != want)
         close = _measure_finite(got.astype(np.float64), want.astype(np.float64), tolerance)
         return Difference(close.error, close.snr, wrong / want.size, f"{wrong:,} of {want.size:,} values differ")
+    if got.dtype == want.dtype == np.float32 and (usual := _measure_usual(got.ravel(), want.ravel(), tolerance)):
+        return usual
 
     finite = np.isfinite(got) & np.isfinite(want)
     if not finite.all():
@@ -65,6 +67,23 @@ def measure(got: Array, want: Array, tolerance: float) -> Difference:
 
 
 @np.errstate(all="ignore")
+def _measure_usual(got: Array, want: Array, tolerance: float) -> Difference | None:
+    """What `_measure_finite` gives, in a fraction of the time. None unless float32 can hold the sums of squares."""
+    distance = got - want
+    farthest, largest = float(np.abs(distance, out=distance).max()), float(max(want.max(), -want.min()))
+    if not (1e-12 < farthest < 1e12 and 1e-12 < largest < 1e12):
+        return None
+    scale = max(largest, SMALLEST_SCALE)
+    wrong = np.count_nonzero(distance > tolerance * scale) if farthest > tolerance * scale else 0
+    snr = 10 * math.log10(float(want @ want) / float(distance @ distance))
+    return Difference(farthest / scale, snr, wrong / want.size, _described(farthest / scale, farthest, largest))
+
+
+def _described(error: float, farthest: float, largest: float) -> str:
+    return f"error {error:.1e} (off by {farthest:.3g}, the largest value is {largest:.3g})"
+
+
+@np.errstate(all="ignore")
 def _measure_finite(got: Array, want: Array, tolerance: float) -> Difference:
     distance, size = np.abs(got - want).ravel(), np.abs(want).ravel()
     if not distance.any():
@@ -76,5 +95,4 @@ def _measure_finite(got: Array, want: Array, tolerance: float) -> Difference:
     signal, noise = (float(np.square(values[ordinary], dtype=np.float64).sum()) for values in (size, distance))
     signal = signal or size.size * SMALLEST_SCALE**2
     snr = 10 * float(np.log10(signal / noise)) if noise else math.inf
-    description = f"error {error:.1e} (off by {distance.max():.3g}, the largest value is {largest:.3g})"
-    return Difference(error, snr, wrong / size.size, description)
+    return Difference(error, snr, wrong / size.size, _described(error, distance.max(), largest))

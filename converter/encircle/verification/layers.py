@@ -1,20 +1,15 @@
 """The difference at each ONNX tensor that the file holds, and the node at which a difference arises."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx import NodeProto
 
-from encircle.ir.dtypes import Array
 from encircle.onnx_tools.graph.walk import label, used_names
-from encircle.runtimes.samples import Feeds
-from encircle.verification.converted import Converted, Probe
 from encircle.verification.difference import Difference
-from encircle.verification.matching import compare
 from encircle.verification.source import SIZES_ONLY, Source
 
-_BYTES_AT_ONCE = 2**28
 _ROUNDING = 3e-5  # errors up to here are usual in float32
 _STEEP = 10  # a sound layer seldom multiplies an error by this much
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -53,58 +48,20 @@ class Layer:
         main = self.node
         return [node for node in self.nodes if node is not main and node.op_type not in _VANISHING]
 
+    def has_weights(self, source: Source) -> bool:
+        return any(node.op_type in _WEIGHTED and not source.live >= set(node.input) for node in self.nodes)
+
     def __str__(self) -> str:
         kinds = list(dict.fromkeys(node.op_type for node in self.fused))
         return label(self.node) + (f" (fused with {', '.join(kinds)})" if kinds else "")
 
 
-def trace(
-    source: Source,
-    converted: Converted,
-    feeds: Feeds,
-    inputs: Sequence[Array],
-    outputs: Mapping[str, Difference],
-    tolerance: float,
-) -> list[Layer]:
-    """Run both models again with the inner tensors in use as outputs, some at a time to bound the memory."""
-    made = {name for node in source.nodes for name in node.output if name}
-    read = {name for node in source.nodes if node.op_type not in SIZES_ONLY for name in used_names(node)}
-    probes = converted.probes((made & read) - source.random - outputs.keys())
-    differences = {name: difference for name, difference in outputs.items() if name not in source.random}
-    for share in _shares(list(probes.values()), sum(array.nbytes for array in inputs)):
-        wanted = source.run([feeds], [probe.name for probe in share])
-        results = converted.run([inputs], [probe.tensor for probe in share])
-        for probe, want, stored in zip(share, wanted, results, strict=True):
-            if len(probe.order) == want.ndim:
-                want = want.transpose(probe.order)
-            if want.size == stored.size:  # a target may need axes merged or added
-                differences[probe.name] = compare(probe.tensor, stored, want.reshape(stored.shape), tolerance)
-    return _connect(source, differences)
-
-
-def _shares(probes: Sequence[Probe], input_bytes: int) -> Iterator[list[Probe]]:
-    share: list[Probe] = []
-    filled = 0
-    for probe in probes:
-        shape = probe.tensor.shape
-        size = 2 * input_bytes if None in shape else 4 * math.prod(size or 0 for size in shape)
-        if share and filled + size > _BYTES_AT_ONCE:
-            yield share
-            share, filled = [], 0
-        share.append(probe)
-        filled += size
-    if share:
-        yield share
-
-
-def _connect(source: Source, differences: Mapping[str, Difference]) -> list[Layer]:
+def connect(source: Source, differences: Mapping[str, Difference]) -> list[Layer]:
     """A layer for each compared tensor, in the source's order. Nodes that work on constants or sizes are in none."""
-    live = {value.name for value in source.inputs}
     makers: dict[str, int] = {}
     layers: dict[str, Layer] = {}
     for place, node in enumerate(source.nodes):
-        if node.op_type not in SIZES_ONLY and not live.isdisjoint(used_names(node)):
-            live.update(node.output)
+        if node.op_type not in SIZES_ONLY and not source.live.isdisjoint(used_names(node)):
             makers |= dict.fromkeys(node.output, place)
         for name in node.output:
             if name in differences:

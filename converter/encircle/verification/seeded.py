@@ -21,15 +21,17 @@ Bounds = Mapping[str, tuple[float, float]]
 
 
 class _Guess(NamedTuple):
-    """Sizes for the batch, for an input's first other open axis, and for those after it."""
+    """Sizes for the batch, for an input's first other open axis, and for those after it. `past` is a cache's."""
 
     batch: int
     first: int
     later: int
+    past: int | None = None
 
 
 # Unequal sizes above 1 show the most faults. The later guesses are for models that take only some sizes.
 _GUESSES = [_Guess(2, 64, 96), *(_Guess(1, size, size) for size in (64, 224, 256, 512, 16, 1))]
+_DECODER_GUESSES = [_Guess(2, 5, 4, past=7), _Guess(1, 5, 4, past=7), _Guess(1, 1, 1, past=7)]
 _MOST_VALUES = 2**25
 _INDEXED_BY_SECOND = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
 _TABLES = {op_type: {1: 0} for op_type in _INDEXED_BY_SECOND} | {
@@ -42,7 +44,8 @@ _TABLES = {op_type: {1: 0} for op_type in _INDEXED_BY_SECOND} | {
 def guess_shapes(declared: Mapping[str, Dims]) -> list[Shapes]:
     """Shapes to try in turn, until the source runs."""
     found: list[Shapes] = []
-    for guess in _GUESSES:
+    has_cache = any("past" in str(dim).lower() for dims in declared.values() for dim in dims)
+    for guess in _DECODER_GUESSES + _GUESSES if has_cache else _GUESSES:
         named: dict[str, int] = {}
         shapes = {name: _shape(dims, guess, named, place == 0) for place, (name, dims) in enumerate(declared.items())}
         if shapes not in found and sum(map(math.prod, shapes.values())) <= _MOST_VALUES:
@@ -63,7 +66,9 @@ def _shape(dims: Dims, guess: _Guess, named: dict[str, int], is_first_input: boo
         if "batch" in label or is_state_batch or (axis == 0 and len(dims) > 1):
             chosen = guess.batch
         elif "+" in label or "total" in label:  # the cached tokens and the new ones
-            chosen = 2 * guess.first
+            chosen = (guess.past or guess.first) + guess.first
+        elif "past" in label and guess.past:
+            chosen = guess.past
         else:
             chosen, size = size, guess.later
         shape.append(chosen if label in ("", "?", "none") else named.setdefault(label, chosen))

@@ -8,14 +8,14 @@ from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 from encircle.errors import VerificationError
 from encircle.ir.dtypes import Array
 from encircle.onnx_tools.files import storage
-from encircle.onnx_tools.files.save import as_file
 from encircle.onnx_tools.graph.edit import assign
 from encircle.onnx_tools.graph.infer import all_types
 from encircle.onnx_tools.graph.node_order import ordered_nodes
 from encircle.onnx_tools.graph.walk import all_graphs, all_tensors, nested_graphs, real_inputs, subgraphs, used_names
 from encircle.onnx_tools.model import Model
-from encircle.runtimes.runners.onnxruntime import OnnxRuntime
+from encircle.runtimes.runner import LoadError
 from encircle.runtimes.samples import Feeds
+from encircle.verification.loading import run_in_place, run_whole
 
 SIZES_ONLY = ("Shape", "Size")
 KEEPS_VALUES = (
@@ -33,6 +33,7 @@ KEEPS_VALUES = (
 )
 """Operators whose result holds values of their first input."""
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_SMALL_BYTES = 2**20
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
@@ -48,8 +49,11 @@ class Source:
         self.nodes = ordered_nodes(graph)
         self.all_nodes = [node for each in all_graphs(graph) for node in each.node]
         self.random = self._downstream(name for node in self.nodes if _is_random(node) for name in node.output)
+        self._loads_in_place = model.path is not None and model.stored_bytes > _SMALL_BYTES
 
-    def run(self, runs: Iterable[Feeds], exposed: Sequence[str] | None = None) -> Iterator[Array]:
+    def run(
+        self, runs: Iterable[Feeds], exposed: Sequence[str] | None = None, *, optimizes: bool = False
+    ) -> Iterator[Array]:
         """For each run in turn, the array of each output, or of each `exposed` tensor."""
         model, names = self.model, list(self.outputs if exposed is None else exposed)
         if names != [value.name for value in model.proto.graph.output]:
@@ -61,8 +65,14 @@ class Source:
             for value in real_inputs(model.proto.graph):
                 for dim in value.type.tensor_type.shape.dim:
                     dim.Clear()
-        with as_file(model) as path:
-            yield from OnnxRuntime().execute(path, ([feeds[value.name] for value in self.inputs] for feeds in runs))
+        inputs = ([feeds[value.name] for value in self.inputs] for feeds in runs)
+        if self._loads_in_place:
+            try:
+                yield from run_in_place(model, inputs, optimizes=optimizes)
+                return
+            except LoadError:  # it has taken no input yet
+                self._loads_in_place = False
+        yield from run_whole(model, inputs, optimizes=optimizes)
 
     def fed_with(self, tensors: Feeds) -> "Source":
         """This source with inputs in the place of those inner `tensors`."""
@@ -73,6 +83,11 @@ class Source:
         for name, array in tensors.items():
             graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))
         return Source(model)
+
+    @cached_property
+    def live(self) -> set[str]:
+        """The tensors that depend on the values of an input."""
+        return self._downstream(value.name for value in self.inputs)
 
     @cached_property
     def types(self) -> dict[str, TypeProto]:

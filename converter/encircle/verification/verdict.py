@@ -9,12 +9,13 @@ from encircle.runtimes.runners.accelerator import Accelerator
 from encircle.runtimes.samples import Data, repeatable
 from encircle.verification.converted import Converted
 from encircle.verification.difference import Difference
-from encircle.verification.layers import Layer, trace
+from encircle.verification.layers import Layer
 from encircle.verification.matching import ChannelsLast
 from encircle.verification.noise import GOOD_SNR, LOWEST_SNR, NoiseJudge
 from encircle.verification.precisions import judge_on_gpu
 from encircle.verification.rounding import RoundingJudge
 from encircle.verification.source import Source
+from encircle.verification.tracing import trace
 from encircle.verification.trial import run_trials
 
 TOLERANCE = 2e-4
@@ -92,7 +93,7 @@ def _judge(
     verdict.notes += [f"output '{name}' {reason}" for name, reason in series.blind_spots.items()]
     if by_layer:
         try:
-            verdict.layers = trace(source, converted, trial.feeds, trial.inputs, trial.outputs, tolerance)
+            verdict.layers = trace(source, converted, trial, tolerance, whole=isinstance(rules, NoiseJudge))
         except RunError as error:
             verdict.notes.append(f"only the outputs are compared, as the inner tensors cannot be exposed: {error}")
     rules.decide(verdict, series)

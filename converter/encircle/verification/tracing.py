@@ -1,0 +1,71 @@
+"""Running both models with their inner tensors as outputs, at a cost that stays in step with the model."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from encircle.onnx_tools.graph.walk import used_names
+from encircle.verification.converted import Converted, Probe
+from encircle.verification.difference import EQUAL, Difference
+from encircle.verification.layers import Layer, connect
+from encircle.verification.matching import compare
+from encircle.verification.source import SIZES_ONLY, Source
+from encircle.verification.trial import Trial
+
+_LARGE_BYTES = 2**22
+_BYTES_AT_ONCE = 2**30
+_MOST_SHARES = 4
+
+
+def trace(source: Source, converted: Converted, trial: Trial, tolerance: float, *, whole: bool) -> list[Layer]:
+    """Unless `whole`, large tensors that no weight touches, such as attention maps, wait until another differs."""
+    made = {name for node in source.nodes for name in node.output if name}
+    read = {name for node in source.nodes if node.op_type not in SIZES_ONLY for name in used_names(node)}
+    probes = converted.probes((made & read) - source.random - trial.outputs.keys())
+    differences = {name: difference for name, difference in trial.outputs.items() if name not in source.random}
+    sizes = {name: _bytes_of(probe, trial) for name, probe in probes.items()}
+
+    def compare_all(names: list[str]) -> None:
+        for share in _shares({name: sizes[name] for name in names}):
+            differences.update(_compare(source, converted, trial, [probes[name] for name in share], tolerance))
+
+    waiting = set() if whole or not trial.agrees else {name for name, size in sizes.items() if size > _LARGE_BYTES}
+    for layer in connect(source, dict.fromkeys(probes, EQUAL) | differences) if waiting else ():
+        if layer.has_weights(source):
+            waiting -= {each.tensor for each in (layer, *layer.parents)}
+    compare_all([name for name in probes if name not in waiting])
+    if not all(difference.agrees for difference in differences.values()):
+        compare_all([name for name in probes if name in waiting])
+    return connect(source, differences)
+
+
+def _compare(
+    source: Source, converted: Converted, trial: Trial, probes: list[Probe], tolerance: float
+) -> Iterator[tuple[str, Difference]]:
+    wanted = source.run([trial.feeds], [probe.name for probe in probes])
+    results = converted.run([trial.inputs], [probe.tensor for probe in probes])
+    for probe, want, stored in zip(probes, wanted, results, strict=True):
+        if len(probe.order) == want.ndim:
+            want = want.transpose(probe.order)
+        if want.size == stored.size:  # a target may need axes merged or added
+            yield probe.name, compare(probe.tensor, stored, want.reshape(stored.shape), tolerance)
+
+
+def _bytes_of(probe: Probe, trial: Trial) -> int:
+    """A guess, where a size is open."""
+    if None in probe.tensor.shape:
+        return 2 * max((array.nbytes for array in trial.inputs), default=0)
+    return 4 * math.prod(size or 0 for size in probe.tensor.shape)
+
+
+def _shares(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    """Each share costs a run of both models, and a runtime holds all its tensors at once."""
+    room = max(_BYTES_AT_ONCE, sum(sizes.values()) / _MOST_SHARES)
+    share: list[str] = []
+    filled = 0
+    for name, size in sizes.items():
+        share.append(name)
+        if (filled := filled + size) >= room:
+            yield share
+            share, filled = [], 0
+    if share:
+        yield share
