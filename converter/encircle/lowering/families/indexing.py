@@ -11,6 +11,7 @@ from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, is_float
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import replaced
+from encircle.lowering import slabs
 from encircle.lowering.arguments import fixed
 from encircle.lowering.indices import wrap_indices
 from encircle.lowering.limits import MAX_TABLE
@@ -42,6 +43,8 @@ def scatter_elements(
 def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     if reduction == "none" and (mask := _mask_behind(indices, x)) and (fill := _repeated(b, updates)):
         return b.select(b.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank)), fill, x)
+    if reduction == "none" and (result := slabs.scattered_slab(b, x, indices, updates)):
+        return result
     places, depth = _tuple_places(b, x, indices, 0)
     return _scatter(b, x, depth, places, updates, reduction)
 
@@ -71,6 +74,9 @@ def tensor_scatter(
     room, length = cache.shape[axis], update.shape[axis]
     if starts is None:
         return b.concat([update, b.slice(cache, axis, length, room)], axis)
+    if axis and starts.size == cache.shape[0] == 1 and cache.is_static and (mode == "linear" or length == 1):
+        start = b.binary("FLOOR_MOD", starts, room) if mode == "circular" else starts
+        return slabs.written(b, cache, update, [*[0] * axis, start])
     # Join the cache and the update, and gather each slot from one or the other.
     slots = b.arange(room)
     offsets = b.sub(slots, b.reshape(b.cast(starts, INT32), starts.shape + (1,) * axis))
