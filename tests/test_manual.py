@@ -15,6 +15,7 @@ from PIL import Image
 import encircle
 import operators_page
 from encircle.cli.main import COMMANDS, main, make_parser
+from example_decoder import write_example_decoder
 from example_model import example_detector, example_model, example_speech_models
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +27,7 @@ def write_example_files():
     onnx.save(example_detector(), "yolo.onnx")
     for name, model in zip(("encoder_model", "decoder_model_merged"), example_speech_models(), strict=True):
         onnx.save(model, f"{name}.onnx")
+    write_example_decoder(Path("smollm2"))
     Path("labels.txt").write_text("".join(f"class {number}\n" for number in range(10)), encoding="utf-8")
     Path("photos").mkdir()
     for seed, name in enumerate(["cup.jpg", "cat.jpg", "dog.png"]):

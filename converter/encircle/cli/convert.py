@@ -71,6 +71,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     app.add_argument("--labels", metavar="FILE", help="write metadata with these labels, one in each line")
     app.add_argument("--pad-outputs", action="store_true", help="give detections their largest length, and a count")
 
+    language = parser.add_argument_group("language models")
+    language.add_argument("--context", type=int, metavar="N", help="give a decoder a fixed cache of so many tokens")
+    language.add_argument("--tokenizer", metavar="FILE", help="the tokenizer.json, if it is not beside the model")
+
     quantization = parser.add_argument_group("quantization")
     quantization.add_argument("--quantize", choices=QUANTIZE_MODES)
     quantization.add_argument("--calibration", metavar="DATA", help="an .npz, or a folder of arrays or of pictures")

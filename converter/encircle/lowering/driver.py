@@ -1,5 +1,7 @@
 """From an ONNX model to a graph with the same inputs and outputs."""
 
+from collections.abc import Callable
+
 import onnx
 
 from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
@@ -20,14 +22,19 @@ from encircle.onnx_tools.model import Model
 
 
 def lower(
-    model: Model, unrolled: frozenset[str] = frozenset(), observe: Observer | None = None, *, fuse_lstm: bool = False
+    model: Model,
+    unrolled: frozenset[str] = frozenset(),
+    observe: Observer | None = None,
+    *,
+    fuse_lstm: bool = False,
+    enter: Callable[[Builder, onnx.ValueInfoProto], Value] | None = None,
 ) -> Graph:
-    """`model` has no local functions left (see `prepare`)."""
+    """`model` has no local functions left (see `prepare`). `enter` gives what stands for each of its inputs."""
     source, b = model.proto.graph, Builder(Graph(allowance=Allowance(model.stored_bytes)))
     try:
         check_graph(source, model.opset)
         fused = fuse_dynamic_products(model)
-        inputs = [_input(b, declared) for declared in real_inputs(source)]
+        inputs = [(enter or _input)(b, declared) for declared in real_inputs(source)]
         results = Scope(fused, model.opset, unrolled, observe, fuse_lstm).lower_graph(b, fused.proto.graph, *inputs)
     except ConversionError:
         refuse_unsupported(model)

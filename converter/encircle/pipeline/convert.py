@@ -24,7 +24,7 @@ from encircle.pipeline.boundary import public
 from encircle.pipeline.conclusion import conclude
 from encircle.pipeline.extras import Extras, extras_of, read_labels
 from encircle.pipeline.graphs import build_graph
-from encircle.pipeline.options import Options, Samples
+from encircle.pipeline.options import BUNDLE, Options, Samples
 from encircle.pipeline.preparation import (
     definition_files,
     prepared,
@@ -53,6 +53,8 @@ def convert(
     definitions: Definition | Sequence[Definition] = (),
     keep_custom: Sequence[str] = (),
     signatures: Mapping[str, Mapping[str, Any]] | None = None,
+    context: int | None = None,
+    tokenizer: StrPath | None = None,
     route: str = "direct",
     target: StrPath | None = None,
     circle_schema: str | None = None,
@@ -87,7 +89,7 @@ def convert(
     report: StrPath | Sequence[StrPath] | None = None,
     save_intermediate: bool = False,
 ) -> Report:
-    """Convert an ONNX model to the format that the suffix of `output` names: .circle, .tflite, .cc or .savedmodel.
+    """Convert an ONNX model to the format that `output` ends in: .circle, .tflite, .litertlm, .cc or .savedmodel.
 
     The keywords are the flags of `encircle convert`. Every refusal is a `ConversionError`, and leaves an existing
     output as it was.
@@ -97,8 +99,7 @@ def convert(
     sources = [source, *(own.get("source") for own in (signatures or {}).values())]
     protect([Path(each) for each in sources if isinstance(each, str | os.PathLike)], output, log_path(output))
     protect(definition_files(options), output, log_path(output))
-    if labels is not None:
-        protect([Path(labels)], output, log_path(output))
+    protect([Path(each) for each in (labels, tokenizer) if each is not None], output, log_path(output))
     with start_run(output, options) as run:
         return run_conversion(run, source, load_target(options.target, output.suffix, options.circle_schema))
 
@@ -113,6 +114,12 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
         target = without_weight_forms(target)
     if options.keep_custom:
         target = with_custom_operators(target, options, run.output)
+    if options.tokenizer is not None and run.output.suffix != BUNDLE:
+        raise OptionError(f"--tokenizer is for an output that ends in {BUNDLE}")
+    if options.context is not None or run.output.suffix == BUNDLE:
+        from encircle.pipeline.language import convert_decoder
+
+        return convert_decoder(run, source, target)
     if options.signatures:
         from encircle.pipeline.signatures import convert_signatures
 
@@ -131,6 +138,12 @@ def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
 
 def read_and_build(run: Run, source: Source | Model, target: Target) -> tuple[Model, Graph | None]:
     """The source as it was asked for, and its finished graph unless the route has none."""
+    model = read_source(run, source, target)
+    with collector_paused(), suggesting_flags(model):
+        return model, None if run.options.route == "onnx-tf" else build_graph(run, model, target)
+
+
+def read_source(run: Run, source: Source | Model, target: Target) -> Model:
     options = run.options
     if options.quantize or options.calibration is not None or options.states or options.keep_float:
         from encircle.pipeline.quantize import check_quantization
@@ -143,8 +156,7 @@ def read_and_build(run: Run, source: Source | Model, target: Target) -> tuple[Mo
     protect(model.files, run.output)
     label_files = [] if options.labels is None else [Path(options.labels)]
     check_reports(options.report, run.output, *model.files, *definition_files(options), *label_files)
-    with _collector_paused(), suggesting_flags(model):
-        return model, None if options.route == "onnx-tf" else build_graph(run, model, target)
+    return model
 
 
 def _sets_scales(options: Options) -> bool:
@@ -177,7 +189,7 @@ def _write_c_files(run: Run, model: Model, graph: Graph | None, target: Target, 
 
 def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: Path, extras: Extras) -> None:
     if graph and run.options.route == "direct":
-        with run.stage("write"), _collector_paused(), draft.open("wb") as file:
+        with run.stage("write"), collector_paused(), draft.open("wb") as file:
             write_graph(graph, file, schema_of(target), large=target.large_files, metadata=extras.entries)
             append_files(file, extras.files)
         return
@@ -191,7 +203,7 @@ def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: P
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Python's cycle collector would walk the growing graph again and again: a fifth of the time on a large one."""
     was_on = gc.isenabled()
     gc.disable()

@@ -16,10 +16,15 @@ from encircle.targets.unrolling import worth_unrolling
 
 
 def build_graph(run: Run, model: Model, target: Target) -> Graph:
+    with run.stage("lower"):
+        graph = _lowered(model, run.options, target)
+    run_stages(run, model, graph, target)
+    return graph
+
+
+def run_stages(run: Run, model: Model, graph: Graph, target: Target) -> None:
     options = run.options
     target = target.without_int64() if options.int32 else target
-    with run.stage("lower"):
-        graph = _lowered(model, options, target)
     stages = STAGES | {"quantize": partial(quantizing, model=model)}
     for number, (stage, passes) in enumerate(stages.items(), 1):
         with run.stage(stage):
@@ -29,7 +34,6 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
             _keep_text(run, model, graph, f"{number}-{stage}")
     for note in graph.notes:
         run.note(note)
-    return graph
 
 
 def _lowered(model: Model, options: Options, target: Target) -> Graph:

@@ -10,6 +10,7 @@ from encircle.errors import OptionError
 from encircle.files import StrPath
 
 ROUTES = ("direct", "savedmodel", "onnx-tf")
+BUNDLE = ".litertlm"
 WEIGHT_MODES = ("float16", "dynamic-int8", "int4")
 QUANTIZE_MODES = (*WEIGHT_MODES, "int8", "int16x8", "mixed")
 CALIBRATED_MODES = ("int8", "int16x8", "mixed")
@@ -38,6 +39,8 @@ class Options:
     definitions: Any = field(default=(), repr=False)
     keep_custom: Sequence[str] = ()
     signatures: Mapping[str, Mapping[str, Any]] | None = field(default=None, repr=False)
+    context: int | None = None
+    tokenizer: StrPath | None = None
     route: str = "direct"
     target: StrPath | None = None
     circle_schema: str | None = None

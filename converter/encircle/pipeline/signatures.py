@@ -30,7 +30,7 @@ _OUTCOMES = ("failed", "inconclusive", "partial", "passed")
 """The worst first."""
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     name: str
     run: Run
     model: Model
@@ -46,27 +46,42 @@ def convert_signatures(run: Run, source: Source | Model, target: Target) -> Repo
         with run.stage("write"), draft.open("wb") as file:
             module = Module({entry.name: entry.graph for entry in entries}, metadata)
             write_module(module, file, schema_of(target), large=target.large_files)
-        parts = [_part(run, entry, draft, target) for entry in entries]
-        verified = [part["verification"] for part in parts if part["verification"]]
-        content = {
-            "command": "convert",
-            "target": target.name,
-            "route": "direct",
-            "source": parts[0]["source"],
-            "result": {"path": str(run.output), **facts.of_file(draft, schema_of(target))},
-            "stages": dict(run.stages),
-            "transposes": [each for entry in entries for each in explain_transposes(entry.graph)],
-            "notes": _notes(entries),
-            "verification": min(verified, key=lambda each: _OUTCOMES.index(text.outcome(each)), default=None),
-            "signatures": parts,
-        }
-        return publish(content, run.options.report)
+        parts = [part_of(entry, draft, target, _verify(entry, draft, target, run)) for entry in entries]
+        return publish_parts(run, entries, parts, facts.of_file(draft, schema_of(target)), target)
+
+
+def publish_parts(run: Run, entries: list[Entry], parts: list[Facts], result: Facts, target: Target) -> Report:
+    verified = [part["verification"] for part in parts if part["verification"]]
+    content = {
+        "command": "convert",
+        "target": target.name,
+        "route": "direct",
+        "source": parts[0]["source"],
+        "result": {"path": str(run.output), **result},
+        "stages": dict(run.stages),
+        "transposes": [each for entry in entries for each in explain_transposes(entry.graph)],
+        "notes": [*run.notes, *_notes(entries)],
+        "verification": min(verified, key=lambda each: _OUTCOMES.index(text.outcome(each)), default=None),
+        "signatures": parts,
+    }
+    return publish(content, run.options.report)
+
+
+def reads_signatures(target: Target) -> bool:
+    return target.identifier == TFLITE.identifier and target.runtime != "micro" and not target.vela
+
+
+def run_for(run: Run, name: str, options: Options) -> Run:
+    """A signature's own notes and options. The log and the stages' times stay shared."""
+    part = copy.copy(run)
+    part.options, part.notes = options, []
+    part.output = run.output.with_name(f"{run.output.name}.{name}")  # for --save-intermediate
+    return part
 
 
 def _check(run: Run, signatures: Mapping[str, Mapping[str, Any]], target: Target) -> None:
     options = run.options
-    runs_on_litert = target.identifier == TFLITE.identifier and target.runtime != "micro" and not target.vela
-    if len(signatures) > 1 and not runs_on_litert:
+    if len(signatures) > 1 and not reads_signatures(target):
         raise OptionError(f"--signature: target '{target.name}' reads only one model from a file")
     is_for_an_app = options.image_mean is not None or options.labels is not None or options.pad_outputs
     if options.route != "direct" or run.output.suffix in (".savedmodel", ".cc") or is_for_an_app:
@@ -84,10 +99,8 @@ def _check(run: Run, signatures: Mapping[str, Mapping[str, Any]], target: Target
         raise OptionError("every --signature names a model of its own, so none would hold the first model")
 
 
-def _build(run: Run, name: str, own: Mapping[str, Any], source: Source | Model, target: Target) -> _Entry:
-    part = copy.copy(run)  # the log and the stages' times stay shared
-    part.options, part.notes = _options_of(run.options, own), []
-    part.output = run.output.with_name(f"{run.output.name}.{name}")  # for --save-intermediate
+def _build(run: Run, name: str, own: Mapping[str, Any], source: Source | Model, target: Target) -> Entry:
+    part = run_for(run, name, _options_of(run.options, own))
     run.log(f"signature {name}")
     try:
         model, graph = read_and_build(part, own.get("source", source), target)
@@ -96,7 +109,7 @@ def _build(run: Run, name: str, own: Mapping[str, Any], source: Source | Model, 
         raise
     protect(model.files, run.output)
     assert graph is not None
-    return _Entry(name, part, model, graph)
+    return Entry(name, part, model, graph)
 
 
 def _options_of(common: Options, own: Mapping[str, Any]) -> Options:
@@ -107,22 +120,27 @@ def _options_of(common: Options, own: Mapping[str, Any]) -> Options:
     return replace(common, signatures=None, **changes)
 
 
-def _part(run: Run, entry: _Entry, draft: Path, target: Target) -> Facts:
-    """What the report says of one signature. It is verified in the finished file, beside the others."""
-    verification = None
-    if run.options.verify:
-        from encircle.pipeline.verify import verify_draft
+def _verify(entry: Entry, draft: Path, target: Target, run: Run) -> Facts | None:
+    """A signature is verified in the finished file, beside the others."""
+    if not entry.run.options.verify:
+        return None
+    from encircle.pipeline.verify import verify_draft
 
-        alone = copy_with_first(draft, schema_of(target), entry.name, run.scratch)
-        verification = verify_draft(entry.run, entry.model, alone, target)
-        if verification and verification["failure"]:
-            verification["failure"] = f"signature '{entry.name}': {verification['failure']}"
+    alone = copy_with_first(draft, schema_of(target), entry.name, run.scratch)
+    verification = verify_draft(entry.run, entry.model, alone, target)
+    if verification and verification["failure"]:
+        verification["failure"] = f"signature '{entry.name}': {verification['failure']}"
+    return verification
+
+
+def part_of(entry: Entry, draft: Path, target: Target, verification: Facts | None) -> Facts:
+    """What the report says of one signature."""
     result = facts.of_graph(entry.graph, draft, schema_of(target))
     own = {key: result[key] for key in ("inputs", "outputs", "operators")}
     return {"name": entry.name, "source": facts.of_source(entry.model), **own, "verification": verification}
 
 
-def _notes(entries: list[_Entry]) -> list[str]:
+def _notes(entries: list[Entry]) -> list[str]:
     """Each note once, with the signatures that it is about unless that is all."""
     about: dict[str, list[str]] = {}
     for entry in entries:

@@ -18,6 +18,7 @@ def round_weights(graph: Graph, options: Options, nodes: Sequence[NodeProto], fi
         found = rounded.origin.op_type
         raise OptionError(f"the model is quantized already (it has {found}); convert it without --quantize")
     kept = nodes_named(options.keep_float, graph, nodes)
+    kept |= {op.origin for op in graph.ops if op.kind == "GATHER" and not op.origin.op_type}  # our tables of positions
     if options.calibration is not None:
         from encircle.quantization.calibrated.bench import Bench
         from encircle.quantization.calibrated.samples import Samples, samples_for

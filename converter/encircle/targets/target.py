@@ -20,8 +20,8 @@ from encircle.targets.forms import FORMS, may_follow_open_sizes
 from encircle.targets.roles import data_operands, data_types, index_operands, rank_of
 from encircle.targets.weight_forms import weight_form
 
-DEFAULTS = {".tflite": "litert", ".savedmodel": "litert", ".circle": "circle", ".cc": "micro"}
-IDENTIFIERS = {".tflite": "TFL3", ".savedmodel": "TFL3", ".circle": "CIR0"}
+DEFAULTS = {".tflite": "litert", ".litertlm": "litert", ".savedmodel": "litert", ".circle": "circle", ".cc": "micro"}
+IDENTIFIERS = {".tflite": "TFL3", ".litertlm": "TFL3", ".savedmodel": "TFL3", ".circle": "CIR0"}
 CIRCLE_SCHEMAS = {f"0.{minor}": f"circle_schema.v0_{minor}.circle" for minor in range(6, 11)}
 _FIRST_LARGE_CIRCLE = 7
 

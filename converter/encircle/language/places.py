@@ -1,0 +1,108 @@
+"""The part of a decoder that depends only on how many tokens came before: masks, angles, learned positions.
+
+Exporters spell it in many ways. So it is not matched against patterns, but computed for every length of the past.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from encircle.errors import UnsupportedError
+from encircle.ir.dims import Atom, Dim, Expr
+from encircle.ir.dtypes import Array
+from encircle.ir.evaluation import evaluate
+from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.operators import OPERATORS
+
+
+class Places:
+    """`graph` reads `count` tokens after `past` earlier ones, and all of them fit into `context` places."""
+
+    def __init__(self, graph: Graph, past: Expr, count: int, context: int) -> None:
+        assert past.atom
+        self.count, self.context = count, context
+        self._known: list[dict[Atom, int | None]] = [{past.atom: each} for each in range(context - count + 1)]
+        self._sizes: dict[Dim, list[int | None]] = {}
+        self._order = {op: place for place, op in enumerate(graph.ops)}
+        self._fed = set(graph.inputs)
+        for op in graph.ops:
+            if not self._fed.isdisjoint(op.inputs) or OPERATORS[op.kind].random:
+                self._fed.update(op.outputs)
+            elif op.kind == "NAME_VALUES":
+                for known, [array] in zip(self._known, self.arrays(*op.inputs), strict=True):
+                    known.update(zip((name.atom for name in op.attrs["names"]), array.ravel().tolist(), strict=True))
+
+    def decide(self, value: Value) -> bool:
+        """Whether neither the tokens nor the cache have a part in `value`."""
+        return value not in self._fed
+
+    def fixed(self, dim: Dim) -> int | None:
+        """The size, if it is the same after any past."""
+        if isinstance(dim, int):
+            return dim
+        return sizes[0] if len(set(sizes := self._sizes_of(dim))) == 1 else None
+
+    def is_total(self, dim: Dim) -> bool:
+        """Whether it is the number of all tokens so far."""
+        return self._sizes_of(dim) == list(range(self.count, self.context + 1))
+
+    def _sizes_of(self, dim: Dim) -> list[int | None]:
+        if dim not in self._sizes:
+            self._sizes[dim] = [evaluate(dim, known) for known in self._known]
+        return self._sizes[dim]
+
+    def arrays(self, *values: Value) -> Iterator[list[Array]]:
+        """What `values` hold after a past of 0 tokens, of 1, and so on."""
+        ops = self._ops_behind(values)
+        operands = [*values, *(value for op in ops for value in op.inputs)]
+        loaded = {value: value.array for value in operands if value.constant}
+        symbolic = [value for value in loaded if not value.is_constant]
+        for past, known in enumerate(self._known):
+            held = dict(loaded)
+            for value in symbolic:
+                numbers = _at(tuple(loaded[value].flat), known)
+                held[value] = np.array(numbers, value.dtype).reshape(loaded[value].shape)
+            for op in ops:
+                try:
+                    held.update(zip(op.outputs, _results(op, [held[x] for x in op.inputs], known), strict=True))
+                except (IndexError, ValueError):
+                    raise self.refusal(f"{op.origin} runs out of positions", past) from None
+            yield [held[value] for value in values]
+
+    def refusal(self, cause: str, past: int) -> UnsupportedError:
+        """For what first goes wrong after `past` tokens."""
+        advice = f"; --context {past} is the largest that works" if past > 1 and self.count == 1 else ""
+        return UnsupportedError(f"--context {self.context}: {cause}{advice}")
+
+    def _ops_behind(self, values: tuple[Value, ...]) -> list[Op]:
+        found: set[Op] = set()
+        pending = list(values)
+        while pending:
+            if (op := pending.pop().producer) and op not in found:
+                if not OPERATORS[op.kind].evaluate or any(value.quantization for value in op.inputs):
+                    raise UnsupportedError(f"--context cannot work out what {op.origin} gives at each position")
+                found.add(op)
+                pending += op.inputs
+        return sorted(found, key=self._order.__getitem__)
+
+
+def _results(op: Op, arrays: list[Array], known: dict[Atom, int | None]) -> list[Array]:
+    rule = OPERATORS[op.kind].evaluate
+    assert rule
+    if op.kind == "FLOOR_MOD" and op.origin.op_type.startswith("Gather") and (arrays[0] >= arrays[1]).any():
+        raise IndexError  # it is there for negative indices, and would hide one beyond the table
+    with np.errstate(all="ignore"):
+        result = rule(*arrays, **{name: _at(setting, known) for name, setting in op.attrs.items()})
+    parts = result if isinstance(result, list) else [result]
+    return [np.asarray(part, value.dtype) for part, value in zip(parts, op.outputs, strict=True)]
+
+
+def _at(setting: Any, known: dict[Atom, int | None]) -> Any:
+    if isinstance(setting, tuple):
+        return tuple(_at(each, known) for each in setting)
+    if not isinstance(setting, Expr):
+        return setting
+    if (size := evaluate(setting, known)) is None:
+        raise UnsupportedError("--context needs sizes that follow from the number of tokens, not from their values")
+    return size

@@ -1,0 +1,135 @@
+"""What each input of a decoder is for, judged by what reads it."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from encircle.errors import UnsupportedError
+from encircle.ir import dims
+from encircle.ir.dtypes import BOOL, is_float
+from encircle.ir.graph import Graph, Op, Value
+
+_SUMS = ("SUM", "CUMSUM")
+_USES = ("GATHER", "COS", "SIN", "SOFTMAX", *_SUMS)
+
+
+class Cache(NamedTuple):
+    """The keys or the values of one layer. `shape` has 0 on the `axis` that grows."""
+
+    past: str
+    name: str
+    shape: tuple[int, ...]
+    axis: int
+
+    def shape_at(self, length: int) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], length, *self.shape[self.axis + 1 :])
+
+
+class Ports(NamedTuple):
+    """The source's inputs by their names. `positions` has the rank of each."""
+
+    tokens: str
+    positions: dict[str, int]
+    masks: list[str]
+    caches: list[Cache]
+
+
+def find_ports(graph: Graph) -> Ports:
+    """`graph` is the source as it is lowered, with open sizes."""
+    joins = {value: _join_of(value) for value in graph.inputs if value.rank == 4 and is_float(value.dtype)}
+    if not any(joins.values()):
+        raise UnsupportedError("--context needs a decoder whose cache grows; export it with its past keys and values")
+    others = [value for value in graph.inputs if not joins.get(value)]
+    for value in others:
+        if value.rank not in (1, 2):
+            raise _unknown(value)
+    counting = [value for value in others if _counts(value)]
+    tokens = _tokens(graph, [value for value in counting if value.rank == 2])
+    positions = [value for value in counting if value is not tokens]
+    masks = [value for value in others if value not in counting]
+    if unknown := [*positions[1:], *masks[1:], *(value for value in masks if value.rank != 2)]:
+        raise _unknown(unknown[0])
+    caches = _caches(graph, {past: join for past, join in joins.items() if join})
+    return Ports(_name(tokens), {_name(value): value.rank for value in positions}, list(map(_name, masks)), caches)
+
+
+def _name(value: Value) -> str:
+    return value.name or ""
+
+
+def _unknown(value: Value) -> UnsupportedError:
+    return UnsupportedError(
+        f"--context: input '{value.name}' is none of tokens, positions, a mask and a cache that grows;"
+        " give it a value with --constant"
+    )
+
+
+def _join_of(past: Value) -> Op | None:
+    return next((op for op in _first_readers(past, lambda op, _: op.kind != "CAST") if "CONCAT" in op.kind), None)
+
+
+def _first_readers(start: Value, is_end: Callable[[Op, Value], bool]) -> Iterator[Op]:
+    """The operators at which the ways from `start` end. Truth values lead nowhere."""
+    pending, seen = [start], {start}
+    while pending:
+        value = pending.pop()
+        for op in value.users:
+            if is_end(op, value):
+                yield op
+            else:
+                fresh = [result for result in op.outputs if result not in seen and result.dtype != BOOL]
+                seen.update(fresh)
+                pending += fresh
+
+
+def _uses(value: Value) -> list[Op]:
+    """Where the numbers are summed, looked up in a table or taken for angles, before the first attention."""
+
+    def is_end(op: Op, operand: Value) -> bool:
+        return op.kind in _USES and not (op.kind == "GATHER" and operand is op.inputs[0])
+
+    return list(_first_readers(value, is_end))
+
+
+def _counts(value: Value) -> bool:
+    """Tokens and positions pick rows or give angles. A mask does so only once it is summed."""
+    kinds = {op.kind for op in _uses(value)}
+    return value.dtype.kind in "iu" and kinds.isdisjoint(_SUMS) and not kinds.isdisjoint(("GATHER", "COS", "SIN"))
+
+
+def _tokens(graph: Graph, candidates: list[Value]) -> Value:
+    """They pick from a table with a row for each logit, or else from the longest."""
+    widths = {value.shape[-1] for value in graph.outputs if value.rank in (2, 3)}
+
+    def claim(value: Value) -> tuple[bool, int]:
+        rows = [op.inputs[0].shape[op.attrs["axis"]] for op in _uses(value) if op.kind == "GATHER"]
+        return max(((count in widths, count) for count in rows if isinstance(count, int)), default=(False, 0))
+
+    best = max(map(claim, candidates), default=(False, 0))
+    found = [value for value in candidates if claim(value) == best and best[1]]
+    if len(found) > 1:  # two tables of one length: only the names are left to go by
+        found = [value for value in found if "pos" not in _name(value).lower()]
+    if len(found) != 1:
+        raise UnsupportedError("--context cannot tell which input holds the tokens that the embedding looks up")
+    return found[0]
+
+
+def _caches(graph: Graph, joins: dict[Value, Op]) -> list[Cache]:
+    """Layer by layer, the product with the keys comes before that with the values."""
+    order = {op: place for place, op in enumerate(graph.ops)}
+
+    def first_product(past: Value) -> int:
+        products = _first_readers(past, lambda op, _: op.kind == "BATCH_MATMUL")
+        return min((order[op] for op in products), default=len(order))
+
+    caches = []
+    for number, past in enumerate(sorted(joins, key=first_product)):
+        join = joins[past]
+        axis = join.attrs["axis"]
+        if isinstance(past.shape[axis], int):
+            raise UnsupportedError(f"--context needs the length of '{past.name}' open, but it is {past.shape[axis]}")
+        shape = [0 if place == axis else size if place else 1 for place, size in enumerate(join.output.shape)]
+        if not axis or not dims.is_static(shape) or dims.differ(past.shape[0], 1):
+            raise UnsupportedError(f"--context needs a batch of 1 and known heads, but '{past.name}' is {past}")
+        sizes = tuple(size for size in shape if isinstance(size, int))
+        caches.append(Cache(_name(past), f"kv_cache_{'kv'[number % 2]}_{number // 2}", sizes, axis))
+    return caches

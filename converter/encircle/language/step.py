@@ -1,0 +1,116 @@
+"""One step of a decoder as a graph without open sizes, in the form that LiteRT-LM calls."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnx import ValueInfoProto
+
+from encircle.errors import UnsupportedError
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32, INT32, is_float
+from encircle.ir.graph import Graph, Value
+from encircle.ir.operators.table import replaced
+from encircle.language.fixed_cache import FixedCache
+from encircle.language.places import Places
+from encircle.language.ports import Ports
+from encircle.lowering.driver import lower
+from encircle.lowering.tensors import declared_type, working_type
+from encircle.onnx_tools.graph.infer import dims_of
+from encircle.onnx_tools.model import Model
+from encircle.passes.duplicates import merge_duplicates
+
+_PREFILL_LENGTHS = (16, 64)
+"""LiteRT-LM pads the end of a prompt to one of these, and the padding takes time and must fit the cache."""
+
+
+class Step(NamedTuple):
+    """`presents` names the source's output for each of its pasts."""
+
+    graph: Graph
+    presents: dict[str, str]
+    logits: str
+
+
+def step_lengths(context: int) -> dict[str, int]:
+    """The tokens that each signature reads."""
+    lengths = [length for length in _PREFILL_LENGTHS if length < context] or [context // 2]
+    return {"decode": 1} | {f"prefill_{length}": length for length in lengths}
+
+
+def lower_step(model: Model, ports: Ports, count: int, context: int, *, with_logits: bool) -> Step:
+    past = dims.symbol("past", high=context - count)
+
+    def enter(b: Builder, declared: ValueInfoProto) -> Value:
+        return _source_input(b, declared, ports, past, count)
+
+    source = lower(model, enter=enter)
+    merge_duplicates(source)  # so that a mask is proven once, not for each layer
+    graph = Graph(source.notes, source.allowance)
+    tokens, positions, mask = (
+        _named(graph.add_input(dtype, shape), name)
+        for name, dtype, shape in (
+            ("tokens", INT32, (1, count)),
+            ("input_pos", INT32, (count,)),
+            ("mask", FLOAT32, (1, 1, count, context)),
+        )
+    )
+    old = {value.name: value for value in source.inputs}
+    rooms = {
+        old[each.past]: _named(graph.add_input(FLOAT32, each.shape_at(context)), each.name) for each in ports.caches
+    }
+    fixed = FixedCache(Builder(graph), Places(source, past, count, context), positions, mask, rooms)
+    fixed.copy(source, {old[ports.tokens]: tokens})
+
+    results = {
+        name: fixed.twin_of(_uncast(value)) for name, value in zip(source.output_names, source.outputs, strict=True)
+    }
+    names = {value: name for name, value in results.items()}
+    written = {each.past: fixed.written.get(old[each.past]) for each in ports.caches}
+    for name, value in written.items():
+        if value is None or value not in names:
+            raise UnsupportedError(f"--context: no output gives the whole of '{name}' back with the new tokens")
+    logits = _logits([name for name, value in results.items() if value not in written.values()], results)
+    outputs = {each.name: fixed.written[old[each.past]] for each in ports.caches}
+    if with_logits:
+        outputs = {"logits": fixed.b.reshape(results[logits], (1, 1, results[logits].size))} | outputs
+    graph.sink.set_inputs(list(outputs.values()))
+    graph.output_names = list(outputs)
+    graph.prune()
+    return Step(graph, {name: names[value] for name, value in written.items() if value}, logits)
+
+
+def _source_input(b: Builder, declared: ValueInfoProto, ports: Ports, past: dims.Expr, count: int) -> Value:
+    """Only the tokens and the caches stay inputs. No token is padding, and the positions follow the past."""
+    name, dtype = declared.name, working_type(declared_type(declared.type.tensor_type.elem_type))
+    if name == ports.tokens:
+        value = b.cast(_named(b.graph.add_input(INT32, (1, count)), name), dtype)
+    elif name in ports.masks:
+        value = b.full((1, past + count), 1, dtype)
+    elif name in ports.positions:
+        value = b.with_rank(b.cast(b.add(b.arange(count), past), dtype), ports.positions[name])
+    else:
+        [cache] = [each for each in ports.caches if each.past == name]
+        return _named(b.graph.add_input(FLOAT32, replaced(cache.shape, cache.axis, past)), name)
+    for stated, size in zip(dims_of(declared.type) or (), value.shape, strict=False):
+        if isinstance(stated, int) and stated != size:
+            raise UnsupportedError(f"--context needs a batch of 1 and an open length, but '{name}' has size {stated}")
+    return value
+
+
+def _named(value: Value, name: str) -> Value:
+    value.name = name
+    return value
+
+
+def _uncast(value: Value) -> Value:
+    """The outputs of a float16 model are float32 here."""
+    cast = value.made_by("CAST")
+    return cast.inputs[0] if cast and is_float(value.dtype) and cast.inputs[0].dtype == FLOAT32 else value
+
+
+def _logits(names: Sequence[str], results: dict[str, Value]) -> str:
+    if len(names) != 1 or results[names[0]].dtype != FLOAT32 or results[names[0]].rank not in (2, 3):
+        found = ", ".join(f"'{name}'" for name in names[:4]) or "none"
+        raise UnsupportedError(f"--context needs the logits as the one output beside the cache, not {found}")
+    return names[0]
