@@ -1,7 +1,92 @@
-"""Adds the forms in which LiteRT's GPU accelerator grows an axis wrongly: the batch, or the channels."""
+"""Adds the forms that LiteRT's GPU delegates decline or compute wrongly."""
 
-from encircle.ir.graph import Op
-from encircle.targets.forms import FORMS, Form
+from encircle.ir.dtypes import FLOAT16, FLOAT32, INT32, is_integer
+from encircle.ir.graph import Op, Value
+from encircle.ir.operators import OPERATORS, Axes
+from encircle.ir.operators.network import same_padding
+from encircle.passes.patterns import is_per_channel, is_weight
+from encircle.targets.forms import FEW_AXES, FORMS, Form, is_grouped
+from encircle.targets.ranges import range_of
+
+LARGEST_HALF = 65504.0
+
+
+def is_stored(x: Value) -> bool:
+    """Whether a delegate sees a constant. It looks through the DEQUANTIZE of float16 weights, and no other."""
+    widening = x.made_by("DEQUANTIZE")
+    return x.is_constant or bool(widening and widening.inputs[0].dtype == FLOAT16 and is_weight(x))
+
+
+def _is_image(x: Value) -> bool:
+    """Whether all ways of reading `x` as batch, height, width and channels agree."""
+    return x.rank == 4 or (x.rank == 3 and x.shape[0] == 1)
+
+
+def _is_unaligned(op: Op) -> bool:
+    if OPERATORS[op.kind].axes is not Axes.ELEMENTWISE:
+        return False
+    rank = op.output.rank
+
+    def is_aligned(x: Value) -> bool:
+        if not is_stored(x):
+            return x.rank == rank
+        if x.dtype == FLOAT32 and op.kind != "SELECT_V2" and is_per_channel(x) and rank > 1 and x.rank in (1, rank):
+            return True
+        return x.size == 1 or (x.rank == rank and _is_image(x))
+
+    return not all(map(is_aligned, op.inputs))
+
+
+def _has_computed_scalar(op: Op) -> bool:
+    """A RESHAPE is not counted, since it takes one to be rid of a scalar."""
+    if OPERATORS[op.kind].axes in (Axes.RESHAPED, Axes.SCALED):
+        return False
+    return any(x.rank == 0 and not is_stored(x) for x in (*op.inputs, *op.outputs))
+
+
+def _has_uneven_batches(op: Op) -> bool:
+    x, y = op.inputs[0], op.inputs[-1]
+    return x.shape[:-2] != y.shape[:-2] or x.rank < FEW_AXES or x.shape[0] != 1
+
+
+def _has_odd_groups(op: Op) -> bool:
+    if not is_grouped(op):
+        return False
+    weights = op.inputs[1]
+    groups = op.inputs[0].shape[3] // weights.shape[3]
+    return bool(weights.shape[3] % 4 != 0 or weights.shape[0] // groups % 4 != 0 or not is_stored(weights))
+
+
+def _has_run_time_bias(op: Op) -> bool:
+    """In FULLY_CONNECTED, a constant bias beside run-time weights counts too."""
+    first = 1 if op.kind == "FULLY_CONNECTED" else 2
+    return len(op.inputs) > 2 and not all(map(is_stored, op.inputs[first:]))
+
+
+def _has_run_time_multiplier(op: Op) -> bool:
+    return (
+        op.kind == "DEPTHWISE_CONV_2D" and op.output.shape[3] != op.inputs[0].shape[3] and not is_stored(op.inputs[1])
+    )
+
+
+def _is_padded_unlike_its_input(op: Op) -> bool:
+    if op.kind != "TRANSPOSE_CONV" or op.attrs["padding"] != "SAME":
+        return False
+    axes = zip(op.inputs[0].shape[1:3], op.output.shape[1:3], op.inputs[1].shape[1:3], op.attrs["strides"], strict=True)
+    return any(same_padding(old, taps, step)[0] != same_padding(new, taps, step)[0] for old, new, taps, step in axes)
+
+
+def _may_wrap(op: Op) -> bool:
+    dtype = op.output.dtype
+    return is_integer(dtype) and dtype.itemsize < INT32.itemsize and not range_of(op.inputs[0]).fits(dtype)
+
+
+def _may_raise_negatives(op: Op) -> bool:
+    """With a fractional exponent, a negative base has no result anyway."""
+    base, exponent = op.inputs[0], op.inputs[-1]
+    if base.made_by("ABS") or (base.is_constant and (base.array > 0).all()):
+        return False
+    return not (exponent.is_constant and (exponent.array % 1 != 0).all())
 
 
 def _has_pointwise_multiplier(op: Op) -> bool:
@@ -15,6 +100,28 @@ def _pads_batch(op: Op) -> bool:
 
 
 FORMS |= {
+    "adjoint": Form("that transposes an operand", lambda op: bool(op.attrs.get("adj_x") or op.attrs.get("adj_y"))),
+    "computed_scalar": Form("on a computed scalar", _has_computed_scalar),
+    "exclusive_or_reverse": Form(
+        "that is exclusive or reverse", lambda op: bool(op.attrs.get("exclusive") or op.attrs.get("reverse"))
+    ),
+    "huge_fill": Form("with a fill beyond float16", lambda op: abs(op.inputs[-1].scalar or 0) > LARGEST_HALF),
+    "negative_base": Form("whose base may be negative", _may_raise_negatives),
+    "no_image": Form("of fewer than 4 axes", lambda op: not _is_image(op.inputs[0])),
+    "odd_groups": Form("with groups that are no multiple of 4 channels", _has_odd_groups),
+    "padded_by_result": Form("whose padding does not follow from its input", _is_padded_unlike_its_input),
+    "run_time_bias": Form("with a run-time bias", _has_run_time_bias),
+    "run_time_multiplier": Form("with run-time weights that multiply the channels", _has_run_time_multiplier),
+    "slope_off_channels": Form(
+        "whose slope is not one for each channel",
+        lambda op: op.inputs[-1].shape[-1:] != op.output.shape[-1:] or not is_per_channel(op.inputs[-1]),
+    ),
+    "steep_slope": Form("with a slope outside 0 to 1", lambda op: not 0 <= op.attrs.get("alpha", 0) <= 1),
+    "three_axes": Form("of 3 axes", lambda op: op.output.rank == 3),
+    "unaligned": Form("whose operands differ in rank", _is_unaligned),
+    "uneven_batches": Form("whose matrices are not in one row of equal length", _has_uneven_batches),
+    "vector": Form("of one axis", lambda op: op.inputs[0].rank == 1),
+    "wrapping": Form("that may wrap around", _may_wrap),
     "padded_batch": Form("that pads its first axis", _pads_batch),
     "pointwise_multiplier": Form("with 1x1 weights that multiply the channels", _has_pointwise_multiplier),
 }

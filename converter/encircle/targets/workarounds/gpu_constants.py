@@ -13,7 +13,7 @@ from encircle.ir.dtypes import FLOAT32, INT32, Array
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
-from encircle.targets.forms import is_stored
+from encircle.targets.gpu_forms import is_stored
 from encircle.targets.ranges import range_of
 from encircle.targets.target import Target
 

@@ -8,7 +8,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Origin, Value
 from encircle.targets.copies import times_one
-from encircle.targets.forms import is_stored
+from encircle.targets.gpu_forms import is_stored
 from encircle.targets.parts import parts_of
 from encircle.targets.target import Target
 

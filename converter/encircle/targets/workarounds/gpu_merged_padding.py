@@ -8,7 +8,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.rewriting import reemitted
 from encircle.targets.copies import times_one
-from encircle.targets.forms import is_stored
+from encircle.targets.gpu_forms import is_stored
 from encircle.targets.target import Target
 
 _POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")

@@ -9,7 +9,7 @@ from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.rewriting import reemitted
-from encircle.targets.forms import is_stored
+from encircle.targets.gpu_forms import is_stored
 from encircle.targets.target import Target
 
 _UNBOUNDED = ("EXP", "LOG", "POW", "RSQRT", "SQRT")
