@@ -130,6 +130,19 @@ def test_weights_that_differ_only_inside_stay_apart():
     check(parse("(float[1,80] x) => (y, z) { y = MatMul(x, one) z = MatMul(x, other) }", one=one, other=other))
 
 
+def test_of_many_weights_with_equal_ends_each_content_is_stored_once(tmp_path):
+    one = floats(300, 300) / 20
+    two, three = one.copy(), one.copy()
+    two[298, 40] += 5
+    three[40, 298] += 5
+    text = """(float[1,300] x) => (y) {
+        p = MatMul(x, a) q = MatMul(p, b) r = MatMul(q, c) s = MatMul(r, d) y = MatMul(s, e) }"""
+    model = parse(text, a=one, b=two, c=one, d=three, e=two)
+    check(model)
+    encircle.convert(model, tmp_path / "m.tflite")
+    assert 3 * one.nbytes < (tmp_path / "m.tflite").stat().st_size < 3.1 * one.nbytes
+
+
 GUARDED = """(float[1,4,4] x, bool[4,4] seen) => (y) {{
     q = MatMul(x, m) k = MatMul(x, n) v = MatMul(x, o) t = Transpose<perm=[0,2,1]>(k) s = MatMul(q, t)
     {mask} a = Add(s, mask) p = Softmax(a) bad = IsNaN(p) safe = Where(bad, zero, p) y = MatMul(safe, v) }}"""

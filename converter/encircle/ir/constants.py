@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 SMALL_BYTES = 16384
 """Up to this size contents are kept once loaded, and compared by value."""
+_SLAB_BYTES = 256 * 1024
 
 
 class Constant:
@@ -119,6 +120,7 @@ class _Contents:
 
     def __init__(self, constant: Constant, ends: bytes) -> None:
         self.constant, self.outline = constant, (constant.dtype, constant.shape, ends)
+        self.verdicts: dict[Constant, bool] = {}
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -132,5 +134,19 @@ class _Contents:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Contents) or self.outline != other.outline:
             return False
-        one_recipe = self.constant.transposes and self.constant.transposes == other.constant.transposes
-        return bool(one_recipe) or self.digest == other.digest
+        if self.constant.transposes and self.constant.transposes == other.constant.transposes:
+            return True
+        if other.constant in self.verdicts:
+            return self.verdicts[other.constant]
+        if self.verdicts or other.verdicts:  # among many rivals, digests spare reading each pair
+            return self.digest == other.digest
+        same = _same_bytes(self.constant.load(), other.constant.load())
+        self.verdicts[other.constant] = other.verdicts[self.constant] = same
+        return same
+
+
+def _same_bytes(a: Array, b: Array) -> bool:
+    """In slabs of rows that fit the cache, so that a transposed array is never copied whole."""
+    rows = max(1, _SLAB_BYTES * len(a) // a.nbytes)
+    slabs = (slice(start, start + rows) for start in range(0, len(a), rows))
+    return all(np.ascontiguousarray(a[slab]).tobytes() == np.ascontiguousarray(b[slab]).tobytes() for slab in slabs)

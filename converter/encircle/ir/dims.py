@@ -65,10 +65,13 @@ class Expr:
         return _sum([*self.terms, *terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
-        if isinstance(other, Expr) and len([*atoms(self)]) * len([*atoms(other)]) > _LARGEST_PRODUCT:
+        if not isinstance(other, Expr):  # a number keeps the order of the terms
+            number = int(other)
+            return Expr(tuple([(monomial, factor * number) for monomial, factor in self.terms])) if number else 0
+        if len([*atoms(self)]) * len([*atoms(other)]) > _LARGEST_PRODUCT:
             low = 0 if at_least(self, 0) and at_least(other, 0) else -INT32_MAX
             return _call("mul", _unordered([self, other]), low, INT32_MAX)
-        return _sum((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms(other))
+        return _sum((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in other.terms)
 
     __radd__, __rmul__ = __add__, __mul__
 

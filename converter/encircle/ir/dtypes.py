@@ -1,5 +1,6 @@
 """Element types, which are NumPy's."""
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,12 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 """Types of weights, from `ml_dtypes`, whose elements take a byte each in memory and so many bits in a file."""
+
+
+@functools.cache
+def name_of(dtype: DType) -> str:
+    """`dtype.name`, for what is asked of every operator: NumPy works it out anew each time, in Python."""
+    return dtype.name
 
 
 def is_integer(dtype: DType) -> bool:

@@ -6,7 +6,7 @@ import onnx
 from encircle.errors import InvalidModelError, UnsupportedError
 from encircle.ir.compact import Halves
 from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType
+from encircle.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, name_of
 from encircle.ir.graph import Value
 from encircle.onnx_tools.files import storage
 from encircle.onnx_tools.model import Model
@@ -21,7 +21,7 @@ def declared_type(code: int) -> DType:
 
 def working_type(dtype: DType) -> DType:
     """Inside the graph every float of 16 bits or more is a float32. The declared type is kept at the model's edge."""
-    return FLOAT32 if dtype != FLOAT32 and dtype.name in ("float16", "bfloat16", "float64") else dtype
+    return FLOAT32 if name_of(dtype) in ("float16", "bfloat16", "float64") else dtype
 
 
 def stored_value(model: Model, tensor: onnx.TensorProto) -> Value:

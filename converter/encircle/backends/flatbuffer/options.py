@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from encircle.backends.flatbuffer.schema import Schema, Table
-from encircle.ir.dtypes import DType
+from encircle.ir.dtypes import DType, name_of
 from encircle.ir.graph import Graph, Op
 from encircle.ir.operators import OPERATORS
 
@@ -25,7 +25,7 @@ _NOT_OPTIONS = {"count", "dtype", "graphs", "length", "quantization", "results"}
 
 
 def tensor_type(schema: Schema, dtype: DType) -> int:
-    return schema.number("TensorType", dtype.name.upper())
+    return schema.number("TensorType", name_of(dtype).upper())
 
 
 def options_of(schema: Schema, op: Op, graphs: Mapping[Graph, int]) -> tuple[int, Table]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from encircle.backends.flatbuffer.schema import Schema
 from encircle.ir.constants import Constant
-from encircle.ir.dtypes import PACKED_BITS, UINT8, Array
+from encircle.ir.dtypes import PACKED_BITS, UINT8, Array, name_of
 from encircle.ir.graph import Value
 
 
@@ -13,7 +13,7 @@ def stored_constant(value: Value) -> Constant | None:
     constant, blocks = value.constant, value.quantization and value.quantization.blocks
     if constant is None:
         return None
-    bits = PACKED_BITS.get(constant.dtype.name)
+    bits = PACKED_BITS.get(name_of(constant.dtype))
     count = -(-constant.nbytes * (bits or 8) // 8)
     if blocks and blocks.ggml:
         return Constant.derived(UINT8, (count + blocks.scales.nbytes,), _ggml_blocks, constant, blocks.scales, bits)

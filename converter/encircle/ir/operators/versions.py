@@ -7,7 +7,7 @@ says so, rather than compute something else. The numbers are those of TensorFlow
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from encircle.ir.dtypes import FLOAT32, INT16, DType
+from encircle.ir.dtypes import FLOAT32, INT16, DType, name_of
 from encircle.ir.graph import Op, Value
 
 Test: TypeAlias = Callable[[Op], object]
@@ -28,7 +28,7 @@ def oldest_version_for(dtype: DType, versions: Versions) -> int:
 
 
 def _uses(op: Op, feature: str | Test) -> bool:
-    return op.inputs[0].dtype.name in feature.split() if isinstance(feature, str) else bool(feature(op))
+    return name_of(op.inputs[0].dtype) in feature.split() if isinstance(feature, str) else bool(feature(op))
 
 
 def always(op: Op) -> bool:
@@ -44,11 +44,11 @@ def rank_above(rank: int) -> Test:
 
 
 def input_of(place: int, dtype: str) -> Test:
-    return lambda op: op.inputs[place].dtype.name == dtype
+    return lambda op: name_of(op.inputs[place].dtype) == dtype
 
 
 def from_or_to(*dtypes: str) -> Test:
-    return lambda op: op.inputs[0].dtype.name in dtypes or op.output.dtype.name in dtypes
+    return lambda op: name_of(op.inputs[0].dtype) in dtypes or name_of(op.output.dtype) in dtypes
 
 
 def plain_int16(op: Op) -> bool:
