@@ -8,6 +8,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from encircle.errors import ConversionError
+from encircle.pipeline.collector import collector_paused
 from encircle.version import __version__
 
 if TYPE_CHECKING:
@@ -46,4 +47,5 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = _MODULES.get(name, f"pipeline.{name}")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    with collector_paused():
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -1,6 +1,8 @@
 """The `encircle` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -42,8 +44,9 @@ def make_parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def set_up(*, verbose: bool, quiet: bool = True) -> None:
-    """Set up signals and logging. Progress is shown only if the `encircle` logger is at level INFO."""
+    """Set up signals, logging and the exit. Progress is shown only if the `encircle` logger is at level INFO."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and children are cleaned up
+    atexit.register(gc.freeze)  # the system frees the graph and the modules faster than Python's last collection
     logger = logging.getLogger("encircle")
     if verbose:
         logger.addHandler(logging.StreamHandler())

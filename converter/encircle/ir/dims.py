@@ -62,7 +62,11 @@ class Expr:
         return hash(self.terms)
 
     def __add__(self, other: Dim) -> Dim:
-        return _sum([*self.terms, *terms(other)])
+        if isinstance(other, Expr):
+            return _sum(self.terms + other.terms)
+        monomial, factor = self.terms[-1]  # a constant term comes last
+        rest, number = (self.terms, int(other)) if monomial else (self.terms[:-1], factor + int(other))
+        return Expr((*rest, ((), number)) if number else rest)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr):  # a number keeps the order of the terms
