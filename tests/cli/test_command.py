@@ -129,5 +129,5 @@ def test_a_plain_conversion_imports_no_optional_feature():
         "targets": ["decompositions", "preferences"],
     }
     optional = [f"encircle.{package}.{name}" for package, names in features.items() for name in names]
-    optional += ["encircle.runtimes", "encircle.verification", "difflib", "fractions"]
+    optional += ["encircle.language", "encircle.runtimes", "encircle.verification", "difflib", "fractions"]
     assert [name for name in imported if name.startswith(tuple(optional))] == []

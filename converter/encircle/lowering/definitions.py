@@ -16,7 +16,7 @@ from encircle.lowering.tensors import declared_type, working_type
 from encircle.onnx_tools.graph.infer import schema_of
 from encircle.onnx_tools.graph.node_order import ordered_nodes
 from encircle.onnx_tools.graph.validity import refuse_dangling_names
-from encircle.onnx_tools.graph.walk import all_nodes, nested_graphs, subgraphs
+from encircle.onnx_tools.graph.walk import all_graphs, subgraphs
 
 _FLAGS = frozenset({
     "align_corners", "allowzero", "antialias", "ceil_mode", "center_point_box", "count_include_pad", "exclude_outside",
@@ -44,9 +44,10 @@ def origin_of(node: NodeProto) -> Origin:
 def check_graph(graph: GraphProto, opset: int) -> None:
     """Refuse what is wrong whatever the inputs are. This comes first, so that no branch is dropped for it."""
     refuse_dangling_names(graph)
-    for inner in nested_graphs(graph):
+    graphs = all_graphs(graph)
+    for inner in graphs[1:]:
         ordered_nodes(inner)  # refuses cycles
-    for node in all_nodes(graph):
+    for node in (node for each in graphs for node in each.node):
         try:
             _check_node(node, opset)
         except (InvalidModelError, UnsupportedError) as error:
