@@ -117,8 +117,8 @@ def test_a_changed_weight_is_found_where_the_outputs_hide_it(tmp_path):
 def test_a_failed_verification_keeps_the_old_output_and_writes_the_report(tmp_path, monkeypatch):
     write = conversion._write
 
-    def write_wrongly(run, model, graph, target, draft):
-        write(run, model, graph, target, draft)
+    def write_wrongly(run, model, graph, target, draft, extras):
+        write(run, model, graph, target, draft, extras)
         overwrite_weight(draft, 4 * 3 * 3 * 3, 9.0)
 
     monkeypatch.setattr(conversion, "_write", write_wrongly)

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", metavar="NAME|FILE", help="run on this target's runtime (default: LiteRT)")
     parser.add_argument("--signature", metavar="NAME", help="the one to verify, of several (default: the first)")
     parser.add_argument("--tolerance", type=float, help="the error allowed, over the largest value (default: 0.0002)")
+    parser.add_argument("--outputs-only", action="store_true", help="compare no inner tensors, which is quicker")
     parser.add_argument("--report", action="append", metavar="FILE", help="write a .json or .html report")
     add_source_changes(parser)
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from encircle.pipeline.verify import verify
 
-    flags = ("data", "target", "signature", "tolerance", "report")
+    flags = ("data", "target", "signature", "tolerance", "outputs_only", "report")
     changes = ("input_shapes", "sizes", "constants", "definitions", "inputs", "outputs")
     keywords = {flag: getattr(arguments, flag) for flag in flags + changes}
     report = verify(arguments.source, arguments.converted, **keywords)

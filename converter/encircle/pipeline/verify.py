@@ -34,7 +34,7 @@ from encircle.runtimes.selection import litert_for, runner_for
 from encircle.targets.target import Target, load_target
 from encircle.verification.converted import Converted
 from encircle.verification.source import UnverifiableError
-from encircle.verification.verdict import judge
+from encircle.verification.verdict import Verdict, judge
 
 _CALIBRATION_SAMPLES = 8
 
@@ -48,6 +48,7 @@ def verify(
     target: StrPath | None = None,
     signature: str | None = None,
     tolerance: float | None = None,
+    outputs_only: bool = False,
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     sizes: Mapping[str, int] | None = None,
     constants: Mapping[str, Any] | None = None,
@@ -74,7 +75,10 @@ def verify(
         if file.is_ours and not (inputs or outputs):
             inputs, outputs = _cut_of(model, file)
         model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
-        verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=file.is_ours)
+        try:
+            verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=file.is_ours and not outputs_only)
+        except UnverifiableError as error:
+            verdict = Verdict.of_unverifiable(file, error)
         result = facts.of_file(judged, schema)
     if signature is None and (others := [each["name"] for each in describe(path, schema)["signatures"][1:]]):
         verdict.notes.append(f"only the first signature is judged; --signature picks another: {', '.join(others)}")
@@ -116,10 +120,10 @@ def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts |
                 by_layer=options.route == "direct",
             )
         except UnverifiableError as error:
-            if options.verify:
-                raise
-            run.note(f"the result is not verified: {error}")
-            return None
+            if not options.verify:
+                run.note(f"the result is not verified: {error}")
+                return None
+            verdict = Verdict.of_unverifiable(file, error)
     for name, difference in verdict.outputs.items():
         run.log(f"output '{name}' on {verdict.runtime}: {difference.description}")
     for note in verdict.notes:

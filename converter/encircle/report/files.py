@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from encircle.errors import OptionError, OutputError
+from encircle.errors import OptionError, OutputError, VerificationError
 from encircle.files import StrPath, protect, replacing
 from encircle.report.facts import Facts
 from encircle.report.report import MismatchError, Report
@@ -37,6 +37,8 @@ def publish(content: Facts, paths: ReportPaths) -> Report:
         with replacing(path) as file:
             file.write(written.encode())
     if content["verification"] and (failure := content["verification"]["failure"]):
+        if not content["verification"].get("verifiable", True):
+            raise VerificationError(failure)
         error = MismatchError(failure)
         error.report = report
         raise error

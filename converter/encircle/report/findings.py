@@ -29,6 +29,7 @@ def of_verdict(verdict: Verdict, inputs: str) -> Facts:
 
     return {
         "passed": verdict.failure is None,
+        "verifiable": verdict.verifiable,
         "failure": verdict.failure,
         "runtime": verdict.runtime,
         "inputs": inputs,

@@ -39,7 +39,8 @@ def _figures(report: Facts) -> Markup:
         "time": f"{sum(report['stages'].values()):.2f} s",
     }
     cards = [tag("div", tag("b", figure), label) for label, figure in figures.items()]
-    return tag("div", tag("div", tag("b", outcome), "verification", class_=outcome), *cards, class_="figures")
+    shown = "not possible" if verification and not verification.get("verifiable", True) else outcome
+    return tag("div", tag("div", tag("b", shown), "verification", class_=outcome), *cards, class_="figures")
 
 
 def _sections(report: Facts) -> Iterator[Markup]:

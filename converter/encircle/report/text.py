@@ -78,6 +78,8 @@ def outcome(verification: Facts) -> str:
 
 
 def verdict(verification: Facts) -> str:
+    if not verification.get("verifiable", True):
+        return "not verifiable: the source gives nothing to compare with"
     result = _OUTCOMES[outcome(verification)]
     worst = f" (the worst of {verification['samples']:,} samples)" if verification["samples"] > 1 else ""
     return f"{result} on {verification['runtime']} against onnxruntime, with {verification['inputs']}{worst}"

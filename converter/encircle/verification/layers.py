@@ -1,7 +1,7 @@
 """The difference at each ONNX tensor that the file holds, and the node at which a difference arises."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx import NodeProto
@@ -99,14 +99,13 @@ def origin_of(layer: Layer) -> Layer:
     return layer
 
 
-def first_wrong_weights(layers: Sequence[Layer]) -> Layer | None:
-    """A layer with weights that turns sound inputs into a wrong result, which later layers may average away."""
+def wrong_weights(layers: Sequence[Layer]) -> Iterator[Layer]:
+    """The layers with weights that turn sound inputs into a wrong result, which later layers may average away."""
     for layer in layers:
         is_sudden = layer.error_before < min(_ROUNDING, layer.difference.error / _STEEP)
         is_plain = layer.node.op_type in _PRODUCTS and all(node.op_type in _GENTLE for node in layer.fused)
         if is_plain and is_sudden and not layer.difference.agrees:
-            return layer
-    return None
+            yield layer
 
 
 def greatest_losses(layers: Sequence[Layer], count: int) -> list[Layer]:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from encircle.verification.layers import Layer, first_wrong_weights, origin_of, upstream
+from encircle.runtimes.runner import RunError
+from encircle.verification.layers import Layer, origin_of, upstream, wrong_weights
+from encircle.verification.notes import outputs_in_words, said_once
+from encircle.verification.source import Source
+from encircle.verification.spread import Spreads, is_within, spreads_of
 from encircle.verification.trial import Series, Trial
 
 if TYPE_CHECKING:
@@ -17,27 +22,80 @@ _STEPS = (
 )
 
 
+@dataclass(frozen=True)
 class RoundingJudge:
+    source: Source
+    tolerance: float
+
     def badness(self, trial: Trial) -> tuple[float, ...]:
         differences = trial.outputs.values()
         return max((each.share for each in differences), default=0), trial.noise
 
     def decide(self, verdict: Verdict, series: Series) -> None:
-        for name, difference in verdict.outputs.items():
-            if difference.agrees:
-                continue
-            first = next((layer for layer in upstream(verdict.layers, name) if not layer.difference.agrees), None)
-            if first and _is_tie(first) and difference.share <= _TIED_SHARE:
-                verdict.notes.append(f"a few values of '{name}' differ where rounding tips a close call of {first}")
-                continue
-            verdict.failure = f"output '{name}' differs from the source: {difference.description}"
-            if first:
-                verdict.culprit = origin_of(first)
-                verdict.failure += f"; {_blame(verdict.culprit)}"
+        firsts = {name: _first_to_differ(verdict, name) for name in verdict.outputs}
+        ties = {
+            name: f"differs in a few values, where rounding tips a close call of {first}"
+            for name, first in firsts.items()
+            if first and _is_tie(first) and verdict.outputs[name].share <= _TIED_SHARE
+        }
+        verdict.notes += said_once(ties)
+        differing = [name for name, each in verdict.outputs.items() if not each.agrees and name not in ties]
+        if differing:  # to excuse the worst sample says nothing about the others
+            others = (name for sample in series.differences for name, each in sample.items() if not each.agrees)
+            differing = [name for name in dict.fromkeys((*differing, *others)) if name not in ties]
+        suspects = list(wrong_weights(verdict.layers))
+        if not (differing or suspects):
             return
-        if culprit := first_wrong_weights(verdict.layers):
+
+        inner = [layer for layer in (*map(firsts.get, differing), *suspects) if layer]
+        unstable, shaky = self._unstable(differing, inner, series)
+        unstable = {name: spread for name, spread in unstable.items() if firsts[name] in (None, *shaky)}
+        if wrong := [name for name in differing if name not in unstable]:
+            _fail(verdict, wrong[0], firsts[wrong[0]], series)
+        elif culprit := next((layer for layer in suspects if layer not in shaky), None):
             verdict.culprit = culprit
             verdict.failure = f"{_blame(culprit)}, though the outputs hide it on these inputs"
+        elif unstable:
+            verdict.unjudged += [name for name in unstable if name not in verdict.unjudged]
+            verdict.notes.append(
+                f"the source is unstable on these inputs: rounding alone changes {outputs_in_words(list(unstable))} "
+                f"by up to {max(unstable.values()):.1e} in onnxruntime. The file is as near, which shows little; "
+                "give real inputs with --data"
+            )
+        else:
+            verdict.notes.append(f"the source is unstable at {suspects[0]}, so its weights are not judged; try --data")
+
+    def _unstable(self, outputs: list[str], inner: list[Layer], series: Series) -> tuple[dict[str, float], list[Layer]]:
+        """The outputs, with their spread, and the layers that differ about as much as the source does from itself."""
+        try:
+            samples = list(spreads_of(self.source, series.runs, outputs, self.tolerance)) if outputs else []
+            unstable = {
+                name: max((spread.error for spreads in samples for spread in spreads[name]), default=0)
+                for name in outputs
+                if all(is_within(own[name], its[name]) for own, its in zip(series.differences, samples, strict=True))
+            }
+            if outputs and not unstable:
+                inner = []  # it fails anyway
+            names = list(dict.fromkeys(layer.tensor for layer in inner))
+            found: Spreads = {}
+            if names:
+                (found,) = spreads_of(self.source, [series.worst.feeds].copy, names, self.tolerance)
+        except RunError:
+            return {}, []
+        return unstable, [layer for layer in inner if is_within(layer.difference, found[layer.tensor])]
+
+
+def _first_to_differ(verdict: Verdict, output: str) -> Layer | None:
+    layers = () if verdict.outputs[output].agrees else upstream(verdict.layers, output)
+    return next((layer for layer in layers if not layer.difference.agrees), None)
+
+
+def _fail(verdict: Verdict, output: str, first: Layer | None, series: Series) -> None:
+    difference = next(each[output] for each in (verdict.outputs, *series.differences) if not each[output].agrees)
+    verdict.failure = f"output '{output}' differs from the source: {difference.description}"
+    if first:
+        verdict.culprit = origin_of(first)
+        verdict.failure += f"; {_blame(verdict.culprit)}"
 
 
 def _is_tie(layer: Layer) -> bool:

@@ -53,6 +53,7 @@ class Series:
     worst: Trial
     differences: list[dict[str, Difference]]
     blind_spots: dict[str, str]
+    runs: Callable[[], Iterable[Feeds]]
 
     def mean_share(self, output: str) -> float:
         return fmean(each[output].share for each in self.differences)
@@ -68,8 +69,8 @@ def run_trials(
 ) -> Series:
     """Where names and shapes allow several ways to feed the file, the best way counts."""
 
-    def trials(way: Sequence[Binding]) -> Iterator[Trial]:
-        runs, expectations = _seeded(source, converted, way) if data is None else _given(source, converted, data, way)
+    def trials(way: Sequence[Binding], samples: _Samples) -> Iterator[Trial]:
+        runs, expectations = samples
         results = converted.run([binding.feed(feeds) for binding in way] for feeds in runs())
         for feeds, expected in zip(runs(), expectations, strict=True):
             own = list(islice(results, len(converted.outputs)))
@@ -81,7 +82,8 @@ def run_trials(
     failures: list[RunError | UnverifiableError | OptionError] = []
     for way in arrangements(converted.inputs, source.inputs, channels_last, converted.edge.picture):
         try:
-            found.append(_summed_up(trials(way), source, badness))
+            samples = _seeded(source, converted, way) if data is None else _given(source, converted, data, way)
+            found.append(_summed_up(trials(way, samples), samples, source, badness))
         except (RunError, UnverifiableError, OptionError) as error:
             failures.append(error)
             continue
@@ -92,7 +94,7 @@ def run_trials(
     return min(found, key=lambda series: (not series.worst.agrees, series.worst.noise))
 
 
-def _summed_up(trials: Iterator[Trial], source: Source, badness: Badness) -> Series:
+def _summed_up(trials: Iterator[Trial], samples: _Samples, source: Source, badness: Badness) -> Series:
     """Only the worst sample's arrays are kept."""
     worst = next(trials)
     differences, blind_spots = [worst.outputs], dict(_blind_spots(worst, source))
@@ -100,7 +102,7 @@ def _summed_up(trials: Iterator[Trial], source: Source, badness: Badness) -> Ser
         worst = max(worst, trial, key=badness)
         differences.append(trial.outputs)
         blind_spots = {name: reason for name, reason in _blind_spots(trial, source) if name in blind_spots}
-    return Series(worst, differences, blind_spots)
+    return Series(worst, differences, blind_spots, samples[0])
 
 
 def _blind_spots(trial: Trial, source: Source) -> Iterator[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from encircle.onnx_tools.model import Model
 from encircle.runtimes.runner import RunError, Runner
@@ -12,9 +13,10 @@ from encircle.verification.difference import Difference
 from encircle.verification.layers import Layer
 from encircle.verification.matching import ChannelsLast
 from encircle.verification.noise import GOOD_SNR, LOWEST_SNR, NoiseJudge
+from encircle.verification.notes import said_once
 from encircle.verification.precisions import judge_on_gpu
 from encircle.verification.rounding import RoundingJudge
-from encircle.verification.source import Source
+from encircle.verification.source import Source, UnverifiableError
 from encircle.verification.tracing import trace
 from encircle.verification.trial import run_trials
 
@@ -42,6 +44,12 @@ class Verdict:
     culprit: Layer | None = None
     failure: str | None = None
     notes: list[str] = field(default_factory=list)
+    verifiable: bool = True
+
+    @classmethod
+    def of_unverifiable(cls, converted: Converted, error: UnverifiableError) -> Self:
+        failure = f"not verifiable, which is no mismatch: {error}"
+        return cls(converted.runtime_title, False, TOLERANCE, samples=0, failure=failure, verifiable=False)
 
 
 def judge(
@@ -77,9 +85,10 @@ def _judge(
     is_noisy = is_rounded or converted.computes_quantized() or source.quantizes()
     lowest_snr, runner = LOWEST_SNR if is_noisy else GOOD_SNR, converted.runner
     tolerance = None if runner.half else tolerance  # the user's is for float32
-    rules = NoiseJudge(source, converted, tolerance, lowest_snr) if is_noisy or runner.half else RoundingJudge()
-    by_snr = isinstance(rules, NoiseJudge) and not tolerance
-    tolerance = tolerance or max(FLOAT16_TOLERANCE if is_half else TOLERANCE, runner.tolerance)
+    by_noise = is_noisy or runner.half
+    by_snr = by_noise and not tolerance
+    given, tolerance = tolerance, tolerance or max(FLOAT16_TOLERANCE if is_half else TOLERANCE, runner.tolerance)
+    rules = NoiseJudge(source, converted, given, lowest_snr) if by_noise else RoundingJudge(source, tolerance)
     verdict = Verdict(converted.runtime_title, by_snr, lowest_snr if by_snr else tolerance)
     try:
         series = run_trials(source, converted, data, channels_last, tolerance, rules.badness)
@@ -90,10 +99,10 @@ def _judge(
     trial = series.worst
     verdict.shapes, verdict.outputs = {name: array.shape for name, array in trial.feeds.items()}, trial.outputs
     verdict.samples, verdict.unjudged = len(series.differences), list(series.blind_spots)
-    verdict.notes += [f"output '{name}' {reason}" for name, reason in series.blind_spots.items()]
+    verdict.notes += said_once(series.blind_spots)
     if by_layer:
         try:
-            verdict.layers = trace(source, converted, trial, tolerance, whole=isinstance(rules, NoiseJudge))
+            verdict.layers = trace(source, converted, trial, tolerance, whole=by_noise)
         except RunError as error:
             verdict.notes.append(f"only the outputs are compared, as the inner tensors cannot be exposed: {error}")
     rules.decide(verdict, series)

@@ -1,0 +1,19 @@
+"""Notes that many outputs share, said once."""
+
+from collections.abc import Mapping, Sequence
+
+_NAMES_SHOWN = 3
+
+
+def outputs_in_words(names: Sequence[str]) -> str:
+    shown = ", ".join(f"'{name}'" for name in names[:_NAMES_SHOWN])
+    rest = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return f"output {shown}" if len(names) == 1 else f"each of the outputs {shown}{rest}"
+
+
+def said_once(reasons: Mapping[str, str]) -> list[str]:
+    """A note for each reason, with the outputs that it holds for."""
+    return [
+        f"{outputs_in_words([name for name, own in reasons.items() if own == reason])} {reason}"
+        for reason in dict.fromkeys(reasons.values())
+    ]
