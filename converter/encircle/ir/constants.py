@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 SMALL_BYTES = 16384
 """Up to this size contents are kept once loaded, and compared by value."""
 _SLAB_BYTES = 256 * 1024
+_TILE_COLUMNS = 128
+"""Whole rows of a transposed matrix would push each other out of the cache, and take twice as long to gather."""
 
 
 class Constant:
@@ -140,13 +142,21 @@ class _Contents:
             return self.verdicts[other.constant]
         if self.verdicts or other.verdicts:  # among many rivals, digests spare reading each pair
             return self.digest == other.digest
-        same = _same_bytes(self.constant.load(), other.constant.load())
+        pairs = zip(contiguous_slabs(self.constant.load()), contiguous_slabs(other.constant.load()), strict=True)
+        same = all(own.tobytes() == theirs.tobytes() for own, theirs in pairs)
         self.verdicts[other.constant] = other.verdicts[self.constant] = same
         return same
 
 
-def _same_bytes(a: Array, b: Array) -> bool:
-    """In slabs of rows that fit the cache, so that a transposed array is never copied whole."""
-    rows = max(1, _SLAB_BYTES * len(a) // a.nbytes)
-    slabs = (slice(start, start + rows) for start in range(0, len(a), rows))
-    return all(np.ascontiguousarray(a[slab]).tobytes() == np.ascontiguousarray(b[slab]).tobytes() for slab in slabs)
+def contiguous_slabs(array: Array) -> Iterator[Array]:
+    """Contiguous runs of rows that fit the cache, so that a transposed array is never copied whole."""
+    rows = max(1, _SLAB_BYTES * len(array) // array.nbytes)
+    for start in range(0, len(array), rows):
+        part = array[start : start + rows]
+        if part.ndim != 2 or part.flags.c_contiguous:
+            yield np.ascontiguousarray(part)
+            continue
+        slab = np.empty(part.shape, part.dtype)
+        for column in range(0, part.shape[1], _TILE_COLUMNS):
+            slab[:, column : column + _TILE_COLUMNS] = part[:, column : column + _TILE_COLUMNS]
+        yield slab

@@ -15,11 +15,11 @@ from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 from encircle.backends.flatbuffer.unknown_fields import refuse_unknown_fields
 from encircle.backends.flatbuffer.validate import check_counts, check_model
 from encircle.errors import InternalError, InvalidModelError, UnsupportedError
+from encircle.ir.constants import contiguous_slabs
 
 FLATBUFFER_LIMIT = 2**31 - 1
 ALIGNMENT = 16
 _ALWAYS_INLINE = 4096  # bytes; readers look for metadata and shapes in the flatbuffer proper
-_SLAB = 256 * 1024
 _LENGTH = struct.Struct("<I")
 
 
@@ -121,13 +121,11 @@ def _pack_large(schema: Schema, model: Table, placements: Sequence[_Placement]) 
 
 
 def _write_blob(file: BinaryIO, blob: Blob) -> None:
-    """A transposed weight is gathered in slabs of rows that fit the cache, and never copied whole."""
     array = np.atleast_1d(blob.load())
     if array.nbytes != blob.nbytes:
         raise InternalError(f"a weight has {array.nbytes} bytes where {blob.nbytes} were expected")
-    rows = len(array) if array.flags.c_contiguous else max(1, _SLAB * len(array) // array.nbytes)
-    for start in range(0, len(array), rows):
-        file.write(np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data)
+    for slab in [array] if array.flags.c_contiguous else contiguous_slabs(array):
+        file.write(slab.reshape(-1).view(np.uint8).data)
 
 
 class _Mapping(mmap.mmap):
