@@ -202,7 +202,9 @@ def test_many_operators_with_an_open_batch_in_litert_and_in_tensorflow(tmp_path)
     subprocess.run([sys.executable, "-c", SERVE], cwd=tmp_path, check=True)
     with np.load(tmp_path / "out.npz") as served:
         assert_same([served[value.name] for value in model.graph.output], expected)
-        assert set(OPERATORS) ^ set(served["exporters"]) == {"CUSTOM", "ERF", "FAIL_IF", "NAME_SHAPE", "NAME_VALUES"}
+        never_written = {"ERF", "FAIL_IF", "NAME_SHAPE", "NAME_VALUES"}
+        on_the_direct_route_only = {"CUSTOM", "INSTANCE_NORM", "RMS_NORM", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
+        assert set(OPERATORS) ^ set(served["exporters"]) == never_written | on_the_direct_route_only
 
 
 @needs_tensorflow
