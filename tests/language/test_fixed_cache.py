@@ -76,6 +76,11 @@ SPELLINGS = {
     "guarded weights": [
         ("weights_0 = Softmax(scores_0)", "p = Softmax(scores_0)  bad = IsNaN(p)  weights_0 = Where(bad, nothing, p)")
     ],
+    "scattered mask": [
+        ("bias = Where(is_seen, nothing, lowest)", "whole = Where(is_seen, nothing, lowest)  MORE"),
+        ("MORE", "turned = Transpose(whole)  rows = Unsqueeze(key_places, axis_1)  blank = Neg(turned)  MORE"),
+        ("MORE", "scattered = ScatterND(blank, rows, turned)  bias = Transpose(scattered)"),
+    ],
     "positions from the mask": [
         ("Gather(places, position_ids)", "Gather(places, own)"),
         ("placed =", "sums = CumSum(attention_mask, one)  own = Slice(sums, before, total, axis_1)  placed ="),
@@ -148,6 +153,14 @@ def test_flags_that_do_not_fit(options, cause):
 
 def test_a_model_without_a_cache_is_refused():
     assert "a decoder whose cache grows" in refusal(parse("(float[2] x) => (y) { y = Relu(x) }"), context=8)
+
+
+def test_a_merged_decoder_needs_its_branch_chosen(tmp_path):
+    join = "Concat <axis = 2> (past_0_v, v_heads_0)"
+    branches = f"then_branch = a () => (x) {{ x = {join} }}, else_branch = b () => (y) {{ y = Identity(v_heads_0) }}"
+    model = changed((join, f"If(use_cache) <{branches}>"), ("] input_ids,", "] input_ids, bool[1] use_cache,"))
+    assert "--constant" in refusal(model, context=24)
+    check(model, tmp_path / "m.tflite", like=example_decoder(), constants={"use_cache": True})
 
 
 def test_onert_gets_the_decode_step(tmp_path):

@@ -10,10 +10,11 @@ import numpy as np
 
 from encircle.errors import UnsupportedError
 from encircle.ir.dims import Atom, Dim, Expr
-from encircle.ir.dtypes import Array
+from encircle.ir.dtypes import INT32, Array
 from encircle.ir.evaluation import evaluate
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
+from encircle.ir.operators.table import ValueRule
 
 
 class Places:
@@ -80,15 +81,27 @@ class Places:
         pending = list(values)
         while pending:
             if (op := pending.pop().producer) and op not in found:
-                if not OPERATORS[op.kind].evaluate or any(value.quantization for value in op.inputs):
+                if not _rule(op) or any(value.quantization for value in op.inputs):
                     raise UnsupportedError(f"--context cannot work out what {op.origin} gives at each position")
                 found.add(op)
                 pending += op.inputs
         return sorted(found, key=self._order.__getitem__)
 
 
+def _rule(op: Op) -> ValueRule | None:
+    """Many exporters put the padding into the mask by a ScatterND, whose lowering sorts its integer places."""
+    if op.kind == "TOPK_V2" and op.output.dtype == INT32:
+        return _largest
+    return OPERATORS[op.kind].evaluate
+
+
+def _largest(x: Array, k: int) -> list[Array]:
+    order = np.argsort(~x, kind="stable")[..., :k]
+    return [np.take_along_axis(x, order, -1), order]
+
+
 def _results(op: Op, arrays: list[Array], known: dict[Atom, int | None]) -> list[Array]:
-    rule = OPERATORS[op.kind].evaluate
+    rule = _rule(op)
     assert rule
     if op.kind == "FLOOR_MOD" and op.origin.op_type.startswith("Gather") and (arrays[0] >= arrays[1]).any():
         raise IndexError  # it is there for negative indices, and would hide one beyond the table

@@ -37,7 +37,9 @@ def find_ports(graph: Graph) -> Ports:
     """`graph` is the source as it is lowered, with open sizes."""
     joins = {value: _join_of(value) for value in graph.inputs if value.rank == 4 and is_float(value.dtype)}
     if not any(joins.values()):
-        raise UnsupportedError("--context needs a decoder whose cache grows; export it with its past keys and values")
+        is_merged = any(op.kind == "IF" for op in graph.ops)
+        advice = "choose that branch with --constant" if is_merged else "export it with its past keys and values"
+        raise UnsupportedError(f"--context needs a decoder whose cache grows; {advice}")
     others = [value for value in graph.inputs if not joins.get(value)]
     for value in others:
         if value.rank not in (1, 2):
@@ -64,7 +66,8 @@ def _unknown(value: Value) -> UnsupportedError:
 
 
 def _join_of(past: Value) -> Op | None:
-    return next((op for op in _first_readers(past, lambda op, _: op.kind != "CAST") if "CONCAT" in op.kind), None)
+    readers = _first_readers(past, lambda op, _: op.kind != "CAST")
+    return next((op for op in readers if op.kind == "CONCATENATION"), None)
 
 
 def _first_readers(start: Value, is_end: Callable[[Op, Value], bool]) -> Iterator[Op]:

@@ -1,6 +1,5 @@
 """One step of a decoder as a graph without open sizes, in the form that LiteRT-LM calls."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx import ValueInfoProto
@@ -13,7 +12,7 @@ from encircle.ir.graph import Graph, Value
 from encircle.ir.operators.table import replaced
 from encircle.language.fixed_cache import FixedCache
 from encircle.language.places import Places
-from encircle.language.ports import Ports
+from encircle.language.ports import Cache, Ports
 from encircle.lowering.driver import lower
 from encircle.lowering.tensors import declared_type, working_type
 from encircle.onnx_tools.graph.infer import dims_of
@@ -29,7 +28,6 @@ class Step(NamedTuple):
 
     graph: Graph
     presents: dict[str, str]
-    logits: str
 
 
 def step_lengths(context: int) -> dict[str, int]:
@@ -55,29 +53,23 @@ def lower_step(model: Model, ports: Ports, count: int, context: int, *, with_log
             ("mask", FLOAT32, (1, 1, count, context)),
         )
     )
-    old = {value.name: value for value in source.inputs}
-    rooms = {
-        old[each.past]: _named(graph.add_input(FLOAT32, each.shape_at(context)), each.name) for each in ports.caches
-    }
+    inputs = {value.name: value for value in source.inputs}
+    pasts = {cache: inputs[cache.past] for cache in ports.caches}
+    rooms = {old: _named(graph.add_input(FLOAT32, each.shape_at(context)), each.name) for each, old in pasts.items()}
     fixed = FixedCache(Builder(graph), Places(source, past, count, context), positions, mask, rooms)
-    fixed.copy(source, {old[ports.tokens]: tokens})
+    fixed.copy(source, {inputs[ports.tokens]: tokens})
 
-    results = {
-        name: fixed.twin_of(_uncast(value)) for name, value in zip(source.output_names, source.outputs, strict=True)
-    }
-    names = {value: name for name, value in results.items()}
-    written = {each.past: fixed.written.get(old[each.past]) for each in ports.caches}
-    for name, value in written.items():
-        if value is None or value not in names:
-            raise UnsupportedError(f"--context: no output gives the whole of '{name}' back with the new tokens")
-    logits = _logits([name for name, value in results.items() if value not in written.values()], results)
-    outputs = {each.name: fixed.written[old[each.past]] for each in ports.caches}
+    named = zip(source.output_names, source.outputs, strict=True)
+    results = {name: fixed.twin_of(_uncast(value)) for name, value in named}
+    presents = {cache.past: _present(cache, fixed.written.get(old), results) for cache, old in pasts.items()}
+    outputs = {cache.name: results[presents[cache.past]] for cache in ports.caches}
+    logits = _logits({name: value for name, value in results.items() if name not in presents.values()})
     if with_logits:
-        outputs = {"logits": fixed.b.reshape(results[logits], (1, 1, results[logits].size))} | outputs
+        outputs = {"logits": fixed.b.reshape(logits, (1, 1, logits.size))} | outputs
     graph.sink.set_inputs(list(outputs.values()))
     graph.output_names = list(outputs)
     graph.prune()
-    return Step(graph, {name: names[value] for name, value in written.items() if value}, logits)
+    return Step(graph, presents)
 
 
 def _source_input(b: Builder, declared: ValueInfoProto, ports: Ports, past: dims.Expr, count: int) -> Value:
@@ -109,8 +101,16 @@ def _uncast(value: Value) -> Value:
     return cast.inputs[0] if cast and is_float(value.dtype) and cast.inputs[0].dtype == FLOAT32 else value
 
 
-def _logits(names: Sequence[str], results: dict[str, Value]) -> str:
-    if len(names) != 1 or results[names[0]].dtype != FLOAT32 or results[names[0]].rank not in (2, 3):
-        found = ", ".join(f"'{name}'" for name in names[:4]) or "none"
-        raise UnsupportedError(f"--context needs the logits as the one output beside the cache, not {found}")
-    return names[0]
+def _present(cache: Cache, written: Value | None, results: dict[str, Value]) -> str:
+    for name, value in results.items():
+        if value is written:
+            return name
+    raise UnsupportedError(f"--context: no output gives the whole of '{cache.past}' back with the new tokens")
+
+
+def _logits(others: dict[str, Value]) -> Value:
+    match list(others.values()):
+        case [logits] if logits.dtype == FLOAT32 and logits.rank in (2, 3):
+            return logits
+    found = ", ".join(f"'{name}'" for name in list(others)[:4]) or "none"
+    raise UnsupportedError(f"--context needs the logits as the one output beside the cache, not {found}")

@@ -18,7 +18,7 @@ from encircle.pipeline.graphs import run_stages
 from encircle.pipeline.options import BUNDLE, Options
 from encircle.pipeline.run import Run
 from encircle.pipeline.signatures import Entry, part_of, publish_parts, reads_signatures, run_for
-from encircle.report.facts import Facts, of_file
+from encircle.report.facts import Facts, of_graph
 from encircle.report.files import check_reports
 from encircle.report.report import Report
 from encircle.targets.target import Target
@@ -71,7 +71,7 @@ def convert_decoder(run: Run, source: Source | Model, target: Target) -> Report:
         if run.options.verify:
             verification = _verify(run, model, ports, steps["decode"], lengths, context, flatbuffer, target)
         parts = [part_of(each, flatbuffer, target, verification if each.name == "decode" else None) for each in entries]
-        result = of_file(flatbuffer, schema_of(target)) | {"file_bytes": draft.stat().st_size}
+        result = of_graph(entries[0].graph, draft, schema_of(target), [each.graph for each in entries[1:]])
         return publish_parts(run, entries, parts, result, target)
 
 

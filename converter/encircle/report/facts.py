@@ -40,16 +40,17 @@ def of_file(path: Path, schema: Schema | None) -> Facts:
     return {key: described[key] for key in keys}
 
 
-def of_graph(graph: Graph, written: Path, schema: Schema) -> Facts:
-    """As `of_file`, for a file or folder that holds this graph and so need not be read."""
-    constants = {each.key: each for op in graph.all_ops() for value in op.inputs for each in buffers_of(value)}
+def of_graph(graph: Graph, written: Path, schema: Schema, others: Iterable[Graph] = ()) -> Facts:
+    """As `of_file`, for a file or folder that holds this graph, then the `others`, and so need not be read."""
+    ops = [op for each in (graph, *others) for op in each.all_ops()]
+    constants = {each.key: each for op in ops for value in op.inputs for each in buffers_of(value)}
     files = [path for path in written.rglob("*") if path.is_file()] if written.is_dir() else [written]
     is_tflite = written.is_file() and schema.identifier == TFLITE.identifier
-    codes = ((op.kind, version_of(op)) for op in graph.all_ops())
+    codes = ((op.kind, version_of(op)) for op in ops)
     return {
         "inputs": [_tensor(value.name or "", value) for value in graph.inputs],
         "outputs": list(map(_tensor, graph.output_names, graph.outputs)),
-        "operators": _counted(op.kind for op in graph.all_ops()),
+        "operators": _counted(op.kind for op in ops),
         "min_runtime_version": oldest_runtime(codes) if is_tflite else None,
         "weight_bytes": sum(constant.nbytes for constant in constants.values()),
         "file_bytes": sum(path.stat().st_size for path in files),
