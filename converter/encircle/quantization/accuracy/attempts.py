@@ -69,6 +69,8 @@ class Attempts:
         graph.inputs, graph.ops, graph.sink = copy.inputs, copy.ops, copy.sink
         for x in (*graph.inputs, *(y for op in graph.ops for y in op.outputs)):
             x.graph = graph
+        for inner in graph.walk():
+            inner.notes, inner.allowance = graph.notes, graph.allowance
 
 
 def overall(figures: Mapping[str, float]) -> float:
