@@ -8,6 +8,7 @@ from dataclasses import replace
 from encircle.errors import StageError
 from encircle.ir.copying import GraphCopy
 from encircle.ir.graph import Graph
+from encircle.quantization.accuracy.steps import keep_steps
 from encircle.quantization.calibrated.job import Job, Plan
 from encircle.quantization.calibrated.noise import noted_part
 from encircle.quantization.calibrated.operators import choose_operators
@@ -40,6 +41,7 @@ class Attempts:
             return False
         measure_ranges(graph, job)
         choose_operators(graph, job)
+        keep_steps(graph, job)  # without which the gates gain too little to be told from chance
         if not self._pays(first.__name__, graph, job, least_gain):
             return False
         self._adopt(graph)

@@ -32,7 +32,9 @@ def equalize_through_gates(graph: Graph, job: Job) -> bool:
         return b.mul(sixth, gate)
 
     rewrite(graph, split)
-    return bool(chosen) and equalize_channels(graph, job)
+    if chosen:
+        equalize_channels(graph, job)
+    return bool(chosen)
 
 
 def _follows_layer(op: Op, job: Job) -> bool:

@@ -1,5 +1,7 @@
 """The order in which the ways to more accuracy are tried."""
 
+import math
+
 from encircle.ir.graph import Graph
 from encircle.quantization.accuracy.attempts import Attempts, overall
 from encircle.quantization.accuracy.attention import centre_attention
@@ -25,7 +27,8 @@ def improve_accuracy(graph: Graph, job: Job, *, unfold_batch_matmul: bool) -> No
             attempts.rewrite(equalize_channels, least_gain=0)
         return
     # Ranges from percentiles or least squares were tried here. They cost both OCR networks more than they gave.
-    if not attempts.rewrite(equalize_through_gates, least_gain=_ADDING):
+    for_gates = _ADDING if job.min_decibels is None else -math.inf  # only as a product can hard-swish be widened
+    if not attempts.rewrite(equalize_through_gates, least_gain=for_gates):
         attempts.rewrite(equalize_channels, least_gain=_FREE)
     # Each of these alone gains next to nothing on a transformer, since the others' faults still ruin it.
     together = [rotate_streams, *([] if unfold_batch_matmul else [sum_squares_in_products]), centre_attention]

@@ -1,5 +1,7 @@
 """An activation that hands large values on unchanged rounds them a second time, unless its result keeps their steps."""
 
+import math
+
 from encircle.ir.graph import Graph, Op, Value
 from encircle.quantization.calibrated.gates import floor_of
 from encircle.quantization.calibrated.job import Job, Range
@@ -13,7 +15,7 @@ def keep_steps(graph: Graph, job: Job) -> bool:
     for op in job.plan.types:
         if found := _passed_on(op, job):
             width, own = ranges[found[0]].width * found[1], ranges[op.output]
-            if own.width < width < _COARSER * own.width:
+            if own.width < width < _COARSER * own.width and not math.isclose(own.width, width):
                 ranges[op.output] = Range(own.low, own.low + width)
     return ranges != before
 
