@@ -81,3 +81,10 @@ def test_the_outputs_can_be_compared_alone(tmp_path):
     assert main(["verify", str(source), str(written(model, tmp_path)), "--outputs-only", f"--report={report}"]) == 0
     verification = json.loads(report.read_text())["verification"]
     assert (len(verification["outputs"]), verification["layers"]) == (1, [])
+
+
+def test_convert_compares_the_outputs_alone_only_with_verify(tmp_path):
+    report = encircle.convert(chaos(), tmp_path / "model.tflite", outputs=["z"], verify=True, outputs_only=True)
+    assert report.to_dict()["verification"]["layers"] == []
+    with pytest.raises(encircle.ConversionError, match="--outputs-only says what --verify compares"):
+        encircle.convert(chaos(), tmp_path / "model.tflite", outputs_only=True)

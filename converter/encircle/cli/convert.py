@@ -93,6 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     evidence = parser.add_argument_group("evidence")
     evidence.add_argument("--verify", action="store_true", help="run source and result, and fail if they differ")
     evidence.add_argument("--data", metavar="DATA", help="the inputs for --verify (default: seeded ones)")
+    evidence.add_argument("--outputs-only", action="store_true", help="let --verify compare no inner tensors")
     evidence.add_argument("--report", action="append", metavar="FILE", help="write a .json or .html report")
     evidence.add_argument("--save-intermediate", action="store_true", help="keep working files beside the output")
     evidence.add_argument("-v", "--verbose", action="store_true", help="print the log as it is written")

@@ -85,6 +85,7 @@ def convert(
     states: Mapping[str, str] | None = None,
     keep_float: Sequence[str] = (),
     verify: bool = False,
+    outputs_only: bool = False,
     data: Samples | None = None,
     report: StrPath | Sequence[StrPath] | None = None,
     save_intermediate: bool = False,

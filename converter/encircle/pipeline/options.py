@@ -71,6 +71,7 @@ class Options:
     states: Mapping[str, str] | None = None
     keep_float: Sequence[str] = ()
     verify: bool = False
+    outputs_only: bool = False
     data: Samples | None = field(default=None, repr=False)
     report: StrPath | Sequence[StrPath] | None = None
     save_intermediate: bool = False
@@ -92,6 +93,8 @@ class Options:
                 raise OptionError(f"--min-decibels takes a number, such as 20, not {self.min_decibels!r}")
         if self.data is not None and not self.verify:
             raise OptionError("--data gives the inputs for --verify; add that flag")
+        if self.outputs_only and not self.verify:
+            raise OptionError("--outputs-only says what --verify compares; add that flag")
         self._check_app_flags()
         for keyword in ("channels_last", "inputs", "outputs", "keep_custom", "keep_float"):
             if isinstance(name := getattr(self, keyword), str):

@@ -117,7 +117,7 @@ def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts |
                 file,
                 data=calibration or options.data,
                 channels_last=options.channels_last,
-                by_layer=options.route == "direct",
+                by_layer=options.route == "direct" and not options.outputs_only,
             )
         except UnverifiableError as error:
             if not options.verify:
