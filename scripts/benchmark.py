@@ -2,6 +2,7 @@
 """What converting costs and how fast the result runs, as ratios within one run.
 
     benchmark.py models A.onnx [B.onnx ...]   time and memory against the floor; latency against onnxruntime
+    benchmark.py verification MODEL.onnx ...  --verify against converting, then one load and run in each runtime
     benchmark.py scaling                      a graph of 5,000 nodes against one of 50,000
     benchmark.py large                        peak memory for 3 GiB of external weights (needs 6 GiB of disk)
     benchmark.py calibration MODEL.onnx ...   --quantize int8 on 32 samples against onnxruntime's quantize_static
@@ -34,6 +35,16 @@ class Reader(q.CalibrationDataReader):
     def get_next(self):
         return dict(numpy.load(path)) if (path := next(self.rest, None)) else None
 q.quantize_static(sys.argv[1], sys.argv[2], Reader(), per_channel=True)
+"""
+RUN_SOURCE = """
+import sys, numpy, onnxruntime
+onnxruntime.InferenceSession(sys.argv[1]).run(None, dict(numpy.load(sys.argv[2])))
+"""
+RUN_RESULT = """
+import os, sys, numpy
+from ai_edge_litert.interpreter import Interpreter
+os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+Interpreter(sys.argv[1]).get_signature_runner()(**numpy.load(sys.argv[2]))
 """
 MIB = 2**20
 
@@ -191,6 +202,26 @@ def models(sources: list[Path], folder: Path) -> None:
     )
 
 
+def write_feeds(source: Path, path: Path) -> None:
+    import numpy as np
+
+    np.savez(path, **feeds_of(source))
+
+
+def verification(sources: list[Path], folder: Path) -> None:
+    output, feeds, ratios = folder / "out.tflite", folder / "feeds.npz", []
+    print("| Model | Seconds with --verify | Converting and running both | Ratio |\n|---|---|---|---|")
+    for source in sources:
+        flags = apart(shape_flags, source)
+        apart(write_feeds, source, feeds)
+        parts = converting(source, output, *flags), cost("-c", RUN_SOURCE, source, feeds)
+        least = sum(part.seconds for part in (*parts, cost("-c", RUN_RESULT, output, feeds)))
+        ours = converting(source, output, *flags, "--verify", f"--data={feeds}").seconds
+        ratios.append(ours / least)
+        print(f"| {name_of(source)} | {ours:.2f} | {least:.2f} | {ratios[-1]:.2f} |")
+    print(f"| Geometric mean | | | {statistics.geometric_mean(ratios):.2f} |")
+
+
 def scaling(folder: Path) -> None:
     costs = []
     for nodes in (5_000, 50_000):
@@ -249,12 +280,11 @@ def name_of(source: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["models", "scaling", "large", "calibration"])
+    parser.add_argument("what", choices=["models", "verification", "scaling", "large", "calibration"])
     parser.add_argument("sources", nargs="*", type=Path, metavar="MODEL.onnx")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.what in ("models", "calibration"):
-            measure = models if arguments.what == "models" else calibration
+        if measure := {"models": models, "verification": verification, "calibration": calibration}.get(arguments.what):
             measure(arguments.sources or parser.error("name some models"), Path(folder))
         else:
             (scaling if arguments.what == "scaling" else large)(Path(folder))
