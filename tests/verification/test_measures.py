@@ -66,6 +66,7 @@ def test_seeded_inputs_suit_their_use():
         ([["N", 3, "H", "W"]], [(2, 3, 64, 96)]),
         ([[None, None], [2, None, 128]], [(2, 64), (2, 2, 128)]),
         ([["B", "new"], ["B", 4, "past", 8], ["B", "past + new"]], [(2, 5), (2, 4, 7, 8), (2, 12)]),
+        ([["B", 4, "past", "head"]], [(2, 4, 7, 64)]),
     ],
 )
 def test_open_sizes_are_guessed_by_their_role(declared, first):

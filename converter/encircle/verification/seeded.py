@@ -31,7 +31,7 @@ class _Guess(NamedTuple):
 
 # Unequal sizes above 1 show the most faults. The later guesses are for models that take only some sizes.
 _GUESSES = [_Guess(2, 64, 96), *(_Guess(1, size, size) for size in (64, 224, 256, 512, 16, 1))]
-_DECODER_GUESSES = [_Guess(2, 5, 4, past=7), _Guess(1, 5, 4, past=7), _Guess(1, 1, 1, past=7)]
+_DECODER_GUESSES = [_Guess(2, 5, 64, past=7), _Guess(1, 5, 64, past=7), _Guess(1, 1, 64, past=7)]
 _MOST_VALUES = 2**25
 _INDEXED_BY_SECOND = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
 _TABLES = {op_type: {1: 0} for op_type in _INDEXED_BY_SECOND} | {
@@ -68,7 +68,7 @@ def _shape(dims: Dims, guess: _Guess, named: dict[str, int], is_first_input: boo
         elif "+" in label or "total" in label:  # the cached tokens and the new ones
             chosen = (guess.past or guess.first) + guess.first
         elif "past" in label and guess.past:
-            chosen = guess.past
+            chosen, size = guess.past, guess.later  # some exporters leave the size of a head open
         else:
             chosen, size = size, guess.later
         shape.append(chosen if label in ("", "?", "none") else named.setdefault(label, chosen))
