@@ -1,11 +1,9 @@
 """The way of a model from its source to the output, on each route."""
 
-import gc
 import importlib
 import os
 import platform
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.graph.functions import Definition
 from encircle.onnx_tools.model import Model
 from encircle.pipeline.boundary import public
+from encircle.pipeline.collector import collector_paused
 from encircle.pipeline.conclusion import conclude
 from encircle.pipeline.extras import Extras, extras_of, read_labels
 from encircle.pipeline.graphs import build_graph
@@ -201,18 +200,6 @@ def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: P
     with run.stage("rewrite"), draft.open("wb") as file:
         rewrite_file(tflite, file, target, extras.entries)
         append_files(file, extras.files)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Python's cycle collector would walk the growing graph again and again: a fifth of the time on a large one."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _log_setting(run: Run, source: Source | Model, target: Target) -> None:

@@ -12,7 +12,8 @@ from encircle.language.step import Step, lower_step, step_lengths
 from encircle.language.tokenizer import Tokenizer, read_tokenizer
 from encircle.lowering.driver import lower
 from encircle.onnx_tools.model import Model
-from encircle.pipeline.convert import Source, collector_paused, read_source
+from encircle.pipeline.collector import collector_paused
+from encircle.pipeline.convert import Source, read_source
 from encircle.pipeline.extras import extras_of
 from encircle.pipeline.graphs import run_stages
 from encircle.pipeline.options import BUNDLE, Options
