@@ -163,6 +163,17 @@ def test_a_merged_decoder_needs_its_branch_chosen(tmp_path):
     check(model, tmp_path / "m.tflite", like=example_decoder(), constants={"use_cache": True})
 
 
+def test_a_float16_decoder_gets_a_float32_cache(tmp_path):
+    model = changed(("float[", "float16["), ("float nothing = {0}, float lowest = {-3e38},", ""), positions="learned")
+    weights = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    del model.graph.initializer[:]
+    for name, array in (weights | {"nothing": np.float32(0), "lowest": np.float32(-65504)}).items():
+        halved = array.astype("f2") if array.dtype == "f4" else array
+        model.graph.initializer.append(onnx.numpy_helper.from_array(halved, name))
+    result = encircle.convert(model, tmp_path / "m.tflite", context=24, verify=True).to_dict()["result"]
+    assert {each["type"] for each in result["inputs"][2:] + result["outputs"]} == {"float32"}
+
+
 def test_onert_gets_the_decode_step(tmp_path):
     pytest.importorskip("onert")
     report = encircle.convert(example_decoder(), tmp_path / "m.circle", context=24, target="onert", verify=True)

@@ -23,7 +23,7 @@ from encircle.verification.converted import Converted
 from encircle.verification.difference import measure
 from encircle.verification.noise import LOWEST_SNR
 from encircle.verification.source import Source, UnverifiableError
-from encircle.verification.verdict import FLOAT16_TOLERANCE, TOLERANCE, Verdict
+from encircle.verification.verdict import FLOAT16_TOLERANCE, TOLERANCE, Verdict, has_noise
 
 _DECODE_STEPS = 4
 _HIDDEN = -1e30
@@ -52,10 +52,7 @@ class Comparison:
     def verdict(self, lengths: Mapping[str, int], context: int, vocabulary: int) -> Verdict:
         source, runner = self.source, runner_for(self.target)
         whole = Converted(self.file, schema_of(self.target), runner)
-        is_half = source.has_float16()
-        is_noisy = whole.computes_quantized() or source.quantizes() or runner.half
-        is_noisy |= whole.holds_float16() and not is_half
-        is_noisy |= whole.holds_integer_weights() and not source.has_integer_weights()
+        is_half, is_noisy = source.has_float16(), has_noise(source, whole) or runner.half
         tolerance = max(FLOAT16_TOLERANCE if is_half else TOLERANCE, runner.tolerance)
         verdict = Verdict(whole.runtime_title, is_noisy, LOWEST_SNR if is_noisy else tolerance)
         tokens, outputs = np.random.default_rng(0).integers(0, vocabulary, (1, context), INT32), {}

@@ -71,6 +71,13 @@ def judge(
     return judge_on_gpu(runner, judge_on) if isinstance(runner, Accelerator) else judge_on(runner)
 
 
+def has_noise(source: Source, converted: Converted) -> bool:
+    """Whether the two may differ by more than the rounding of their floats."""
+    is_rounded = converted.holds_float16() and not source.has_float16()
+    is_rounded |= converted.holds_integer_weights() and not source.has_integer_weights()
+    return is_rounded or converted.computes_quantized() or source.quantizes()
+
+
 def _judge(
     source: Source,
     converted: Converted,
@@ -80,9 +87,7 @@ def _judge(
     by_layer: bool,
 ) -> Verdict:
     is_half = source.has_float16()
-    is_rounded = converted.holds_float16() and not is_half
-    is_rounded |= converted.holds_integer_weights() and not source.has_integer_weights()
-    is_noisy = is_rounded or converted.computes_quantized() or source.quantizes()
+    is_noisy = has_noise(source, converted)
     lowest_snr, runner = LOWEST_SNR if is_noisy else GOOD_SNR, converted.runner
     tolerance = None if runner.half else tolerance  # the user's is for float32
     by_noise = is_noisy or runner.half
