@@ -1,5 +1,7 @@
 """Adds the forms that LiteRT's GPU delegates decline or compute wrongly."""
 
+import math
+
 from encircle.ir.dtypes import FLOAT16, FLOAT32, INT32, is_integer
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS, Axes
@@ -9,6 +11,11 @@ from encircle.targets.forms import FEW_AXES, FORMS, Form, is_grouped
 from encircle.targets.ranges import range_of
 
 LARGEST_HALF = 65504.0
+HALF_EXPONENT = 14
+LEAST_HALF = 2.0**-HALF_EXPONENT
+"""The least normal number of float16. Smaller ones may be flushed to zero."""
+_LONG_AXIS = 256
+"""A running sum of float16 rounds at each step, and stops growing after 2,048 equal terms."""
 
 
 def is_stored(x: Value) -> bool:
@@ -95,6 +102,16 @@ def _has_pointwise_multiplier(op: Op) -> bool:
     return op.inputs[1].shape[1:3] == (1, 1) and op.output.shape[3] != op.inputs[0].shape[3]
 
 
+def _has_tiny_factor(op: Op) -> bool:
+    factor = op.inputs[-1].scalar or 0
+    return factor < LEAST_HALF and math.frexp(factor)[0] == 0.5
+
+
+def _has_long_axis(op: Op) -> bool:
+    size = op.inputs[0].shape[op.attrs["axis"]] if "axis" in op.attrs else 0
+    return isinstance(size, int) and size > _LONG_AXIS
+
+
 def _pads_batch(op: Op) -> bool:
     return any(amounts != (0, 0) for amounts in op.attrs.get("paddings", ())[:1])
 
@@ -105,6 +122,8 @@ FORMS |= {
     "exclusive_or_reverse": Form(
         "that is exclusive or reverse", lambda op: bool(op.attrs.get("exclusive") or op.attrs.get("reverse"))
     ),
+    "floats": Form("of floats", lambda op: op.inputs[0].dtype == FLOAT32),
+    "long_axis": Form(f"along more than {_LONG_AXIS} elements", _has_long_axis),
     "huge_fill": Form("with a fill beyond float16", lambda op: abs(op.inputs[-1].scalar or 0) > LARGEST_HALF),
     "negative_base": Form("whose base may be negative", _may_raise_negatives),
     "no_image": Form("of fewer than 4 axes", lambda op: not _is_image(op.inputs[0])),
@@ -117,6 +136,7 @@ FORMS |= {
         lambda op: op.inputs[-1].shape[-1:] != op.output.shape[-1:] or not is_per_channel(op.inputs[-1]),
     ),
     "steep_slope": Form("with a slope outside 0 to 1", lambda op: not 0 <= op.attrs.get("alpha", 0) <= 1),
+    "tiny_factor": Form("by a power of two below float16", _has_tiny_factor),
     "three_axes": Form("of 3 axes", lambda op: op.output.rank == 3),
     "unaligned": Form("whose operands differ in rank", _is_unaligned),
     "uneven_batches": Form("whose matrices are not in one row of equal length", _has_uneven_batches),

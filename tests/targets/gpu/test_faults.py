@@ -64,6 +64,7 @@ FAULTS = {
     "negative base": "(float[2,4] x, int32[2,4] i) => (y, z) {"
     "y = Pow(x, minus_three) e = Cast<to=1>(i) z = Pow(x, e) }",
     "ties": "(float[3,9] x) => (y) { s = Sign(x) low = Sub(s, two) i = ArgMax<axis=1>(low) y = Cast<to=6>(i) }",
+    "test for NaN": "(float[2,4] x) => (y) { r = Sqrt(x) n = IsNaN(r) y = Where(n, two, r) }",
     "wrapping cast": "(int32[4] i) => (y) { m = Mul(i, big) n = Neg(m) b = Cast<to=2>(n) y = Cast<to=1>(b) }",
     "constant tables": "(int32[2,3] i) => (y, z) { y = Gather(table, i) z = Gather<axis=1>(matrix, i) }",
     "input that is an output": "(float[3,4] x, float[4] s) => (x, s, y) { y = Sin(x) }",

@@ -14,16 +14,37 @@ LARGE = {
     "L2 norm": "y = LpNormalization(x)",
     "ReduceL2": "y = ReduceL2<keepdims=0>(x, last)",
     "layer norm": "y = LayerNormalization<epsilon=1e-12>(x, gain)",
+    "unbiased deviation": "s = Mul(x, x) m = ReduceMean(s, last) v = Mul(m, two) y = Sqrt(v)",
+    "complex magnitude": "s = Mul(x, x) h = Div(x, two) t = Pow(h, two) a = Add(s, t) y = Sqrt(a)",
+    "LRN": "y = LRN<size=3>(x)",
+    "spelled Softplus": "h = Div(x, hundred) e = Exp(h) a = Add(e, one) y = Log(a)",
+    "spelled LogSoftmax": "h = Div(x, hundred) s = Softmax(h) y = Log(s)",
+    "normalize": "n = ReduceL2(x, last) c = Clip(n, tiny) y = Div(x, c)",
+    "guarded logarithm": "r = Relu(x) e = Add(r, tiny) y = Log(e)",
+    "huge divisor": "y = Div(x, huge)",
+    "tiny factor": "y = Mul(x, minute)",
+    "mask that no softmax reads": "c = Less(x, one) k = Cast<to=1>(c) m = Mul(k, huge) s = Sub(x, m) y = Sigmoid(s)",
     "instance norm": "y = InstanceNormalization(x, gain, gain)",
 }
 
 
 @pytest.mark.parametrize("nodes", LARGE.values(), ids=LARGE)
 def test_large_values_and_a_row_of_zeros(nodes):
-    constants = {"gain": floats(4), "two": np.float32(2), "tiny": np.float32(1e-12), "last": [-1]}
+    numbers = {"one": 1, "two": 2, "hundred": 100, "huge": 1e5, "minute": 4e-8, "tiny": 1e-12}
+    constants = {"gain": floats(4), "last": [-1]} | {name: np.float32(each) for name, each in numbers.items()}
     x = floats(1, 4, 3, 4) * 1000
     x[0, 0] = 0
     check_on_gpu(parse(f"(float[1,4,3,4] x) => (y) {{ {nodes} }}", opset=23, **constants), {"x": x}, half=True)
+
+
+def test_log_sigmoid_far_below_zero():
+    model = parse("(float[1,4] x) => (y) { s = Sigmoid(x) y = Log(s) }")
+    check_on_gpu(model, {"x": np.float32([[-13.5, -12, 0, 20]])}, half=True)
+
+
+def test_long_running_sum():
+    model = parse("(float[1,5000,4] x) => (y) { y = CumSum(x, one) }", one=1)
+    assert check_on_gpu(model, {"x": floats(1, 5000, 4, low=0, high=1)}, half=True) == set()
 
 
 @pytest.mark.parametrize("fill", [np.finfo(np.float32).min, -1e9])

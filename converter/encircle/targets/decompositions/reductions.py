@@ -145,6 +145,9 @@ def log_softmax(b: Builder, x: Value) -> Value:
 
 @decomposes("LOCAL_RESPONSE_NORMALIZATION")
 def local_response(b: Builder, x: Value, *, radius: int, bias: float, alpha: float, beta: float) -> Value:
-    squares = b.pad(b.mul(x, x), [(0, 0)] * (x.rank - 1) + [(radius, radius)])
+    """`alpha` goes into the squares, which would overflow float16 without it."""
+    scaled = b.mul(x, abs(alpha) ** 0.5)
+    squares = b.pad(b.mul(scaled, scaled), [(0, 0)] * (x.rank - 1) + [(radius, radius)])
     window = [b.slice(squares, -1, start, start + x.shape[-1]) for start in range(2 * radius + 1)]
-    return b.div(x, b.binary("POW", b.add(b.mul(functools.reduce(b.add, window), alpha), bias), beta))
+    total = functools.reduce(b.add, window)
+    return b.div(x, b.binary("POW", b.add(total, bias) if alpha >= 0 else b.sub(bias, total), beta))
