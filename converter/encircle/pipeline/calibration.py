@@ -1,45 +1,41 @@
-"""The passes that quantize activations. Only a conversion that calibrates imports this."""
+"""Turns the options into what the passes that calibrate work with. Only a conversion with samples imports this."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 
 from onnx import NodeProto
 
 from encircle.ir.dtypes import INT8, INT16
 from encircle.ir.graph import Graph
 from encircle.pipeline.options import Options
-from encircle.quantization.accuracy.improve import improve_accuracy
-from encircle.quantization.accuracy.mixed import widen_activations
 from encircle.quantization.calibrated.bench import Bench
 from encircle.quantization.calibrated.job import Job
-from encircle.quantization.calibrated.operators import choose_operators
-from encircle.quantization.calibrated.pairs import insert_pairs
-from encircle.quantization.calibrated.pieces import split_for_integers
-from encircle.quantization.calibrated.ranges import measure_ranges
 from encircle.quantization.calibrated.samples import Samples, samples_for
-from encircle.quantization.calibrated.trials import measure_noise, note_noise, warn_of_joins
 from encircle.quantization.kept import nodes_named
 from encircle.quantization.native.states import places_of_states
 from encircle.quantization.native.sweep import use_integer_kernels
+from encircle.runtimes.samples import AsPixels
 from encircle.targets.target import Target
 
-JobPass = Callable[[Graph, Job], None]
 _USUAL_DECIBELS = 20
 
 
-def calibrating(options: Options) -> Iterator[JobPass]:
-    """The graph is float until `insert_pairs`. A rewrite after `measure_ranges` must keep the plan in step."""
-    yield partial(split_for_integers, unfold_batch_matmul=options.unfold_batch_matmul)
-    yield measure_ranges
-    yield choose_operators
-    yield measure_noise
-    yield partial(improve_accuracy, unfold_batch_matmul=options.unfold_batch_matmul)
+def bench_for(graph: Graph, options: Options, finish: Callable[[Graph], None]) -> Bench:
+    """Reads all samples, so that bad data is refused before the slow part."""
+    assert options.calibration is not None
+    picture, states = graph.edge.picture, places_of_states(graph, options.states)
+    data = AsPixels(options.calibration, picture) if picture else options.calibration
+    return Bench(Samples(samples_for(graph, data, states)), finish, states)
+
+
+def start_job(
+    graph: Graph, options: Options, target: Target, nodes: Sequence[NodeProto], finish: Callable[[Graph], None]
+) -> Job:
+    kept, dtype = nodes_named(options.keep_float, graph, nodes), INT16 if options.quantize == "int16x8" else INT8
+    job = Job(target, dtype, bench_for(graph, options, finish), options.per_tensor, *options.edge_types, kept)
     if options.quantize == "mixed":
-        yield widen_activations
-    yield warn_of_joins
-    yield note_noise
-    yield insert_pairs
-    yield partial(use_kernels, states=options.states)
+        job.min_decibels = _USUAL_DECIBELS if options.min_decibels is None else options.min_decibels
+        job.bench.set_aside()
+    return job
 
 
 def use_kernels(graph: Graph, job: Job, *, states: Mapping[str, str] | None) -> None:
@@ -52,23 +48,3 @@ def use_kernels(graph: Graph, job: Job, *, states: Mapping[str, str] | None) -> 
         per_tensor=job.per_tensor,
         kept=job.kept,
     )
-
-
-def start_job(
-    graph: Graph, options: Options, target: Target, nodes: Sequence[NodeProto], finish: Callable[[Graph], None]
-) -> Job:
-    """Reads all samples, so that bad data is refused before the slow part."""
-    assert options.calibration is not None
-    kept, states = nodes_named(options.keep_float, graph, nodes), places_of_states(graph, options.states)
-    job = Job(
-        target,
-        INT16 if options.quantize == "int16x8" else INT8,
-        Bench(Samples(samples_for(graph, options.calibration, states)), finish, states),
-        options.per_tensor,
-        *options.edge_types,
-        kept,
-    )
-    if options.quantize == "mixed":
-        job.min_decibels = _USUAL_DECIBELS if options.min_decibels is None else options.min_decibels
-        job.bench.set_aside()
-    return job

@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -122,21 +121,28 @@ def quantizing(options: Options, target: Target, model: Model | None = None) -> 
 
 
 def _calibrating(options: Options, target: Target, nodes: Sequence[NodeProto]) -> Iterator[Pass]:
-    """Those that `calibration.py` lists. They share one job, which the first of them starts."""
-    from encircle.pipeline.calibration import JobPass, calibrating, start_job
-    from encircle.quantization.calibrated.job import Job
-    from encircle.runtimes.samples import AsPixels
+    """These share one job. The graph is float until `insert_pairs`, and a rewrite must keep the job in step."""
+    from encircle.pipeline.calibration import start_job, use_kernels
+    from encircle.quantization.accuracy import improve, mixed
+    from encircle.quantization.calibrated import observations, operators, pairs, pieces, ranges, trials
 
-    @cache
-    def job_for(graph: Graph) -> Job:
-        data, picture = options.calibration, graph.edge.picture
-        asked = replace(options, calibration=AsPixels(data, picture)) if picture and data is not None else options
-        return start_job(graph, asked, target, nodes, _finish_for_litert)
+    job_for = cache(partial(start_job, options=options, target=target, nodes=nodes, finish=_finish_for_litert))
 
-    def run(each: JobPass, graph: Graph) -> None:
-        each(graph, job_for(graph))
+    def with_job(function: Callable[..., None], **settings: object) -> Pass:
+        return Pass(function.__name__, lambda graph: function(graph, job_for(graph), **settings))
 
-    return (Pass(getattr(each, "func", each).__name__, partial(run, each)) for each in calibrating(options))
+    yield with_job(pieces.split_for_integers, unfold_batch_matmul=options.unfold_batch_matmul)
+    yield with_job(observations.observe)
+    yield with_job(ranges.choose_ranges)
+    yield with_job(operators.choose_operators)
+    yield with_job(trials.measure_noise)
+    yield with_job(improve.improve_accuracy, unfold_batch_matmul=options.unfold_batch_matmul)
+    if options.quantize == "mixed":
+        yield with_job(mixed.widen_activations)
+    yield with_job(trials.warn_of_joins)
+    yield with_job(trials.note_noise)
+    yield with_job(pairs.insert_pairs)
+    yield with_job(use_kernels, states=options.states)
 
 
 def _finish_for_litert(graph: Graph) -> None:

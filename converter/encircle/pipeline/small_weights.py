@@ -20,12 +20,8 @@ def round_weights(graph: Graph, options: Options, nodes: Sequence[NodeProto], fi
     kept = nodes_named(options.keep_float, graph, nodes)
     kept |= {op.origin for op in graph.ops if op.kind == "GATHER" and not op.origin.op_type}  # our tables of positions
     if options.calibration is not None:
-        from encircle.quantization.calibrated.bench import Bench
-        from encircle.quantization.calibrated.samples import Samples, samples_for
-        from encircle.quantization.native.states import places_of_states
+        from encircle.pipeline.calibration import bench_for
         from encircle.quantization.small.feedback import round_blocks_for_inputs
 
-        states = places_of_states(graph, options.states)
-        bench = Bench(Samples(samples_for(graph, options.calibration, states)), finish, states)
-        round_blocks_for_inputs(graph, bench, kept)
+        round_blocks_for_inputs(graph, bench_for(graph, options, finish), kept)
     rounding.round_weights(graph, options.quantize, kept)

@@ -11,8 +11,9 @@ from encircle.ir.graph import Graph
 from encircle.quantization.accuracy.steps import keep_steps
 from encircle.quantization.calibrated.job import Job, Plan
 from encircle.quantization.calibrated.noise import noted_part
+from encircle.quantization.calibrated.observations import observe
 from encircle.quantization.calibrated.operators import choose_operators
-from encircle.quantization.calibrated.ranges import measure_ranges
+from encircle.quantization.calibrated.ranges import choose_ranges
 from encircle.quantization.calibrated.trials import try_plan
 from encircle.quantization.native.grids import reals
 from encircle.quantization.native.offer import Offer
@@ -30,22 +31,28 @@ class Attempts:
     def __init__(self, graph: Graph, job: Job) -> None:
         self.graph, self.job = graph, job
 
-    def rewrite(self, first: Change, *others: Change, least_gain: float) -> bool:
-        """All or none of them. They are exact in float, and the first must apply."""
-        graph, job = GraphCopy(self.graph).graph, replace(self.job, plan=Plan())
+    def rewrite(self, first: Change, *others: Change, least_gain: float, observe_again: bool = False) -> bool:
+        """All or none of them. They are exact in float, and the first must apply.
+
+        Unless they keep `job.observed` in step, the samples must be run again.
+        """
+        twin = GraphCopy(self.graph)
+        graph, job = twin.graph, replace(self.job, plan=Plan(), observed=self.job.observed.on(twin))
         if not first(graph, job):
             return False
         for each in others:
             each(graph, job)
         if _lacking_kernels(graph, job) > _lacking_kernels(self.graph, job):
             return False
-        measure_ranges(graph, job)
+        if observe_again:
+            observe(graph, job)
+        choose_ranges(graph, job)
         choose_operators(graph, job)
         keep_steps(graph, job)  # without which the gates gain too little to be told from chance
         if not self._pays(first.__name__, graph, job, least_gain):
             return False
         self._adopt(graph)
-        self.job.plan, self.job.seen = job.plan, job.seen
+        self.job.plan, self.job.observed, self.job.seen = job.plan, job.observed, job.seen
         return True
 
     def replan(self, change: Change, *, least_gain: float) -> None:

@@ -12,10 +12,11 @@ import numpy as np
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.patterns import with_scalar
-from encircle.quantization.accuracy.layers import bias_of, channels_of, is_editable, set_weights, unname
+from encircle.quantization.accuracy.layers import bias_of, is_editable, set_weights, unname
 from encircle.quantization.accuracy.statistics import Moments, Window
 from encircle.quantization.calibrated.job import Job
 from encircle.quantization.calibrated.noise import noted_part
+from encircle.quantization.native.layers import channels_of
 
 _ROWS = 256
 _MOVES = ("RESHAPE", "TRANSPOSE")

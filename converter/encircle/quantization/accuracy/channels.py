@@ -5,10 +5,11 @@ import numpy as np
 from encircle.ir.dtypes import FLOAT32, Array
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.patterns import is_per_channel
-from encircle.quantization.accuracy.layers import channels_of, is_editable
+from encircle.quantization.accuracy.layers import is_editable
 from encircle.quantization.accuracy.rows import moves_rows
 from encircle.quantization.calibrated.job import Job
 from encircle.quantization.native.grids import reals
+from encircle.quantization.native.layers import channels_of
 
 _HOMOGENEOUS = ("RELU", "LEAKY_RELU", "ABS", "MAX_POOL_2D")
 """f(s * x) = s * f(x), for a positive s."""

@@ -5,11 +5,11 @@ import numpy as np
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Graph, Op, Value
 from encircle.quantization.accuracy.channels import Channels
-from encircle.quantization.accuracy.layers import bias_of, channels_of, floats, has_one_scale, set_weights, unname
-from encircle.quantization.accuracy.statistics import ChannelExtremes
+from encircle.quantization.accuracy.layers import bias_of, floats, has_one_scale, set_weights, unname
 from encircle.quantization.calibrated.gates import floor_of
 from encircle.quantization.calibrated.job import Job
 from encircle.quantization.calibrated.weights import along_channels
+from encircle.quantization.native.layers import channels_of
 
 _STRENGTH = 0.8
 """Below 1, a narrow channel keeps some room for values that the samples did not have."""
@@ -21,28 +21,29 @@ _SWEEPS = 4
 
 def equalize_channels(graph: Graph, job: Job) -> bool:
     channels = Channels(graph, job)
-    tensors = [x for x, ties in channels.ties.items() if ties.any()]
+    extremes = job.observed.extremes
+    tensors = {x: ties for x, ties in channels.ties.items() if ties.any() and x in extremes}
     if not tensors:
         return False
     filled = np.zeros(channels.count)
-    for x, shares in zip(tensors, filled_shares(graph, job, tensors), strict=True):
-        np.maximum.at(filled, channels.ties[x], shares)
+    for x, ties in tensors.items():
+        np.maximum.at(filled, ties, filled_shares(x, job))
     factors = np.maximum(filled, _LARGEST_FACTOR ** (-1 / _STRENGTH)) ** -_STRENGTH
     factors[0] = 1
     if layers := [layer for layer in channels.layers if has_one_scale(layer, job)]:
         for _ in range(_SWEEPS):
             factors = _balanced(layers, channels, factors, filled)
-    _apply(channels, factors.astype(np.float32))
+    factors = factors.astype(np.float32)
+    _apply(channels, factors)
+    extremes |= {x: extremes[x].times(factors[ties]) for x, ties in tensors.items()}  # which spares a run
     return bool((factors != 1).any())
 
 
-def filled_shares(graph: Graph, job: Job, tensors: list[Value]) -> list[Array]:
+def filled_shares(x: Value, job: Job) -> Array:
     """Each channel's range over the widest one's, as far as the tensor's users tell values apart."""
-    found = job.bench.measure(graph, [(x, ChannelExtremes(channels_of(x))) for x in tensors])
-    return [
-        np.minimum(_shares(each.high - np.maximum(each.low, floor_of(x))) + _FEW_ROWS / max(each.rows, 1), 1)
-        for x, each in zip(tensors, found, strict=True)
-    ]
+    found = job.observed.extremes[x]
+    widths = found.high - np.maximum(found.low, floor_of(x))
+    return np.minimum(_shares(widths) + _FEW_ROWS / max(found.rows, 1), 1)
 
 
 def _shares(widths: Array) -> Array:

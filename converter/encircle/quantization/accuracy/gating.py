@@ -6,8 +6,10 @@ from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.quantization.accuracy.equalize import equalize_channels, filled_shares
-from encircle.quantization.accuracy.layers import bias_of, channels_of, floats, is_editable, set_weights, unname
+from encircle.quantization.accuracy.layers import bias_of, floats, is_editable, set_weights, unname
 from encircle.quantization.calibrated.job import Job
+from encircle.quantization.calibrated.observations import observe
+from encircle.quantization.native.layers import channels_of
 
 _UNEVEN = 0.5
 """A typical channel must fill less than this share of the widest for the second operator to pay."""
@@ -15,9 +17,8 @@ _UNEVEN = 0.5
 
 def equalize_through_gates(graph: Graph, job: Job) -> bool:
     swishes = [op for op in graph.ops if op.kind == "HARD_SWISH" and _follows_layer(op, job)]
-    shares = filled_shares(graph, job, [op.inputs[0] for op in swishes])
     may_widen = job.min_decibels is not None  # and HARD_SWISH has no int16 kernel
-    chosen = {op for op, each in zip(swishes, shares, strict=True) if np.median(each) < _UNEVEN or may_widen}
+    chosen = {op for op in swishes if may_widen or np.median(filled_shares(op.inputs[0], job)) < _UNEVEN}
 
     def split(b: Builder, op: Op) -> Replacement:
         if op not in chosen:
@@ -33,6 +34,7 @@ def equalize_through_gates(graph: Graph, job: Job) -> bool:
 
     rewrite(graph, split)
     if chosen:
+        observe(graph, job)
         equalize_channels(graph, job)
     return bool(chosen)
 

@@ -15,14 +15,18 @@ from encircle.quantization.accuracy.steps import keep_steps
 from encircle.quantization.calibrated.job import Job
 
 _GOOD = 24.0
-"""Decibels. The attempts take several times as long as calibration, so a model that keeps this much is left alone."""
+"""Decibels. The later attempts take several times as long as calibration, so they end once a model keeps this much."""
 _FREE, _ADDING = -0.5, 0.5
 """The decibels that a change must gain on the few samples that it is tried on: more if it adds operators."""
 
 
 def improve_accuracy(graph: Graph, job: Job, *, unfold_batch_matmul: bool) -> None:
     attempts = Attempts(graph, job)
-    if overall(job.figures) >= max(_GOOD, job.min_decibels or 0):
+
+    def is_good() -> bool:
+        return overall(job.figures) >= max(_GOOD, job.min_decibels or 0)
+
+    if is_good():
         if any(is_editable(op, job) and has_one_scale(op, job) for op in job.plan.types):
             attempts.rewrite(equalize_channels, least_gain=0)
         return
@@ -32,7 +36,8 @@ def improve_accuracy(graph: Graph, job: Job, *, unfold_batch_matmul: bool) -> No
         attempts.rewrite(equalize_channels, least_gain=_FREE)
     # Each of these alone gains next to nothing on a transformer, since the others' faults still ruin it.
     together = [rotate_streams, *([] if unfold_batch_matmul else [sum_squares_in_products]), centre_attention]
-    while together and not attempts.rewrite(*together, least_gain=_ADDING):
+    while together and not is_good() and not attempts.rewrite(*together, least_gain=_ADDING, observe_again=True):
         del together[0]
-    attempts.replan(keep_steps, least_gain=_FREE)
-    attempts.replan(round_for_inputs, least_gain=_FREE)
+    for change in (keep_steps, round_for_inputs):
+        if not is_good():
+            attempts.replan(change, least_gain=_FREE)

@@ -6,7 +6,7 @@ from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT32, Array
 from encircle.ir.graph import Op, Value
 from encircle.quantization.calibrated.job import Job
-from encircle.quantization.native.layers import CHANNEL_AXES, takes_channels
+from encircle.quantization.native.layers import CHANNEL_AXES, channels_of, takes_channels
 
 
 def is_editable(op: Op | None, job: Job) -> bool:
@@ -25,11 +25,6 @@ def has_one_scale(layer: Op, job: Job) -> bool:
 def mixes_all_channels(layer: Op) -> bool:
     """Whether its weights are [out, ..., in], which rules out depthwise and grouped layers."""
     return layer.kind != "DEPTHWISE_CONV_2D" and layer.inputs[1].shape[-1] == layer.inputs[0].shape[-1]
-
-
-def channels_of(x: Value) -> int:
-    """The size of the last axis, or 0 if there is none or it is open."""
-    return x.shape[-1] if x.rank and isinstance(x.shape[-1], int) else 0
 
 
 def floats(array: Array) -> Value:

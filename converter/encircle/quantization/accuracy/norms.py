@@ -8,11 +8,11 @@ from encircle.ir.dims import product
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, rewrite
-from encircle.quantization.accuracy.layers import channels_of
 from encircle.quantization.accuracy.statistics import RowPower
 from encircle.quantization.calibrated.job import Job
 from encircle.quantization.calibrated.noise import noted_part
 from encircle.quantization.calibrated.statistics import Extremes
+from encircle.quantization.native.layers import channels_of
 
 _WIDE = 8
 """The largest variance over a typical one."""
@@ -45,7 +45,7 @@ def _split_wide_variances(graph: Graph, job: Job) -> None:
     roots = [op for op in graph.ops if op.kind == "RSQRT" and _variance_under(op) and op.origin not in job.kept]
     probes: list[tuple[Value, Any]] = [(op.inputs[0], each) for op in roots for each in (Extremes(), RowPower())]
     found = iter(job.bench.measure(graph, probes, noted_part(job)))
-    spans = {op: (float(next(found).high), math.sqrt(next(found).typical)) for op in roots}
+    spans = {op: (float(next(found).high[0]), math.sqrt(next(found).typical)) for op in roots}
 
     def split(b: Builder, op: Op) -> Replacement:
         largest, typical = spans.get(op, (0, 0))

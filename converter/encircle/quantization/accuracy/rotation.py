@@ -10,7 +10,7 @@ from encircle.ir.dtypes import Array
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.patterns import is_per_channel, with_constant
 from encircle.passes.rewriting import Replacement, rewrite
-from encircle.quantization.accuracy.layers import bias_of, channels_of, set_weights
+from encircle.quantization.accuracy.layers import bias_of, set_weights
 from encircle.quantization.accuracy.norms import reduces_rows, squared_rows
 from encircle.quantization.accuracy.streams import (
     Stream,
@@ -22,6 +22,7 @@ from encircle.quantization.accuracy.streams import (
     row_operands,
 )
 from encircle.quantization.calibrated.job import Job
+from encircle.quantization.native.layers import channels_of
 
 _WIDTHS = range(16, 4097)
 """Fewer channels leave nothing to spread over, and the matrix grows with the square."""

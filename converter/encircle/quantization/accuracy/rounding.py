@@ -7,12 +7,13 @@ import numpy as np
 
 from encircle.ir.dtypes import INT8, Array
 from encircle.ir.graph import Graph, Op, Value
-from encircle.quantization.accuracy.layers import bias_of, channels_of, is_editable
+from encircle.quantization.accuracy.layers import bias_of, is_editable
 from encircle.quantization.accuracy.statistics import Moments, Window
 from encircle.quantization.calibrated.job import Job, Weights
 from encircle.quantization.calibrated.scales import Grids
 from encircle.quantization.calibrated.weights import STEPS, weight_scales
 from encircle.quantization.feedback import round_with_feedback
+from encircle.quantization.native.layers import channels_of
 
 _MOST_INPUTS = 3072
 """A covariance grows with the square of this. Wider layers only get their bias corrected."""

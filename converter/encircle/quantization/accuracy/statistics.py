@@ -8,20 +8,6 @@ import numpy as np
 from encircle.ir.dtypes import Array
 
 
-class ChannelExtremes:
-    """Along the last axis. Both start at 0."""
-
-    def __init__(self, channels: int) -> None:
-        self.low = self.high = np.zeros(channels, np.float32)
-        self.rows = 0
-
-    def add(self, array: Array) -> None:
-        rows = array.reshape(-1, len(self.low))
-        self.rows += len(rows)
-        self.low = np.minimum(self.low, rows.min(0, initial=0))
-        self.high = np.maximum(self.high, rows.max(0, initial=0))
-
-
 class RowPower:
     """The mean square of a typical row. As a geometric mean, it is not swayed by a few huge rows."""
 

@@ -9,19 +9,12 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.rewriting import reemitted
-from encircle.quantization.accuracy.layers import (
-    bias_of,
-    channels_of,
-    floats,
-    is_editable,
-    mixes_all_channels,
-    set_weights,
-    unname,
-)
+from encircle.quantization.accuracy.layers import bias_of, floats, is_editable, mixes_all_channels, set_weights, unname
 from encircle.quantization.accuracy.norms import reduces_rows, squared_rows
 from encircle.quantization.accuracy.rows import moves_rows
 from encircle.quantization.calibrated.job import Job
 from encircle.quantization.native.grids import reals
+from encircle.quantization.native.layers import channels_of
 
 
 @dataclass

@@ -9,6 +9,7 @@ from encircle.ir.copying import GraphCopy
 from encircle.ir.dtypes import Array, DType
 from encircle.ir.graph import Op, Origin, Value
 from encircle.quantization.calibrated.bench import Bench
+from encircle.quantization.calibrated.statistics import Extremes, LeastOfOctaves, LeastRowMaximum
 from encircle.targets.target import Target
 
 
@@ -30,6 +31,20 @@ class Weights(NamedTuple):
 
     steps: Array
     scales: Array
+
+
+class Observed(NamedTuple):
+    """What the samples showed of the float graph's tensors."""
+
+    extremes: dict[Value, Extremes]
+    scores: dict[Value, LeastRowMaximum]
+    """For the operand of each SOFTMAX."""
+    radicands: dict[Value, LeastOfOctaves]
+    """For the operand of each RSQRT."""
+
+    def on(self, twin: GraphCopy) -> Observed:
+        """The same for a copy of the graph."""
+        return Observed._make({twin(x): found for x, found in kind.items()} for kind in self)
 
 
 @dataclass
@@ -73,8 +88,9 @@ class Job:
     min_decibels: float | None = None
     """What each output should keep in the mode `mixed`."""
     plan: Plan = field(default_factory=Plan)
+    observed: Observed = field(default_factory=lambda: Observed({}, {}, {}))
     seen: dict[Value, Range] = field(default_factory=dict)
-    """The extremes that calibration found."""
+    """The extremes of each float tensor as a whole, and of constants."""
     figures: dict[str, float] = field(default_factory=dict)
     """The decibels that each float output keeps under the plan."""
     exact: dict[tuple[int, int, int], list[list[Array]]] = field(default_factory=dict)

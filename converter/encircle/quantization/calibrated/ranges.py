@@ -1,51 +1,37 @@
-"""Measures the extremes of each float tensor, and cuts them to what the operators that read it can tell apart."""
+"""Cuts the extremes of each float tensor to what the operators that read it can tell apart."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
-from encircle.ir.dtypes import FLOAT32
+import numpy as np
+
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators.value_rules import CLAMPS
-from encircle.passes.patterns import is_weight, with_scalar
+from encircle.passes.patterns import with_scalar
 from encircle.quantization.calibrated.gates import HARD_SWISH_FLOOR, floor_of
 from encircle.quantization.calibrated.job import Job, Range
-from encircle.quantization.calibrated.noise import exact_probes, noted_part, remember_exact
-from encircle.quantization.calibrated.statistics import FILL, Extremes, LeastAbove, LeastOfOctaves, LeastRowMaximum
+from encircle.quantization.calibrated.observations import KEEPING_ALL, is_layer_weight
+from encircle.quantization.calibrated.statistics import FILL, Extremes, LeastOfOctaves, LeastRowMaximum
 from encircle.quantization.native.grids import SELECTIONS, reals
-from encircle.quantization.native.layers import CHANNEL_AXES
 
-_KEEPING_ALL = ("RESHAPE", "TRANSPOSE")
 _SWISH_FLOOR = -9.0
 EVERYTHING = Range(-math.inf, math.inf)
 
 
-def measure_ranges(graph: Graph, job: Job) -> None:
-    """Starts the plan anew. One run over the samples gives all that the plain conversion needs."""
-    tensors = [x for x in (*graph.inputs, *(y for op in graph.ops for y in op.outputs)) if x.dtype == FLOAT32]
-    measured = [x for x in tensors if not x.made_by(*_KEEPING_ALL) and not _is_layer_weight(x)]
-    softmaxes = [op for op in graph.ops if op.kind == "SOFTMAX"]
-    probes: list[tuple[Value, Any]] = [(x, Extremes()) for x in measured]
-    probes += [(op.inputs[0], LeastRowMaximum()) for op in softmaxes]
-    roots = [op for op in graph.ops if op.kind == "RSQRT"]
-    probes += [(op.inputs[0], LeastOfOctaves()) for op in roots]
-    gated = [x for x in measured if floor_of(x).ndim]
-    probes += [(x, LeastAbove(floor_of(x))) for x in gated]
-    found = iter(job.bench.measure(graph, probes + exact_probes(graph, job, noted_part(job))))
-
-    seen = {x: _as_range(next(found)) for x in measured}
-    floors = {op: _softmax_floor(next(found), job) for op in softmaxes}
-    inverse_roots = {op: next(found) for op in roots}
-    for x in gated:
-        floors |= dict.fromkeys(x.users, next(found).least)
-    remember_exact(job, noted_part(job), list(found))
+def choose_ranges(graph: Graph, job: Job) -> None:
+    extremes, scores, radicands = job.observed
+    seen = {x: _as_range(found) for x, found in extremes.items()}
+    floors = {op: _softmax_floor(scores[op.inputs[0]], job) for op in graph.ops if op.kind == "SOFTMAX"}
+    for x, found in extremes.items():
+        if (by_channel := floor_of(x)).ndim:
+            floors |= dict.fromkeys(x.users, float(np.fmax(found.low, by_channel).min()))
     for op in graph.ops:
-        seen |= {x: _of_constant(x) for x in reals(op) if x.constant and x not in seen and not _is_layer_weight(x)}
-        if op.kind in _KEEPING_ALL and op.inputs[0] in seen:
+        seen |= {x: _of_constant(x) for x in reals(op) if x.constant and x not in seen and not is_layer_weight(x)}
+        if op.kind in KEEPING_ALL and op.inputs[0] in seen:
             seen[op.output] = seen[op.inputs[0]]
-        if op in inverse_roots:
-            seen[op.output] = _of_inverse_root(inverse_roots[op], seen[op.inputs[0]], job)
+        if op.kind == "RSQRT":
+            seen[op.output] = _of_inverse_root(radicands[op.inputs[0]], seen[op.inputs[0]], job)
     seen |= {y: _of_constant(y) for y in reals(graph.sink) if y.constant and y not in seen}
     job.seen, job.plan.ranges = seen, Cutter(graph, seen, floors).cut()
     for x in graph.inputs:
@@ -55,14 +41,10 @@ def measure_ranges(graph: Graph, job: Job) -> None:
             )
 
 
-def _is_layer_weight(x: Value) -> bool:
-    return is_weight(x) and all(user.kind in CHANNEL_AXES and x is not user.inputs[0] for user in x.users)
-
-
 def _as_range(extremes: Extremes) -> Range:
     """A tensor that never had elements could hold anything, and so stays float."""
-    low, high = float(extremes.low), float(extremes.high)
-    return EVERYTHING if extremes.is_empty or math.isnan(low) else Range(low, high)
+    low, high = float(extremes.low.min()), float(extremes.high.max())
+    return EVERYTHING if not extremes.rows or math.isnan(low) else Range(low, high)
 
 
 def _of_constant(x: Value) -> Range:

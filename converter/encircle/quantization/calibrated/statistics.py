@@ -1,5 +1,6 @@
 """What calibration gathers of a tensor. These run in the child process, so they import only NumPy."""
 
+import copy
 import math
 
 import numpy as np
@@ -8,18 +9,34 @@ from encircle.ir.dtypes import Array
 
 FILL = -1e4
 """Masks hide a score with this number, or a lower one."""
+_LONG_ROW = 1024
+"""NumPy is slow to reduce many short rows, so several are laid side by side."""
 
 
 class Extremes:
-    """Both start at 0, which every grid holds. A NaN stays."""
+    """For each channel along the last axis, or for the whole tensor. Both start at 0, which every grid holds.
 
-    def __init__(self) -> None:
-        self.low = self.high = np.float32(0)
-        self.is_empty = True
+    A NaN stays.
+    """
+
+    def __init__(self, channels: int = 1) -> None:
+        self.low = self.high = np.zeros(channels, np.float32)
+        self.rows = 0
 
     def add(self, array: Array) -> None:
-        self.low, self.high = array.min(initial=self.low), array.max(initial=self.high)
-        self.is_empty &= not array.size
+        channels = len(self.low)
+        rows = array.size // channels
+        abreast = math.gcd(rows, 2 ** (_LONG_ROW // channels).bit_length())
+        folded = array.reshape(-1, abreast * channels)
+        self.low = np.minimum(self.low, folded.min(0, initial=0).reshape(abreast, -1).min(0))
+        self.high = np.maximum(self.high, folded.max(0, initial=0).reshape(abreast, -1).max(0))
+        self.rows += rows
+
+    def times(self, factors: Array) -> "Extremes":
+        """Those of the tensor whose channels have these positive factors."""
+        scaled = copy.copy(self)
+        scaled.low, scaled.high = self.low * factors, self.high * factors
+        return scaled
 
 
 class LeastRowMaximum:
@@ -46,17 +63,6 @@ class LeastOfOctaves:
 
     def first_from(self, bound: float) -> float:
         return float(self.least.min(initial=np.inf, where=self.least >= bound))
-
-
-class LeastAbove:
-    """The least value, once each channel is raised to its floor."""
-
-    def __init__(self, floors: Array) -> None:
-        self.floors, self.least = floors, 0.0
-
-    def add(self, array: Array) -> None:
-        lows = array.reshape(-1, len(self.floors)).min(0, initial=0)
-        self.least = min(self.least, float(np.maximum(lows, self.floors).min()))
 
 
 class Arrays:

@@ -22,6 +22,11 @@ _LARGEST_GAIN = 256
 """XNNPACK fails to start a layer where one step of the sum is this many steps of the result."""
 
 
+def channels_of(x: Value) -> int:
+    """The size of the last axis, or 0 if there is none or it is open."""
+    return x.shape[-1] if x.rank and isinstance(x.shape[-1], int) else 0
+
+
 def layer(q: Integers, op: Op) -> Replacement:
     x, real_weights, *real_bias = op.inputs
     source, result = grid_of(x), destination(op)
