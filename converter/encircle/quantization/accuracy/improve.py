@@ -9,15 +9,19 @@ from encircle.quantization.accuracy.equalize import equalize_channels
 from encircle.quantization.accuracy.gating import equalize_through_gates
 from encircle.quantization.accuracy.layers import has_one_scale, is_editable
 from encircle.quantization.accuracy.norms import sum_squares_in_products
+from encircle.quantization.accuracy.partial import try_in_float
 from encircle.quantization.accuracy.rotation import rotate_streams
 from encircle.quantization.accuracy.rounding import round_for_inputs
 from encircle.quantization.accuracy.steps import keep_steps
 from encircle.quantization.calibrated.job import Job
+from encircle.quantization.calibrated.noise import noted_part
 
 _GOOD = 24.0
 """Decibels. The later attempts take several times as long as calibration, so they end once a model keeps this much."""
 _FREE, _ADDING = -0.5, 0.5
 """The decibels that a change must gain on the few samples that it is tried on: more if it adds operators."""
+_DROWNED = 10.0
+"""Noise that is this many decibels below the rest costs less than half a decibel."""
 
 
 def improve_accuracy(graph: Graph, job: Job, *, unfold_batch_matmul: bool) -> None:
@@ -38,6 +42,15 @@ def improve_accuracy(graph: Graph, job: Job, *, unfold_batch_matmul: bool) -> No
     together = [rotate_streams, *([] if unfold_batch_matmul else [sum_squares_in_products]), centre_attention]
     while together and not is_good() and not attempts.rewrite(*together, least_gain=_ADDING, observe_again=True):
         del together[0]
-    for change in (keep_steps, round_for_inputs):
-        if not is_good():
-            attempts.replan(change, least_gain=_FREE)
+    if not is_good():
+        attempts.replan(keep_steps, least_gain=_FREE)
+    if not is_good() and _weights_matter(graph, job):
+        attempts.replan(round_for_inputs, least_gain=_FREE)
+
+
+def _weights_matter(graph: Graph, job: Job) -> bool:
+    """Rounding them with care is the slowest attempt, and it can only take away their own share of the noise."""
+    if not any(is_editable(op, job) for op in job.plan.types):
+        return False
+    alone = overall(try_in_float(graph, job, job.plan, job.plan.types, noted_part(job)))
+    return alone < max(overall(job.figures), job.min_decibels or -math.inf) + _DROWNED

@@ -7,23 +7,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from encircle.ir.copying import GraphCopy
 from encircle.ir.dtypes import INT16
 from encircle.ir.graph import Graph
+from encircle.quantization.accuracy.gains import with_measured_gains
 from encircle.quantization.accuracy.harm import Rounding, multiply_adds, nodes_at_fault, roundings
-from encircle.quantization.accuracy.layers import floats
+from encircle.quantization.accuracy.partial import try_in_float
 from encircle.quantization.calibrated.job import Job, Plan
-from encircle.quantization.calibrated.noise import exact_outputs, noted_part
-from encircle.quantization.calibrated.scales import Grids
-from encircle.quantization.calibrated.trials import measure_noise, try_plan
-from encircle.quantization.calibrated.weights import along_channels, round_to_nearest
+from encircle.quantization.calibrated.noise import noted_part
+from encircle.quantization.calibrated.trials import measure_noise
 from encircle.quantization.index_arithmetic import LAYERS
-from encircle.quantization.native.layers import CHANNEL_AXES
 from encircle.quantization.notes import shortfall_note, widening_note
 
 logger = logging.getLogger("encircle")
 
-_LEAST_COST = 0.003
+_LEAST_COST = 0.001
 """Of all multiply-adds: what any widening is counted as."""
 _LEAST_STEP = 3.0
 """The decibels that a step is meant to gain, at least."""
@@ -100,23 +97,17 @@ class _Search:
 
     def _try(self, count: int, part: slice) -> dict[str, float]:
         """Layers in int16 run in float here, on their rounded weights: that gives the same, tens of times sooner."""
-        plan, twin = self.plan(count), GraphCopy(self.graph)
-        grids = Grids(self.graph, plan, self.job)
-        exact_outputs(self.graph, self.job, part)  # before the copy's weights change
-        for op in [op for op, dtype in plan.types.items() if dtype == INT16 and op.kind in LAYERS]:
-            del plan.types[op]
-            if op.kind in CHANNEL_AXES and op.inputs[1].is_constant:
-                steps, scales = plan.weights.get(op) or round_to_nearest(op, grids.operands[op][op.inputs[0]], self.job)
-                bias = [floats(plan.biases[op])] if op in plan.biases else twin(op).inputs[2:]
-                twin(op).set_inputs([twin(op).inputs[0], floats(steps * along_channels(op, scales)), *bias])
-        return try_plan(twin.graph, self.job, plan.on(twin), part)
+        plan = self.plan(count)
+        wide = [op for op, dtype in plan.types.items() if dtype == INT16 and op.kind in LAYERS]
+        return try_in_float(self.graph, self.job, plan, wide, part)
 
     def _rank(self) -> None:
         """By harm for each multiply-add that would get 16 bits."""
         total = sum(map(multiply_adds, self.job.plan.types)) or 1
         self.all = roundings(self.graph, self.job)
+        weighed = with_measured_gains(self.graph, self.job, self.all)
         self.ranked = sorted(
-            (rounding for rounding in self.all if rounding.harm and not rounding.obstacle),
+            (rounding for rounding in weighed if rounding.harm and not rounding.obstacle),
             key=lambda rounding: -rounding.harm / (_LEAST_COST + sum(map(multiply_adds, rounding.ops)) / total),
         )
 

@@ -1,21 +1,17 @@
 """The variance of a layer norm, without the squares as a tensor: in int8, all but the largest of them round to 0."""
 
 import math
-from typing import Any
 
 from encircle.ir.builder import Builder
 from encircle.ir.dims import product
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, rewrite
-from encircle.quantization.accuracy.statistics import RowPower
 from encircle.quantization.calibrated.job import Job
-from encircle.quantization.calibrated.noise import noted_part
-from encircle.quantization.calibrated.statistics import Extremes
 from encircle.quantization.native.layers import channels_of
 
 _WIDE = 8
-"""The largest variance over a typical one."""
+"""The largest variance over the least."""
 
 
 def sum_squares_in_products(graph: Graph, job: Job) -> bool:
@@ -43,15 +39,13 @@ def _split_wide_variances(graph: Graph, job: Job) -> None:
     rsqrt(v) = rsqrt(min(v, t)) * rsqrt(max(v, t)) * sqrt(t)
     """
     roots = [op for op in graph.ops if op.kind == "RSQRT" and _variance_under(op) and op.origin not in job.kept]
-    probes: list[tuple[Value, Any]] = [(op.inputs[0], each) for op in roots for each in (Extremes(), RowPower())]
-    found = iter(job.bench.measure(graph, probes, noted_part(job)))
-    spans = {op: (float(next(found).high[0]), math.sqrt(next(found).typical)) for op in roots}
+    spans = {op: _span(op.inputs[0], job) for op in roots}
 
     def split(b: Builder, op: Op) -> Replacement:
-        largest, typical = spans.get(op, (0, 0))
-        if not 0 < typical * _WIDE < largest < math.inf:
+        least, largest = spans.get(op, (0, 0))
+        if not 0 < least * _WIDE < largest < math.inf:
             return None
-        border = largest / 255 * math.ceil(255 * math.sqrt(typical / largest))  # on the coarse grid
+        border = largest / 255 * math.ceil(255 * math.sqrt(least / largest))  # on the coarse grid
         steps = _variance_under(op)
         assert steps
         again = steps[0].inputs[0]
@@ -61,6 +55,12 @@ def _split_wide_variances(graph: Graph, job: Job) -> None:
         return b.mul(b.mul(fine, coarse), math.sqrt(border))
 
     rewrite(graph, split)
+
+
+def _span(variance: Value, job: Job) -> tuple[float, float]:
+    """The least that two grids could tell from 0, and the largest. A rotation changes neither."""
+    largest = float(job.observed.extremes[variance].high.max())
+    return job.observed.radicands[variance].first_from(largest / 255**2), largest
 
 
 def _variance_under(root: Op) -> list[Op] | None:

@@ -16,6 +16,8 @@ from encircle.quantization.calibrated.statistics import FILL, Extremes, LeastOfO
 from encircle.quantization.native.grids import SELECTIONS, reals
 
 _SWISH_FLOOR = -9.0
+_ROOT_ROOM = 1.25
+"""An inverse root that saturates, as on a flatter picture than any sample, shrinks a whole row."""
 EVERYTHING = Range(-math.inf, math.inf)
 
 
@@ -61,7 +63,7 @@ def _softmax_floor(rows: LeastRowMaximum, job: Job) -> float:
 def _of_inverse_root(octaves: LeastOfOctaves, operand: Range, job: Job) -> Range:
     """An operand that rounds to 0, as the variance of a padding row does, must not take the steps from all others."""
     least = octaves.first_from(operand.high / 256.0**job.dtype.itemsize / 2)
-    return Range(0, least**-0.5) if math.isfinite(least) else EVERYTHING
+    return Range(0, _ROOT_ROOM * least**-0.5) if math.isfinite(least) else EVERYTHING
 
 
 def union(ranges: Iterable[Range]) -> Range:
