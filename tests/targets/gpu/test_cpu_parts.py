@@ -22,6 +22,15 @@ LEFT = {
         f"(bool c, float[2,4] x) => (y, z) {{ y, z = If(c) <then_branch = {TWICE}, else_branch = {TWICE}> }}",
         {"IF"},
     ),
+    "branch that gives five axes twice": (
+        f"(bool c, float[2,1,2,3,1] x) => (y, s) {{ y, z = If(c) <then_branch = {TWICE}, else_branch = {TWICE}> "
+        "s = Cos(z) }",
+        {"IF", "PAD", "RESHAPE"},
+    ),
+    "branch that gives a scalar twice": (
+        f"(bool c, float x) => (y, s) {{ y, z = If(c) <then_branch = {TWICE}, else_branch = {TWICE}> s = Cos(z) }}",
+        {"BROADCAST_TO", "IF", "SQUEEZE"},
+    ),
     "five axes": ("(float[1,2,3,2,2] x) => (y) { y = Tanh(x) }", {"RESHAPE"}),
     "int64": ("(int64[2,3] i) => (y) { y = Add(i, three) }", {"CAST"}),
     "int64 that overflows int32": ("(int64[3] i) => (y) { m = Mul(i, prime) y = Mul(m, prime) }", {"MUL"}),
