@@ -26,6 +26,7 @@ CONSTANTS = {
     "around": [0, 0, 1, 1, 0, 0, 1, 1],
     "outer": [1, 0, 0, 0, 1, 0, 1, 0],
     "ends": [0, 1, 2, 0, 2, 1],
+    "third": [2],
     "zero": 0,
     "one": 1,
 }
@@ -64,6 +65,8 @@ FAULTS = {
     "negative base": "(float[2,4] x, int32[2,4] i) => (y, z) {"
     "y = Pow(x, minus_three) e = Cast<to=1>(i) z = Pow(x, e) }",
     "ties": "(float[3,9] x) => (y) { s = Sign(x) low = Sub(s, two) i = ArgMax<axis=1>(low) y = Cast<to=6>(i) }",
+    "extreme of a sum": "(float[1,4,2,4] a, float[1,4,2,4] b, float[1,4,2,4] c) => (y, z) {"
+    "s = Add(a, b) y = ReduceMax(s, third) t = Add(a, c) z = ReduceMin(t, third) }",
     "test for NaN": "(float[2,4] x) => (y) { r = Sqrt(x) n = IsNaN(r) y = Where(n, two, r) }",
     "wrapping cast": "(int32[4] i) => (y) { m = Mul(i, big) n = Neg(m) b = Cast<to=2>(n) y = Cast<to=1>(b) }",
     "constant tables": "(int32[2,3] i) => (y, z) { y = Gather(table, i) z = Gather<axis=1>(matrix, i) }",

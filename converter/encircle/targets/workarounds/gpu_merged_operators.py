@@ -1,7 +1,7 @@
-"""GPU delegates merge padding into the operator after it, as if that padded with the same number.
+"""GPU delegates merge some pairs of operators wrongly. A multiplication by 1 keeps them apart, and takes no shader.
 
-A pool ignores its own padding, and a convolution's is zero. They also take a CONCATENATION with zeros for padding.
-A multiplication by 1 keeps the two apart, and runs in the shader of the padding.
+Padding is merged as if the next operator padded with the same number, but a pool ignores its own padding, and a
+convolution's is zero. A CONCATENATION with zeros counts as padding. An ADD is merged into a maximum or minimum over it.
 """
 
 from encircle.ir.builder import Builder
@@ -26,6 +26,9 @@ def apply(graph: Graph, target: Target) -> None:
 def _is_merged_wrongly(x: Value, reader: Op) -> bool:
     while reshape := x.made_by("RESHAPE"):  # one that only adds axes is dropped first
         x = reshape.inputs[0]
+    if reader.kind in ("REDUCE_MAX", "REDUCE_MIN"):
+        addition = x.made_only_by("ADD")
+        return bool(addition and not x.quantization and not any(map(is_stored, addition.inputs)))
     padding = x.made_by("PAD", "PADV2", "CONCATENATION")
     if padding is None or x.quantization:  # there the rounding stands between them
         return False
