@@ -15,6 +15,11 @@ def test_against_onnxruntime(seed):
     random_case(seed).check()
 
 
+@pytest.mark.parametrize("seed", range(15))
+def test_on_the_gpu_accelerator(seed):
+    random_case(seed, ["gpu"]).check()
+
+
 @pytest.mark.parametrize("seed", range(60, 90))
 def test_passes_change_no_value(seed, monkeypatch):
     case = random_case(seed)
