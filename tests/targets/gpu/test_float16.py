@@ -9,6 +9,7 @@ from support import floats, parse
 LARGE = {
     "Softplus": "y = Softplus(x)",
     "Mish": "y = Mish(x)",
+    "Asinh": "y = Asinh(x)",
     "RMS norm": "y = RMSNormalization(x, gain)",
     "spelled RMS norm": "s = Pow(x, two) m = ReduceMean(s, last) e = Add(m, tiny) r = Sqrt(e) y = Div(x, r)",
     "L2 norm": "y = LpNormalization(x)",

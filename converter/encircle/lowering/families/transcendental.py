@@ -39,8 +39,8 @@ def sinh(b: Builder, x: Value) -> Value:
 
 @lowering("Asinh")
 def asinh(b: Builder, x: Value) -> Value:
-    size, square = b.emit("ABS", x), b.emit("SQUARE", x)
-    excess = b.add(size, b.div(square, b.add(b.emit("SQRT", b.add(square, 1)), 1)))
+    size, root = b.emit("ABS", x), b.emit("SQRT", b.add(b.emit("SQUARE", x), 1))
+    excess = b.add(size, b.mul(size, b.div(size, b.add(root, 1))))
     return with_sign_of(b, x, _area(b, size, excess))
 
 
