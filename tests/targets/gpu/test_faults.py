@@ -22,6 +22,7 @@ CONSTANTS = {
     "two": np.float32(2),
     "minus_one": np.float32(-1),
     "minus_three": np.float32(-3),
+    "low": np.float32(-1e9),
     "infinite": np.float32(-np.inf),
     "around": [0, 0, 1, 1, 0, 0, 1, 1],
     "outer": [1, 0, 0, 0, 1, 0, 1, 0],
@@ -39,8 +40,10 @@ FAULTS = {
     "operands of two ranks": "(float[2,3,4] a, float[3,1] b) => (y) { y = Div(b, a) }",
     "one operand twice": "(float[1,4,4] x) => (y, z) { y = MatMul(x, x) z = Less(x, x) }",
     "padding before a pool": "(float[1,4,5,5] x) => (y, z) {"
-    "p = Pad(x, around) y = MaxPool<kernel_shape=[2,2]>(p) n = Neg(x) "
+    "t = Tanh(x) p = Pad(t, around) y = MaxPool<kernel_shape=[2,2]>(p) n = Neg(x) "
     "z = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(n) }",
+    "pool of masked values": "(float[1,4,8] x) => (y) {"
+    "t = Tanh(x) c = Less(t, two) m = Where(c, low, t) y = MaxPool<kernel_shape=[2], strides=[2]>(m) }",
     "padding with a number": "(float[1,4,5,5] x) => (y) { p = Pad(x, around, two) y = Conv(p, w) }",
     "padding of three axes": '(float[2,4,5] x) => (y, z) { y = Pad<mode="reflect">(x, ends) z = Pad(x, ends) }',
     "padding of integers, and with infinity": "(int32[2,4,5] i, float[2,4,5] x) => (y, z) {"
@@ -78,6 +81,14 @@ FAULTS = {
 @pytest.mark.parametrize("text", FAULTS.values(), ids=FAULTS)
 def test_fault_is_avoided(text):
     assert check_on_gpu(parse(text, **CONSTANTS)) == set()
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("pads", [[0, 0, 0, 0], [2, 1, 2, 1], [3, 0, 0, 2]])
+def test_minimum_over_a_depth_map(pads, half):
+    pool = f"MaxPool<kernel_shape=[5,3], strides=[2,1], pads={pads}>"
+    model = parse(f"(float[1,1,9,8] x) => (y) {{ n = Neg(x) m = {pool}(n) y = Neg(m) }}")
+    assert check_on_gpu(model, {"x": floats(1, 1, 9, 8, low=15_000, high=60_000)}, half=half) == set()
 
 
 QUANTIZED = {
