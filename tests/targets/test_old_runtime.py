@@ -12,7 +12,7 @@ from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.targets.target import load_target
 from flatbuffer_support import code, product_model, saved
 from old_runtime import PYTHON, run_old
-from support import assert_same, feeds_for, floats, parse, run_onnx
+from support import assert_same, feeds_for, floats, parse, run_litert, run_onnx
 from targets.samples import expected, finish, graph_of, sample
 from targets.test_operators import KINDS, fits_exactly, types_of
 
@@ -93,3 +93,13 @@ def test_loop_and_open_batch(tmp_path):
     text = "(float[5,N,4] x) => (y) { y = LSTM<hidden_size=3>(x, w, r) }"
     model = parse(text, w=floats(1, 12, 4), r=floats(1, 12, 3))
     check_old(model, tmp_path, feeds_for(model, N=3))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "bool", "uint8"])
+def test_float16_beside_a_transpose_that_xnnpack_fails_on(dtype, tmp_path):
+    model = parse(f"""(float16[n,6] x, {dtype}[4,6] z) => (y, whole, size, moved) {{
+        y = Relu(x)  whole = Cast<to = 6>(x)  size = Shape(x)  moved = Transpose(z)
+    }}""")
+    feeds = {"x": np.float16(floats(3, 6) * 4), "z": np.eye(4, 6, dtype=dtype)}
+    check_old(model, tmp_path, feeds)
+    assert_same(run_litert(tmp_path / "model.tflite", feeds), run_onnx(model, feeds))

@@ -170,6 +170,7 @@ def fitting(options: Options, target: Target) -> Iterator[Pass]:
 
 def finishing(options: Options, target: Target) -> Iterator[Pass]:
     """These add what an optimizing pass would remove again, so none may follow them."""
+    yield from _listed(target, "xnnpack_unchecked_transposes")
     yield _pass(separate_outputs)
     yield from _listed(target, "moved_loop_state", "empty_selections")
     yield _pass(choose_stored_sizes)
