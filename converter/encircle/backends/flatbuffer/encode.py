@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping
 from typing import BinaryIO
 
+import numpy as np
+
 from encircle.backends.flatbuffer import container, lstm
 from encircle.backends.flatbuffer.metadata import add_metadata
 from encircle.backends.flatbuffer.options import options_of, tensor_type
@@ -186,7 +188,7 @@ class _GraphEncoder:
             )
         return self.schema.new(
             "QuantizationParameters",
-            scale=list(quantization.scales),
-            zeroPoint=list(quantization.zero_points),
+            scale=np.array(quantization.scales, np.float32),  # an array is packed in one copy, a list one by one
+            zeroPoint=np.array(quantization.zero_points, np.int64),
             quantizedDimension=quantization.axis or 0,
         )
