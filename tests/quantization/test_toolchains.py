@@ -191,3 +191,31 @@ def test_the_routes_through_tensorflow_give_way(tmp_path, route):
     assert "took the direct route" in report.summary()
     assert least_decibels(report.output, NET, FEEDS) > 28
     assert "--quantize and its flags" in refusal(by_onnxruntime(tmp_path), ".savedmodel", integer_io=True)
+
+
+HALF = parse(
+    """(float16[1,3,8,8] x) => (y) {
+        a = Conv(x, w)  wide = Cast<to = 1>(a)  t = Tanh(wide)  narrow = Cast<to = 10>(t)  y = Conv(narrow, v)
+    }""",
+    **{name: np.float16(WEIGHTS[name]) for name in "wv"},
+)
+
+
+def test_a_float16_model_gets_integer_ends_and_no_cast(tmp_path):
+    data = np.float16(DATA)
+    path = encircle.convert(HALF, tmp_path / "m.tflite", quantize="int8", calibration=data, integer_io=True).output
+    assert edge_types(path) == ("int8", "int8")
+    assert not float_operators(path)
+    assert least_decibels(path, HALF, {"x": data[:1]}) > 25
+
+
+def test_the_noise_of_a_float16_output_is_measured(tmp_path):
+    report = encircle.convert(HALF, tmp_path / "m.tflite", quantize="int8", calibration=np.float16(DATA))
+    assert edge_types(report.output) == ("float16", "float16")
+    assert "signal-to-noise on calibration data: 'y'" in report.summary()
+
+
+def test_a_quantized_source_says_that_its_float16_end_stays(tmp_path):
+    text = "(float16[4] x) => (y) { f = Cast<to = 1>(x)  q = QuantizeLinear(f, s)  y = DequantizeLinear(q, s) }"
+    report = encircle.convert(parse(text, s=np.float32(0.1)), tmp_path / "m.tflite", integer_io=True)
+    assert "input 'x' stays float16" in report.summary()

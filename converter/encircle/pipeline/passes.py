@@ -14,7 +14,7 @@ from encircle.onnx_tools.graph.walk import all_nodes
 from encircle.onnx_tools.model import Model
 from encircle.passes import activations, attention, cheaper, padding, repeated_heads, reshapes, simplify, weights
 from encircle.passes.duplicates import merge_duplicates
-from encircle.passes.interface import move_channels_last, narrow_to_int32, separate_outputs
+from encircle.passes.interface import floats_as_float32, move_channels_last, narrow_to_int32, separate_outputs
 from encircle.passes.layout.sweep import choose_layouts
 from encircle.passes.rewriting import Rules, rewrite
 from encircle.passes.sizes import compute_sizes
@@ -53,6 +53,9 @@ def at_the_edge(options: Options, target: Target) -> Iterator[Pass]:
         yield _pass(pad_outputs)
     if options.int32:
         yield _pass(narrow_to_int32)
+    if options.calibrates:
+        inputs, outputs = (kind != "float32" for kind in options.edge_types)
+        yield _pass(floats_as_float32, inputs=inputs, outputs=outputs)
     yield from _listed(target, "int64_edges")
     yield _pass(forget_halves, target=target, mode=options.quantize)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from encircle.ir.copying import GraphCopy
-from encircle.ir.dtypes import FLOAT32, Array
+from encircle.ir.dtypes import Array, is_float
 from encircle.ir.graph import Graph, Value
 from encircle.quantization.calibrated.job import Job
 from encircle.quantization.calibrated.statistics import Arrays
@@ -41,14 +41,14 @@ def signal_to_noise(paired: Graph, job: Job, exact: Outputs, part: slice) -> dic
     """In decibels, by name, for the float outputs of a graph with pairs. One that is empty or all 0 has no figure."""
     graph = GraphCopy(paired).graph
     use_integer_kernels(graph, job.target, per_tensor=job.per_tensor)
-    names = [name for name, y in zip(graph.output_names, graph.outputs, strict=True) if y.dtype == FLOAT32]
+    names = [name for name, y in zip(graph.output_names, graph.outputs, strict=True) if is_float(y.dtype)]
     found = job.bench.measure(graph, _probes(graph, job, part), part)
     figures = {name: _decibels(got.arrays, want) for name, got, want in zip(names, found, exact, strict=True)}
     return {name: figure for name, figure in figures.items() if figure is not None}
 
 
 def _probes(graph: Graph, job: Job, part: slice) -> list[tuple[Value, Arrays]]:
-    return [(y, Arrays(len(range(*_key(job, part))))) for y in graph.outputs if y.dtype == FLOAT32]
+    return [(y, Arrays(len(range(*_key(job, part))))) for y in graph.outputs if is_float(y.dtype)]
 
 
 def _key(job: Job, part: slice) -> tuple[int, int, int]:
@@ -61,8 +61,9 @@ def _decibels(got: Sequence[Array], want: Sequence[Array]) -> float | None:
     for ours, exact in zip(got, want, strict=True):
         if ours.shape == exact.shape:
             finite = np.isfinite(exact)
-            signal += float(np.square(exact[finite], dtype=np.float64).sum())
-            noise += float(np.square(ours[finite] - exact[finite], dtype=np.float64).sum())
+            wanted = exact[finite].astype(np.float64)
+            signal += float(np.square(wanted).sum())
+            noise += float(np.square(ours[finite] - wanted).sum())
     if not signal:
         return None
     if not math.isfinite(noise):

@@ -1,8 +1,8 @@
 """Rewrites operators that have no integer kernel into ones that have, so that calibration sees each piece."""
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op
+from encircle.ir.dtypes import FLOAT32, is_float
+from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.passes.simplify import simplify
 from encircle.quantization.calibrated.job import Job
@@ -28,6 +28,8 @@ def split_for_integers(graph: Graph, job: Job, *, unfold_batch_matmul: bool = Fa
             return unfold_matmul(b, *op.inputs, **op.attrs)
         if op.origin in job.kept or (op.origin in left and not is_layer(op)):
             return None
+        if whole := _before_narrowing(op):
+            return whole
         if product := products.rules(b, op):
             return product
         if op.kind == "MUL" and op.output.rank > _FEW_AXES and op.output.is_static:
@@ -43,6 +45,12 @@ def split_for_integers(graph: Graph, job: Job, *, unfold_batch_matmul: bool = Fa
 
     rewrite(graph, split)
     simplify(graph)
+
+
+def _before_narrowing(op: Op) -> Value | None:
+    """A way through float16 rounds less than integers will, and would leave casts between their kernels."""
+    narrowing = op.inputs[0].made_by("CAST") if op.kind == "CAST" and is_float(op.inputs[0].dtype) else None
+    return narrowing.inputs[0] if narrowing and narrowing.inputs[0].dtype == FLOAT32 else None
 
 
 def _is_series(ops: list[Op]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from encircle.errors import OptionError
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, DType
+from encircle.ir.dtypes import FLOAT32, DType, is_float
 from encircle.ir.graph import Graph, Op, Origin, Value
 from encircle.quantization.native.grids import Grid, bound_for, grid_of, signed
 from encircle.quantization.native.integers import Integers
@@ -59,7 +59,10 @@ class Edges:
 
     def _form(self, q: Integers, x: Value, grid: Grid | None, wanted: str, role: str) -> tuple[Grid, DType] | None:
         edge = f"{role} '{q.b.origin.output}'"
-        if x.dtype != FLOAT32 or wanted == "float32":
+        if not is_float(x.dtype) or wanted == "float32":
+            return None
+        if x.dtype != FLOAT32:
+            q.b.note(f"{edge} stays {x.dtype}, as only calibration gives such a tensor a scale")
             return None
         if grid is None and self.is_calibrated:
             q.b.note(f"{edge} stays float32, as it is empty or not finite on the calibration data")
