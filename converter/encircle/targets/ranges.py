@@ -13,6 +13,7 @@ from encircle.targets.roles import data_operands, effect_of, results_with
 
 EXACT_IN_FLOAT32 = 2**23
 """Integers up to here, and the whole parts of their quotients, are exact in float32."""
+EXACT_IN_FLOAT16 = 2**11
 _HORIZON = 32
 """How many operators back a proof looks, which keeps the work linear."""
 

@@ -61,3 +61,10 @@ def test_token_ids_stay_integers():
     nodes = "t = Transpose(ids) joined = Concat<axis=0>(t, t) next = Add(joined, one) y = Gather(table, next)"
     model = parse(f"(int32[2,2] ids) => (y, next) {{ {nodes} }}", table=floats(30_000, 4), one=np.int32(1))
     assert check_on_gpu(model, {"ids": np.int32([[2049, 29_001], [4099, -3]])}, half=True) == set()
+
+
+@pytest.mark.parametrize("nodes", ["y = CumSum(i, one)", "t = Transpose(i) y = MatMul(i, t)"])
+def test_long_mask_is_counted_in_integers(nodes):
+    start = "m = Greater(x, zero) i = Cast<to=6>(m)"
+    model = parse(f"(float[2,9000] x) => (y) {{ {start} {nodes} }}", zero=np.float32(0), one=1)
+    assert check_on_gpu(model, {"x": np.sign(floats(2, 9000))}, half=True) == set()

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Hashable, Iterator
 
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import INT64, is_float, is_integer
+from encircle.ir.dtypes import BOOL, INT64, is_float, is_integer
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import Effect
 from encircle.passes.rewriting import Replacement, Rule
 from encircle.targets.fit.ranks import with_fewer_axes, with_more_axes
 from encircle.targets.fit.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
 from encircle.targets.forms import FEW_AXES
+from encircle.targets.ranges import EXACT_IN_FLOAT16, unwrapped_range
 from encircle.targets.roles import data_operands, data_types, effect_of, is_quantized, rank_of
 from encircle.targets.target import Lack, Objection, Target
 
@@ -130,11 +131,13 @@ def _widens(step: Op, op: Op) -> bool:
 
 def _may_round_integers(step: Op, op: Op) -> bool:
     """Whether a step of the rewrite of `op` turns integers into floats, which may be float16. Those hold any byte."""
-    if step.kind != "CAST" or step.erased or op.kind == "CAST":
+    if step.kind != "CAST" or step.erased or op.kind == "CAST" or not is_float(step.output.dtype):
         return False
     source = step.inputs[0].dtype
+    if source == BOOL:  # a mask that `op` counts, whose cast to integers has merged with this one
+        return any(map(is_integer, data_types(op)[:1])) and unwrapped_range(op).magnitude > EXACT_IN_FLOAT16
     selects_bytes = source.itemsize == 1 and effect_of(op) in (Effect.MOVES, Effect.ORDERS)
-    return is_integer(source) and is_float(step.output.dtype) and not selects_bytes
+    return is_integer(source) and not selects_bytes
 
 
 def _unfused(b: Builder, op: Op) -> Replacement:
