@@ -64,7 +64,10 @@ def segments_by_comparing(reduction: str, b: Builder, x: Value, ids: Value, *, c
         return None
     neutral = 0 if reduction == "SUM" else lowest(x.dtype)
     rows = b.reshape(x, (1, ids.size, dims.product(x.shape[ids.rank :])))
-    belongs = b.equal(places_along(b, (count, 1, 1), 0), b.reshape(b.cast(ids, INT32), (1, ids.size, 1)))
+    if rows.shape[2] == 1:  # a GPU stores a last axis of one element as four
+        rows = b.squeeze(rows, 2)
+    owners = b.reshape(b.cast(ids, INT32), rows.shape[:2] + (1,) * (rows.rank - 2))
+    belongs = b.equal(places_along(b, (count, *rows.shape[1:]), 0), owners)
     return b.reshape(b.reduce(reduction, b.select(belongs, rows, neutral), [1]), (count, *x.shape[ids.rank :]))
 
 
