@@ -182,7 +182,8 @@ def finishing(options: Options, target: Target) -> Iterator[Pass]:
     yield _pass(make_zeros_at_run_time, target=target)
     if target.fallback:
         yield _pass(avoid_faults, target=target)
-    yield from _listed(target, "gpu_scalars", "gpu_merged_operators", "gpu_constants", "gpu_same_operands")
+    yield from _listed(target, "gpu_channel_scales", "gpu_scalars", "gpu_merged_operators")
+    yield from _listed(target, "gpu_constants", "gpu_same_operands")
     yield from _listed(target, "early_preparation", "branches_without_inputs")
     yield from _listed(target, "xnnpack_stale_addresses", "xnnpack_shared_transposes", "xnnpack_products_of_zero")
     yield from _listed(target, "shared_memory", "empty_outputs", "reread_outputs", "scalar_reshapes")

@@ -27,6 +27,7 @@ CONSTANTS = {
     "around": [0, 0, 1, 1, 0, 0, 1, 1],
     "outer": [1, 0, 0, 0, 1, 0, 1, 0],
     "ends": [0, 1, 2, 0, 2, 1],
+    "repeats": [[2, 0, 1, 1]],
     "third": [2],
     "zero": 0,
     "one": 1,
@@ -73,6 +74,8 @@ FAULTS = {
     "test for NaN": "(float[2,4] x) => (y) { r = Sqrt(x) n = IsNaN(r) y = Where(n, two, r) }",
     "wrapping cast": "(int32[4] i) => (y) { m = Mul(i, big) n = Neg(m) b = Cast<to=2>(n) y = Cast<to=1>(b) }",
     "constant tables": "(int32[2,3] i) => (y, z) { y = Gather(table, i) z = Gather<axis=1>(matrix, i) }",
+    "constant table at constant places": "(int32[1,4] i, int32[1,4] j) => (y) {"
+    'y = ScatterElements<axis=1, reduction="max">(i, repeats, j) }',
     "input that is an output": "(float[3,4] x, float[4] s) => (x, s, y) { y = Sin(x) }",
     "output that a layer reads": "(float[1,4,5,1] x) => (m, y) { m = Mul(x, two) y = Conv<pads=[1,1,1,1]>(m, w) }",
 }
@@ -115,3 +118,27 @@ def test_quantized_fault_is_avoided(nodes):
         centre=np.int8(0),
     )
     assert check_on_gpu(model, tolerance=0.03) == set()  # a tie may round the other way
+
+
+PER_CHANNEL = {
+    "matrix": ((4, 3), 1, "y = MatMul(x, k)"),
+    "rows": ((4, 3), 0, "y = MatMul(x, k)"),
+    "filters": ((3, 4, 2, 2), 0, "y = Conv(x, k)"),
+    "depthwise filters": ((4, 1, 2, 2), 0, "y = Conv<group=4>(x, k)"),
+    "transposed filters": ((4, 3, 2, 2), 1, "y = ConvTranspose(x, k)"),
+    "vector": ((4,), 0, "y = Add(x, k)"),
+}
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(("shape", "axis", "node"), PER_CHANNEL.values(), ids=PER_CHANNEL)
+def test_weights_with_a_scale_for_each_channel(shape, axis, node, dtype, half):
+    random = np.random.default_rng(0)
+    model = parse(
+        f"(float[1,4,4,4] x) => (y) {{ k = DequantizeLinear<axis={axis}>(codes, steps, zeros) {node} }}",
+        codes=random.integers(0, 128, shape).astype(dtype),
+        steps=floats(shape[axis], low=0.001, high=0.02),
+        zeros=(random.integers(0, 128, shape[axis]) * (dtype == np.uint8)).astype(dtype),
+    )
+    assert check_on_gpu(model, half=half) == set()

@@ -64,8 +64,10 @@ def _looked_up(b: Builder, op: Op, target: Target) -> Replacement:
 
 def _is_misread(op: Op, place: int) -> bool:
     x = op.inputs[place]
-    if not op.outputs or op.kind in ("CONCATENATION", "DEQUANTIZE") or (op.kind == "GATHER" and not _is_real(x)):
+    if not op.outputs or op.kind in ("CONCATENATION", "DEQUANTIZE"):
         return False
+    if op.kind == "GATHER" and not _is_real(x):
+        return place == 0 and is_stored(op.inputs[1])
     if OPERATORS[op.kind].axes is not Axes.ELEMENTWISE:
         return place == 0 or op.kind == "BATCH_MATMUL"
     if op.kind == "SELECT_V2" or all(map(is_stored, op.inputs)):
