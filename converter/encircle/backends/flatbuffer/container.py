@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, Protocol
 import flatbuffers
 import numpy as np
 
+from encircle.backends.flatbuffer.quick_builder import QuickBuilder
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 from encircle.backends.flatbuffer.unknown_fields import refuse_unknown_fields
 from encircle.backends.flatbuffer.validate import check_counts, check_model
@@ -100,7 +101,7 @@ def _lay_out(placements: Sequence[_Placement]) -> int:
 
 
 def _pack(schema: Schema, model: Table) -> bytes:
-    builder = flatbuffers.Builder()
+    builder = QuickBuilder()
     builder.Prep(ALIGNMENT, 0)  # makes the finished tables a multiple of the alignment long
     try:
         builder.Finish(model.Pack(builder), schema.identifier.encode())
