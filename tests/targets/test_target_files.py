@@ -9,8 +9,8 @@ import pytest
 
 import encircle
 from encircle.errors import OptionError
+from encircle.targets.all_forms import FORMS
 from encircle.targets.description.reading import BUILT_IN, built_in_names
-from encircle.targets.forms import FORMS
 from encircle.targets.target import load_target
 from support import check, floats, parse, refusal
 

@@ -1,4 +1,4 @@
-"""Adds the forms that LiteRT's GPU delegates decline or compute wrongly."""
+"""The forms that LiteRT's GPU delegates decline or compute wrongly."""
 
 import math
 
@@ -7,7 +7,7 @@ from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.ir.operators.network import same_padding
 from encircle.passes.patterns import is_per_channel, is_weight
-from encircle.targets.forms import FEW_AXES, FORMS, Form, is_grouped
+from encircle.targets.forms import FEW_AXES, Form, is_grouped
 from encircle.targets.ranges import range_of
 
 LARGEST_HALF = 65504.0
@@ -116,7 +116,7 @@ def _pads_batch(op: Op) -> bool:
     return any(amounts != (0, 0) for amounts in op.attrs.get("paddings", ())[:1])
 
 
-FORMS |= {
+FORMS = {
     "adjoint": Form("that transposes an operand", lambda op: bool(op.attrs.get("adj_x") or op.attrs.get("adj_y"))),
     "computed_scalar": Form("on a computed scalar", _has_computed_scalar),
     "exclusive_or_reverse": Form(

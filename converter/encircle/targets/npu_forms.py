@@ -1,4 +1,4 @@
-"""Adds the forms that Arm's Vela leaves to the CPU. The limits are those of `vela --supported-ops-report`."""
+"""The forms that Arm's Vela leaves to the CPU. The limits are those of `vela --supported-ops-report`."""
 
 import itertools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from encircle.ir import dims
 from encircle.ir.graph import Op
 from encircle.ir.operators.network import same_padding, span
-from encircle.targets.forms import FORMS, Form
+from encircle.targets.forms import Form
 
 WIDEST_STRIDE = 3
 LONGEST_MEAN = 4096
@@ -119,7 +119,7 @@ def _only(kind: str, test: Callable[[Op], bool]) -> Callable[[Op], bool]:
     return lambda op: op.kind == kind and test(op)
 
 
-FORMS |= {
+FORMS = {
     "constant_indices": Form("by constant indices", lambda op: op.inputs[-1].is_constant),
     "deep_mean": Form("over a batch, channels or a long axis", _is_deep_mean),
     "from_floats": Form("from floats", lambda op: op.inputs[0].dtype.kind == "f"),

@@ -16,8 +16,8 @@ from encircle.files import StrPath
 from encircle.ir.dtypes import FLOAT32, DType
 from encircle.ir.operators import OPERATORS
 from encircle.targets import workarounds
+from encircle.targets.all_forms import FORMS
 from encircle.targets.description.older_files import AVOIDABLE, migrated
-from encircle.targets.forms import FORMS
 from encircle.targets.weight_forms import WEIGHT_FORMS
 
 BUILT_IN = Path(__file__).parents[2] / "schemas"
