@@ -1,5 +1,7 @@
 """ONNX's element types and stored tensors, as the IR sees them."""
 
+import functools
+
 import numpy as np
 import onnx
 
@@ -26,10 +28,11 @@ def working_type(dtype: DType) -> DType:
 
 def stored_value(model: Model, tensor: onnx.TensorProto) -> Value:
     dtype = working_type(declared_type(tensor.data_type))
-    constant = Constant(dtype, tuple(tensor.dims), lambda: _working_array(model.array(tensor), tensor.name))
+    read = functools.partial(model.array, tensor, briefly=True)
+    constant = Constant(dtype, tuple(tensor.dims[:]), lambda: _working_array(read(), tensor.name))
     constant.ends = lambda: _ends(model, tensor)
     if tensor.data_type == onnx.TensorProto.FLOAT16 and not constant.small:
-        halves = Constant(FLOAT16, constant.shape, lambda: model.array(tensor))
+        halves = Constant(FLOAT16, constant.shape, read)
         halves.ends, constant.compact = constant.ends, Halves(halves)
     return Value.holding(constant)
 

@@ -81,13 +81,16 @@ class Model:
             )
         return storage.Span(path, offset, length)
 
-    def array(self, tensor: TensorProto) -> NDArray[Any]:
-        """The tensor's value, read anew at each call so that memory follows the largest tensor, not the model."""
+    def array(self, tensor: TensorProto, *, briefly: bool = False) -> NDArray[Any]:
+        """The tensor's value, read anew at each call so that memory follows the largest tensor, not the model.
+
+        One that is only read, and `briefly`, may be a view of the file.
+        """
         storage.check_header(tensor.name, tensor)
         try:
             if not storage.on_disk(tensor):
                 return numpy_helper.to_array(tensor)
-            data = self.span(tensor).read()
+            data = self.span(tensor).mapped() if briefly else self.span(tensor).read()
             if storage.BITS[tensor.data_type] < 8:
                 packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
                 return numpy_helper.to_array(packed)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from encircle.backends.flatbuffer import container
-from encircle.backends.flatbuffer.container import Blob
+from encircle.backends.flatbuffer.blobs import Blob
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.backends.flatbuffer.fields import dimensions, operator_names, vector
 from encircle.backends.flatbuffer.metadata import add_metadata

@@ -13,11 +13,11 @@ import numpy as np
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.edge_record import RECORD, recorded_edge
 from encircle.backends.flatbuffer.encode import ORDER_MARK
-from encircle.backends.flatbuffer.fields import builtin_name, dimensions, text, vector
+from encircle.backends.flatbuffer.fields import builtin_name, dimensions, operator_code, text, vector
 from encircle.backends.flatbuffer.metadata import entries_of
 from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table
 from encircle.backends.flatbuffer.spelled_norms import spell_out_norms
-from encircle.backends.flatbuffer.translate import operator_code, translate
+from encircle.backends.flatbuffer.translate import translate
 from encircle.errors import UnsupportedError
 from encircle.files import writing
 from encircle.ir.dtypes import Array, DType

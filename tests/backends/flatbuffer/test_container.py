@@ -2,6 +2,7 @@ import random
 import struct
 from types import SimpleNamespace
 
+import flatbuffers
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as tfl
@@ -9,6 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.describe import describe
+from encircle.backends.flatbuffer.quick_builder import QuickBuilder
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema
 from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
 from encircle.pipeline.rewrite import rewrite
@@ -48,6 +50,43 @@ def test_large_file_is_refused_where_it_cannot_load(tmp_path, monkeypatch, schem
     monkeypatch.setattr(container, "FLATBUFFER_LIMIT", 10_000)
     with pytest.raises(UnsupportedError, match="above 2 GiB"):
         write_wide(tmp_path / "m.bin", schema, large=large)
+
+
+def test_many_weights_land_in_their_places(tmp_path):
+    """Enough for two threads, with transposed ones, tiny ones, and two that must wait for each other."""
+    counts = np.random.default_rng(0).permutation([1, 3, 5000, 5001, 70_000, 300_000] * 6 + [1_500_000] * 2)
+    arrays = [(np.arange(3 * count, dtype=np.int32) + place).reshape(3, -1).T for place, count in enumerate(counts)]
+    with (tmp_path / "m.tflite").open("wb") as file:
+        container.write(file, TFLITE, product_model(), [None, blob(WEIGHTS), *map(blob, arrays)])
+        assert file.tell() == (tmp_path / "m.tflite").stat().st_size
+    stored = container.read(tmp_path / "m.tflite")[2][2:]
+    assert [each.load().tobytes() for each in stored] == [each.tobytes() for each in arrays]
+
+
+def test_a_weight_that_fails_on_a_thread_stops_the_writing(tmp_path):
+    def fail():
+        raise InvalidModelError("cut short")
+
+    blobs = [None, *[blob(WIDE)] * 60, SimpleNamespace(nbytes=WIDE.nbytes, load=fail), blob(WIDE)]
+    with (tmp_path / "m.tflite").open("wb") as file, pytest.raises(InvalidModelError, match="cut short"):
+        container.write(file, TFLITE, product_model(), blobs)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_quick_builder_makes_the_librarys_bytes(seed):
+    draw, model = random.Random(seed), product_model()
+    for _ in range(draw.randrange(40)):
+        numbers = [draw.randrange(-(2**31), 2**31) for _ in range(draw.randrange(300))]
+        scales = tfl.QuantizationParametersT(scale=np.float32(numbers), zeroPoint=numbers[1:], quantizedDimension=seed)
+        tensor = tfl.TensorT(shape=numbers[:5], name="é" * draw.randrange(9), isVariable=draw.random() < 0.5)
+        tensor.quantization = draw.choice([scales, None])
+        model.subgraphs[0].tensors.append(tensor)
+        model.buffers.append(tfl.BufferT(data=list(draw.randbytes(seed)), offset=draw.choice([0, 2**40])))
+    made = []
+    for builder in (flatbuffers.Builder(), QuickBuilder()):
+        builder.Finish(model.Pack(builder), b"TFL3")
+        made.append(builder.Output())
+    assert made[0] == made[1]
 
 
 def test_schema_knows_renamed_fields_and_refuses_missing_ones():

@@ -6,17 +6,17 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, NamedTuple
 
 import flatbuffers
 import numpy as np
 
+from encircle.backends.flatbuffer.blobs import Blob, Piece, write_pieces
 from encircle.backends.flatbuffer.quick_builder import QuickBuilder
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 from encircle.backends.flatbuffer.unknown_fields import refuse_unknown_fields
 from encircle.backends.flatbuffer.validate import check_counts, check_model
-from encircle.errors import InternalError, InvalidModelError, UnsupportedError
-from encircle.ir.constants import contiguous_slabs
+from encircle.errors import InvalidModelError, UnsupportedError
 
 FLATBUFFER_LIMIT = 2**31 - 1
 ALIGNMENT = 16
@@ -24,17 +24,7 @@ _ALWAYS_INLINE = 4096  # bytes; readers look for metadata and shapes in the flat
 _LENGTH = struct.Struct("<I")
 
 
-class Blob(Protocol):
-    """The contents of a buffer, made only when they are written."""
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def load(self) -> np.ndarray: ...
-
-
-@dataclass(frozen=True)
-class FileSpan:
+class FileSpan(NamedTuple):
     """A buffer that is still in its file."""
 
     path: Path
@@ -66,7 +56,7 @@ class _Placement:
 
 
 def write(file: BinaryIO, schema: Schema, model: Table, buffers: Sequence[Blob | None], *, large: bool = True) -> None:
-    """Write the tables, then each weight in turn. `large` allows `offset`/`size` buffers where 2 GiB do not suffice."""
+    """Write the tables, then the weights. `large` allows `offset`/`size` buffers where 2 GiB do not suffice."""
     placements = [_Placement(blob if blob is not None and blob.nbytes else None) for blob in buffers]
     model = copy.copy(model)
     model.version, model.buffers = schema.version, placements
@@ -81,13 +71,12 @@ def write(file: BinaryIO, schema: Schema, model: Table, buffers: Sequence[Blob |
         tables = _pack_large(schema, model, placements)
 
     file.write(tables)
-    written = 0
-    for placement in sorted(placements, key=lambda placement: placement.start):
-        if (blob := placement.blob) is not None:
-            length = _LENGTH.pack(blob.nbytes) if placement.inline else b""
-            file.write(length.rjust(placement.start - written, b"\0"))
-            _write_blob(file, blob)
-            written = placement.start + blob.nbytes
+    pieces = [
+        Piece(len(tables) + each.start, _LENGTH.pack(each.blob.nbytes) if each.inline else b"", each.blob)
+        for each in placements
+        if each.blob is not None
+    ]
+    write_pieces(file, pieces)
 
 
 def _lay_out(placements: Sequence[_Placement]) -> int:
@@ -119,14 +108,6 @@ def _pack_large(schema: Schema, model: Table, placements: Sequence[_Placement]) 
     for placement in placements:
         placement.tables_size = tables_size
     return _pack(schema, model)
-
-
-def _write_blob(file: BinaryIO, blob: Blob) -> None:
-    array = np.atleast_1d(blob.load())
-    if array.nbytes != blob.nbytes:
-        raise InternalError(f"a weight has {array.nbytes} bytes where {blob.nbytes} were expected")
-    for slab in [array] if array.flags.c_contiguous else contiguous_slabs(array):
-        file.write(slab.reshape(-1).view(np.uint8).data)
 
 
 class _Mapping(mmap.mmap):

@@ -6,11 +6,11 @@ from typing import BinaryIO
 import numpy as np
 
 from encircle.backends.flatbuffer import container, lstm
+from encircle.backends.flatbuffer.fields import operator_code
 from encircle.backends.flatbuffer.metadata import add_metadata
 from encircle.backends.flatbuffer.options import options_of, tensor_type
 from encircle.backends.flatbuffer.packing import ggml_type, stored_constant
 from encircle.backends.flatbuffer.schema import Schema, Table
-from encircle.backends.flatbuffer.translate import operator_code
 from encircle.errors import UnsupportedError
 from encircle.ir.constants import Constant
 from encircle.ir.dims import INT32_MAX

@@ -1,4 +1,4 @@
-"""Reading the fields of unpacked tables that take more than an attribute access."""
+"""The fields of unpacked tables that take more than an attribute access."""
 
 from collections import Counter
 
@@ -21,6 +21,15 @@ def vector(values: Table) -> list[int]:
 def builtin_name(schema: Schema, code: Table) -> str:
     """Old files fill only the one-byte field, some writers only the new one, and Circle's own codes are negative."""
     return schema.name("BuiltinOperator", code.builtinCode or getattr(code, "deprecatedBuiltinCode", 0))
+
+
+def operator_code(schema: Schema, name: str, version: int = 1, custom_name: bytes | None = None) -> Table:
+    """An `OperatorCode` that old and new readers understand."""
+    number = schema.number("BuiltinOperator", name)
+    code = schema.new("OperatorCode", builtinCode=number, version=version, customCode=custom_name)
+    if schema.field_name("OperatorCode", "deprecatedBuiltinCode"):
+        code.deprecatedBuiltinCode = min(number, SEE_BUILTIN_CODE)
+    return code
 
 
 def operator_names(schema: Schema, model: Table) -> list[str]:

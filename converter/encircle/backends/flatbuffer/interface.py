@@ -4,9 +4,8 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from encircle.backends.flatbuffer.fields import text, vector
+from encircle.backends.flatbuffer.fields import operator_code, text, vector
 from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table
-from encircle.backends.flatbuffer.translate import operator_code
 from encircle.errors import UnsupportedError
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from encircle.backends.flatbuffer.container import Blob
+from encircle.backends.flatbuffer.blobs import Blob
 from encircle.backends.flatbuffer.fields import builtin_name, text
 from encircle.backends.flatbuffer.releases import oldest_runtime, parsed
 from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table

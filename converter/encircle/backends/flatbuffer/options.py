@@ -1,5 +1,6 @@
 """Each operator's options table, from its attributes and the fields that its row implies."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ _ENUMS = {
 _NOT_OPTIONS = {"count", "dtype", "graphs", "length", "quantization", "results"}
 
 
+@functools.cache
 def tensor_type(schema: Schema, dtype: DType) -> int:
     return schema.number("TensorType", name_of(dtype).upper())
 

@@ -10,7 +10,7 @@ _WIDEST = 8
 
 
 class QuickBuilder(flatbuffers.Builder):  # type: ignore[misc]
-    """Makes the same bytes in a third of the time: the library spends some ten calls on each number.
+    """Makes the same bytes in half the time: the library spends some ten calls on each number.
 
     The buffer is filled from its end, starts as zeros and has a power of two as its length. So rounding `head` down
     both aligns and pads. `struct` checks the numbers' ranges.

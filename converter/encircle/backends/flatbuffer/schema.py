@@ -4,11 +4,10 @@ import importlib
 import importlib.util
 import re
 import sys
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import flatbuffers
 
@@ -20,8 +19,7 @@ Table = Any
 _RENAMED_FIELDS = {"adjX": "adjointLhs", "adjY": "adjointRhs", "adjointLhs": "adjX", "adjointRhs": "adjY"}
 
 
-@dataclass(frozen=True)
-class Schema:
+class Schema(NamedTuple):
     """`bindings` is what `flatc --python --gen-object-api` made: a module's name, a .py file or a package folder."""
 
     bindings: str
@@ -34,6 +32,9 @@ class Schema:
     def new(self, kind: str, /, **fields: object) -> Table:
         """A table of this kind. A field that the schema lacks may be given only with its default value."""
         table = self.table_class(kind)()
+        if fields.keys() <= self.defaults(kind).keys():
+            vars(table).update(fields)
+            return table
         for field, value in fields.items():
             if own_name := self.field_name(kind, field):
                 setattr(table, own_name, value)

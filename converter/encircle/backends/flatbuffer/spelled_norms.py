@@ -5,11 +5,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from encircle.backends.flatbuffer.container import Blob
-from encircle.backends.flatbuffer.fields import operator_names, text, vector
+from encircle.backends.flatbuffer.blobs import Blob
+from encircle.backends.flatbuffer.fields import operator_code, operator_names, text, vector
 from encircle.backends.flatbuffer.options import tensor_type
 from encircle.backends.flatbuffer.schema import Schema, Table
-from encircle.backends.flatbuffer.translate import operator_code
 from encircle.errors import unsupported_unless
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT32, Array

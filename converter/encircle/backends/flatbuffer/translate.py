@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from encircle.backends.flatbuffer.fields import SEE_BUILTIN_CODE, builtin_name, text, vector
+from encircle.backends.flatbuffer.fields import builtin_name, operator_code, text, vector
 from encircle.backends.flatbuffer.schema import Schema, Table, is_default
 from encircle.errors import UnsupportedError
 
@@ -39,15 +39,6 @@ _ENUM_OF_FIELD = {field: enum for enum, fields in _FIELDS_BY_ENUM.items() for fi
 def translate(model: Table, source: Schema, target: Schema) -> Table:
     """A copy of a `ModelT` under the target's schema, with the same indices. What that cannot hold is refused."""
     return _Translator(source, target).table(model)
-
-
-def operator_code(schema: Schema, name: str, version: int = 1, custom_name: bytes | None = None) -> Table:
-    """An `OperatorCode` that old and new readers understand."""
-    number = schema.number("BuiltinOperator", name)
-    code = schema.new("OperatorCode", builtinCode=number, version=version, customCode=custom_name)
-    if schema.field_name("OperatorCode", "deprecatedBuiltinCode"):
-        code.deprecatedBuiltinCode = min(number, SEE_BUILTIN_CODE)
-    return code
 
 
 @dataclass(frozen=True)

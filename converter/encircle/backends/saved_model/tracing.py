@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from encircle.backends.flatbuffer.container import Blob
+from encircle.backends.flatbuffer.blobs import Blob
 from encircle.backends.flatbuffer.fields import builtin_name, dimensions, text, vector
 from encircle.backends.flatbuffer.schema import Schema, Table
 from encircle.backends.saved_model.exporter import Subgraph, Tensor, TracedOperator

@@ -18,6 +18,7 @@ from encircle.errors import InvalidModelError
 EMBEDDED = "#embedded"
 MAX_ELEMENTS = 2**48
 COPY_BYTES = 4 << 20
+_MAPPED_BYTES = 16 << 20
 PACKED_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 BITS = {
     code: PACKED_BITS.get(TensorProto.DataType.Name(code), 8 * helper.tensor_dtype_to_np_dtype(code).itemsize)
@@ -52,6 +53,13 @@ class Span:
             raise InvalidModelError(f"{self.path} was cut short while it was in use")
         return data
 
+    def mapped(self) -> NDArray[np.uint8]:
+        """As `read`, but a long stretch stays in the system's cache, which spares filling as much new memory."""
+        if self.length < _MAPPED_BYTES:
+            return self.read()
+        with reading(self.path):
+            return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, self.length))
+
     def copy_to(self, file: BinaryIO) -> None:
         for done in range(0, self.length, COPY_BYTES):
             file.write(Span(self.path, self.offset + done, min(COPY_BYTES, self.length - done)).read().data)
@@ -61,13 +69,13 @@ def byte_size(tensor: TensorProto) -> int:
     """The bytes that the tensor's type and shape call for."""
     if tensor.data_type == TensorProto.STRING:
         return sum(map(len, tensor.string_data))
-    return (math.prod(tensor.dims) * BITS[tensor.data_type] + 7) // 8
+    return (math.prod(tensor.dims[:]) * BITS[tensor.data_type] + 7) // 8
 
 
 def check_header(name: str, tensor: TensorProto) -> None:
     if tensor.data_type not in BITS:
         raise InvalidModelError(f"tensor '{name}' has the unknown element type {tensor.data_type}")
-    dims = list(tensor.dims)
+    dims = tensor.dims[:]
     if dims and (min(dims) < 0 or math.prod(filter(None, dims)) > MAX_ELEMENTS):
         raise InvalidModelError(f"tensor '{name}' has the impossible shape {dims}")
 
