@@ -6,13 +6,14 @@ import functools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 from onnx import AttributeProto
 
 from encircle.errors import UnsupportedError, invalid_unless, unsupported_unless
 from encircle.ir.builder import Builder
+from encircle.ir.constants import Constant
 from encircle.ir.graph import Value
 from encircle.lowering.blame import blame
 from encircle.lowering.branch_joining import Fork, Outcome, settled
@@ -22,6 +23,7 @@ from encircle.lowering.limits import MAX_NESTING, Budget
 from encircle.lowering.registry import find
 from encircle.lowering.signatures import check_call
 from encircle.lowering.tensors import array_value, stored_value
+from encircle.lowering.twins import short_integers, twin_key
 from encircle.onnx_tools.graph.node_order import ordered_nodes
 from encircle.onnx_tools.graph.walk import ATEN_NAMING, qualified_type, real_inputs
 from encircle.onnx_tools.model import Model
@@ -45,6 +47,7 @@ class Scope:
     shared: dict[Hashable, Any] = field(default_factory=dict)
     """What a lowering remembers for the next node of its kind."""
     _stored: dict[int, tuple[object, Value]] = field(default_factory=dict)
+    _twins: dict[Hashable, list[Constant]] = field(default_factory=dict)
 
     @property
     def depth(self) -> int:
@@ -91,13 +94,10 @@ class Scope:
         return self.enter(dict(zip(node.output, items, strict=False)))._follow(b, rest, outputs)
 
     def _lower_node(self, b: Builder, proto: onnx.NodeProto) -> Fork | None:
-        names = tuple(proto.output)
-        b.origin = origin_of(proto)
-        inputs = [self.items[name] if name else None for name in proto.input]
+        names = tuple(proto.output[:])
+        inputs = [self.items[name] if name else None for name in proto.input[:]]
         try:
-            check_types(proto, self.opset, inputs)
-            attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
-            results = Node(qualified_type(proto), names, self).lower(b, list(inputs), attributes)
+            results = self._results(b, proto, names, inputs)
             if results and isinstance(results[0], Fork):
                 return results[0]
             for place, name in enumerate(names):
@@ -112,6 +112,17 @@ class Scope:
         except Exception as error:
             raise blame(error, proto, self.opset, inputs, in_subgraph=self.depth > 1) from error
         return None
+
+    def _results(self, b: Builder, proto: onnx.NodeProto, names: tuple[str, ...], inputs: list[Item]) -> Sequence[Any]:
+        if (key := twin_key(proto, inputs)) in self._twins:
+            return [Value.holding(constant) for constant in self._twins[key]]
+        b.origin, count = origin_of(proto), len(b.graph.ops)
+        check_types(proto, self.opset, inputs)
+        attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute[:]}
+        results = Node(qualified_type(proto), names, self).lower(b, list(inputs), attributes)
+        if key and len(b.graph.ops) == count and (constants := short_integers(results)):
+            self._twins[key] = constants
+        return results
 
     def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
         """One value for each stored tensor, however often its graph is lowered, so that weights are written once."""
@@ -152,8 +163,7 @@ class Body:
         return self.scope.follow_graph(b, self.graph)
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     """What a lowering may ask about its node, beyond inputs and attributes. An omitted output's name is empty."""
 
     op_type: str
