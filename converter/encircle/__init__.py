@@ -3,12 +3,11 @@
 Each is imported when it is first used, so that a command pays only for what it runs.
 """
 
-import importlib
 import logging
 from typing import TYPE_CHECKING
 
 from encircle.errors import ConversionError
-from encircle.pipeline.collector import collector_paused
+from encircle.pipeline.collector import import_uncollected
 from encircle.version import __version__
 
 if TYPE_CHECKING:
@@ -47,5 +46,4 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = _MODULES.get(name, f"pipeline.{name}")
-    with collector_paused():
-        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return getattr(import_uncollected(f"{__name__}.{module}"), name)
