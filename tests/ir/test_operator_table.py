@@ -1,6 +1,5 @@
 """Every row of the operator table is complete, and agrees with the schema and with its own shape rule."""
 
-import dataclasses
 import inspect
 
 import numpy as np
@@ -71,7 +70,7 @@ def test_row_is_complete(kind):
     ],
 )
 def test_incomplete_row_is_found(kind, change):
-    assert gaps(kind, dataclasses.replace(OPERATORS[kind], **change)) == list(change)
+    assert gaps(kind, OPERATORS[kind]._replace(**change)) == list(change)
 
 
 def test_row_needs_its_axes_and_effect_and_takes_no_unknown_trait():

@@ -34,6 +34,7 @@ class Constant:
         "ends",
         "nbytes",
         "shape",
+        "small",
         "symbolic",
         "transposes",
         "work",
@@ -51,6 +52,7 @@ class Constant:
     ) -> None:
         self.dtype, self.shape, self.cost = dtype, shape, cost
         self.nbytes = math.prod(shape) * dtype.itemsize
+        self.small = self.nbytes <= SMALL_BYTES
         self.work = work or self.nbytes
         self.symbolic = False
         self.ends: Callable[[], bytes] | None = None
@@ -59,16 +61,16 @@ class Constant:
         """The constant that this one is a transpose of, and the permutation."""
         self.compact: Codes | Halves | None = None
         """The fewer bits that these floats were made of."""
-        self._make, self._key = make, key
+        self._make, self._key = make, None if self.small else key
         self._array: Array | None = None
 
     @classmethod
     def of(cls, array: Array, dtype: DType | None = None) -> Constant:
         """Contents that are in memory. An object array needs the `dtype` that its dimensions stand for."""
         symbolic = array.dtype == object and not all(isinstance(item, int | np.generic) for item in array.flat)
-        if dtype is not None and not symbolic:
+        if dtype is not None and not symbolic and dtype != array.dtype:
             with np.errstate(all="ignore"):
-                array = array.astype(dtype, copy=False)
+                array = array.astype(dtype)
         constant = cls(array.dtype if dtype is None else dtype, array.shape, lambda: array, cost=0)
         constant.symbolic = symbolic
         return constant
@@ -93,10 +95,6 @@ class Constant:
             key=(rule, tag, *(each.key if isinstance(each, Constant) else each for each in arguments)),
         )
 
-    @property
-    def small(self) -> bool:
-        return self.nbytes <= SMALL_BYTES
-
     def load(self) -> Array:
         """The contents, which the caller must not change."""
         if self._array is not None:
@@ -110,8 +108,10 @@ class Constant:
     def key(self) -> Hashable:
         """Equal keys mean equal contents: by value if small or straight from the model, else by the recipe."""
         if self.small:
-            array = self.load()
-            return self.dtype, self.shape, tuple(array.flat) if self.symbolic else array.tobytes()
+            if self._key is None:
+                array = self.load()
+                self._key = self.dtype, self.shape, tuple(array.flat) if self.symbolic else array.tobytes()
+            return self._key
         if self._key is None and self.ends:
             self._key = _Contents(self, self.ends())
         return self._key or self

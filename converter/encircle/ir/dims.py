@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 INT32_MAX = 2**31 - 1
@@ -70,9 +70,10 @@ class Expr:
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr):  # a number keeps the order of the terms
-            number = int(other)
+            if (number := int(other)) == 1:
+                return self
             return Expr(tuple([(monomial, factor * number) for monomial, factor in self.terms])) if number else 0
-        if len([*atoms(self)]) * len([*atoms(other)]) > _LARGEST_PRODUCT:
+        if len(atoms(self)) * len(atoms(other)) > _LARGEST_PRODUCT:
             low = 0 if at_least(self, 0) and at_least(other, 0) else -INT32_MAX
             return _call("mul", _unordered([self, other]), low, INT32_MAX)
         return _sum((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in other.terms)
@@ -140,10 +141,13 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
+    number, open_sizes = 1, []
     for dim in dims:
-        result = result * dim
-    return result
+        if isinstance(dim, Expr):
+            open_sizes.append(dim)
+        else:
+            number *= dim
+    return math.prod(open_sizes, start=number)
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
@@ -161,12 +165,12 @@ def bounds(dim: Dim) -> tuple[int, int]:
 
 def at_least(a: Dim, b: Dim) -> bool:
     """Whether it can be proven that a >= b at every size."""
-    return _never_negative(a - b, _PROOF_DEPTH)
+    return a == b or _never_negative(a - b, _PROOF_DEPTH)
 
 
 def differ(a: Dim, b: Dim) -> bool:
     """Whether it can be proven that a != b at every size."""
-    return at_least(a, b + 1) or at_least(b, a + 1)
+    return a != b and (at_least(a, b + 1) or at_least(b, a + 1))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
@@ -239,14 +243,14 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     return quotient
 
 
-def atoms(dim: Dim) -> Iterator[Atom]:
-    return (atom for monomial, _ in terms(dim) for atom in monomial)
+def atoms(dim: Dim) -> list[Atom]:
+    return [atom for monomial, _ in terms(dim) for atom in monomial]
 
 
 def symbols(dim: Dim) -> set[Atom]:
     """The symbols that `dim` depends on, at any depth."""
     seen: set[Atom] = set()
-    pending = list(atoms(dim))
+    pending = atoms(dim)
     while pending:
         if (atom := pending.pop()) not in seen:
             seen.add(atom)
@@ -297,7 +301,9 @@ def _sum(parts: Iterable[tuple[Monomial, int]]) -> Dim:
 
 
 def _polynomial(factors: Mapping[Monomial, int]) -> Dim:
-    kept = sorted((term for term in factors.items() if term[1]), key=lambda term: (-len(term[0]), term[0]))
+    kept = [term for term in factors.items() if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (-len(term[0]), term[0]))
     return Expr(tuple(kept)) if kept and kept[0][0] else factors.get((), 0)
 
 

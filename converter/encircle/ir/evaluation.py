@@ -1,6 +1,5 @@
 """The number that a dimension is at given sizes of its symbols."""
 
-import math
 from collections.abc import Callable
 
 from encircle.ir import dims
@@ -18,6 +17,8 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 
 def evaluate(dim: Dim, known: dict[Atom, int | None]) -> int | None:
     """None if it depends on a symbol that is not `known`. The atoms that it works out are added to those."""
+    if (size := _total(dim, known.get)) is not None:
+        return size
     pending = [atom for atom in dims.atoms(dim) if atom not in known]
     while pending:  # not by recursion, since a deep network nests its sizes as deeply
         atom = pending[-1]
@@ -40,8 +41,9 @@ def stored_size(dim: Dim) -> int:
 def _total(dim: Dim, size_of: Callable[[Atom], int | None]) -> int | None:
     total = 0
     for monomial, factor in dims.terms(dim):
-        sizes = [size for size in map(size_of, monomial) if size is not None]
-        if len(sizes) < len(monomial):
-            return None
-        total += factor * math.prod(sizes)
+        for atom in monomial:
+            if (size := size_of(atom)) is None:
+                return None
+            factor *= size
+        total += factor
     return total

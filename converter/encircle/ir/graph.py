@@ -171,7 +171,10 @@ class Op:
     @property
     def is_unused(self) -> bool:
         """Operators without results only name sizes, and stay until the last pass has read them."""
-        return bool(self.outputs) and not any(value.users for value in self.outputs)
+        for value in self.outputs:
+            if value.users:
+                return False
+        return bool(self.outputs)
 
     def __repr__(self) -> str:
         return f"{self.kind}({self.inputs}, {self.attrs}) -> {self.outputs}"

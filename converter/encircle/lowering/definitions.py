@@ -38,7 +38,7 @@ class _Definition(NamedTuple):
 
 
 def origin_of(node: NodeProto) -> Origin:
-    return Origin(node.op_type, node.name, next(filter(None, node.output), ""))
+    return Origin(node.op_type, node.name, next(filter(None, node.output[:]), ""))
 
 
 def check_graph(graph: GraphProto, opset: int) -> None:
@@ -59,7 +59,7 @@ def _check_node(node: NodeProto, opset: int) -> None:
     schema = schema_of(node, opset)
     if schema is None:
         return
-    definition, inputs = _definition(schema), node.input
+    definition, inputs = _definition(schema), node.input[:]
     for place, name in definition.required_inputs.items():
         invalid_unless(place < len(inputs) and inputs[place], "its input '{}' is missing", name)
     invalid_unless(not definition.is_variadic or all(inputs[len(schema.inputs) - 1 :]), "one of its inputs has no name")
@@ -69,7 +69,7 @@ def _check_node(node: NodeProto, opset: int) -> None:
     ):
         if len(names) > most and any(names[most:]):
             raise InvalidModelError(f"it has {len(names)} {what}, and opset {opset} allows {most}")
-    given = {attribute.name: attribute for attribute in node.attribute}
+    given = {attribute.name: attribute for attribute in node.attribute[:]}
     for name, attribute in given.items():
         wanted = definition.attribute_types.get(name)
         invalid_unless(wanted, "the operator has no attribute '{}' in opset {}", name, opset)
@@ -80,7 +80,7 @@ def _check_node(node: NodeProto, opset: int) -> None:
             raise UnsupportedError(f"attribute '{name}' is {attribute.i}, not 0 or 1")
     if missing := definition.required_attributes - given.keys():
         raise InvalidModelError(f"its attribute '{min(missing)}' is missing")
-    for graph in subgraphs(node):
+    for graph in subgraphs(node) if given else ():
         count = len(graph.output) - (node.op_type == "Loop")  # a Loop's body first gives its condition
         invalid_unless(count == len(node.output), "it has {} outputs, and its subgraph {}", len(node.output), count)
 

@@ -7,7 +7,6 @@ A parameter named `node` gets the `Node`. It returns a value, or a tuple for sev
 import functools
 import importlib
 import inspect
-import pkgutil
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -74,6 +73,8 @@ def _module_names() -> Iterator[str]:
 
 @functools.cache
 def _modules_in(package: ModuleType) -> list[str]:
+    import pkgutil
+
     return [module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
 
 

@@ -3,7 +3,7 @@
 Coordinates are computed by the graph, in onnxruntime's float32 steps. With known sizes they fold to constants.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from encircle.errors import InvalidModelError, unsupported_unless
 from encircle.ir import dims
@@ -17,8 +17,7 @@ _TIE = 1e-6
 """onnxruntime takes a coordinate this near to a half for a tie."""
 
 
-@dataclass(frozen=True)
-class Method:
+class Method(NamedTuple):
     """Resize's attributes. Before opset 11 `rounding` is "simple": down when enlarging, else up."""
 
     mode: str
@@ -30,8 +29,7 @@ class Method:
     extrapolation: float = 0.0
 
 
-@dataclass(frozen=True)
-class Stretch:
+class Stretch(NamedTuple):
     """What happens to one axis. `fills` says that `scale` is exactly `resized / size`."""
 
     axis: int

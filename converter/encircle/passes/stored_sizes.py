@@ -105,7 +105,7 @@ def _fits(op: Op, known: dict[Atom, int | None]) -> bool:
 
     def number(setting: Any) -> Any:
         if isinstance(setting, tuple):
-            return tuple(map(number, setting))
+            return tuple([part if isinstance(part, int) else number(part) for part in setting])
         if isinstance(setting, Expr) and (setting := evaluate(setting, known)) is None:
             raise LookupError
         return setting

@@ -8,6 +8,8 @@ CONTROL_FLOW = ("IF", "WHILE")
 
 
 def _places(role: Role, roles: tuple[Role, ...], count: int) -> list[int]:
+    if not roles:
+        return list(range(count)) if role is Role.DATA else []
     return [place for place in range(count) if (roles[place] if place < len(roles) else Role.DATA) is role]
 
 
@@ -40,7 +42,7 @@ def data_types(op: Op) -> list[DType]:
 
 
 def rank_of(op: Op) -> int:
-    return max(len(value.shape) for value in op.inputs + op.outputs)
+    return max([len(value.shape) for value in op.inputs + op.outputs])
 
 
 def is_quantized(op: Op) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
@@ -198,7 +200,9 @@ def fully_connected(
 
 
 def _matmul(x: Array, y: Array, adj_x: bool, adj_y: bool) -> Array:
-    product: Array = (x.mT if adj_x else x) @ (y.mT if adj_y else y)
+    """For a single column, BLAS would wake threads that spin for longer than the product takes."""
+    x, y = x.mT if adj_x else x, y.mT if adj_y else y
+    product: Array = np.einsum("...ij,...jk", x, y) if y.shape[-1] == 1 else x @ y
     return product
 
 

@@ -1,10 +1,10 @@
 """The rows of the operator table, and helpers for their shape rules."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from encircle.errors import invalid_unless
+from encircle.errors import InvalidModelError, invalid_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import DType
@@ -22,8 +22,7 @@ class UndecidedError(Exception):
     """A value rule met open dimensions whose sizes would decide its answer."""
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """All that is known of an operator whatever the target. A trait that is left out makes passes leave it alone."""
 
     infer: Callable[..., Result | list[Result]]
@@ -52,7 +51,7 @@ class Row:
     """The name of its options table without "Options". The attributes that are no operands are its fields."""
     implied: Callable[[Op], Mapping[str, object]] | None = None
     """Gives more fields of that table: those that repeat what the tensors say, or that have one useful value."""
-    versions: Versions = field(default_factory=dict)
+    versions: Versions = MappingProxyType({})
 
 
 OPERATORS: dict[str, Row] = {}
@@ -89,11 +88,12 @@ def common_size(a: Dim, b: Dim, what: str) -> Dim:
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result = max(shapes, key=len)
     for shape in shapes:
-        if shape != result:
+        if shape and shape != result:
             pairs = list(zip(result, (1,) * (len(result) - len(shape)) + shape, strict=True))
-            clash = any(isinstance(a, int) and isinstance(b, int) and a != b and 1 not in (a, b) for a, b in pairs)
-            invalid_unless(not clash, "shapes {} and {} do not broadcast", list(result), list(shape))
-            result = tuple(dims.broadcast(a, b) for a, b in pairs)
+            for a, b in pairs:
+                if isinstance(a, int) and isinstance(b, int) and a != b and 1 not in (a, b):
+                    raise InvalidModelError(f"shapes {list(result)} and {list(shape)} do not broadcast")
+            result = tuple([dims.broadcast(a, b) for a, b in pairs])
     return result
 
 

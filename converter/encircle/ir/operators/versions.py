@@ -18,7 +18,7 @@ INT8_THEN_INT16: Versions = {2: "int8", 3: "int16"}
 
 
 def oldest_version(op: Op, versions: Versions) -> int:
-    return max((version for version, feature in versions.items() if _uses(op, feature)), default=1)
+    return max([1, *[version for version, feature in versions.items() if _uses(op, feature)]])
 
 
 def oldest_version_for(dtype: DType, versions: Versions) -> int:

@@ -1,7 +1,6 @@
 """Resize and Upsample: their settings, and the cases that TFLite's two resize operators compute."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -63,7 +62,7 @@ def resize(
     if coordinate_transformation_mode == CROP and roi and roi.size != 0:
         ends = _elements(b, roi, 2 * len(chosen))
         regions = zip(ends, ends[len(chosen) :], strict=False)
-        stretches = [replace(stretch, region=region) for stretch, region in zip(stretches, regions, strict=True)]
+        stretches = [stretch._replace(region=region) for stretch, region in zip(stretches, regions, strict=True)]
     method = Method(
         mode,
         coordinate_transformation_mode,
@@ -148,7 +147,7 @@ def _idle_if_no_size_changes(b: Builder, group: list[Stretch]) -> list[Stretch]:
         return group
     same = dims.product(dims.if_equal(stretch.resized, stretch.size, 1, 0) for stretch in group)
     idle = b.equal(b.sizes([same]), 1)
-    return [stretch if stretch.fills else replace(stretch, scale=b.select(idle, 1, stretch.scale)) for stretch in group]
+    return [stretch if stretch.fills else stretch._replace(scale=b.select(idle, 1, stretch.scale)) for stretch in group]
 
 
 def _builtin(b: Builder, x: Value, changed: list[Stretch], method: Method) -> Value | None:

@@ -1,7 +1,6 @@
 """Swaps the tensors of a serialized model without parsing the rest, so that weights need never be in memory."""
 
 from collections.abc import Callable, Iterator, Sized
-from dataclasses import dataclass
 from mmap import mmap
 from typing import Generic, NamedTuple, TypeVar
 
@@ -80,8 +79,7 @@ def fields(buffer: Buffer, position: int, end: int) -> Iterator[Field]:
         position = after
 
 
-@dataclass(frozen=True)
-class TensorSwap(Generic[Piece]):
+class TensorSwap(NamedTuple, Generic[Piece]):
     """Enters only the messages that `worth_entering(start, end)` picks, and has `swap` rewrite their tensors."""
 
     buffer: Buffer

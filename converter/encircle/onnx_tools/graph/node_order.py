@@ -33,7 +33,7 @@ def _producers(graph: GraphProto, nodes: list[NodeProto]) -> dict[str, int]:
     given = initializer_names(graph).union(value.name for value in graph.input)
     producers: dict[str, int] = {}
     for index, node in enumerate(nodes):
-        for name in filter(None, node.output):
+        for name in filter(None, node.output[:]):
             if name in producers or name in given:
                 raise InvalidModelError(f"tensor '{name}' is defined twice, the second time by {label(node)}")
             producers[name] = index

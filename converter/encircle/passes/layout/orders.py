@@ -32,11 +32,13 @@ def completed(part: Sequence[int], rank: int) -> Order:
     return tuple(next(rest) if axis in part else axis for axis in range(rank))
 
 
+@functools.lru_cache(256)
 def without(order: Order, axes: Sequence[int]) -> Order:
     """The order of what is left when `axes` are removed."""
     return tuple(axis - sum(gone < axis for gone in axes) for axis in order if axis not in axes)
 
 
+@functools.lru_cache(256)  # the layers of a model repeat their shapes
 def across_reshape(order: Order, source: Shape, target: Shape) -> Order | None:
     """The order of the reshaped tensor, if no element has to move: axes that merge must be stored side by side."""
     groups = _groups(source, target)

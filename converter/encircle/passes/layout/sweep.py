@@ -8,7 +8,7 @@ so a missing plan costs speed, never correctness.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 from encircle.ir.builder import Builder, inverse
 from encircle.ir.graph import Graph, Op, Value
@@ -79,14 +79,14 @@ class _Sweep:
     def _view(self, op: Op) -> None:
         root, perm = self._root(op.inputs[0])
         self.views[op.output] = root, pick(perm, op.attrs["perm"])
-        for order, stored in self._held(op.output):
+        for order, stored in self._held(op.output).items():
             _label(stored, op.output, order)
 
     def _place(self, op: Op) -> bool:
         """Run `op` by its cheapest plan. Returns whether it stays as it is."""
         plain = plan = as_it_stands(op)
         if planner := planner_of(op):
-            held = list({order: None for x in op.inputs if not is_weight(x) for order, _ in self._held(x)})
+            held = list({order: None for x in op.inputs if not is_weight(x) for order in self._held(x)})
             wished = list({order: None for value in op.outputs for order in self.wishes.get(value, ())})
             if held and (op.kind == "BATCH_MATMUL" or any(order != identity(len(order)) for order in held + wished)):
                 plan = self._cheapest(op, itertools.chain(planner(op, held, wished), [plain]))
@@ -123,24 +123,25 @@ class _Sweep:
     def _cost(self, op: Op, plan: Plan) -> tuple[float, float]:
         """The elements moved in all, and those moved now. A result in an order that no user wishes is moved later."""
         needed = {(x, order) for x, order in zip(op.inputs, plan.inputs, strict=True) if not is_weight(x)}
-        now = sum(_move_cost(x, order, [held for held, _ in self._held(x)]) for x, order in needed)
+        now = sum(_move_cost(x, order, self._held(x)) for x, order in needed)
         later = sum(_move_cost(y, plan.result, self.wishes[y]) for y in op.outputs if self.wishes.get(y))
         return now + later, now
 
     def _root(self, value: Value) -> tuple[Value, Order]:
         return self.views.get(value) or (value, identity(value.rank))
 
-    def _held(self, value: Value) -> Iterator[tuple[Order, Value]]:
+    def _held(self, value: Value) -> dict[Order, Value]:
         root, perm = self._root(value)
-        back = inverse(perm)
         copies = self.copies.get(root) or {identity(root.rank): root}
-        for order, stored in itertools.islice(copies.items(), _MOST_COPIES):
-            yield pick(back, order), stored
+        if root is value and len(copies) <= _MOST_COPIES:
+            return copies
+        back = inverse(perm)
+        return {pick(back, order): stored for order, stored in itertools.islice(copies.items(), _MOST_COPIES)}
 
     def _fetch(self, value: Value, order: Order) -> Value:
         if value not in self.views and value not in self.copies and order == identity(value.rank):
             return value
-        held = dict(self._held(value))
+        held = self._held(value)
         if order in held:
             return held[order]
         alike = [have for have in held if essence(have, value.shape) == essence(order, value.shape)]
@@ -155,10 +156,10 @@ class _Sweep:
         return stored
 
 
-def _move_cost(value: Value, order: Order, others: list[Order]) -> float:
+def _move_cost(value: Value, order: Order, others: Collection[Order]) -> float:
     if order in others:
         return 0
-    alike = any(essence(other, value.shape) == essence(order, value.shape) for other in others)
+    alike = essence(order, value.shape) in [essence(other, value.shape) for other in others]
     return _CALL_COST / 2 if alike else _size(value)
 
 

@@ -4,6 +4,8 @@ Some kernels write their result over an operand, and a RESHAPE is a view of its 
 view, the planner counts the readers of the view and of the first tensor in that memory, but not of those in between.
 """
 
+from collections.abc import Callable
+
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.rewriting import reemitted
@@ -17,14 +19,14 @@ _OVERWRITTEN_OPERANDS = {"ADD": 2, "SUB": 2, "MUL": 2, "DIV": 2, "SOFTMAX": 1, "
 def apply(graph: Graph, target: Target) -> None:
     for each in graph.walk():
         for op in reemitted(each):
-            for view in filter(_hides_readers, _overwritten(op)):
+            for view in _overwritten(op, among=_hides_readers):
                 op.replace_input(view, copy_of(Builder(each, op.origin), view, target))
 
 
-def _overwritten(op: Op) -> list[Value]:
+def _overwritten(op: Op, among: Callable[[Value], bool] = bool) -> list[Value]:
     """The operands that `op` may write its result over."""
     operands = op.inputs[: _OVERWRITTEN_OPERANDS.get(op.kind, 0)]
-    return [x for x in operands if x.producer and operands.count(x) == 1 and _may_hold(x, op.output)]
+    return [x for x in operands if x.producer and among(x) and operands.count(x) == 1 and _may_hold(x, op.output)]
 
 
 def _may_hold(x: Value, y: Value) -> bool:
