@@ -128,7 +128,7 @@ def _close(found: Array | list[float], wanted: tuple[float, ...] | list[float]) 
 
 @fuse.on("RELU_0_TO_1")
 def split_for_fusing(b: Builder, op: Op) -> Replacement:
-    """RELU_0_TO_1 cannot be fused. A fused RELU and a MINIMUM are as few operators, and more kernels have them."""
+    """RELU_0_TO_1 cannot be fused, and XNNPACK leaves it. A fused RELU and a MINIMUM are as few operators."""
     quantized = any(user.kind == "QUANTIZE" for user in op.output.users)
     return b.minimum(b.emit("RELU", *op.inputs), 1) if _fusing_producer(op) and not quantized else None
 

@@ -162,7 +162,7 @@ def fitting(options: Options, target: Target) -> Iterator[Pass]:
     yield from _listed(target, "xnnpack_masked_sigmoids", "xnnpack_empty_batches")
     yield from _listed(target, "gpu_low_maxima", "float16_logarithms", "float16_factors", "float16_underflow")
     yield from _listed(target, "float16_squares", "float16_epsilons", "gpu_strided_pointwise")
-    yield from _listed(target, "constant_matrices")
+    yield from _listed(target, "constant_matrices", "slow_kernels", "xnnpack_strided_slices")
     yield _pass(fit, target=target, unfold_batch_matmul=options.unfold_batch_matmul)
     if target.preferred:
         from encircle.targets.fit.preferring import follow_preferences

@@ -86,7 +86,10 @@ def last_axis_last(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> It
 
 @_plans(Axes.MATRICES)
 def batch_matmul(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
-    """Any order of the batch axes. The right operand may also come with its last two swapped."""
+    """Any order of the batch axes. The right operand may also come with its last two swapped.
+
+    That can save a TRANSPOSE, but no time: XNNPACK is no faster with `adj_y`.
+    """
     rows, columns = op.output.rank - 2, op.output.rank - 1
     for given in (*held, *wished, identity(op.output.rank)):
         if len(given) == op.output.rank:

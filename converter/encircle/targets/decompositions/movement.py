@@ -15,6 +15,8 @@ from encircle.targets.forms import MANY_INPUTS
 
 _MOST_GATHERED = 1 << 18
 """The file holds an index for each of these elements."""
+_LONG_AXIS = 1 << 10
+"""From here on, as in sound, an index for each place would outweigh two more operators."""
 
 
 @decomposes("SPLIT_V")
@@ -75,8 +77,12 @@ def pad_by_joining(b: Builder, x: Value, fill: Value, *, paddings: Paddings) -> 
 def mirror_pad(b: Builder, x: Value, *, paddings: Paddings, mode: str) -> Value:
     skipped = int(mode == "REFLECT")
     for axis, (before, after) in enumerate(paddings):
-        if (before, after) != (0, 0):
-            size = x.shape[axis]
+        size = x.shape[axis]
+        if dims.at_least(size, _LONG_AXIS):
+            ends = (before - 1 + skipped, before), (size - 1 - skipped, after)
+            left, right = (b.gather(x, b.sub(first, b.arange(count)), axis) for first, count in ends)
+            x = b.concat([left, x, right], axis)
+        elif (before, after) != (0, 0):
             places = b.sub(b.arange(before + size + after), before)
             places = b.maximum(places, b.sub(skipped - 1, places))
             x = b.gather(x, b.minimum(places, b.sub(2 * size - 1 - skipped, places)), axis)
