@@ -18,7 +18,7 @@ from encircle.pipeline.extras import extras_of
 from encircle.pipeline.graphs import run_stages
 from encircle.pipeline.options import BUNDLE, Options
 from encircle.pipeline.run import Run
-from encircle.pipeline.signatures import Entry, part_of, publish_parts, reads_signatures, run_for
+from encircle.pipeline.signatures import Entry, part_of, publish_parts, run_for
 from encircle.report.facts import Facts, of_graph
 from encircle.report.files import check_reports
 from encircle.report.report import Report
@@ -47,7 +47,7 @@ def convert_decoder(run: Run, source: Source | Model, target: Target) -> Report:
     _check(run, context, target)
     model = read_source(run, source, target)
     tokenizer = _tokenizer(run, model) if run.output.suffix == BUNDLE else None
-    lengths = step_lengths(context) if reads_signatures(target) else {"decode": 1}
+    lengths = step_lengths(context) if target.signatures else {"decode": 1}
     with collector_paused():
         with run.stage("lower"):
             ports = find_ports(lower(model))
@@ -88,7 +88,7 @@ def _check(run: Run, context: int, target: Target) -> None:
         if getattr(options, keyword) is not getattr(usual, keyword):
             raise OptionError(f"a decoder with a fixed cache does not take {flag}")
     if run.output.suffix == BUNDLE:
-        if not reads_signatures(target):
+        if not target.signatures:
             raise OptionError(f"LiteRT-LM does not run files for target '{target.name}'")
         check_bundle(context)
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from encircle.backends.flatbuffer.encode import schema_of, write_module
-from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.backends.flatbuffer.signatures import copy_with_first
 from encircle.errors import ConversionError, OptionError
 from encircle.files import draft_of, protect
@@ -67,10 +66,6 @@ def publish_parts(run: Run, entries: list[Entry], parts: list[Facts], result: Fa
     return publish(content, run.options.report)
 
 
-def reads_signatures(target: Target) -> bool:
-    return target.identifier == TFLITE.identifier and target.runtime != "micro" and not target.vela
-
-
 def run_for(run: Run, name: str, options: Options) -> Run:
     """A signature's own notes and options. The log and the stages' times stay shared."""
     part = copy.copy(run)
@@ -81,7 +76,7 @@ def run_for(run: Run, name: str, options: Options) -> Run:
 
 def _check(run: Run, signatures: Mapping[str, Mapping[str, Any]], target: Target) -> None:
     options = run.options
-    if len(signatures) > 1 and not reads_signatures(target):
+    if len(signatures) > 1 and not target.signatures:
         raise OptionError(f"--signature: target '{target.name}' reads only one model from a file")
     is_for_an_app = options.image_mean is not None or options.labels is not None or options.pad_outputs
     if options.route != "direct" or run.output.suffix in (".savedmodel", ".cc") or is_for_an_app:

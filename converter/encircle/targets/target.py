@@ -56,6 +56,7 @@ class Target:
     identifier: str
     version: int
     large_files: bool
+    signatures: bool
     runtime: str
     vela: str | None
     activations: tuple[str, ...]

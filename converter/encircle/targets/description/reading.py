@@ -81,7 +81,7 @@ def read_description(name: StrPath) -> Description:
 
 def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
     settings = _settings(path, readers)
-    written: Description = {"version": 3, "large_files": False} | settings.get("format", {})
+    written: Description = {"version": 3, "large_files": False, "signatures": False} | settings.get("format", {})
     for key in ("bindings", "identifier"):
         if key not in written:
             raise _mistake(path, f"format.{key}", "is missing")
@@ -131,7 +131,7 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
             "bindings": lambda name: _bindings(_text(name), path.parent),
             "identifier": _identifier,
             "version": _integer(0, 2**32 - 1),
-            "large_files": _truth,
+            **dict.fromkeys(("large_files", "signatures"), _truth),
         },
         "tensors": {
             **dict.fromkeys(("types", "inputs", "outputs", "constants"), _types),
