@@ -66,6 +66,29 @@ def test_verify_judges_the_named_signature(tmp_path):
         encircle.verify(DECODER, path, signature="last")
 
 
+def test_the_outputs_of_every_signature_are_compared_without_a_copy_of_the_file(tmp_path, monkeypatch):
+    path = encircle.convert(ENCODER, tmp_path / "m.tflite", signatures=PASSES).output
+    monkeypatch.delattr("encircle.backends.flatbuffer.container.write")
+    report = encircle.verify(DECODER, path, signature="next", constants={"use_cache_branch": True}, outputs_only=True)
+    assert [each["name"] for each in report.to_dict()["result"]["inputs"]] == ["hidden"]
+
+
+def test_a_signature_is_not_excused_by_the_rounding_of_another(tmp_path):
+    text = "(float[1,96] x) => (y) { q = QuantizeLinear(x, s)  d = DequantizeLinear(q, s)  y = Sin(d) }"
+    signatures = {"rounded": {"source": parse(text, s=np.float32(0.1))}, "exact": {}}
+    report = encircle.convert(ENCODER, tmp_path / "m.tflite", signatures=signatures, verify=True).to_dict()
+    assert [part["verification"]["quantized"] for part in report["signatures"]] == [True, False]
+    assert report["signatures"][1]["verification"]["layers"]
+
+
+def test_a_target_file_says_whether_it_reads_signatures(tmp_path):
+    (target := tmp_path / "one.toml").write_text('extends = "litert"\nformat.signatures = false')
+    assert "target 'one' reads only one model" in refusal(ENCODER, signatures=PASSES, target=target)
+    target.write_text('extends = "circle"\nformat.signatures = true')
+    report = encircle.convert(ENCODER, tmp_path / "m.circle", signatures=PASSES, target=target, verify=True)
+    assert report.summary().count("verified on") == len(PASSES)
+
+
 @pytest.mark.parametrize("mode", ["float16", "dynamic-int8", "int4"])
 def test_rounded_weights_stay_shared(mode, tmp_path):
     alone = encircle.convert(ENCODER, tmp_path / "a.tflite", quantize=mode).to_dict()

@@ -2,12 +2,9 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from encircle.backends.flatbuffer.encode import schema_of
-from encircle.backends.flatbuffer.signatures import copy_with_first
 from encircle.ir.dtypes import FLOAT32, INT32, Array
 from encircle.language.ports import Ports
 from encircle.language.step import Step
@@ -17,8 +14,6 @@ from encircle.onnx_tools.model import Model
 from encircle.runtimes.runner import RunError
 from encircle.runtimes.runners.fed_back import FedBack
 from encircle.runtimes.runners.onnxruntime import OnnxRuntime
-from encircle.runtimes.selection import runner_for
-from encircle.targets.target import Target
 from encircle.verification.converted import Converted
 from encircle.verification.difference import measure
 from encircle.verification.noise import LOWEST_SNR
@@ -45,16 +40,14 @@ def plan_calls(lengths: Mapping[str, int], context: int) -> list[Calls]:
 
 
 class Comparison:
-    def __init__(self, model: Model, ports: Ports, decode: Step, file: Path, target: Target, scratch: Path) -> None:
-        self.source, self.ports, self.decode = Source(model), ports, decode
-        self.file, self.target, self.scratch = file, target, scratch
+    def __init__(self, model: Model, ports: Ports, decode: Step, file: Converted) -> None:
+        self.source, self.ports, self.decode, self.file = Source(model), ports, decode, file
 
     def verdict(self, lengths: Mapping[str, int], context: int, vocabulary: int) -> Verdict:
-        source, runner = self.source, runner_for(self.target)
-        whole = Converted(self.file, schema_of(self.target), runner)
-        is_half, is_noisy = source.has_float16(), has_noise(source, whole) or runner.half
+        source, runner = self.source, self.file.runner
+        is_half, is_noisy = source.has_float16(), has_noise(source, self.file) or runner.half
         tolerance = max(FLOAT16_TOLERANCE if is_half else TOLERANCE, runner.tolerance)
-        verdict = Verdict(whole.runtime_title, is_noisy, LOWEST_SNR if is_noisy else tolerance)
+        verdict = Verdict(self.file.runtime_title, is_noisy, LOWEST_SNR if is_noisy else tolerance)
         tokens, outputs = np.random.default_rng(0).integers(0, vocabulary, (1, context), INT32), {}
         for calls in plan_calls(lengths, context):
             wanted = self._by_source(calls, tokens)
@@ -95,13 +88,12 @@ class Comparison:
 
     def _by_file(self, calls: Calls, tokens: Array, context: int) -> Iterator[Array]:
         caches: Sequence[Array] = [np.zeros(cache.shape_at(context), FLOAT32) for cache in self.ports.caches]
-        schema = schema_of(self.target)
         for name, group in itertools.groupby(calls, key=lambda call: call[0]):
             runs = [[tokens[:, at], np.array(at, INT32), _mask(at, context), *caches] for _, at in group]
             first = len(runs[0]) - len(caches)
             states = {first + number: number + (name == "decode") for number in range(len(caches))}
-            alone = self.file if name == "decode" else copy_with_first(self.file, schema, name, self.scratch)
-            results = list(Converted(alone, schema, FedBack(runner_for(self.target), states)).run(runs))
+            file = self.file if name == "decode" else self.file.at(name)
+            results = list(file.on(FedBack(file.runner, states)).run(runs))
             yield from results[: -len(caches)]
             caches = results[-len(caches) :]
 

@@ -37,9 +37,9 @@ def conclude(run: Run, model: Model, graph: Graph | None, written: Path, target:
         result |= device_facts(run, written, target)
     verification = None
     if (options.verify or options.route != "direct") and not written.is_dir():  # TensorFlow's files may be wrong
-        from encircle.pipeline.verify import verify_draft
+        from encircle.pipeline.verify import read_draft, verify_draft
 
-        verification = verify_draft(run, model, written, target)
+        verification = verify_draft(run, model, read_draft(run, written, target))
     content = {
         "command": "convert",
         "target": target.name,

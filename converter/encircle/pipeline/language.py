@@ -129,11 +129,12 @@ def _verify(
     target: Target,
 ) -> Facts:
     from encircle.language.comparison import Comparison
+    from encircle.pipeline.verify import read_draft
     from encircle.report.findings import of_verdict
 
+    converted = read_draft(run, file, target)
     with run.stage("verify"):
-        comparison = Comparison(model, ports, decode, file, target, run.scratch)
-        verdict = comparison.verdict(lengths, context, _vocabulary(decode))
+        verdict = Comparison(model, ports, decode, converted).verdict(lengths, context, _vocabulary(decode))
     for name, difference in verdict.outputs.items():
         run.log(f"{name} on {verdict.runtime}: {difference.description}")
     return of_verdict(verdict, f"seeded tokens through {', '.join(lengths)}")

@@ -2,13 +2,12 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from encircle.backends.flatbuffer.encode import schema_of, write_module
-from encircle.backends.flatbuffer.signatures import copy_with_first
 from encircle.errors import ConversionError, OptionError
 from encircle.files import draft_of, protect
 from encircle.ir.graph import Graph, Module
@@ -45,7 +44,8 @@ def convert_signatures(run: Run, source: Source | Model, target: Target) -> Repo
         with run.stage("write"), draft.open("wb") as file:
             module = Module({entry.name: entry.graph for entry in entries}, metadata)
             write_module(module, file, schema_of(target), large=target.large_files)
-        parts = [part_of(entry, draft, target, _verify(entry, draft, target, run)) for entry in entries]
+        verified = _verify(run, entries, draft, target) if run.options.verify else [None] * len(entries)
+        parts = [part_of(entry, draft, target, each) for entry, each in zip(entries, verified, strict=True)]
         return publish_parts(run, entries, parts, facts.of_file(draft, schema_of(target)), target)
 
 
@@ -115,17 +115,15 @@ def _options_of(common: Options, own: Mapping[str, Any]) -> Options:
     return replace(common, signatures=None, **changes)
 
 
-def _verify(entry: Entry, draft: Path, target: Target, run: Run) -> Facts | None:
-    """A signature is verified in the finished file, beside the others."""
-    if not entry.run.options.verify:
-        return None
-    from encircle.pipeline.verify import verify_draft
+def _verify(run: Run, entries: list[Entry], draft: Path, target: Target) -> Iterator[Facts | None]:
+    from encircle.pipeline.verify import read_draft, verify_draft
 
-    alone = copy_with_first(draft, schema_of(target), entry.name, run.scratch)
-    verification = verify_draft(entry.run, entry.model, alone, target)
-    if verification and verification["failure"]:
-        verification["failure"] = f"signature '{entry.name}': {verification['failure']}"
-    return verification
+    file = read_draft(run, draft, target)
+    for entry in entries:
+        verification = verify_draft(entry.run, entry.model, file.at(entry.name))
+        if verification and verification["failure"]:
+            verification["failure"] = f"signature '{entry.name}': {verification['failure']}"
+        yield verification
 
 
 def part_of(entry: Entry, draft: Path, target: Target, verification: Facts | None) -> Facts:

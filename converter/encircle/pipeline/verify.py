@@ -1,7 +1,6 @@
 """Verification as a stage of a conversion, and as a command of its own."""
 
 import os
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,9 +10,7 @@ from typing import Any
 
 import onnx
 
-from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.encode import schema_of
-from encircle.backends.flatbuffer.signatures import copy_with_first
 from encircle.errors import OptionError
 from encircle.files import StrPath
 from encircle.onnx_tools.files.read import read
@@ -69,25 +66,23 @@ def verify(
     options = Options(input_shapes=input_shapes, sizes=sizes, constants=constants, definitions=definitions)
     model = read(source)
     check_reports(report, path, *model.files, *definition_files(options))
-    with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
-        judged = path if signature is None else copy_with_first(path, schema, signature, Path(folder))
-        file = Converted(judged, schema, runner_for(consumer) if consumer else None)
-        if file.is_ours and not (inputs or outputs):
-            inputs, outputs = _cut_of(model, file)
-        model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
-        try:
-            verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=file.is_ours and not outputs_only)
-        except UnverifiableError as error:
-            verdict = Verdict.of_unverifiable(file, error)
-        result = facts.of_file(judged, schema)
-    if signature is None and (others := [each["name"] for each in describe(path, schema)["signatures"][1:]]):
+    file = Converted(path, schema, runner_for(consumer) if consumer else None)
+    file = file if signature is None else file.at(signature)
+    if file.is_ours and not (inputs or outputs):
+        inputs, outputs = _cut_of(model, file)
+    model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
+    try:
+        verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=file.is_ours and not outputs_only)
+    except UnverifiableError as error:
+        verdict = Verdict.of_unverifiable(file, error)
+    if signature is None and (others := file.other_signatures):
         verdict.notes.append(f"only the first signature is judged; --signature picks another: {', '.join(others)}")
     content = {
         "command": "verify",
         "target": consumer and consumer.name,
         "route": None,
         "source": facts.of_source(model),
-        "result": {"path": str(path), **result},
+        "result": {"path": str(path), **facts.of_description(file.description())},
         "stages": {"verify": time.perf_counter() - start},
         "transposes": None,
         "notes": verdict.notes,
@@ -105,11 +100,15 @@ def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] 
     return (None, None) if is_whole or not defined_names(graph).issuperset(inputs + outputs) else (inner, outputs)
 
 
-def verify_draft(run: Run, model: Model, draft: Path, target: Target) -> Facts | None:
+def read_draft(run: Run, draft: Path, target: Target) -> Converted:
+    with run.stage("verify"):
+        return Converted(draft, schema_of(target), runner_for(target) if run.options.verify else litert_for(target))
+
+
+def verify_draft(run: Run, model: Model, file: Converted) -> Facts | None:
     """The TensorFlow routes verify even without --verify. Then a source that cannot be run gets a note, no error."""
     options = run.options
     with run.stage("verify"):
-        file = Converted(draft, schema_of(target), runner_for(target) if options.verify else litert_for(target))
         calibration = _calibration_samples(options, model, file)
         try:
             verdict = judge(

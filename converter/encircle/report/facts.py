@@ -35,7 +35,10 @@ def of_source(model: Model) -> Facts:
 
 
 def of_file(path: Path, schema: Schema | None) -> Facts:
-    described = describe(path, schema)
+    return of_description(describe(path, schema))
+
+
+def of_description(described: Facts) -> Facts:
     keys = ("inputs", "outputs", "operators", "min_runtime_version", "weight_bytes", "file_bytes")
     return {key: described[key] for key in keys}
 

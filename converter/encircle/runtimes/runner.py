@@ -8,7 +8,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,14 @@ logger = logging.getLogger("encircle")
 
 Runs = Iterable[Sequence[Array]]
 """For each run of a model, its inputs in order."""
+
+
+class Signature(NamedTuple):
+    """One of a file's models, with the keys of its inputs and outputs in order."""
+
+    name: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
 
 
 class RunError(VerificationError):
@@ -52,6 +60,10 @@ class Runner(ABC):
     @abstractmethod
     def run(self, model: str, runs: Runs) -> Iterator[Any]:
         """Load the model, then go through `runs`. A runtime yields each output of each run; any picklable will do."""
+
+    def at(self, signature: Signature) -> "Runner | None":
+        """This runner for another subgraph than the first, if it can run one."""
+        return None
 
     def execute(self, model: Path, runs: Runs) -> Iterator[Any]:
         """What `run` yields in a child process. It is read back one item at a time, once that process has ended."""

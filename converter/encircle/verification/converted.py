@@ -6,22 +6,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.describe import described
 from encircle.backends.flatbuffer.edge_record import RECORD, recorded_edge
 from encircle.backends.flatbuffer.encode import ORDER_MARK
 from encircle.backends.flatbuffer.fields import builtin_name, dimensions, operator_code, text, vector
 from encircle.backends.flatbuffer.metadata import entries_of
 from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table
+from encircle.backends.flatbuffer.signatures import alone, signatures_of, subgraph_of
 from encircle.backends.flatbuffer.spelled_norms import spell_out_norms
 from encircle.backends.flatbuffer.translate import translate
-from encircle.errors import UnsupportedError
+from encircle.errors import OptionError, UnsupportedError
 from encircle.files import writing
 from encircle.ir.dtypes import Array, DType
-from encircle.runtimes.runner import RunError, Runner, Runs
+from encircle.runtimes.runner import RunError, Runner, Runs, Signature
 from encircle.runtimes.runners.litert import LiteRT
 from encircle.runtimes.runners.onert import Onert
 
@@ -69,26 +71,45 @@ class Probe:
 
 
 class Converted:
+    """A file, as its first subgraph. `at` gives it as another signature."""
+
     def __init__(self, path: Path, schema: Schema | None, runner: Runner | None) -> None:
         """Without a `runner` it runs on LiteRT, which uses XNNPACK for a TFLite file only. Only onert reads GGML."""
         self.path = path
-        self._schema, self._model, self._buffers = container.read(path, schema)
+        self._schema, self._whole, self._all_buffers = container.read(path, schema)
         self._is_tflite = self._schema.identifier == TFLITE.identifier
+        self._kinds = [builtin_name(self._schema, code) for code in self._whole.operatorCodes or ()]
+        self._signatures = signatures_of(self._whole)
+        self.edge = recorded_edge(entries_of(self._whole, self._all_buffers, RECORD))
+        self.is_ours = text(self._whole.description).startswith("encircle")
+        self._enter(next((name for name, each in self._signatures.items() if not subgraph_of(each)), None))
         self.runner = runner or (Onert() if self._holds_ggml() else LiteRT(xnnpack=self._is_tflite))
+        self._needs_translation = not (self._is_tflite or self.runner.reads_circle)
+
+    def _enter(self, name: str | None) -> None:
+        signature = None if name is None else self._signatures[name]
+        self._signature, self._place = name, subgraph_of(signature)
+        self.other_signatures = [other for other in self._signatures if other != name]
+        self._model, self._buffers = alone(self._schema, self._whole, self._all_buffers, self._place)
         self._main = self._model.subgraphs[0]
-        self._kinds = [builtin_name(self._schema, code) for code in self._model.operatorCodes or ()]
-        self._signature_keys = {
-            entry.tensorIndex: text(entry.name)
-            for signature in (getattr(self._model, "signatureDefs", None) or ())[:1]
-            for entry in (*(signature.inputs or ()), *(signature.outputs or ()))
-        }
+        entries = (*(signature.inputs or ()), *(signature.outputs or ())) if signature else ()
+        self._signature_keys = {entry.tensorIndex: text(entry.name) for entry in entries}
         self.inputs = [self._tensor(index) for index in vector(self._main.inputs)]
-        self.edge = recorded_edge(entries_of(self._model, self._buffers, RECORD))
         self._all_outputs = [self._tensor(index) for index in vector(self._main.outputs)]
         counts = {name for axes in self.edge.counts.values() for name in axes.values()}
         self.outputs = [tensor for tensor in self._all_outputs if tensor.name not in counts]
-        self.is_ours = text(self._model.description).startswith("encircle")
-        self._needs_translation = not (self._is_tflite or self.runner.reads_circle)
+
+    def at(self, signature: str) -> Self:
+        if signature not in self._signatures:
+            names = ", ".join(self._signatures) or "none"
+            raise OptionError(f"--signature: {self.path} has no signature '{signature}'; it has {names}")
+        other = copy.copy(self)
+        other._enter(signature)
+        return other
+
+    def description(self) -> dict[str, Any]:
+        """As `inspect` gives it, but without the other signatures."""
+        return described(self.path, self._schema, self._model, self._buffers)
 
     def on(self, runner: Runner) -> Self:
         """The same file on another runtime that reads its format."""
@@ -125,22 +146,33 @@ class Converted:
         return array
 
     def _execute(self, runs: Runs, exposed: Sequence[Tensor] | None) -> Iterator[Array]:
-        if exposed is None and self._is_tflite and not self.runner.reads_circle:
-            yield from self.runner.execute(self.path, runs)
+        in_place = self._runner_in_place() if exposed is None else None
+        if in_place and self._is_tflite and not in_place.reads_circle:
+            yield from in_place.execute(self.path, runs)
             return
         suffix = ".tflite" if self._needs_translation or self._is_tflite else ".circle"
         with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
             path = Path(folder, "model" + suffix)  # onert picks its loader by the suffix
             with writing(path):
-                if exposed is None and not self._needs_translation:
+                if in_place and not self._needs_translation:
                     path.symlink_to(self.path.absolute())
                 else:
                     self._write_copy(path, self._all_outputs if exposed is None else exposed)
             yield from self.runner.execute(path, runs)
 
+    def _runner_in_place(self) -> Runner | None:
+        """What runs this signature without a copy of the file. Only the first subgraph's variables can be reset."""
+        if not self._place:
+            return self.runner
+        inputs, outputs = ([port.signature_key for port in side] for side in (self.inputs, self._all_outputs))
+        has_state = any(getattr(tensor, "isVariable", False) for tensor in self._all_tensors())
+        if has_state or not (self._is_tflite and self._signature and all(inputs + outputs)):
+            return None
+        return self.runner.at(Signature(self._signature, inputs, outputs))
+
     def _write_copy(self, path: Path, outputs: Sequence[Tensor]) -> None:
         model, main, schema = copy.copy(self._model), copy.copy(self._main), self._schema
-        model.subgraphs, model.signatureDefs = [main, *model.subgraphs[1:]], None
+        model.subgraphs = [main, *model.subgraphs[1:]]
         main.outputs = [tensor.index for tensor in outputs]
         if self.runner.reuses_outputs:
             self._copy_outputs(model, main)

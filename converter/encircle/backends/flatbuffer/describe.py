@@ -1,5 +1,6 @@
 """A summary of a TFLite or Circle file, ready for JSON."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,19 @@ from encircle.backends.flatbuffer.fields import dimensions, operator_counts, tex
 from encircle.backends.flatbuffer.metadata import entries_of, stated_runtime
 from encircle.backends.flatbuffer.packed_files import LABEL_FILE, packed_files
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
-from encircle.backends.flatbuffer.signatures import signatures_of, subgraph_of
+from encircle.backends.flatbuffer.signatures import signatures_of, subgraph_of, weight_buffers
 
 _FORMATS = {TFLITE.identifier: "tflite", CIRCLE.identifier: "circle"}
 
 
 def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
+    return described(path, *container.read(path, schema))
+
+
+def described(path: Path, schema: Schema, model: Table, buffers: Sequence[container.Blob | None]) -> dict[str, Any]:
     """The interface, the operators of all subgraphs by falling count, and the sizes. No weight is read."""
-    schema, model, buffers = container.read(path, schema)
     edge, carried = recorded_edge(entries_of(model, buffers, RECORD)), entries_of(model, buffers, SOURCE_PREFIX)
-    weights = [buffers[index] for index in _weight_buffers(model)]
+    weights = [buffers[index] for index in weight_buffers(model.subgraphs)]
     return {
         "format": _FORMATS.get(schema.identifier, schema.identifier),
         **_interface(schema, model.subgraphs[0]),
@@ -42,10 +46,6 @@ def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
 def _interface(schema: Schema, graph: Table) -> dict[str, Any]:
     sides = {"inputs": vector(graph.inputs), "outputs": vector(graph.outputs)}
     return {side: [_describe_tensor(schema, graph.tensors[index]) for index in sides[side]] for side in sides}
-
-
-def _weight_buffers(model: Table) -> set[int]:
-    return {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors or () if tensor.buffer}
 
 
 def _describe_tensor(schema: Schema, tensor: Table) -> dict[str, Any]:

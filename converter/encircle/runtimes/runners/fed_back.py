@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from encircle.ir.dtypes import Array
-from encircle.runtimes.runner import Runner, Runs
+from encircle.runtimes.runner import Runner, Runs, Signature
 
 
 class FedBack(Runner):
@@ -16,6 +16,10 @@ class FedBack(Runner):
         self.runner, self.states = runner, states
         self.title, self.package, self.remark = runner.title, runner.package, runner.remark
         self.cause_lines, self.reads_circle = runner.cause_lines, runner.reads_circle
+
+    def at(self, signature: Signature) -> Runner | None:
+        runner = self.runner.at(signature)
+        return runner and FedBack(runner, self.states)
 
     def run(self, model: str, runs: Runs) -> Iterator[Array]:
         held: dict[int, Array] = {}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from encircle.ir.dtypes import Array
-from encircle.runtimes.runner import Runner, Runs
+from encircle.runtimes.runner import Runner, Runs, Signature
 
 
 class LiteRT(Runner):
@@ -23,6 +23,9 @@ class LiteRT(Runner):
             for slot in interpreter.get_output_details():
                 yield interpreter.get_tensor(slot["index"])
 
+    def at(self, signature: Signature) -> Runner:
+        return _OneSignature(signature, xnnpack=self.xnnpack)
+
     def load(self, model: str) -> Any:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -40,3 +43,15 @@ class LiteRT(Runner):
         for slot, array in slots:
             interpreter.set_tensor(slot["index"], array)
         interpreter.invoke()
+
+
+class _OneSignature(LiteRT):
+    def __init__(self, signature: Signature, *, xnnpack: bool) -> None:
+        super().__init__(xnnpack=xnnpack)
+        self.signature = signature
+
+    def run(self, model: str, runs: Runs) -> Iterator[Array]:
+        call = self.load(model).get_signature_runner(self.signature.name)
+        for inputs in runs:
+            results = call(**dict(zip(self.signature.inputs, inputs, strict=True)))
+            yield from (results[key] for key in self.signature.outputs)
