@@ -1,14 +1,21 @@
 """onnxruntime, which gives the results that a converted file is compared with."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from encircle.ir.dtypes import Array
 from encircle.runtimes.runner import Runner, Runs
 
-_OLDEST_OPSET, _FULLEST_OPSET = 7, 21
+_BESIDE_THE_CAUSE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|\S+\.(h|cc):\d+ [^(]*\(([^()]|\([^()]*\))*\)( const)? "
+)
+"""A status code, a temporary path, and a place in its source with the function's whole signature."""
 
 
 @dataclass
@@ -21,6 +28,17 @@ class OnnxRuntime(Runner):
     """Where the model's data files are, if not beside it."""
 
     def run(self, model: str, runs: Runs) -> Iterator[Array]:
+        try:
+            session = self._load(model)
+            names = [declared.name for declared in session.get_inputs()]
+            for inputs in runs:
+                yield from session.run(None, dict(zip(names, inputs, strict=True)))
+        except ImportError:
+            raise
+        except Exception as error:  # its classes have no other base
+            raise RuntimeError(_BESIDE_THE_CAUSE.sub("", str(error))) from None
+
+    def _load(self, model: str) -> Any:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -33,26 +51,11 @@ class OnnxRuntime(Runner):
         options.add_session_config_entry(key, str(self.weights_folder or Path(model).parent))
         load = partial(onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"])
         try:
-            session = load(Path(model).read_bytes() if self.weights_folder else model)
-        except Exception as refusal:  # its classes have no other base
-            try:
-                session = load(_in_a_known_opset(model))
-            except Exception:
-                raise refusal from None
-        names = [declared.name for declared in session.get_inputs()]
-        for inputs in runs:
-            yield from session.run(None, dict(zip(names, inputs, strict=True)))
+            return load(Path(model).read_bytes() if self.weights_folder else model)
+        except Exception:
+            from encircle.runtimes.known_opset import in_a_known_opset
 
-
-def _in_a_known_opset(path: str) -> bytes:
-    """onnxruntime has dropped the oldest kernels, and lacks some of the newest. ONNX's converter may crash."""
-    import onnx
-    from onnx.version_converter import convert_version
-
-    model = onnx.load(path, load_external_data=False)
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    converted = convert_version(model, min(max(opset, _OLDEST_OPSET), _FULLEST_OPSET))
-    # It writes down the shapes that it infers, which are not for every size.
-    del converted.graph.value_info[:], converted.graph.output[:]
-    converted.graph.output.extend(model.graph.output)
-    return bytes(converted.SerializeToString())
+            for inlines in (False, True):
+                with suppress(Exception):
+                    return load(in_a_known_opset(model, inlines=inlines))
+            raise
