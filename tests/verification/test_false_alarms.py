@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 import encircle
 from encircle.cli.main import main
 from encircle.report.report import MismatchError
-from support import floats, parse
+from support import floats, parse, single
 
 CHAOS = "(float[256] x) => (y, z) { a = Mul(x, near)  b = Mul(a, huge)  y = Sin(b)  z = %s(x) }"
 
@@ -37,6 +37,84 @@ def test_instability_excuses_no_wrong_file(tmp_path, wrong, output):
         encircle.verify(chaos(), written(chaos(**wrong), tmp_path))
 
 
+BYTES = """(int32[1,512,1] bytes) => (y) {
+    same = Equal(bytes, all)  hot = Cast<to = 1>(same)  x = MatMul(hot, table)
+    mean = ReduceMean(x, axis)  squares = Mul(x, x)  power = ReduceMean(squares, axis)  lost = Mul(mean, mean)
+    variance = Sub(power, lost)  size = Abs(variance)  guarded = Add(size, tiny)  spread = Sqrt(guarded)
+    normal = Div(mean, spread)  y = %s(normal) }"""
+
+
+def of_bytes(last="Neg"):
+    constants = {"all": np.arange(257, dtype=np.int32), "axis": [1], "tiny": np.float32(1e-6)}
+    return parse(BYTES % last, table=floats(257, 64), **constants)
+
+
+def test_a_model_of_bytes_gets_all_of_them(tmp_path):
+    report = encircle.verify(of_bytes(), written(of_bytes(), tmp_path))
+    assert report.summary().startswith("verified on")
+
+
+def test_rounding_that_the_source_magnifies_excuses_only_a_file_whose_layers_are_right(tmp_path, monkeypatch):
+    monkeypatch.setattr("encircle.verification.rounding.is_within", lambda *_: False)  # as if the spread were small
+    padding = {"bytes": np.full((1, 512, 1), 256)}
+    report = encircle.verify(of_bytes(), written(of_bytes(), tmp_path), data=padding)
+    assert report.summary().startswith("verification inconclusive")
+    assert "though each layer agrees by itself" in report.notes[0]
+    with pytest.raises(MismatchError, match="output 'y' differs"):
+        encircle.verify(of_bytes(), written(of_bytes("Abs"), tmp_path), data=padding)
+
+
+def test_a_fault_behind_an_unstable_layer_is_named(tmp_path):
+    text = "(float[256] x) => (y) { a = Mul(x, near)  b = Mul(a, huge)  s = Sin(b)  t = %s(s)  y = Exp(t) }"
+    source = parse(text % "Tanh", near=np.float32(1.5), huge=np.float32(1e5))
+    wrong = parse(text % "Abs", near=np.float32(1.5000001), huge=np.float32(1e5))
+    with pytest.raises(MismatchError, match="the first node to differ is Tanh node"):
+        encircle.verify(source, written(wrong, tmp_path))
+
+
+def test_a_strict_tolerance_is_not_excused_as_rounding(tmp_path):
+    source, other = (parse("(float[64] x) => (y) { y = Mul(x, w) }", w=np.float32(w)) for w in (1, 1.00001))
+    with pytest.raises(MismatchError, match="Mul node"):
+        encircle.verify(source, written(other, tmp_path), tolerance=1e-6)
+
+
+def test_a_source_without_float_inputs_has_a_spread_too(tmp_path):
+    def model(factor):
+        text = "(int64[8] i) => (y) { a = Gather(table, i)  b = Mul(a, huge)  y = Sin(b) }"
+        return parse(text, table=floats(9, 32) * np.float32(factor), huge=np.float32(1e5))
+
+    [note] = encircle.verify(model(1), written(model(1.0000001), tmp_path), outputs_only=True).notes
+    assert "the source is unstable" in note
+
+
+@pytest.mark.parametrize(
+    "node", ["RandomNormalLike<mean = 1.0, scale = %s>(x)", "RandomUniform<shape = [3], high = %s>()"]
+)
+def test_what_follows_a_random_operator_is_compared_on_a_fixed_draw(tmp_path, node):
+    source, other = (parse(f"(float[N,3] x) => (y) {{ r = {node % size}  y = Mul(x, r) }}") for size in (2.0, 3.0))
+    report = encircle.verify(source, written(source, tmp_path))
+    assert report.summary().startswith("verified on")
+    assert "drew a fixed number" in report.notes[0]
+    with pytest.raises(MismatchError):
+        encircle.verify(source, written(other, tmp_path))
+
+
+def test_an_empty_inner_tensor_does_not_stop_the_tracing(tmp_path):
+    text = """(float[N] x) => (y) {
+        far = Greater(x, huge)  few = Compress(x, far)  e = Exp(few)  y = Concat<axis = 0>(e, x) }"""
+    report = encircle.convert(parse(text, huge=np.float32(99)), tmp_path / "model.tflite", verify=True)
+    assert "e" in [layer["tensor"] for layer in report.to_dict()["verification"]["layers"]]
+
+
+def test_an_operator_that_onnxruntime_lacks_is_compared_through_its_definition(tmp_path):
+    def model(factor):
+        return single("GroupedMatMul", floats(2, 4), floats(3, 4, 5) * factor, np.int64([[0, 2], [1, 1]]), opset=29)[0]
+
+    assert encircle.verify(model(1), written(model(1), tmp_path)).summary().startswith("verified on")
+    with pytest.raises(MismatchError):
+        encircle.verify(model(1), written(model(2), tmp_path))
+
+
 def test_whole_numbers_do_not_make_a_step_look_unstable(tmp_path):
     text = "(float[64] x) => (y) { y = %s(x, one) }"
     source, other = (parse(text % kind, one=np.float32(1)) for kind in ("Greater", "GreaterOrEqual"))
@@ -60,7 +138,7 @@ def test_an_opset_that_onnxruntime_has_dropped_is_upgraded(tmp_path):
 def test_a_source_that_onnxruntime_lacks_a_kernel_for_is_no_mismatch(tmp_path):
     model = parse("(int16[4] x, int16[4] z) => (y) { y = Max(x, z) }")
     reports = [tmp_path / "report.json", tmp_path / "report.html"]
-    with pytest.raises(encircle.ConversionError, match=r"^not verifiable.*Max") as caught:
+    with pytest.raises(encircle.ConversionError, match=r"^not verifiable.*load it: Could not find .* Max") as caught:
         encircle.convert(model, tmp_path / "model.tflite", verify=True, report=reports)
     assert not isinstance(caught.value, MismatchError)
     verification = json.loads(reports[0].read_text())["verification"]
@@ -68,7 +146,7 @@ def test_a_source_that_onnxruntime_lacks_a_kernel_for_is_no_mismatch(tmp_path):
 
 
 def test_a_note_that_outputs_share_is_said_once(tmp_path):
-    nodes = "  ".join(f"{name} = RandomUniformLike(x)" for name in "abcde")
+    nodes = "  ".join(f"{name} = Bernoulli(x)" for name in "abcde")
     model = parse(f"(float[4] x) => (a, b, c, d, e) {{ {nodes} }}")
     [note] = encircle.verify(model, written(model, tmp_path)).notes
     assert note.startswith("each of the outputs 'a', 'b', 'c' and 2 more comes from a random operator")

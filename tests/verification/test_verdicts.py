@@ -140,7 +140,7 @@ def test_a_failing_sample_is_not_hidden_by_an_output_that_is_exact_on_it(verify)
 @pytest.mark.parametrize(
     ("outputs", "outcome"), [("y", "verification inconclusive on"), ("y, z", "verified in part on")]
 )
-@pytest.mark.parametrize("node", ["RandomUniformLike(x)", "Sqrt(z)", "Mul(x, tiny)"])
+@pytest.mark.parametrize("node", ["Bernoulli(x)", "Sqrt(z)", "Mul(x, tiny)"])
 def test_outputs_that_show_nothing_are_not_called_verified(verify, node, outputs, outcome):
     model = parse(f"(float[4] x) => ({outputs}) {{ z = Neg(x)  y = {node} }}", tiny=np.float32(1e-9))
     found = verify(model, model, data={"x": np.ones(4)})

@@ -175,7 +175,7 @@ def test_sizes_and_signs_are_tried_until_the_source_gives_numbers(tmp_path):
 
 
 def test_random_outputs_are_compared_by_shape_alone(tmp_path):
-    model = parse("(float[2,3] x) => (y, z) { r = RandomUniformLike(x) y = Add(x, r) z = Neg(x) }")
+    model = parse("(float[2,3] x) => (y, z) { r = Bernoulli(x) y = Add(x, r) z = Neg(x) }")
     summary = encircle.convert(model, tmp_path / "model.tflite", verify=True).summary()
     assert "y: random" in summary
     assert "z: equal" in summary

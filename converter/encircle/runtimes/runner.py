@@ -65,6 +65,10 @@ class Runner(ABC):
         """This runner for another subgraph than the first, if it can run one."""
         return None
 
+    def for_inner_tensors(self) -> "Runner":
+        """This runner for a copy whose outputs have not had the workarounds that a real output gets."""
+        return self
+
     def execute(self, model: Path, runs: Runs) -> Iterator[Any]:
         """What `run` yields in a child process. It is read back one item at a time, once that process has ended."""
         contiguous = ([np.array(array, order="C") for array in inputs] for inputs in runs)

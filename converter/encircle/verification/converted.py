@@ -26,6 +26,7 @@ from encircle.ir.dtypes import Array, DType
 from encircle.runtimes.runner import RunError, Runner, Runs, Signature
 from encircle.runtimes.runners.litert import LiteRT
 from encircle.runtimes.runners.onert import Onert
+from encircle.verification.draws import file_with_fixed_draws
 
 _EXACT = ("DEQUANTIZE", "GATHER")
 
@@ -73,6 +74,8 @@ class Probe:
 class Converted:
     """A file, as its first subgraph. `at` gives it as another signature."""
 
+    _is_changed = False
+
     def __init__(self, path: Path, schema: Schema | None, runner: Runner | None) -> None:
         """Without a `runner` it runs on LiteRT, which uses XNNPACK for a TFLite file only. Only onert reads GGML."""
         self.path = path
@@ -105,6 +108,13 @@ class Converted:
             raise OptionError(f"--signature: {self.path} has no signature '{signature}'; it has {names}")
         other = copy.copy(self)
         other._enter(signature)
+        return other
+
+    def with_fixed_draws(self) -> Self:
+        other = copy.copy(self)
+        other._model, other._buffers = file_with_fixed_draws(self._model, self._buffers, self._schema)
+        other._main, other._is_changed = other._model.subgraphs[0], True
+        other._kinds = [*self._kinds, "FILL"]
         return other
 
     def description(self) -> dict[str, Any]:
@@ -146,7 +156,7 @@ class Converted:
         return array
 
     def _execute(self, runs: Runs, exposed: Sequence[Tensor] | None) -> Iterator[Array]:
-        in_place = self._runner_in_place() if exposed is None else None
+        in_place = self._runner_in_place() if exposed is None and not self._is_changed else None
         if in_place and self._is_tflite and not in_place.reads_circle:
             yield from in_place.execute(self.path, runs)
             return
@@ -158,7 +168,7 @@ class Converted:
                     path.symlink_to(self.path.absolute())
                 else:
                     self._write_copy(path, self._all_outputs if exposed is None else exposed)
-            yield from self.runner.execute(path, runs)
+            yield from (self.runner if exposed is None else self.runner.for_inner_tensors()).execute(path, runs)
 
     def _runner_in_place(self) -> Runner | None:
         """What runs this signature without a copy of the file. Only the first subgraph's variables can be reset."""
@@ -221,6 +231,9 @@ class Converted:
 
     def holds_integer_weights(self) -> bool:
         return any(tensor.buffer and _has_scales(tensor) for tensor in self._all_tensors())
+
+    def holds_4_bit_weights(self) -> bool:
+        return any(self._type_of(tensor).endswith(("INT4", "Q4_0")) for tensor in self._all_tensors())
 
     def holds_float16(self) -> bool:
         return any(self._type_of(tensor) == "FLOAT16" for tensor in self._all_tensors())

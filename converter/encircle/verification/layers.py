@@ -10,7 +10,7 @@ from encircle.onnx_tools.graph.walk import label, used_names
 from encircle.verification.difference import Difference
 from encircle.verification.source import SIZES_ONLY, Source
 
-_ROUNDING = 3e-5  # errors up to here are usual in float32
+ROUNDING = 3e-5  # errors up to here are usual in float32
 _STEEP = 10  # a sound layer seldom multiplies an error by this much
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WEIGHTED = (*_PRODUCTS, "QLinearConv", "QLinearMatMul", "LSTM", "GRU", "RNN")
@@ -94,7 +94,7 @@ def upstream(layers: Sequence[Layer], tensor: str, through: Callable[[Layer], bo
 
 def origin_of(layer: Layer) -> Layer:
     """The layer at which the difference in `layer` begins. It may have stayed within the tolerance for a while."""
-    while layer.difference.is_numeric and layer.error_before > max(_ROUNDING, layer.difference.error / _STEEP):
+    while layer.difference.is_numeric and layer.error_before > max(ROUNDING, layer.difference.error / _STEEP):
         layer = max(layer.parents, key=lambda parent: parent.difference.error)
     return layer
 
@@ -102,7 +102,7 @@ def origin_of(layer: Layer) -> Layer:
 def wrong_weights(layers: Sequence[Layer]) -> Iterator[Layer]:
     """The layers with weights that turn sound inputs into a wrong result, which later layers may average away."""
     for layer in layers:
-        is_sudden = layer.error_before < min(_ROUNDING, layer.difference.error / _STEEP)
+        is_sudden = layer.error_before < min(ROUNDING, layer.difference.error / _STEEP)
         is_plain = layer.node.op_type in _PRODUCTS and all(node.op_type in _GENTLE for node in layer.fused)
         if is_plain and is_sudden and not layer.difference.agrees:
             yield layer

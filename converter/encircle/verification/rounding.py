@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from encircle.runtimes.runner import RunError
-from encircle.verification.layers import Layer, origin_of, upstream, wrong_weights
+from encircle.verification.layers import ROUNDING, Layer, origin_of, upstream, wrong_weights
 from encircle.verification.notes import outputs_in_words, said_once
 from encircle.verification.source import Source
 from encircle.verification.spread import Spreads, is_within, spreads_of
+from encircle.verification.steps import unsound_steps
+from encircle.verification.tracing import in_shares
 from encircle.verification.trial import Series, Trial
 
 if TYPE_CHECKING:
     from encircle.verification.verdict import Verdict
 
 _TIED_SHARE = 1e-3
+_STEP_SHARE = 0.2  # of the tolerance: what one layer may add, so that a strict one excuses less
 _STEPS = (
     *("ArgMax", "ArgMin", "Cast", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less"),
     *("LessOrEqual", "Round", "Sign", "ThresholdedRelu", "TopK"),
@@ -50,18 +55,22 @@ class RoundingJudge:
         inner = [layer for layer in (*map(firsts.get, differing), *suspects) if layer]
         unstable, shaky = self._unstable(differing, inner, series)
         unstable = {name: spread for name, spread in unstable.items() if firsts[name] in (None, *shaky)}
-        if wrong := [name for name in differing if name not in unstable]:
-            _fail(verdict, wrong[0], firsts[wrong[0]], series)
+        wrong = [name for name in differing if name not in unstable]
+        if wrong:
+            first = firsts[wrong[0]]
+            culprit = first and self._culprit(origin_of(first), verdict.layers, wrong, suspects, series)
+            if culprit or not first:
+                _fail(verdict, wrong[0], culprit, series)
+            else:
+                grown = f"it magnifies rounding until {outputs_in_words(differing)} differs"
+                _excuse(verdict, differing, f"{grown}, though each layer agrees by itself")
         elif culprit := next((layer for layer in suspects if layer not in shaky), None):
             verdict.culprit = culprit
             verdict.failure = f"{_blame(culprit)}, though the outputs hide it on these inputs"
         elif unstable:
-            verdict.unjudged += [name for name in unstable if name not in verdict.unjudged]
-            verdict.notes.append(
-                f"the source is unstable on these inputs: rounding alone changes {outputs_in_words(list(unstable))} "
-                f"by up to {max(unstable.values()):.1e} in onnxruntime. The file is as near, which shows little; "
-                "give real inputs with --data"
-            )
+            extent = f"by up to {most:.1e}" if (most := max(unstable.values())) < math.inf else "in shape"
+            changed = f"rounding alone changes {outputs_in_words(list(unstable))} {extent} in onnxruntime"
+            _excuse(verdict, unstable, f"{changed}. The file is as near, which shows little")
         else:
             verdict.notes.append(f"the source is unstable at {suspects[0]}, so its weights are not judged; try --data")
 
@@ -84,18 +93,43 @@ class RoundingJudge:
             return {}, []
         return unstable, [layer for layer in inner if is_within(layer.difference, found[layer.tensor])]
 
+    def _culprit(
+        self, origin: Layer, layers: list[Layer], outputs: list[str], suspects: list[Layer], series: Series
+    ) -> Layer | None:
+        """None if each layer on the way to `outputs` is sound by itself, on each sample that differs."""
+        reached = {layer for name in outputs for layer in upstream(layers, name)}.union(suspects)
+        if not {layer.tensor for layer in reached}.issuperset(outputs):
+            return origin
+        feeding, limit = series.feeding, min(ROUNDING, self.tolerance * _STEP_SHARE)
+        shares = list(in_shares([layer for layer in layers if layer in reached], feeding.converted, series.worst))
+        try:
+            if any(unsound_steps([origin], feeding, series.worst.feeds, limit)):  # the usual fault, found cheaply
+                return origin
+            for feeds, found in zip(series.runs(), series.differences, strict=True):
+                for share in () if all(found[name].agrees for name in outputs) else shares:
+                    if unsound := next(unsound_steps(share, feeding, feeds, limit), None):
+                        # An output also differs if only the file with its inner tensors exposed rounds otherwise.
+                        return origin if unsound.tensor in self.source.outputs else unsound
+        except RunError:
+            return origin
+        return None
+
 
 def _first_to_differ(verdict: Verdict, output: str) -> Layer | None:
     layers = () if verdict.outputs[output].agrees else upstream(verdict.layers, output)
     return next((layer for layer in layers if not layer.difference.agrees), None)
 
 
-def _fail(verdict: Verdict, output: str, first: Layer | None, series: Series) -> None:
+def _fail(verdict: Verdict, output: str, culprit: Layer | None, series: Series) -> None:
     difference = next(each[output] for each in (verdict.outputs, *series.differences) if not each[output].agrees)
-    verdict.failure = f"output '{output}' differs from the source: {difference.description}"
-    if first:
-        verdict.culprit = origin_of(first)
-        verdict.failure += f"; {_blame(verdict.culprit)}"
+    verdict.failure, verdict.culprit = f"output '{output}' differs from the source: {difference.description}", culprit
+    if culprit:
+        verdict.failure += f"; {_blame(culprit)}"
+
+
+def _excuse(verdict: Verdict, outputs: Iterable[str], reason: str) -> None:
+    verdict.unjudged += [name for name in outputs if name not in verdict.unjudged]
+    verdict.notes.append(f"the source is unstable on these inputs: {reason}; give real inputs with --data")
 
 
 def _is_tie(layer: Layer) -> bool:

@@ -1,6 +1,7 @@
 """Seeded inputs that suit their use: sizes that the model takes, indices in range, masks of 0 and 1."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -33,7 +34,10 @@ class _Guess(NamedTuple):
 _GUESSES = [_Guess(2, 64, 96), *(_Guess(1, size, size) for size in (64, 224, 256, 512, 16, 1))]
 _DECODER_GUESSES = [_Guess(2, 5, 64, past=7), _Guess(1, 5, 64, past=7), _Guess(1, 1, 64, past=7)]
 _MOST_VALUES = 2**25
-_INDEXED_BY_SECOND = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
+_INDEXED_BY_SECOND = (
+    *("Gather", "GatherBlockQuantized", "GatherElements", "GatherND"),
+    *("Scatter", "ScatterElements", "ScatterND"),
+)
 _TABLES = {op_type: {1: 0} for op_type in _INDEXED_BY_SECOND} | {
     "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3},
     "QEmbedLayerNormalization": {0: 2, 1: 4},
@@ -44,14 +48,43 @@ _TABLES = {op_type: {1: 0} for op_type in _INDEXED_BY_SECOND} | {
 def guess_shapes(declared: Mapping[str, Dims]) -> list[Shapes]:
     """Shapes to try in turn, until the source runs."""
     found: list[Shapes] = []
-    has_cache = any("past" in str(dim).lower() for dims in declared.values() for dim in dims)
-    for guess in _DECODER_GUESSES + _GUESSES if has_cache else _GUESSES:
-        named: dict[str, int] = {}
-        shapes = {name: _shape(dims, guess, named, place == 0) for place, (name, dims) in enumerate(declared.items())}
+    for guess in _DECODER_GUESSES + _GUESSES if _has_cache(declared) else _GUESSES:
+        shapes = _shapes(declared, guess)
         if shapes not in found and sum(map(math.prod, shapes.values())) <= _MOST_VALUES:
             found.append(shapes)
     smallest = {name: _shape(dims, _GUESSES[-1], {}, True) for name, dims in declared.items()}
     return found or [smallest]
+
+
+def opening_shapes(declared: Mapping[str, Dims], shapes: Shapes) -> Shapes | None:
+    """For a decoder, those of the run without a cache that would leave the cache of `shapes` behind."""
+    for guess in _DECODER_GUESSES if _has_cache(declared) else ():
+        if _shapes(declared, guess) == shapes:
+            return _shapes(declared, guess._replace(first=guess.past or 0, past=0))
+    return None
+
+
+def own_cache(feeds: Feeds, opening: Feeds, results: Feeds) -> Feeds:
+    """The results of the `opening` run for the inputs that it left empty: `present.3.key` for `past.3.key`."""
+
+    def layer(name: str) -> str:
+        return re.sub(r"^\D*", "", name)
+
+    pairs = ((past, present) for past in feeds if not opening[past].size for present in results)
+    return {
+        past: results[present].astype(feeds[past].dtype)
+        for past, present in pairs
+        if layer(past) == layer(present) and feeds[past].shape == results[present].shape
+    }
+
+
+def _has_cache(declared: Mapping[str, Dims]) -> bool:
+    return any("past" in str(dim).lower() for dims in declared.values() for dim in dims)
+
+
+def _shapes(declared: Mapping[str, Dims], guess: _Guess) -> Shapes:
+    named: dict[str, int] = {}
+    return {name: _shape(dims, guess, named, place == 0) for place, (name, dims) in enumerate(declared.items())}
 
 
 def _shape(dims: Dims, guess: _Guess, named: dict[str, int], is_first_input: bool) -> tuple[int, ...]:
@@ -66,8 +99,8 @@ def _shape(dims: Dims, guess: _Guess, named: dict[str, int], is_first_input: boo
         if "batch" in label or is_state_batch or (axis == 0 and len(dims) > 1):
             chosen = guess.batch
         elif "+" in label or "total" in label:  # the cached tokens and the new ones
-            chosen = (guess.past or guess.first) + guess.first
-        elif "past" in label and guess.past:
+            chosen = (guess.first if guess.past is None else guess.past) + guess.first
+        elif "past" in label and guess.past is not None:
             chosen, size = guess.past, guess.later  # some exporters leave the size of a head open
         else:
             chosen, size = size, guess.later
@@ -108,9 +141,13 @@ class Sampler:
         if limits := [self._index_limit(node, table) for node, table in tables if table is not None]:
             return 0, min(*limits, np.iinfo(dtype.name).max)
         for node, place in uses:
-            # One number that is tested against a constant picks a branch, as a sample rate does.
-            if node.op_type == "Equal" and count == 1 and (tested := self._scalar(node.input[1 - place])) is not None:
-                return tested, tested + 1
+            if (node.op_type, place) == ("OneHot", 0) and (depth := self._integers(node.input[1])):
+                return 0, min(max(depth[0], 1), np.iinfo(dtype.name).max)
+            # One number that is tested against a constant picks a branch, as a sample rate does. Many that are tested
+            # against many are made one-hot.
+            tested = self._integers(node.input[1 - place]) if node.op_type == "Equal" else []
+            if tested and (count == 1 or len(set(tested)) > 2):
+                return min(tested), max(tested) + 1
         if dtype.itemsize == 1:  # pixels, or quantized values
             return np.iinfo(dtype.name).min, np.iinfo(dtype.name).max + 1
         return 1, 3  # 1 and 2 are safe as a divisor, a length or a count
@@ -127,14 +164,15 @@ class Sampler:
 
     def _index_limit(self, node: NodeProto, table: int) -> int:
         dims = dims_of(self._source.types.get("".join(node.input[table : table + 1]), TypeProto())) or []
-        axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+        axis = next((attribute.i for attribute in node.attribute if attribute.name in ("axis", "gather_axis")), 0)
         indexed = dims if node.op_type.endswith("ND") or not -len(dims) <= axis < len(dims) else [dims[axis]]
         return min((max(dim, 1) if isinstance(dim, int) else 1 for dim in indexed), default=1)
 
-    def _scalar(self, name: str) -> int | None:
+    def _integers(self, name: str) -> list[int]:
+        """The values of a constant, or none."""
         model = self._source.model
-        held = (tensor for known, tensor in all_tensors(model.proto) if known == name and math.prod(tensor.dims) == 1)
-        return next((int(model.array(tensor).item()) for tensor in held), None)
+        held = (model.array(tensor) for known, tensor in all_tensors(model.proto) if known == name)
+        return next(([int(number) for number in array.flat if np.isfinite(number)] for array in held), [])
 
     @cached_property
     def _readers(self) -> dict[str, list[tuple[NodeProto, int]]]:

@@ -15,6 +15,7 @@ from encircle.onnx_tools.graph.walk import all_graphs, all_tensors, nested_graph
 from encircle.onnx_tools.model import Model
 from encircle.runtimes.runner import LoadError
 from encircle.runtimes.samples import Feeds
+from encircle.verification.draws import is_random
 from encircle.verification.loading import run_in_place, run_whole
 
 SIZES_ONLY = ("Shape", "Size")
@@ -34,7 +35,6 @@ KEEPS_VALUES = (
 """Operators whose result holds values of their first input."""
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _SMALL_BYTES = 2**20
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
 class UnverifiableError(VerificationError):
@@ -75,11 +75,11 @@ class Source:
         yield from run_whole(model, inputs, optimizes=optimizes)
 
     def fed_with(self, tensors: Feeds) -> "Source":
-        """This source with inputs in the place of those inner `tensors`."""
+        """This source with inputs in the place of those inner `tensors`. Their nodes' results are `replaced`."""
         model = self.model.edit()
         graph = model.proto.graph
         for node in graph.node:
-            node.output[:] = [f"{name} (replaced)" if name in tensors else name for name in node.output]
+            node.output[:] = [replaced(name) if name in tensors else name for name in node.output]
         for name, array in tensors.items():
             graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))
         return Source(model)
@@ -125,6 +125,10 @@ class Source:
         return reached - {""}
 
 
+def replaced(name: str) -> str:
+    return f"{name} (replaced)"
+
+
 def _is_random(node: NodeProto) -> bool:
     graphs = [graph for body in subgraphs(node) for graph in (body, *nested_graphs(body))]
-    return node.op_type in _RANDOM or any(inner.op_type in _RANDOM for graph in graphs for inner in graph.node)
+    return is_random(node) or any(is_random(inner) for graph in graphs for inner in graph.node)

@@ -1,9 +1,11 @@
 """How far the source differs from itself, which no file can be asked to beat."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
+from onnx import TensorProto, numpy_helper
 
 from encircle.ir.dtypes import Array
 from encircle.runtimes.runner import RunError
@@ -14,6 +16,7 @@ from encircle.verification.source import Source
 _FACTOR = 4  # a spread is itself one draw of noise
 _DECIBELS = 12  # the same factor
 _NUDGE = 2.0**-22
+_NUDGED_SIZES = range(16, 2**16)  # smaller tensors are settings, such as a Resize's scales, and larger ones cost a copy
 
 Spreads = dict[str, list[Difference]]
 """For each tensor, what each disturbance did to it."""
@@ -22,9 +25,10 @@ Spreads = dict[str, list[Difference]]
 def spreads_of(
     source: Source, runs: Callable[[], Iterable[Feeds]], names: Sequence[str], tolerance: float
 ) -> Iterator[Spreads]:
-    """For each sample, the effect of onnxruntime's optimizations and of a rounding-sized change of the inputs."""
+    """For each sample, the effect of onnxruntime's optimizations and of a rounding-sized change of the numbers."""
     plain = source.run(runs(), names)
-    disturbed = [source.run(runs(), names, optimizes=True), source.run(map(_nudged, runs()), names)]
+    nudged = ({name: _nudged(array) for name, array in feeds.items()} for feeds in runs())
+    disturbed = [source.run(runs(), names, optimizes=True), _with_nudged_weights(source).run(nudged, names)]
     while wanted := dict(zip(names, plain, strict=False)):
         spreads: Spreads = {name: [] for name in names}
         for results in disturbed:
@@ -37,6 +41,10 @@ def spreads_of(
 
 
 def is_within(difference: Difference, spreads: Iterable[Difference]) -> bool:
+    return difference.agrees or is_covered(difference, spreads)
+
+
+def is_covered(difference: Difference, spreads: Iterable[Difference]) -> bool:
     """Both the largest error and the noise count, so that one unstable value does not excuse the others."""
 
     def covers(spread: Difference) -> bool:
@@ -44,17 +52,23 @@ def is_within(difference: Difference, spreads: Iterable[Difference]) -> bool:
             return not (difference.has_right_shape or spread.has_right_shape)
         return difference.error <= _FACTOR * spread.error and difference.snr >= spread.snr - _DECIBELS
 
-    return difference.agrees or any(map(covers, spreads))
+    return any(map(covers, spreads))
+
+
+def _with_nudged_weights(source: Source) -> Source:
+    """A model of tokens or bytes has no input that could be nudged."""
+    model = source.model.edit()
+    for tensor in model.proto.graph.initializer:
+        if tensor.data_type == TensorProto.FLOAT and math.prod(tensor.dims) in _NUDGED_SIZES:
+            tensor.CopyFrom(numpy_helper.from_array(_nudged(model.array(tensor)), tensor.name))
+    return Source(model)
 
 
 @np.errstate(all="ignore")
-def _nudged(feeds: Feeds) -> Feeds:
+def _nudged(array: Array) -> Array:
     """Round numbers stay as they are: a mask, a count or a half is meant exactly."""
-    rng = np.random.default_rng(0)
-
-    def nudge(array: Array) -> Array:
-        moved = array * rng.choice([1 - _NUDGE, 1 + _NUDGE], array.shape)
-        is_round = (array.astype(np.float16) == array) | (np.rint(array) == array)
-        return np.where(is_round, array, moved).astype(array.dtype)
-
-    return {name: nudge(array) if array.dtype.kind == "f" else array for name, array in feeds.items()}
+    if array.dtype.kind != "f":
+        return array
+    moved = array * np.random.default_rng(0).choice([1 - _NUDGE, 1 + _NUDGE], array.shape)
+    is_round = (array.astype(np.float16) == array) | (np.rint(array) == array)
+    return np.where(is_round, array, moved).astype(array.dtype)

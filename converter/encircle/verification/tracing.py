@@ -1,7 +1,7 @@
 """Running both models with their inner tensors as outputs, at a cost that stays in step with the model."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from encircle.onnx_tools.graph.walk import used_names
 from encircle.verification.converted import Converted, Probe
@@ -36,6 +36,13 @@ def trace(source: Source, converted: Converted, trial: Trial, tolerance: float, 
     if not all(difference.agrees for difference in differences.values()):
         compare_all([name for name in probes if name in waiting])
     return connect(source, differences)
+
+
+def in_shares(layers: Sequence[Layer], converted: Converted, trial: Trial) -> Iterator[list[Layer]]:
+    by_name = {layer.tensor: layer for layer in layers}
+    sizes = {name: _bytes_of(probe, trial) for name, probe in converted.probes(set(by_name)).items()}
+    for share in _shares(dict.fromkeys(by_name, 0) | sizes):
+        yield [by_name[name] for name in share]
 
 
 def _compare(

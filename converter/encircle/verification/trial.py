@@ -1,6 +1,7 @@
 """Finding inputs that both models take, and comparing their outputs on them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -16,7 +17,7 @@ from encircle.runtimes.samples import Data, Feeds, Input, read_samples
 from encircle.verification.converted import Converted
 from encircle.verification.difference import SMALLEST_SCALE, Difference
 from encircle.verification.matching import Binding, ChannelsLast, arrangements, match_outputs
-from encircle.verification.seeded import Sampler, guess_shapes
+from encircle.verification.seeded import Sampler, guess_shapes, opening_shapes, own_cache
 from encircle.verification.source import Source, UnverifiableError
 
 _POSITIVE = (0.05, 0.95)  # within the domain of roots, logarithms and inverse sines
@@ -47,6 +48,26 @@ Badness = Callable[[Trial], tuple[float, ...]]
 
 
 @dataclass(frozen=True)
+class Feeding:
+    """One way in which the file's inputs and outputs stand for the source's."""
+
+    source: Source
+    converted: Converted
+    bindings: Sequence[Binding]
+    channels_last: ChannelsLast
+
+    def inputs_for(self, feeds: Feeds) -> list[Array]:
+        return [binding.feed(feeds) for binding in self.bindings]
+
+    def trials(self, samples: _Samples, tolerance: float) -> Iterator[Trial]:
+        (runs, expectations), ports = samples, self.converted.outputs
+        results = self.converted.run(map(self.inputs_for, runs()))
+        for feeds, expected in zip(runs(), expectations, strict=True):
+            outputs = match_outputs(ports, list(islice(results, len(ports))), expected, self.channels_last, tolerance)
+            yield Trial(feeds, self.inputs_for(feeds), expected, _without_random_values(outputs, self.source))
+
+
+@dataclass(frozen=True)
 class Series:
     """All samples. `blind_spots` has the outputs that showed nothing on any of them, each with the reason."""
 
@@ -54,6 +75,7 @@ class Series:
     differences: list[dict[str, Difference]]
     blind_spots: dict[str, str]
     runs: Callable[[], Iterable[Feeds]]
+    feeding: Feeding
 
     def mean_share(self, output: str) -> float:
         return fmean(each[output].share for each in self.differences)
@@ -66,24 +88,18 @@ def run_trials(
     channels_last: ChannelsLast,
     tolerance: float,
     badness: Badness,
+    *,
+    is_rounded: bool,
 ) -> Series:
     """Where names and shapes allow several ways to feed the file, the best way counts."""
-
-    def trials(way: Sequence[Binding], samples: _Samples) -> Iterator[Trial]:
-        runs, expectations = samples
-        results = converted.run([binding.feed(feeds) for binding in way] for feeds in runs())
-        for feeds, expected in zip(runs(), expectations, strict=True):
-            own = list(islice(results, len(converted.outputs)))
-            outputs = match_outputs(converted.outputs, own, expected, channels_last, tolerance)
-            inputs = [binding.feed(feeds) for binding in way]
-            yield Trial(feeds, inputs, expected, _without_random_values(outputs, source))
-
     found: list[Series] = []
     failures: list[RunError | UnverifiableError | OptionError] = []
     for way in arrangements(converted.inputs, source.inputs, channels_last, converted.edge.picture):
         try:
-            samples = _seeded(source, converted, way) if data is None else _given(source, converted, data, way)
-            found.append(_summed_up(trials(way, samples), samples, source, badness))
+            samples = (
+                _seeded(source, converted, way, is_rounded) if data is None else _given(source, converted, data, way)
+            )
+            found.append(_summed_up(Feeding(source, converted, way, channels_last), samples, tolerance, badness))
         except (RunError, UnverifiableError, OptionError) as error:
             failures.append(error)
             continue
@@ -94,15 +110,16 @@ def run_trials(
     return min(found, key=lambda series: (not series.worst.agrees, series.worst.noise))
 
 
-def _summed_up(trials: Iterator[Trial], samples: _Samples, source: Source, badness: Badness) -> Series:
+def _summed_up(feeding: Feeding, samples: _Samples, tolerance: float, badness: Badness) -> Series:
     """Only the worst sample's arrays are kept."""
+    trials, source = feeding.trials(samples, tolerance), feeding.source
     worst = next(trials)
     differences, blind_spots = [worst.outputs], dict(_blind_spots(worst, source))
     for trial in trials:
         worst = max(worst, trial, key=badness)
         differences.append(trial.outputs)
         blind_spots = {name: reason for name, reason in _blind_spots(trial, source) if name in blind_spots}
-    return Series(worst, differences, blind_spots, samples[0])
+    return Series(worst, differences, blind_spots, samples[0], feeding)
 
 
 def _blind_spots(trial: Trial, source: Source) -> Iterator[tuple[str, str]]:
@@ -141,11 +158,16 @@ def _given(source: Source, converted: Converted, data: Data, way: Sequence[Bindi
     return runs, expectations()
 
 
-def _seeded(source: Source, converted: Converted, way: Sequence[Binding]) -> _Samples:
+def _seeded(source: Source, converted: Converted, way: Sequence[Binding], is_rounded: bool) -> _Samples:
     sampler, failures = Sampler(source, converted.edge.picture), []
     bounds = {binding.name: found for binding in way if (found := converted.calibrated_range(binding.port))}
     for shapes in guess_shapes(_declared(source, way)):
         feeds = sampler.draw(shapes, bounds)
+        if is_rounded and (first := opening_shapes(_declared(source, way), shapes)):
+            # A seeded cache lacks the first token that attention rests on. Outliers follow, and ruin what is rounded.
+            with suppress(RunError):
+                opening = sampler.draw(first, bounds)
+                feeds = {**feeds, **own_cache(feeds, opening, *_expected(source, [opening]))}
         try:
             (expected,) = _expected(source, [feeds])
             if _count_nan(expected):

@@ -10,6 +10,7 @@ from encircle.runtimes.runners.accelerator import Accelerator
 from encircle.runtimes.samples import Data, repeatable
 from encircle.verification.converted import Converted
 from encircle.verification.difference import Difference
+from encircle.verification.draws import can_be_fixed, source_with_fixed_draws
 from encircle.verification.layers import Layer
 from encircle.verification.matching import ChannelsLast
 from encircle.verification.noise import GOOD_SNR, LOWEST_SNR, NoiseJudge
@@ -63,9 +64,12 @@ def judge(
 ) -> Verdict:
     """`by_layer` needs a file whose tensors bear the names that encircle gives them."""
     source, data = Source(model), None if data is None else repeatable(data)
+    fixes_draws = converted.is_ours and any(map(can_be_fixed, source.all_nodes))
+    if fixes_draws:
+        source = Source(source_with_fixed_draws(model))
 
     def judge_on(runner: Runner) -> Verdict:
-        return _judge(source, converted.on(runner), data, channels_last, tolerance, by_layer)
+        return _judge(source, converted.on(runner), data, channels_last, tolerance, by_layer, fixes_draws)
 
     runner = converted.runner
     return judge_on_gpu(runner, judge_on) if isinstance(runner, Accelerator) else judge_on(runner)
@@ -85,7 +89,9 @@ def _judge(
     channels_last: ChannelsLast,
     tolerance: float | None,
     by_layer: bool,
+    fixes_draws: bool,
 ) -> Verdict:
+    written, converted = converted, converted.with_fixed_draws() if fixes_draws else converted
     is_half = source.has_float16()
     is_noisy = has_noise(source, converted)
     lowest_snr, runner = LOWEST_SNR if is_noisy else GOOD_SNR, converted.runner
@@ -96,7 +102,12 @@ def _judge(
     rules = NoiseJudge(source, converted, given, lowest_snr) if by_noise else RoundingJudge(source, tolerance)
     verdict = Verdict(converted.runtime_title, by_snr, lowest_snr if by_snr else tolerance)
     try:
-        series = run_trials(source, converted, data, channels_last, tolerance, rules.badness)
+        series = run_trials(
+            source, converted, data, channels_last, tolerance, rules.badness, is_rounded=by_noise or is_half
+        )
+        if fixes_draws:
+            list(written.run([series.worst.inputs]))  # it must also run with its own draws
+            verdict.notes.append("for the comparison, the normal and uniform random operators drew a fixed number")
     except RunError as error:
         verdict.failure = f"the converted model fails: {error}"
         return verdict

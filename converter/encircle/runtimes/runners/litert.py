@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from encircle.ir.dtypes import Array
 from encircle.runtimes.runner import Runner, Runs, Signature
 
@@ -21,10 +23,16 @@ class LiteRT(Runner):
         for inputs in runs:
             self.invoke(interpreter, inputs)
             for slot in interpreter.get_output_details():
-                yield interpreter.get_tensor(slot["index"])
+                yield self.read(interpreter, slot)
+
+    def read(self, interpreter: Any, slot: dict[str, Any]) -> Any:
+        return interpreter.get_tensor(slot["index"])
 
     def at(self, signature: Signature) -> Runner:
         return _OneSignature(signature, xnnpack=self.xnnpack)
+
+    def for_inner_tensors(self) -> Runner:
+        return _InnerTensors(xnnpack=self.xnnpack)
 
     def load(self, model: str) -> Any:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
@@ -43,6 +51,12 @@ class LiteRT(Runner):
         for slot, array in slots:
             interpreter.set_tensor(slot["index"], array)
         interpreter.invoke()
+
+
+class _InnerTensors(LiteRT):
+    def read(self, interpreter: Any, slot: dict[str, Any]) -> Any:
+        """It cannot hand out an empty tensor that was sized while running."""
+        return np.empty(slot["shape"], slot["dtype"]) if 0 in slot["shape"] else super().read(interpreter, slot)
 
 
 class _OneSignature(LiteRT):
