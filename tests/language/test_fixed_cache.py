@@ -10,7 +10,8 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import encircle
-from encircle.language import proofs
+from encircle.language import comparison, proofs
+from encircle.verification import trial
 from example_decoder import TOKENS, decoder_text, example_decoder
 from language_support import logits_of
 from support import assert_same, parse, refusal
@@ -189,11 +190,39 @@ def test_verify_goes_through_every_signature(tmp_path):
     jsonschema.validate(report, json.loads(schema.read_text(encoding="utf-8")))
 
 
-def test_verify_finds_a_wrong_prefill(monkeypatch):
+@pytest.mark.parametrize("mode", [None, "float16", "int4"])
+def test_verify_finds_a_wrong_prefill(monkeypatch, mode):
     table = proofs._table
     monkeypatch.setattr(proofs, "_table", lambda places, *rest: table(places, *rest) * (-1 if places.count > 1 else 1))
-    message = refusal(changed(positions="learned"), context=24, verify=True)
+    message = refusal(changed(positions="learned"), context=24, verify=True, quantize=mode)
     assert "the logits at position 16 differ" in message
+
+
+@pytest.mark.parametrize(
+    ("mode", "noise", "outcome"),
+    [("float16", 0.1, "verified on"), ("float16", 0.5, "differ"), ("int4", 0.5, "inconclusive"), ("int4", 1, "differ")],
+)
+def test_rounded_logits_are_judged_without_their_mean(mode, noise, outcome, tmp_path, monkeypatch):
+    rng, by_file = np.random.default_rng(0), comparison.Comparison._by_file
+
+    def disturbed(*given):
+        return ((at, row + rng.normal(100, noise * row.std(), row.shape)) for at, row in by_file(*given))
+
+    monkeypatch.setattr(comparison.Comparison, "_by_file", disturbed)
+    try:
+        said = encircle.convert(
+            example_decoder(), tmp_path / "m.tflite", context=8, quantize=mode, verify=True
+        ).summary()
+    except encircle.ConversionError as error:
+        said = str(error)
+    assert outcome in said
+
+
+def test_a_rounded_decoder_is_verified_on_a_cache_of_its_own(tmp_path, monkeypatch):
+    model, caches, own_cache = example_decoder(), [], trial.own_cache
+    monkeypatch.setattr(trial, "own_cache", lambda *given: caches.append(own_cache(*given)) or caches[-1])
+    encircle.convert(model, tmp_path / "m.tflite", quantize="dynamic-int8", verify=True)
+    assert list(caches[-1]) == [each.name for each in model.graph.input if each.name.startswith("past")]
 
 
 def test_positions_are_not_rounded_with_the_weights(tmp_path, monkeypatch):

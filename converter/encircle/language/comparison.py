@@ -11,19 +11,24 @@ from encircle.language.step import Step
 from encircle.lowering.tensors import declared_type
 from encircle.onnx_tools.files.save import as_file
 from encircle.onnx_tools.model import Model
-from encircle.runtimes.runner import RunError
+from encircle.runtimes.runner import RunError, Runner
 from encircle.runtimes.runners.fed_back import FedBack
 from encircle.runtimes.runners.onnxruntime import OnnxRuntime
+from encircle.runtimes.runners.writer import Writer
 from encircle.verification.converted import Converted
-from encircle.verification.difference import measure
+from encircle.verification.difference import Difference, measure
 from encircle.verification.noise import LOWEST_SNR
 from encircle.verification.source import Source, UnverifiableError
 from encircle.verification.verdict import FLOAT16_TOLERANCE, TOLERANCE, Verdict, has_noise
 
 _DECODE_STEPS = 4
 _HIDDEN = -1e30
+_BANNED = 1e4  # logits of this size rule a token out
+_LOWEST_SNR_OF_4_BITS = 3.0  # a small model keeps about 8 dB, and unrelated logits have -3
 Calls = list[tuple[str, range]]
 """A signature, and the positions of the tokens that it reads."""
+Logits = dict[int, Array]
+"""By position."""
 
 
 def plan_calls(lengths: Mapping[str, int], context: int) -> list[Calls]:
@@ -48,29 +53,40 @@ class Comparison:
         is_half, is_noisy = source.has_float16(), has_noise(source, self.file) or runner.half
         tolerance = max(FLOAT16_TOLERANCE if is_half else TOLERANCE, runner.tolerance)
         verdict = Verdict(self.file.runtime_title, is_noisy, LOWEST_SNR if is_noisy else tolerance)
-        tokens, outputs = np.random.default_rng(0).integers(0, vocabulary, (1, context), INT32), {}
+        seeded = np.random.default_rng(0).integers(0, vocabulary, (1, context), INT32)
+        outputs = {}
         for calls in plan_calls(lengths, context):
-            wanted = self._by_source(calls, tokens)
+            tokens, wanted = (self._written_by_source if is_noisy else self._read_by_source)(calls, seeded)
             try:
-                got = list(self._by_file(calls, tokens, context))
+                for at, got in self._by_file(calls, tokens, context):
+                    outputs[f"logits at position {at}"] = _difference(got, wanted[at], tolerance, is_noisy)
             except RunError as error:
                 verdict.failure = f"the converted model fails: {error}"
                 return verdict
-            steps = [places.start for name, places in calls if name == "decode"]
-            for at, ours, theirs in zip(steps, got, wanted, strict=True):
-                outputs[f"logits at position {at}"] = measure(ours.ravel(), theirs.ravel().astype(FLOAT32), tolerance)
         verdict.outputs = outputs
-        for name, difference in outputs.items():
-            if not (difference.snr >= LOWEST_SNR if is_noisy else difference.agrees):
-                verdict.failure = f"the {name} differ from the source's: {difference.description}"
-                break
+        _decide(verdict, _LOWEST_SNR_OF_4_BITS if self.file.holds_4_bit_weights() else LOWEST_SNR)
         return verdict
 
-    def _by_source(self, calls: Calls, tokens: Array) -> list[Array]:
-        ports, inputs = self.ports, self.source.inputs
+    def _read_by_source(self, calls: Calls, tokens: Array) -> tuple[Array, Logits]:
+        steps = [places for _, places in calls]
+        results = self._by_source(self._fed_back(), steps, tokens)
+        return tokens, {places[-1]: logits for places, logits in zip(steps, results, strict=False)}
+
+    def _written_by_source(self, calls: Calls, start: Array) -> tuple[Array, Logits]:
+        """Its own text, as on tokens that are no language a little noise can change a whole prediction."""
+        length, place = calls[-1][1].stop, [each.name for each in self.source.inputs].index(self.ports.tokens)
+        steps = [range(at, at + 1) for at in range(length)]
+        results = self._by_source(Writer(self._fed_back(), place, length), steps, start)
+        return np.array([results[::2]], INT32), dict(enumerate(results[1::2]))
+
+    def _fed_back(self) -> FedBack:
+        inputs, presents = self.source.inputs, self.decode.presents
         outputs = [value.name for value in self.source.model.proto.graph.output]
-        presents = self.decode.presents
         states = {at: outputs.index(presents[each.name]) for at, each in enumerate(inputs) if each.name in presents}
+        return FedBack(OnnxRuntime(), states)
+
+    def _by_source(self, runner: Runner, steps: Sequence[range], tokens: Array) -> list[Array]:
+        ports, inputs = self.ports, self.source.inputs
 
         def feeds(places: range) -> list[Array]:
             arrays = {cache.past: np.zeros(cache.shape) for cache in ports.caches}
@@ -81,21 +97,47 @@ class Comparison:
 
         try:
             with as_file(self.source.model) as path:
-                results = list(FedBack(OnnxRuntime(), states).execute(path, [feeds(places) for _, places in calls]))
+                return list(runner.execute(path, map(feeds, steps)))
         except RunError as error:
             raise UnverifiableError(f"the source gives nothing to compare with: {error}") from error
-        return [logits for (name, _), logits in zip(calls, results, strict=False) if name == "decode"]
 
-    def _by_file(self, calls: Calls, tokens: Array, context: int) -> Iterator[Array]:
+    def _by_file(self, calls: Calls, tokens: Array, context: int) -> Iterator[tuple[int, Array]]:
+        """The position and the logits of each decode step."""
         caches: Sequence[Array] = [np.zeros(cache.shape_at(context), FLOAT32) for cache in self.ports.caches]
         for name, group in itertools.groupby(calls, key=lambda call: call[0]):
-            runs = [[tokens[:, at], np.array(at, INT32), _mask(at, context), *caches] for _, at in group]
+            steps = [places for _, places in group]
+            runs = [[tokens[:, at], np.array(at, INT32), _mask(at, context), *caches] for at in steps]
             first = len(runs[0]) - len(caches)
             states = {first + number: number + (name == "decode") for number in range(len(caches))}
             file = self.file if name == "decode" else self.file.at(name)
             results = list(file.on(FedBack(file.runner, states)).run(runs))
-            yield from results[: -len(caches)]
+            if name == "decode":
+                yield from zip((places.start for places in steps), results, strict=False)
             caches = results[-len(caches) :]
+
+
+def _difference(got: Array, want: Array, tolerance: float, is_noisy: bool) -> Difference:
+    """A softmax ignores the logits' mean. It is often so large that unrelated logits would agree to 20 dB."""
+    got, want = got.ravel(), want.ravel().astype(FLOAT32)
+    return measure(_centred(got), _centred(want), tolerance) if is_noisy else measure(got, want, tolerance)
+
+
+def _centred(logits: Array) -> Array:
+    ordinary = logits[np.abs(logits) < _BANNED]
+    return np.asarray(logits - ordinary.sum() / max(ordinary.size, 1), FLOAT32)
+
+
+def _decide(verdict: Verdict, lowest_snr: float) -> None:
+    for name, difference in verdict.outputs.items():
+        if not (difference.snr >= lowest_snr if verdict.quantized else difference.agrees):
+            verdict.failure = f"the {name} differ from the source's: {difference.description}"
+            return
+    verdict.unjudged = [name for name, each in verdict.outputs.items() if verdict.quantized and each.snr < LOWEST_SNR]
+    if verdict.unjudged:
+        verdict.notes.append(
+            f"{len(verdict.unjudged)} of {len(verdict.outputs)} steps keep less than {LOWEST_SNR:.0f} dB, which weights"
+            " of 4 bits can cause: check the model's answers, or round its weights less"
+        )
 
 
 def _mask(places: range, context: int) -> Array:

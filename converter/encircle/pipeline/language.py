@@ -131,10 +131,18 @@ def _verify(
     from encircle.language.comparison import Comparison
     from encircle.pipeline.verify import read_draft
     from encircle.report.findings import of_verdict
+    from encircle.verification.source import UnverifiableError
+    from encircle.verification.verdict import Verdict
 
     converted = read_draft(run, file, target)
     with run.stage("verify"):
-        verdict = Comparison(model, ports, decode, converted).verdict(lengths, context, _vocabulary(decode))
+        try:
+            verdict = Comparison(model, ports, decode, converted).verdict(lengths, context, _vocabulary(decode))
+        except UnverifiableError as error:
+            verdict = Verdict.of_unverifiable(converted, error)
     for name, difference in verdict.outputs.items():
         run.log(f"{name} on {verdict.runtime}: {difference.description}")
-    return of_verdict(verdict, f"seeded tokens through {', '.join(lengths)}")
+    for note in verdict.notes:
+        run.note(note)
+    text = "the source's own text" if verdict.quantized else "seeded tokens"
+    return of_verdict(verdict, f"{text} through {', '.join(lengths)}")
