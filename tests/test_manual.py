@@ -42,11 +42,27 @@ def run_in_mediapipe(block):
     assert run.stdout.startswith("class "), run.stderr
 
 
+def run_command(program="", *arguments):
+    """Any other program installs or downloads something."""
+    if program == "encircle":
+        assert main(list(arguments)) == 0, arguments
+    elif program in ("one-import-onnx", "vela"):
+        if not (path := Path(sys.prefix, "bin", program)).exists():
+            pytest.skip(f"needs {program}")
+        subprocess.run([path, *arguments], check=True)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_and_links(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         assert (page.parent / link).exists(), link
+        assert not anchor or anchor in anchors_of(page.parent / link if link else page), anchor
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("encircle.cli.main.set_up", lambda **_: None)  # it would change this process's handlers
@@ -57,11 +73,11 @@ def test_examples_and_links(page, tmp_path, monkeypatch):
             run_in_mediapipe(block)
         elif language == "python":
             exec(block, names)
-        elif language == "toml" and (named := re.match(r"# (\S+\.toml)", block)):
+        elif language in ("toml", "ini") and (named := re.match(r"# (\S+\.\w+)\n", block)):
             Path(named[1]).write_text(block, encoding="utf-8")
         elif language == "sh":
-            for line in re.findall(r"^encircle (.*)", block.replace("\\\n", " "), re.MULTILINE):
-                assert main(shlex.split(line, comments=True)) == 0, line
+            for line in block.replace("\\\n", " ").splitlines():
+                run_command(*shlex.split(line, comments=True))
 
 
 def test_the_page_of_operators_is_current():
