@@ -28,6 +28,16 @@ def test_it_is_refused_or_left_to_the_runtime(name, tmp_path):
     assert detail < MOST_WRITTEN if kind == "done" else "more memory" not in detail
 
 
+@pytest.mark.parametrize("name", ["functions", "heavy function"])
+@pytest.mark.parametrize("form", ["library.onnx", "library.txt"])
+def test_functions_from_a_file_have_the_same_limits(name, form, tmp_path):
+    model, library = BOMBS[name](), tmp_path / form
+    library.write_bytes(model.SerializeToString() if form.endswith("onnx") else onnx.printer.to_text(model).encode())
+    model.ClearField("functions")
+    kind, detail = confined(lambda: encircle.convert(model, tmp_path / "m.tflite", definitions=library))
+    assert kind == "refused" and "functions expand" in detail, detail
+
+
 def test_a_huge_label_file_is_refused(tmp_path):
     (labels := tmp_path / "labels.txt").touch()
     os.truncate(labels, 1 << 32)

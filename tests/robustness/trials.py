@@ -45,12 +45,13 @@ class Trials:
         for call in (*self._tools(source, {}), *self._file_tools(source.with_suffix(".tflite"))):
             call()
         self._write_app_files()
+        self._write_function_files()
         gc.freeze()  # or each child would copy all pages while it collects
 
     def run(self, seed):
         """The kind of file, and how its trial ended."""
         rng = random.Random(seed)
-        trial = rng.choices([self._onnx, self._flatbuffer, self._target, self._app], [7, 2, 1, 1])[0]
+        trial = rng.choices([self._onnx, self._flatbuffer, self._target, self._app, self._function], [7, 2, 1, 1, 1])[0]
         return trial.__name__[1:], trial(rng, rng.choice(list(TEXTS)))
 
     def _onnx(self, rng, name):
@@ -101,6 +102,23 @@ class Trials:
             return _first_of(*self._file_tools(mutant))
         picture = Picture(name="x", mean=(0,) * 3, std=(1,) * 3, channels_first=True, letterbox=True)
         return _first_of(lambda: list(read_samples(mutant, [Input("x", np.dtype("f4"), (1, 3, 8, 8), picture)])))
+
+    def _write_function_files(self):
+        """The original with a function, taken apart: its graph, and the function as text and as a model."""
+        model = original("functions")
+        onnx.save(model, self.folder / "library.onnx")
+        (self.folder / "library.txt").write_text(onnx.printer.to_text(model.functions[0]), encoding="utf-8")
+        model.ClearField("functions")
+        onnx.save(model, self.folder / "caller.onnx")
+
+    def _function(self, rng, _):
+        """A file for `--define`."""
+        name, damage = rng.choice(
+            [("library.txt", damage_bytes), ("library.onnx", damage_bytes), ("library.onnx", damage_structure)]
+        )
+        mutant = self._write(f"mutant-{name}", damage(rng, (self.folder / name).read_bytes()))
+        source, output = self.folder / "caller.onnx", self._fresh("result.tflite")
+        return _first_of(functools.partial(encircle.convert, source, output, definitions=mutant))
 
     def _tools(self, path, options):
         return [
