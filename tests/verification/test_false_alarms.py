@@ -41,12 +41,12 @@ BYTES = """(int32[1,512,1] bytes) => (y) {
     same = Equal(bytes, all)  hot = Cast<to = 1>(same)  x = MatMul(hot, table)
     mean = ReduceMean(x, axis)  squares = Mul(x, x)  power = ReduceMean(squares, axis)  lost = Mul(mean, mean)
     variance = Sub(power, lost)  size = Abs(variance)  guarded = Add(size, tiny)  spread = Sqrt(guarded)
-    normal = Div(mean, spread)  y = %s(normal) }"""
+    normal = Div(mean, spread)  y = Neg(normal) }"""
 
 
-def of_bytes(last="Neg"):
+def of_bytes():
     constants = {"all": np.arange(257, dtype=np.int32), "axis": [1], "tiny": np.float32(1e-6)}
-    return parse(BYTES % last, table=floats(257, 64), **constants)
+    return parse(BYTES, table=floats(257, 64), **constants)
 
 
 def test_a_model_of_bytes_gets_all_of_them(tmp_path):
@@ -56,12 +56,11 @@ def test_a_model_of_bytes_gets_all_of_them(tmp_path):
 
 def test_rounding_that_the_source_magnifies_excuses_only_a_file_whose_layers_are_right(tmp_path, monkeypatch):
     monkeypatch.setattr("encircle.verification.rounding.is_within", lambda *_: False)  # as if the spread were small
-    padding = {"bytes": np.full((1, 512, 1), 256)}
-    report = encircle.verify(of_bytes(), written(of_bytes(), tmp_path), data=padding)
-    assert report.summary().startswith("verification inconclusive")
+    report = encircle.verify(chaos(), written(chaos(1.5000001), tmp_path))
+    assert report.to_dict()["verification"]["unjudged"] == ["y"]
     assert "though each layer agrees by itself" in report.notes[0]
     with pytest.raises(MismatchError, match="output 'y' differs"):
-        encircle.verify(of_bytes(), written(of_bytes("Abs"), tmp_path), data=padding)
+        encircle.verify(chaos(), written(chaos(1.501), tmp_path))
 
 
 def test_a_fault_behind_an_unstable_layer_is_named(tmp_path):

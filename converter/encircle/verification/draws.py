@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import NodeProto, helper
 
-from encircle.backends.flatbuffer.container import Blob
-from encircle.backends.flatbuffer.fields import operator_names, vector
+from encircle.backends.flatbuffer.blobs import Blob
+from encircle.backends.flatbuffer.fields import operator_code, operator_names, vector
 from encircle.backends.flatbuffer.options import tensor_type
 from encircle.backends.flatbuffer.schema import Schema, Table
-from encircle.backends.flatbuffer.translate import operator_code
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT32
 from encircle.onnx_tools.graph.edit import keep

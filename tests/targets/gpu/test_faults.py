@@ -68,7 +68,7 @@ FAULTS = {
     "negative slope": "(float[2,4] x) => (y) { y = PRelu(x, minus_one) }",
     "negative base": "(float[2,4] x, int32[2,4] i) => (y, z) {"
     "y = Pow(x, minus_three) e = Cast<to=1>(i) z = Pow(x, e) }",
-    "ties": "(float[3,9] x) => (y) { s = Sign(x) low = Sub(s, two) i = ArgMax<axis=1>(low) y = Cast<to=6>(i) }",
+    "ties": "(float[3,9] x) => (y) { s = Sign(x) less = Sub(s, two) i = ArgMax<axis=1>(less) y = Cast<to=6>(i) }",
     "extreme of a sum": "(float[1,4,2,4] a, float[1,4,2,4] b, float[1,4,2,4] c) => (y, z) {"
     "s = Add(a, b) y = ReduceMax(s, third) t = Add(a, c) z = ReduceMin(t, third) }",
     "test for NaN": "(float[2,4] x) => (y) { r = Sqrt(x) n = IsNaN(r) y = Where(n, two, r) }",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.blobs import Blob
 from encircle.backends.flatbuffer.edge_record import RECORD, SOURCE_PREFIX, recorded_edge
 from encircle.backends.flatbuffer.fields import dimensions, operator_counts, text, vector
 from encircle.backends.flatbuffer.metadata import entries_of, stated_runtime
@@ -20,7 +21,7 @@ def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
     return described(path, *container.read(path, schema))
 
 
-def described(path: Path, schema: Schema, model: Table, buffers: Sequence[container.Blob | None]) -> dict[str, Any]:
+def described(path: Path, schema: Schema, model: Table, buffers: Sequence[Blob | None]) -> dict[str, Any]:
     """The interface, the operators of all subgraphs by falling count, and the sizes. No weight is read."""
     edge, carried = recorded_edge(entries_of(model, buffers, RECORD)), entries_of(model, buffers, SOURCE_PREFIX)
     weights = [buffers[index] for index in weight_buffers(model.subgraphs)]

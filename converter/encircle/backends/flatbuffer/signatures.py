@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 
-from encircle.backends.flatbuffer.container import Blob
+from encircle.backends.flatbuffer.blobs import Blob
 from encircle.backends.flatbuffer.fields import text
 from encircle.backends.flatbuffer.schema import Schema, Table
 
