@@ -111,6 +111,14 @@ def test_a_huge_row_leaves_the_others_their_variance(tmp_path):
     assert least_decibels(convert(model, tmp_path, data).output, model, {"x": data[:1]}) > 22
 
 
+def test_rows_flatter_than_any_sample_keep_their_size_beside_a_huge_row(tmp_path):
+    model = parse("(float[1,12,64] x) => (y) { y = LayerNormalization(x, gain) }", gain=np.ones(64, np.float32))
+    data = floats(16, 12, 64)
+    data /= data.std(-1, keepdims=True)
+    data[:, 0] *= 6
+    assert least_decibels(convert(model, tmp_path, data).output, model, {"x": data[:1] * np.float32(0.82)}) > 20
+
+
 def test_what_all_keys_or_values_share_is_taken_off(tmp_path):
     text = """(float[1,12,16] x) => (y) {
         q = MatMul(x, wq)  k = MatMul(x, wk)  far = Add(k, shared)  kt = Transpose<perm = [0, 2, 1]>(far)

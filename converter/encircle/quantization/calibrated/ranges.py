@@ -34,6 +34,8 @@ def choose_ranges(graph: Graph, job: Job) -> None:
             seen[op.output] = seen[op.inputs[0]]
         if op.kind == "RSQRT":
             seen[op.output] = _of_inverse_root(radicands[op.inputs[0]], seen[op.inputs[0]], job)
+        elif _is_split_root(op):
+            seen[op.output] = Range(0, _ROOT_ROOM * seen[op.output].high)
     seen |= {y: _of_constant(y) for y in reals(graph.sink) if y.constant and y not in seen}
     job.seen, job.plan.ranges = seen, Cutter(graph, seen, floors).cut()
     for x in graph.inputs:
@@ -64,6 +66,13 @@ def _of_inverse_root(octaves: LeastOfOctaves, operand: Range, job: Job) -> Range
     """An operand that rounds to 0, as the variance of a padding row does, must not take the steps from all others."""
     least = octaves.first_from(operand.high / 256.0**job.dtype.itemsize / 2)
     return Range(0, _ROOT_ROOM * least**-0.5) if math.isfinite(least) else EVERYTHING
+
+
+def _is_split_root(op: Op) -> bool:
+    """The product of inverse roots on a fine and a coarse grid, or that times its factor. They need the room too."""
+    scaling = with_scalar(op) if op.kind == "MUL" else None
+    product = scaling[0].producer if scaling and scaling[1] > 0 else op
+    return product is not None and product.kind == "MUL" and all(x.made_by("RSQRT") for x in product.inputs)
 
 
 def union(ranges: Iterable[Range]) -> Range:
