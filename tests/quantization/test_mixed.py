@@ -46,6 +46,15 @@ def test_a_model_that_keeps_enough_stays_int8(tmp_path):
     assert "int16 activations in no node" in report.notes
 
 
+def test_a_figure_that_barely_holds_gets_a_reserve(tmp_path):
+    def kept(wanted):
+        summary = convert(CANCELLING, tmp_path, min_decibels=wanted).summary()
+        return float(re.search(r"set aside keep 'y' (-?[\d.]+) dB", summary)[1])
+
+    plain = kept(-20)
+    assert kept(plain - 1) >= plain + 2
+
+
 def test_a_figure_out_of_reach_names_the_layer_at_fault(tmp_path):
     model = parse("(float[16,64] x) => (y) { [dense] a = MatMul(x, w)  y = Tanh(a) }", w=WEIGHTS["w"])
     report = convert(model, tmp_path, min_decibels=90)

@@ -24,6 +24,8 @@ _LEAST_COST = 0.001
 """Of all multiply-adds: what any widening is counted as."""
 _LEAST_STEP = 3.0
 """The decibels that a step is meant to gain, at least."""
+_RESERVE = 3.0
+"""Decibels above the figure. Samples that were set aside resemble the rest, and new ones often get twice the noise."""
 _HALVINGS = 2
 _NEGLIGIBLE = 0.5
 
@@ -40,7 +42,7 @@ def widen_activations(graph: Graph, job: Job) -> None:
     share = sum(work[op] for op in wide) / (sum(work.values()) or 1)
     aside = len(job.bench.samples) - job.bench.learned
     graph.notes[widening_note(len({op.origin for op in wide}), share, search.aside[count], aside)] = None
-    if not search.holds(count):
+    if search.figure(count) < job.min_decibels:
         graph.notes[shortfall_note(job.min_decibels, nodes_at_fault(graph, job, search.all))] = None
 
 
@@ -50,7 +52,7 @@ class _Search:
 
     graph: Graph
     job: Job
-    wanted: float
+    asked: float
     all: list[Rounding] = field(default_factory=list)
     ranked: list[Rounding] = field(default_factory=list)
     aside: dict[int, dict[str, float]] = field(default_factory=dict)
@@ -66,17 +68,16 @@ class _Search:
         return plan
 
     def figure(self, count: int) -> float:
-        """Of the worst output. So few samples can be lucky, so a second part must confirm a success."""
+        """Of the worst output. So few samples can be lucky, so it is the lower one of two parts."""
         if count not in self.aside:
             self.aside[count] = self._try(count, self.job.bench.aside)
-            if _least(self.aside[count]) >= self.wanted and count not in self.noted:
+            if count not in self.noted:
                 self.noted[count] = self._try(count, noted_part(self.job))
-            logger.debug("%d roundings widened: %s, %s", count, self.aside[count], self.noted.get(count))
-        aside = _least(self.aside[count])
-        return aside if aside < self.wanted else min(aside, _least(self.noted[count]))
+            logger.debug("%d roundings widened: %s, %s", count, self.aside[count], self.noted[count])
+        return min(_least(self.aside[count]), _least(self.noted[count]))
 
     def holds(self, count: int) -> bool:
-        return self.figure(count) >= self.wanted
+        return self.figure(count) >= self.asked + _RESERVE
 
     def fewest(self) -> int:
         """That hold. If none do, the fewest that are about as good as the best."""
@@ -84,13 +85,14 @@ class _Search:
         left = np.cumsum([0, *(rounding.harm for rounding in reversed(self.ranked))])[::-1]
         low = high = 0
         while not self.holds(high) and high < len(self.ranked):
-            step = max(self.wanted - self.figure(high), _LEAST_STEP) * math.sqrt(len(self.aside))
+            step = max(self.asked + _RESERVE - self.figure(high), _LEAST_STEP) * math.sqrt(len(self.aside))
             low, high = high, max(int(np.argmax(left <= left[high] * 10 ** (-step / 10))), high + 1)
         if not self.holds(high):
             best = max(map(self.figure, self.aside))
-            return min(count for count in self.aside if self.figure(count) >= best - _NEGLIGIBLE)
+            enough = max(best - _NEGLIGIBLE, self.asked if best >= self.asked else -math.inf)
+            return min(count for count in self.aside if self.figure(count) >= enough)
         for _ in range(_HALVINGS):
-            if self.figure(high) > self.wanted + 1:
+            if self.figure(high) > self.asked + _RESERVE + 1:
                 middle = (low + high) // 2
                 low, high = (low, middle) if self.holds(middle) else (middle, high)
         return high
