@@ -52,7 +52,7 @@ def test_a_figure_that_barely_holds_gets_a_reserve(tmp_path):
         return float(re.search(r"set aside keep 'y' (-?[\d.]+) dB", summary)[1])
 
     plain = kept(-20)
-    assert kept(plain - 1) >= plain + 2
+    assert kept(plain - 1) >= plain + 1
 
 
 def test_a_figure_out_of_reach_names_the_layer_at_fault(tmp_path):

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from encircle.quantization.accuracy.harm import Rounding, multiply_adds, nodes_a
 from encircle.quantization.accuracy.partial import try_in_float
 from encircle.quantization.calibrated.job import Job, Plan
 from encircle.quantization.calibrated.noise import noted_part
-from encircle.quantization.calibrated.trials import measure_noise
+from encircle.quantization.calibrated.trials import measure_noise, try_plan
 from encircle.quantization.index_arithmetic import LAYERS
 from encircle.quantization.notes import shortfall_note, widening_note
 
@@ -24,25 +24,28 @@ _LEAST_COST = 0.001
 """Of all multiply-adds: what any widening is counted as."""
 _LEAST_STEP = 3.0
 """The decibels that a step is meant to gain, at least."""
-_RESERVE = 3.0
-"""Decibels above the figure. Samples that were set aside resemble the rest, and new ones often get twice the noise."""
-_HALVINGS = 2
+_RESERVE = 2.0
+"""Decibels above the figure, since the samples that were set aside resemble the rest more than new ones will."""
+_CAUTION = 1.0
+"""Standard errors. Where a few samples get most of the noise, as at a close call, a trial is easily lucky."""
+_HALVINGS = 3
 _NEGLIGIBLE = 0.5
 
 
 def widen_activations(graph: Graph, job: Job) -> None:
     assert job.min_decibels is not None
-    search = _Search(graph, job, job.min_decibels)
+    search = _Search(graph, replace(job, caution=_CAUTION), job.min_decibels)
     count = 0 if search.holds(0) else search.fewest()
     job.plan = search.plan(count)
     if count:
         measure_noise(graph, job)
+    kept = try_plan(graph, job, job.plan, job.bench.aside)
     work = {op: multiply_adds(op) for op in job.plan.types}
     wide = [op for op, dtype in job.plan.types.items() if dtype == INT16]
     share = sum(work[op] for op in wide) / (sum(work.values()) or 1)
     aside = len(job.bench.samples) - job.bench.learned
-    graph.notes[widening_note(len({op.origin for op in wide}), share, search.aside[count], aside)] = None
-    if search.figure(count) < job.min_decibels:
+    graph.notes[widening_note(len({op.origin for op in wide}), share, kept, aside)] = None
+    if min(_least(kept), _least(job.figures)) < job.min_decibels:
         graph.notes[shortfall_note(job.min_decibels, nodes_at_fault(graph, job, search.all))] = None
 
 
@@ -55,12 +58,7 @@ class _Search:
     asked: float
     all: list[Rounding] = field(default_factory=list)
     ranked: list[Rounding] = field(default_factory=list)
-    aside: dict[int, dict[str, float]] = field(default_factory=dict)
-    noted: dict[int, dict[str, float]] = field(default_factory=dict)
-    """By count, the figures on the samples that were set aside, and on those of the summary."""
-
-    def __post_init__(self) -> None:
-        self.noted[0] = self.job.figures
+    tried: dict[int, float] = field(default_factory=dict)
 
     def plan(self, count: int) -> Plan:
         plan = self.job.plan.copy()
@@ -68,13 +66,12 @@ class _Search:
         return plan
 
     def figure(self, count: int) -> float:
-        """Of the worst output. So few samples can be lucky, so it is the lower one of two parts."""
-        if count not in self.aside:
-            self.aside[count] = self._try(count, self.job.bench.aside)
-            if count not in self.noted:
-                self.noted[count] = self._try(count, noted_part(self.job))
-            logger.debug("%d roundings widened: %s, %s", count, self.aside[count], self.noted[count])
-        return min(_least(self.aside[count]), _least(self.noted[count]))
+        """Of the worst output. On the samples that were set aside or on those of the summary, whichever is less."""
+        if count not in self.tried:
+            figures = [self._try(count, part) for part in (self.job.bench.aside, noted_part(self.job))]
+            logger.debug("%d roundings widened: %s, %s", count, *figures)
+            self.tried[count] = min(map(_least, figures))
+        return self.tried[count]
 
     def holds(self, count: int) -> bool:
         return self.figure(count) >= self.asked + _RESERVE
@@ -85,12 +82,12 @@ class _Search:
         left = np.cumsum([0, *(rounding.harm for rounding in reversed(self.ranked))])[::-1]
         low = high = 0
         while not self.holds(high) and high < len(self.ranked):
-            step = max(self.asked + _RESERVE - self.figure(high), _LEAST_STEP) * math.sqrt(len(self.aside))
+            step = max(self.asked + _RESERVE - self.figure(high), _LEAST_STEP) * math.sqrt(len(self.tried))
             low, high = high, max(int(np.argmax(left <= left[high] * 10 ** (-step / 10))), high + 1)
         if not self.holds(high):
-            best = max(map(self.figure, self.aside))
+            best = max(map(self.figure, self.tried))
             enough = max(best - _NEGLIGIBLE, self.asked if best >= self.asked else -math.inf)
-            return min(count for count in self.aside if self.figure(count) >= enough)
+            return min(count for count in self.tried if self.figure(count) >= enough)
         for _ in range(_HALVINGS):
             if self.figure(high) > self.asked + _RESERVE + 1:
                 middle = (low + high) // 2

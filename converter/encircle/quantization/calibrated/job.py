@@ -87,6 +87,8 @@ class Job:
     """The nodes that stay in float."""
     min_decibels: float | None = None
     """What each output should keep in the mode `mixed`."""
+    caution: float = 0
+    """The standard errors over the samples that a trial adds to the noise that it measures."""
     plan: Plan = field(default_factory=Plan)
     observed: Observed = field(default_factory=lambda: Observed({}, {}, {}))
     seen: dict[Value, Range] = field(default_factory=dict)

@@ -43,7 +43,8 @@ def signal_to_noise(paired: Graph, job: Job, exact: Outputs, part: slice) -> dic
     use_integer_kernels(graph, job.target, per_tensor=job.per_tensor)
     names = [name for name, y in zip(graph.output_names, graph.outputs, strict=True) if is_float(y.dtype)]
     found = job.bench.measure(graph, _probes(graph, job, part), part)
-    figures = {name: _decibels(got.arrays, want) for name, got, want in zip(names, found, exact, strict=True)}
+    pairs = zip(names, found, exact, strict=True)
+    figures = {name: _decibels(got.arrays, want, job.caution) for name, got, want in pairs}
     return {name: figure for name, figure in figures.items() if figure is not None}
 
 
@@ -55,17 +56,18 @@ def _key(job: Job, part: slice) -> tuple[int, int, int]:
     return part.indices(len(job.bench.samples))
 
 
-def _decibels(got: Sequence[Array], want: Sequence[Array]) -> float | None:
+def _decibels(got: Sequence[Array], want: Sequence[Array], caution: float) -> float | None:
     """Samples on which the lengths differ, as a detector's may, cannot be compared."""
-    signal = noise = 0.0
+    signal, noises = 0.0, []
     for ours, exact in zip(got, want, strict=True):
         if ours.shape == exact.shape:
             finite = np.isfinite(exact)
             wanted = exact[finite].astype(np.float64)
             signal += float(np.square(wanted).sum())
-            noise += float(np.square(ours[finite] - wanted).sum())
+            noises.append(float(np.square(ours[finite] - wanted).sum()))
     if not signal:
         return None
-    if not math.isfinite(noise):
+    if not math.isfinite(sum(noises)):
         return -math.inf
+    noise = sum(noises) + caution * float(np.std(noises)) * math.sqrt(len(noises))
     return 10 * math.log10(signal / noise) if noise else math.inf
