@@ -45,10 +45,15 @@ def draft_of(path: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
+def filling(draft: Path) -> BinaryIO:
+    """Opens a new or empty file. It is not truncated, since ext4 would then wait for the disk when it is closed."""
+    return open(draft, "wb", opener=lambda path, flags: os.open(path, flags & ~os.O_TRUNC, 0o666))
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """An open file that takes the place of `path` if the block ends well."""
-    with draft_of(path) as draft, draft.open("wb") as file:
+    with draft_of(path) as draft, filling(draft) as file:
         yield file
 
 

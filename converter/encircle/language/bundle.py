@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from encircle.errors import OptionError, StageError
+from encircle.files import filling
 from encircle.language.tokenizer import Tokenizer
 
 
@@ -34,5 +35,5 @@ def write_bundle(output: Path, tflite: Path, tokenizer: Tokenizer, context: int,
     builder.add_llm_metadata(str(settings))
     builder.add_hf_tokenizer(str(vocabulary))
     builder.add_tflite_model(str(tflite), litertlm_builder.TfLiteModelType.PREFILL_DECODE)
-    with output.open("wb") as file:
+    with filling(output) as file:
         builder.build(file)

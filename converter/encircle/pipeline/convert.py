@@ -13,7 +13,7 @@ import onnx
 from encircle.backends.flatbuffer.encode import schema_of, write_graph
 from encircle.backends.flatbuffer.packed_files import append_files
 from encircle.errors import OptionError
-from encircle.files import StrPath, draft_of, protect
+from encircle.files import StrPath, draft_of, filling, protect
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.graph.functions import Definition
@@ -189,7 +189,7 @@ def _write_c_files(run: Run, model: Model, graph: Graph | None, target: Target, 
 
 def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: Path, extras: Extras) -> None:
     if graph and run.options.route == "direct":
-        with run.stage("write"), collector_paused(), draft.open("wb") as file:
+        with run.stage("write"), collector_paused(), filling(draft) as file:
             write_graph(graph, file, schema_of(target), large=target.large_files, metadata=extras.entries)
             append_files(file, extras.files)
         return
@@ -197,7 +197,7 @@ def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: P
     from encircle.pipeline.routes import through_onnx_tf, through_saved_model
 
     tflite = through_saved_model(run, graph) if graph else through_onnx_tf(run, model)
-    with run.stage("rewrite"), draft.open("wb") as file:
+    with run.stage("rewrite"), filling(draft) as file:
         rewrite_file(tflite, file, target, extras.entries)
         append_files(file, extras.files)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from encircle.backends.flatbuffer.encode import schema_of, write_module
 from encircle.errors import OptionError
-from encircle.files import draft_of, protect
+from encircle.files import draft_of, filling, protect
 from encircle.ir.graph import Module
 from encircle.language.bundle import check_bundle, write_bundle
 from encircle.language.ports import Ports, find_ports
@@ -64,7 +64,7 @@ def convert_decoder(run: Run, source: Source | Model, target: Target) -> Report:
         flatbuffer = run.scratch / "model.tflite" if tokenizer else draft
         with run.stage("write"), collector_paused():
             module = Module({each.name: each.graph for each in entries}, extras_of(run, model, None, None).entries)
-            with flatbuffer.open("wb") as file:
+            with filling(flatbuffer) as file:
                 write_module(module, file, schema_of(target), large=target.large_files)
             if tokenizer:
                 write_bundle(draft, flatbuffer, tokenizer, context, run.scratch)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from encircle.backends.flatbuffer.encode import schema_of, write_module
 from encircle.errors import ConversionError, OptionError
-from encircle.files import draft_of, protect
+from encircle.files import draft_of, filling, protect
 from encircle.ir.graph import Graph, Module
 from encircle.onnx_tools.model import Model
 from encircle.pipeline.boundary import check_arguments
@@ -41,7 +41,7 @@ def convert_signatures(run: Run, source: Source | Model, target: Target) -> Repo
     entries = [_build(run, name, own, source, target) for name, own in signatures.items()]
     metadata = extras_of(run, entries[0].model, None, None).entries
     with draft_of(run.output) as draft:
-        with run.stage("write"), draft.open("wb") as file:
+        with run.stage("write"), filling(draft) as file:
             module = Module({entry.name: entry.graph for entry in entries}, metadata)
             write_module(module, file, schema_of(target), large=target.large_files)
         verified = _verify(run, entries, draft, target) if run.options.verify else [None] * len(entries)
