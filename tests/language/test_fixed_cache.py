@@ -175,6 +175,13 @@ def test_a_float16_decoder_gets_a_float32_cache(tmp_path):
     assert {each["type"] for each in result["inputs"][2:] + result["outputs"]} == {"float32"}
 
 
+def test_a_past_that_is_rounded_to_float16_on_its_way_in(tmp_path):
+    join = "Concat <axis = 2> (past_0_v, v_heads_0)"
+    rounding = "Identity(grown)  halves = Cast<to = 10>(past_0_v)  rounded = Cast<to = 1>(halves)"
+    model = changed((join, f"{rounding}  grown = Concat <axis = 2> (rounded, v_heads_0)"))
+    check(model, tmp_path / "m.tflite", like=example_decoder())
+
+
 def test_onert_gets_the_decode_step(tmp_path):
     pytest.importorskip("onert")
     report = encircle.convert(example_decoder(), tmp_path / "m.circle", context=24, target="onert", verify=True)

@@ -7,7 +7,7 @@ from onnx import ValueInfoProto
 from encircle.errors import UnsupportedError
 from encircle.ir import dims
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT32, is_float
+from encircle.ir.dtypes import FLOAT16, FLOAT32, INT32, is_float
 from encircle.ir.graph import Graph, Value
 from encircle.ir.operators.table import replaced
 from encircle.language.fixed_cache import FixedCache
@@ -43,6 +43,7 @@ def lower_step(model: Model, ports: Ports, count: int, context: int, *, with_log
         return _source_input(b, declared, ports, past, count)
 
     source = lower(model, enter=enter)
+    _read_pasts_unrounded(source)
     merge_duplicates(source)  # so that a mask is proven once, not for each layer
     graph = Graph(source.notes, source.allowance)
     tokens, positions, mask = (
@@ -93,6 +94,16 @@ def _source_input(b: Builder, declared: ValueInfoProto, ports: Ports, past: dims
 def _named(value: Value, name: str) -> Value:
     value.name = name
     return value
+
+
+def _read_pasts_unrounded(source: Graph) -> None:
+    """A float16 model with a float32 interface rounds its whole past in each step. The fixed cache keeps float32."""
+    for past in source.inputs:
+        halves = [op.output for op in past.users if op.kind == "CAST" and op.output.dtype == FLOAT16]
+        for op in [op for half in halves for op in half.users if op.kind == "CAST"]:
+            if op.output.dtype == past.dtype == FLOAT32:
+                op.output.replace_with(past)
+    source.prune()
 
 
 def _uncast(value: Value) -> Value:
