@@ -98,7 +98,7 @@ TEXTS = {
         int8[3] o = {0,0,0}> {
         q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  v = DequantizeLinear<axis=0>(w, t, o)
         c = Conv<pads=[1,1,1,1]>(d, v)  r = QuantizeLinear(c, s, z)  y = DequantizeLinear(r, s, z) }"""),
-    "qlinear": (13, """(float[1,2,3,3] x) => (a, b, c) <float s = {0.05}, uint8 z = {9}, uint8[2,2,2,2] w,
+    "qlinear": (13, """(float[1,2,3,3] x) => (a, b, c) <float s = {0.0473}, uint8 z = {9}, uint8[2,2,2,2] w,
         uint8[3,2] v, int32[2] bias = {5,-7}> {
         q, t, o = DynamicQuantizeLinear(x)  a = MatMulInteger(q, v, o, z)  u = QuantizeLinear(x, s, z)
         p = QLinearConv(u, s, z, w, s, z, s, z, bias)  b = DequantizeLinear(p, s, z)

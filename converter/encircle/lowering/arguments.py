@@ -23,6 +23,21 @@ def ints(setting: IntList, what: str) -> tuple[int, ...]:
     return tuple(known(setting, what).ravel().tolist() if isinstance(setting, Value) else setting)
 
 
+def one_int(value: Value, what: str) -> int:
+    return int(known(single(value, what), what).item())
+
+
+def one_size(b: Builder, value: Value, what: str) -> Dim:
+    """An integer that may be known only at run time."""
+    return b.as_dims(single(value, what))[0]
+
+
+def single(value: Value, what: str) -> Value:
+    """Exporters give one number in any rank."""
+    invalid_unless(not differ(value.size, 1), "{} is {}, but must be one number", what, value)
+    return value
+
+
 def sizes(b: Builder, setting: IntList) -> Shape:
     """A list of integers that may be known only at run time."""
     return b.as_dims(setting) if isinstance(setting, Value) else tuple(setting)

@@ -44,11 +44,14 @@ def _objection(node: NodeProto, opset: int, inputs: Sequence[Item]) -> str:
     # Exporters use operators before the opset that brings them.
     schema = schema_of(node, opset) or schema_of(node, onnx.defs.onnx_opset_version())
     given = {name: item for name, item in zip(node.input, inputs, strict=False) if name}
-    tensors = {name: item for name, item in given.items() if isinstance(item, Value)}
-    if schema is None or subgraphs(node) or len(tensors) < len(given):
+    if schema is None or subgraphs(node):
         return ""
     if len(given) < schema.min_input or any(node.input[schema.max_input :]):
         return f"the operator cannot take {len(given)} inputs"
+    tensors = {name: item for name, item in given.items() if isinstance(item, Value)}
+    if len(tensors) < len(given):
+        takes_sequences = any("seq(" in kind for parameter in schema.inputs for kind in parameter.types)
+        return "" if takes_sequences else "the operator takes only tensors"
     types = {name: _type_of(value) for name, value in tensors.items()}
     data = {name: numpy_helper.from_array(value.array) for name, value in tensors.items() if _is_short_constant(value)}
     try:

@@ -7,7 +7,7 @@ from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
-from encircle.lowering.arguments import ints, known
+from encircle.lowering.arguments import ints, known, single
 from encircle.lowering.domains.microsoft import fused
 from encircle.lowering.domains.plugins import grid_sampler
 from encircle.lowering.families.normalization import layer_normalization
@@ -21,7 +21,7 @@ from encircle.lowering.windows import Ints
 def _number(setting: Value | None, what: str) -> float:
     invalid_unless(setting and setting.size == 1, "{} must be one number", what)
     assert setting
-    return float(known(setting, what).item())
+    return float(known(single(setting, what), what).item())
 
 
 @lowering("ATen::layer_norm")

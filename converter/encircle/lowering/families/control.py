@@ -11,6 +11,7 @@ from encircle.ir.dtypes import BOOL, INT32, INT64
 from encircle.ir.graph import Value
 from encircle.ir.iteration import Turn, iterate
 from encircle.ir.operators.table import common_size
+from encircle.lowering.arguments import one_size
 from encircle.lowering.branch_joining import Fork, Item, choose
 from encircle.lowering.limits import Budget, limit_steps
 from encircle.lowering.registry import lowering
@@ -95,7 +96,7 @@ def batched_scan(
 
 def _count(b: Builder, steps: Value, most: Dim) -> Dim:
     invalid_unless(not dims.differ(steps.size, 1), "the number of steps is {}, not one integer", steps)
-    return dims.minimum(dims.maximum(b.as_dims(steps)[0], 0), most)
+    return dims.minimum(dims.maximum(one_size(b, steps, "the trip count"), 0), most)
 
 
 def _state_and_scanned(inputs: Sequence[Value], count: int) -> tuple[Sequence[Value], Sequence[Value]]:

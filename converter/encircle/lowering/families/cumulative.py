@@ -2,7 +2,7 @@
 
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.graph import Value
-from encircle.lowering.arguments import ints
+from encircle.lowering.arguments import one_int
 from encircle.lowering.families.activations import softplus
 from encircle.lowering.ordering import running
 from encircle.lowering.registry import lowering
@@ -10,13 +10,13 @@ from encircle.lowering.registry import lowering
 
 @lowering("CumSum", limits="constant axis")
 def cumulative_sum(b: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    along = axis_of(ints(axis, "the axis")[0], x.rank)
+    along = axis_of(one_int(axis, "the axis"), x.rank)
     return x if x.size == 0 else b.emit("CUMSUM", x, axis=along, exclusive=bool(exclusive), reverse=bool(reverse))
 
 
 @lowering("CumProd", limits="constant axis")
 def cumulative_product(b: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    along = axis_of(ints(axis, "the axis")[0], x.rank)
+    along = axis_of(one_int(axis, "the axis"), x.rank)
     factors = b.reverse(x, along) if reverse else x
     if exclusive:
         padded = b.pad(factors, [(int(place == along), 0) for place in range(x.rank)], 1)

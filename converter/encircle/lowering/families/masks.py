@@ -5,6 +5,7 @@ from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import INT32, INT64
 from encircle.ir.graph import Value
+from encircle.lowering.arguments import one_size
 from encircle.lowering.families.casts import convert
 from encircle.lowering.indices import never_negative
 from encircle.lowering.ordering import positions
@@ -19,7 +20,8 @@ FARTHEST_DIAGONAL = 2**30
 def trilu(b: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     if x.size == 0:
         return x
-    kept = _against_diagonal(b, "GREATER_EQUAL" if upper else "LESS_EQUAL", x.shape[-2:], b.as_dims(k)[0] if k else 0)
+    diagonal = one_size(b, k, "k") if k else 0
+    kept = _against_diagonal(b, "GREATER_EQUAL" if upper else "LESS_EQUAL", x.shape[-2:], diagonal)
     return b.select(kept, x, 0)
 
 
@@ -38,7 +40,7 @@ def _against_diagonal(b: Builder, comparison: str, shape: Shape, k: Dim) -> Valu
 @lowering("OneHot")
 def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     """An index outside the depth matches no place."""
-    [count], rank = b.as_dims(b.cast(depth, INT64)), indices.rank + 1
+    count, rank = one_size(b, b.cast(depth, INT64), "the depth"), indices.rank + 1
     places = indices if indices.dtype == INT32 else b.cast(indices, INT64)
     if not never_negative(places):
         places = b.select(b.less(places, 0), b.add(places, count), places)

@@ -7,6 +7,7 @@ from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32, INT64, UINT8, DType
 from encircle.ir.graph import Value
+from encircle.lowering.arguments import one_size
 from encircle.lowering.registry import lowering, refuse
 from encircle.lowering.tensors import declared_type
 
@@ -41,7 +42,7 @@ def unpack(
     radix, words = radix or 2**bits, b.move_axis(x, axis, -1)
     stream = _digits(b, _octets(b, words), 2, 8)
     codes = _digits(b, _numbers(b, stream, 2, _width(radix, group_size)), radix, group_size)
-    return b.move_axis(b.cast(b.slice(codes, -1, 0, b.as_dims(count)[0]), UINT8), -1, axis)
+    return b.move_axis(b.cast(b.slice(codes, -1, 0, one_size(b, count, "the count")), UINT8), -1, axis)
 
 
 def _octets(b: Builder, words: Value) -> Value:

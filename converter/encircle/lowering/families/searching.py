@@ -6,6 +6,7 @@ from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import BOOL, INT32, INT64
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import replaced
+from encircle.lowering.arguments import one_size, shaped
 from encircle.lowering.families.casts import convert
 from encircle.lowering.ordering import ascending_order, mirrored, true_places
 from encircle.lowering.registry import lowering
@@ -16,7 +17,7 @@ def top_k(
     b: Builder, x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
     """The result is always sorted. Ties go to the lower index."""
-    axis, count = axis_of(axis, x.rank), b.as_dims(k)[0] if isinstance(k, Value) else k
+    axis, count = axis_of(axis, x.rank), one_size(b, k, "k") if isinstance(k, Value) else k
     impossible = dims.at_least(count, x.shape[axis] + 1) or dims.at_least(-1, count)
     invalid_unless(not impossible, "cannot take {} of {} elements", count, x.shape[axis])
     if 0 in (shape := replaced(x.shape, axis, count)):
@@ -35,6 +36,7 @@ def non_zero(b: Builder, x: Value) -> Value:
 
 @lowering("Compress")
 def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    condition = shaped(b, condition, "the condition", None)
     if axis is None:
         x, axis = b.reshape(x, [x.size]), 0
     within = b.slice(condition, 0, 0, dims.minimum(condition.shape[0], x.shape[axis_of(axis, x.rank)]))

@@ -6,7 +6,7 @@ from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Shape
 from encircle.ir.dtypes import BOOL, INT64
 from encircle.ir.graph import Value
-from encircle.lowering.arguments import fixed, known, sizes
+from encircle.lowering.arguments import fixed, one_int, sizes
 from encircle.lowering.families.slicing import cut
 from encircle.lowering.indices import wrap_indices
 from encircle.lowering.limits import limit_steps
@@ -52,7 +52,7 @@ def sequence_erase(b: Builder, sequence: list[Value], position: Value | None = N
 
 
 def _place(position: Value, length: int, last: int) -> int:
-    place: int = known(position, "the position").item()
+    place = one_int(position, "the position")
     invalid_unless(-length <= place <= last, "position {} is outside a sequence of {}", place, length)
     return place + length if place < 0 else place
 

@@ -10,7 +10,7 @@ from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, FLOAT64, INT64
 from encircle.ir.graph import Value
-from encircle.lowering.arguments import ints
+from encircle.lowering.arguments import one_int, one_size
 from encircle.lowering.families.casts import convert
 from encircle.lowering.ordering import positions
 from encircle.lowering.registry import lowering
@@ -35,14 +35,14 @@ def dft(
     onesided: int = 0,
 ) -> Value:
     if isinstance(axis, Value):
-        axis = ints(axis, "the axis")[0]
+        axis = one_int(axis, "the axis")
     along = axis_of((-2 if node.opset >= 20 else 1) if axis is None else axis, x.rank)
     invalid_unless(along < x.rank - 1, "the last axis holds the parts of a complex number")
     signal = b.move_axis(x, along, -2)
     if inverse and onesided:
-        result = _real_inverse(b, signal, b.as_dims(length)[0] if length else 2 * (x.shape[along] - 1))
+        result = _real_inverse(b, signal, one_size(b, length, "the length") if length else 2 * (x.shape[along] - 1))
     else:
-        count = b.as_dims(length)[0] if length else x.shape[along]
+        count = one_size(b, length, "the length") if length else x.shape[along]
         result = _transform(b, _resized(b, signal, count), count // 2 + 1 if onesided else count, bool(inverse))
         result = b.div(result, count) if inverse else result
     return b.move_axis(result, -2, along)
@@ -53,8 +53,8 @@ def stft(
     b: Builder, x: Value, step: Value, window: Value | None = None, length: Value | None = None, *, onesided: int = 1
 ) -> Value:
     signal = b.unsqueeze(x, -1) if x.rank == 2 else x  # as PyTorch exports it
-    count = b.as_dims(length)[0] if length else window.shape[0] if window else signal.shape[1]
-    frames = _frames(b, signal, count, b.as_dims(step)[0])
+    count = one_size(b, length, "the length") if length else window.shape[0] if window else signal.shape[1]
+    frames = _frames(b, signal, count, one_size(b, step, "the step"))
     if window:
         frames = b.mul(frames, b.unsqueeze(window, -1))
     return _transform(b, frames, count // 2 + 1 if onesided else count, inverse=False)
@@ -134,7 +134,7 @@ def cosine_window(
 ) -> Value:
     hamming = (alpha, -beta) if node.opset >= 29 else (25 / 46, -21 / 46)
     terms = {"HannWindow": (0.5, -0.5), "HammingWindow": hamming, "BlackmanWindow": (0.42, -0.5, 0.08)}[node.op_type]
-    [length] = b.as_dims(size)
+    length = one_size(b, size, "the size")
     turns = b.div(b.cast(b.arange(length), FLOAT32), length if periodic else length - 1)
     window = b.constant(terms[0], FLOAT32)
     for harmonic, weight in enumerate(terms[1:], start=1):

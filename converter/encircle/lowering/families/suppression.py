@@ -9,6 +9,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT32, INT64
 from encircle.ir.graph import Value
+from encircle.lowering.arguments import one_size
 from encircle.lowering.registry import lowering
 
 ONE_STEP = 1.25 * 2.0**-24
@@ -30,7 +31,7 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Value:
     batches, classes, count = scores.shape
-    limit = dims.minimum(dims.maximum(b.as_dims(most)[0], 0), count) if most else 0
+    limit = dims.minimum(dims.maximum(one_size(b, most, "max_output_boxes_per_class"), 0), count) if most else 0
     nothing = b.full((0, 3), 0, INT32)
     if limit == 0 or scores.size == 0:
         return b.cast(nothing, INT64)
