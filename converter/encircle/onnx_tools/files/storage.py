@@ -19,6 +19,7 @@ EMBEDDED = "#embedded"
 MAX_ELEMENTS = 2**48
 COPY_BYTES = 4 << 20
 _MAPPED_BYTES = 16 << 20
+"""A mapping holds a file descriptor, and mapping from 1 MiB on converts no faster."""
 PACKED_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 BITS = {
     code: PACKED_BITS.get(TensorProto.DataType.Name(code), 8 * helper.tensor_dtype_to_np_dtype(code).itemsize)
