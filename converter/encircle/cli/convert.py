@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="make these inputs and outputs NHWC (default: all with 4 or 5 axes)",
     )
     graph.add_argument("--int32", action="store_true", help="leave no int64, at the inputs and outputs either")
+    graph.add_argument("--float32", action="store_true", help="allow float64 to be computed in float32")
     add_unroll(graph)
     graph.add_argument("--fuse-lstm", action="store_true", help="write an LSTM as one operator, which keeps its state")
     graph.add_argument("--unfold-batch-matmul", action="store_true", help="write FULLY_CONNECTED for BATCH_MATMUL")

@@ -64,6 +64,7 @@ def convert(
     fuse_lstm: bool = False,
     unfold_batch_matmul: bool = False,
     int32: bool = False,
+    float32: bool = False,
     channels_last: bool | Sequence[str] = False,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
