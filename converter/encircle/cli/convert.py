@@ -9,11 +9,15 @@ examples:
 import argparse
 import dataclasses
 import sys
+from typing import TYPE_CHECKING
 
 from encircle.cli.arguments import add_source_changes, add_target, add_unroll, names
 from encircle.cli.progress import stage_display
 from encircle.cli.signatures import Signature, end_signatures
 from encircle.pipeline.options import EDGE_TYPES, QUANTIZE_MODES, ROUTES, Options
+
+if TYPE_CHECKING:
+    from encircle.report.report import Report
 
 
 class _State(argparse.Action):
@@ -100,7 +104,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     evidence.add_argument("-v", "--verbose", action="store_true", help="print the log as it is written")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> "Report":
     from encircle.pipeline.convert import convert
 
     end_signatures(arguments)
@@ -109,3 +113,4 @@ def run(arguments: argparse.Namespace) -> None:
         report = convert(arguments.source, arguments.output, **keywords)
     if not arguments.quiet:
         print(report.summary())
+    return report

@@ -1,4 +1,7 @@
-"""The `encircle` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
+"""The `encircle` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`.
+
+The `run` of a subcommand that may verify returns its report, which decides the exit code.
+"""
 
 import argparse
 import atexit
@@ -61,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     set_up(verbose=getattr(arguments, "verbose", False), quiet=arguments.quiet)
     try:
         with only_refusals():
-            arguments.run(arguments)
+            report = arguments.run(arguments)
             sys.stdout.flush()
     except ConversionError as error:
         if (report := getattr(error, "report", None)) and not arguments.quiet:  # the figures of a failed verification
@@ -74,4 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("encircle: interrupted", file=sys.stderr)
         return 130
+    if report and report.inconclusive:
+        print(f"encircle: verification inconclusive: {report.inconclusive}", file=sys.stderr)
+        return 3
     return 0

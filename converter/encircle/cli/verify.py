@@ -6,8 +6,12 @@ examples:
 """
 
 import argparse
+from typing import TYPE_CHECKING
 
 from encircle.cli.arguments import add_source_changes
+
+if TYPE_CHECKING:
+    from encircle.report.report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_changes(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> "Report":
     from encircle.pipeline.verify import verify
 
     flags = ("data", "target", "signature", "tolerance", "outputs_only", "report")
@@ -31,3 +35,4 @@ def run(arguments: argparse.Namespace) -> None:
     report = verify(arguments.source, arguments.converted, **keywords)
     if not arguments.quiet:
         print(report.summary())
+    return report

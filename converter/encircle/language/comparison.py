@@ -12,12 +12,14 @@ from encircle.lowering.tensors import declared_type
 from encircle.onnx_tools.files.save import as_file
 from encircle.onnx_tools.model import Model
 from encircle.runtimes.runner import RunError, Runner
+from encircle.runtimes.runners.accelerator import NoAdapterError
 from encircle.runtimes.runners.fed_back import FedBack
 from encircle.runtimes.runners.onnxruntime import OnnxRuntime
 from encircle.runtimes.runners.writer import Writer
 from encircle.verification.converted import Converted
-from encircle.verification.difference import Difference, measure
+from encircle.verification.difference import Difference, lack_of_signal, measure
 from encircle.verification.noise import LOWEST_SNR
+from encircle.verification.precisions import judge_without_gpu
 from encircle.verification.source import Source, UnverifiableError
 from encircle.verification.verdict import FLOAT16_TOLERANCE, TOLERANCE, Verdict, has_noise
 
@@ -49,22 +51,38 @@ class Comparison:
         self.source, self.ports, self.decode, self.file = Source(model), ports, decode, file
 
     def verdict(self, lengths: Mapping[str, int], context: int, vocabulary: int) -> Verdict:
-        source, runner = self.source, self.file.runner
-        is_half, is_noisy = source.has_float16(), has_noise(source, self.file) or runner.half
+        def judge_on(runner: Runner) -> Verdict:
+            return self._verdict_on(self.file.on(runner), lengths, context, vocabulary)
+
+        try:
+            return judge_on(self.file.runner)
+        except NoAdapterError:
+            return judge_without_gpu(judge_on)
+
+    def _verdict_on(self, file: Converted, lengths: Mapping[str, int], context: int, vocabulary: int) -> Verdict:
+        source, runner = self.source, file.runner
+        is_half, is_noisy = source.has_float16(), has_noise(source, file) or runner.half
         tolerance = max(FLOAT16_TOLERANCE if is_half else TOLERANCE, runner.tolerance)
-        verdict = Verdict(self.file.runtime_title, is_noisy, LOWEST_SNR if is_noisy else tolerance)
+        verdict = Verdict(file.runtime_title, is_noisy, LOWEST_SNR if is_noisy else tolerance)
         seeded = np.random.default_rng(0).integers(0, vocabulary, (1, context), INT32)
-        outputs = {}
+        outputs, blank = {}, []
         for calls in plan_calls(lengths, context):
             tokens, wanted = (self._written_by_source if is_noisy else self._read_by_source)(calls, seeded)
             try:
-                for at, got in self._by_file(calls, tokens, context):
-                    outputs[f"logits at position {at}"] = _difference(got, wanted[at], tolerance, is_noisy)
+                for at, got in self._by_file(file, calls, tokens, context):
+                    name = f"logits at position {at}"
+                    outputs[name] = _difference(got, wanted[at], tolerance, is_noisy)
+                    if lack_of_signal(wanted[at]):
+                        blank.append(name)
             except RunError as error:
                 verdict.failure = f"the converted model fails: {error}"
                 return verdict
         verdict.outputs = outputs
-        _decide(verdict, _LOWEST_SNR_OF_4_BITS if self.file.holds_4_bit_weights() else LOWEST_SNR)
+        if blank:
+            steps = f"{len(blank)} of {len(outputs)} steps"
+            verdict.leave_unjudged(blank, f"the source's logits are almost zero or not finite in {steps}")
+        _decide(verdict, _LOWEST_SNR_OF_4_BITS if file.holds_4_bit_weights() else LOWEST_SNR)
+        verdict.conclude(outputs)
         return verdict
 
     def _read_by_source(self, calls: Calls, tokens: Array) -> tuple[Array, Logits]:
@@ -101,7 +119,7 @@ class Comparison:
         except RunError as error:
             raise UnverifiableError(f"the source gives nothing to compare with: {error}") from error
 
-    def _by_file(self, calls: Calls, tokens: Array, context: int) -> Iterator[tuple[int, Array]]:
+    def _by_file(self, decode: Converted, calls: Calls, tokens: Array, context: int) -> Iterator[tuple[int, Array]]:
         """The position and the logits of each decode step."""
         caches: Sequence[Array] = [np.zeros(cache.shape_at(context), FLOAT32) for cache in self.ports.caches]
         for name, group in itertools.groupby(calls, key=lambda call: call[0]):
@@ -109,7 +127,7 @@ class Comparison:
             runs = [[tokens[:, at], np.array(at, INT32), _mask(at, context), *caches] for at in steps]
             first = len(runs[0]) - len(caches)
             states = {first + number: number + (name == "decode") for number in range(len(caches))}
-            file = self.file if name == "decode" else self.file.at(name)
+            file = decode if name == "decode" else decode.at(name)
             results = list(file.on(FedBack(file.runner, states)).run(runs))
             if name == "decode":
                 yield from zip((places.start for places in steps), results, strict=False)
@@ -132,11 +150,11 @@ def _decide(verdict: Verdict, lowest_snr: float) -> None:
         if not (difference.snr >= lowest_snr if verdict.quantized else difference.agrees):
             verdict.failure = f"the {name} differ from the source's: {difference.description}"
             return
-    verdict.unjudged = [name for name, each in verdict.outputs.items() if verdict.quantized and each.snr < LOWEST_SNR]
-    if verdict.unjudged:
-        verdict.notes.append(
-            f"{len(verdict.unjudged)} of {len(verdict.outputs)} steps keep less than {LOWEST_SNR:.0f} dB, which weights"
-            " of 4 bits can cause: check the model's answers, or round its weights less"
+    if noisy := [name for name, each in verdict.outputs.items() if verdict.quantized and each.snr < LOWEST_SNR]:
+        verdict.leave_unjudged(
+            noisy,
+            f"{len(noisy)} of {len(verdict.outputs)} steps keep less than {LOWEST_SNR:.0f} dB, which weights"
+            " of 4 bits can cause: check the model's answers, or round its weights less",
         )
 
 

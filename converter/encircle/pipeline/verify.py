@@ -105,8 +105,8 @@ def read_draft(run: Run, draft: Path, target: Target) -> Converted:
         return Converted(draft, schema_of(target), runner_for(target) if run.options.verify else litert_for(target))
 
 
-def verify_draft(run: Run, model: Model, file: Converted) -> Facts | None:
-    """The TensorFlow routes verify even without --verify. Then a source that cannot be run gets a note, no error."""
+def verify_draft(run: Run, model: Model, file: Converted) -> Facts:
+    """The TensorFlow routes verify even without --verify. Then a source that cannot be run is no error."""
     options = run.options
     with run.stage("verify"):
         calibration = _calibration_samples(options, model, file)
@@ -119,10 +119,10 @@ def verify_draft(run: Run, model: Model, file: Converted) -> Facts | None:
                 by_layer=options.route == "direct" and not options.outputs_only,
             )
         except UnverifiableError as error:
-            if not options.verify:
-                run.note(f"the result is not verified: {error}")
-                return None
             verdict = Verdict.of_unverifiable(file, error)
+            if not options.verify:
+                verdict.failure, verdict.inconclusive = None, str(error)
+                verdict.notes.append(f"the result is not verified: {error}")
     for name, difference in verdict.outputs.items():
         run.log(f"output '{name}' on {verdict.runtime}: {difference.description}")
     for note in verdict.notes:

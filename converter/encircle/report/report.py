@@ -4,7 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from encircle.errors import VerificationError
+from encircle.errors import VerificationError, one_line
 from encircle.report import text
 from encircle.report.facts import Facts
 from encircle.version import __version__
@@ -27,6 +27,14 @@ class Report:
     def notes(self) -> list[str]:
         """What the user should know, such as a type that is computed in a narrower one."""
         return list(self._content["notes"])
+
+    @property
+    def inconclusive(self) -> str | None:
+        """Why the verification showed neither that the file is right nor that it is wrong, if that is so."""
+        for part in text.parts(self._content):
+            if reason := part["verification"] and part["verification"]["inconclusive"]:
+                return one_line(f"signature '{part['name']}': {reason}" if part["name"] else reason)
+        return None
 
     def summary(self) -> str:
         """The lines that the command prints."""

@@ -72,9 +72,9 @@ def _verification(verification: Facts) -> Iterator[str]:
 def outcome(verification: Facts) -> str:
     if not verification["passed"]:
         return "failed"
-    if not verification["unjudged"]:
-        return "passed"
-    return "partial" if len(verification["unjudged"]) < len(verification["outputs"]) else "inconclusive"
+    if verification["inconclusive"]:
+        return "inconclusive"
+    return "partial" if verification["unjudged"] else "passed"
 
 
 def verdict(verification: Facts) -> str:

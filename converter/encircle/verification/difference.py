@@ -42,6 +42,16 @@ def incomparable(description: str, *, has_right_shape: bool = False) -> Differen
     return Difference(math.inf, -math.inf, 1, description, has_right_shape)
 
 
+def lack_of_signal(want: Array, *, is_constant: bool = False) -> str | None:
+    """Why it would show little that a file gives `want` too, if that is so. Most broken files give zeros or NaN."""
+    finite = want[np.isfinite(want)]
+    if not finite.size:
+        return "has no finite value"
+    if want.dtype.kind != "f" or (is_constant and not finite.any()):
+        return None
+    return "is almost zero" if np.abs(finite).max() < SMALLEST_SCALE / 100 else None
+
+
 def measure(got: Array, want: Array, tolerance: float) -> Difference:
     if got.shape != want.shape:
         return incomparable(f"shape {list(got.shape)}, where the source gives {list(want.shape)}")

@@ -11,9 +11,9 @@ def outputs_in_words(names: Sequence[str]) -> str:
     return f"output {shown}" if len(names) == 1 else f"each of the outputs {shown}{rest}"
 
 
-def said_once(reasons: Mapping[str, str]) -> list[str]:
+def said_once(reasons: Mapping[str, str]) -> dict[str, list[str]]:
     """A note for each reason, with the outputs that it holds for."""
-    return [
-        f"{outputs_in_words([name for name, own in reasons.items() if own == reason])} {reason}"
-        for reason in dict.fromkeys(reasons.values())
-    ]
+    outputs: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        outputs.setdefault(reason, []).append(name)
+    return {f"{outputs_in_words(names)} {reason}": names for reason, names in outputs.items()}

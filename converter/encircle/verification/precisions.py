@@ -17,15 +17,19 @@ _ADVICE = (
 )
 
 
+def judge_without_gpu(judge_on: Callable[[Runner], "Verdict"]) -> "Verdict":
+    """The CPU can show that a file is wrong, but not that the GPU computes it rightly."""
+    verdict = judge_on(LiteRT(xnnpack=True))
+    verdict.inconclusive = f"the GPU was not tried, as no adapter was found. For a software driver: {SOFTWARE_DRIVER}"
+    verdict.notes.append(verdict.inconclusive)
+    return verdict
+
+
 def judge_on_gpu(accelerator: Accelerator, judge_on: Callable[[Runner], "Verdict"]) -> "Verdict":
     try:
         verdict = judge_on(accelerator)
     except NoAdapterError:
-        verdict = judge_on(LiteRT(xnnpack=True))
-        verdict.notes.append(
-            f"the GPU was not tried, as no adapter was found. For a software driver: {SOFTWARE_DRIVER}"
-        )
-        return verdict
+        return judge_without_gpu(judge_on)
     if verdict.failure or not accelerator.may_be_half:
         return verdict
     halved = judge_on(Accelerator(half=True))

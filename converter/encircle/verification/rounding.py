@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -127,9 +127,8 @@ def _fail(verdict: Verdict, output: str, culprit: Layer | None, series: Series) 
         verdict.failure += f"; {_blame(culprit)}"
 
 
-def _excuse(verdict: Verdict, outputs: Iterable[str], reason: str) -> None:
-    verdict.unjudged += [name for name in outputs if name not in verdict.unjudged]
-    verdict.notes.append(f"the source is unstable on these inputs: {reason}; give real inputs with --data")
+def _excuse(verdict: Verdict, outputs: Collection[str], reason: str) -> None:
+    verdict.leave_unjudged(outputs, f"the source is unstable on these inputs: {reason}; give real inputs with --data")
 
 
 def _is_tie(layer: Layer) -> bool:

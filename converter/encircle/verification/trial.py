@@ -15,7 +15,7 @@ from encircle.onnx_tools.graph.infer import Dims, dims_of
 from encircle.runtimes.runner import LoadError, RunError
 from encircle.runtimes.samples import Data, Feeds, Input, read_samples
 from encircle.verification.converted import Converted
-from encircle.verification.difference import SMALLEST_SCALE, Difference
+from encircle.verification.difference import Difference, lack_of_signal
 from encircle.verification.matching import Binding, ChannelsLast, arrangements, match_outputs
 from encircle.verification.seeded import Sampler, guess_shapes, opening_shapes, own_cache
 from encircle.verification.source import Source, UnverifiableError
@@ -126,10 +126,8 @@ def _blind_spots(trial: Trial, source: Source) -> Iterator[tuple[str, str]]:
     for name, array in trial.expected.items():
         if name in source.random:
             yield name, "comes from a random operator, so its values cannot be compared"
-        elif not np.isfinite(array).any():  # an empty one too
-            yield name, "has no finite value on these inputs, so they show little; try --data"
-        elif 0 < np.abs(array).max() < SMALLEST_SCALE / 100:
-            yield name, "is almost zero on these inputs, so they show little; try --data"
+        elif lack := lack_of_signal(array, is_constant=name not in source.live):
+            yield name, f"{lack} on these inputs, so they show little; try --data"
 
 
 def _without_random_values(outputs: dict[str, Difference], source: Source) -> dict[str, Difference]:

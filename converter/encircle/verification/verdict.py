@@ -1,6 +1,6 @@
 """Whether a converted file computes what its source computes, and if not, why. docs/verification.md has the rules."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -29,7 +29,8 @@ FLOAT16_TOLERANCE = 1e-2
 class Verdict:
     """`limit` is the lowest signal-to-noise if `quantized`, else the largest error. `failure` is one line.
 
-    Among the outputs, `decisions` are judged by the scores behind them, and `unjudged` showed nothing on any sample.
+    Among the outputs, `decisions` are judged by the scores behind them, and `unjudged` showed nothing on any sample,
+    each for the reason that it maps to. `inconclusive` says why the verdict as a whole shows nothing.
     """
 
     runtime: str
@@ -39,11 +40,12 @@ class Verdict:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     outputs: Mapping[str, Difference] = field(default_factory=dict)
     decisions: list[str] = field(default_factory=list)
-    unjudged: list[str] = field(default_factory=list)
+    unjudged: dict[str, str] = field(default_factory=dict)
     layers: list[Layer] = field(default_factory=list)
     losses: list[Layer] = field(default_factory=list)
     culprit: Layer | None = None
     failure: str | None = None
+    inconclusive: str | None = None
     notes: list[str] = field(default_factory=list)
     verifiable: bool = True
 
@@ -51,6 +53,15 @@ class Verdict:
     def of_unverifiable(cls, converted: Converted, error: UnverifiableError) -> Self:
         failure = f"not verifiable, which is no mismatch: {error}"
         return cls(converted.runtime_title, False, TOLERANCE, samples=0, failure=failure, verifiable=False)
+
+    def leave_unjudged(self, outputs: Collection[str], reason: str) -> None:
+        self.unjudged |= dict.fromkeys(outputs, reason)
+        self.notes.append(reason)
+
+    def conclude(self, telling: Collection[str]) -> None:
+        """Mark the verdict as inconclusive if no output of `telling` was judged. A constant one tells nothing."""
+        if self.unjudged and all(name in self.unjudged for name in telling):
+            self.inconclusive = "; ".join(dict.fromkeys(self.unjudged.values()))
 
 
 def judge(
@@ -114,14 +125,16 @@ def _judge(
 
     trial = series.worst
     verdict.shapes, verdict.outputs = {name: array.shape for name, array in trial.feeds.items()}, trial.outputs
-    verdict.samples, verdict.unjudged = len(series.differences), list(series.blind_spots)
-    verdict.notes += said_once(series.blind_spots)
+    verdict.samples = len(series.differences)
+    for note, outputs in said_once(series.blind_spots).items():
+        verdict.leave_unjudged(outputs, note)
     if by_layer:
         try:
             verdict.layers = trace(source, converted, trial, tolerance, whole=by_noise)
         except RunError as error:
             verdict.notes.append(f"only the outputs are compared, as the inner tensors cannot be exposed: {error}")
     rules.decide(verdict, series)
+    verdict.conclude(source.live.intersection(source.outputs))
     if is_noisy and data is None:
         verdict.notes.append("seeded inputs say little about a quantized model's accuracy: give real ones with --data")
         if verdict.failure:

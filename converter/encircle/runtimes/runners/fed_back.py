@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from encircle.errors import StageError
 from encircle.ir.dtypes import Array
-from encircle.runtimes.runner import Runner, Runs, Signature
+from encircle.runtimes.process import Ending
+from encircle.runtimes.runner import RunError, Runner, Runs, Signature
 
 
 class FedBack(Runner):
@@ -20,6 +22,9 @@ class FedBack(Runner):
     def at(self, signature: Signature) -> Runner | None:
         runner = self.runner.at(signature)
         return runner and FedBack(runner, self.states)
+
+    def _failure(self, ending: Ending) -> RunError | StageError:
+        return self.runner._failure(ending)
 
     def run(self, model: str, runs: Runs) -> Iterator[Array]:
         held: dict[int, Array] = {}
