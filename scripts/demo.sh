@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Sets up .venv, builds a small model, converts it to both formats and checks each against the source.
+# The argument, if any, is the absolute path of another environment that has encircle.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-./venv-setup.sh
-PATH=$PWD/.venv/bin:$PATH
+[ $# -gt 0 ] || ./venv-setup.sh
+PATH=${1:-$PWD/.venv}/bin:$PATH
 mkdir -p build/demo
 python scripts/example_model.py build/demo/model.onnx
 

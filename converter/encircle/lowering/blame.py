@@ -10,7 +10,7 @@ from encircle.errors import ConversionError, ImpossibleNodeError, InvalidModelEr
 from encircle.ir.graph import Value
 from encircle.lowering.branch_joining import Item
 from encircle.lowering.definitions import origin_of
-from encircle.onnx_tools.graph.infer import SHAPE_BYTES, schema_of
+from encircle.onnx_tools.graph.infer import SHAPE_BYTES, schema_of, types_of
 from encircle.onnx_tools.graph.walk import is_op, subgraphs
 
 logger = logging.getLogger("encircle")
@@ -50,7 +50,7 @@ def _objection(node: NodeProto, opset: int, inputs: Sequence[Item]) -> str:
         return f"the operator cannot take {len(given)} inputs"
     tensors = {name: item for name, item in given.items() if isinstance(item, Value)}
     if len(tensors) < len(given):
-        takes_sequences = any("seq(" in kind for parameter in schema.inputs for kind in parameter.types)
+        takes_sequences = any("seq(" in kind for parameter in schema.inputs for kind in types_of(schema, parameter))
         return "" if takes_sequences else "the operator takes only tensors"
     types = {name: _type_of(value) for name, value in tensors.items()}
     data = {name: numpy_helper.from_array(value.array) for name, value in tensors.items() if _is_short_constant(value)}

@@ -13,7 +13,7 @@ from encircle.ir.dtypes import DType
 from encircle.ir.graph import Origin, Value
 from encircle.lowering.branch_joining import Item
 from encircle.lowering.tensors import declared_type, working_type
-from encircle.onnx_tools.graph.infer import schema_of
+from encircle.onnx_tools.graph.infer import schema_of, types_of
 from encircle.onnx_tools.graph.node_order import ordered_nodes
 from encircle.onnx_tools.graph.validity import refuse_dangling_names
 from encircle.onnx_tools.graph.walk import all_graphs, subgraphs
@@ -117,9 +117,10 @@ def check_types(node: NodeProto, opset: int, inputs: Sequence[Item]) -> None:
 @functools.cache
 def _parameters(schema: OpSchema) -> list[tuple[str, set[DType | type]]]:
     """Each input's name and types. Exporters often use a type that only a later opset allows, so those count too."""
-    later = {parameter.name: parameter.types for parameter in onnx.defs.get_schema(schema.name).inputs}
+    newest = onnx.defs.get_schema(schema.name)
+    later = {parameter.name: types_of(newest, parameter) for parameter in newest.inputs}
     return [
-        (parameter.name, set(map(_item_type, parameter.types.union(later.get(parameter.name, ())))))
+        (parameter.name, set(map(_item_type, types_of(schema, parameter).union(later.get(parameter.name, ())))))
         for parameter in schema.inputs
     ]
 

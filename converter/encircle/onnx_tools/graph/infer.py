@@ -106,9 +106,17 @@ def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
         return None
 
 
-def allowed_types(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], position: int) -> set[str]:
-    """The types, such as "tensor(int32)", of an input or output. The last parameter stands for all after it."""
-    return parameters[min(position, len(parameters) - 1)].types if parameters else set()
+def types_of(schema: onnx.defs.OpSchema, parameter: onnx.defs.OpSchema.FormalParameter) -> set[str]:
+    """The types, such as "tensor(int32)", of an input or output. `parameter.types` would raise in onnx 1.20."""
+    constraints = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    return set(constraints.get(parameter.type_str, [parameter.type_str]))
+
+
+def allowed_types(
+    schema: onnx.defs.OpSchema, parameters: Sequence[onnx.defs.OpSchema.FormalParameter], position: int
+) -> set[str]:
+    """The types of the input or output at `position`. The last parameter stands for all after it."""
+    return types_of(schema, parameters[min(position, len(parameters) - 1)]) if parameters else set()
 
 
 def declared_types(graph: GraphProto) -> dict[str, TypeProto]:

@@ -80,7 +80,7 @@ class _Narrowing:
             parameters = [] if schema is None else schema.outputs if outputs else schema.inputs
             for position, name in enumerate(names):
                 if name in self._integers:
-                    allowed = "tensor(int32)" in allowed_types(parameters, position)
+                    allowed = schema and "tensor(int32)" in allowed_types(schema, parameters, position)
                     yield position, name, not allowed or (node.op_type, position) in INT64_INPUTS
 
     def _classify(self, node: NodeProto) -> None:

@@ -89,7 +89,9 @@ class _Filler:
         fill = helper.make_node(self.op_type, shape.output, [name], domain=self.domain or None, value=value)
         schema = schema_of(fill, self.opset)
         type_name = TensorProto.DataType.Name(data_type).lower()
-        if schema is None or (f"tensor({type_name})" in allowed_types(schema.outputs, 0) and BITS[data_type] >= 8):
+        if schema is None or (
+            f"tensor({type_name})" in allowed_types(schema, schema.outputs, 0) and BITS[data_type] >= 8
+        ):
             return [shape, fill]
         if data_type in (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128):
             element = constant_node(self.names.fresh(f"{name}_element"), numpy_helper.to_array(value))

@@ -70,7 +70,7 @@ def _decisive_inputs(node: NodeProto, opset: int, scope: FunctionId | None, type
         if schema is None:
             decides = types.get((scope, name)) == TensorProto.INT64
         else:
-            is_index = allowed_types(schema.inputs, position) <= INDEX_TYPES and node.op_type not in BARRIERS
+            is_index = allowed_types(schema, schema.inputs, position) <= INDEX_TYPES and node.op_type not in BARRIERS
             decides = is_index or position in DECISIVE_INPUTS.get(node.op_type, ())
         if decides and name:
             yield name
