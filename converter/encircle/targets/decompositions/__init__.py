@@ -1,6 +1,7 @@
 """Operators written in terms of others. Each is exact, and none knows the target: `search` tries them in order."""
 
 from encircle.targets.decompositions import (  # noqa: F401
+    constant_bases,
     elementwise,
     indexing,
     integers,
