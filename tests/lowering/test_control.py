@@ -181,7 +181,7 @@ COLLECT = """(float[{length},3] x) => (float[] y) {{
 
 def test_loop_carries_a_sequence():
     check(model(COLLECT.format(length=4)))
-    assert "--input-shape" in refusal(model(COLLECT.format(length="N")))
+    check(model(COLLECT.format(length="N")), {"x": floats(5, 3)}, {"x": floats(1, 3)})
 
 
 def test_unrolled_weights_are_stored_once(tmp_path):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from encircle.errors import invalid_unless, unsupported_unless
+from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.constants import SMALL_BYTES
@@ -13,6 +13,7 @@ from encircle.ir.iteration import Turn, iterate
 from encircle.ir.operators.table import common_size
 from encircle.lowering.arguments import one_size
 from encircle.lowering.branch_joining import Fork, Item, choose
+from encircle.lowering.dynamic_sequences import iterate_sequences
 from encircle.lowering.limits import Budget, limit_steps
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Body, Node
@@ -34,7 +35,10 @@ def if_(b: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -
     return outcome if isinstance(outcome, Fork) else tuple(outcome)
 
 
-@lowering("Loop", limits="carried tensors keep their rank; carried sequences need a known number of steps")
+@lowering(
+    "Loop",
+    limits="carried tensors keep their rank; unless the number of steps is known, the tensors of a sequence have one rank",
+)
 def loop(
     b: Builder, trips: Value | None = None, proceed: Value | None = None, *state: Item, body: Body, node: Node
 ) -> tuple[Item, ...]:
@@ -144,10 +148,17 @@ def _run(
         if count and (results := _unroll(b, node, count, state, step)):
             return results
 
-    def turn(b: Builder, index: Value, before: Sequence[Value]) -> Turn:
-        again, *after = _only_tensors(step(b, index, before))
-        return Turn(after[: len(state)], after[len(state) :], None if again.scalar else again)
+    def advance(b: Builder, index: Value, before: Sequence[Item]) -> tuple[list[Item], list[Value], Value | None]:
+        results = step(b, index, before)
+        again, *rows = _only_tensors([results[0], *results[1 + len(state) :]])
+        return results[1 : 1 + len(state)], rows, None if again.scalar else again
 
+    def turn(b: Builder, index: Value, before: Sequence[Value]) -> Turn:
+        after, rows, again = advance(b, index, before)
+        return Turn(_only_tensors(after), rows, again)
+
+    if carries_sequences:
+        return iterate_sequences(b, count, state, advance, proceed)
     last, stacks = iterate(b, count, _only_tensors(state), turn, proceed=proceed)
     return [*last, *stacks]
 
@@ -183,8 +194,5 @@ def _charged_step(b: Builder, budget: Budget, step: Step, index: int, state: Seq
 
 def _only_tensors(items: Sequence[Item]) -> list[Value]:
     tensors = [item for item in items if isinstance(item, Value)]
-    unsupported_unless(
-        len(tensors) == len(items),
-        "a loop that carries a sequence needs a known number of steps; if sizes decide it, fix them with --input-shape",
-    )
+    invalid_unless(len(tensors) == len(items), "its body gives a sequence or an empty optional where a tensor belongs")
     return tensors
