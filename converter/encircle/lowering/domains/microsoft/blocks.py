@@ -32,10 +32,12 @@ def matmul(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
     node: Node,
 ) -> Value:
     """`groups` names the block of each column, for weights whose columns were rounded in another order."""
     invalid_unless(min(K, N, block_size) > 0 and 1 < bits <= 8, "K, N, block_size or bits is out of range")
+    unsupported_unless(not weight_prepacked, "weight_prepacked is not supported: it lays the weights out for one GPU")
     known = all(each is None or each.is_constant for each in (packed, scales, zero_points, groups))
     unsupported_unless(known, "its weights, scales or zero points are not constant")
     count = -(-K // block_size)

@@ -46,7 +46,16 @@ def _rotated(b: Builder, heads: Value, cos: Value, sin: Value, places: Value, in
     too_wide = dims.at_least(turned, dims.minimum(heads.shape[3], 2 * cos.shape[1]) + 1)
     fits = not too_wide and places.rank == sin.rank == 2
     invalid_unless(fits, "the tables {} and {} and the positions do not fit {}", cos, sin, heads)
-    return rotated(b, heads, b.gather(cos, places, 0), b.gather(sin, places, 0), interleaved=interleaved, turned=turned)
+    cos, sin = (b.gather(_rows_of_width(b, table, turned // 2), places, 0) for table in (cos, sin))
+    return rotated(b, heads, cos, sin, interleaved=interleaved, turned=turned)
+
+
+def _rows_of_width(b: Builder, table: Value, width: Dim) -> Value:
+    """onnxruntime's kernels step through a table by the number of turned pairs, even if its rows are wider."""
+    rows = table.shape[0]
+    if table.shape[1] == width:
+        return table
+    return b.reshape(b.slice(b.reshape(table, [table.size]), 0, 0, rows * width), (rows, width))
 
 
 @lowering("com.microsoft::GroupQueryAttention", limits="no quantized cache, sliding_window_cache or query_seqlens")

@@ -32,7 +32,7 @@ _LEAST_PROBABILITY, _COUPLING_ERROR, _MOST_ROUNDS = 1e-7, 0.005, 100
 
 
 def _affine(b: Builder, x: Value, weights: Value, offsets: Floats) -> Value:
-    invalid_unless(len(offsets) in (0, 1, weights.shape[0]), "{} offsets do not fit {} weights", len(offsets), weights)
+    invalid_unless(len(offsets) in (0, weights.shape[0]), "{} offsets do not fit {} weights", len(offsets), weights)
     product = b.matmul(rows_of(b, x), weights, adj_y=True)
     return b.add(product, np.array(offsets)) if offsets else product
 
@@ -160,7 +160,7 @@ def svm_classifier(
         odds = b.emit("LOGISTIC", b.sub(-np.array(prob_b), b.mul(scores, np.array(prob_a))))
         scores = _coupled(b, b.clip(odds, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY), count)
     elif count == 2:
-        return label, both_classes(b, scores, post_transform, is_probability=post_transform != "NONE")
+        return label, both_classes(b, scores, post_transform, is_probability=False)
     return label, transformed(b, scores, post_transform)
 
 

@@ -71,9 +71,9 @@ def regressed(b: Builder, scores: Value, transform: str) -> Value:
 
 
 def both_classes(b: Builder, score: Value, transform: str, *, is_probability: bool) -> Value:
-    """The scores of two classes, from that of the second."""
+    """Return the scores of two classes from that of the second. Under LOGISTIC, the score is always a margin."""
     unsupported_unless(transform in ("NONE", "LOGISTIC"), f"{transform} is not defined for one score of two classes")
-    if is_probability:
+    if is_probability and transform == "NONE":
         return b.concat([b.sub(1, score), score], 1)
     return transformed(b, b.concat([b.emit("NEG", score), score], 1), transform)
 

@@ -161,7 +161,7 @@ def classifier(
         score = _with_base(b, aggregated(b, reached, forest, votes, 1, "SUM"), base)
         is_positive = min(weights) >= 0
         label = label_at(b, labels, b.less(0.5 if is_positive else 0, score))
-        return label, both_classes(b, score, post_transform, is_probability=is_positive and post_transform == "NONE")
+        return label, both_classes(b, score, post_transform, is_probability=is_positive)
     scores = _with_base(b, aggregated(b, reached, forest, votes, len(labels), "SUM"), base)
     ranked = scores if base or min(weights, default=0) >= 0 else where_voted(b, reached, forest, votes, scores, -np.inf)
     return best_label(b, labels, ranked), transformed(b, scores, post_transform)
