@@ -10,8 +10,8 @@ from encircle.ir.folding import holds_symbols
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.ir.operators.network import same_padding
+from encircle.ir.roles import index_operands
 from encircle.passes.patterns import is_per_channel, is_weight
-from encircle.targets.roles import index_operands
 
 FEW_AXES = 3
 MANY_INPUTS = 10

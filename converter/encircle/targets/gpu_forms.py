@@ -2,13 +2,13 @@
 
 import math
 
+from encircle.analysis.intervals import interval_of
 from encircle.ir.dtypes import FLOAT16, FLOAT32, INT32, is_integer
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.ir.operators.network import same_padding
 from encircle.passes.patterns import is_per_channel, is_weight
 from encircle.targets.forms import FEW_AXES, Form, is_grouped
-from encircle.targets.ranges import range_of
 
 LARGEST_HALF = 65504.0
 HALF_EXPONENT = 14
@@ -85,7 +85,7 @@ def _is_padded_unlike_its_input(op: Op) -> bool:
 
 def _may_wrap(op: Op) -> bool:
     dtype = op.output.dtype
-    return is_integer(dtype) and dtype.itemsize < INT32.itemsize and not range_of(op.inputs[0]).fits(dtype)
+    return is_integer(dtype) and dtype.itemsize < INT32.itemsize and not interval_of(op.inputs[0]).fits(dtype)
 
 
 def _may_raise_negatives(op: Op) -> bool:

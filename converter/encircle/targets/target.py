@@ -14,11 +14,11 @@ from encircle.ir.dtypes import FLOAT32, INT32, INT64, DType
 from encircle.ir.graph import Graph, Op
 from encircle.ir.operators import OPERATORS, version_of
 from encircle.ir.operators.versions import oldest_version_for
+from encircle.ir.roles import data_operands, data_types, index_operands, rank_of
 from encircle.targets.all_forms import FORMS
 from encircle.targets.description.reading import ANY_VERSION, Description, Kernel, Tensors, read_description
 from encircle.targets.description.tightening import tightened
 from encircle.targets.forms import may_follow_open_sizes
-from encircle.targets.roles import data_operands, data_types, index_operands, rank_of
 from encircle.targets.weight_forms import weight_form
 
 DEFAULTS = {".tflite": "litert", ".litertlm": "litert", ".savedmodel": "litert", ".circle": "circle", ".cc": "micro"}

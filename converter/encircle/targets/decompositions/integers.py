@@ -1,12 +1,12 @@
 """Integer arithmetic that kernels lack, exact over the whole range of the type."""
 
+from encircle.analysis.intervals import interval_of
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, UINT64, DType, is_float, is_integer, lowest
 from encircle.ir.graph import Quantization, Value
 from encircle.targets.casts import wrapped
 from encircle.targets.decompositions.registry import INTEGERS, SIGNED, decomposes
 from encircle.targets.fit.retyping import bitcast
-from encircle.targets.ranges import range_of
 
 
 def _count(b: Builder, condition: Value, like: Value) -> Value:
@@ -37,7 +37,7 @@ def _rounds_down(b: Builder, x: Value, y: Value, remainder: Value) -> Value:
 
 
 def _is_natural(*values: Value) -> bool:
-    return all(range_of(value).low >= 0 for value in values)
+    return all(interval_of(value).low >= 0 for value in values)
 
 
 @decomposes("DIV", of=SIGNED)
@@ -120,7 +120,7 @@ def cast_through_int64(b: Builder, x: Value, *, dtype: DType) -> Value | None:
 @decomposes("CAST")
 def wrap_then_cast(b: Builder, x: Value, *, dtype: DType) -> Value | None:
     """For a kernel that takes narrow integers, but does not wrap them around."""
-    if not is_integer(dtype) or dtype.itemsize >= INT32.itemsize or range_of(x).fits(dtype):
+    if not is_integer(dtype) or dtype.itemsize >= INT32.itemsize or interval_of(x).fits(dtype):
         return None
     return b.cast(wrapped(b, x, dtype), dtype)
 

@@ -2,6 +2,7 @@
 
 import functools
 
+from encircle.analysis.intervals import EXACT_IN_FLOAT32, interval_of
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim, Shape
@@ -12,7 +13,6 @@ from encircle.ir.operators.table import broadcast_shapes, replaced
 from encircle.passes.patterns import is_weight
 from encircle.targets.casts import convert
 from encircle.targets.decompositions.registry import FLOATS, INTEGERS, decomposes
-from encircle.targets.ranges import EXACT_IN_FLOAT32, range_of
 
 _MOST_UNFOLDED = 1024
 
@@ -183,7 +183,7 @@ def integer_matmul_in_floats(b: Builder, x: Value, y: Value, *, adj_x: bool, adj
     """Multiplies integers as floats, in pieces so short that float32 holds each sum exactly."""
     x, y = _swapped(b, x, adj_x), _swapped(b, y, adj_y)
     inner = x.shape[-1]
-    step = int(EXACT_IN_FLOAT32 // max(range_of(x).times(range_of(y)).magnitude, 1))
+    step = int(EXACT_IN_FLOAT32 // max(interval_of(x).times(interval_of(y)).magnitude, 1))
     if not isinstance(inner, int) or step < min(inner, 16) or inner == 0:
         return None
     left, right = convert(b, x, FLOAT32), convert(b, y, FLOAT32)

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Op, Value
+from encircle.ir.roles import data_types
 from encircle.passes.rewriting import Replacement, Rule
-from encircle.targets.roles import data_types
 
 Decomposition = Callable[..., Replacement]
 """Takes a builder, the operator's inputs, and its attributes as keywords. Gives None where it does not apply."""

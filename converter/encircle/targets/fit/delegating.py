@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from encircle.analysis.intervals import interval_of, likely_range
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT32, INT64
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import Effect
+from encircle.ir.roles import data_operands, effect_of
 from encircle.passes.rewriting import Replacement
 from encircle.targets.fit.failing import is_meant_to_fail
 from encircle.targets.fit.ranks import with_more_axes
-from encircle.targets.ranges import likely_range, range_of
-from encircle.targets.roles import data_operands, effect_of
 from encircle.targets.target import Target
 
 
@@ -24,7 +24,7 @@ def belongs_to_fallback(op: Op, target: Target) -> bool:
     wide = [x for x in (*data_operands(op), *op.outputs) if x.dtype == INT64]
     if effect_of(op) is Effect.ORDERS:  # a constant there is only a limit
         wide = [x for x in wide if not x.constant]
-    measure = range_of if effect_of(op) is Effect.MOVES else likely_range
+    measure = interval_of if effect_of(op) is Effect.MOVES else likely_range
     return is_meant_to_fail(op) or not all(measure(x).fits(INT32) for x in wide)
 
 

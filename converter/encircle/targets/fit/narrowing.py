@@ -1,14 +1,14 @@
 """Takes int64 out of a graph wherever that provably changes no result."""
 
+from encircle.analysis.intervals import interval_of
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32, INT64, DType
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import Effect, Role
+from encircle.ir.roles import data_operands, effect_of, is_quantized, results_with
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.targets.casts import convert
 from encircle.targets.fit.retyping import in_type, is_exact_in, redo_with
-from encircle.targets.ranges import range_of
-from encircle.targets.roles import data_operands, effect_of, is_quantized, results_with
 
 
 def narrow(graph: Graph) -> None:
@@ -61,6 +61,6 @@ def _wanted_types(graph: Graph) -> dict[Op, DType]:
 
 
 def _commutes(op: Op, dtype: DType) -> bool:
-    if any(value.constant and not range_of(value).fits(INT32) for value in data_operands(op)):
+    if any(value.constant and not interval_of(value).fits(INT32) for value in data_operands(op)):
         return False
     return dtype == INT32 or (effect_of(op) is Effect.MOVES and dtype.name in ("float32", "bool"))

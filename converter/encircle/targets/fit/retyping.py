@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from encircle.analysis.intervals import interval_of, unwrapped_interval
 from encircle.errors import UnsupportedError
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import (
@@ -23,10 +24,9 @@ from encircle.ir.dtypes import (
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS, Effect, Role
 from encircle.ir.operators.elementwise import COMPARISONS
+from encircle.ir.roles import data_operands, effect_of, index_operands, input_places, results_with
 from encircle.passes.rewriting import Replacement, Rule
 from encircle.targets.casts import NARROWED, convert
-from encircle.targets.ranges import range_of, unwrapped_range
-from encircle.targets.roles import data_operands, effect_of, index_operands, input_places, results_with
 from encircle.targets.target import Target
 
 Change = Callable[[Value], Value]
@@ -64,9 +64,9 @@ def is_exact_in(op: Op, dtype: DType) -> bool:
         return dtype == FLOAT32 and effect_of(op) is Effect.MOVES
     if is_integer(dtype) and holds(dtype, operands[0].dtype):
         return True
-    if not all(range_of(value).fits(dtype) for value in operands):
+    if not all(interval_of(value).fits(dtype) for value in operands):
         return False
-    return op.kind == "WHERE" or (unwrapped_range(op).fits(dtype) and not (is_float(dtype) and op.kind == "MEAN"))
+    return op.kind == "WHERE" or (unwrapped_interval(op).fits(dtype) and not (is_float(dtype) and op.kind == "MEAN"))
 
 
 def exact_retypings(op: Op, target: Target) -> Iterator[Rule]:
@@ -130,7 +130,7 @@ def narrowed(b: Builder, op: Op) -> Replacement:
         return None
     if not is_exact_in(op, INT32):
         b.note(NARROWED)
-    wide = [value for value in operands if value.constant and not range_of(value).fits(INT32)]
+    wide = [value for value in operands if value.constant and not interval_of(value).fits(INT32)]
     if not wide:
         return in_type(b, op, INT32)
     if (saturated := _saturated(b, op, wide[0])) is None:
@@ -140,7 +140,7 @@ def narrowed(b: Builder, op: Op) -> Replacement:
 
 def beyond_int32(constant: Value) -> str:
     name = f"constant '{constant.name}'" if constant.name else "a constant"
-    return f"{name} holds {max(range_of(constant), key=abs)}, which does not fit int32"
+    return f"{name} holds {max(interval_of(constant), key=abs)}, which does not fit int32"
 
 
 def _saturated(b: Builder, op: Op, constant: Value) -> Replacement:
@@ -169,7 +169,7 @@ def retype_control_flow(b: Builder, op: Op, target: Target) -> Replacement:
         return INT32 if is_lacking and is_integer(dtype) and (dtype == INT64 or holds(INT32, dtype)) else dtype
 
     def carried(builder: Builder, value: Value) -> Value:
-        if value.dtype == INT64 != carrier(INT64) and not range_of(value).fits(INT32):
+        if value.dtype == INT64 != carrier(INT64) and not interval_of(value).fits(INT32):
             if value.constant:
                 raise UnsupportedError(f"{op.origin}: {beyond_int32(value)}")
             b.note(NARROWED)

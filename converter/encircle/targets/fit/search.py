@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Hashable, Iterator
 
+from encircle.analysis.intervals import EXACT_IN_FLOAT16, unwrapped_interval
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import BOOL, INT64, is_float, is_integer
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import Effect
+from encircle.ir.roles import data_operands, data_types, effect_of, is_quantized, rank_of
 from encircle.passes.rewriting import Replacement, Rule
 from encircle.targets.fit.ranks import with_fewer_axes, with_more_axes
 from encircle.targets.fit.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
 from encircle.targets.forms import FEW_AXES
-from encircle.targets.ranges import EXACT_IN_FLOAT16, unwrapped_range
-from encircle.targets.roles import data_operands, data_types, effect_of, is_quantized, rank_of
 from encircle.targets.target import Lack, Objection, Target
 
 _DEAD_ENDS = 500
@@ -135,7 +135,7 @@ def _may_round_integers(step: Op, op: Op) -> bool:
         return False
     source = step.inputs[0].dtype
     if source == BOOL:  # a mask that `op` counts, whose cast to integers has merged with this one
-        return any(map(is_integer, data_types(op)[:1])) and unwrapped_range(op).magnitude > EXACT_IN_FLOAT16
+        return any(map(is_integer, data_types(op)[:1])) and unwrapped_interval(op).magnitude > EXACT_IN_FLOAT16
     selects_bytes = source.itemsize == 1 and effect_of(op) in (Effect.MOVES, Effect.ORDERS)
     return is_integer(source) and not selects_bytes
 

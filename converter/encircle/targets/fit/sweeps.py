@@ -4,6 +4,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT64
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
+from encircle.ir.roles import CONTROL_FLOW, is_quantized
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.passes.simplify import merge_reshapes, simplify
 from encircle.passes.unused_sizes import drop_unused_sizes
@@ -14,7 +15,6 @@ from encircle.targets.fit.failing import zero_or_failure
 from encircle.targets.fit.narrowing import narrow
 from encircle.targets.fit.retyping import retype_control_flow
 from encircle.targets.fit.search import Search, awaits_neighbours, objection_to_rewrite
-from encircle.targets.roles import CONTROL_FLOW, is_quantized
 from encircle.targets.target import Lack, Objection, Target
 
 _ROUNDS = 4

@@ -6,6 +6,7 @@ which a large table is spared.
 
 import numpy as np
 
+from encircle.analysis.intervals import interval_of
 from encircle.ir.builder import Builder
 from encircle.ir.constants import Constant
 from encircle.ir.dims import Shape
@@ -14,7 +15,6 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.gpu_forms import is_stored
-from encircle.targets.ranges import range_of
 from encircle.targets.target import Target
 
 _LARGE_TABLE = 4096
@@ -76,7 +76,7 @@ def _is_misread(op: Op, place: int) -> bool:
         widens = op.inputs[1 - place].shape[-1:] != op.output.shape[-1:]  # it would be merged into a narrower layer
         return x.size != 1 and (widens or (x.rank == 4 and x.shape[0] != 1))
     if x.size == 1:  # it would pass through float32
-        return x.dtype != INT32 or not range_of(x).fits(FLOAT32)
+        return x.dtype != INT32 or not interval_of(x).fits(FLOAT32)
     return place == 0  # the operands would change places
 
 
