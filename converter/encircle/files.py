@@ -1,15 +1,132 @@
-"""Writing outputs so that nothing is lost: whole or not at all, and never over a source."""
+"""Writing outputs so that nothing is lost: whole or not at all, and never over a file that is not ours to replace.
+
+Inside `guarding()`, whatever reads a file calls `note_read`, and whatever writes one calls `claim` or goes through
+`draft_of`, which does. The second of two calls that mean the same file is refused, whichever comes first.
+"""
 
 import os
+import re
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from encircle.errors import OutputError
+from encircle.errors import InvalidModelError, OptionError, OutputError
 
 StrPath = str | os.PathLike[str]
+_STANDARD_DESCRIPTORS = 3
+_RECOGNIZED_BYTES = 1 << 16
+
+
+class _Use(NamedTuple):
+    """A file and what a run does with it. `real` and `inode` are the same under all of the file's names."""
+
+    path: Path
+    role: str
+    real: str
+    inode: tuple[int, int] | None
+
+    @classmethod
+    def of(cls, path: Path, role: str) -> "_Use":
+        try:
+            status = path.stat()
+            inode = (status.st_dev, status.st_ino) if status.st_ino else None
+        except OSError:
+            inode = None
+        except ValueError:
+            raise OptionError(f"no file can have the name {path}") from None
+        return cls(path, role, os.path.normcase(os.path.realpath(path)), inode)
+
+    def refuse_to_replace(self, other: "_Use") -> None:
+        if self.real == other.real or (self.inode and self.inode == other.inode):
+            relation = "is"
+        elif other.real.startswith(self.real + os.sep):
+            relation = "holds"
+        else:
+            return
+        raise OutputError(
+            f"cannot write {self.path}: it {relation} {other.role} {other.path},"
+            " and nothing may take the place of a model, an input or another output"
+        )
+
+
+@dataclass
+class _Ledger:
+    read: dict[Path, _Use] = field(default_factory=dict)
+    written: dict[Path, _Use] = field(default_factory=dict)
+
+
+_ledger: ContextVar[_Ledger] = ContextVar("ledger")
+
+
+@contextmanager
+def guarding() -> Iterator[None]:
+    """Keep the ledger of one run: of a command, or of a call of a public function."""
+    with ExitStack() as cleanup:
+        # A file that took the number of a closed standard stream would get all that is printed there.
+        for _ in range(_STANDARD_DESCRIPTORS):
+            cleanup.enter_context(open(os.devnull, "r+b", buffering=0))
+        cleanup.callback(_ledger.reset, _ledger.set(_Ledger()))
+        yield
+
+
+def note_read(*paths: Path) -> None:
+    """Protect files that this run reads from all that it writes."""
+    ledger = _ledger.get(_Ledger())
+    for path in paths:
+        if path not in ledger.read:
+            use = ledger.read[path] = _Use.of(path, "the source")
+            for output in ledger.written.values():
+                output.refuse_to_replace(use)
+
+
+def claim(path: Path, role: str, is_ours: Callable[[Path], bool] | None = None) -> None:
+    """Reserve `path` for what `role` names, such as "the header", unless this run has another use for that file.
+
+    A side file, whose name the user never gave, comes with `is_ours`, which recognizes what an earlier run left there.
+    """
+    ledger, use = _ledger.get(_Ledger()), _Use.of(path, role)
+    if path in ledger.written and ledger.written[path].role == role:
+        return
+    for source in ledger.read.values():
+        use.refuse_to_replace(source)
+    for output in ledger.written.values():
+        use.refuse_to_replace(output)
+        output.refuse_to_replace(use)
+    if is_ours and not may_replace(path, is_ours):
+        raise OutputError(f"cannot write {role} {path}: what is there is not encircle's; move it, or rename the output")
+    ledger.written[path] = use
+
+
+def may_replace(path: Path, is_ours: Callable[[Path], bool]) -> bool:
+    """Whether `path` is absent, empty or recognized by `is_ours`. What cannot be read is not ours."""
+    if not os.path.lexists(path):
+        return True
+    try:
+        return (path.is_file() and not path.stat().st_size) or is_ours(path)
+    except (OSError, InvalidModelError):
+        return False
+
+
+def starting_with(pattern: bytes) -> Callable[[Path], bool]:
+    """A test for regular files whose first bytes match the regular expression."""
+
+    def matches(path: Path) -> bool:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return re.match(pattern, file.read(_RECOGNIZED_BYTES)) is not None
+
+    return matches
+
+
+def protect(sources: Iterable[Path], text: Path) -> None:
+    """Claim the file for a printed graph."""
+    note_read(*sources)
+    claim(text, "the printed graph", starting_with(rb"graph\((%0|\):)"))
 
 
 @contextmanager
@@ -21,22 +138,24 @@ def writing(path: Path) -> Iterator[None]:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def refuse_folder(path: Path) -> None:
+def refuse_irregular(path: Path) -> None:
     if path.name == ".." or os.path.isdir(path):
         raise OutputError(f"cannot write {path}: it is a folder, not a regular file")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OutputError(f"cannot write {path}: it is not a regular file")
 
 
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
     """A file name beside `path`, with its suffix. If the block ends well, it takes the place and mode of `path`."""
-    refuse_folder(path)
+    refuse_irregular(path)
+    if (ledger := _ledger.get(None)) and path not in ledger.written:
+        claim(path, "the working file", is_ours=lambda _: False)
     real = Path(os.path.realpath(path))
     draft = real.with_name(f".encircle-{os.urandom(6).hex()}{path.suffix}")
     with writing(path):
-        if real.exists() and not real.is_file():
-            raise OutputError(f"cannot write {path}: it is not a regular file")
-        draft.touch(exist_ok=False)
         try:
+            draft.touch(exist_ok=False)
             yield draft
             with suppress(FileNotFoundError):
                 draft.chmod(stat.S_IMODE(real.stat().st_mode))
@@ -57,9 +176,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def protect(sources: Iterable[Path], *outputs: Path) -> None:
-    """Refuse if one of `outputs` is one of `sources`, under any name."""
-    for source in filter(os.path.exists, sources):
-        for output in filter(os.path.exists, outputs):
-            if output.samefile(source):
-                raise OutputError(f"cannot write {output}: it is the source {source}; choose another output")
+def is_utf8(path: StrPath) -> bool:
+    """Whether the path is spelled in UTF-8 on disk. ONNX and the runtimes take no other."""
+    return os.fsencode(path) == os.fspath(path).encode(errors="replace")
+
+
+def file_name(text: str) -> str:
+    """A name that was read from a file in UTF-8, as the system calls take it in any locale."""
+    return os.fsdecode(text.encode())

@@ -1,6 +1,7 @@
 """A TFLite file as C++ for LiteRT for Microcontrollers: an array, and a header that registers its operators."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,8 @@ _IRREGULAR_METHODS = {
     ETHOS_U: "EthosU",
 }
 _BYTES_PER_LINE = 16
+HEADER_START = rb"// Written by encircle \S+\.\r?\n"
+"""Matches the header of every release."""
 
 _SOURCE_START = """\
 // Written by encircle {version}.
@@ -54,12 +57,17 @@ constexpr unsigned long {prefix}_arena_size = {size};
 
 
 def write_array(model: Path, file: TextIO, header: Path) -> None:
-    names = {"version": __version__, "header": header.name, "alignment": ALIGNMENT, "prefix": _prefix(header)}
+    names = {"version": __version__, "header": included_name(header), "alignment": ALIGNMENT, "prefix": _prefix(header)}
     file.write(_SOURCE_START.format(**names))
     with model.open("rb") as content:
         while line := content.read(_BYTES_PER_LINE):
             file.write(f"  0x{line.hex(',').replace(',', ', 0x')},\n")
     file.write("};\n")
+
+
+def included_name(header: Path) -> str:
+    """The header's name as text that gives its bytes on disk, when it is written as UTF-8 with `surrogateescape`."""
+    return os.fsencode(header.name).decode(errors="surrogateescape")
 
 
 def header_text(model: Path, header: Path, arena_bytes: int | None) -> str:

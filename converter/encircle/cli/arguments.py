@@ -3,25 +3,7 @@
 import argparse
 import json
 
-
-def names(text: str) -> list[str]:
-    return text.split(",")
-
-
-class _Entry(argparse.Action):
-    """Gathers NAME=VALUE pairs in a dictionary. `const` is the function that reads a value, and how to write one."""
-
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, option: str | None = None
-    ) -> None:
-        (read, form), (name, _, text) = self.const, str(values).rpartition("=")
-        try:
-            value = read(text)
-        except (ValueError, RecursionError):
-            name = ""
-        if not name:
-            parser.error(f"{option} takes {form}, not {values!r}")
-        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | {name: value})
+from encircle.cli.parser import Entry, Names
 
 
 def _shape(text: str) -> list[int | None]:
@@ -32,7 +14,7 @@ def add_input_shapes(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--input-shape",
         dest="input_shapes",
-        action=_Entry,
+        action=Entry,
         const=(_shape, "NAME=SIZES, as in x=1,3,224,224"),
         metavar="NAME=1,3,H,W",
         help="fix the open dimensions of an input, but for each ?; repeat it for several",
@@ -45,7 +27,7 @@ def add_source_changes(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--size",
         dest="sizes",
-        action=_Entry,
+        action=Entry,
         const=(int, "NAME=NUMBER, as in batch_size=1"),
         metavar="NAME=N",
         help="fix the dimension of this name in all inputs",
@@ -53,7 +35,7 @@ def add_source_changes(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--constant",
         dest="constants",
-        action=_Entry,
+        action=Entry,
         const=(lambda text: json.loads(text.lower()), "NAME=VALUE, as in use_cache=true or rate=16000 or size=[2,3]"),
         metavar="NAME=VALUE",
         help="replace an input by a value",
@@ -86,5 +68,5 @@ def add_target(parser: argparse._ActionsContainer) -> None:
 
 
 def add_cut(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--inputs", type=names, metavar="A,B", help="start at these tensors")
-    parser.add_argument("--outputs", type=names, metavar="C,D", help="end at these tensors")
+    parser.add_argument("--inputs", action=Names, metavar="A,B", help="start at these tensors")
+    parser.add_argument("--outputs", action=Names, metavar="C,D", help="end at these tensors")

@@ -11,7 +11,8 @@ import dataclasses
 import sys
 from typing import TYPE_CHECKING
 
-from encircle.cli.arguments import add_source_changes, add_target, add_unroll, names
+from encircle.cli.arguments import add_source_changes, add_target, add_unroll
+from encircle.cli.parser import Entry, Names
 from encircle.cli.progress import stage_display
 from encircle.cli.signatures import Signature, end_signatures
 from encircle.pipeline.options import EDGE_TYPES, QUANTIZE_MODES, ROUTES, Options
@@ -20,14 +21,11 @@ if TYPE_CHECKING:
     from encircle.report.report import Report
 
 
-class _State(argparse.Action):
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, option: str | None = None
-    ) -> None:
-        entry, _, exit_ = str(values).partition("=")
-        if not entry or not exit_:
-            parser.error(f"{option} takes INPUT=OUTPUT, as in h0=hn, not {values!r}")
-        namespace.states = (namespace.states or {}) | {entry: exit_}
+class _State(Entry):
+    def split(self, pair: str) -> tuple[str, str, str]:
+        """The input's name ends at the first equals sign, and an output must follow it."""
+        entry, equals, exit_ = pair.partition("=")
+        return entry if exit_ else "", equals, exit_
 
 
 def numbers(text: str) -> list[float]:
@@ -42,9 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     graph = parser.add_argument_group("the graph")
     add_source_changes(graph)
-    graph.add_argument(
-        "--keep-custom", type=names, action="extend", default=[], metavar="DOMAIN::OP", help="write a custom operator"
-    )
+    graph.add_argument("--keep-custom", action=Names, default=[], metavar="DOMAIN::OP", help="write a custom operator")
     graph.add_argument(
         "--signature",
         dest="signatures",
@@ -55,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     graph.add_argument(
         "--channels-last",
         nargs="?",
-        type=names,
+        action=Names,
         const=True,
         default=False,
         metavar="A,B",
@@ -91,9 +87,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     quantization.add_argument("--output-type", choices=EDGE_TYPES, help="the type of the float outputs")
     quantization.add_argument("--per-tensor", action="store_true", help="one scale for each tensor of weights")
     quantization.add_argument(
-        "--state", dest="states", action=_State, metavar="IN=OUT", help="this output is fed back to this input"
+        "--state",
+        dest="states",
+        action=_State,
+        const=(str, "INPUT=OUTPUT, as in h0=hn"),
+        metavar="IN=OUT",
+        help="this output is fed back to this input",
     )
-    quantization.add_argument("--keep-float", type=names, default=(), metavar="A,B", help="leave these nodes in float")
+    quantization.add_argument(
+        "--keep-float", action=Names, default=(), metavar="A,B", help="leave these nodes in float"
+    )
 
     evidence = parser.add_argument_group("evidence")
     evidence.add_argument("--verify", action="store_true", help="run source and result, and fail if they differ")

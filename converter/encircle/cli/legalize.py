@@ -8,6 +8,7 @@ examples:
 import argparse
 
 from encircle.cli.arguments import add_input_shapes, add_unroll
+from encircle.errors import one_line
 
 KEYWORDS = (
     "input_shapes",
@@ -45,4 +46,4 @@ def run(arguments: argparse.Namespace) -> None:
     keywords = {name: value for name, value in vars(arguments).items() if name in KEYWORDS}
     legalize(arguments.source, arguments.output, **keywords)
     if not arguments.quiet:
-        print(f"wrote {arguments.output}")
+        print(f"wrote {one_line(arguments.output)}")

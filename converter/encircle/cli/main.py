@@ -8,12 +8,13 @@ import atexit
 import gc
 import importlib
 import logging
-import os
-import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from encircle.cli.abbreviations import spelled_out
+from encircle.cli.parser import Parser
+from encircle.cli.process import as_a_command
 from encircle.errors import ConversionError
 from encircle.pipeline.boundary import only_refusals
 from encircle.version import __version__
@@ -30,7 +31,7 @@ COMMANDS = {
 
 def make_parser(chosen: str | None) -> argparse.ArgumentParser:
     """Only the chosen command's module is imported. The rest of its docstring, after the first line, ends its help."""
-    parser = argparse.ArgumentParser(prog="encircle", description="Converts ONNX models to TensorFlow Lite and Circle.")
+    parser = Parser(prog="encircle", description="Converts ONNX models to TensorFlow Lite and Circle.")
     parser.add_argument("--version", action="version", version=f"encircle {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
@@ -47,8 +48,7 @@ def make_parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def set_up(*, verbose: bool, quiet: bool = True) -> None:
-    """Set up signals, logging and the exit. Progress is shown only if the `encircle` logger is at level INFO."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and children are cleaned up
+    """Set up logging and the exit. Progress is shown only if the `encircle` logger is at level INFO."""
     atexit.register(gc.freeze)  # the system frees the graph and the modules faster than Python's last collection
     logger = logging.getLogger("encircle")
     if verbose:
@@ -58,6 +58,7 @@ def set_up(*, verbose: bool, quiet: bool = True) -> None:
         logger.setLevel(logging.INFO)
 
 
+@as_a_command()
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     arguments = make_parser(next(iter(words), None)).parse_args(spelled_out(words))
@@ -65,15 +66,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with only_refusals():
             report = arguments.run(arguments)
-            sys.stdout.flush()
     except ConversionError as error:
         if (report := getattr(error, "report", None)) and not arguments.quiet:  # the figures of a failed verification
-            print(report.summary(), flush=True)
+            with suppress(OSError):  # a full disk must not hide the first cause
+                print(report.summary())
         print(f"encircle: error: {error}", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # as in `encircle inspect ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except KeyboardInterrupt:
         print("encircle: interrupted", file=sys.stderr)
         return 130

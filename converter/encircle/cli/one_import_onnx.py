@@ -7,11 +7,13 @@ from encircle.cli.main import set_up
 from encircle.cli.onecc.arguments import parse_arguments
 from encircle.cli.onecc.drivers import DRIVER, EXTENSION, install
 from encircle.cli.onecc.messages import ShapeFlagError, complain
+from encircle.cli.process import as_a_command
 from encircle.runtimes.process import StageExitError
 
 _FAILED = 255
 
 
+@as_a_command()
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         _run(argv)

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from encircle.cli import one_import_onnx
 from encircle.cli.onecc.arguments import OWN_SWITCHES
 from encircle.cli.onecc.drivers import EXTENSION
+from encircle.cli.process import as_a_command
 
 
+@as_a_command()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=EXTENSION, description="Converts an ONNX model to Circle.")
     for name, purpose in OWN_SWITCHES.items():

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from encircle.cli.parser import Parser
 from encircle.pipeline.options import OWN_TO_A_SIGNATURE
 
 
@@ -14,6 +15,9 @@ class Signature(argparse.Action):
         signatures = namespace.signatures or {}
         if not name or name in signatures or (has_source and not source):
             parser.error(f"{option} takes a new NAME or NAME=MODEL.onnx, not {values!r}")
+        assert isinstance(parser, Parser)
+        for keyword in OWN_TO_A_SIGNATURE:
+            parser.given.pop(keyword, None)
         if signatures:
             _end_last(namespace)
         else:

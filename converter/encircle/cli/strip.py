@@ -23,11 +23,13 @@ def run(arguments: argparse.Namespace) -> None:
     from encircle.onnx_tools.files.read import read
     from encircle.onnx_tools.files.save import save
     from encircle.onnx_tools.strip.filler import stripped
+    from encircle.pipeline.named_files import enter_named_files
 
+    enter_named_files(vars(arguments))
     result = stripped(read(arguments.source), arguments.threshold)
     save(result.model, arguments.output)
     if not arguments.quiet:
         size = os.path.getsize(arguments.output)
-        print(f"wrote {arguments.output}: {size:,} bytes, {result.replaced} tensors replaced")
+        print(f"wrote {one_line(arguments.output)}: {size:,} bytes, {result.replaced} tensors replaced")
         for kept in result.kept:
             print(one_line(f"kept the values of {kept}"))

@@ -7,12 +7,15 @@ from pathlib import Path
 
 from encircle.backends.flatbuffer.schema import CIRCLE
 from encircle.cli.main import set_up
+from encircle.cli.process import as_a_command
 from encircle.errors import ConversionError
 from encircle.pipeline.boundary import only_refusals
+from encircle.pipeline.named_files import enter_named_files
 from encircle.pipeline.rewrite import rewrite_as
 from encircle.version import __version__
 
 
+@as_a_command()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tflite2circle", description="Rewrites a TensorFlow Lite model as Circle.")
     parser.add_argument("--version", action="version", version=f"tflite2circle (encircle) {__version__}")
@@ -23,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     set_up(verbose=arguments.verbose)
     try:
         with only_refusals():
+            enter_named_files({"source": arguments.tflite, "output": arguments.circle})
             rewrite_as(arguments.tflite, arguments.circle, CIRCLE)
     except ConversionError as error:
         print(f"tflite2circle: error: {error}", file=sys.stderr)

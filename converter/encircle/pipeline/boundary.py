@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 from encircle.errors import ArgumentError, ConversionError, OperandError, UnsupportedError, bug
+from encircle.files import guarding
+from encircle.pipeline.named_files import enter_named_files
 
 logger = logging.getLogger("encircle")
 _CALLERS_OWN = "raised by an iterator that was given to encircle"
@@ -22,7 +24,7 @@ Result = TypeVar("Result")
 
 
 def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Marks a function of `encircle.__all__`. Its arguments are held against its annotations."""
+    """Marks a function of `encircle.__all__`. Its arguments must fit its annotations, and its files are guarded."""
 
     @functools.wraps(function)
     def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
@@ -34,7 +36,8 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         for name, value in given.arguments.items():
             if isinstance(value, Iterator):
                 given.arguments[name] = _marking_errors(value)
-        with only_refusals():
+        with only_refusals(), guarding():
+            enter_named_files(given.arguments)
             return function(*given.args, **given.kwargs)
 
     return checked
@@ -69,7 +72,7 @@ def only_refusals() -> Iterator[None]:
         raise UnsupportedError("the model's subgraphs or size arithmetic are nested too deeply") from None
     except Exception as error:
         is_refusal = isinstance(error, ConversionError) and not isinstance(error, OperandError)
-        if is_refusal or isinstance(error, BrokenPipeError) or _CALLERS_OWN in getattr(error, "__notes__", ()):
+        if is_refusal or _CALLERS_OWN in getattr(error, "__notes__", ()):
             raise
         if isinstance(error, OSError):
             raise ConversionError(f"the system refused: {error}") from error

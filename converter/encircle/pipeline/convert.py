@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ import onnx
 from encircle.backends.flatbuffer.encode import schema_of, write_graph
 from encircle.backends.flatbuffer.packed_files import append_files
 from encircle.errors import OptionError
-from encircle.files import StrPath, draft_of, filling, protect
+from encircle.files import StrPath, draft_of, filling
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.files.read import read
 from encircle.onnx_tools.graph.functions import Definition
@@ -23,20 +22,19 @@ from encircle.pipeline.collector import collector_paused
 from encircle.pipeline.conclusion import conclude
 from encircle.pipeline.extras import Extras, extras_of, read_labels
 from encircle.pipeline.graphs import build_graph
+from encircle.pipeline.named_files import refuse_other_format
 from encircle.pipeline.options import BUNDLE, Options, Samples
 from encircle.pipeline.preparation import (
-    definition_files,
     prepared,
     suggesting_flags,
     with_custom_operators,
     without_placeholders,
 )
-from encircle.pipeline.run import Run, log_path, start_run
+from encircle.pipeline.run import Run, start_run
 from encircle.quantization.small.modes import without_weight_forms
 from encircle.report.files import check_reports
 from encircle.report.report import Report
-from encircle.targets.target import Target, load_target
-from encircle.version import __version__
+from encircle.targets.target import DEFAULTS, Target, load_target
 
 Source = StrPath | onnx.ModelProto
 
@@ -97,12 +95,12 @@ def convert(
     """
     keywords = {name: value for name, value in locals().items() if name not in ("source", "output")}
     output, options = Path(output), Options(**keywords)
-    sources = [source, *(own.get("source") for own in (signatures or {}).values())]
-    protect([Path(each) for each in sources if isinstance(each, str | os.PathLike)], output, log_path(output))
-    protect(definition_files(options), output, log_path(output))
-    protect([Path(each) for each in (labels, tokenizer) if each is not None], output, log_path(output))
     with start_run(output, options) as run:
-        return run_conversion(run, source, load_target(options.target, output.suffix, options.circle_schema))
+        consumer = load_target(options.target, output.suffix, options.circle_schema)
+        if output.suffix not in DEFAULTS:
+            refuse_other_format(output)
+        check_reports(options.report)
+        return run_conversion(run, source, consumer)
 
 
 def run_conversion(run: Run, source: Source | Model, target: Target) -> Report:
@@ -154,9 +152,6 @@ def read_source(run: Run, source: Source | Model, target: Target) -> Model:
         model = prepared(source if isinstance(source, Model) else read(source), options)
         if options.constants and not options.outputs:
             model = without_placeholders(run, model, target)
-    protect(model.files, run.output)
-    label_files = [] if options.labels is None else [Path(options.labels)]
-    check_reports(options.report, run.output, *model.files, *definition_files(options), *label_files)
     return model
 
 
@@ -181,7 +176,7 @@ def _write_c_files(run: Run, model: Model, graph: Graph | None, target: Target, 
     from encircle.pipeline.c_files import c_files
 
     draft = run.scratch / "embedded.tflite"
-    with c_files(run.output, model.files) as write:
+    with c_files(run.output) as write:
         _write(run, model, graph, target, draft, extras)
         report = conclude(run, model, graph, draft, target)
         write(draft, report.to_dict()["result"]["arena_bytes"])
@@ -205,7 +200,7 @@ def _write(run: Run, model: Model, graph: Graph | None, target: Target, draft: P
 
 def _log_setting(run: Run, source: Source | Model, target: Target) -> None:
     packages = [f"{name} {importlib.import_module(name).__version__}" for name in ("onnx", "numpy", "flatbuffers")]
-    run.log(", ".join([f"encircle {__version__}", f"Python {platform.python_version()}", *packages]))
+    run.log(", ".join(packages))
     run.log(f"source: {source if isinstance(source, str | os.PathLike) else 'in memory'}")
     run.log(f"output: {run.output}, target {target.name}")
     run.log(f"options: {run.options}")

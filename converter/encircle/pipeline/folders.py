@@ -8,7 +8,9 @@ from pathlib import Path
 from encircle.errors import OutputError
 from encircle.files import writing
 
-_SAVED_MODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+MARK = "encircle.txt"
+"""The file that tells a SavedModel which --save-intermediate kept from one of the user's."""
+_SAVED_MODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets", MARK}
 
 
 def check_replaceable(folder: Path) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from encircle.backends.flatbuffer.encode import schema_of, write_module
 from encircle.errors import OptionError
-from encircle.files import draft_of, filling, protect
+from encircle.files import draft_of, filling, note_read
 from encircle.ir.graph import Module
 from encircle.language.bundle import check_bundle, write_bundle
 from encircle.language.ports import Ports, find_ports
@@ -20,7 +20,6 @@ from encircle.pipeline.options import BUNDLE, Options
 from encircle.pipeline.run import Run
 from encircle.pipeline.signatures import Entry, part_of, publish_parts, run_for
 from encircle.report.facts import Facts, of_graph
-from encircle.report.files import check_reports
 from encircle.report.report import Report
 from encircle.targets.target import Target
 
@@ -96,8 +95,7 @@ def _check(run: Run, context: int, target: Target) -> None:
 def _tokenizer(run: Run, model: Model) -> Tokenizer:
     given = run.options.tokenizer
     tokenizer = read_tokenizer(None if given is None else Path(given), model.path)
-    protect(tokenizer.files, run.output)
-    check_reports(run.options.report, *tokenizer.files)
+    note_read(*tokenizer.files)
     if not tokenizer.template:
         run.note("there is no chat template, so the bundle is for continuing a text")
     return tokenizer

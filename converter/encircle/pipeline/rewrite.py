@@ -14,8 +14,9 @@ from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 from encircle.backends.flatbuffer.spelled_norms import spell_out_norms
 from encircle.backends.flatbuffer.translate import translate
 from encircle.errors import UnsupportedError
-from encircle.files import StrPath, protect, replacing
+from encircle.files import StrPath, replacing
 from encircle.pipeline.boundary import public
+from encircle.pipeline.named_files import refuse_other_format
 from encircle.targets.target import Target, load_target
 
 
@@ -32,10 +33,10 @@ def rewrite(source: StrPath, output: StrPath, *, target: StrPath | None = None) 
 
         embed(source, output, load_target(target, output.suffix))
         return
+    refuse_other_format(output)
     if target is None:
         rewrite_as(source, output, TFLITE if output.suffix == ".tflite" else CIRCLE)
         return
-    protect([source], output)
     consumer = load_target(target, output.suffix)
     with replacing(output) as file:
         rewrite_file(source, file, consumer)
@@ -43,7 +44,6 @@ def rewrite(source: StrPath, output: StrPath, *, target: StrPath | None = None) 
 
 def rewrite_as(source: Path, output: Path, schema: Schema, source_schema: Schema | None = None) -> None:
     """Write `source` under `schema`, whatever its operators. A vendor's file needs its `source_schema`."""
-    protect([source], output)
     given, model, buffers = container.read(source, source_schema, whole=True)
     model, buffers = spell_out_norms(model, buffers, given, known=schema.members("BuiltinOperator"))
     with replacing(output) as file:

@@ -12,21 +12,23 @@ from onnx import TensorProto, ValueInfoProto
 from encircle.backends import scripts
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.encode import write_graph
-from encircle.backends.flatbuffer.fields import operator_counts
+from encircle.backends.flatbuffer.fields import operator_counts, text
 from encircle.backends.flatbuffer.interface import Port, ports_of, restore_interface, signature_keys
 from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.errors import OptionError, StageError, UnsupportedError
-from encircle.files import replacing, writing
+from encircle.files import claim, replacing, writing
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.files.save import save
 from encircle.onnx_tools.graph.edit import rename, sort_nodes
 from encircle.onnx_tools.graph.walk import all_bodies, defined_names, real_inputs
 from encircle.onnx_tools.model import Model
-from encircle.pipeline.folders import check_replaceable, publish_saved_model
+from encircle.pipeline.folders import MARK, check_replaceable, publish_saved_model
 from encircle.pipeline.run import Run
+from encircle.version import __version__
 
 ONNX_TF_SETTING = "ENCIRCLE_ONNX_TF_PYTHON"
 _SCRIPTS = Path(scripts.__file__).parent
+_KEPT = f"Kept by --save-intermediate of encircle {__version__}"
 _TYPE_NAMES = {"FLOAT": "FLOAT32", "DOUBLE": "FLOAT64"}  # the other types are named alike in ONNX and TFLite
 
 
@@ -97,8 +99,10 @@ def _export(run: Run, graph: Graph) -> tuple[Path, list[Port], list[Port]]:
 
 
 def _to_tflite(run: Run, python: Sequence[str], folder: Path, inputs: list[Port], outputs: list[Port]) -> Path:
-    if kept := intermediate(run, ".savedmodel"):
-        publish_saved_model(folder, kept)
+    kept_folder, kept_file = intermediate(run, ".savedmodel"), intermediate(run, ".tflite")
+    if kept_folder:
+        (folder / MARK).write_text(f"{_KEPT}\n", encoding="utf-8")
+        publish_saved_model(folder, kept_folder)
     converted = run.scratch / "converted.tflite"
     flags = ["--unfold-batch-matmul"] if run.options.unfold_batch_matmul else []
     run.run_child("tflite-converter", [*python, _SCRIPTS / "saved_model_to_tflite.py", folder, converted, *flags])
@@ -111,13 +115,26 @@ def _to_tflite(run: Run, python: Sequence[str], folder: Path, inputs: list[Port]
                 f"--route {run.options.route} leaves the custom or Flex operator {names}; try --route direct"
             )
         restore_interface(model, inputs, outputs)
-        restored = intermediate(run, ".tflite") or run.scratch / "restored.tflite"
+        restored = run.scratch / "restored.tflite"
         with replacing(restored) as file:
             container.write(file, schema, model, buffers)
+        if kept_file:
+            model.description = _KEPT
+            with replacing(kept_file) as file:
+                container.write(file, schema, model, buffers)
     return restored
 
 
 def intermediate(run: Run, suffix: str) -> Path | None:
     """Where `save_intermediate` keeps a working file: beside the output, unless it would be the output."""
     path = run.output.with_suffix(suffix)
-    return path if run.options.save_intermediate and path != run.output else None
+    if not run.options.save_intermediate or path == run.output:
+        return None
+    claim(path, "the intermediate", _is_intermediate)
+    return path
+
+
+def _is_intermediate(path: Path) -> bool:
+    if path.suffix == ".savedmodel":
+        return (path / MARK).is_file()
+    return path.is_file() and "encircle" in text(container.read(path)[1].description)

@@ -1,6 +1,7 @@
 """The record of one conversion: its log file, the times of its stages and what the user should be told."""
 
 import logging
+import platform
 import shlex
 import time
 import traceback
@@ -8,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
 
 from encircle.errors import ConversionError, InternalError, OutputError, one_line
-from encircle.files import StrPath, refuse_folder, writing
+from encircle.files import StrPath, writing
 from encircle.pipeline.boundary import only_refusals
+from encircle.pipeline.log_file import log_path, open_log
 from encircle.pipeline.options import Options
+from encircle.version import __version__
 
 logger = logging.getLogger("encircle")
 
@@ -21,18 +23,19 @@ logger = logging.getLogger("encircle")
 class Run:
     """Handed to every stage. Lines go to `<output>.log` and to the `encircle` logger."""
 
-    def __init__(self, output: Path, options: Options, log_file: BinaryIO, cleanup: ExitStack) -> None:
+    def __init__(self, output: Path, options: Options, cleanup: ExitStack) -> None:
         self.output = output
         self.options = options
         self.stages: dict[str, float] = {}
         self.notes: list[str] = []
-        self._log_file = log_file
+        self.log_path, log_file = open_log(output)
+        self._log_file = cleanup.enter_context(log_file)
         self._cleanup = cleanup
 
     def log(self, line: str) -> None:
         line = one_line(line.expandtabs())
         logger.debug("%s", line)
-        with writing(log_path(self.output)):
+        with writing(self.log_path):
             self._log_file.write(f"{line}\n".encode())
 
     def note(self, text: str) -> None:
@@ -65,7 +68,7 @@ class Run:
             self.log(f"$ {shlex.join(map(str, command))}")
             ending = run_process(command, self.scratch, on_line)
         if ending.code:
-            error = StageExitError(f"stage {name} {ending}; see {log_path(self.output)}")
+            error = StageExitError(f"stage {name} {ending}; see {self.log_path}")
             error.exit_code = ending.code if ending.code > 0 else 128 - ending.code
             raise error
 
@@ -77,19 +80,14 @@ class Run:
         return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="encircle-")))
 
 
-def log_path(output: Path) -> Path:
-    return Path(f"{output}.log")
-
-
 @contextmanager
 def start_run(output: Path, options: Options) -> Iterator[Run]:
     """Open the log, and end it with the outcome."""
     with ExitStack() as cleanup:
-        with writing(output):
-            if output.suffix != ".savedmodel":
-                refuse_folder(output)
-            log_file = log_path(output).open("wb", buffering=0)  # unbuffered, so that closing cannot fail
-        run = Run(output, options, cleanup.enter_context(log_file), cleanup)
+        run = Run(output, options, cleanup)
+        run.log(f"encircle {__version__}, Python {platform.python_version()}")
+        if run.log_path != log_path(output):
+            run.note(f"{log_path(output)} is a link or no log of encircle's, so the log is {run.log_path}")
         try:
             with only_refusals():
                 yield run

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from encircle.backends.flatbuffer.encode import schema_of, write_module
 from encircle.errors import ConversionError, OptionError
-from encircle.files import draft_of, filling, protect
+from encircle.files import draft_of, filling
 from encircle.ir.graph import Graph, Module
 from encircle.onnx_tools.model import Model
 from encircle.pipeline.boundary import check_arguments
@@ -102,7 +102,6 @@ def _build(run: Run, name: str, own: Mapping[str, Any], source: Source | Model, 
     except ConversionError as error:
         error.args = (f"signature '{name}': {error.args[0]}",)
         raise
-    protect(model.files, run.output)
     assert graph is not None
     return Entry(name, part, model, graph)
 

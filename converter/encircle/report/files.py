@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from encircle.errors import OptionError, OutputError, VerificationError
-from encircle.files import StrPath, protect, replacing
+from encircle.files import StrPath, note_read, replacing
 from encircle.report.facts import Facts
 from encircle.report.report import MismatchError, Report
 
@@ -14,14 +14,12 @@ ReportPaths = StrPath | Sequence[StrPath] | None
 
 def check_reports(paths: ReportPaths, *kept: Path) -> None:
     """Refuse, before any work, a report that cannot be written or would take the place of one of `kept`."""
+    note_read(*kept)
     for path in _listed(paths):
         if path.suffix.lower() not in (".json", ".html"):
             raise OptionError(f"--report {path}: the name must end in .json or .html")
         if not os.path.isdir(path.parent) or os.path.isdir(path):
             raise OutputError(f"cannot write {path}: it is a folder, or its folder does not exist")
-        if os.path.realpath(path) in map(os.path.realpath, kept):
-            raise OutputError(f"cannot write {path}: the report would take the place of a model")
-        protect(kept, path)
 
 
 def publish(content: Facts, paths: ReportPaths) -> Report:
@@ -35,7 +33,7 @@ def publish(content: Facts, paths: ReportPaths) -> Report:
         whole = report.to_dict()
         written = page(whole) if path.suffix.lower() == ".html" else json.dumps(whole, indent=2) + "\n"
         with replacing(path) as file:
-            file.write(written.encode())
+            file.write(written.encode(errors="backslashreplace"))
     if content["verification"] and (failure := content["verification"]["failure"]):
         if not content["verification"].get("verifiable", True):
             raise VerificationError(failure)

@@ -22,8 +22,22 @@ def receive() -> Any:
     return pickle.load(sys.stdin.buffer)
 
 
+def _in_utf8(model: Path, scratch: Path) -> str:
+    """A path to the model that the runtimes take. It may be relative to a new working directory."""
+    from encircle.files import is_utf8
+
+    if is_utf8(model):
+        return str(model)
+    if not is_utf8(model.name):
+        link = scratch / "model"
+        link.symlink_to(model.absolute())
+        model = link
+    os.chdir(model.parent)
+    return model.name
+
+
 def main(model: str, results: str) -> int:
-    failure = CANNOT_LOAD
+    failure, results = CANNOT_LOAD, os.path.abspath(results)
 
     def runs() -> Iterator[Any]:
         nonlocal failure
@@ -33,7 +47,7 @@ def main(model: str, results: str) -> int:
 
     try:
         with open(results, "wb") as file:
-            for result in receive().run(model, runs()):
+            for result in receive().run(_in_utf8(Path(model), Path(results).parent), runs()):
                 pickle.dump(result, file, pickle.HIGHEST_PROTOCOL)
     except Exception as error:  # each runtime raises classes of its own
         print(" ".join(str(error).split()) or type(error).__name__, file=sys.stderr)

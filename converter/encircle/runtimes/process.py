@@ -16,6 +16,7 @@ from encircle.files import StrPath
 from encircle.runtimes.child import NEXT_MESSAGE
 
 _EXCEPTION_LINE = re.compile(r"\s*(?:\w+\.)*(\w*(?:Error|Exception|Exhausted)\w*: .*)")
+_SECONDS_TO_CLEAN_UP = 5
 _LINES_KEPT = 2
 _LONGEST_CAUSE = 300
 
@@ -74,6 +75,9 @@ def run_process(
                     on_line(line)
             ending.code = process.wait()
         finally:
+            process.terminate()  # an extension has drafts and children of its own to remove
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_SECONDS_TO_CLEAN_UP)
             process.kill()
             process.wait()
             if process.stdin:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from encircle.cli.onecc.config import read_section, switch
 from encircle.cli.onecc.drivers import DRIVER, EXTENSION
+from encircle.cli.parser import Parser
+from encircle.files import file_name
 from encircle.pipeline.options import ROUTES
 from encircle.version import __version__
 
@@ -23,6 +25,7 @@ _VALUES = {
     "model_format": ("", "accepted, without effect"),
     "converter_version": ("", "accepted, without effect"),
 }
+_PATHS = ("input_path", "output_path", "target")
 CONVERSION_SWITCHES = {
     "unroll_rnn": "leave no loop for RNN",
     "unroll_lstm": "leave no loop for LSTM",
@@ -59,7 +62,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     if arguments.config:
         for key, value in read_section(arguments.config, arguments.section, _VALUES, _SWITCHES).items():
             if getattr(arguments, key) is None:
-                setattr(arguments, key, value)
+                setattr(arguments, key, file_name(str(value)) if key in _PATHS else value)
 
     required = {"-i/--input_path": arguments.input_path, "-o/--output_path": arguments.output_path}
     if missing := [flag for flag, value in required.items() if not value]:
@@ -77,7 +80,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog=DRIVER,
         description="Converts an ONNX model to Circle, with the flags of ONE's command of this name.",
         epilog=_EXAMPLES,

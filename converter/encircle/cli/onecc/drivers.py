@@ -1,10 +1,11 @@
 """The files that go into ONE's folder of commands, and finding an extension there."""
 
+import filecmp
 import os
 import sys
 from pathlib import Path
 
-from encircle.files import draft_of, writing
+from encircle.files import claim, draft_of, writing
 
 DRIVER = "one-import-onnx"
 EXTENSION = "one-import-onnx-ext"
@@ -48,9 +49,12 @@ def install(name: str, folder: Path) -> Path:
     hooks = _DRIVER_HOOKS if name == DRIVER else ""
     with writing(path):
         if path.is_file() and not is_ours(path):
-            path.rename(path.with_name(f"original-{name}"))  # onecc would load any name that starts with one-import-
+            original = path.with_name(f"original-{name}")  # onecc would load any name that starts with one-import-
+            claim(original, "the copy of ONE's command", lambda kept: filecmp.cmp(kept, path, shallow=False))
+            path.replace(original)
         elif path.is_symlink():
             path.unlink()
+    claim(path, "the command")
     with draft_of(path) as draft:
         draft.write_text(_LAUNCHER.format(name=name, python=sys.executable, module=_MODULES[name], hooks=hooks))
         draft.chmod(0o755)

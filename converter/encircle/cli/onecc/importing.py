@@ -1,5 +1,6 @@
 """One run of `one-import-onnx`: its settings as a conversion, its working files, and the extension."""
 
+import re
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +13,8 @@ from encircle.cli.onecc.drivers import EXTENSION, find_extension, is_ours
 from encircle.cli.onecc.messages import complain
 from encircle.cli.onecc.shapes import Shapes, parse_shapes, single_batches
 from encircle.errors import InternalError, UnsupportedError, VerificationError
-from encircle.files import protect
-from encircle.onnx_tools.files.read import read
+from encircle.files import claim, note_read
+from encircle.onnx_tools.files.read import read, read_existing
 from encircle.onnx_tools.files.save import save
 from encircle.onnx_tools.graph.infer import forget_sizes
 from encircle.onnx_tools.graph.walk import real_inputs
@@ -22,19 +23,25 @@ from encircle.onnx_tools.model import Model
 from encircle.onnx_tools.prepare import prepare
 from encircle.pipeline.boundary import only_refusals
 from encircle.pipeline.convert import run_conversion
+from encircle.pipeline.named_files import enter_named_files
 from encircle.pipeline.options import Options
 from encircle.pipeline.rewrite import rewrite_as
 from encircle.pipeline.routes import intermediate
-from encircle.pipeline.run import Run, log_path, start_run
+from encircle.pipeline.run import Run, start_run
 from encircle.runtimes.process import StageExitError
 from encircle.targets.target import load_target
+from encircle.version import __version__
+
+_PRODUCER = "encircle one-import-onnx"
 
 
 def import_onnx(arguments: Namespace) -> None:
     source, output = Path(arguments.input_path), Path(arguments.output_path)
     if output.is_symlink():
         output = output.resolve()  # the log goes beside the real file
-    protect(filter(None, [source, arguments.config]), output, log_path(output))
+    extension = None if arguments.disable_ext else find_extension()
+    note_read(*filter(None, [arguments.config, extension]))
+    enter_named_files({"source": source, "output": output})
     options = Options(
         route=arguments.route or "direct",
         unroll_rnn=bool(arguments.unroll_rnn),
@@ -44,12 +51,10 @@ def import_onnx(arguments: Namespace) -> None:
     )
     with start_run(output, options) as run:
         model = _with_shapes(read(source), arguments)
-        protect(model.files, output)
         _check_names(
             run, "--input_arrays", arguments.input_arrays, [each.name for each in real_inputs(model.proto.graph)]
         )
         _check_names(run, "--output_arrays", arguments.output_arrays, [each.name for each in model.proto.graph.output])
-        extension = None if arguments.disable_ext else find_extension()
         if arguments.force_ext and extension:
             _run_extension(run, extension, model, arguments)
             return
@@ -83,8 +88,6 @@ def _convert(run: Run, model: Model, arguments: Namespace) -> None:
     if arguments.keep_io_order and arguments.save_intermediate:
         _save_legalized(run, model, arguments)
     tflite = intermediate(run, ".tflite")
-    if tflite:
-        protect(model.files, tflite)
     warnings = len(run.notes)
     run_conversion(run, model, target)
     for note in run.notes[warnings:]:
@@ -105,7 +108,18 @@ def _run_extension(run: Run, extension: Path, model: Model, arguments: Namespace
 def _save_legalized(run: Run, model: Model, arguments: Namespace) -> Path:
     folder = run.output.parent if arguments.save_intermediate else run.scratch
     copy = legalized(model, unrolled=run.options.unrolled, keep_io_order=bool(arguments.keep_io_order))
-    return save(copy, folder / f"{Path(arguments.input_path).stem}~.onnx")[0]
+    copy = copy.edit()
+    copy.proto.producer_name, copy.proto.producer_version = _PRODUCER, __version__
+    path = folder / f"{Path(arguments.input_path).stem}~.onnx"
+    claim(path, "the legalized copy", _is_legalized_copy)
+    return save(copy, path)[0]
+
+
+def _is_legalized_copy(path: Path) -> bool:
+    """A copy of release 0.1.0 names no producer of its own, but has the numbered outputs of --keep_io_order."""
+    proto = read_existing(path)
+    is_numbered = [re.match(r"\d{4}_", value.name) for value in proto.graph.output]
+    return proto.producer_name == _PRODUCER or (bool(is_numbered) and all(is_numbered))
 
 
 def _check_names(run: Run, flag: str, given: str | None, names: list[str]) -> None:

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto, helper
 
 from encircle.errors import InvalidModelError, UnsupportedError
-from encircle.files import StrPath
+from encircle.files import StrPath, note_read
 from encircle.onnx_tools.files import storage, wire
 from encircle.onnx_tools.graph.walk import all_tensors
 from encircle.onnx_tools.model import Model
@@ -39,7 +39,11 @@ LOOKALIKES = (
 
 def read(source: StrPath | onnx.ModelProto, *, need_data: bool = True) -> Model:
     """Without `need_data`, external data files are not looked at."""
-    model = Model(source) if isinstance(source, onnx.ModelProto) else Model(_parse(Path(source)), Path(source))
+    if isinstance(source, onnx.ModelProto):
+        model = Model(source)
+    else:
+        note_read(Path(source))
+        model = Model(read_existing(Path(source)), Path(source))
     if not model.proto.HasField("graph") or not model.proto.opset_import:
         lacking = "opset" if model.proto.HasField("graph") else "graph"
         raise InvalidModelError(f"{model.path or 'the source'} is not a whole ONNX model: it has no {lacking}")
@@ -62,7 +66,8 @@ def check_tensors(model: Model, *, need_data: bool = True) -> int:
     return total
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def read_existing(path: Path) -> onnx.ModelProto:
+    """The file without its large weights, and unchecked. It does not become a source, so it may still be replaced."""
     with storage.reading(path):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):

@@ -1,5 +1,6 @@
 """Writes a model, streaming the weights that are still on disk."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import BinaryIO
 
 from onnx import TensorProto, numpy_helper
 
-from encircle.files import StrPath, protect, replacing
+from encircle.files import StrPath, claim, file_name, is_utf8, replacing
 from encircle.onnx_tools.files import storage, wire
+from encircle.onnx_tools.files.read import read_existing
 from encircle.onnx_tools.graph.walk import all_tensors
 from encircle.onnx_tools.model import Model
 
@@ -25,7 +27,6 @@ def save(
     With `external_data`, or if one file cannot hold it all, tensors above `threshold` bytes go to `<path>.data`.
     """
     path = Path(path)
-    protect(model.files, path)
     if not external_data and sum(storage.byte_size(tensor) for _, tensor in all_tensors(model.proto)) < MAX_FILE_BYTES:
         pieces = _pieces(model)
         if sum(map(len, pieces)) < MAX_FILE_BYTES:
@@ -33,13 +34,14 @@ def save(
                 _write(pieces, file)
             return [path]
 
-    data_path = Path(f"{path}.data")
-    protect(model.files, data_path)
+    location = _location_for(path)
+    data_path = path.with_name(file_name(location))
+    claim(data_path, "the data file", lambda _: _refers_to(path, location))
     model = model.edit()
     with replacing(path) as file, replacing(data_path) as data_file:
         for name, tensor in all_tensors(model.proto):
             if storage.byte_size(tensor) > threshold and tensor.data_type != TensorProto.STRING:
-                _move_out(model, tensor, data_file, data_path.name)
+                _move_out(model, tensor, data_file, location)
             elif storage.on_disk(tensor):
                 model.load(tensor, name)
         file.write(model.proto.SerializeToString())
@@ -50,13 +52,24 @@ def save(
 @contextmanager
 def as_file(model: Model) -> Iterator[Path]:
     """A file that onnxruntime or another process can load while the block lasts: the source itself, if that will do."""
-    if model.path and not model.edited and not any(path.is_symlink() for path in model.files[1:]):
+    finds_data = all(is_utf8(model.files[0].name) and not path.is_symlink() for path in model.files[1:])
+    if model.path and not model.edited and finds_data:
         yield model.path
         return
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
         yield save(model, Path(folder, "model.onnx"))[0]
+
+
+def _location_for(path: Path) -> str:
+    """The name of the data file. ONNX stores it in UTF-8, so other bytes are spelled as in a URL."""
+    return os.fsencode(path.name).decode(errors="backslashreplace").replace("\\x", "%") + ".data"
+
+
+def _refers_to(path: Path, location: str) -> bool:
+    """Whether the model at `path` keeps its data there. That file then belongs to the output that is being replaced."""
+    return any(storage.external_location(tensor) == location for _, tensor in all_tensors(read_existing(path)))
 
 
 def _pieces(model: Model) -> list[bytes | storage.Span]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from encircle.errors import InvalidModelError
+from encircle.files import file_name, note_read
 
 # The location of data that was left in the model file. ONNX's checker looks for no file when a location starts with #.
 EMBEDDED = "#embedded"
@@ -114,11 +115,12 @@ def data_file(model_path: Path, location: str, name: str) -> Path:
         return model_path
     if not location or "\0" in location:
         raise InvalidModelError(f"tensor '{name}' is marked as external, but names no file")
-    path = model_path.parent / location
+    path = model_path.parent / file_name(location)
     # In the Hugging Face cache, model and data are both links into one other folder.
     folders = (os.path.realpath(model_path.parent), os.path.dirname(os.path.realpath(model_path)))
     if os.path.isabs(location) or not any(map(Path(os.path.realpath(path)).is_relative_to, folders)):
         raise InvalidModelError(f"the data of tensor '{name}' lies outside the model's folder: {location}")
     if not os.path.isfile(path):
         raise InvalidModelError(f"the data file of tensor '{name}' is missing: {path}")
+    note_read(path)
     return path

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from encircle.errors import OptionError
-from encircle.files import StrPath
+from encircle.files import StrPath, note_read
 from encircle.ir.dtypes import FLOAT32, DType
 from encircle.ir.operators import OPERATORS
 from encircle.targets import workarounds
@@ -107,6 +107,7 @@ def _kernel(own: dict[str, Any], common: dict[str, tuple[str, ...]]) -> Kernel:
 
 def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
     """The checked tables of a file, laid over those of the one it extends. `readers` are the files that led here."""
+    note_read(path)
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
@@ -221,6 +222,7 @@ def _locate(name: StrPath, folder: Path) -> Path:
 def _bindings(name: str, folder: Path) -> str:
     """A path from the target file's folder, or else the name of a module."""
     if name and os.path.exists(folder / name):
+        note_read(folder / name, *(folder / name).rglob("*.py"))
         return str((folder / name).resolve())
     parts = name.split(".")
     if name.endswith(".py") or not all(map(str.isidentifier, parts)) or not importlib.util.find_spec(parts[0]):
