@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
-"""Converts seeded random graphs and compares them with onnxruntime. Each that fails is reduced and printed."""
+"""Converts seeded random graphs and runs them on their consumers. Each that fails is reduced and printed.
+
+tests/fuzz/measure.py says how near to a float64 evaluation the results must be.
+"""
 
 import argparse
-import multiprocessing
-import os
 import sys
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
@@ -16,7 +16,8 @@ import encircle
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from fuzz.cases import SUFFIXES, random_case, shrink
-from gpu_support import has_adapter, stop_worker
+from fuzz.measure import Unfit
+from gpu_support import has_adapter
 
 
 def outcome(case):
@@ -25,6 +26,10 @@ def outcome(case):
         case.check()
     except encircle.ConversionError as error:
         return "refused", str(error)
+    except Unfit:
+        return "unfit", "a reduced graph cannot be measured"
+    except BrokenProcessPool:
+        return "crashed", "the consumer's process died"
     except Exception as error:
         kind = "different" if isinstance(error, AssertionError) else "broken"
         return kind, " ".join(f"{type(error).__name__}: {error}".split())[:300]
@@ -49,12 +54,6 @@ def examine(seed, targets):
     return kind, f"{outcome(case)[1]}\n{setting}\n{onnx.printer.to_text(model.graph)}"
 
 
-def start_worker():
-    """A process for the runtime to crash in, and to keep its chatter to itself."""
-    silence = (os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer=os.dup2, initargs=silence)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
@@ -67,19 +66,14 @@ def main():
         help="circle runs on LiteRT, gpu on its accelerator",
     )
     arguments = parser.parse_args()
-    counts, worker = Counter(), start_worker()
-    if "gpu" in arguments.targets and not worker.submit(has_adapter).result():
+    if "gpu" in arguments.targets and not has_adapter():
         parser.error("no GPU adapter: see scripts/gpu-driver.sh")
+    counts = Counter()
     for seed in range(arguments.start, arguments.start + arguments.count):
-        try:
-            kind, details = worker.submit(examine, seed, arguments.targets).result()
-        except BrokenProcessPool:
-            kind, details, worker = "crashed", "the process died", start_worker()
+        kind, details = examine(seed, arguments.targets)
         counts[kind] += 1
         if details:
             print(f"seed {seed} {kind}: {details}", flush=True)
-    worker.submit(stop_worker)
-    worker.shutdown()
     print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
     return int(bool(counts.keys() - {"same", "refused"}))
 

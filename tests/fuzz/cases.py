@@ -1,4 +1,4 @@
-"""A seed as a model with options, its comparison with onnxruntime, and its reduction to the nodes at fault."""
+"""A seed as a model with options, its comparison with the truth, and its reduction to the nodes at fault."""
 
 import contextlib
 import tempfile
@@ -10,14 +10,14 @@ from onnx import helper
 
 import encircle
 import fuzz.control_steps  # noqa: F401 (registers them)
-import gpu_support
-from fuzz.growing import Growing, Unfit, reads
+from fuzz import consumers, magnitudes
+from fuzz.growing import Growing, Tensor
+from fuzz.magnitude_steps import decide, standardize
+from fuzz.measure import Measured, Unfit
+from fuzz.nodes import reads
 from fuzz.steps import STEPS
-from support import assert_same, load_litert, run_litert, run_micro, run_onert, run_onnx
 
-TOLERANCE = 1e-4
 SUFFIXES = {"litert": ".tflite", "circle": ".circle", "onert": ".circle", "gpu": ".tflite", "micro": ".tflite"}
-RUNNERS = {"onert": run_onert, "micro": run_micro}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Case:
                 nodes.insert(0, node)
                 needed.update(reads(node))
         needed.difference_update(name for node in nodes for name in node.output)
-        return nodes, [tensor for tensor in self.graph.tensors if tensor.name in needed]
+        return nodes, [tensor for name, tensor in self.graph.named.items() if name in needed]
 
     def model(self):
         return self.graph.model(*self.parts(), [tensor.declared(shaped=False) for tensor in self.outputs])
@@ -59,47 +59,62 @@ class Case:
         return [self._results([feed], {name: array.shape for name, array in feed.items()})[0] for feed in feeds]
 
     def _results(self, feeds, input_shapes):
+        """`micro` has no int64 at its edges, so its users give --int32."""
+        int32 = self.target == "micro"
+
         def moved(array, source, destination):
             return np.moveaxis(array, source, destination) if self.channels_last and array.ndim in (4, 5) else array
 
         options = {"target": self.target, "channels_last": self.channels_last, "input_shapes": input_shapes}
         feeds = [{name: moved(array, 1, -1) for name, array in feed.items()} for feed in feeds]
+        if int32:
+            feeds = [{name: _narrowed(array) for name, array in feed.items()} for feed in feeds]
         with tempfile.TemporaryDirectory() as folder:
-            report = encircle.convert(self.model(), Path(folder, "model" + SUFFIXES[self.target]), **options)
-            path = report.output
-            if self.target == "gpu":
-                runs = [_on_gpu(report, feed) for feed in feeds]
-            elif run := RUNNERS.get(self.target):
-                runs = [run(path, list(feed.values())) for feed in feeds]
-            else:
-                interpreter = load_litert(path, self.xnnpack, threads=2)
-                runs = [run_litert(interpreter, feed) for feed in feeds]
+            path = Path(folder, "model" + SUFFIXES[self.target])
+            report = encircle.convert(self.model(), path, int32=int32, **options)
+            runs = consumers.run(self.target, report, feeds, self.xnnpack, len(self.outputs))
+        if int32:
+            runs = [[got.astype(y.dtype) for got, y in zip(run, self.outputs, strict=True)] for run in runs]
         return [[moved(array, -1, 1) for array in run] for run in runs]
 
+    def expected(self):
+        """The measured outputs. What follows a cut is measured again, since the cut tensor is now exact."""
+        if not self.cut:
+            return self.outputs
+        nodes, inputs = self.parts()
+        named = {tensor.name: Tensor(tensor.name, list(map(Measured.given, tensor.values))) for tensor in inputs}
+        for node in nodes:
+            named = {tensor.name: tensor for tensor in self.graph.results(node, named)} | named
+        return [named[tensor.name] for tensor in self.outputs]
+
     def check(self):
-        for results, feed in zip(self.results(), self.feeds(), strict=True):
-            assert_same(
-                results, run_onnx(self.model(), feed), gpu_support.TOLERANCE if self.target == "gpu" else TOLERANCE
-            )
+        expected = self.expected()
+        for size, results in enumerate(self.results()):
+            for got, tensor in zip(results, expected, strict=True):
+                tensor.measured[size].check(got)
 
 
-def _on_gpu(report, feed):
-    results, declined = gpu_support.run_gpu(report.output, feed.values())
-    listed = gpu_support.left_to_cpu(report.notes)
-    assert listed == declined, f"the summary leaves {listed} to the CPU, and the accelerator {declined}"
-    return results
+def _narrowed(array):
+    return array.astype(np.int32) if array.dtype == np.int64 else array
 
 
-def random_case(seed, targets=("litert", "circle")):
-    g = Growing(seed)
+def random_case(seed, targets=("litert", "circle"), ordinary=False):
+    """One graph in five has only numbers near 1, where the fewest nodes are unfit. With `ordinary`, all do."""
+    g = Growing(seed, ordinary or seed % 5 == 0)
     _add_inputs(g, with_open_sizes=g.chance(0.3))
+    if g.extreme(0.2):
+        with contextlib.suppress(Unfit):
+            standardize(g, g.tensors[0])
     wanted = g.randint(3, 20)
     for _ in range(10 * wanted):
         if len(g.nodes) < wanted:
             _grow(g)
+    if g.chance(0.5):
+        with contextlib.suppress(Unfit):
+            decide(g, [tensor for tensor in g.tensors if tensor.dtype.kind == "f" and tensor.rank][-1])
     read = {name for node in g.nodes for name in reads(node)}
     made = [tensor for tensor in g.tensors if any(tensor.name in node.output for node in g.nodes)]
-    outputs = [tensor for tensor in made if tensor.name not in read or g.chance(0.05)]
+    outputs = [tensor for tensor in made if tensor.name not in read or g.chance(0.05)] or made[-1:]
     return Case(g, tuple(outputs), g.choice(targets), channels_last=g.chance(0.25), xnnpack=g.chance(0.7))
 
 
@@ -113,13 +128,13 @@ def _add_inputs(g, with_open_sizes):
         opened = g.choice([[0], range(2, len(shape)), [0, *range(2, len(shape))], [g.randrange(len(shape))]])
         shapes.append([size + g.choice([1, 2, 5]) * (axis in opened) for axis, size in enumerate(shape)])
     for _ in range(g.choice([1, 1, 2])):
-        g.add_input(shapes)
+        g.add_input(magnitudes.inputs(g, shapes))
 
 
 def _grow(g):
     """Mostly from the newest tensor, which makes chains; else from any, which makes branches."""
     if g.nodes and g.chance(0.04):  # a common subexpression
-        node, known = g.choice(g.nodes), {tensor.name: tensor for tensor in g.tensors} | g.constants
+        node, known = g.choice(g.nodes), g.named | g.constants
         attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
         with contextlib.suppress(Unfit):
             g.add(node.op_type, *map(known.get, node.input), outputs=len(node.output), **attributes)

@@ -1,30 +1,30 @@
-"""An ONNX graph that grows node by node, with onnxruntime giving each new tensor's values at two sizes."""
+"""An ONNX graph that grows node by node. Each new tensor is measured at once, at one size or two."""
 
 import random
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 from onnx import helper, numpy_helper
 
-from support import IR_VERSION, run_onnx
+from fuzz.measure import Measured, Unfit, measure
+from fuzz.nodes import reads
+from support import IR_VERSION
 
-NOISE = 1e-5  # far above float32's rounding
-MOST_NOISE = 50 * NOISE
-MOST_VALUES = 20_000
-
-
-class Unfit(Exception):
-    """This node cannot be added here."""
+LARGEST = 1e18
+"""Beyond this a square overflows. Only masked scores are larger."""
 
 
 @dataclass(eq=False)
 class Tensor:
-    """`values` has an array for each size. `shaken` are the same, computed with noise added at every node."""
+    """`measured` has an entry for each size."""
 
     name: str
-    values: list
-    shaken: list
+    measured: list
+
+    @property
+    def values(self):
+        """What onnxruntime gives at each size."""
+        return [each.plain for each in self.measured]
 
     @property
     def shape(self):
@@ -45,47 +45,57 @@ class Tensor:
 
 
 class Growing(random.Random):
-    """Also the source of all chance, so that a seed gives a graph."""
+    """Also the source of all chance, so that a seed gives a graph. An `ordinary` one has only numbers near 1."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, ordinary):
         super().__init__(seed)
         self.numbers = np.random.default_rng(seed)
         self.opset = self.choice([18, 20, 21])
-        self.nodes, self.tensors, self.constants = [], [], {}
+        self.ordinary = ordinary
+        self.nodes, self.constants, self.named = [], {}, {}
+        self.tensors = []  # the steps choose among these, which leave out masked scores
 
     def chance(self, probability):
         return self.random() < probability
+
+    def extreme(self, probability):
+        """Whether to draw numbers that are far from 1."""
+        return not self.ordinary and self.chance(probability)
 
     def floats(self, *shape, spread=1.0):
         if None in shape:
             raise Unfit
         return np.asarray(spread * self.numbers.normal(size=shape), np.float32)
 
-    def add_input(self, shapes):
-        values = [self.floats(*shape) for shape in shapes]
-        self.tensors.append(Tensor(f"t{len(self.tensors)}", values, list(map(self._shake, values))))
+    def add_input(self, values):
+        tensor = Tensor(f"t{len(self.named)}", [Measured.given(np.asarray(array, np.float32)) for array in values])
+        self.named[tensor.name] = tensor
+        self.tensors.append(tensor)
+        return tensor
 
-    def add(self, op_type, *arguments, outputs=1, **attributes):
-        """An argument is a tensor, a constant or None. A node that would magnify rounding errors is unfit."""
-        names = [f"t{len(self.tensors) + place}" for place in range(outputs)]
+    def add(self, op_type, *arguments, outputs=1, masked=False, **attributes):
+        """An argument is a tensor, a constant or None. A `masked` result may be huge, and is for the caller only."""
+        names = [f"t{len(self.named) + place}" for place in range(outputs)]
         node = helper.make_node(op_type, list(map(self._name, arguments)), names, **attributes)
-        tensors = [tensor for tensor in self.tensors if tensor.name in reads(node)]
-        model = self.model([node], tensors, [onnx.ValueInfoProto(name=name) for name in names]).SerializeToString()
-        sizes = range(len(tensors[0].values))
-        try:
-            values = [run_onnx(model, {each.name: each.values[size] for each in tensors}) for size in sizes]
-            shaken = [run_onnx(model, {each.name: each.shaken[size] for each in tensors}) for size in sizes]
-        except Exception as error:  # onnxruntime's errors have no common base
-            raise Unfit from error
-        results = [
-            Tensor(name, [run[place] for run in values], [self._shake(run[place]) for run in shaken])
-            for place, name in enumerate(names)
-        ]
-        if not all(map(_is_sound, results)):
-            raise Unfit
+        results = self.results(node, self.named)
+        for tensor in results:
+            if len({array.ndim for array in tensor.values}) > 1 or tensor.rank > 6:
+                raise Unfit
+            largest = LARGEST if tensor.dtype.kind == "f" else 1e4
+            if not masked and any(np.abs(array.astype(float)).max() > largest for array in tensor.values):
+                raise Unfit
         self.nodes.append(node)
-        self.tensors += results
+        self.named |= {tensor.name: tensor for tensor in results}
+        self.tensors += [] if masked else results
         return results[0]
+
+    def results(self, node, named):
+        tensors = [tensor for name, tensor in named.items() if name in reads(node)]
+        constants = {name: self.constants[name] for name in node.input if name in self.constants}
+        sizes = range(len(tensors[0].measured))
+        operands = [{tensor.name: tensor.measured[size] for tensor in tensors} for size in sizes]
+        measured = measure(node, self.opset, constants, operands, np.random.default_rng(len(named)))
+        return [Tensor(name, [size[place] for size in measured]) for place, name in enumerate(node.output)]
 
     def model(self, nodes, inputs, outputs):
         read = dict.fromkeys(name for node in nodes for name in node.input if name in self.constants)
@@ -96,29 +106,6 @@ class Growing(random.Random):
     def _name(self, argument):
         if argument is None or isinstance(argument, Tensor):
             return argument.name if argument else ""
-        name = f"c{len(self.constants)}"
-        self.constants[name] = np.asarray(argument, np.float32 if isinstance(argument, float) else None)
+        name, array = f"c{len(self.constants)}", np.asarray(argument)
+        self.constants[name] = array.astype(np.float32) if array.dtype.kind == "f" else array
         return name
-
-    @np.errstate(invalid="ignore")
-    def _shake(self, array):
-        if array.dtype.kind != "f":
-            return array
-        return np.asarray(array + NOISE / 3 * np.abs(array).max(initial=0) * self.floats(*array.shape), np.float32)
-
-
-def reads(node):
-    """The names that a node or its subgraphs read."""
-    return {*node.input, *(name for attribute in node.attribute for inner in attribute.g.node for name in inner.input)}
-
-
-def _is_sound(tensor):
-    if len({array.ndim for array in tensor.values}) > 1 or tensor.rank > 6:
-        return False
-    for value, shaken in zip(tensor.values, tensor.shaken, strict=True):
-        largest = np.abs(value.astype(float)).max(initial=0)
-        if not (0 < value.size <= MOST_VALUES and largest < 1e4 and value.shape == shaken.shape):
-            return False
-        if not np.abs(value.astype(float) - shaken).max() <= (MOST_NOISE * largest if value.dtype.kind == "f" else 0):
-            return False
-    return True

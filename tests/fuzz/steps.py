@@ -5,7 +5,8 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from fuzz.growing import Unfit
+from fuzz import magnitudes
+from fuzz.measure import Unfit
 
 STEPS = []
 
@@ -34,13 +35,17 @@ def fixed(size):
 
 def constant_for(g, x):
     """A scalar, one number for each index of an axis, or any other shape that broadcasts."""
+    is_extreme = x.dtype.kind == "f" and g.extreme(0.5)
     if not x.rank or g.chance(0.35):
+        if is_extreme:
+            return magnitudes.operand(g, x, [])
         return np.asarray(g.choice([0, 1, 1, -1, 2, 3, 6, 0.5, 1 / 6, g.gauss(0, 1)]), x.dtype)
     kept = (
         [g.choice([1 % x.rank, g.randrange(x.rank)])] if g.chance(0.7) else [axis % x.rank for axis in some_axes(g, x)]
     )
     shape = [size if size and axis in kept else 1 for axis, size in enumerate(x.shape)]
-    return g.floats(*shape[g.randint(0, min(kept)) :], spread=1.5).astype(x.dtype)
+    shape = shape[g.randint(0, min(kept)) :]
+    return magnitudes.operand(g, x, shape) if is_extreme else g.floats(*shape, spread=1.5).astype(x.dtype)
 
 
 def partner(g, x, fits=None):
@@ -69,16 +74,16 @@ def conv(g, x):
         attributes["dilations"] = [g.randint(1, 2) for _ in x.shape[2:]]
     count = g.choice([channels, group * g.randint(1, 4)])
     shape = count, channels // group, *attributes["kernel_shape"]
-    weights = g.floats(*shape, spread=math.prod(shape[1:]) ** -0.5)
-    g.add("Conv", x, weights, *[g.floats(count)] * g.chance(0.7), group=group, **attributes)
+    weights = magnitudes.weights(g, x, *shape, spread=math.prod(shape[1:]) ** -0.5)
+    g.add("Conv", x, weights, *[magnitudes.bias(g, count)] * g.chance(0.7), group=group, **attributes)
 
 
 @step(2, ranks=(3, 4))
 def transposed_conv(g, x):
     attributes, count = window(g, x), g.randint(1, 4)
     attributes.pop("auto_pad", None)
-    weights = g.floats(x.shape[1], count, *attributes["kernel_shape"], spread=0.5)
-    g.add("ConvTranspose", x, weights, *[g.floats(count)] * g.chance(0.5), **attributes)
+    weights = magnitudes.weights(g, x, x.shape[1], count, *attributes["kernel_shape"], spread=0.5)
+    g.add("ConvTranspose", x, weights, *[magnitudes.bias(g, count)] * g.chance(0.5), **attributes)
 
 
 @step(5, ranks=(3, 4))
@@ -170,6 +175,17 @@ def activation(g, x):
     g.add(g.choice([*plain, "LeakyRelu", "Elu", "HardSigmoid", "Softsign", "Mish", "Identity"]), x)
 
 
+@step(4, ranks=range(7))
+def function(g, x):
+    """The rarer functions, most of which are lowered to several operators."""
+    if g.chance(0.15):
+        return g.add("Gelu", x, approximate=g.choice(["none", "tanh"]))
+    if g.chance(0.25):
+        return g.add(g.choice(["Log", "Sqrt", "Reciprocal"]), g.add("Abs", x))
+    rare = ["Cos", "Tan", "Atan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Ceil", "Round", "Sign"]
+    return g.add(g.choice(rare), x)
+
+
 @step(5)
 def composed_activation(g, x):
     """What exporters spell out, and near misses of it."""
@@ -240,8 +256,6 @@ def gather(g, x):
 def order(g, x):
     """Sorts, and then reads or writes another tensor in that order."""
     axis = some_axis(g, x)
-    if any((np.diff(np.sort(array, axis), axis=axis) < 1e-3).any() for array in x.values):
-        raise Unfit  # rounding decides between near ties
     count = g.randint(1, min(array.shape[axis] for array in x.values))
     values = g.add("TopK", x, [count], outputs=2, axis=axis, largest=g.randint(0, 1))
     places, other = g.tensors[-1], partner(g, x, lambda y: y.shape == x.shape)
@@ -281,12 +295,13 @@ def reduce(g, x):
 def product(g, x):
     count = g.choice([x.shape[-1] or 2, g.randint(1, 5)])
     if x.rank == 2 and g.chance(0.5):
-        weights, bias = g.floats(count, x.shape[1], spread=0.5), g.floats(*g.choice([(count,), (1, count), ()]))
+        weights = magnitudes.weights(g, x, count, x.shape[1], spread=0.5)
+        bias = magnitudes.bias(g, *g.choice([(count,), (1, count), ()]))
         return g.add("Gemm", x, weights, bias, transB=1, alpha=g.choice([1.0, 0.5]), beta=g.choice([1.0, 2.0]))
     if x.rank == 1 or g.chance(0.45):
-        return g.add("MatMul", x, g.floats(x.shape[-1], count, spread=0.5))
+        return g.add("MatMul", x, magnitudes.weights(g, x, x.shape[-1], count, spread=0.5))
     if g.chance(0.25):
-        return g.add("MatMul", g.floats(count, x.shape[-2], spread=0.5), x)
+        return g.add("MatMul", magnitudes.weights(g, x, count, x.shape[-2], spread=0.5), x)
     if g.chance(0.5):
         return g.add("MatMul", x, partner(g, x, lambda y: y.rank > 1 and y.shape[-2] == x.shape[-1]))
     y = partner(g, x, lambda y: y.shape == x.shape)
@@ -303,7 +318,7 @@ def normalization(g, x):
     if g.chance(0.35):
         axis = g.choice([-1, -1, -2])
         return g.add("LayerNormalization", x, g.floats(*x.shape[axis:]), g.floats(*x.shape[axis:]), axis=axis)
-    scale, bias, mean, variance = (g.floats(x.shape[1]) for _ in range(4))
+    scale, bias, mean, variance = (magnitudes.bias(g, x.shape[1]) for _ in range(4))
     if g.chance(0.25):
         return g.add("InstanceNormalization", x, scale, bias)
     return g.add("BatchNormalization", x, scale, bias, mean, np.abs(variance) + 0.5)

@@ -16,7 +16,7 @@ def distance(one, other):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_against_onnxruntime(seed, tmp_path):
-    case, source = random_case(seed), tmp_path / "quantized.onnx"
+    case, source = random_case(seed, ordinary=True), tmp_path / "quantized.onnx"
     feed = case.feeds()[0]
     onnx.save(onnx.shape_inference.infer_shapes(case.model()), tmp_path / "float.onnx")
     quantization.quantize_static(tmp_path / "float.onnx", source, Reader([feed]), per_channel=seed % 2)
