@@ -1,5 +1,7 @@
 """Random graphs, quantized by onnxruntime, give about what onnxruntime gives for them."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -9,17 +11,30 @@ import encircle
 from fuzz.cases import SUFFIXES, random_case
 from support import Reader, load_litert, run_litert, run_onnx
 
+COUNT = 40
+
 
 def distance(one, other):
     return np.sqrt(np.mean((one.astype(float) - other) ** 2))
 
 
-@pytest.mark.parametrize("seed", range(40))
+def quantized_case(seed, source):
+    """The first graph that onnxruntime can quantize into `source`, and then computes without dividing by zero."""
+    for attempt in range(seed, 10 * COUNT, COUNT):
+        case = random_case(attempt, ordinary=True)
+        feed = case.feeds()[0]
+        onnx.save(onnx.shape_inference.infer_shapes(case.model()), floats := source.with_name("float.onnx"))
+        with contextlib.suppress(ValueError):  # its quantizer fails on some biases with per_channel
+            quantization.quantize_static(floats, source, Reader([feed]), per_channel=seed % 2)
+            if all(np.isfinite(result).all() for result in run_onnx(onnx.load(source), feed)):
+                return case, feed
+    raise AssertionError("onnxruntime quantizes none of these graphs")
+
+
+@pytest.mark.parametrize("seed", range(COUNT))
 def test_against_onnxruntime(seed, tmp_path):
-    case, source = random_case(seed, ordinary=True), tmp_path / "quantized.onnx"
-    feed = case.feeds()[0]
-    onnx.save(onnx.shape_inference.infer_shapes(case.model()), tmp_path / "float.onnx")
-    quantization.quantize_static(tmp_path / "float.onnx", source, Reader([feed]), per_channel=seed % 2)
+    source = tmp_path / "quantized.onnx"
+    case, feed = quantized_case(seed, source)
     shapes = {name: array.shape for name, array in feed.items()}
     path = encircle.convert(source, tmp_path / f"model{SUFFIXES[case.target]}", input_shapes=shapes).output
     results = run_litert(load_litert(path, case.xnnpack), feed)
