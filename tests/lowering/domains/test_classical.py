@@ -201,6 +201,24 @@ def test_one_score_for_two_classes():
     check(*ml("LinearClassifier", UNSEEN, outputs=2, types=[TensorProto.INT64], **settings))
 
 
+@pytest.mark.parametrize(
+    ("op_type", "x", "settings", "words"),
+    [
+        ("Scaler", floats(2, 3, 1), {"offset": [1.0, 2.0, 3.0], "scale": [1.0] * 3}, "do not fit the features"),
+        ("Imputer", floats(2, 4, 3), {"imputed_value_floats": [1.0, 2.0, 3.0]}, "do not fit the features"),
+        ("OneHotEncoder", floats(2), {"cats_int64s": [1, 0, 1]}, "repeated"),
+        ("LinearRegressor", floats(2, 1), {"coefficients": [1.0, 2.0], "intercepts": [5.0], "targets": 2}, "offsets"),
+    ],
+)
+def test_what_onnxruntime_reads_in_its_own_way_is_refused(op_type, x, settings, words):
+    assert words in refusal(ml(op_type, x, **settings)[0])
+
+
+def test_a_vote_of_zero_beats_no_vote():
+    trees = stumps("class", [1, 2], np.zeros(13), classlabels_int64s=[1, 2, 3])
+    check(*ml("TreeEnsembleClassifier", STEPS, outputs=2, types=[TensorProto.INT64], **trees))
+
+
 def test_lookups():
     ids, as_integers = np.int64([[3, 1], [7, 2]]), {"types": [TensorProto.INT64]}
     check(*ml("LabelEncoder", ids, keys_int64s=[1, 2, 3], values_floats=[0.5, 1.5, 2.5], default_float=9.0))

@@ -51,7 +51,8 @@ def test_one_file_takes_every_step(packed):
     ("more", "attributes"),
     [
         ([], {"scale": 0.3, "softcap": 1.5}),
-        ([], {"local_window_size": 2, "qk_output": 2, "outputs": 4}),  # its fast kernel differs in padded rows
+        ([], {"local_window_size": 2, "qk_output": 2, "outputs": 4}),
+        ([], {"local_window_size": 2}),
         ([], {"smooth_softmax": 1}),
         ([], {"causal": 0}),
         ([], {"qk_output": 1, "outputs": 4, "softcap": 2.0}),
@@ -71,20 +72,30 @@ def test_positions_and_bias(name):
     check(*step(name, *TABLES, Fed(ids), Fed(floats(len(ends), 1, count, max(ends))), do_rotary=1, softcap=2.0))
 
 
-def test_a_window():
-    check(*step("second prompt", local_window_size=2))
+def test_one_file_with_a_window_takes_every_step():
+    steps = [step(name, is_open=True, local_window_size=2) for name in STEPS]
+    check(steps[0][0], *(feeds for _, feeds in steps))
 
 
-def test_heads_are_normalized_before_they_turn(tmp_path):
+@pytest.mark.parametrize("fill", [-np.inf, np.finfo(np.float32).min, -1e9])
+def test_a_bias_that_hides_padding_on_the_left(fill):
+    bias = np.zeros((2, 1, 3, 3), np.float32)
+    bias[1, ..., :2] = fill
+    check(*step("prompt", None, None, None, Fed(bias)))
+
+
+@pytest.mark.parametrize("own", ["q_norm_epsilon", "k_norm_epsilon"])
+def test_heads_are_normalized_before_they_turn(own, tmp_path):
     """onnxruntime has that only for GPUs, so it gets heads that are normalized already."""
     weights = floats(WIDTH), floats(WIDTH, seed=1)
-    model, feeds = step("token", *TABLES, *[None] * 5, *weights, do_rotary=1, qk_norm_epsilon=0.5, k_norm_epsilon=0.1)
+    model, feeds = step("token", *TABLES, *[None] * 5, *weights, do_rotary=1, qk_norm_epsilon=0.5, **{own: 0.1})
 
     def normalized(x, weight, epsilon):
         heads = x.reshape(-1, WIDTH)
         return (heads / np.sqrt((heads**2).mean(-1, keepdims=True) + epsilon) * weight).reshape(x.shape)
 
-    query, key = normalized(feeds["x0"], weights[0], 0.5), normalized(feeds["x1"], weights[1], 0.1)
+    epsilons = (0.1, 0.5) if own == "q_norm_epsilon" else (0.5, 0.1)
+    query, key = map(normalized, (feeds["x0"], feeds["x1"]), weights, epsilons)
     want = run_onnx(*step("token", *TABLES, query=query, key=key, do_rotary=1))
     assert_same(converted_results(model, feeds, tmp_path), want)
 

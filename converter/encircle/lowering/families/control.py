@@ -37,7 +37,7 @@ def if_(b: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -
 
 @lowering(
     "Loop",
-    limits="carried tensors keep their rank; unless the number of steps is known, the tensors of a sequence have one rank",
+    limits="carried tensors keep their rank; a sequence of mixed ranks needs a known number of steps",
 )
 def loop(
     b: Builder, trips: Value | None = None, proceed: Value | None = None, *state: Item, body: Body, node: Node

@@ -16,7 +16,14 @@ from encircle.lowering.registry import lowering
 from encircle.lowering.windows import Ints
 
 FILTER = -10000.0
+LOWEST = float(np.finfo(FLOAT32).min)
 LIMITS = "no do_rotary, past_present_share_buffer or mask of four axes, which onnxruntime runs only on GPUs"
+
+
+def require_flags(**flags: int) -> None:
+    """onnxruntime's kernels differ in whether a number other than 0 and 1 means yes."""
+    for name, flag in flags.items():
+        unsupported_unless(flag in (0, 1), f"attribute '{name}' is {flag}, not 0 or 1")
 
 
 @lowering("com.microsoft::Attention", limits=LIMITS)
@@ -41,6 +48,7 @@ def attention(
 ) -> tuple[Value, Value | None]:
     unsupported_unless(not do_rotary, "do_rotary is not supported")
     unsupported_unless(not past_present_share_buffer, "past_present_share_buffer is not supported")
+    unsupported_unless(not past_sequence_length, "past_sequence_length is not supported")
     projected = matmul(b, shaped(b, x, "the input", None, None, None), shaped(b, weights, "the weights", None, None))
     sizes = qkv_hidden_sizes or [projected.shape[2] // 3] * 3
     invalid_unless(len(sizes) == 3, "qkv_hidden_sizes must be three numbers")
@@ -113,12 +121,16 @@ def _attend(
     scale: float,
 ) -> Attended:
     """A masked key only loses `filtered`, so a query whose keys are all masked still attends to them."""
+    require_flags(unidirectional=causal)
     batch, _, count, _ = queries.shape
     total, zero = keys.shape[2], b.constant(0, FLOAT32)
     bias = mask and b.select(_unmasked(b, mask, batch, total), zero, filtered)
     if causal and count != 1:
-        last = b.add(positions(b, count, 0, 2), dims.if_equal(count, 1, total, past))
-        bias = b.select(b.less(last, b.arange(total)), float(np.finfo(FLOAT32).min), bias or zero)
+        places = positions(b, count, 0, 2)
+        last = b.add(places, past)
+        if total != past + count:  # the last query sees every key, also where there are more keys than queries
+            last = b.select(b.equal(places, count - 1), total, last)
+        bias = b.select(b.less(last, b.arange(total)), LOWEST, bias or zero)
     if attention_bias:
         attention_bias = shaped(b, attention_bias, "attention_bias", None, None, None, None)
         bias = b.add(bias, attention_bias) if bias else attention_bias

@@ -9,11 +9,14 @@ from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
 from encircle.lowering.arguments import shaped
+from encircle.lowering.domains.microsoft.attention import LOWEST, require_flags
 from encircle.lowering.families.normalization import rms_normalization
 from encircle.lowering.heads import Buffer, attend, grown, join_heads, rotated, split_heads
 from encircle.lowering.ordering import positions
 from encircle.lowering.registry import lowering
 from encircle.lowering.scope import Node
+
+_QUANTIZED_CACHE = "k_quant_type, v_quant_type, k_scale, v_scale, kv_cache_bit_width"
 
 
 @lowering("com.microsoft::RotaryEmbedding", limits="scale is 1")
@@ -32,6 +35,7 @@ def rotary_embedding(
 ) -> Value:
     """A single position is that of the first token."""
     unsupported_unless(scale == 1, "scale is not supported: onnxruntime's kernels ignore it")
+    require_flags(interleaved=interleaved)
     invalid_unless(x.rank > 2 and cos.rank == 2 and cos.size != 0, "{} cannot be turned by the table {}", x, cos)
     turned = rotary_embedding_dim or 2 * cos.shape[1]
     heads = split_heads(b, x, num_heads or x.shape[-1] // turned)
@@ -99,10 +103,15 @@ def group_query_attention(
     v_quant_type: str = "NONE",
 ) -> tuple[Value, Value, Value, Value]:
     """The cache may be longer than what it holds: `seqlens_k` is the place of each batch's last token."""
-    is_plain = k_quant_type == v_quant_type == "NONE" and not (k_scale or v_scale)
-    unsupported_unless(is_plain, "a quantized cache (k_quant_type, v_quant_type) is not supported")
+    is_plain = k_quant_type == v_quant_type == "NONE" and not (k_scale or v_scale or kv_cache_bit_width)
+    unsupported_unless(is_plain, f"a quantized cache ({_QUANTIZED_CACHE}) is not supported")
     unsupported_unless(not sliding_window_cache, "sliding_window_cache is not supported")
     unsupported_unless(not query_seqlens, "query_seqlens is not supported")
+    require_flags(causal=causal, do_rotary=do_rotary, rotary_interleaved=rotary_interleaved)
+    has_window, local_window_size = local_window_size >= 0, min(local_window_size, dims.INT32_MAX)
+    invalid_unless(not has_window or (causal and local_window_size), "local_window_size must be positive, and causal 1")
+    invalid_unless(not node.wants(3) or qk_output in (1, 2), "its fourth output needs a qk_output of 1 or 2")
+    invalid_unless(bool(q_norm_weight) == bool(k_norm_weight), "q_norm_weight and k_norm_weight come together")
     queries, keys, values = _heads(b, query, key, value, num_heads, kv_num_heads)
     batch, _, count, _ = queries.shape
     [total] = b.as_dims(b.reshape(total_sequence_length, [1]))
@@ -123,13 +132,21 @@ def group_query_attention(
     length = dims.maximum(capacity, total)
     buffer = Buffer(kept, capacity, length)
     keys, values = grown(b, past_key, keys, buffer), grown(b, past_value, values, buffer)
-    bias = _mask(b, places, ends, length, causal, local_window_size)
+    sink = head_sink and b.reshape(head_sink, (num_heads, 1, 1))
+    sink = sink or (b.constant(0, FLOAT32) if smooth_softmax == 1 else None)
+    # onnxruntime's two CPU kernels differ for queries in the padding. The usual one moves their window on, takes the
+    # lowest float for minus infinity, and gives zeros to a query that sees no key.
+    is_usual_kernel = not (softcap or sink or node.wants(3))
+    moves_on = is_usual_kernel and has_window and not dims.at_least(local_window_size, count)
+    bias = _mask(b, places, ends, length, causal, local_window_size, moves_on)
     if attention_bias:
         given = shaped(b, attention_bias, "attention_bias", None, None, count, None)
         bias = b.add(bias, b.pad(b.slice(given, 3, 0, total), [(0, 0)] * 3 + [(0, length - total)]))
-    sink = head_sink and b.reshape(head_sink, (num_heads, 1, 1))
-    sink = sink or (b.constant(0, FLOAT32) if smooth_softmax == 1 else None)
-    result = attend(b, queries, keys, values, bias, scale=scale or None, softcap=softcap, sink=sink)
+        bias = b.select(b.less(LOWEST, bias), bias, -math.inf) if is_usual_kernel else bias
+    may_hide_all = moves_on or (is_usual_kernel and bool(attention_bias))
+    result = attend(
+        b, queries, keys, values, bias, scale=scale or None, softcap=softcap, sink=sink, may_hide_all=may_hide_all
+    )
     scores = result.weights if qk_output == 2 else b.select(b.less(-math.inf, bias), result.scores, 0)
     return join_heads(b, result.heads), keys, values, b.slice(scores, 3, 0, total)
 
@@ -159,11 +176,11 @@ def _capacity(b: Builder, node: Node, seqlens_k: Value, past: Value | None) -> D
     return length if isinstance(length, int) else node.scope.shared.setdefault((b.graph, seqlens_k), length)
 
 
-def _mask(b: Builder, places: Value, ends: Value, length: Dim, causal: int, window: int) -> Value:
-    """Minus infinity for the keys that a query does not see."""
+def _mask(b: Builder, places: Value, ends: Value, length: Dim, causal: int, window: int, moves_on: bool) -> Value:
+    """Return minus infinity for the keys that a query does not see."""
     stops = b.unsqueeze(b.minimum(b.add(places, 1), ends) if causal else ends, 1, 3)
     seen = b.less(b.arange(length), stops)
     if window >= 0:
-        starts = b.sub(stops, min(window, dims.INT32_MAX))
+        starts = b.sub(b.unsqueeze(b.add(places, 1), 1, 3) if moves_on else stops, window)
         seen = b.binary("LOGICAL_AND", seen, b.binary("GREATER_EQUAL", b.arange(length), starts))
     return b.select(seen, b.constant(0, FLOAT32), -math.inf)

@@ -122,6 +122,8 @@ def regressor(
 ) -> Value:
     weights = _numbers(target_weights, target_weights_as_tensor)
     forest, votes = _read_forest((target_treeids, target_nodeids, target_ids, weights), nodes)
+    votes_twice = n_targets == 1 and np.unique(votes.leaves).size < votes.leaves.size
+    unsupported_unless(not votes_twice, "onnxruntime and ONNX disagree on a leaf with two weights for a single target")
     reached, base = reached_leaves(b, rows_of(b, x), forest), _numbers(base_values, base_values_as_tensor)
     scores = _with_base(b, aggregated(b, reached, forest, votes, n_targets, aggregate_function), base)
     if any(base) and n_targets > 1:
@@ -163,11 +165,11 @@ def classifier(
         label = label_at(b, labels, b.less(0.5 if is_positive else 0, score))
         return label, both_classes(b, score, post_transform, is_probability=is_positive)
     scores = _with_base(b, aggregated(b, reached, forest, votes, len(labels), "SUM"), base)
-    ranked = scores if base or min(weights, default=0) >= 0 else where_voted(b, reached, forest, votes, scores, -np.inf)
+    ranked = scores if base or min(weights, default=0) > 0 else where_voted(b, reached, forest, votes, scores, -np.inf)
     return best_label(b, labels, ranked), transformed(b, scores, post_transform)
 
 
-@lowering("ai.onnx.ml::TreeEnsemble", limits="a single target has no post_transform but PROBIT")
+@lowering("ai.onnx.ml::TreeEnsemble", limits="no SOFTMAX or LOGISTIC; a single target has no SOFTMAX_ZERO")
 def ensemble(
     b: Builder,
     x: Value,
@@ -200,6 +202,12 @@ def ensemble(
     invalid_unless(is_inside and set(tree_roots) <= set(range(branches)), "a tree leads to a node that it lacks")
     is_known = aggregate_function in range(len(AGGREGATES)) and post_transform in range(len(TRANSFORMS))
     invalid_unless(is_known and set(modes) <= set(range(MEMBER + 1)), "a mode, aggregate or transform is unknown")
+    transform = TRANSFORMS[post_transform]
+    unsupported_unless(
+        transform not in ("SOFTMAX", "LOGISTIC"),
+        f"post_transform {post_transform} is {transform} in ONNX, but onnxruntime swaps SOFTMAX and LOGISTIC;"
+        " put a Softmax or Sigmoid node after the trees instead",
+    )
     forest = Forest(
         features=np.array(nodes_featureids, INT64),
         thresholds=np.array(thresholds, FLOAT32),
@@ -213,7 +221,7 @@ def ensemble(
     votes = Votes(np.arange(leaves), np.array(leaf_targetids, INT64), np.array(weights, FLOAT32))
     reached = reached_leaves(b, rows_of(b, x), forest)
     scores = aggregated(b, reached, forest, votes, n_targets, AGGREGATES[aggregate_function])
-    return regressed(b, scores, TRANSFORMS[post_transform])
+    return regressed(b, scores, transform)
 
 
 def _sets(has_set: Array, listed: Array) -> Array:
