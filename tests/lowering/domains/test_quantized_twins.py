@@ -60,3 +60,27 @@ def test_lstm(attributes, per_channel, tmp_path):
     states = Fed(np.int32([4, 2])), Fed(floats(count, 2, 64)), Fed(floats(count, 2, 64, seed=1)), floats(count, 192)
     made = single("LSTM", floats(4, 2, 48), *weights, *states, hidden_size=64, outputs=3, opset=17, **attributes)
     check_quantized(made, "DynamicQuantizeLSTM", tmp_path, per_channel=per_channel, reduce_range=True)
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_mean(keepdims, tmp_path):
+    """onnxruntime has no kernel for it."""
+    x = np.random.default_rng(0).integers(0, 255, (2, 3, 4), np.uint8)
+    grids = np.float32(0.02), np.uint8(120), np.float32(0.015), np.uint8(100)
+    made = microsoft("QLinearReduceMean", x, *grids, axes=[0, -1], keepdims=keepdims, types=[TensorProto.UINT8])
+    want = (x - 120.0).mean((0, 2), keepdims=bool(keepdims)) * 0.02 / 0.015 + 100
+    np.testing.assert_allclose(converted_results(*made, tmp_path)[0], want, atol=1)
+
+
+def test_packed_zero_points_of_reordered_columns(tmp_path):
+    """onnxruntime 1.32 drops packed zero points beside g_idx, so it gets the same ones as floats."""
+    rng = np.random.default_rng(0)
+    packed, groups = rng.integers(0, 255, (2, 2, 8), np.uint8), np.int32(np.arange(32) % 2)
+
+    def made(zero_points):
+        return microsoft(
+            "MatMulNBits", floats(3, 32), packed, floats(2, 2), zero_points, groups, K=32, N=2, block_size=16
+        )
+
+    want = run_onnx(*made(np.float32([[1, 2], [3, 12]])))
+    assert_same(converted_results(*made(np.uint8([[0x21], [0xC3]])), tmp_path), want)
