@@ -36,7 +36,9 @@ def operators(body, shape="1,4,6,6", outputs="y"):
         ("a = Conv(x, w) b = BatchNormalization(a, g, g, g, g) y = Clip(b, zero, six)", {"CONV_2D": 1}),
         ("a = Conv<group=4>(x, depth) b = Div(a, s) d = Sub(b, t) y = Relu(d)", {"DEPTHWISE_CONV_2D": 1}),
         ("a = ConvTranspose(x, w) b = Mul(s, a) y = Add(t, b)", {"TRANSPOSE_CONV": 1}),
-        ("a = Sub(x, t) b = Div(a, s) y = Conv(b, w)", {"CONV_2D": 1}),
+        ("a = BatchNormalization(x, g, g, g, g) y = Conv(a, w)", {"CONV_2D": 1}),
+        # The source subtracts exactly, however close the input is to the mean.
+        ("a = Sub(x, t) b = Div(a, s) y = Conv(b, w)", {"SUB": 1, "CONV_2D": 1}),
         ("a = Mul(x, s) b = Add(a, t) y = Conv<group=4>(b, depth)", {"DEPTHWISE_CONV_2D": 1}),
         ("a = Pad(x, pads) y = Conv(a, w)", {"CONV_2D": 1}),
         # Padding must not be shifted, and SAME would pad the other end.

@@ -2,16 +2,22 @@
 
 PyTorch exports the guard for rows that the mask hides in full. It costs two operators on each layer's largest
 tensor, which delegates often lack. If queries, keys and values are projected from one tensor, a NaN in that tensor
-reaches the result through the values, guard or not. The guard then changes only the hidden rows.
+reaches the result through the values, guard or not. If nothing after the projections can make a NaN, the guard then
+changes only the hidden rows.
 """
 
 import numpy as np
 
+from encircle.analysis.intervals import Intervals
 from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Op, Value
 from encircle.passes.rewriting import Replacement, Rules
 
 rules = Rules()
+_DIVIDING = ("DIV", "FLOOR_DIV", "FLOOR_MOD")
+_PARTIAL = ("EXP", "LOG", "POW", "RSQRT", "SQRT", *_DIVIDING)
+"""These give an infinity or a NaN for some finite operands."""
 _REACH = 12
 """How far back from the products the projections are looked for."""
 
@@ -60,9 +66,24 @@ def _entries(mask: Value) -> np.ndarray | None:
 
 
 def _projected_from(value: Value) -> set[Value]:
+    """Return the inputs of the nearest layers, or none if an operator after them can make a NaN of finite numbers."""
     sources, level = set(), {value}
     for _ in range(_REACH):
         producers = {value.producer for value in level if value.producer}
+        if any(map(_may_make_nan, producers)):
+            return set()
         sources |= {op.inputs[0] for op in producers if op.kind == "FULLY_CONNECTED"}
         level = {value for op in producers if op.kind != "FULLY_CONNECTED" for value in op.inputs}
     return sources
+
+
+def _may_make_nan(op: Op) -> bool:
+    if op.kind not in _PARTIAL or op.output.dtype != FLOAT32:
+        return False
+    intervals = Intervals()
+    if op.kind == "EXP":
+        return intervals.of(op.output).high == np.inf
+    if op.kind == "POW" and op.inputs[1].scalar in (2, 3):
+        return False
+    operand = intervals.of(op.inputs[1 if op.kind in _DIVIDING else 0], horizon=8)
+    return not (operand.low > 0 or (op.kind == "SQRT" and operand.low == 0))

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from encircle.analysis.intervals import Intervals
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, holds
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators.elementwise import ARITHMETIC, COMPARISONS
 from encircle.ir.operators.table import broadcast_shapes
-from encircle.passes.patterns import is_per_channel, is_weight, with_constant, with_scalar
+from encircle.passes.patterns import is_per_channel, is_weight, with_constant
 from encircle.passes.rewriting import Replacement, Rules
 
 rules = Rules()
@@ -89,10 +90,10 @@ def skip_lossless_cast(b: Builder, op: Op) -> Replacement:
 
 @rules.on("DIV")
 def multiply_by_rsqrt(b: Builder, op: Op) -> Replacement:
-    """A normalization divides many elements by few roots. XNNPACK's RSQRT of 0 is NaN, so it takes an epsilon."""
+    """A normalization divides many elements by few roots. XNNPACK's RSQRT of 0 is NaN, so 0 must be ruled out."""
     x, divisor = op.inputs
     root = divisor.made_only_by("SQRT")
-    if root is None or not _has_epsilon(root.inputs[0]):
+    if root is None or not _is_positive(root.inputs[0]):
         return None
     if x.scalar == 1 and divisor.shape == op.output.shape:
         return b.emit("RSQRT", *root.inputs)
@@ -101,6 +102,5 @@ def multiply_by_rsqrt(b: Builder, op: Op) -> Replacement:
     return None
 
 
-def _has_epsilon(x: Value) -> bool:
-    guard = with_scalar(x.made_by("ADD", "MAXIMUM"))
-    return guard is not None and guard[1] >= float(np.finfo(FLOAT32).tiny)
+def _is_positive(x: Value) -> bool:
+    return Intervals().of(x, horizon=6).low >= float(np.finfo(FLOAT32).tiny)

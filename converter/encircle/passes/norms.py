@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from encircle.analysis.norms import base_of
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, Array
@@ -104,10 +105,10 @@ def _as_product(deviations: Value, factor: Value) -> _Norm | None:
     """deviations * (rsqrt(mean(deviations ** 2) + epsilon) * gamma)"""
     scaled = _operands(factor, "MUL")
     root, gamma = scaled if scaled and scaled[1].is_constant else (factor, None)
-    spread = _base_of(root, "RSQRT", -0.5)
+    spread = base_of(root, -0.5)
     guarded = with_scalar(spread.made_by("ADD")) if spread else None
     mean = guarded[0].made_by("MEAN") if guarded else None
-    if not (guarded and mean and mean.attrs["keep_dims"]) or _base_of(mean.inputs[0], "SQUARE", 2) is not deviations:
+    if not (guarded and mean and mean.attrs["keep_dims"]) or base_of(mean.inputs[0], 2) is not deviations:
         return None
     x, average = _operands(deviations, "SUB") or (deviations, deviations)
     averaging = average.made_by("MEAN")
@@ -132,13 +133,3 @@ def _as_scale_and_shift(scaled: Value, shift: Value) -> _Norm | None:
 def _operands(value: Value, kind: str) -> tuple[Value, Value] | None:
     op = value.made_by(kind)
     return (op.inputs[0], op.inputs[1]) if op and not op.attrs.get("activation") else None
-
-
-def _base_of(power: Value, kind: str, exponent: float) -> Value | None:
-    """What is raised to `exponent`, by POW or by the operator `kind`."""
-    if op := power.made_by(kind):
-        return op.inputs[0]
-    if exponent == 2 and (factors := _operands(power, "MUL")) and factors[0] is factors[1]:
-        return factors[0]
-    found = with_scalar(power.made_by("POW"))
-    return found[0] if found and found[1] == exponent else None

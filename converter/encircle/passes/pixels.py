@@ -22,6 +22,9 @@ def take_pixels(
         graph.notes["--image-mean and --image-std are in pixel units: multiply those for pixels of 0 to 1 by 255"] = (
             None
         )
+    if source.shape[-3] in (1, 3) and source.shape[-1] in (1, 3):
+        place = "first" if picture.channels_first else "last"
+        graph.notes[f"input '{picture.name}' fits both layouts of an image, and was read as channels {place}"] = None
     order = picture.in_file_order(range(source.rank))
 
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:

@@ -1,7 +1,17 @@
 """Folds constant scales and shifts, batch norms among them, into the weights and bias before or after them."""
 
+from functools import partial
+
 import numpy as np
 
+from encircle.analysis.cancellation import (
+    Rounding,
+    layer_takes_input_scale,
+    layer_takes_output_scale,
+    layer_takes_shift,
+)
+from encircle.analysis.intervals import interval_of
+from encircle.analysis.masks import SMALLEST_FILL
 from encircle.ir.builder import Builder
 from encircle.ir.compact import compact_of
 from encircle.ir.dtypes import FLOAT32
@@ -10,20 +20,35 @@ from encircle.ir.operators import Scales, kinds_with
 from encircle.passes.patterns import is_per_channel, is_weight, with_constant
 from encircle.passes.rewriting import Replacement, Rules
 
-after = Rules()
-before = Rules()
-
 LINEAR = kinds_with(Scales.WEIGHTED)
 _ABSORBING = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+_LARGEST_HALF = 2**15
+"""A shift that is moved before a small scale must still fit float16, in which GPUs compute."""
 _REACH = 6
 """How many operators a scalar factor is carried back through, in search of weights."""
 
 
-@after.on("ADD", "SUB")
-def shift_into_bias(b: Builder, op: Op) -> Replacement:
+def after_layers(rounding: Rounding) -> Rules:
+    rules = Rules()
+    rules.on("ADD", "SUB")(partial(shift_into_bias, rounding=rounding))
+    rules.on("MUL", "DIV")(partial(scale_into_weights, rounding=rounding))
+    return rules
+
+
+def before_layers(rounding: Rounding) -> Rules:
+    rules = Rules()
+    rules.on(*_ABSORBING)(partial(absorb_input, rounding=rounding))
+    rules.on("CONV_2D", "FULLY_CONNECTED")(absorb_reversal)
+    rules.on("TRANSPOSE")(hoist_above_affine)
+    return rules
+
+
+def shift_into_bias(b: Builder, op: Op, rounding: Rounding) -> Replacement:
     x, addend = op.inputs if op.kind == "SUB" or not is_weight(op.inputs[0]) else op.inputs[::-1]
     layer = _plain_layer(x)
     if not layer or x.shape != op.output.shape or not is_weight(addend) or not is_per_channel(addend):
+        return None
+    if rounding is Rounding.ALL_TENSORS and _may_be_mask(addend):  # Calibration takes it apart later.
         return None
     bias = _bias(b, layer)
     if addend.is_constant and bias.is_constant:
@@ -36,10 +61,15 @@ def shift_into_bias(b: Builder, op: Op) -> Replacement:
     return b.redo(layer, *layer.inputs[:2], bias, **op.attrs)
 
 
-@after.on("MUL", "DIV")
-def scale_into_weights(b: Builder, op: Op) -> Replacement:
+def _may_be_mask(addend: Value) -> bool:
+    return addend.is_constant and not addend.array.all() and bool(np.abs(addend.array).max() >= SMALLEST_FILL)
+
+
+def scale_into_weights(b: Builder, op: Op, rounding: Rounding) -> Replacement:
     found = _scaling(b, op)
-    return found and _scaled(b, *found, _REACH)
+    if found is None or not layer_takes_output_scale(op, found[1].array, rounding):
+        return None
+    return _scaled(b, *found, _REACH)
 
 
 def _scaled(b: Builder, x: Value, scale: Value, reach: int) -> Value | None:
@@ -62,8 +92,7 @@ def _scaled(b: Builder, x: Value, scale: Value, reach: int) -> Value | None:
     return None
 
 
-@before.on(*_ABSORBING)
-def absorb_input(b: Builder, op: Op) -> Replacement:
+def absorb_input(b: Builder, op: Op, rounding: Rounding) -> Replacement:
     """Takes a scale or shift of the input into the layer, if all its users can: only then does its operator go."""
     pad = op.inputs[0].made_only_by("PAD")
     x, (weights, *bias) = (pad or op).inputs[0], op.inputs[1:]
@@ -74,22 +103,27 @@ def absorb_input(b: Builder, op: Op) -> Replacement:
     def rescaled(source: Value, scale: Value) -> Replacement:
         return b.redo(op, b.redo(pad, source)[0] if pad else source, b.mul(weights, scale), *bias)
 
+    def harmless_scaling(scaling: Op) -> tuple[Value, Value] | None:
+        found = _scaling(b, scaling)
+        return found if found and layer_takes_input_scale(found[0], found[1].array, rounding) else None
+
     alone = len(x.users) == 1 and _can_absorb(op)
-    if scaling := _scaling(b, affine):
+    if scaling := harmless_scaling(affine):
         return rescaled(*scaling) if alone or all(map(_takes_scale, x.users)) else None
-    if not (shifting := _shifting(b, affine)):
+    shifting = _shifting(b, affine)
+    if shifting is None or not layer_takes_shift(affine, shifting[1].array, rounding):
         return None
     source, shift = shifting
     if all(map(_takes_shift, x.users)):
         return b.redo(op, source, weights, b.add(_bias(b, op), _response(b, op, shift)))
     # Padding is not shifted, so the shift stays. But x*s + t = (x + t/s)*s frees a scale from behind it.
     inner = source.made_only_by("MUL", "DIV")
-    if alone and inner and (scaling := _scaling(b, inner)) and np.abs(scaling[1].array).min() > 1e-6:
-        return rescaled(b.add(scaling[0], b.div(shift, scaling[1])), scaling[1])
+    scaling = harmless_scaling(inner) if alone and inner else None
+    if scaling and interval_of(early_shift := b.div(shift, scaling[1])).magnitude <= _LARGEST_HALF:
+        return rescaled(b.add(scaling[0], early_shift), scaling[1])
     return None
 
 
-@before.on("CONV_2D", "FULLY_CONNECTED")
 def absorb_reversal(b: Builder, op: Op) -> Replacement:
     """Channels in the opposite order, as from RGB to BGR, are weights in the opposite order."""
     pad = op.inputs[0].made_only_by("PAD")
@@ -102,7 +136,6 @@ def absorb_reversal(b: Builder, op: Op) -> Replacement:
     return b.redo(op, source, b.reverse(op.inputs[1], -1), *op.inputs[2:])
 
 
-@before.on("TRANSPOSE")
 def hoist_above_affine(b: Builder, op: Op) -> Replacement:
     """Brings the scale and shift of an input's channels next to the first layer."""
     affine = op.inputs[0].made_only_by("ADD", "SUB", "MUL", "DIV")
@@ -142,7 +175,7 @@ def _takes_scale(op: Op) -> bool:
 
 def _plain_layer(x: Value) -> Op | None:
     layer = x.made_only_by(*LINEAR)
-    return layer if layer and not layer.attrs.get("activation") else None
+    return layer if layer and x.dtype == FLOAT32 and not layer.attrs.get("activation") else None
 
 
 def _owns_weights(layer: Op) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
+from encircle.analysis.cancellation import Rounding
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.ir.dtypes import INT8, UINT8
 from encircle.ir.graph import Graph
@@ -67,11 +68,7 @@ def optimizing(options: Options, target: Target) -> Iterator[Pass]:
     yield _sweep("recognize", simplify.rules, cheaper.rules, activations.recognize)
     yield _pass(merge_duplicates)
     yield _sweep("attention", attention.rules)
-    if options.calibrates:
-        from encircle.passes.masks.finite import make_masks_finite
-
-        yield _pass(make_masks_finite, for_ranges=True)
-    else:
+    if not options.calibrates:
         yield from _listed(target, "huge_masks")
     if kinds := _fused_norms(options, target):
         from encircle.passes.norms import fuse_norms
@@ -79,9 +76,16 @@ def optimizing(options: Options, target: Target) -> Iterator[Pass]:
         yield _pass(fuse_norms, kinds=kinds)
     yield _sweep("repeated_heads", repeated_heads.rules, simplify.rules)
     yield _pass(choose_layouts)
-    yield _sweep("fold_after_layers", simplify.rules, reshapes.rules, padding.rules, weights.after)
-    yield _sweep("fold_before_layers", simplify.rules, weights.before, activations.fuse)
+    rounding = _rounding(options)
+    yield _sweep("fold_after_layers", simplify.rules, reshapes.rules, padding.rules, weights.after_layers(rounding))
+    yield _sweep("fold_before_layers", simplify.rules, weights.before_layers(rounding), activations.fuse)
     yield _pass(merge_duplicates)
+
+
+def _rounding(options: Options) -> Rounding:
+    if options.calibrates:
+        return Rounding.ALL_TENSORS
+    return Rounding.WEIGHTS if options.rounds_weights else Rounding.NOTHING
 
 
 def _fused_norms(options: Options, target: Target) -> list[str]:
@@ -127,13 +131,14 @@ def _calibrating(options: Options, target: Target, nodes: Sequence[NodeProto]) -
     """These share one job. The graph is float until `insert_pairs`, and a rewrite must keep the job in step."""
     from encircle.pipeline.calibration import start_job, use_kernels
     from encircle.quantization.accuracy import improve, mixed
-    from encircle.quantization.calibrated import observations, operators, pairs, pieces, ranges, trials
+    from encircle.quantization.calibrated import masks, observations, operators, pairs, pieces, ranges, trials
 
     job_for = cache(partial(start_job, options=options, target=target, nodes=nodes, finish=_finish_for_litert))
 
     def with_job(function: Callable[..., None], **settings: object) -> Pass:
         return Pass(function.__name__, lambda graph: function(graph, job_for(graph), **settings))
 
+    yield with_job(masks.shrink_masks)
     yield with_job(pieces.split_for_integers, unfold_batch_matmul=options.unfold_batch_matmul)
     yield with_job(observations.observe)
     yield with_job(ranges.choose_ranges)

@@ -1,7 +1,10 @@
-"""Finds the huge numbers with which a tensor's elements are hidden, and takes the tensor apart.
+"""Finds the large numbers with which a mask hides elements, and takes the masked tensor apart.
 
-A masked tensor is the sum of ordinary scores and of fills. Only the order of the fills matters, so each gets a small
-*height* in its place, and the operators that combine the masks combine the heights.
+A masked tensor is exactly the sum of ordinary scores and of fills. Each fill gets a small *height* in its place, and
+the operators that combine the masks combine the heights.
+
+Fills of different sizes must keep their order whatever the scores are. Only the smallest may be so small that a score
+can make up for it; `finite.py` lets such a score through.
 """
 
 import itertools
@@ -10,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from encircle.analysis.intervals import Intervals, interval_of
+from encircle.analysis.masks import INFINITE, SMALLEST_FILL
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import BOOL, FLOAT32, Array
 from encircle.ir.graph import Op, Value
@@ -17,15 +22,13 @@ from encircle.ir.operators import Effect
 from encircle.ir.operators.table import kinds_with
 from encircle.passes.patterns import with_scalar
 
-SMALLEST_FILL = 1e4
+STEP = 8
+"""The heights of two fills differ by this factor, so that a sum of the lesser ones stays far below the greater."""
+_MOST_SIZES = 4
 _LARGEST_BIAS = 1e3
-"""A constant with numbers between this and a fill is a slope, not a mask."""
-_ANY_FACTOR = 1e30
-"""From here on, a product with whatever number hides an element."""
-_STEP = 4
-"""The heights of two fills differ by this factor, so that a sum of the lesser ones stays below the greater."""
+"""A constant with numbers between this and a fill is a slope, and not worth taking apart."""
 _HORIZON = 24
-"""How many operators back a mask is looked for, which keeps the work linear."""
+"""A mask is looked for this many operators back, which keeps the work linear."""
 _MOVING = kinds_with(Effect.MOVES)
 
 
@@ -37,29 +40,44 @@ class Parts(NamedTuple):
 
 
 class Mask:
-    """What is known of the fills that reach `value`. Those below `least` count as ordinary numbers."""
+    """The fills that reach `value`."""
 
-    def __init__(self, b: Builder, value: Value, least: float) -> None:
-        self.b, self.value, self.least = b, value, least
+    def __init__(self, b: Builder, value: Value) -> None:
+        self._b, self.value = b, value
         self.sizes: set[float] = set()
-        """The magnitudes of the fills."""
+        """The magnitudes of the fills, as the constants hold them."""
         self.is_plain = True
         """Whether elements are only ever chosen, so that each holds one negative fill or none."""
-        self.is_scaled = False
-        """Whether a temperature has changed the fills."""
+        self._scales: dict[Value, float | None] = {}
+        """The factor by which temperatures have changed a tensor's fills, or None if it has no fills."""
         self._switches: dict[Op, tuple[Value, Value]] = {}
         """For a product: the masked operand, and the one that turns its fills on and off."""
-        self._masked: dict[Value, bool] = {}
+        self._extremes: list[Op] = []
         self._parts: dict[Value, Parts] = {}
-        found = self._search(value, _HORIZON)
-        apart = all(low * _STEP <= high for low, high in itertools.pairwise(sorted(self.sizes)))
-        self.found = found and apart and len(self.sizes) <= _STEP
+        self.scale = self._search(value, _HORIZON) or 0.0
+
+    @classmethod
+    def of(cls, b: Builder, value: Value) -> "Mask | None":
+        """Return the mask of `value`, if it has one whose heights order the elements as its fills do."""
+        mask = cls(b, value)
+        sizes = sorted(mask.sizes)
+        if not mask.scale or len(sizes) > _MOST_SIZES:
+            return None
+        if any(low * STEP > high for low, high in itertools.pairwise(sizes)):
+            return None
+        return mask if mask._outweighs_scores(sizes[1:]) and all(map(mask._follows_heights, mask._extremes)) else None
+
+    @property
+    def smallest(self) -> float:
+        """Return what a height of 1 adds to a score, or infinity for a number that stands for it."""
+        size = min(self.sizes) * self.scale
+        return size if size < INFINITE else math.inf
 
     def height(self, size: float) -> float:
         lesser = [other for other in self.sizes if other < size]
-        if lesser and 2 * max(lesser) > float(np.finfo(FLOAT32).max):  # two lowest floats add up to infinity
+        if lesser and 2 * max(lesser) > float(np.finfo(FLOAT32).max):  # Two lowest floats add up to infinity.
             return 2 * self.height(max(lesser))
-        return float(_STEP ** len(lesser))
+        return float(STEP ** len(lesser))
 
     @property
     def floor(self) -> float:
@@ -69,56 +87,77 @@ class Mask:
     def parts(self) -> Parts:
         return self._split(self.value)
 
-    def _search(self, value: Value, horizon: int) -> bool:
-        if value not in self._masked:
+    def _outweighs_scores(self, sizes: list[float]) -> bool:
+        """Return whether no score can make up for a fill of these sizes."""
+        least = min(sizes, default=math.inf) * self.scale
+        return least >= INFINITE or STEP * Intervals(reads_weights=True).of(self.parts().scores).magnitude < least
+
+    def _follows_heights(self, extreme: Op) -> bool:
+        """Return whether a MAXIMUM or MINIMUM takes the operand of the greater or lesser height, whatever its score."""
+        size = min(self.sizes) * (self._scales[extreme.output] or 0)
+        if size >= INFINITE or _bound_by_infinity(extreme):
+            return True
+        return all(STEP * interval_of(self._split(x).scores).magnitude < size for x in extreme.inputs)
+
+    def _search(self, value: Value, horizon: int) -> float | None:
+        if value not in self._scales:
             op = value.producer
             if value.dtype != FLOAT32:
-                self._masked[value] = False
+                self._scales[value] = None
             elif value.is_constant:
-                self._masked[value] = self._holds_fills(value.array)
+                self._scales[value] = 1.0 if self._holds_fills(value.array) else None
             else:
-                self._masked[value] = bool(op and horizon and self._passes_fills(op, horizon - 1))
-        return self._masked[value]
+                self._scales[value] = self._scale_of_result(op, horizon - 1) if op and horizon else None
+        return self._scales[value]
 
     def _holds_fills(self, array: Array) -> bool:
-        fills = _fills(array, self.least)
+        fills = _fills(array)
         sizes = np.unique(np.abs(fills[fills != 0])).tolist()
-        if not 0 < len(sizes) <= _STEP or not (np.abs(array[fills == 0]) <= _LARGEST_BIAS).all():
+        if not 0 < len(sizes) <= _MOST_SIZES or not (np.abs(array[fills == 0]) <= _LARGEST_BIAS).all():
+            return False
+        if fills.min() < 0 < fills.max():  # These are the large biases of a classifier.
             return False
         self.sizes.update(sizes)
         self.is_plain &= bool((fills <= 0).all())
         return True
 
-    def _passes_fills(self, op: Op, horizon: int) -> bool:
+    def _scale_of_result(self, op: Op, horizon: int) -> float | None:
         if op.attrs.get("activation") or len(op.outputs) > 1:
-            return False
+            return None
         if op.kind in ("MUL", "DIV"):
-            return self._scales_fills(op, horizon)
+            return self._scale_of_product(op, horizon)
         if op.kind not in ("ADD", "SUB", "MAXIMUM", "MINIMUM", *_MOVING):
-            return False
-        masked = [self._search(value, horizon) for value in op.inputs]
-        self.is_plain &= not (op.kind in ("ADD", "SUB") and masked[1] and (masked[0] or op.kind == "SUB"))
+            return None
+        scales = [self._search(value, horizon) for value in op.inputs]
+        found = {scale for scale in scales if scale}
+        if len(found) != 1:
+            return None
         if op.kind in ("MAXIMUM", "MINIMUM"):
-            return all(masked)
-        return any(masked)
+            if not all(scales):
+                return None
+            self._extremes.append(op)
+        if op.kind in ("ADD", "SUB") and scales[1] and (scales[0] or op.kind == "SUB"):
+            self.is_plain = False
+        return found.pop()
 
-    def _scales_fills(self, op: Op, horizon: int) -> bool:
-        if (found := with_scalar(op)) and 1 / 32 <= found[1] <= 32:  # a temperature
-            self.is_scaled |= self._search(found[0], horizon)
-            return self._masked[found[0]]
+    def _scale_of_product(self, op: Op, horizon: int) -> float | None:
+        if (found := with_scalar(op)) and 0 < found[1] < SMALLEST_FILL:
+            x, temperature = found
+            scale = self._search(x, horizon)
+            return scale and (scale * temperature if op.kind == "MUL" else scale / temperature)
         for x, switch in (op.inputs, op.inputs[::-1]) if op.kind == "MUL" else ():
-            hides = _ANY_FACTOR <= abs(x.scalar or 0) < math.inf or _is_switch(switch, horizon)
-            if hides and switch.scalar is None and self._search(x, horizon):
+            hides = INFINITE <= abs(x.scalar or 0) < math.inf or _is_switch(switch, horizon)
+            if hides and switch.scalar is None and (scale := self._search(x, horizon)):
                 cast = switch.made_by("CAST")
                 self.is_plain &= cast is not None and cast.inputs[0].dtype == BOOL
                 self._switches[op] = x, switch
-                return True
-        return False
+                return scale
+        return None
 
     def _split(self, value: Value) -> Parts:
         if value not in self._parts:
-            if not self._masked[value]:
-                self._parts[value] = Parts(value, self.b.constant(0, FLOAT32))
+            if not self._scales[value]:
+                self._parts[value] = Parts(value, self._b.constant(0, FLOAT32))
             elif value.producer:
                 self._parts[value] = self._split_result(value.producer)
             else:
@@ -126,13 +165,13 @@ class Mask:
         return self._parts[value]
 
     def _split_constant(self, array: Array) -> Parts:
-        fills = _fills(array, self.least)
+        fills = _fills(array)
         heights = sum(np.where(np.abs(fills) == size, np.sign(fills) * self.height(size), 0) for size in self.sizes)
         scores = np.subtract(array, fills, out=np.zeros_like(array), where=array != fills)
-        return Parts(self.b.constant(scores if scores.any() else 0, FLOAT32), self.b.constant(heights, FLOAT32))
+        return Parts(self._b.constant(scores if scores.any() else 0, FLOAT32), self._b.constant(heights, FLOAT32))
 
     def _split_result(self, op: Op) -> Parts:
-        b, zero = self.b, self.b.constant(0, FLOAT32)
+        b, zero = self._b, self._b.constant(0, FLOAT32)
         if op in self._switches:
             x, switch = self._switches[op]
             return Parts(*(zero if part.scalar == 0 else b.mul(part, switch) for part in self._split(x)))
@@ -151,14 +190,18 @@ class Mask:
         return Parts(_redone(b, op, scores), _redone(b, op, heights))
 
 
-def _fills(array: Array, least: float) -> Array:
-    """Zero where there is none. A bias that was folded into the smallest fill is told from it."""
+def _fills(array: Array) -> Array:
+    """Return the fills, and zero where there is none. A bias that was folded into the smallest fill is left over."""
     fills = np.where(np.abs(array + SMALLEST_FILL) <= _LARGEST_BIAS, np.float32(-SMALLEST_FILL), array)
-    return np.where(np.abs(fills) >= least, fills, np.float32(0))
+    return np.where(np.abs(fills) >= SMALLEST_FILL, fills, np.float32(0))
+
+
+def _bound_by_infinity(extreme: Op) -> bool:
+    return any(abs(x.scalar or 0) >= INFINITE for x in extreme.inputs)
 
 
 def _is_switch(x: Value, horizon: int) -> bool:
-    """Whether it holds whole numbers, or is `1 - mask` for an input of the model."""
+    """Return whether `x` holds whole numbers, or is `1 - mask` for an input. No other factor is worth the rewrite."""
     op = x.producer
     if x.is_constant:
         return bool((x.array == np.round(np.clip(x.array, -_LARGEST_BIAS, _LARGEST_BIAS))).all())

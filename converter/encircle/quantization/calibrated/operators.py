@@ -2,29 +2,33 @@
 
 from collections.abc import Iterator
 
+from encircle.analysis.masks import INFINITE
 from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op
+from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
-from encircle.passes.patterns import is_weight
+from encircle.passes.patterns import is_weight, with_constant
 from encircle.quantization.calibrated.job import Job
+from encircle.quantization.calibrated.observations import KEEPING_ALL
 from encircle.quantization.index_arithmetic import delicate_nodes, is_layer
 from encircle.quantization.native.grids import SELECTIONS, reals
 from encircle.quantization.native.layers import CHANNEL_AXES
 from encircle.quantization.native.offer import Offer
 
-LARGEST = 1e30
-"""A tensor that reaches further holds a stand-in for infinity."""
+_LARGEST_LOSS = 4
+"""An input's scale may be this much coarser than its shifted and scaled values would need."""
 
 
 def choose_operators(graph: Graph, job: Job) -> None:
     """Only in the main graph, since calibration does not see into loops and branches."""
     offer, delicate = Offer(job.target.for_graph(graph), job.dtype), delicate_nodes(graph.ops)
+    scalers = _input_scalers(graph, job)
     chosen = {
         op: None
         for op in graph.ops
         if _can_be_integer(op, job)
         and offer.takes(op)
         and op.origin not in job.kept
+        and op not in scalers
         and (op.origin not in delicate or is_layer(op))
     }
     for moves, neighbours in list(_groups_of_selections(chosen)):
@@ -39,6 +43,24 @@ def choose_operators(graph: Graph, job: Job) -> None:
     job.plan.types = dict.fromkeys(chosen, job.dtype)
 
 
+def _input_scalers(graph: Graph, job: Job) -> set[Op]:
+    """Return the shifts and scales of a float input that bring out digits which rounding the input would lose."""
+    if job.input_type != "float32":
+        return set()
+    widths = {x: job.seen[x].width for x in graph.inputs if x in job.seen}
+    paths: dict[Value, list[Op]] = {x: [] for x in widths}
+    scalers: set[Op] = set()
+    for op in graph.ops:
+        affine = with_constant(op) if op.kind in ("ADD", "SUB", "MUL") else None
+        if not (affine or op.kind in KEEPING_ALL) or op.inputs[0] not in widths:
+            continue
+        gain = float(abs(op.inputs[1].array).max(initial=0)) if op.kind == "MUL" else 1
+        widths[op.output], paths[op.output] = gain * widths[op.inputs[0]], [*paths[op.inputs[0]], op]
+        if widths[op.output] > _LARGEST_LOSS * job.seen[op.output].width:
+            scalers.update(paths[op.output])
+    return scalers
+
+
 def _can_be_integer(op: Op, job: Job) -> bool:
     if not OPERATORS[op.kind].scales or not reals(op) or all(map(is_weight, op.inputs)):
         return False
@@ -49,7 +71,7 @@ def _can_be_integer(op: Op, job: Job) -> bool:
         return False
     # A constant that is only selected from saturates.
     spans = [job.plan.ranges[x] for x in tensors if x in job.plan.ranges and not (x.constant and op.kind in SELECTIONS)]
-    return all(span.low > -LARGEST and span.high < LARGEST for span in spans)
+    return all(span.reach < INFINITE for span in spans)
 
 
 def _reads_table(op: Op) -> bool:

@@ -4,12 +4,12 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from encircle.analysis.masks import INFINITE
 from encircle.ir.affine import limits
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT8
 from encircle.ir.graph import Graph, Op, Origin, Quantization, Value
 from encircle.quantization.calibrated.job import Job, Plan
-from encircle.quantization.calibrated.operators import LARGEST
 from encircle.quantization.calibrated.scales import Grids
 from encircle.quantization.calibrated.weights import round_to_nearest
 from encircle.quantization.native.grids import Grid, signed
@@ -58,7 +58,7 @@ class _Inserter:
 
     def _edge_grid(self, x: Value, wanted: str) -> Grid | None:
         span = self.plan.ranges.get(x)
-        if wanted == "float32" or not span or not span.width < LARGEST:
+        if wanted == "float32" or not span or not span.width < INFINITE:
             return None
         beside = (self.plan.types[op] for op in (x.producer, *x.users) if op in self.plan.types)
         return self.grids.of(x, next(beside, self.job.dtype) if wanted == "integer" else signed(np.dtype(wanted)))

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from encircle.analysis.masks import SMALLEST_FILL
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.passes.patterns import with_scalar
 from encircle.quantization.calibrated.gates import HARD_SWISH_FLOOR, floor_of
 from encircle.quantization.calibrated.job import Job, Range
 from encircle.quantization.calibrated.observations import KEEPING_ALL, is_layer_weight
-from encircle.quantization.calibrated.statistics import FILL, Extremes, LeastOfOctaves, LeastRowMaximum
+from encircle.quantization.calibrated.statistics import Extremes, LeastOfOctaves, LeastRowMaximum
 from encircle.quantization.native.grids import SELECTIONS, reals
 
 _SWISH_FLOOR = -9.0
@@ -24,7 +25,7 @@ EVERYTHING = Range(-math.inf, math.inf)
 def choose_ranges(graph: Graph, job: Job) -> None:
     extremes, scores, radicands = job.observed
     seen = {x: _as_range(found) for x, found in extremes.items()}
-    floors = {op: _softmax_floor(scores[op.inputs[0]], job) for op in graph.ops if op.kind == "SOFTMAX"}
+    floors: dict[Op, float] = {}
     for x, found in extremes.items():
         if (by_channel := floor_of(x)).ndim:
             floors |= dict.fromkeys(x.users, float(np.fmax(found.low, by_channel).min()))
@@ -32,7 +33,9 @@ def choose_ranges(graph: Graph, job: Job) -> None:
         seen |= {x: _of_constant(x) for x in reals(op) if x.constant and x not in seen and not is_layer_weight(x)}
         if op.kind in KEEPING_ALL and op.inputs[0] in seen:
             seen[op.output] = seen[op.inputs[0]]
-        if op.kind == "RSQRT":
+        if op.kind == "SOFTMAX":
+            floors[op] = _softmax_floor(op.inputs[0], scores[op.inputs[0]], seen, job)
+        elif op.kind == "RSQRT":
             seen[op.output] = _of_inverse_root(radicands[op.inputs[0]], seen[op.inputs[0]], job)
         elif _is_split_root(op):
             seen[op.output] = Range(0, _ROOT_ROOM * seen[op.output].high)
@@ -57,9 +60,20 @@ def _of_constant(x: Value) -> Range:
     return _as_range(extremes)
 
 
-def _softmax_floor(rows: LeastRowMaximum, job: Job) -> float:
-    """A whole row of scores this low would together weigh less than a step of the result."""
-    return min(rows.least - math.log(rows.length * 256.0**job.dtype.itemsize), 0)
+def _softmax_floor(x: Value, rows: LeastRowMaximum, seen: dict[Value, Range], job: Job) -> float:
+    """A whole row of scores this low would together weigh less than a step of the result, also after rounding."""
+    least, levels = rows.of_shown if _adds_to_small_scores(x, seen) else rows.of_all, 256.0**job.dtype.itemsize
+    step = (seen.get(x, EVERYTHING).high - min(least, 0)) / levels
+    return min(least - max(math.log(rows.length * levels), 2 * step), 0)
+
+
+def _adds_to_small_scores(x: Value, seen: dict[Value, Range]) -> bool:
+    """Return whether a very low row of `x` can only be one that a mask hides whole."""
+    while moved := x.made_by(*KEEPING_ALL):
+        x = moved.inputs[0]
+    masking = x.made_by("ADD")
+    computed = [each for each in masking.inputs if not each.constant] if masking else []
+    return any(seen.get(each, EVERYTHING).reach < SMALLEST_FILL / 4 for each in computed)
 
 
 def _of_inverse_root(octaves: LeastOfOctaves, operand: Range, job: Job) -> Range:
@@ -112,12 +126,13 @@ class Cutter:
         if is_passed_on and math.isfinite(needed.width):
             return needed
         # The samples may hide nothing, and still the range needs room for a mask.
-        return within(Range(-math.inf, seen.high) if x in self.masked and needed.low > FILL / 2 else seen, needed)
+        has_room = x in self.masked and needed.low > -SMALLEST_FILL / 2
+        return within(Range(-math.inf, seen.high) if has_room else seen, needed)
 
 
 def _masked(graph: Graph, seen: dict[Value, Range]) -> set[Value]:
     """The tensors that a mask's fill may get into."""
-    masked = {x for x, span in seen.items() if x.constant and span.reach >= -FILL}
+    masked = {x for x, span in seen.items() if x.constant and span.reach >= SMALLEST_FILL}
     for op in graph.ops:
         if (op.kind in SELECTIONS or op.kind in ("ADD", "MUL")) and not masked.isdisjoint(op.inputs):
             masked.update(op.outputs)

@@ -5,10 +5,9 @@ import math
 
 import numpy as np
 
+from encircle.analysis.masks import SMALLEST_FILL
 from encircle.ir.dtypes import Array
 
-FILL = -1e4
-"""Masks hide a score with this number, or a lower one."""
 _LONG_ROW = 1024
 """NumPy is slow to reduce many short rows, so several are laid side by side."""
 
@@ -40,14 +39,15 @@ class Extremes:
 
 
 class LeastRowMaximum:
-    """Of the rows that a mask does not hide in full. `length` is that of the longest row."""
+    """Of all rows, and of those that a mask would not have hidden whole. `length` is that of the longest row."""
 
     def __init__(self) -> None:
-        self.least, self.length = math.inf, 1
+        self.of_all, self.of_shown, self.length = math.inf, math.inf, 1
 
     def add(self, array: Array) -> None:
         maxima = array.max(-1, initial=-np.inf)
-        self.least = float(np.min(maxima, initial=self.least, where=maxima > FILL / 2))
+        self.of_all = float(np.min(maxima, initial=self.of_all))
+        self.of_shown = float(np.min(maxima, initial=self.of_shown, where=maxima > -SMALLEST_FILL / 2))
         self.length = max(self.length, array.shape[-1])
 
 

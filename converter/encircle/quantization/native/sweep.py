@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 
+from encircle.analysis.cancellation import Rounding
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, is_integer
 from encircle.ir.graph import Graph, Op, Origin, Value
@@ -81,7 +82,7 @@ def use_integer_kernels(
     def settle_quantize(q: Integers, op: Op) -> Replacement:
         return boundaries.settle_quantize(q, op, is_output=list(op.output.users) == [graph.sink])
 
-    rewrite(graph, Rules(scaling.rules, weights.after, activations.fuse))
+    rewrite(graph, Rules(scaling.rules, weights.after_layers(Rounding.NOTHING), activations.fuse))
     sweep(choose, "DEQUANTIZE", *KERNELS, *_SEARCHES, *_PRODUCTS)
     edges.retype_outputs(output_type, fed_back)
     _note_floats(graph, kept)

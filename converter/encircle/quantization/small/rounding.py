@@ -52,6 +52,8 @@ def weights_of(op: Op) -> tuple[Value, int] | None:
 
 
 def _rounded(op: Op, weights: Constant, axis: int, mode: str) -> Halves | Codes | None:
+    if mode != "dynamic-int8" and _underflows_float16(weights.load()):  # The scales of blocks are float16 too.
+        return to_channels(weights, axis) if mode == "int4" else None
     if mode == "float16":
         if halves := to_halves(weights):
             return halves
@@ -59,6 +61,11 @@ def _rounded(op: Op, weights: Constant, axis: int, mode: str) -> Halves | Codes 
     if mode == "int4" and len(weights.shape) == 2 and axis == 0 and weights.shape[1] >= BLOCK:
         return to_blocks(weights)
     return to_channels(weights, axis)
+
+
+def _underflows_float16(numbers: Array) -> bool:
+    smallest_normal = np.finfo(FLOAT16).smallest_normal
+    return all(np.abs(numbers[rows]).max() < smallest_normal for rows in slabs(numbers))
 
 
 def to_halves(weights: Constant) -> Halves | None:
