@@ -6,6 +6,7 @@ Left out are tests of random operators, of inputs or outputs that no flatbuffer 
 """
 
 import argparse
+import functools
 import sys
 import tempfile
 import warnings
@@ -40,10 +41,11 @@ def outcome(case, target, path):
     """The kind of result, and its message."""
     inputs, outputs = ([np.asarray(value) for value in side] for side in case.data_sets[0])
     feeds = dict(zip((value.name for value in case.model.graph.input), inputs, strict=True))
+    # Without float64 at its edges, a file could not take the test's own data.
+    float32 = target == "litert" or all(array.dtype != np.float64 for array in (*inputs, *outputs))
+    convert = functools.partial(encircle.convert, case.model, path, target=target, float32=float32)
     for constants in ({}, dict(list(feeds.items())[1:])):
-        ending = attempt(
-            lambda constants=constants: encircle.convert(case.model, path, target=target, constants=constants)
-        )
+        ending = attempt(functools.partial(convert, constants=constants))
         if ending.kind != "refused":
             break
     if ending.kind == "done":

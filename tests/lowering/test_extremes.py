@@ -55,7 +55,7 @@ def test_a_float64_constant_outside_float32_is_refused(number, size):
 
 def test_the_lowest_float64_still_masks():
     text = "(double[2,2] x, double[2,2] m) => (y) { bias = Mul(m, lowest) z = Add(x, bias) y = Softmax(z) }"
-    check(parse(text, lowest=np.finfo(float).min), {"x": np.eye(2), "m": np.float64([[0, 1], [0, 0]])})
+    check(parse(text, lowest=np.finfo(float).min), {"x": np.eye(2), "m": np.float64([[0, 1], [0, 0]])}, float32=True)
 
 
 def test_negligible_and_unused_float64_numbers_do_no_harm():

@@ -8,7 +8,6 @@ import pytest
 from encircle.errors import UnsupportedError
 from encircle.ir.operators import OPERATORS, Effect, kinds_with
 from encircle.ir.operators.elementwise import COMPARISONS, unary
-from encircle.targets.casts import NARROWED
 from encircle.targets.target import load_target
 from support import assert_same
 from targets.samples import LITERT, expected, finish, graph_of, run, sample
@@ -40,7 +39,7 @@ def fits_exactly(each, target):
         finish(graph, target)
     except UnsupportedError:
         return False
-    return NARROWED not in graph.notes
+    return True
 
 
 def assert_right(samples, target, folder):
@@ -64,6 +63,8 @@ def test_operator_on_target(name, kind, tmp_path):
     target = load_target(name, ".circle" if name in ("circle", "onert") else ".tflite")
     pytest.importorskip({"onert": "onert", "micro": "tflite_micro"}.get(target.runtime, "ai_edge_litert"))
     dtypes, (demanded, excused) = types_of(kind), DEMANDS[name]
+    if (name, kind) == ("gpu", "RANGE"):  # A RANGE of known length is lowered in int32, so none is left to the CPU.
+        dtypes = [dtype for dtype in dtypes if dtype not in ("int64", "uint32", "uint64")]
     ranks = [rank for rank in (2, 4, 6, 9) if rank <= target.tensors.rank]
     forms = [(dtype, 3) for dtype in dtypes] + [(dtypes[0], rank) for rank in ranks]
     samples = {form: sample(kind, *form) for form in forms}

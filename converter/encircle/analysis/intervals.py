@@ -73,11 +73,6 @@ def interval_of(value: Value) -> Interval:
     return Intervals().of(value)
 
 
-def likely_range(value: Value) -> Interval:
-    """The range if whatever the graph says nothing about is as small as sizes and token ids usually are."""
-    return Intervals(unknown=Interval(-(2**15), 2**15)).of(value)
-
-
 def unwrapped_interval(op: Op) -> Interval:
     """Return the interval that an integer result would have in a type so wide that nothing wraps around."""
     return Intervals().of_result(op)
@@ -103,6 +98,10 @@ class Intervals:
                 whole_type = Interval(lowest(value.dtype), highest(value.dtype))
                 self._known[value] = found if found.fits(value.dtype) else whole_type
         return self._known[value]
+
+    def assume(self, value: Value, interval: Interval) -> None:
+        """Take `interval` for granted. This must come before any question about what is computed from `value`."""
+        self._known[value] = interval
 
     def _proven(self, value: Value, horizon: int) -> Interval:
         op = value.producer

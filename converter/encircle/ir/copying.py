@@ -25,6 +25,7 @@ class GraphCopy:
         graph.ops = [self._op(op, graph) for op in original.ops]
         graph.sink.set_inputs([self(value) for value in original.outputs])
         graph.output_names = list(original.output_names)
+        graph.narrowing = original.narrowing
         return graph
 
     def _op(self, op: Op, graph: Graph) -> Op:

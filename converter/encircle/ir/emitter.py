@@ -32,7 +32,9 @@ class Emitter:
 
     def nested(self) -> Self:
         """A builder of a new subgraph."""
-        return type(self)(Graph(self.graph.notes, self.graph.allowance), self.origin)
+        graph = Graph(self.graph.notes, self.graph.allowance)
+        graph.narrowing = self.graph.narrowing
+        return type(self)(graph, self.origin)
 
     def note(self, text: str) -> None:
         """Say something in the summary and the report."""

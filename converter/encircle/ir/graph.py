@@ -26,6 +26,18 @@ class Origin(NamedTuple):
         return f"{self.op_type} node '{self.name}'" if self.name else f"{self.op_type} node that makes '{self.output}'"
 
 
+class Narrowing(NamedTuple):
+    """Says where int64 may be computed in int32, although no interval proves that it fits."""
+
+    is_allowed: bool = False
+    """--int32 allows it everywhere."""
+    fitting_nodes: frozenset[Origin] = frozenset()
+    """The integers of these nodes fit by nature."""
+
+    def covers(self, node: Origin) -> bool:
+        return self.is_allowed or node in self.fitting_nodes
+
+
 class Blocks(NamedTuple):
     """Each run of `size` elements along the last axis has a scale of its own."""
 
@@ -194,6 +206,7 @@ class Graph:
         self.edge = Edge()
         self.notes = {} if notes is None else notes
         self.allowance = allowance or Allowance()
+        self.narrowing = Narrowing()
 
     @property
     def outputs(self) -> list[Value]:

@@ -8,10 +8,10 @@ from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
 from encircle.ir import dims
 from encircle.ir.allowance import Allowance
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT64
 from encircle.ir.graph import Graph, Origin, Value
 from encircle.lowering.branch_joining import guarded
 from encircle.lowering.definitions import check_graph
+from encircle.lowering.float64 import Float64Tensors
 from encircle.lowering.fusing import fuse_dynamic_products
 from encircle.lowering.registry import refuse_unsupported
 from encircle.lowering.scope import Item, Observer, Scope
@@ -27,15 +27,20 @@ def lower(
     observe: Observer | None = None,
     *,
     fuse_lstm: bool = False,
+    float32: bool = True,
     enter: Callable[[Builder, onnx.ValueInfoProto], Value] | None = None,
 ) -> Graph:
-    """`model` has no local functions left (see `prepare`). `enter` gives what stands for each of its inputs."""
+    """`model` has no local functions left (see `prepare`). `enter` gives what stands for each of its inputs.
+
+    Without `float32`, a float64 node is refused if its result could differ beyond float32's rounding.
+    """
     source, b = model.proto.graph, Builder(Graph(allowance=Allowance(model.stored_bytes)))
     try:
         check_graph(source, model.opset)
         fused = fuse_dynamic_products(model)
         inputs = [(enter or _input)(b, declared) for declared in real_inputs(source)]
-        results = Scope(fused, model.opset, unrolled, observe, fuse_lstm).lower_graph(b, fused.proto.graph, *inputs)
+        scope = Scope(fused, model.opset, unrolled, Float64Tensors(fused, may_lose=float32), observe, fuse_lstm)
+        results = scope.lower_graph(b, fused.proto.graph, *inputs)
     except ConversionError:
         refuse_unsupported(model)
         raise
@@ -44,8 +49,6 @@ def lower(
     b.graph.output_names = [declared.name for declared in source.output]
     b.graph.prune()
     b.graph.allowance.admit_nodes(sum(1 for _ in b.graph.all_ops()))  # the passes emit each operator again
-    if any(value.dtype == FLOAT64 for value in (*b.graph.inputs, *b.graph.outputs)):
-        b.note("float64 is computed in float32")
     return b.graph
 
 

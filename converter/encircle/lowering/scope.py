@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import onnx
-from onnx import AttributeProto
+from onnx import AttributeProto, TensorProto
 
 from encircle.errors import UnsupportedError, invalid_unless, unsupported_unless
 from encircle.ir.builder import Builder
@@ -19,6 +19,7 @@ from encircle.lowering.blame import blame
 from encircle.lowering.branch_joining import Fork, Outcome, settled
 from encircle.lowering.branch_joining import Item as Item
 from encircle.lowering.definitions import check_types, origin_of
+from encircle.lowering.float64 import Float64Tensors
 from encircle.lowering.limits import MAX_NESTING, Budget
 from encircle.lowering.registry import find
 from encircle.lowering.signatures import check_call
@@ -40,6 +41,7 @@ class Scope:
     model: Model
     opset: int
     unrolled: frozenset[str]
+    float64: Float64Tensors
     observe: Observer | None = None
     fuses_lstm: bool = False
     items: ChainMap[str, Item] = field(default_factory=ChainMap)
@@ -69,10 +71,20 @@ class Scope:
             len(declared) == len(inputs), "graph '{}' takes {} inputs, not {}", graph.name, len(declared), len(inputs)
         )
         given |= {value.name: item for value, item in zip(declared, inputs, strict=True)}
+        self._add_float64(graph, given)
         origin = b.origin
         outcome = self.enter(given)._follow(b, ordered_nodes(graph), [value.name for value in graph.output])
         b.origin = origin
         return outcome
+
+    def _add_float64(self, graph: onnx.GraphProto, given: Mapping[str, Item]) -> None:
+        names = [value.name for value in graph.input if value.type.tensor_type.elem_type == TensorProto.DOUBLE]
+        names += [each.values.name for each in graph.sparse_initializer if each.values.data_type == TensorProto.DOUBLE]
+        for name in names:
+            self.float64.add(name, given[name])
+        for tensor in graph.initializer:
+            if tensor.data_type == TensorProto.DOUBLE:
+                self.float64.add(tensor.name, given[tensor.name], tensor)
 
     def _follow(self, b: Builder, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> Outcome:
         if self.depth > 1:
@@ -91,6 +103,7 @@ class Scope:
         items: list[Item],
     ) -> Outcome:
         """The rest of the graph, on one path of a fork at `node`."""
+        self.float64.record(node, items)
         return self.enter(dict(zip(node.output, items, strict=False)))._follow(b, rest, outputs)
 
     def _lower_node(self, b: Builder, proto: onnx.NodeProto) -> Fork | None:
@@ -119,7 +132,7 @@ class Scope:
         b.origin, count = origin_of(proto), len(b.graph.ops)
         check_types(proto, self.opset, inputs)
         attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute[:]}
-        results = Node(qualified_type(proto), names, self).lower(b, list(inputs), attributes)
+        results = self.float64.lower(b, proto, inputs, attributes, Node(qualified_type(proto), names, self).lower)
         if key and len(b.graph.ops) == count and (constants := short_integers(results)):
             self._twins[key] = constants
         return results
@@ -182,6 +195,7 @@ class Node(NamedTuple):
         lowering = find(self.op_type, self.opset)
         if lowering is None:
             raise UnsupportedError(f"{self.op_type} is not supported")
+        inputs, attributes = list(inputs), dict(attributes)
         while inputs and inputs[-1] is None:
             inputs.pop()
         attributes.pop("consumed_inputs", None)  # a hint about memory, before opset 6

@@ -37,6 +37,18 @@ def stored_value(model: Model, tensor: onnx.TensorProto) -> Value:
     return Value.holding(constant)
 
 
+def stored_float64(model: Model, tensor: onnx.TensorProto) -> Value:
+    """Return a float64 tensor with all its digits, which only constant folding may read."""
+    return Value.holding(Constant(FLOAT64, tuple(tensor.dims[:]), functools.partial(model.array, tensor, briefly=True)))
+
+
+def rounded_value(value: Value, name: str) -> Value:
+    """Return a constant in its working type."""
+    if value.constant is None or value.dtype != FLOAT64:
+        return value
+    return Value.holding(Constant.derived(FLOAT32, value.constant.shape, _narrowed, value.constant, name))
+
+
 def _ends(model: Model, tensor: onnx.TensorProto) -> bytes:
     if not storage.on_disk(tensor):
         return model.array(tensor).flat[[0, -1]].tobytes()

@@ -6,7 +6,7 @@ import numpy as np
 
 from encircle.errors import OptionError, UnsupportedError
 from encircle.ir.builder import Builder, inverse
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, is_float
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, DType
 from encircle.ir.graph import Graph, Origin, Value
 
 
@@ -49,18 +49,16 @@ def narrow_to_int32(graph: Graph) -> None:
     _change_outputs(graph, leave)
 
 
-def floats_as_float32(graph: Graph, *, inputs: bool, outputs: bool) -> None:
-    """For the ends that are to become integers, as only float32 is quantized."""
+def floats_as_float32(graph: Graph, *, inputs: Collection[DType], outputs: Collection[DType]) -> None:
+    """Give float32 to the inputs and outputs that have one of the listed types."""
 
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
         new = Value(FLOAT32, old.shape, graph)
         new.order = old.order
-        return (new, b.cast(new, old.dtype)) if is_float(old.dtype) and old.dtype != FLOAT32 else None
+        return (new, b.cast(new, old.dtype)) if old.dtype in inputs else None
 
-    if inputs:
-        change_inputs(graph, enter)
-    if outputs:
-        _change_outputs(graph, lambda b, name, y: b.cast(y, FLOAT32) if is_float(y.dtype) else y)
+    change_inputs(graph, enter)
+    _change_outputs(graph, lambda b, name, y: b.cast(y, FLOAT32) if y.dtype in outputs else y)
 
 
 def separate_outputs(graph: Graph) -> None:

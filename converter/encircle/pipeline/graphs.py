@@ -38,7 +38,7 @@ def run_stages(run: Run, model: Model, graph: Graph, target: Target) -> None:
 
 def _lowered(model: Model, options: Options, target: Target) -> Graph:
     """Only the lowering knows the trip counts, so a model with loops to unroll for a delegate is lowered twice."""
-    unrolled, lowering = options.unrolled, partial(lower, model, fuse_lstm=options.fuse_lstm)
+    unrolled, lowering = options.unrolled, partial(lower, model, fuse_lstm=options.fuse_lstm, float32=options.float32)
     graph = lowering(unrolled)
     if more := worth_unrolling(graph, target) - unrolled:
         with suppress(UnsupportedError):

@@ -49,7 +49,7 @@ def convert_decoder(run: Run, source: Source | Model, target: Target) -> Report:
     lengths = step_lengths(context) if target.signatures else {"decode": 1}
     with collector_paused():
         with run.stage("lower"):
-            ports = find_ports(lower(model))
+            ports = find_ports(lower(model, float32=run.options.float32))
             steps = {
                 name: lower_step(model, ports, count, context, with_logits=name == "decode")
                 for name, count in lengths.items()

@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from encircle.analysis.cancellation import Rounding
 from encircle.backends.flatbuffer.encode import schema_of
-from encircle.ir.dtypes import INT8, UINT8
+from encircle.ir.dtypes import FLOAT16, FLOAT64, INT8, UINT8
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.graph.walk import all_nodes
 from encircle.onnx_tools.model import Model
@@ -25,6 +25,7 @@ from encircle.pipeline.options import Options
 from encircle.quantization.small.modes import forget_halves, keep_weights_small
 from encircle.targets.check import check_graph
 from encircle.targets.fit.loop_zeros import make_zeros_at_run_time
+from encircle.targets.fit.narrowing import decide_narrowing
 from encircle.targets.fit.sweeps import avoid_faults, fit
 from encircle.targets.target import Target, load_target
 from encircle.targets.workarounds import workaround
@@ -52,10 +53,15 @@ def at_the_edge(options: Options, target: Target) -> Iterator[Pass]:
         from encircle.passes.bounded.sweep import pad_outputs
 
         yield _pass(pad_outputs)
+    yield _pass(decide_narrowing, is_allowed=options.int32)
     if options.int32:
         yield _pass(narrow_to_int32)
-    if options.calibrates:
-        inputs, outputs = (kind != "float32" for kind in options.edge_types)
+    if options.float32:
+        limits = target.host.tensors
+        inputs, outputs = ({FLOAT64} - set(taken) for taken in (limits.inputs, limits.outputs))
+        yield _pass(floats_as_float32, inputs=inputs, outputs=outputs)
+    if options.calibrates:  # Only float32 is quantized.
+        inputs, outputs = (set() if kind == "float32" else {FLOAT16, FLOAT64} for kind in options.edge_types)
         yield _pass(floats_as_float32, inputs=inputs, outputs=outputs)
     yield from _listed(target, "int64_edges")
     yield _pass(forget_halves, target=target, mode=options.quantize)

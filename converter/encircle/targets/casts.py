@@ -2,11 +2,20 @@
 
 from encircle.analysis.intervals import interval_of
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import BOOL, INT32, INT64, UINT64, DType, holds, is_float, is_integer
-from encircle.ir.graph import Op, Value
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT64, DType, holds, is_float, is_integer
+from encircle.ir.graph import Op, Origin, Value
 from encircle.targets.target import Target
 
 NARROWED = "int64 is computed in int32: values beyond 2**31 wrap around"
+MAY_NOT_FIT = ", and the values may not fit int32; --int32 allows computing them in it"
+"""This ends the refusal of an operator on int64."""
+
+
+def may_narrow(b: Builder, node: Origin) -> bool:
+    """Return whether the node's int64 may be computed in int32 without a proof. The summary tells of --int32."""
+    if b.graph.narrowing.is_allowed:
+        b.note(NARROWED)
+    return b.graph.narrowing.covers(node)
 
 
 def convert(b: Builder, x: Value, dtype: DType) -> Value:
@@ -27,7 +36,11 @@ def merge_casts(b: Builder, op: Op, target: Target) -> Value | None:
     x, dtype = op.inputs[0], op.output.dtype
     inner = x.made_by("CAST")
     if inner and is_integer(x.dtype) and x.dtype not in target.tensors.types and x.dtype != UINT64:
-        return b.cast(wrapped(b, inner.inputs[0], x.dtype), dtype)
+        source = inner.inputs[0]
+        may_lose = x.dtype == INT64 and is_float(source.dtype) and not interval_of(source).fits(INT32)
+        if may_lose and not may_narrow(b, inner.origin):
+            return b.cast(_truncated(b, source), dtype) if is_float(dtype) else None
+        return b.cast(wrapped(b, source, x.dtype), dtype)
     merged = convert(b, x, dtype)
     return None if merged.made_by("CAST") and merged.producer and merged.producer.inputs == [x] else merged
 
@@ -37,13 +50,17 @@ def _is_held(x: Value, dtype: DType) -> bool:
     return not is_float(x.dtype) and interval_of(x).fits(dtype)
 
 
+def _truncated(b: Builder, x: Value) -> Value:
+    """Return the whole part of floats, as floats."""
+    x = b.cast(x, FLOAT32)
+    return b.sub(b.emit("FLOOR", b.maximum(x, 0)), b.emit("FLOOR", b.maximum(b.emit("NEG", x), 0)))
+
+
 def wrapped(b: Builder, x: Value, dtype: DType) -> Value:
     """The numbers that `x` would hold after a cast to `dtype`, in a wider type."""
     if _is_held(x, dtype):
         return x
     if dtype == INT64:
-        if is_float(x.dtype) or x.dtype == BOOL:
-            b.note(NARROWED)
         return b.cast(x, INT32)
     span = 1 << 8 * dtype.itemsize
     offset = span // 2 if dtype.kind == "i" else 0

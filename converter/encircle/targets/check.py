@@ -3,11 +3,15 @@
 from collections import Counter
 
 from encircle.errors import UnsupportedError
-from encircle.ir.dtypes import INT64
+from encircle.ir.dtypes import FLOAT64, INT32, INT64
 from encircle.ir.graph import Graph, Op
+from encircle.ir.roles import data_types
+from encircle.targets.casts import MAY_NOT_FIT
 from encircle.targets.forms import may_follow_open_sizes
 from encircle.targets.parts import count_delegated
 from encircle.targets.target import Lack, Objection, Target
+
+_EDGE_HINTS = {INT64: "; --int32 makes them int32", FLOAT64: "; --float32 makes them float32"}
 
 
 def check_graph(graph: Graph, target: Target) -> None:
@@ -30,14 +34,18 @@ def check_graph(graph: Graph, target: Target) -> None:
 
 def refusal_of(graph: Graph, target: Target, op: Op, objection: Objection) -> UnsupportedError:
     """With the flag that helps, if one does."""
-    hint = ""
+    hint = MAY_NOT_FIT if not graph.narrowing.is_allowed and _may_need_narrowing(op, objection, target) else ""
     if op.kind == "WHILE":
-        hint = "; --unroll removes a loop whose trip count is known"
-    elif op.kind == "CAST" and objection.text.endswith(f" {INT64}"):
-        hint = "; --int32 makes int64 inputs and outputs int32"
+        hint += "; --unroll removes a loop whose trip count is known"
     elif may_follow_open_sizes(op):
-        hint = open_inputs_hint(graph)
+        hint += open_inputs_hint(graph)
     return target.refusal(op.origin, objection.text + hint)
+
+
+def _may_need_narrowing(op: Op, objection: Objection, target: Target) -> bool:
+    """Return whether `op` lacks only an exact form: for int64, or for integers beside a delegate's float16."""
+    types = data_types(op) if objection.lack in (Lack.OPERATOR, Lack.TYPE) else []
+    return INT64 in types or (target.tensors.half_precision and INT32 in types)
 
 
 def open_inputs_hint(graph: Graph) -> str:
@@ -54,7 +62,7 @@ def check_edges(graph: Graph, target: Target) -> None:
         lacking = None
         # A quantized type needs no listing, but one that is listed for the outputs alone cannot come in.
         if value.dtype not in types and (not value.quantization or value.dtype in limits.outputs):
-            lacking = f"{value.dtype} {role}s" + ("; --int32 makes them int32" if value.dtype == INT64 else "")
+            lacking = f"{value.dtype} {role}s" + _EDGE_HINTS.get(value.dtype, "")
         elif value.rank > limits.rank:
             lacking = f"tensors of {value.rank} axes"
         elif not (limits.open_sizes or value.is_static):

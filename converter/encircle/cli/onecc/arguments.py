@@ -36,6 +36,8 @@ CONVERSION_SWITCHES = {
 """The switches that are also passed on to an extension."""
 OWN_SWITCHES = CONVERSION_SWITCHES | {
     "unfold_batch_matmul": "leave no BATCH_MATMUL, for back ends that lack it; one-quantize then stops at attention",
+    "int32": "leave no int64, at the inputs and outputs either",
+    "float32": "allow float64 to be computed in float32, and make such inputs and outputs float32",
 }
 """Those that are passed on to encircle's own extension."""
 _SWITCHES = OWN_SWITCHES | {

@@ -47,6 +47,8 @@ def import_onnx(arguments: Namespace) -> None:
         unroll_rnn=bool(arguments.unroll_rnn),
         unroll_lstm=bool(arguments.unroll_lstm),
         unfold_batch_matmul=bool(arguments.unfold_batch_matmul),
+        int32=bool(arguments.int32),
+        float32=bool(arguments.float32),
         save_intermediate=bool(arguments.save_intermediate),
     )
     with start_run(output, options) as run:

@@ -2,7 +2,7 @@
 
 from encircle.errors import unsupported_unless
 from encircle.ir.builder import Builder
-from encircle.ir.dtypes import BOOL, FLOAT64, DType
+from encircle.ir.dtypes import BOOL, DType
 from encircle.ir.graph import Value
 from encircle.lowering.registry import lowering
 from encircle.lowering.tensors import declared_type, working_type
@@ -18,8 +18,6 @@ def convert(b: Builder, x: Value, dtype: DType) -> Value:
     )
     if dtype == BOOL and x.dtype != BOOL:
         return b.binary("NOT_EQUAL", x, 0)
-    if dtype == FLOAT64:
-        b.note("float64 is computed in float32")
     working = working_type(dtype)
     result = b.cast(x, working)
     return b.cast(b.cast(result, dtype), working) if dtype.itemsize < working.itemsize and x.dtype != BOOL else result

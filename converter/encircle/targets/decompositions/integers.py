@@ -1,7 +1,10 @@
 """Integer arithmetic that kernels lack, exact over the whole range of the type."""
 
+import numpy as np
+
 from encircle.analysis.intervals import interval_of
 from encircle.ir.builder import Builder
+from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, UINT64, DType, is_float, is_integer, lowest
 from encircle.ir.graph import Quantization, Value
 from encircle.targets.casts import wrapped
@@ -68,6 +71,27 @@ def floor_divide_by_estimates(b: Builder, x: Value, y: Value) -> Value:
     return quotient
 
 
+@decomposes("DIV", of=SIGNED)
+def divide_bit_by_bit(b: Builder, x: Value, y: Value) -> Value | None:
+    """Find all bits of the quotient side by side, from remainders alone, since a GPU's floats may be float16.
+
+    Bit n is set if the remainder by 2**(n + 1) times the divisor reaches half of that. Both operands are made negative,
+    as the lowest int64 has no positive twin.
+    """
+    if x.dtype != INT64:
+        return None
+    dividend, divisor = (b.unsqueeze(b.minimum(each, b.sub(0, each)), -1) for each in (x, y))
+    worths = np.array([1 << bit for bit in range(64)], UINT64).astype(INT64)
+    lowest_divisors = np.array([lowest(INT64) // (1 << bit) for bit in range(64)] + [0])
+    has_half, has_whole = (b.binary("GREATER_EQUAL", divisor, lowest_divisors[at : at + 64]) for at in (0, 1))
+    half = b.mul(divisor, worths)
+    remainder = b.binary("FLOOR_MOD", dividend, b.select(has_whole, b.add(half, half), lowest(INT64)))
+    reaches_half = b.binary("LESS_EQUAL", b.select(has_whole, remainder, dividend), half)
+    bits = _count(b, b.binary("LOGICAL_AND", has_half, reaches_half), x)
+    size = b.reduce("SUM", b.mul(bits, worths), [-1], keep_dims=False)
+    return b.select(b.binary("NOT_EQUAL", b.less(x, 0), b.less(y, 0)), b.sub(0, size), size)
+
+
 @decomposes("DIV", of="u")
 @decomposes("FLOOR_DIV", of="u")
 def divide_unsigned(b: Builder, x: Value, y: Value) -> Value | None:
@@ -98,6 +122,16 @@ def power(b: Builder, x: Value, y: Value) -> Value:
         exponent = b.sub(exponent, b.mul(_count(b, is_set, exponent), 1 << bit))
         result = b.mul(b.mul(result, result), b.select(is_set, x, 1))
     return result
+
+
+@decomposes("RANGE", of=SIGNED)
+def range_by_counting(b: Builder, start: Value, limit: Value, delta: Value, *, length: Dim | None) -> Value | None:
+    """The number of elements fits int32, whatever the elements are."""
+    if start.dtype != INT64 or length is not None:
+        return None
+    count = b.sub(limit, start) if delta.scalar == 1 else b.sub(0, b.binary("FLOOR_DIV", b.sub(start, limit), delta))
+    steps = b.emit("RANGE", b.constant(0, INT32), b.cast(count, INT32), b.constant(1, INT32), length=None)
+    return b.add(b.mul(b.cast(steps, INT64), delta), start)
 
 
 @decomposes("CAST")

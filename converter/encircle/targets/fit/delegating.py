@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from encircle.analysis.intervals import interval_of, likely_range
+from encircle.analysis.intervals import Interval, Intervals
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT32, INT64
 from encircle.ir.graph import Op, Value
@@ -13,19 +13,24 @@ from encircle.targets.fit.failing import is_meant_to_fail
 from encircle.targets.fit.ranks import with_more_axes
 from encircle.targets.target import Target
 
+_SMALL = Interval.symmetric(2**15)
+"""This only keeps exact what --int32 would allow to wrap around, so no result depends on it for being right."""
+
 
 def belongs_to_fallback(op: Op, target: Target) -> bool:
     """Whether a rewrite for the delegate would lose something: a failure, or the high bits of int64.
 
-    Arithmetic is narrowed, with a note, unless even small inputs overflow it.
+    With --int32, arithmetic goes to the delegate, unless even small inputs overflow it.
     """
     if not target.host.takes(op) or target.gets_wrong(op):
         return False
     wide = [x for x in (*data_operands(op), *op.outputs) if x.dtype == INT64]
     if effect_of(op) is Effect.ORDERS:  # a constant there is only a limit
         wide = [x for x in wide if not x.constant]
-    measure = interval_of if effect_of(op) is Effect.MOVES else likely_range
-    return is_meant_to_fail(op) or not all(measure(x).fits(INT32) for x in wide)
+    graph = op.output.graph
+    may_wrap = graph and graph.narrowing.is_allowed and effect_of(op) is not Effect.MOVES
+    intervals = Intervals(unknown=_SMALL) if may_wrap else Intervals()
+    return is_meant_to_fail(op) or not all(intervals.of(x).fits(INT32) for x in wide)
 
 
 def declined(b: Builder, op: Op, target: Target) -> Replacement:

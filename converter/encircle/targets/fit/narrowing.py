@@ -3,12 +3,23 @@
 from encircle.analysis.intervals import interval_of
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32, INT64, DType
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.graph import Graph, Narrowing, Op, Value
 from encircle.ir.operators import Effect, Role
 from encircle.ir.roles import data_operands, effect_of, is_quantized, results_with
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.targets.casts import convert
 from encircle.targets.fit.retyping import in_type, is_exact_in, redo_with
+
+
+def decide_narrowing(graph: Graph, *, is_allowed: bool) -> None:
+    """Record where `fit` may give up int64 without a proof: everywhere if it `is_allowed`, else where values fit."""
+    narrowing = Narrowing(is_allowed)
+    if not is_allowed and any(value.dtype == INT64 for op in graph.all_ops() for value in (*op.inputs, *op.outputs)):
+        from encircle.analysis.int32_fit import Int32Fit
+
+        narrowing = Narrowing(fitting_nodes=Int32Fit(graph).nodes)
+    for each in graph.walk():
+        each.narrowing = narrowing
 
 
 def narrow(graph: Graph) -> None:

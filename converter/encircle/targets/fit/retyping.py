@@ -26,7 +26,7 @@ from encircle.ir.operators import OPERATORS, Effect, Role
 from encircle.ir.operators.elementwise import COMPARISONS
 from encircle.ir.roles import data_operands, effect_of, index_operands, input_places, results_with
 from encircle.passes.rewriting import Replacement, Rule
-from encircle.targets.casts import NARROWED, convert
+from encircle.targets.casts import MAY_NOT_FIT, convert, may_narrow
 from encircle.targets.target import Target
 
 Change = Callable[[Value], Value]
@@ -123,18 +123,21 @@ def in_digits(b: Builder, op: Op) -> Replacement:
     return totals
 
 
-def narrowed(b: Builder, op: Op) -> Replacement:
-    """The last resort for int64, and the only rewrite that is not exact for all inputs. The summary says so."""
+def narrowed(b: Builder, op: Op, *, exact: bool) -> Replacement:
+    """Compute int64 in int32. Without a proof that it fits, this needs the graph's leave, and must not be `exact`."""
     operands = data_operands(op)
     if effect_of(op) is Effect.OPAQUE or operands[0].dtype != INT64:
         return None
-    if not is_exact_in(op, INT32):
-        b.note(NARROWED)
-    wide = [value for value in operands if value.constant and not interval_of(value).fits(INT32)]
-    if not wide:
+    wide = [value for value in operands if not interval_of(value).fits(INT32)]
+    constants = [value for value in wide if value.constant]
+    if constants and wide == constants and (saturated := _saturated(b, op, constants[0])):
+        return saturated
+    if not is_exact_in(op, INT32) and (exact or not may_narrow(b, op.origin)):
+        return None
+    if not constants:
         return in_type(b, op, INT32)
-    if (saturated := _saturated(b, op, wide[0])) is None:
-        raise UnsupportedError(f"{op.origin}: {beyond_int32(wide[0])}")
+    if (saturated := _saturated(b, op, constants[0])) is None:
+        raise UnsupportedError(f"{op.origin}: {beyond_int32(constants[0])}")
     return saturated
 
 
@@ -172,7 +175,8 @@ def retype_control_flow(b: Builder, op: Op, target: Target) -> Replacement:
         if value.dtype == INT64 != carrier(INT64) and not interval_of(value).fits(INT32):
             if value.constant:
                 raise UnsupportedError(f"{op.origin}: {beyond_int32(value)}")
-            b.note(NARROWED)
+            if not may_narrow(b, op.origin):
+                raise target.refusal(op.origin, f"{op.kind} for int64{MAY_NOT_FIT}")
         return convert(builder, value, carrier(value.dtype))
 
     if all(carrier(value.dtype) == value.dtype for value in op.inputs + op.outputs):

@@ -31,7 +31,9 @@ def awaits_neighbours(op: Op, objection: Objection) -> bool:
 
 
 class Search:
-    """Unless it is `exact`, int64 may be computed in int32 where nothing else helps, and integers in floats.
+    """Unless it is `exact`, int64 may be computed in int32 where nothing else helps and `Graph.narrowing` covers it.
+
+    With --int32, such a search may also compute integers in floats that may be float16.
 
     One that is `optional` serves a preference. It turns integers neither into floats, which a quantizer would round,
     nor into int64, which few runtimes take.
@@ -40,7 +42,8 @@ class Search:
     def __init__(self, b: Builder, target: Target, *, exact: bool, optional: bool = False) -> None:
         self.b, self.target, self.optional = b, target, optional
         self.exact = exact and INT64 in target.tensors.types
-        self.spares_integers = optional or (exact and target.tensors.half_precision)
+        may_round = b.graph.narrowing.is_allowed and not exact
+        self.spares_integers = optional or (target.tensors.half_precision and not may_round)
         self.dead_ends = 0
 
     def solve(self, op: Op, objection: Objection, problems: frozenset[Hashable] = frozenset()) -> list[Value] | None:
@@ -75,7 +78,7 @@ class Search:
                 yield from exact_retypings(op, self.target) if data_operands(op) else ()
             case Lack.TYPE:
                 if INT64 not in self.target.tensors.types:
-                    yield narrowed
+                    yield functools.partial(narrowed, exact=self.exact)
                 yield from exact_retypings(op, self.target)
         from encircle.targets.decompositions import decompositions_of
 
@@ -83,7 +86,7 @@ class Search:
         if objection.lack in (Lack.TYPE, Lack.VERSION):
             yield from (in_digits, widened)
         if not self.exact and op.inputs:
-            yield narrowed
+            yield functools.partial(narrowed, exact=False)
 
     def _attempt(self, op: Op, rule: Rule, problems: frozenset[Hashable]) -> list[Value] | None:
         emitted = self.b.graph.ops
