@@ -22,5 +22,6 @@ END
 unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 scripts/demo.sh "$venv"
-"$venv/bin/python" -m pytest -q tests/onnx_tools/test_{inspect,legalize,prepare,read,strip}.py \
+# That environment has no optional consumer.
+"$venv/bin/python" -m pytest -q -k "not onert" tests/onnx_tools/test_{inspect,legalize,prepare,read,strip}.py \
     tests/pipeline/test_convert.py tests/lowering/test_control.py
