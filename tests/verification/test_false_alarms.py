@@ -165,3 +165,27 @@ def test_convert_compares_the_outputs_alone_only_with_verify(tmp_path):
     assert report.to_dict()["verification"]["layers"] == []
     with pytest.raises(encircle.ConversionError, match="--outputs-only says what --verify compares"):
         encircle.convert(chaos(), tmp_path / "model.tflite", outputs_only=True)
+
+
+CANCELLED = "(float[256] x) => (y) { a = Mul(x, near)  b = Mul(x, same)  zero = Sub(a, b)  %s }"
+
+
+@pytest.mark.parametrize(
+    ("end", "node"),
+    [
+        ("q = Div(zero, x)  above = Greater(zero, nought)  up = Add(q, one)  y = Where(above, up, q)", "Greater"),
+        ("s = Sign(zero)  t = Add(s, x)  y = Tanh(t)", "Sign"),
+        ("f = Floor(zero)  t = Add(f, x)  y = Tanh(t)", "Floor"),
+    ],
+)
+@pytest.mark.parametrize("data", [None, {"x": floats(256)}], ids=["seeded", "given"])
+def test_the_node_that_magnifies_rounding_is_named(tmp_path, end, node, data):
+    def model(near):
+        return parse(
+            CANCELLED % end, near=np.float32(near), same=np.float32(1.5), nought=np.float32(0), one=np.float32(1)
+        )
+
+    report = encircle.verify(model(1.4999999), written(model(1.5000001), tmp_path), data=data)
+    assert report.to_dict()["verification"]["unstable_at"]["op_type"] == node
+    assert report.inconclusive.startswith(f"the source is unstable at {node} node")
+    assert ("--data" in report.inconclusive) == (data is None)

@@ -46,6 +46,7 @@ def verify(
     signature: str | None = None,
     tolerance: float | None = None,
     outputs_only: bool = False,
+    float32: bool = False,
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     sizes: Mapping[str, int] | None = None,
     constants: Mapping[str, Any] | None = None,
@@ -72,7 +73,8 @@ def verify(
         inputs, outputs = _cut_of(model, file)
     model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
     try:
-        verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=file.is_ours and not outputs_only)
+        by_layer = file.is_ours and not outputs_only
+        verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=by_layer, allows_float32=float32)
     except UnverifiableError as error:
         verdict = Verdict.of_unverifiable(file, error)
     if signature is None and (others := file.other_signatures):
@@ -117,6 +119,7 @@ def verify_draft(run: Run, model: Model, file: Converted) -> Facts:
                 data=calibration or options.data,
                 channels_last=options.channels_last,
                 by_layer=options.route == "direct" and not options.outputs_only,
+                allows_float32=options.float32,
             )
         except UnverifiableError as error:
             verdict = Verdict.of_unverifiable(file, error)

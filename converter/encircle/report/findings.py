@@ -41,6 +41,7 @@ def of_verdict(verdict: Verdict, inputs: str) -> Facts:
         "outputs": [{"name": name, **measured(name, difference)} for name, difference in verdict.outputs.items()],
         "unjudged": list(verdict.unjudged),
         "first_difference": verdict.culprit and located(verdict.culprit),
+        "unstable_at": verdict.unstable_at and located(verdict.unstable_at),
         "losses": list(map(located, verdict.losses)),
         "layers": list(map(located, verdict.layers)),
     }

@@ -229,6 +229,16 @@ class Converted:
             if index >= 0 and (tensor := graph.tensors[index])
         )
 
+    def has_calibrated_tensors(self) -> bool:
+        """Whether an operator's result has a fixed scale, and so a limited range."""
+        return any(
+            _has_scales(graph.tensors[index])
+            for graph in self._model.subgraphs
+            for operator in graph.operators or ()
+            if self._kinds[operator.opcodeIndex] not in _EXACT
+            for index in vector(operator.outputs)
+        )
+
     def holds_integer_weights(self) -> bool:
         return any(tensor.buffer and _has_scales(tensor) for tensor in self._all_tensors())
 

@@ -11,6 +11,7 @@ from encircle.verification.difference import Difference
 from encircle.verification.source import SIZES_ONLY, Source
 
 ROUNDING = 3e-5  # errors up to here are usual in float32
+_LAST_DIGIT = 1e-7
 _STEEP = 10  # a sound layer seldom multiplies an error by this much
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WEIGHTED = (*_PRODUCTS, "QLinearConv", "QLinearMatMul", "LSTM", "GRU", "RNN")
@@ -97,6 +98,14 @@ def origin_of(layer: Layer) -> Layer:
     while layer.difference.is_numeric and layer.error_before > max(ROUNDING, layer.difference.error / _STEEP):
         layer = max(layer.parents, key=lambda parent: parent.difference.error)
     return layer
+
+
+def amplifier_of(output: Layer) -> Layer:
+    """The layer that magnifies the error most, on the way by which the largest errors reach `output`."""
+    way = [output]
+    while way[-1].error_before > ROUNDING:
+        way.append(max(way[-1].parents, key=lambda parent: parent.difference.error))
+    return max(reversed(way), key=lambda layer: min(layer.difference.error, 1) / max(layer.error_before, _LAST_DIGIT))
 
 
 def wrong_weights(layers: Sequence[Layer]) -> Iterator[Layer]:

@@ -30,7 +30,7 @@ def judge_on_gpu(accelerator: Accelerator, judge_on: Callable[[Runner], "Verdict
         verdict = judge_on(accelerator)
     except NoAdapterError:
         return judge_without_gpu(judge_on)
-    if verdict.failure or not accelerator.may_be_half:
+    if verdict.failure or verdict.inconclusive or not accelerator.may_be_half:
         return verdict
     halved = judge_on(Accelerator(half=True))
     if halved.failure:

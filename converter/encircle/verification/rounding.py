@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from encircle.runtimes.runner import RunError
-from encircle.verification.layers import ROUNDING, Layer, origin_of, upstream, wrong_weights
+from encircle.verification.layers import ROUNDING, Layer, amplifier_of, origin_of, upstream, wrong_weights
 from encircle.verification.notes import outputs_in_words, said_once
 from encircle.verification.source import Source
 from encircle.verification.spread import Spreads, is_within, spreads_of
@@ -31,6 +31,8 @@ _STEPS = (
 class RoundingJudge:
     source: Source
     tolerance: float
+    is_seeded: bool
+    narrows_float64: bool
 
     def badness(self, trial: Trial) -> tuple[float, ...]:
         differences = trial.outputs.values()
@@ -63,16 +65,29 @@ class RoundingJudge:
                 _fail(verdict, wrong[0], culprit, series)
             else:
                 grown = f"it magnifies rounding until {outputs_in_words(differing)} differs"
-                _excuse(verdict, differing, f"{grown}, though each layer agrees by itself")
+                self._excuse(verdict, series, differing, f"{grown}, though each layer agrees by itself")
         elif culprit := next((layer for layer in suspects if layer not in shaky), None):
             verdict.culprit = culprit
             verdict.failure = f"{_blame(culprit)}, though the outputs hide it on these inputs"
         elif unstable:
             extent = f"by up to {most:.1e}" if (most := max(unstable.values())) < math.inf else "in shape"
             changed = f"rounding alone changes {outputs_in_words(list(unstable))} {extent} in onnxruntime"
-            _excuse(verdict, unstable, f"{changed}. The file is as near, which shows little")
+            self._excuse(verdict, series, unstable, f"{changed}, and the file differs no more than that")
         else:
             verdict.notes.append(f"the source is unstable at {suspects[0]}, so its weights are not judged; try --data")
+
+    def _excuse(self, verdict: Verdict, series: Series, outputs: Collection[str], reason: str) -> None:
+        ends = (layer for layer in verdict.layers if layer.tensor in outputs and not layer.difference.agrees)
+        amplifiers = {end.tensor: amplifier_of(end) for end in ends}
+        for output, layer in amplifiers.items():
+            # To magnify the rounding of float32 is no weakness of a source that computes in float64.
+            if not self.narrows_float64 and any(map(self.source.is_float64, layer.node.input)):
+                _fail(verdict, output, layer, series)
+                return
+        verdict.unstable_at = next(iter(amplifiers.values()), None)
+        place = f" at {verdict.unstable_at}" if verdict.unstable_at else ""
+        advice = "; give real inputs with --data" if self.is_seeded else ""
+        verdict.leave_unjudged(outputs, f"the source is unstable{place} on these inputs: {reason}{advice}")
 
     def _unstable(self, outputs: list[str], inner: list[Layer], series: Series) -> tuple[dict[str, float], list[Layer]]:
         """The outputs, with their spread, and the layers that differ about as much as the source does from itself."""
@@ -125,10 +140,6 @@ def _fail(verdict: Verdict, output: str, culprit: Layer | None, series: Series) 
     verdict.failure, verdict.culprit = f"output '{output}' differs from the source: {difference.description}", culprit
     if culprit:
         verdict.failure += f"; {_blame(culprit)}"
-
-
-def _excuse(verdict: Verdict, outputs: Collection[str], reason: str) -> None:
-    verdict.leave_unjudged(outputs, f"the source is unstable on these inputs: {reason}; give real inputs with --data")
 
 
 def _is_tie(layer: Layer) -> bool:

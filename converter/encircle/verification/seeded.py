@@ -124,7 +124,7 @@ class Sampler:
             dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
             if self._picture and name == self._picture.name:
                 numbers = self._picture.for_source(rng.integers(0, 256, self._picture.in_file_order(shape)))
-            elif "mask" in name.lower():
+            elif is_mask(name):
                 numbers = _mask(shape)
             elif dtype.kind in "iu":
                 numbers = rng.integers(*self._integer_range(name, dtype, math.prod(shape)), shape)
@@ -181,6 +181,10 @@ class Sampler:
             for place, name in enumerate(node.input):
                 readers[name].append((node, place))
         return readers
+
+
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower()
 
 
 def _mask(shape: tuple[int, ...]) -> Array:

@@ -104,10 +104,20 @@ class Source:
         return found
 
     def has_float16(self) -> bool:
+        return not self._element_types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
+
+    def has_float64(self) -> bool:
+        return TensorProto.DOUBLE in self._element_types
+
+    def is_float64(self, name: str) -> bool:
+        return self.has_float64() and self.types.get(name, TypeProto()).tensor_type.elem_type == TensorProto.DOUBLE
+
+    @cached_property
+    def _element_types(self) -> set[int]:
         types = {value.type.tensor_type.elem_type for value in self.inputs}
         types.update(tensor.data_type for _, tensor in all_tensors(self.model.proto))
         types.update(entry.i for node in self.all_nodes for entry in node.attribute if entry.name == "to")
-        return not types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
+        return types
 
     def quantizes(self) -> bool:
         """Whether it rounds what it computes. MatMulNBits may, by its `accuracy_level`."""

@@ -8,10 +8,12 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from encircle.ir.dtypes import Array
+from encircle.onnx_tools.graph.constants import constants
+from encircle.onnx_tools.graph.walk import used_names
 from encircle.runtimes.runner import RunError
 from encircle.runtimes.samples import Feeds
 from encircle.verification.difference import Difference, measure
-from encircle.verification.source import Source
+from encircle.verification.source import KEEPS_VALUES, SIZES_ONLY, Source
 
 _FACTOR = 4  # a spread is itself one draw of noise
 _DECIBELS = 12  # the same factor
@@ -27,8 +29,9 @@ def spreads_of(
 ) -> Iterator[Spreads]:
     """For each sample, the effect of onnxruntime's optimizations and of a rounding-sized change of the numbers."""
     plain = source.run(runs(), names)
-    nudged = ({name: _nudged(array) for name, array in feeds.items()} for feeds in runs())
-    disturbed = [source.run(runs(), names, optimizes=True), _with_nudged_weights(source).run(nudged, names)]
+    exact = _only_shifted(source)
+    nudged = ({name: array if name in exact else _nudged(array) for name, array in feeds.items()} for feeds in runs())
+    disturbed = [source.run(runs(), names, optimizes=True), _with_nudged_weights(source, exact).run(nudged, names)]
     while wanted := dict(zip(names, plain, strict=False)):
         spreads: Spreads = {name: [] for name in names}
         for results in disturbed:
@@ -55,11 +58,33 @@ def is_covered(difference: Difference, spreads: Iterable[Difference]) -> bool:
     return any(map(covers, spreads))
 
 
-def _with_nudged_weights(source: Source) -> Source:
+def _only_shifted(source: Source) -> set[str]:
+    """The tensors that only take part in shifts by a constant, as an input and its mean do.
+
+    The difference of two near numbers is exact, so the source loses nothing there, and neither may the file.
+    """
+    shifted: set[str] = set()
+    otherwise_used: set[str] = set()
+    stored = {name for name, _ in constants(source.model.proto.graph)}
+    for node in reversed(source.all_nodes):
+        if node.op_type in SIZES_ONLY:
+            continue
+        is_shift = node.op_type == "Scaler" or (node.op_type in ("Add", "Sub") and not stored.isdisjoint(node.input))
+        is_move = node.op_type in (*KEEPS_VALUES, "ArrayFeatureExtractor", "Concat") and node.input[0] not in stored
+        leads_to_shifts = is_move and node.output[0] in shifted and node.output[0] not in otherwise_used
+        (shifted if is_shift or leads_to_shifts else otherwise_used).update(used_names(node))
+    return shifted - otherwise_used
+
+
+def _with_nudged_weights(source: Source, exact: set[str]) -> Source:
     """A model of tokens or bytes has no input that could be nudged."""
     model = source.model.edit()
     for tensor in model.proto.graph.initializer:
-        if tensor.data_type == TensorProto.FLOAT and math.prod(tensor.dims) in _NUDGED_SIZES:
+        if (
+            tensor.data_type == TensorProto.FLOAT
+            and math.prod(tensor.dims) in _NUDGED_SIZES
+            and tensor.name not in exact
+        ):
             tensor.CopyFrom(numpy_helper.from_array(_nudged(model.array(tensor)), tensor.name))
     return Source(model)
 

@@ -99,7 +99,7 @@ def run_trials(
             samples = (
                 _seeded(source, converted, way, is_rounded) if data is None else _given(source, converted, data, way)
             )
-            found.append(_summed_up(Feeding(source, converted, way, channels_last), samples, tolerance, badness))
+            found.append(summed_up(Feeding(source, converted, way, channels_last), samples, tolerance, badness))
         except (RunError, UnverifiableError, OptionError) as error:
             failures.append(error)
             continue
@@ -110,7 +110,7 @@ def run_trials(
     return min(found, key=lambda series: (not series.worst.agrees, series.worst.noise))
 
 
-def _summed_up(feeding: Feeding, samples: _Samples, tolerance: float, badness: Badness) -> Series:
+def summed_up(feeding: Feeding, samples: _Samples, tolerance: float, badness: Badness) -> Series:
     """Only the worst sample's arrays are kept."""
     trials, source = feeding.trials(samples, tolerance), feeding.source
     worst = next(trials)
@@ -149,7 +149,7 @@ def _given(source: Source, converted: Converted, data: Data, way: Sequence[Bindi
 
     def expectations() -> Iterator[Feeds]:
         try:
-            yield from _expected(source, runs())
+            yield from expected_of(source, runs())
         except RunError as error:
             raise UnverifiableError(f"cannot verify against the source: {error}") from error
 
@@ -165,12 +165,12 @@ def _seeded(source: Source, converted: Converted, way: Sequence[Binding], is_rou
             # A seeded cache lacks the first token that attention rests on. Outliers follow, and ruin what is rounded.
             with suppress(RunError):
                 opening = sampler.draw(first, bounds)
-                feeds = {**feeds, **own_cache(feeds, opening, *_expected(source, [opening]))}
+                feeds = {**feeds, **own_cache(feeds, opening, *expected_of(source, [opening]))}
         try:
-            (expected,) = _expected(source, [feeds])
+            (expected,) = expected_of(source, [feeds])
             if _count_nan(expected):
                 positive = sampler.draw(shapes, dict.fromkeys(shapes, _POSITIVE) | bounds)
-                (other,) = _expected(source, [positive])
+                (other,) = expected_of(source, [positive])
                 if _count_nan(other) < _count_nan(expected):
                     feeds, expected = positive, other
             return [feeds].copy, [expected]
@@ -181,7 +181,7 @@ def _seeded(source: Source, converted: Converted, way: Sequence[Binding], is_rou
     raise UnverifiableError(f"the source does not run on seeded inputs, so give some with --data: {failures[0]}")
 
 
-def _expected(source: Source, runs: Iterable[Feeds]) -> Iterator[Feeds]:
+def expected_of(source: Source, runs: Iterable[Feeds]) -> Iterator[Feeds]:
     results = source.run(runs)
     while expected := dict(zip(source.outputs, results, strict=False)):
         for name, array in expected.items():
