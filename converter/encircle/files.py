@@ -7,7 +7,7 @@ Inside `guarding()`, whatever reads a file calls `note_read`, and whatever write
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -121,12 +121,6 @@ def starting_with(pattern: bytes) -> Callable[[Path], bool]:
             return re.match(pattern, file.read(_RECOGNIZED_BYTES)) is not None
 
     return matches
-
-
-def protect(sources: Iterable[Path], text: Path) -> None:
-    """Claim the file for a printed graph."""
-    note_read(*sources)
-    claim(text, "the printed graph", starting_with(rb"graph\((%0|\):)"))
 
 
 @contextmanager

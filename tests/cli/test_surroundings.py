@@ -130,3 +130,14 @@ def test_outputs_in_any_encoding(name, setting):
     run_in(setting, "convert", f"{stem}.onnx", "-o", "again.tflite")
     assert_converted("again.tflite")
     assert encircle.list_tensors(f"{stem}.onnx")[0]["external"].startswith("caf")
+
+
+@pytest.mark.parametrize("external_data", [False, True])
+@pytest.mark.parametrize(("name", "setting"), ENCODINGS)
+def test_sources_in_any_encoding(name, setting, external_data, tmp_path):
+    os.mkdir(name)
+    stem = os.fsdecode(name + b"/" + name)
+    encircle.save_onnx(MODEL, f"{stem}.onnx", external_data=external_data)
+    setting = setting | {"TMPDIR": str(tmp_path / os.fsdecode(name))}
+    assert b"verified" in run_in(setting, "convert", f"{stem}.onnx", "-o", "m.tflite", "--verify", "--report", "r.html")
+    assert_converted("m.tflite")

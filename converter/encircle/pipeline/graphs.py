@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 from encircle.errors import UnsupportedError
-from encircle.files import protect, replacing
+from encircle.files import claim, replacing, starting_with
 from encircle.ir.graph import Graph
 from encircle.lowering.driver import lower
 from encircle.onnx_tools.model import Model
@@ -31,7 +31,7 @@ def run_stages(run: Run, model: Model, graph: Graph, target: Target) -> None:
             for each in passes(options, target):
                 run_pass(each, graph)
         if options.save_intermediate and options.route == "direct" and stage != "check":
-            _keep_text(run, model, graph, f"{number}-{stage}")
+            _keep_text(run, graph, f"{number}-{stage}")
     for note in graph.notes:
         run.note(note)
 
@@ -51,10 +51,10 @@ def run_pass(each: Pass, graph: Graph) -> None:
     each.run(graph)
 
 
-def _keep_text(run: Run, model: Model, graph: Graph, label: str) -> None:
+def _keep_text(run: Run, graph: Graph, label: str) -> None:
     from encircle.ir.printer import text_of
 
     path = run.output.with_name(f"{run.output.name}.{label}.txt")
-    protect(model.files, path)
+    claim(path, "the printed graph", starting_with(rb"graph\((%0|\):)"))
     with replacing(path) as file:
         file.write(text_of(graph).encode())

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
-
 from encircle.errors import OptionError, UnsupportedError
 from encircle.lowering.driver import lower
 from encircle.onnx_tools.graph.edit import keep
@@ -37,10 +35,6 @@ def prepared(model: Model, options: Options) -> Model:
 def _definitions(options: Options) -> list[Definition]:
     given = options.definitions or ()
     return [given] if isinstance(given, str) or not isinstance(given, Collection) else list(given)
-
-
-def definition_files(options: Options) -> list[Path]:
-    return [Path(each) for each in _definitions(options) if not isinstance(each, onnx.FunctionProto | onnx.ModelProto)]
 
 
 def without_placeholders(run: Run, model: Model, target: Target) -> Model:

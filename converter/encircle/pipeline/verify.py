@@ -19,7 +19,7 @@ from encircle.onnx_tools.graph.walk import defined_names, real_inputs
 from encircle.onnx_tools.model import Model
 from encircle.pipeline.boundary import public
 from encircle.pipeline.options import Options
-from encircle.pipeline.preparation import definition_files, prepared
+from encircle.pipeline.preparation import prepared
 from encircle.pipeline.run import Run
 from encircle.report import facts
 from encircle.report.facts import Facts
@@ -66,7 +66,7 @@ def verify(
     schema = schema_of(consumer) if consumer else None
     options = Options(input_shapes=input_shapes, sizes=sizes, constants=constants, definitions=definitions)
     model = read(source)
-    check_reports(report, path, *model.files, *definition_files(options))
+    check_reports(report)
     file = Converted(path, schema, runner_for(consumer) if consumer else None)
     file = file if signature is None else file.at(signature)
     if file.is_ours and not (inputs or outputs):

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from encircle.errors import OptionError, OutputError, VerificationError
-from encircle.files import StrPath, note_read, replacing
+from encircle.files import StrPath, replacing
 from encircle.report.facts import Facts
 from encircle.report.report import MismatchError, Report
 
 ReportPaths = StrPath | Sequence[StrPath] | None
 
 
-def check_reports(paths: ReportPaths, *kept: Path) -> None:
-    """Refuse, before any work, a report that cannot be written or would take the place of one of `kept`."""
-    note_read(*kept)
+def check_reports(paths: ReportPaths) -> None:
+    """Refuse, before any work, a report that cannot be written."""
     for path in _listed(paths):
         if path.suffix.lower() not in (".json", ".html"):
             raise OptionError(f"--report {path}: the name must end in .json or .html")

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from encircle.files import writing
+from encircle.files import is_utf8, writing
 from encircle.ir.dtypes import Array
 from encircle.onnx_tools.files import storage
 from encircle.onnx_tools.files.save import EXTERNAL_THRESHOLD, as_file
@@ -21,6 +21,9 @@ def run_whole(model: Model, runs: Runs, *, optimizes: bool) -> Iterator[Array]:
 
 def run_in_place(model: Model, runs: Runs, *, optimizes: bool) -> Iterator[Array]:
     """Only the graph is written. onnxruntime maps the weights where they lie, even inside the source's own file."""
+    if not all(is_utf8(path.resolve()) for path in model.files):  # a reference could not name such a file
+        yield from run_whole(model, runs, optimizes=optimizes)
+        return
     model = model.edit()
     folder = model.path.resolve().parent if model.path else None
     for name, tensor in all_tensors(model.proto):
