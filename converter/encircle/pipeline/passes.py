@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from encircle.analysis.cancellation import Rounding
 from encircle.backends.flatbuffer.encode import schema_of
-from encircle.ir.dtypes import FLOAT16, FLOAT64, INT8, UINT8
+from encircle.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT8, UINT8
 from encircle.ir.graph import Graph
 from encircle.onnx_tools.graph.walk import all_nodes
 from encircle.onnx_tools.model import Model
@@ -170,6 +170,13 @@ def fitting(options: Options, target: Target) -> Iterator[Pass]:
     """The workarounds here may use any operator, since `fit` comes after them."""
     if not options.calibrates:
         yield from _listed(target, "float_models")
+    always_saturates = target.runtime in ("micro", "onert")
+    yield _late(
+        "targets.saturation.restore_infinities",
+        when=lambda graph: always_saturates or any(x.dtype == BOOL for op in graph.all_ops() for x in op.outputs),
+        target=target,
+        at_outputs=always_saturates,
+    )
     yield from _listed(target, "xnnpack_masked_sigmoids", "xnnpack_empty_batches")
     yield from _listed(target, "gpu_low_maxima", "float16_logarithms", "float16_factors", "float16_underflow")
     yield from _listed(target, "float16_squares", "float16_epsilons", "gpu_strided_pointwise")
