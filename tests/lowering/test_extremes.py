@@ -1,11 +1,54 @@
-"""Zeros under a root, the huge numbers of masks, and float64 constants that float32 cannot hold."""
+"""Zeros under a root, tiny and infinite arguments, the huge numbers of masks, and float64 beyond float32."""
 
 import numpy as np
 import pytest
 
-from support import check, floats, parse, refusal
+import encircle
+from fuzz import consumers
+from fuzz.cases import SUFFIXES
+from support import Fed, check, check_op, floats, parse, refusal, single
 
 ZERO = np.float32(0)
+
+
+def on_consumer(op_type, x, target, folder):
+    pytest.importorskip({"onert": "onert", "micro": "tflite_micro"}.get(target, "ai_edge_litert"))
+    model, feed = single(op_type, x)
+    report = encircle.convert(model, folder / f"model{SUFFIXES[target]}", target=target)
+    return consumers.run(target, report, [feed], xnnpack=True, output_count=1)[0][0]
+
+
+@pytest.mark.parametrize("target", SUFFIXES)
+def test_a_small_softplus_keeps_its_digits(target, tmp_path):
+    x = np.linspace(-20, 20, 81, dtype=np.float32)[None]
+    np.testing.assert_allclose(on_consumer("Softplus", x, target, tmp_path), np.logaddexp(0, x, dtype=float), rtol=2e-6)
+
+
+@pytest.mark.parametrize("target", ["litert", "circle", "micro"])
+@pytest.mark.parametrize(("op_type", "function"), [("Asinh", np.arcsinh), ("Acosh", np.arccosh)])
+def test_an_area_function_of_infinity_is_infinite(op_type, function, target, tmp_path):
+    x = np.float32([[2, 1e30, np.inf]])
+    np.testing.assert_allclose(on_consumer(op_type, x, target, tmp_path), function(x), rtol=1e-6)
+
+
+def test_tanh_from_a_sigmoid_keeps_the_digits_of_small_numbers(tmp_path):
+    (tmp_path / "mine.toml").write_text("extends = 'litert'\n[operators]\nTANH = false")
+    x = np.geomspace(1e-30, 1e3, 2000, dtype=np.float32) * np.float32([[1], [-1]])
+    model, feed = single("Tanh", x)
+    report = encircle.convert(model, tmp_path / "model.tflite", target=tmp_path / "mine.toml")
+    [[got]] = consumers.run("litert", report, [feed], xnnpack=True, output_count=1)
+    np.testing.assert_allclose(got, np.tanh(x, dtype=float), rtol=1e-6)
+
+
+def test_a_grid_reads_zeros_beside_an_infinite_pixel():
+    """A depth map holds infinity where it saw nothing."""
+    depths = np.float32([[[[np.inf, 1], [2, np.nan]]]])
+    check_op("GridSample", depths, Fed(np.float32([[[[-3, -3], [3, 3], [0.75, -0.75]]]])))
+
+
+def test_a_region_just_below_a_half_is_rounded_down():
+    regions = np.float32([[0, 0, 0, np.nextafter(np.float32(0.5), 0), 0]])
+    check_op("MaxRoiPool", np.float32([[[[1, 2]]]]), Fed(regions), pooled_shape=[1, 1])
 
 
 @pytest.mark.parametrize("root", ["r = Pow(x, half)", "s = Sqrt(x) r = Reciprocal(s)", "s = Sqrt(x) r = Div(ones, s)"])

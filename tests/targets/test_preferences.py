@@ -93,7 +93,7 @@ def test_a_model_that_cannot_be_quantized_anyway_stays_lean():
         ("prefer = false", {"CEIL", "TANH", "SIN"}, []),
         (
             '[prefer]\ntool = "npu-cc"\n[prefer.operators]\nTANH = false',
-            {"NEG", "FLOOR", "MUL", "LOGISTIC", "SUB", "SIN"},
+            {"NEG", "FLOOR", "MUL", "LOGISTIC", "SUB", "ADD", "DIV", "LESS", "SELECT_V2", "SIN"},
             [],
         ),
         (

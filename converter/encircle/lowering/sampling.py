@@ -7,7 +7,7 @@ from typing import NamedTuple
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT32
+from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Value
 from encircle.lowering.windows import channels_last
 
@@ -29,9 +29,14 @@ def clamped(b: Builder, tap: Tap, size: Dim) -> Tap:
     return Tap(b.clip(tap.places, 0, size - 1), tap.weights)
 
 
-def zero_outside(b: Builder, tap: Tap, size: Dim) -> Tap:
-    places = b.clip(tap.places, 0, size - 1)
-    return Tap(places, b.mul(tap.weights, b.cast(b.equal(places, tap.places), FLOAT32)))
+def framed(b: Builder, x: Value) -> Value:
+    """Return the images in a frame of zeros. A weight of zero would not do, since a pixel may be infinite or NaN."""
+    return b.pad(x, [(0, 0), (0, 0), *[(1, 1)] * (x.rank - 2)])
+
+
+def in_frame(b: Builder, tap: Tap, size: Dim) -> Tap:
+    """Return the tap for the framed image. Any place outside the image lands on the frame."""
+    return Tap(b.clip(b.add(tap.places, 1), 0, size + 1), tap.weights)
 
 
 def sample(

@@ -7,7 +7,8 @@ from encircle.ir.graph import Value
 from encircle.lowering.families.transcendental import expm1
 from encircle.lowering.registry import lowering
 
-"""From here on softplus(x) is x in float32, long before exp(x) overflows."""
+_ATANH_FIT = (1.2393345, 0.115286884, 1.04937501, 1.37954863)
+"""2 * atanh(s) / s = c0 + c1 * s * s + c2 / (c3 - s * s), within 2e-8 for |s| <= 1/3."""
 
 
 @lowering("Relu")
@@ -66,13 +67,14 @@ def hard_swish(b: Builder, x: Value) -> Value:
 def softplus(b: Builder, x: Value) -> Value:
     """relu(x) + softplus(-|x|), so that nothing overflows, even in float16.
 
-    log(1 + exp(x)) rounds a small result to zero. A step of Newton's on 1 - exp(-y) = sigmoid(x) restores it.
+    log(1 + g) would round a small result to zero, so it is computed as 2 * atanh(g / (g + 2)).
     """
     growth = b.emit("EXP", b.emit("NEG", b.emit("ABS", x)))
-    total = b.add(growth, 1)
-    rough = b.emit("LOG", total)
-    miss = b.add(b.div(growth, total), b.emit("ELU", b.emit("NEG", rough)))
-    return b.add(b.add(rough, miss), relu(b, x))
+    ratio = b.div(growth, b.add(growth, 2))
+    square = b.mul(ratio, ratio)
+    offset, slope, weight, pole = _ATANH_FIT
+    factor = b.add(b.add(b.mul(square, slope), offset), b.div(weight, b.sub(pole, square)))
+    return b.add(b.mul(ratio, factor), relu(b, x))
 
 
 @lowering("Softsign")

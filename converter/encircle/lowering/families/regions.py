@@ -68,7 +68,9 @@ def max_roi_pool(b: Builder, x: Value, rois: Value, *, pooled_shape: Ints, spati
 
 
 def _round_half_away(b: Builder, x: Value) -> Value:
-    return b.select(b.less(x, 0), b.emit("CEIL", b.sub(x, 0.5)), b.emit("FLOOR", b.add(x, 0.5)))
+    """Adds the float just below a half, since a whole half would also lift that float to 1."""
+    almost_half = 0.5 - 2**-25
+    return b.select(b.less(x, 0), b.emit("CEIL", b.sub(x, almost_half)), b.emit("FLOOR", b.add(x, almost_half)))
 
 
 def _columns(b: Builder, rois: Value, count: int) -> list[Value]:

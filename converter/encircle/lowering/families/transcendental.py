@@ -12,10 +12,18 @@ HUGE = 2.0**12
 
 @lowering("Log1p")
 def log1p(b: Builder, x: Value) -> Value:
+    return _keeping_infinity(b, x, _finite_log1p(b, x))
+
+
+def _finite_log1p(b: Builder, x: Value) -> Value:
     """Near zero, log(1 + x) has lost its low digits. A step of Newton's on tanh(y / 2) = x / (x + 2) restores them."""
     rough = b.emit("LOG", b.add(x, 1))
     miss = b.sub(b.div(x, b.add(x, 2)), b.emit("TANH", b.mul(rough, 0.5)))
-    result = b.add(rough, b.add(miss, miss))
+    return b.add(rough, b.add(miss, miss))
+
+
+def _keeping_infinity(b: Builder, x: Value, result: Value) -> Value:
+    """The test is of `x` itself, since kernels may saturate what is computed from it."""
     return b.select(b.equal(x, math.inf), x, result)
 
 
@@ -54,7 +62,7 @@ def acosh(b: Builder, x: Value) -> Value:
 @lowering("Atanh")
 def atanh(b: Builder, x: Value) -> Value:
     size = b.emit("ABS", x)
-    result = b.mul(log1p(b, b.div(b.add(size, size), b.sub(1, size))), 0.5)
+    result = b.mul(_finite_log1p(b, b.div(b.add(size, size), b.sub(1, size))), 0.5)
     return with_sign_of(b, x, b.select(b.equal(size, 1), math.inf, result))
 
 
@@ -86,8 +94,8 @@ def _other_leg(b: Builder, x: Value) -> Value:
 def _area(b: Builder, x: Value, excess: Value) -> Value:
     """log(1 + excess), where the excess tends to 2 * x and may overflow."""
     is_huge = b.less(HUGE, x)
-    result = log1p(b, b.select(is_huge, b.sub(x, 1), excess))
-    return b.select(is_huge, b.add(result, math.log(2)), result)
+    result = _finite_log1p(b, b.select(is_huge, b.sub(x, 1), excess))
+    return _keeping_infinity(b, x, b.select(is_huge, b.add(result, math.log(2)), result))
 
 
 def with_sign_of(b: Builder, x: Value, magnitude: Value) -> Value:

@@ -12,7 +12,7 @@ from encircle.lowering.families.convolution import convolve, kernel_of, with_ker
 from encircle.lowering.ordering import positions
 from encircle.lowering.registry import lowering
 from encircle.lowering.resampling import cubic_weight
-from encircle.lowering.sampling import Tap, clamped, linear_taps, sample, zero_outside
+from encircle.lowering.sampling import Tap, clamped, framed, in_frame, linear_taps, sample
 from encircle.lowering.windows import Ints, Window, channels_first, tap_places, windows_over
 
 
@@ -29,8 +29,9 @@ def grid_sample(
         neighbours = _neighbours(b, b.mul(doubled, 0.5), mode)
         if padding_mode == "reflection":
             neighbours = [Tap(_reflected(b, tap.places, size, align_corners), tap.weights) for tap in neighbours]
-        taps.append([(zero_outside if padding_mode == "zeros" else clamped)(b, tap, size) for tap in neighbours])
-    return channels_first(b, sample(b, x, positions(b, x.shape[0], 0, grid.rank - 1), taps))
+        taps.append([(in_frame if padding_mode == "zeros" else clamped)(b, tap, size) for tap in neighbours])
+    images = framed(b, x) if padding_mode == "zeros" else x
+    return channels_first(b, sample(b, images, positions(b, x.shape[0], 0, grid.rank - 1), taps))
 
 
 def _neighbours(b: Builder, coordinates: Value, mode: str) -> list[Tap]:
@@ -95,9 +96,9 @@ def deform_conv(
         places = b.gather(b.transpose(tap_places(b, window, count), (1, 0)), [tap[axis] for tap in tap_numbers], 0)
         regular = b.unsqueeze(b.cast(places, FLOAT32), *(other + 1 for other in range(len(kernel)) if other != axis))
         coordinates = b.add(b.gather(shifts, axis, 2), regular)
-        taps.append([zero_outside(b, tap, size) for tap in linear_taps(b, coordinates)])
+        taps.append([in_frame(b, tap, size) for tap in linear_taps(b, coordinates)])
     images = b.reshape(x, (points[0], channels // offset_group, *image))
-    seen = sample(b, images, positions(b, points[0], 0, len(points)), taps)
+    seen = sample(b, framed(b, images), positions(b, points[0], 0, len(points)), taps)
     if mask:
         seen = b.mul(seen, b.reshape(mask, (*points, 1)))
     columns = b.reshape(channels_first(b, seen), (batch, channels * len(tap_numbers), *counts))

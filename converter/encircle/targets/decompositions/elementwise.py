@@ -9,7 +9,7 @@ from encircle.ir.graph import Value
 from encircle.ir.operators.table import broadcast_shapes
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.targets.decompositions.registry import BOOLS, FLOATS, INTEGERS, SIGNED, decomposes
-from encircle.targets.decompositions.special_functions import atan2, erf
+from encircle.targets.decompositions.special_functions import atan2, erf, tanh
 
 _LARGEST_MULTIPLIED_POWER = 64
 _MIRRORED = {"LESS": "GREATER", "GREATER": "LESS", "LESS_EQUAL": "GREATER_EQUAL", "GREATER_EQUAL": "LESS_EQUAL"}
@@ -37,6 +37,7 @@ decomposes("ATAN2")(functools.partial(spelled_out, "ATAN2"))
 decomposes("MUL")(functools.partial(spelled_out, "MUL"))
 decomposes("ATAN2")(atan2)
 decomposes("ERF")(erf)
+decomposes("TANH")(tanh)
 
 
 @decomposes("HARD_SWISH")
@@ -72,11 +73,6 @@ def gelu(b: Builder, x: Value, *, approximate: bool = False) -> Value:
 @decomposes("LOGISTIC")
 def logistic(b: Builder, x: Value) -> Value:
     return b.div(1, b.add(b.emit("EXP", b.emit("NEG", x)), 1))
-
-
-@decomposes("TANH")
-def tanh(b: Builder, x: Value) -> Value:
-    return b.sub(b.mul(b.emit("LOGISTIC", b.mul(x, 2)), 2), 1)
 
 
 @decomposes("CEIL", of=FLOATS)

@@ -1,4 +1,4 @@
-"""erf and atan2 from the operators that every target has. The fits are minimax in relative error."""
+"""erf, tanh and atan2 from the operators that every target has. The fits are minimax in relative error."""
 
 import functools
 import math
@@ -19,6 +19,18 @@ ERF_POLYNOMIAL = (
 ATAN_OFFSET = 0.176295881
 ATAN_FRACTIONS = ((2.81965586, 8.08831277), (0.654009838, 2.13026883), (0.193362698, 1.15037042))
 """atan(t) / t = offset + the sum of a / (t * t + b), within 1e-9 for |t| <= 1."""
+TANH_REACH = 0.4
+TANH_FRACTION = (0.165726613, 2.08809199, 2.5028872)
+"""tanh(x) / x = offset + a / (x * x + b), within 1e-7 for |x| <= TANH_REACH."""
+
+
+def tanh(b: Builder, x: Value) -> Value:
+    """2 * sigmoid(2 * x) - 1 cancels near zero, so a fit takes over there."""
+    offset, weight, pole = TANH_FRACTION
+    square = b.mul(x, x)
+    near_zero = b.mul(x, b.add(b.div(weight, b.add(square, pole)), offset))
+    elsewhere = b.sub(b.mul(b.emit("LOGISTIC", b.mul(x, 2)), 2), 1)
+    return b.select(b.less(square, TANH_REACH**2), near_zero, elsewhere)
 
 
 def erf(b: Builder, x: Value) -> Value:
