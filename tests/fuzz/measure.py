@@ -8,7 +8,9 @@ of RUNS runs, and at least one ulp. The first run is plain. In the others, each 
 - Add, Sub, Mul and Div move a result by up to one ulp, but only where it is inexact. So `x - mean` stays exact for an
   `x` near the mean, and a file that loses those digits fails.
 - Any other node moves its operands and its results by up to one ulp, which stands for another order of summing, or for
-  another approximation of a function.
+  another approximation of a function. Constants that are whole numbers stay, since an exponent must.
+- Elu and Mish of a negative number move by half an ulp of 1. They are defined by `exp(x) - 1` and `1 + exp(x)`, and
+  onnxruntime's Elu and Sigmoid are no better than that.
 
 Integers and truth values must be equal. That is fair because a graph gets no node at which MULTIPLE times the error of
 the operands could flip a result, or cross a kink or a pole. Nor does it get one whose result is mostly error.
@@ -97,8 +99,10 @@ def measure(node, opset, constants, operands, numbers):
             name: array if node.op_type == "Resize" else float64.widened(array) for name, array in constants.items()
         }
 
+        fixed = {name: _constant_runs(node, array, numbers) for name, array in constants.items()}
+
         def run(stacks):
-            feeds = [constants | {name: stack[place, ...] for name, stack in stacks.items()} for place in range(RUNS)]
+            feeds = [{name: stack[place, ...] for name, stack in (fixed | stacks).items()} for place in range(RUNS)]
             results = [session.run(None, feed) for feed in feeds]
             return [np.stack(stack) for stack in zip(*results, strict=True)]
 
@@ -117,6 +121,13 @@ def measure(node, opset, constants, operands, numbers):
     ]
 
 
+def _constant_runs(node, array, numbers):
+    runs = np.stack([array] * RUNS)
+    if node.op_type in EXACT | ROUNDED_ONCE | {"Resize"} or array.dtype.kind != "f":
+        return runs
+    return _moved(runs, runs != np.round(runs), numbers)
+
+
 def _operand_runs(node, operands, numbers):
     if node.op_type in EXACT | ROUNDED_ONCE:
         return {name: each.runs for name, each in operands.items()}
@@ -126,6 +137,8 @@ def _operand_runs(node, operands, numbers):
 def _result(node, truth, runs, magnified, numbers):
     if truth.shape != runs.shape[1:]:
         raise Unfit
+    if node.op_type in ("Elu", "Mish"):
+        runs = _moved(runs, truth < 0, numbers, ulp=_FLOAT32.eps / 2)
     if node.op_type not in EXACT:
         is_inexact = runs != truth if node.op_type in ROUNDED_ONCE else (runs != 0) | (truth != 0)
         runs = _moved(runs, is_inexact, numbers)
@@ -138,13 +151,13 @@ def _result(node, truth, runs, magnified, numbers):
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _moved(runs, where, numbers):
+def _moved(runs, where, numbers, ulp=None):
     """The runs but the first, with each finite float at `where` one ulp lower, one higher, or as it is."""
     if runs.dtype.kind != "f":
         return runs
     steps = numbers.integers(-1, 2, runs.shape, np.int8)
     steps[0] = 0
-    moved = (runs + steps * _ulp(runs)).astype(np.float32)
+    moved = (runs + steps * (ulp or _ulp(runs))).astype(np.float32)
     return np.where(where & np.isfinite(moved), moved, runs)
 
 

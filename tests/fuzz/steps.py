@@ -182,6 +182,10 @@ def function(g, x):
         return g.add("Gelu", x, approximate=g.choice(["none", "tanh"]))
     if g.chance(0.25):
         return g.add(g.choice(["Log", "Sqrt", "Reciprocal"]), g.add("Abs", x))
+    if g.chance(0.2):
+        return g.add("Pow", g.add("Abs", x), g.choice([3.0, -2.0, 1.5, -0.5, 0.3, 1 / 2.4]))
+    if g.chance(0.1):
+        return g.add("Mod", x, constant_for(g, x), fmod=1)
     rare = ["Cos", "Tan", "Atan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Ceil", "Round", "Sign"]
     return g.add(g.choice(rare), x)
 
@@ -284,7 +288,9 @@ def repeat(g, x):
 
 @step(6, "fi")
 def reduce(g, x):
-    kinds = ["Sum", "Max", "Min"] + ["Mean", "Mean", "Mean", "L2", "LogSumExp"] * (x.dtype.kind == "f")
+    kinds = ["Sum", "Max", "Min"] + ["Mean", "Mean", "Mean", "L1", "L2", "SumSquare", "LogSumExp"] * (
+        x.dtype.kind == "f"
+    )
     kinds += ["Prod"] * (x.dtype.kind == "f" and x.values[-1].size < 500)  # a longer one overflows in some orders
     if g.chance(0.1):
         return g.add("CumSum", x, some_axis(g, x), reverse=g.randint(0, 1), exclusive=g.randint(0, 1))
