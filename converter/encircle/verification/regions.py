@@ -45,7 +45,7 @@ class Region:
         """The region of x, if this is that of `x * scale + shift`."""
         if self.kind is Kind.ZERO:
             return self
-        return region((self.centre - shift) / scale, self.spread / scale, self.kind)
+        return region((self.centre - np.asarray(shift)) / np.asarray(scale), self.spread / np.asarray(scale), self.kind)
 
     def before_layer(self, weights: Array, sums: Array) -> "Region | None":
         """The region of a linear layer's inputs, if ordinary ones miss this region of its results.
