@@ -63,8 +63,7 @@ def activation(draw, op_type):
 def softmax(draw, _):
     dtype = draw.one_of(*BYTES)
     grids = *grid(draw, dtype, optional=True), np.float32(1 / 256), dtype(np.iinfo(dtype).min)
-    opset = draw.one_of(11, 13)
-    settings = {"opset_attribute": opset, "axis": draw.maybe(0, 1, -1) if opset == 13 else draw.one_of(0, 1, -1)}
+    settings = {"opset_attribute": draw.one_of(11, 13), "axis": draw.maybe(0, 1, -1)}
     return Case(draw.codes(dtype, 2, 3, 4), *grids, steps=1, **settings, **of_type(dtype))
 
 

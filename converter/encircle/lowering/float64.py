@@ -58,6 +58,8 @@ class Float64Tensors:
         if not (self._doubles or attributes):
             return lower(b, inputs, attributes)
         doubles = [self._find(name, item) for name, item in zip(node.input, inputs, strict=True)]
+        if node.op_type == "ATen" and not any(doubles[:1]):  # PyTorch gives settings such as eps as float64 scalars.
+            doubles = [None if double and _is_setting(double.item) else double for double in doubles]
         stored = _float64_attribute(node) if node.op_type in ("Constant", "ConstantOfShape") else None
         if stored is not None or any(doubles) or _requested_type(attributes) == TensorProto.DOUBLE:
             results, known = self._lower_float64(b, node, inputs, doubles, stored, attributes, lower)
@@ -160,6 +162,10 @@ def _requested_type(attributes: dict[str, Any]) -> int | None:
 
 def _float64_attribute(node: NodeProto) -> TensorProto | None:
     return next((each.t for each in node.attribute if each.t.data_type == TensorProto.DOUBLE), None)
+
+
+def _is_setting(item: Item) -> bool:
+    return isinstance(item, Value) and item.is_constant and item.rank == 0
 
 
 def _holds_floats(item: object) -> bool:

@@ -102,6 +102,8 @@ def unary(
     **attributes: object,
 ) -> Value:
     real = dequantize(b, x, x_scale, x_zero)
+    if _float_type(node) == "Softmax":  # Its default axis is the last, whichever opset it names.
+        attributes.setdefault("axis", -1)
     y = in_float(b, node, _float_type(node), b.move_axis(real, -1, 1) if channels_last else real, **attributes)
     return _finish(b, b.move_axis(y, 1, -1) if channels_last else y, y_scale, y_zero, x)
 
