@@ -127,6 +127,14 @@ def test_int64_division_is_exact_beside_float16(tmp_path):
     assert_same(run_gpu(path, [x], half=True)[0], run_onnx(model, {"x": x}))
 
 
+def test_integer_product_beside_float16_needs_the_flag():
+    model = parse("(uint8[2,8] x) => (y) { y = MatMulInteger(x, w) }", w=np.full((8, 2), 200, np.uint8))
+    message = refusal(model, target="gpu")
+    assert "MatMulInteger node that makes 'y'" in message
+    assert "--int32" in message
+    check(model, target="gpu", int32=True)
+
+
 def test_operator_without_an_exact_form_needs_the_flag(tmp_path):
     model = parse("(int64[N] x) => (y) { s = ReduceSum(x) y = Cast<to=1>(s) }")
     message = refusal(model, ".circle", target="onert")

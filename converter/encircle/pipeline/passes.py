@@ -25,7 +25,7 @@ from encircle.pipeline.options import Options
 from encircle.quantization.small.modes import forget_halves, keep_weights_small
 from encircle.targets.check import check_graph
 from encircle.targets.fit.loop_zeros import make_zeros_at_run_time
-from encircle.targets.fit.narrowing import decide_narrowing
+from encircle.targets.fit.narrowing import decide_narrowing, refuse_integer_products
 from encircle.targets.fit.sweeps import avoid_faults, fit
 from encircle.targets.target import Target, load_target
 from encircle.targets.workarounds import workaround
@@ -56,6 +56,8 @@ def at_the_edge(options: Options, target: Target) -> Iterator[Pass]:
     yield _pass(decide_narrowing, is_allowed=options.int32)
     if options.int32:
         yield _pass(narrow_to_int32)
+    elif target.tensors.half_precision:
+        yield _pass(refuse_integer_products, target=target)
     if options.float32:
         limits = target.host.tensors
         inputs, outputs = ({FLOAT64} - set(taken) for taken in (limits.inputs, limits.outputs))

@@ -1,6 +1,6 @@
 """Takes int64 out of a graph wherever that provably changes no result."""
 
-from encircle.analysis.intervals import interval_of
+from encircle.analysis.intervals import EXACT_IN_FLOAT16, interval_of
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32, INT64, DType
 from encircle.ir.graph import Graph, Narrowing, Op, Value
@@ -9,6 +9,9 @@ from encircle.ir.roles import data_operands, effect_of, is_quantized, results_wi
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.targets.casts import convert
 from encircle.targets.fit.retyping import in_type, is_exact_in, redo_with
+from encircle.targets.target import Target
+
+_INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger")
 
 
 def decide_narrowing(graph: Graph, *, is_allowed: bool) -> None:
@@ -20,6 +23,14 @@ def decide_narrowing(graph: Graph, *, is_allowed: bool) -> None:
         narrowing = Narrowing(fitting_nodes=Int32Fit(graph).nodes)
     for each in graph.walk():
         each.narrowing = narrowing
+
+
+def refuse_integer_products(graph: Graph, target: Target) -> None:
+    """Refuse products of 8-bit integers whose sums float16 would round. They are lowered to products of floats."""
+    for op in graph.all_ops():
+        is_result = op.kind == "CAST" and op.output.dtype == INT32
+        if is_result and op.origin.op_type in _INTEGER_PRODUCTS and interval_of(op.output).magnitude > EXACT_IN_FLOAT16:
+            raise target.refusal(op.origin, "exact form of it, as its floats may be float16; --int32 allows that loss")
 
 
 def narrow(graph: Graph) -> None:
