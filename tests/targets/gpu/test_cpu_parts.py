@@ -32,7 +32,7 @@ LEFT = {
         {"BROADCAST_TO", "IF", "SQUEEZE"},
     ),
     "five axes": ("(float[1,2,3,2,2] x) => (y) { y = Tanh(x) }", {"RESHAPE"}),
-    "int64": ("(int64[2,3] i) => (y) { y = Add(i, three) }", {"CAST"}),
+    "int64": ("(int64[2,3] i) => (y) { y = Add(i, three) }", {"ADD"}),
     "int64 that overflows int32": ("(int64[3] i) => (y) { m = Mul(i, prime) y = Mul(m, prime) }", {"MUL"}),
     "scalars": (
         "(float s, float[3] x) => (y) { m = Mul(x, s) y = ReduceSum<keepdims=0>(m) }",
