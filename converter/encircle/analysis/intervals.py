@@ -250,6 +250,8 @@ def _of_floats(op: Op, operands: list[Interval]) -> Interval:
             return x.times(Interval(1 / y.high, 1 / y.low))
         case "RSQRT" if x.low > 0:
             return Interval(x.high**-0.5, x.low**-0.5)
+        case "FLOOR_MOD" if all(map(_is_whole, op.inputs)) and y.fits(FLOAT32):
+            return _of_integers(op, operands)
         case "FLOOR_MOD":
             return Interval.around([*y, 0])
         case "LEAKY_RELU" | "PRELU":
@@ -261,6 +263,12 @@ def _of_floats(op: Op, operands: list[Interval]) -> Interval:
             if scaling.scales:
                 return x.plus(Interval.around(scaling.zero_points).negated()).times(Interval.around(scaling.scales))
     return UNBOUNDED
+
+
+def _is_whole(x: Value) -> bool:
+    """Return whether the floats `x` stand for integers, as they do where a target lacks the integer kernel."""
+    cast = x.made_by("CAST")
+    return is_integer(cast.inputs[0].dtype) if cast else x.scalar is not None and float(x.scalar).is_integer()
 
 
 def _swish_operand(op: Op) -> Value | None:
