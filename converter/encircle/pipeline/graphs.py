@@ -1,6 +1,7 @@
 """From an ONNX model to a graph that a backend can write: the lowering, then the stages of `passes.py`."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from encircle.errors import UnsupportedError
@@ -11,6 +12,7 @@ from encircle.onnx_tools.model import Model
 from encircle.pipeline.options import Options
 from encircle.pipeline.passes import STAGES, Pass, quantizing
 from encircle.pipeline.run import Run
+from encircle.targets.fit.optional_delegate import has_data_dependent_sizes, overflows_int32
 from encircle.targets.target import Target
 from encircle.targets.unrolling import worth_unrolling
 
@@ -24,9 +26,14 @@ def build_graph(run: Run, model: Model, target: Target) -> Graph:
 
 def run_stages(run: Run, model: Model, graph: Graph, target: Target) -> None:
     options = run.options
-    target = target.without_int64() if options.int32 else target
+    if options.route != "direct":  # TensorFlow's converter would undo the cures for a delegate.
+        target = replace(target, delegate=None)
+    if options.int32 and not (target.delegate and overflows_int32(graph)):
+        target = target.without_int64()
     stages = STAGES | {"quantize": partial(quantizing, model=model)}
     for number, (stage, passes) in enumerate(stages.items(), 1):
+        if stage == "fit" and target.delegate and has_data_dependent_sizes(graph):
+            target = replace(target, delegate=None)
         with run.stage(stage):
             for each in passes(options, target):
                 run_pass(each, graph)

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from encircle.quantization.small.modes import forget_halves, keep_weights_small
 from encircle.targets.check import check_graph
 from encircle.targets.fit.loop_zeros import make_zeros_at_run_time
 from encircle.targets.fit.narrowing import decide_narrowing, refuse_integer_products
+from encircle.targets.fit.optional_delegate import avoid_delegate_faults
 from encircle.targets.fit.sweeps import avoid_faults, fit
 from encircle.targets.target import Target, load_target
 from encircle.targets.workarounds import workaround
@@ -78,6 +80,7 @@ def optimizing(options: Options, target: Target) -> Iterator[Pass]:
     yield _sweep("attention", attention.rules)
     if not options.calibrates:
         yield from _listed(target, "huge_masks")
+    yield from _listed(target.as_delegated(), "float16_variances", "float16_sums")
     if kinds := _fused_norms(options, target):
         from encircle.passes.norms import fuse_norms
 
@@ -163,7 +166,7 @@ def _calibrating(options: Options, target: Target, nodes: Sequence[NodeProto]) -
 
 def _finish_for_litert(graph: Graph) -> None:
     """Calibration runs on LiteRT, whatever the target."""
-    litert = load_target("litert", ".tflite")
+    litert = replace(load_target("litert", ".tflite"), delegate=None)
     for each in (each for stage in (quantizing, fitting, finishing) for each in stage(Options(), litert)):
         each.run(graph)
 
@@ -180,14 +183,17 @@ def fitting(options: Options, target: Target) -> Iterator[Pass]:
         at_outputs=always_saturates,
     )
     yield from _listed(target, "xnnpack_masked_sigmoids", "xnnpack_empty_batches")
-    yield from _listed(target, "gpu_low_maxima", "float16_logarithms", "float16_factors", "float16_underflow")
-    yield from _listed(target, "float16_squares", "float16_epsilons", "gpu_strided_pointwise")
+    gpu = target.as_delegated()
+    yield from _listed(gpu, "gpu_infinite_scores", "float16_logarithms", "float16_factors", "float16_underflow")
+    yield from _listed(gpu, "float16_squares", "float16_epsilons", "gpu_low_maxima", "gpu_strided_pointwise")
     yield from _listed(target, "constant_matrices", "slow_kernels", "xnnpack_strided_slices")
     yield _pass(fit, target=target, unfold_batch_matmul=options.unfold_batch_matmul)
     if target.preferred:
         from encircle.targets.fit.preferring import follow_preferences
 
         yield _pass(follow_preferences, target=target, unfold_batch_matmul=options.unfold_batch_matmul)
+    if gpu.is_optional:
+        yield _pass(avoid_delegate_faults, delegate=gpu)
     yield _pass(keep_weights_small, target=target, asked=options.rounds_weights)
 
 
@@ -196,18 +202,25 @@ def finishing(options: Options, target: Target) -> Iterator[Pass]:
     yield from _listed(target, "xnnpack_unchecked_transposes")
     yield _pass(separate_outputs)
     yield from _listed(target, "moved_loop_state", "empty_selections")
+    gpu = target.as_delegated()
+    operands = ("gpu_merged_operators", "gpu_constants", "gpu_same_operands", "gpu_spare_channels")
+    if gpu.is_optional:  # What these add may have dynamic dimensions, and must suit the CPU's workarounds too.
+        yield _pass(avoid_delegate_faults, delegate=gpu)
+        yield from _listed(gpu, "gpu_channel_scales", *operands)
     yield _pass(choose_stored_sizes)
     yield _pass(compute_sizes)
     yield _pass(prune_subgraphs)
     yield _pass(make_zeros_at_run_time, target=target)
     if target.fallback:
         yield _pass(avoid_faults, target=target)
-    yield from _listed(target, "gpu_channel_scales", "gpu_scalars", "gpu_merged_operators")
-    yield from _listed(target, "gpu_constants", "gpu_same_operands")
+    if not gpu.is_optional:
+        yield from _listed(gpu, "gpu_channel_scales", "gpu_scalars", *operands)
+    else:
+        yield from _listed(gpu, "gpu_scalars")
     yield from _listed(target, "early_preparation", "branches_without_inputs")
     yield from _listed(target, "xnnpack_stale_addresses", "xnnpack_shared_transposes", "xnnpack_products_of_zero")
     yield from _listed(target, "shared_memory", "empty_outputs", "reread_outputs", "scalar_reshapes")
-    yield from _listed(target, "gpu_spare_channels", "gpu_leaving_tensors")
+    yield from _listed(gpu, "gpu_leaving_tensors")
 
 
 def checking(options: Options, target: Target) -> Iterator[Pass]:

@@ -3,7 +3,7 @@
 import math
 
 from encircle.analysis.intervals import interval_of
-from encircle.ir.dtypes import FLOAT16, FLOAT32, INT32, is_integer
+from encircle.ir.dtypes import FLOAT16, FLOAT32, INT32, is_integer, lowest
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.ir.operators.network import same_padding
@@ -44,6 +44,24 @@ def _is_unaligned(op: Op) -> bool:
     return not all(map(is_aligned, op.inputs))
 
 
+def _has_misread_operand(op: Op) -> bool:
+    """The accelerator aligns computed operands of different ranks rightly, unless it selects between them."""
+    has_constant = any(x.rank and is_stored(x) for x in op.inputs)
+    return (has_constant or op.kind == "SELECT_V2") and _is_unaligned(op)
+
+
+def is_declined_for_operands(op: Op) -> bool:
+    """Return whether the accelerator declines `op` for a reason that the target `gpu` always rewrites away."""
+    if op.kind == "BATCH_MATMUL":
+        return is_stored(op.inputs[0])
+    if OPERATORS[op.kind].axes is not Axes.ELEMENTWISE or len(op.inputs) != 2:
+        return False
+    x, y = op.inputs
+    if x is y:
+        return op.kind not in ("ADD", "MUL")
+    return not (is_stored(x) or is_stored(y)) and (x.rank == 0) != (y.rank == 0)
+
+
 def _has_computed_scalar(op: Op) -> bool:
     """A RESHAPE is not counted, since it takes one to be rid of a scalar."""
     if OPERATORS[op.kind].axes in (Axes.RESHAPED, Axes.SCALED):
@@ -54,6 +72,11 @@ def _has_computed_scalar(op: Op) -> bool:
 def _has_uneven_batches(op: Op) -> bool:
     x, y = op.inputs[0], op.inputs[-1]
     return x.shape[:-2] != y.shape[:-2] or x.rank < FEW_AXES or x.shape[0] != 1
+
+
+def _has_broadcast_batches(op: Op) -> bool:
+    x, y = ((1,) * (op.output.rank - each.rank) + each.shape for each in (op.inputs[0], op.inputs[-1]))
+    return x[:-2] != y[:-2]
 
 
 def _has_odd_groups(op: Op) -> bool:
@@ -91,15 +114,39 @@ def _may_wrap(op: Op) -> bool:
 def _may_raise_negatives(op: Op) -> bool:
     """With a fractional exponent, a negative base has no result anyway."""
     base, exponent = op.inputs[0], op.inputs[-1]
-    if base.made_by("ABS") or (base.is_constant and (base.array > 0).all()):
+    if exponent.is_constant and (exponent.array % 1 != 0).all():
         return False
-    return not (exponent.is_constant and (exponent.array % 1 != 0).all())
+    if base.is_constant:
+        return not (base.array > 0).all()
+    return not base.made_by("ABS") and interval_of(base).low <= 0
 
 
 def _has_pointwise_multiplier(op: Op) -> bool:
     if op.kind != "DEPTHWISE_CONV_2D":
         return False
     return op.inputs[1].shape[1:3] == (1, 1) and op.output.shape[3] != op.inputs[0].shape[3]
+
+
+def is_neutral_padding(op: Op) -> bool:
+    """Return whether `op` pads for a max pool alone, with a number that no window can have as its only maximum.
+
+    The delegates merge it into the pool, which ignores its padding, and so gives the same.
+    """
+    if op.kind not in ("PAD", "PADV2") or len(op.output.users) != 1:
+        return False
+    [pool] = op.output.users
+    if pool.kind != "MAX_POOL_2D" or pool.attrs["padding"] != "VALID" or op.output.dtype != FLOAT32:
+        return False
+    windows = (1, *pool.attrs["window"], 1)
+    margins = [(margin, taps) for pair, taps in zip(op.attrs["paddings"], windows, strict=True) for margin in pair]
+    if not all(isinstance(margin, int) and margin < taps for margin, taps in margins):
+        return False
+    fill = op.inputs[1].scalar if op.kind == "PADV2" else 0
+    return fill is not None and fill <= max(interval_of(op.inputs[0]).low, lowest(FLOAT32))
+
+
+def _has_huge_fill(op: Op) -> bool:
+    return abs(op.inputs[-1].scalar or 0) > LARGEST_HALF and not is_neutral_padding(op)
 
 
 def _has_tiny_factor(op: Op) -> bool:
@@ -116,7 +163,15 @@ def _pads_batch(op: Op) -> bool:
     return any(amounts != (0, 0) for amounts in op.attrs.get("paddings", ())[:1])
 
 
+def _is_along_channels(op: Op) -> bool:
+    """The accelerator lays a vector along the batch."""
+    return op.output.rank > 1 and op.output.rank - 1 in op.attrs.get("axes", ())
+
+
 FORMS = {
+    "along_channels": Form("along the last axis", _is_along_channels),
+    "broadcast_batches": Form("that broadcasts its matrices", _has_broadcast_batches),
+    "misread_operand": Form("whose constant or condition is not aligned", _has_misread_operand),
     "adjoint": Form("that transposes an operand", lambda op: bool(op.attrs.get("adj_x") or op.attrs.get("adj_y"))),
     "computed_scalar": Form("on a computed scalar", _has_computed_scalar),
     "exclusive_or_reverse": Form(
@@ -124,7 +179,7 @@ FORMS = {
     ),
     "floats": Form("of floats", lambda op: op.inputs[0].dtype == FLOAT32),
     "long_axis": Form(f"along more than {_LONG_AXIS} elements", _has_long_axis),
-    "huge_fill": Form("with a fill beyond float16", lambda op: abs(op.inputs[-1].scalar or 0) > LARGEST_HALF),
+    "huge_fill": Form("with a fill beyond float16", _has_huge_fill),
     "negative_base": Form("whose base may be negative", _may_raise_negatives),
     "no_image": Form("of fewer than 4 axes", lambda op: not _is_image(op.inputs[0])),
     "odd_groups": Form("with groups that are no multiple of 4 channels", _has_odd_groups),
@@ -139,6 +194,7 @@ FORMS = {
     "tiny_factor": Form("by a power of two below float16", _has_tiny_factor),
     "three_axes": Form("of 3 axes", lambda op: op.output.rank == 3),
     "unaligned": Form("whose operands differ in rank", _is_unaligned),
+    "under_four_axes": Form("of fewer than 4 axes", lambda op: op.output.rank < 4),
     "uneven_batches": Form("whose matrices are not in one row of equal length", _has_uneven_batches),
     "vector": Form("of one axis", lambda op: op.inputs[0].rank == 1),
     "wrapping": Form("that may wrap around", _may_wrap),

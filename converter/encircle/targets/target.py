@@ -66,6 +66,10 @@ class Target:
     fallback: Target | None
     preferred: Target | None = None
     """The stricter target that the table `prefer` describes, under the name of the tool that needs it."""
+    delegate: Target | None = None
+    """A delegate that an app may hand the file to, so that its faults are avoided too."""
+    is_optional: bool = False
+    """Whether this is such a delegate. The file is for the fallback first, so a cure must cost that little."""
     for_open_sizes: bool = False
     """Whether the model at hand has any."""
 
@@ -73,6 +77,18 @@ class Target:
     def host(self) -> Target:
         """What has the last word: the fallback, if there is one."""
         return self.fallback or self
+
+    def as_delegated(self) -> Target:
+        """Return the delegate with this target as its fallback, or this target if it names no delegate."""
+        if self.delegate is None:
+            return self
+        return replace(
+            self.delegate,
+            workarounds=self.workarounds + self.delegate.workarounds,
+            tensors=replace(self.delegate.tensors, open_sizes=True),  # It runs at the sizes that the file stores.
+            fallback=replace(self, delegate=None),
+            is_optional=True,
+        )
 
     def for_graph(self, graph: Graph) -> Target:
         """Knows whether there are open sizes at all, which spares tracing them for each operator."""
@@ -167,6 +183,8 @@ def load_target(name: StrPath | None, suffix: str, circle_schema: str | None = N
     if name is None:
         raise OptionError("the output must end in .circle, .tflite, .cc or .savedmodel, unless --target names a format")
     target = _target(read_description(name))
+    if suffix == ".savedmodel":  # TensorFlow's converter would undo the cures.
+        target = replace(target, delegate=None)
     if target.identifier != IDENTIFIERS.get(suffix, target.identifier):
         fitting = next((end for end, name in IDENTIFIERS.items() if name == target.identifier), "a suffix of its own")
         raise OptionError(f"target '{target.name}' does not write {suffix} files: its output takes {fitting}")
@@ -178,9 +196,10 @@ def load_target(name: StrPath | None, suffix: str, circle_schema: str | None = N
 
 def _target(description: Description) -> Target:
     fields = dict(description)
-    fallback, prefer = fields.pop("fallback"), fields.pop("prefer")
+    fallback, prefer, delegate = fields.pop("fallback"), fields.pop("prefer"), fields.pop("delegate", None)
     if prefer is not None:
         fields["preferred"] = Target(**tightened(fields, prefer), fallback=None)
+    fields["delegate"] = delegate and _target(delegate)
     return Target(**fields, fallback=fallback and _behind(fields["tensors"], _target(fallback)))
 
 

@@ -27,7 +27,7 @@ def test_litert_has_every_listed_version():
         ("Add", [floats(3), Fed(floats(3))], {}, "ADD", 1),
         ("Add", [np.arange(3), Fed(np.arange(3))], {}, "ADD", 4),
         ("Conv", [floats(1, 2, 7, 7), floats(2, 1, 3, 3)], {"group": 2, "dilations": [2, 2]}, "DEPTHWISE_CONV_2D", 2),
-        ("Conv", [floats(1, 4, 5, 5), floats(4, 2, 3, 3)], {"group": 2}, "CONV_2D", 6),
+        ("Conv", [floats(1, 8, 5, 5), floats(8, 4, 3, 3)], {"group": 2}, "CONV_2D", 6),
         ("Transpose", [floats(2, 3, 4, 5, 6)], {}, "TRANSPOSE", 4),
     ],
 )

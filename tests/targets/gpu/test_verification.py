@@ -38,7 +38,7 @@ def test_overflow_is_traced_to_its_node(tmp_path):
 def test_fault_of_the_accelerator_is_traced_to_its_node(tmp_path):
     need_adapter()
     model = parse("(float[3,4] x) => (y) { s = Sin(x) [shift] a = Add(s, c) y = Tanh(a) }", c=floats(3, 4))
-    message = refusal(model, target=target_file(tmp_path, "every_operator.wrong = []"), verify=True)
+    message = refusal(model, target=target_file(tmp_path, "every_operator = { wrong = [], risky = [] }"), verify=True)
     assert "the first node to differ is Add node 'shift'" in message
 
 

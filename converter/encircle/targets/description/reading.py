@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -76,18 +77,33 @@ def read_description(name: StrPath) -> Description:
         path = _locate(name, Path())
     except ValueError as error:
         raise OptionError(f"--target {error}") from None
-    return _describe(path, ())
+    settings = _settings(path, ())
+    return _describe(path, settings) | {"delegate": _describe_delegate(path, settings.get("delegate"))}
 
 
-def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
-    settings = _settings(path, readers)
+def _describe_fallback(path: Path, readers: tuple[Path, ...]) -> Description:
+    return _describe(path, _settings(path, readers))
+
+
+def _describe_delegate(path: Path, table: dict[str, Any] | None) -> Description | None:
+    """Describe the target that the table `delegate` names, with only the faults that a file for the CPU avoids."""
+    if table is None:
+        return None
+    if "target" not in table:
+        raise _mistake(path, "delegate.target", "is missing")
+    changes = {"workarounds": dict.fromkeys(table.get("workarounds", ()), True), "fallback": None, "prefer": None}
+    return _describe(table["target"], _settings(table["target"], ()) | changes, avoids_risks=False)
+
+
+def _describe(path: Path, settings: dict[str, Any], *, avoids_risks: bool = True) -> Description:
     written: Description = {"version": 3, "large_files": False, "signatures": False} | settings.get("format", {})
     for key in ("bindings", "identifier"):
         if key not in written:
             raise _mistake(path, f"format.{key}", "is missing")
     if not (listed := settings.get("operators")):
         raise _mistake(path, "operators", "is missing")
-    common = settings.get("every_operator", {})
+    kernel_of = partial(_kernel, common=settings.get("every_operator", {}), avoids_risks=avoids_risks)
+    describe_fallback = settings.get("fallback")
     return written | {
         "name": path.stem,
         "runtime": settings.get("runtime", "litert"),
@@ -95,14 +111,18 @@ def _describe(path: Path, readers: tuple[Path, ...]) -> Description:
         "activations": settings.get("activations", ()),
         "workarounds": tuple(name for name, is_on in settings["workarounds"].items() if is_on),
         "tensors": Tensors(**settings.get("tensors", {})),
-        "operators": {kind: _kernel(kernel, common) for kind, kernel in listed.items() if kernel is not None},
-        "fallback": settings.get("fallback"),
+        "operators": {kind: kernel_of(kernel) for kind, kernel in listed.items() if kernel is not None},
+        "fallback": describe_fallback and describe_fallback(),
         "prefer": settings.get("prefer"),
     }
 
 
-def _kernel(own: dict[str, Any], common: dict[str, tuple[str, ...]]) -> Kernel:
-    return Kernel(**own | {key: own.get(key, ()) + forms for key, forms in common.items()})
+def _kernel(own: dict[str, Any], common: dict[str, tuple[str, ...]], avoids_risks: bool) -> Kernel:
+    fields = own | {key: own.get(key, ()) + forms for key, forms in common.items()}
+    risky = fields.pop("risky", ())
+    if avoids_risks:
+        fields["wrong"] = fields.get("wrong", ()) + risky
+    return Kernel(**fields)
 
 
 def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
@@ -122,7 +142,11 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
 
     keys: Keys = {
         "extends": lambda name: _settings(other_file(name), readers),
-        "fallback": lambda name: _describe(other_file(name), readers),
+        "fallback": lambda name: partial(_describe_fallback, other_file(name), readers),
+        "delegate": {
+            "target": lambda name: _locate(_text(name), path.parent),
+            "workarounds": _list_of(_one_of(workarounds.NAMES)),
+        },
         "runtime": _one_of(("litert", "onert", "micro", "gpu")),
         "vela": _one_of(_ACCELERATORS),
         "activations": _list_of(_one_of(("RELU", "RELU6", "RELU_N1_TO_1"))),
@@ -139,12 +163,13 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
             "rank": _rank,
             **dict.fromkeys(("open_sizes", "half_precision", "bind_fallback"), _truth),
         },
-        "every_operator": {"without": _forms, "wrong": _forms},
+        "every_operator": dict.fromkeys(("without", "wrong", "risky"), _forms),
         "operators": lambda table: _operators(path, "operators", table),
         "prefer": lambda table: None if table is False else _preferences(path, table),
     }
     own = migrated(_table(path, "", document, keys), document.get("extends"))
-    return _merged(own.pop("extends", {}), own)
+    inherited = {key: setting for key, setting in own.pop("extends", {}).items() if key != "delegate"}
+    return _merged(inherited, own)
 
 
 def _preferences(path: Path, table: object) -> dict[str, Any]:
@@ -170,6 +195,7 @@ def _operators(path: Path, name: str, table: object) -> dict[str, Any]:
         "version": _integer(1, ANY_VERSION),
         "without": _forms,
         "wrong": _forms,
+        "risky": _forms,
         "open_sizes": _truth,
     }
     kernels: dict[str, Any] = {}
@@ -203,7 +229,7 @@ def _table(path: Path, name: str, table: object, keys: Keys) -> dict[str, Any]:
 
 
 def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    both = [key for key in own if isinstance(own[key], dict) and isinstance(base.get(key), dict) and key != "fallback"]
+    both = [key for key in own if isinstance(own[key], dict) and isinstance(base.get(key), dict)]
     return base | own | {key: _merged(base[key], own[key]) for key in both}
 
 

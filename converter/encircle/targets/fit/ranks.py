@@ -27,6 +27,10 @@ def with_fewer_axes(b: Builder, op: Op, limit: int) -> Replacement:
 
 def with_more_axes(b: Builder, op: Op, rank: int) -> Replacement:
     """Adds leading axes of size 1, for kernels that take only images."""
+    if op.kind == "DYNAMIC_UPDATE_SLICE" and rank > op.output.rank:
+        x, update, begin = op.inputs
+        [updated] = b.redo(op, b.with_rank(x, rank), b.with_rank(update, rank), with_leading_zeros(b, begin, rank))
+        return b.reshape(updated, x.shape)
     axes, added = OPERATORS[op.kind].axes, rank - op.inputs[0].rank
     lifted = range(len(op.inputs)) if axes in (Axes.ELEMENTWISE, Axes.ONE, Axes.MATRICES) else range(1)
     inputs = [
@@ -46,6 +50,14 @@ def with_more_axes(b: Builder, op: Op, rank: int) -> Replacement:
     elif "perm" in op.attrs:
         changes = {"perm": (*range(added), *(axis + added for axis in op.attrs["perm"]))}
     return [b.reshape(new, old.shape) for old, new in zip(op.outputs, b.redo(op, *inputs, **changes), strict=True)]
+
+
+def with_leading_zeros(b: Builder, begin: Value, rank: int) -> Value:
+    """Lengthen a vector of indices to `rank`. If it is a counter times a constant, only the constant changes."""
+    product = begin.made_by("MUL")
+    if product and product.inputs[0].size == 1 and product.inputs[1].constant:
+        return b.mul(product.inputs[0], with_leading_zeros(b, product.inputs[1], rank))
+    return b.concat([b.full([rank - begin.size], 0, begin.dtype), begin], 0)
 
 
 def _runs(axes: Iterable[int], key: Callable[[int], Hashable]) -> Groups:

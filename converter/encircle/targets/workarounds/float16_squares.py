@@ -8,6 +8,7 @@ import math
 from functools import reduce
 from typing import NamedTuple
 
+from encircle.analysis.norms import base_of
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
@@ -16,17 +17,25 @@ from encircle.passes.rewriting import Replacement, Rules, rewrite
 from encircle.targets.gpu_forms import LARGEST_HALF, LEAST_HALF
 from encircle.targets.target import Target
 
-_MOST_TERMS = 4
+_DEEPEST = 8
+"""The search for squares looks this many operators back."""
+_REARRANGING = ("BROADCAST_TO", "GATHER", "RESHAPE", "SLICE", "STRIDED_SLICE", "TILE", "TRANSPOSE")
+_MOVES = (*_REARRANGING, "MIRROR_PAD", "PAD", "REVERSE_V2", "SPLIT", "SPLIT_V")
+"""The square of their result is their result of the square."""
 
 
 class _Norm(NamedTuple):
-    """The root of `factor` times the squares of `terms`, which `total` may sum. `guard` brings in `epsilon`."""
+    """The root of `factor` times the squares of `terms`, which `total` may sum. `guard` brings in `epsilon`.
+
+    `moves` rearrange the sum on its way to the root.
+    """
 
     terms: list[Value]
     total: Op | None
     factor: float
     guard: str
     epsilon: float
+    moves: list[Op]
 
 
 def apply(graph: Graph, target: Target) -> None:
@@ -35,18 +44,19 @@ def apply(graph: Graph, target: Target) -> None:
 
     @rules.on("SQRT", "RSQRT")
     def scale(b: Builder, op: Op) -> Replacement:
-        norm = _norm_under(op)
+        norm = _norm_under(b, op)
         if norm is None or _is_layer_norm(norm, op) or any(_divisor(x) in units for x in norm.terms):
             return None
         floor = math.sqrt(norm.epsilon)
-        largest = reduce(b.maximum, [b.emit("ABS", x) for x in norm.terms])
-        axes = norm.total.attrs["axes"] if norm.total else ()
-        unit = b.maximum(b.reduce("REDUCE_MAX", largest, axes), max(floor, LEAST_HALF))
+        unit = b.maximum(_unit(b, norm), max(floor, LEAST_HALF))
         units.add(unit)
         total = reduce(b.add, [b.mul(x, x) for x in [b.div(x, unit) for x in norm.terms]])
         total = b.redo(norm.total, total)[0] if norm.total else total
         total = total if norm.factor == 1 else b.mul(total, norm.factor)
-        unit = b.reshape(unit, total.shape)
+        unit = b.broadcast_to(unit, total.shape) if _is_pooled(norm) else b.reshape(unit, total.shape)
+        for move in norm.moves:
+            total, unit = (b.redo(move, x, *move.inputs[1:])[0] for x in (total, unit))
+        units.add(unit)
         if floor:
             share = b.mul(b.div(LEAST_HALF, unit), floor / LEAST_HALF) if floor < LEAST_HALF else b.div(floor, unit)
             total = b.binary(norm.guard, total, b.mul(share, share))
@@ -67,38 +77,76 @@ def apply(graph: Graph, target: Target) -> None:
     rewrite(graph, rules)
 
 
+def _is_pooled(norm: _Norm) -> bool:
+    return norm.total is not None and norm.total.kind == "AVERAGE_POOL_2D"
+
+
+def _unit(b: Builder, norm: _Norm) -> Value:
+    """Return the largest term of each sum, but no infinity, whose quotient with itself would be NaN."""
+    largest = reduce(b.maximum, [b.emit("ABS", x) for x in norm.terms])
+    if norm.total and _is_pooled(norm):
+        # All windows of a channel share a unit. It is as small as their sums allow, so that few squares vanish.
+        count = len(norm.terms) * max(math.prod(norm.total.attrs["window"]), norm.factor)
+        largest = b.mul(b.reduce("REDUCE_MAX", largest, (1, 2)), math.sqrt(2 * count / LARGEST_HALF))
+    elif norm.total:
+        largest = b.reduce("REDUCE_MAX", largest, norm.total.attrs["axes"])
+    return b.minimum(largest, LARGEST_HALF)
+
+
 def _divisor(x: Value) -> Value | None:
     division = x.made_by("DIV")
     return division.inputs[1] if division else None
 
 
-def _norm_under(root: Op) -> _Norm | None:
-    x, guard, epsilon, factor = root.inputs[0], "ADD", 0.0, 1.0
+def _norm_under(b: Builder, root: Op) -> _Norm | None:
+    moves: list[Op] = []
+
+    def unmoved(x: Value) -> Value:
+        while move := x.made_by(*_REARRANGING):
+            moves.insert(0, move)
+            x = move.inputs[0]
+        return x
+
+    x, guard, epsilon, factor = unmoved(root.inputs[0]), "ADD", 0.0, 1.0
     if (guarding := x.made_by("ADD", "MAXIMUM")) and (found := with_scalar(guarding)):
-        guard, (x, epsilon) = guarding.kind, found
+        guard, x, epsilon = guarding.kind, unmoved(found[0]), found[1]
     while (scaling := x.made_by("MUL", "DIV")) and (found := with_scalar(scaling)) and found[1] > 0:
-        x, factor = found[0], factor * found[1] if scaling.kind == "MUL" else factor / found[1]
-    total = x.made_by("SUM", "MEAN")
-    terms = _squared(total.inputs[0] if total else x, _MOST_TERMS)
+        x, factor = unmoved(found[0]), factor * found[1] if scaling.kind == "MUL" else factor / found[1]
+    total = x.made_by("AVERAGE_POOL_2D", "MEAN", "SUM")
+    terms = _squared(b, total.inputs[0] if total else x, _DEEPEST)
     is_plain = x.dtype == FLOAT32 and 0 <= epsilon < math.inf and LEAST_HALF <= factor <= LARGEST_HALF
-    return _Norm(terms, total, factor, guard, epsilon) if is_plain and terms and terms[0].size != 0 else None
+    return _Norm(terms, total, factor, guard, epsilon, moves) if is_plain and terms and terms[0].size != 0 else None
 
 
-def _squared(x: Value, most: int) -> list[Value]:
-    """The tensors whose squares add up to `x`, as the parts of a complex number do; else none."""
-    op = x.made_by("ADD", "MUL", "SQUARE")
-    if not op or not most or op.attrs.get("activation"):
+def _squared(b: Builder, x: Value, depth: int) -> list[Value]:
+    """Return the tensors whose squares add up to `x`, as the parts of a complex number do, or else none.
+
+    Where the squares were moved or scaled, the tensors are moved or scaled here.
+    """
+    op = x.producer
+    if not op or not depth or op.attrs.get("activation"):
         return []
-    if op.kind != "ADD":
-        return op.inputs[:1] if len(set(op.inputs)) == 1 else []
-    first, second = (_squared(each, most - 1) for each in op.inputs)
-    return first + second if first and second else []
+    if base := base_of(x, 2):
+        return [base]
+    if op.kind == "SQUARED_DIFFERENCE":
+        return [b.sub(*op.inputs)]
+    if op.kind in _MOVES:
+        terms = [b.broadcast_to(term, op.inputs[0].shape) for term in _squared(b, op.inputs[0], depth - 1)]
+        return [b.redo(op, term, *op.inputs[1:])[op.outputs.index(x)] for term in terms]
+    if op.kind in ("DIV", "MUL") and (found := with_scalar(op)) and found[1] > 0:
+        return [b.binary(op.kind, term, math.sqrt(found[1])) for term in _squared(b, found[0], depth - 1)]
+    if op.kind not in ("ADD", "CONCATENATION"):
+        return []
+    parts = [_squared(b, each, depth - 1) for each in op.inputs]
+    if op.kind == "ADD":
+        return parts[0] + parts[1] if all(parts) else []
+    return b.redo(op, *(terms[0] for terms in parts)) if all(len(terms) == 1 for terms in parts) else []
 
 
 def _is_layer_norm(norm: _Norm, root: Op) -> bool:
     """Only as the delegates know it: with no other use for any step."""
     x, *more = norm.terms
-    if more or not norm.total or norm.factor != 1:
+    if more or not norm.total or norm.factor != 1 or norm.moves:
         return False
     along_rows = {"axes": (x.rank - 1,), "keep_dims": True}
     centring = x.made_by("SUB")

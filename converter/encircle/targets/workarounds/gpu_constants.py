@@ -12,21 +12,24 @@ from encircle.ir.constants import Constant
 from encircle.ir.dims import Shape
 from encircle.ir.dtypes import FLOAT32, INT32, Array
 from encircle.ir.graph import Graph, Op, Value
-from encircle.ir.operators import OPERATORS, Axes
+from encircle.ir.operators import OPERATORS, Axes, Scales, kinds_with
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.gpu_forms import is_stored
 from encircle.targets.target import Target
 
 _LARGE_TABLE = 4096
 """Elements."""
+_COMMUTATIVE = ("ADD", "EQUAL", "LOGICAL_AND", "LOGICAL_OR", "MAXIMUM", "MINIMUM", "MUL", "NOT_EQUAL")
 
 
 def apply(graph: Graph, target: Target) -> None:
-    rewrite(graph, lambda b, op: _in_another_form(b, op, target) if op.outputs and target.takes(op) else None)
+    if not target.is_optional:
+        rewrite(graph, lambda b, op: _in_another_form(b, op, target) if op.outputs and target.takes(op) else None)
+    is_misread = _is_misread_by_accelerator if target.is_optional else _is_misread
     for each in graph.walk():
         computed: dict[Value, Value] = {}
         for op in reemitted(each):
-            misread = [x for place, x in enumerate(op.inputs) if is_stored(x) and _is_misread(op, place)]
+            misread = [x for place, x in enumerate(op.inputs) if is_stored(x) and is_misread(op, place)]
             for x in misread if misread and target.takes(op) else ():
                 b = Builder(each, op.origin)
                 computed[x] = computed.get(x) or _computed(b, x)
@@ -78,6 +81,31 @@ def _is_misread(op: Op, place: int) -> bool:
     if x.size == 1:  # it would pass through float32
         return x.dtype != INT32 or not interval_of(x).fits(FLOAT32)
     return place == 0  # the operands would change places
+
+
+def _is_misread_by_accelerator(op: Op, place: int) -> bool:
+    """The accelerator reads tables, matrices and conditions rightly, and floats unless they widen their operand."""
+    if op.kind in ("BATCH_MATMUL", "SELECT_V2") or (op.kind == "GATHER" and not is_stored(op.inputs[1])):
+        return False
+    x = op.inputs[place]
+    if not _is_misread(op, place) or (op.kind in _COMMUTATIVE and x.size != 1 and _is_only_swapped(op, x)):
+        return False
+    if OPERATORS[op.kind].axes is not Axes.ELEMENTWISE or not _is_real(x) or all(map(is_stored, op.inputs)):
+        return True
+    other = op.inputs[1 - place]
+    widens_batch = x.rank == 4 and x.shape[0] != 1 and (other.rank < 4 or other.shape[0] != x.shape[0])
+    return widens_batch or (other.shape[-1:] != op.output.shape[-1:] and _follows_layer(other))
+
+
+def _is_only_swapped(op: Op, x: Value) -> bool:
+    """The accelerator reads the integers or truth values `x` as the second operand, wherever they stand."""
+    return not _is_real(x) and not all(map(is_stored, op.inputs))
+
+
+def _follows_layer(x: Value) -> bool:
+    while step := x.made_by("ADD", "DIV", "MUL", "RESHAPE", "SUB"):
+        x = next((operand for operand in step.inputs if not is_stored(operand)), step.inputs[0])
+    return x.made_by(*kinds_with(Scales.WEIGHTED)) is not None
 
 
 def _computed(b: Builder, x: Value) -> Value:

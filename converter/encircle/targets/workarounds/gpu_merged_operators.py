@@ -8,7 +8,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.rewriting import reemitted
 from encircle.targets.copies import times_one
-from encircle.targets.gpu_forms import is_stored
+from encircle.targets.gpu_forms import is_neutral_padding, is_stored
 from encircle.targets.target import Target
 
 _POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
@@ -31,6 +31,8 @@ def _is_merged_wrongly(x: Value, reader: Op) -> bool:
         return bool(addition and not x.quantization and not any(map(is_stored, addition.inputs)))
     padding = x.made_by("PAD", "PADV2", "CONCATENATION")
     if padding is None or x.quantization:  # there the rounding stands between them
+        return False
+    if is_neutral_padding(padding):
         return False
     if padding.kind == "PADV2":
         return reader.kind in (*_POOLS, *_PADDING_WITH_ZEROS, "ADD")

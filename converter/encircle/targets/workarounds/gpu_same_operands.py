@@ -7,6 +7,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op
 from encircle.passes.rewriting import reemitted
 from encircle.targets.copies import copy_of, times_one
+from encircle.targets.parts import is_delegated
 from encircle.targets.target import Target
 
 _UNHARMED = ("ADD", "CONCATENATION", "MUL")
@@ -15,7 +16,7 @@ _UNHARMED = ("ADD", "CONCATENATION", "MUL")
 def apply(graph: Graph, target: Target) -> None:
     for each in graph.walk():
         for op in reemitted(each):
-            if op.kind not in _UNHARMED and len(set(op.inputs)) < len(op.inputs) and target.takes(op):
+            if op.kind not in _UNHARMED and len(set(op.inputs)) < len(op.inputs) and is_delegated(op, target):
                 _copy_repeats(each, op, target)
         _copy_repeats(each, each.sink, target)
 

@@ -29,13 +29,18 @@ def apply(graph: Graph, target: Target) -> None:
                     op.replace_input(x, cleared[x])
             for y in op.outputs:
                 inherits = any(x in spoiled and _channels(x) == _channels(y) for x in op.inputs)
-                if y.dtype == FLOAT32 and y.is_static and _channels(y) % 4 != 0 and (inherits or _may_spoil(op)):
+                if (inherits or _may_spoil(op)) and _has_spare_channels(y):
                     spoiled.add(y)
 
 
 def _channels(x: Value) -> Dim:
     """A vector lies along the batch."""
     return x.shape[-1] if x.rank > 1 else 1
+
+
+def _has_spare_channels(x: Value) -> bool:
+    channels = _channels(x)
+    return x.dtype == FLOAT32 and isinstance(channels, int) and channels % 4 != 0
 
 
 def _adds_up_channels(op: Op) -> bool:
