@@ -133,7 +133,7 @@ class _Tracer:
 
     def _across_control_flow(self, value: Value) -> list[Value]:
         """Any operand of an IF or WHILE, and any result of its subgraphs, may become any other."""
-        owner = value.producer or (value.graph and self.owners.get(value.graph))
+        owner = value.producer or (self.owners.get(value.graph) if value.graph else None)
         if owner is None:
             return []
         is_carried = value.producer or owner.kind == "WHILE"

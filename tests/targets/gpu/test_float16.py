@@ -17,6 +17,8 @@ LARGE = {
     "layer norm": "y = LayerNormalization<epsilon=1e-12>(x, gain)",
     "unbiased deviation": "s = Mul(x, x) m = ReduceMean(s, last) v = Mul(m, two) y = Sqrt(v)",
     "complex magnitude": "s = Mul(x, x) h = Div(x, two) t = Pow(h, two) a = Add(s, t) y = Sqrt(a)",
+    "squares that move before their root": "s = Mul(x, x) m = ReduceSum(s, last) t = Transpose(m) y = Sqrt(t)",
+    "pooled squares": "y = LpPool<kernel_shape=[2,2]>(x)",
     "LRN": "y = LRN<size=3>(x)",
     "spelled Softplus": "h = Div(x, hundred) e = Exp(h) a = Add(e, one) y = Log(a)",
     "spelled LogSoftmax": "h = Div(x, hundred) s = Softmax(h) y = Log(s)",

@@ -9,7 +9,7 @@ from encircle.targets.fit.ranks import with_leading_zeros
 
 def lift_loop_rows(graph: Graph, updates: set[Op], rank: int) -> set[Op]:
     """Lift those of the DYNAMIC_UPDATE_SLICE `updates` that write a loop's state, and return all that do."""
-    in_loops = set()
+    in_loops: set[Op] = set()
     for each in graph.walk():
         ops, each.ops = each.ops, []
         for loop in ops:

@@ -77,7 +77,8 @@ def _divided(b: Builder, x: Value, count: int) -> Value:
 
 def _reaches_step(quotient: Value) -> bool:
     """A mean rounds otherwise than a quotient, which would show in a floor or a comparison of whole numbers."""
-    pending, seen = [quotient], set()
+    pending = [quotient]
+    seen: set[Op] = set()
     while pending:
         for user in pending.pop().users.keys() - seen:
             seen.add(user)
