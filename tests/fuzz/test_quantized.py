@@ -18,6 +18,14 @@ def distance(one, other):
     return np.sqrt(np.mean((one.astype(float) - other) ** 2))
 
 
+def with_all_outputs(model):
+    """QuantizeLinear hides a NaN, and ONNX does not say what it gives for one."""
+    rounded = {node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    rounded -= {value.name for value in (*model.graph.input, *model.graph.output, *model.graph.initializer)}
+    model.graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in sorted(rounded))
+    return model
+
+
 def quantized_case(seed, source):
     """The first graph that onnxruntime can quantize into `source`, and then computes without dividing by zero."""
     for attempt in range(seed, 10 * COUNT, COUNT):
@@ -26,7 +34,7 @@ def quantized_case(seed, source):
         onnx.save(onnx.shape_inference.infer_shapes(case.model()), floats := source.with_name("float.onnx"))
         with contextlib.suppress(ValueError):  # its quantizer fails on some biases with per_channel
             quantization.quantize_static(floats, source, Reader([feed]), per_channel=seed % 2)
-            if all(np.isfinite(result).all() for result in run_onnx(onnx.load(source), feed)):
+            if all(np.isfinite(result).all() for result in run_onnx(with_all_outputs(onnx.load(source)), feed)):
                 return case, feed
     raise AssertionError("onnxruntime quantizes none of these graphs")
 

@@ -14,8 +14,6 @@ IMAGE = floats(2, 4, 8, 8)
         ("Conv", [floats(6, 4, 3, 3)], {"pads": [1] * 4}, "CONV_2D"),
         ("Conv", [floats(8, 1, 3, 3)], {"group": 4, "strides": [2, 2], "pads": [0, 0, 1, 1]}, "DEPTHWISE_CONV_2D"),
         ("ConvTranspose", [floats(4, 3, 4, 4)], {"strides": [2, 2], "pads": [1] * 4}, "TRANSPOSE_CONV"),
-        ("MaxPool", [], {"kernel_shape": [5, 5], "pads": [2] * 4}, "MAX_POOL_2D"),
-        ("MaxPool", [], {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1}, "MAX_POOL_2D"),
         ("AveragePool", [], {"kernel_shape": [3, 3], "pads": [1] * 4}, "AVERAGE_POOL_2D"),
         ("GlobalAveragePool", [], {}, "MEAN"),
         ("GlobalMaxPool", [], {}, "REDUCE_MAX"),
@@ -25,6 +23,14 @@ IMAGE = floats(2, 4, 8, 8)
 )
 def test_common_layers_are_one_operator(op_type, arguments, attributes, kind):
     assert check_op(op_type, IMAGE, *arguments, **attributes).keys() - {"TRANSPOSE", "RESHAPE"} == {kind}
+
+
+@pytest.mark.parametrize(
+    "window", ["kernel_shape=[5,5], pads=[2,2,2,2]", "kernel_shape=[3,3], strides=[2,2], ceil_mode=1"]
+)
+def test_max_pool_of_values_that_suit_the_gpu_is_one_operator(window):
+    model = parse(f"(float[1,4,8,8] x) => (y) {{ t = Tanh(x) y = MaxPool<{window}>(t) }}")
+    assert check(model).keys() - {"TRANSPOSE", "RESHAPE"} == {"TANH", "MAX_POOL_2D"}
 
 
 @pytest.mark.parametrize(

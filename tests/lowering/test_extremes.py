@@ -59,9 +59,10 @@ def test_the_inverse_root_of_zero_is_infinite(root):
     check(model, {"x": np.float32([4, 0, 3])})
 
 
-@pytest.mark.parametrize("guard", ["Add(x, eps)", "Add(eps, x)", "Max(x, eps)", "Clip(x, eps)"])
+@pytest.mark.parametrize("guard", ["Add(square, eps)", "Add(eps, square)", "Max(x, eps)", "Clip(x, eps)"])
 def test_an_epsilon_allows_one_operator_for_the_inverse_root(guard):
-    model = parse(f"(float[3] x) => (y) {{ g = {guard} s = Sqrt(g) y = Reciprocal(s) }}", eps=np.float32(1e-6))
+    nodes = f"square = Mul(x, x) g = {guard} s = Sqrt(g) y = Reciprocal(s)"
+    model = parse(f"(float[3] x) => (y) {{ {nodes} }}", eps=np.float32(1e-6))
     assert check(model, {"x": np.float32([4, 0, 3])})["RSQRT"] == 1
 
 

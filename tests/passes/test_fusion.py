@@ -47,7 +47,7 @@ def operators(body, shape="1,4,6,6", outputs="y"):
             "a = Mul(x, s) b = Add(a, t) y = Conv<pads=[1,1,1,1], strides=[2,2]>(b, w)",
             {"ADD": 1, "PAD": 1, "CONV_2D": 1},
         ),
-        ("a = Mul(x, s) y = Conv<group=2>(a, grouped)", {"MUL": 1, "CONV_2D": 1}),
+        ("a = Mul(x, s) y = Conv<group=2>(a, grouped)", {"MUL": 1, "SPLIT": 1, "CONV_2D": 2, "CONCATENATION": 1}),
         ("a = Conv<pads=[1,1,1,1]>(x, w) y = Mul(a, rows)", {"CONV_2D": 1, "MUL": 1}),
         ("a = Conv(x, w) b = Relu(a) y = Add(b, t)", {"CONV_2D": 1, "ADD": 1}),
         ("a = Conv(x, w) y = Sub(t, a)", {"CONV_2D": 1, "SUB": 1}),

@@ -45,8 +45,12 @@ class Allowance:
         self._operators += count * OPERATORS_PER_NODE
 
     def pay_for_operator(self) -> None:
+        self.require_operators(1)
         self._operators -= 1
-        if self._operators < 0:
+
+    def require_operators(self, count: int) -> None:
+        """Refuse the model unless it may have `count` more operators."""
+        if count > self._operators:
             raise UnsupportedError(
                 f"the model passes the limit of {SPARE_OPERATORS:,} operators and {OPERATORS_PER_NODE} for each node"
             )

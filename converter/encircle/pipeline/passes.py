@@ -175,6 +175,8 @@ def fitting(options: Options, target: Target) -> Iterator[Pass]:
     """The workarounds here may use any operator, since `fit` comes after them."""
     if not options.calibrates:
         yield from _listed(target, "float_models")
+    gpu = target.as_delegated()
+    yield from _listed(gpu, "gpu_infinite_scores")
     always_saturates = target.runtime in ("micro", "onert")
     yield _late(
         "targets.saturation.restore_infinities",
@@ -183,8 +185,7 @@ def fitting(options: Options, target: Target) -> Iterator[Pass]:
         at_outputs=always_saturates,
     )
     yield from _listed(target, "xnnpack_masked_sigmoids", "xnnpack_empty_batches")
-    gpu = target.as_delegated()
-    yield from _listed(gpu, "gpu_infinite_scores", "float16_logarithms", "float16_factors", "float16_underflow")
+    yield from _listed(gpu, "float16_logarithms", "float16_factors", "float16_underflow")
     yield from _listed(gpu, "float16_squares", "float16_epsilons", "gpu_low_maxima", "gpu_strided_pointwise")
     yield from _listed(target, "constant_matrices", "slow_kernels", "xnnpack_strided_slices")
     yield _pass(fit, target=target, unfold_batch_matmul=options.unfold_batch_matmul)

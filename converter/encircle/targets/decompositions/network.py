@@ -22,6 +22,7 @@ def convolve_each_group(b: Builder, x: Value, weights: Value, bias: Value, **att
     groups = x.shape[3] // weights.shape[3]
     if not isinstance(groups, int) or groups == 1:
         return None
+    b.graph.allowance.require_operators(groups)
     count = weights.shape[0] // groups
     results = []
     for group, part in enumerate(b.split(x, 3, [weights.shape[3]] * groups)):

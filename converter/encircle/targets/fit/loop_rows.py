@@ -23,6 +23,8 @@ def lift_loop_rows(graph: Graph, updates: set[Op], rank: int) -> set[Op]:
                 old = loop.outputs[place]
                 loop.outputs[place] = Value(old.dtype, (1,) * (rank - old.rank) + old.shape, each, loop)
                 old.replace_with(b.reshape(loop.outputs[place], old.shape))
+            if lifted:
+                loop.attrs["results"] = [(result.dtype, result.shape) for result in loop.outputs]
         each.prune()
     return in_loops
 
