@@ -22,7 +22,7 @@ def capped(folder, kind, version):
     [
         ("TRANSPOSE", 1, single("Transpose", floats(2, 3, 4, 5, 6, 2))),
         ("TRANSPOSE", 2, single("Transpose", floats(2, 3) > 0)),
-        ("CONV_2D", 5, single("Conv", floats(1, 4, 5, 5), floats(4, 2, 3, 3), group=2)),
+        ("CONV_2D", 5, single("Conv", floats(1, 8, 5, 5), floats(8, 4, 3, 3), group=2)),
         ("SUB", 2, single("Sub", floats(2, 3, 4, 5, 6), Fed(floats(3, 1, 5, 1)))),
         ("ABS", 4, single("Abs", np.array([-(2**30) - 1, 4], np.int32))),
     ],
