@@ -17,11 +17,11 @@ import numpy as np
 from onnx.backend.test.case.node import collect_testcases
 
 import encircle
-from encircle.verification.draws import is_random
+from encircle.verification.fixed_random import is_random
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from robustness.confinement import attempt, confined
-from support import assert_same, run_litert, run_onert, run_onnx
+from helpers.checks import assert_same, run_litert, run_onert, run_onnx
+from helpers.robustness.confinement import attempt, confined
 
 SUFFIXES = {"litert": ".tflite", "circle": ".circle", "onert": ".circle"}
 TOLERANCE, FLOAT16_TOLERANCE = 1e-4, 1e-3

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Converts seeded random graphs and runs them on their consumers. Each that fails is reduced and printed.
 
-tests/fuzz/measure.py says how near to a float64 evaluation the results must be.
+tests/helpers/fuzz/measure.py says how near to a float64 evaluation the results must be.
 """
 
 import argparse
@@ -15,9 +15,9 @@ import onnx
 import encircle
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from fuzz.cases import SUFFIXES, random_case, shrink
-from fuzz.measure import Unfit
-from gpu_support import has_adapter
+from helpers.fuzz.cases import SUFFIXES, random_case, shrink
+from helpers.fuzz.measure import Unfit
+from helpers.gpu import has_adapter
 
 
 def outcome(case):

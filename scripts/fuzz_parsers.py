@@ -15,13 +15,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 with atheris.instrument_imports(include=["encircle"]):
     import encircle
     from encircle.cli.onecc.config import read_section
-    from encircle.cli.onecc.shapes import parse_shapes
-    from encircle.lowering.driver import lower
-    from encircle.lowering.registry import load_families
-    from encircle.onnx_tools.files import read as reader
-    from encircle.targets.target import load_target
-    from robustness.originals import TEXTS, original
-    from support import parse
+    from encircle.cli.onecc.flags import parse_shapes
+    from encircle.frontend.lowering.lower import lower
+    from encircle.frontend.lowering.registry import load_families
+    from encircle.frontend.onnx import reading as reader
+    from encircle.targets.spec.target import load_target
+    from helpers.checks import parse
+    from helpers.robustness.originals import TEXTS, original
 
     load_families()
 

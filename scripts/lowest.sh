@@ -23,5 +23,5 @@ unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 scripts/demo.sh "$venv"
 # That environment has no optional consumer.
-"$venv/bin/python" -m pytest -q -k "not onert" tests/onnx_tools/test_{inspect,legalize,prepare,read,strip}.py \
-    tests/pipeline/test_convert.py tests/lowering/test_control.py
+"$venv/bin/python" -m pytest -q -k "not onert" tests/frontend/onnx/test_{inspect,legalize,prepare,read,strip}.py \
+    tests/driver/test_convert.py tests/frontend/lowering/test_control.py

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from robustness.trials import HARMLESS, Trials
+from helpers.robustness.trials import HARMLESS, Trials
 
 
 def main():

@@ -3,8 +3,8 @@
 
 from pathlib import Path
 
-from encircle.lowering import fusing
-from encircle.lowering.registry import LOWERINGS, NEWEST_OPSET, REFUSALS, load_families
+from encircle.frontend.lowering import dynamic_quantization_patterns
+from encircle.frontend.lowering.registry import LOWERINGS, NEWEST_OPSET, REFUSALS, load_families
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 HEAD = f"""\
@@ -38,7 +38,7 @@ def page() -> str:
     limits = {
         name: "; ".join(dict.fromkeys(limit for form in forms if form.limits for limit in form.limits.split("; ")))
         for name, forms in sorted(LOWERINGS.items())
-        if not name.startswith(f"{fusing.DOMAIN}::")
+        if not name.startswith(f"{dynamic_quantization_patterns.DOMAIN}::")
         if not name.endswith("*")
     }
     reasons: dict[str, list[str]] = {}

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from encircle.driver import graphs
 from encircle.ir.checker import Checker
-from encircle.pipeline import graphs
 
 
 @pytest.fixture(autouse=True, scope="session")

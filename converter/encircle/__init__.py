@@ -6,18 +6,16 @@ Each is imported when it is first used, so that a command pays only for what it 
 import logging
 from typing import TYPE_CHECKING
 
+from encircle.driver.garbage_collection import import_uncollected
 from encircle.errors import ConversionError
-from encircle.pipeline.collector import import_uncollected
 from encircle.version import __version__
 
 if TYPE_CHECKING:
-    from encircle.pipeline.convert import convert
-    from encircle.pipeline.inspect import inspect
-    from encircle.pipeline.legalize import legalize
-    from encircle.pipeline.onnx_files import list_tensors, load_onnx, load_tensors, save_onnx
-    from encircle.pipeline.rewrite import rewrite
-    from encircle.pipeline.strip import strip
-    from encircle.pipeline.verify import verify
+    from encircle.driver.convert import convert
+    from encircle.driver.inspect import inspect
+    from encircle.driver.onnx_commands import legalize, list_tensors, load_onnx, load_tensors, save_onnx, strip
+    from encircle.driver.rewrite import rewrite
+    from encircle.driver.verify import verify
     from encircle.report.report import Report
 
 __all__ = [
@@ -36,7 +34,7 @@ __all__ = [
     "verify",
 ]
 _MODULES = {"Report": "report.report"} | dict.fromkeys(
-    ["list_tensors", "load_onnx", "load_tensors", "save_onnx"], "pipeline.onnx_files"
+    ["legalize", "strip", "list_tensors", "load_onnx", "load_tensors", "save_onnx"], "driver.onnx_commands"
 )
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
@@ -45,5 +43,5 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = _MODULES.get(name, f"pipeline.{name}")
+    module = _MODULES.get(name, f"driver.{name}")
     return getattr(import_uncollected(f"{__name__}.{module}"), name)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from encircle.analysis.intervals import Intervals
-from encircle.lowering.driver import lower
-from encircle.onnx_tools.files.read import read
-from support import floats, parse, run_onnx
+from encircle.frontend.lowering.lower import lower
+from encircle.frontend.onnx.reading import read
+from helpers.checks import floats, parse, run_onnx
 
 INF = math.inf
 CONSTANTS = {"w": np.float32([[1, -2]] * 4), "one": np.float32(1), "six": np.float32(6), "gamma": np.ones(4, "f4")}

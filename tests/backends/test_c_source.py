@@ -12,8 +12,8 @@ import pytest
 import encircle
 from encircle.backends.c_source import _method
 from encircle.errors import OutputError, UnsupportedError
-from encircle.targets.target import load_target
-from support import assert_same, feeds_for, floats, parse, refusal, run_onnx
+from encircle.targets.spec.target import load_target
+from helpers.checks import assert_same, feeds_for, floats, parse, refusal, run_onnx
 
 NETWORK = parse(
     "(float[1,3,8,8] x) => (y) { c = Conv(x, w) p = MaxPool<kernel_shape=[2,2]>(c) d = Conv(p, v) y = CumSum(d, one) }",
@@ -107,7 +107,7 @@ def test_each_operator_of_micro_has_its_method():
 
 
 def test_without_the_runtime_no_arena_is_stated(tmp_path, monkeypatch):
-    monkeypatch.setattr("encircle.pipeline.devices.find_spec", lambda name: None)
+    monkeypatch.setattr("encircle.driver.device_facts.find_spec", lambda name: None)
     report = encircle.convert(NETWORK, tmp_path / "net.cc")
     assert report.notes == ["the arena's size is not measured: pip install --pre tflite-micro"]
     assert "arena" not in (tmp_path / "net.h").read_text()

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from example_model import example_model
-from support import assert_same, feeds_for, run_litert, run_onnx
+from helpers.checks import assert_same, feeds_for, run_litert, run_onnx
 
 ENCIRCLE = [sys.executable, "-m", "encircle"]
 CONVERT = ["convert", "model.onnx", "-o", "out.tflite"]
@@ -118,16 +118,6 @@ def test_a_plain_conversion_imports_no_optional_feature():
     result = encircle(*CONVERT, patch="import atexit, sys; atexit.register(lambda: print(*sys.modules))")
     imported = result.stdout.split()
     assert result.returncode == 0
-    assert "encircle.lowering.families.convolution" in imported
-    features = {
-        "backends": ["saved_model", "c_source"],
-        "lowering": ["domains.", "families.attention", "families.recurrent"],
-        "onnx_tools": ["legalize", "recurrent.", "strip"],
-        "passes": ["bounded", "masks", "norms", "pixels"],
-        "quantization": ["accuracy", "calibrated", "native", "small.storage"],
-        "report": ["page"],
-        "targets": ["decompositions", "preferences"],
-    }
-    optional = [f"encircle.{package}.{name}" for package, names in features.items() for name in names]
-    optional += ["encircle.language", "encircle.runtimes", "encircle.verification", "difflib", "fractions"]
+    features = ["frontend.decoder", "frontend.onnx.legalize", "quantization.tuning", "runtimes", "verification"]
+    optional = [*(f"encircle.{name}" for name in features), "difflib", "fractions"]
     assert [name for name in imported if name.startswith(tuple(optional))] == []

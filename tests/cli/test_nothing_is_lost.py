@@ -13,7 +13,7 @@ from encircle.cli import one_import_onnx, tflite2circle
 from encircle.cli.main import main, make_parser
 from encircle.cli.signatures import end_signatures
 from encircle.errors import OptionError
-from support import assert_same, feeds_for, floats, parse, run_litert, run_onnx
+from helpers.checks import assert_same, feeds_for, floats, parse, run_litert, run_onnx
 
 MODEL = parse("(float[1,32] x) => (float[1,32] y) { y = MatMul(x, w) }", w=floats(32, 32))
 MINE = "// This is the user's own file.\n"

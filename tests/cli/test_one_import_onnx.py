@@ -9,7 +9,7 @@ import pytest
 
 from encircle.backends.flatbuffer.describe import describe
 from encircle.cli.one_import_onnx import main
-from support import assert_same, feeds_for, floats, parse, run_litert, run_onnx
+from helpers.checks import assert_same, feeds_for, floats, parse, run_litert, run_onnx
 
 PRODUCT = parse("(float[2,3,4] z, float[2,4,5] a) => (y, b) { y = MatMul(z, a) b = Relu(z) }")
 WEIGHTED = parse(

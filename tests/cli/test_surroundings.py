@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 import encircle
-from encircle.pipeline.routes import ONNX_TF_SETTING
-from support import assert_same, feeds_for, floats, parse, run_litert, run_onnx
+from encircle.driver.tensorflow_routes import ONNX_TF_SETTING
+from helpers.checks import assert_same, feeds_for, floats, parse, run_litert, run_onnx
 
 MODEL = parse("(float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }", w=floats(64, 64))
 ENCIRCLE = [sys.executable, "-m", "encircle"]

@@ -6,10 +6,10 @@ scripts/differential.py runs any number of them, and reduces those that fail.
 import numpy as np
 import pytest
 
-from encircle.pipeline.passes import STAGES
-from fuzz.cases import Case, random_case
-from fuzz.growing import Growing
-from fuzz.measure import Unfit
+from encircle.driver.pass_table import STAGES
+from helpers.fuzz.cases import Case, random_case
+from helpers.fuzz.growing import Growing
+from helpers.fuzz.measure import Unfit
 
 PACKAGES = {"onert": "onert", "micro": "tflite_micro"}
 COUNTS = {"litert": 22, "circle": 8, "onert": 22, "micro": 22, "gpu": 12}

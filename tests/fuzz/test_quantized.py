@@ -8,8 +8,8 @@ import pytest
 from onnxruntime import quantization
 
 import encircle
-from fuzz.cases import SUFFIXES, random_case
-from support import Reader, load_litert, run_litert, run_onnx
+from helpers.checks import Reader, load_litert, run_litert, run_onnx
+from helpers.fuzz.cases import SUFFIXES, random_case
 
 COUNT = 40
 

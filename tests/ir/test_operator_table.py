@@ -9,8 +9,8 @@ from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE
 from encircle.ir.operators import OPERATORS, Axes, Effect, Scales
 from encircle.ir.operators.special import custom
 from encircle.ir.operators.table import operator
-from encircle.targets.target import load_target
-from targets.samples import graph_of, sample
+from encircle.targets.spec.target import load_target
+from helpers.operator_samples import graph_of, sample
 
 NEVER_WRITTEN = {"ERF", "FAIL_IF", "NAME_SHAPE", "NAME_VALUES"}
 # The attributes that passes read of an operator that treats its axes so. One of each set must be there.

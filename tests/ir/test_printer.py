@@ -3,7 +3,7 @@
 import numpy as np
 
 import encircle
-from support import floats, parse
+from helpers.checks import floats, parse
 
 
 def printed(model, folder):

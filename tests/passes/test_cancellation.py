@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import check, floats, parse, run_litert, run_onnx
+from helpers.checks import check, floats, parse, run_litert, run_onnx
 
 F = np.float32
 WEIGHTS = floats(64, 128) / 8

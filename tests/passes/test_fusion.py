@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import check, feeds_for, floats, parse
+from helpers.checks import check, feeds_for, floats, parse
 
 F = np.float32
 CONSTANTS = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import assert_same, check, feeds_for, floats, parse, refusal, run_litert, run_onnx
+from helpers.checks import assert_same, check, feeds_for, floats, parse, refusal, run_litert, run_onnx
 
 CONSTANTS = {
     "w": floats(4, 4, 3, 3),

@@ -5,7 +5,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import encircle
-from support import as_tflite, assert_same, check, floats, parse, run_litert, run_onnx
+from helpers.checks import as_tflite, assert_same, check, floats, parse, run_litert, run_onnx
 
 LOWEST = np.finfo(np.float32).min
 FILLS = [np.float32(fill) for fill in (LOWEST, -1e9, -1e4)]

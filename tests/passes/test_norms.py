@@ -6,7 +6,7 @@ import pytest
 
 import encircle
 from encircle.cli.one_import_onnx import main as one_import_onnx
-from support import assert_same, check, feeds_for, floats, parse, run_litert, run_onert, run_onnx
+from helpers.checks import assert_same, check, feeds_for, floats, parse, run_litert, run_onert, run_onnx
 
 ROOT = "v = ReduceMean(sq, axes) g = Add(v, epsilon) root = Sqrt(g)"
 DEVIATIONS = "m = ReduceMean(x, axes) d = Sub(x, m) sq = Mul(d, d)"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import check, feeds_for, parse
+from helpers.checks import check, feeds_for, parse
 
 
 def attention(batch, length, repeat, side_by_side=True):

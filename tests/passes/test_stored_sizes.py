@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import assert_same, floats, load_litert, parse, run_onnx
+from helpers.checks import assert_same, floats, load_litert, parse, run_onnx
 
 CONSTANTS = {
     "wide": floats(2, 1, 256),

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import encircle
-from encircle.quantization.feedback import round_with_feedback
-from quantized_support import decibels, float_operators, least_decibels
-from support import floats, load_litert, parse, run_litert, run_onnx
+from encircle.quantization.weights.gptq import round_with_feedback
+from helpers.checks import floats, load_litert, parse, run_litert, run_onnx
+from helpers.quantized import decibels, float_operators, least_decibels
 
 SPREAD = np.float32(np.r_[60, 60, np.ones(14)])
 """Two channels are far wider than the others, and mean no more to the next layer."""

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import encircle
-from encircle.lowering.driver import lower
-from encircle.onnx_tools.files.read import read
-from encircle.quantization.calibrated.batches import rows_are_independent
-from quantized_support import least_decibels
-from support import floats, parse
+from encircle.frontend.lowering.lower import lower
+from encircle.frontend.onnx.reading import read
+from encircle.quantization.calibration.samples import rows_are_independent
+from helpers.checks import floats, parse
+from helpers.quantized import least_decibels
 
 CONSTANTS = {
     "w": floats(4, 4, 3),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import feeds_for, floats, load_litert, parse, run_litert, run_micro, run_onnx
+from helpers.checks import feeds_for, floats, load_litert, parse, run_litert, run_micro, run_onnx
 
 CONSTANTS = {
     "w": floats(4, 4, 3, 3) / 6,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import Fed, assert_same, check, check_op, floats, parse, refusal, run_litert, single
+from helpers.checks import Fed, assert_same, check, check_op, floats, parse, refusal, run_litert, single
 
 f32 = np.float32
 

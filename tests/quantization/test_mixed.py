@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import encircle
-from quantized_support import float_operators, least_decibels
-from support import floats, load_litert, parse
+from helpers.checks import floats, load_litert, parse
+from helpers.quantized import float_operators, least_decibels
 
 WEIGHTS = {"w": floats(64, 64) / 8, "v": floats(64, 8, seed=1) / 8, "k": np.float32(300)}
 CANCELLING = parse(

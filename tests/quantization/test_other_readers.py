@@ -4,9 +4,9 @@ import pytest
 
 import encircle
 from encircle.backends.flatbuffer.describe import describe
-from old_runtime import PYTHON, run_old
-from quantized_support import decibels
-from support import floats, parse, run_onnx
+from helpers.checks import floats, parse, run_onnx
+from helpers.old_runtime import PYTHON, run_old
+from helpers.quantized import decibels
 
 needs_old_runtime = pytest.mark.skipif(not PYTHON.exists(), reason="needs ./venv-setup.sh --with-old-runtime")
 DENSE = parse("(float[4,8] x) => (y) { y = MatMul(x, w) }", w=floats(8, 6) * floats(6))

@@ -8,7 +8,7 @@ import pytest
 
 import encircle
 from encircle.backends.flatbuffer.describe import describe
-from support import floats, load_litert, parse, refusal, run_litert, run_onnx
+from helpers.checks import floats, load_litert, parse, refusal, run_litert, run_onnx
 
 CNN = parse(
     """(float[1,3,16,16] image) => (scores, features) {

@@ -10,8 +10,8 @@ from onnxruntime import quantization
 
 import encircle
 from encircle.backends.flatbuffer.describe import describe
-from quantized_support import decibels, float_operators, layer_weights, least_decibels, to_floats, to_integers
-from support import Reader, floats, load_litert, parse, refusal, run_litert, run_onnx
+from helpers.checks import Reader, floats, load_litert, parse, refusal, run_litert, run_onnx
+from helpers.quantized import decibels, float_operators, layer_weights, least_decibels, to_floats, to_integers
 
 WEIGHTS = {"w": floats(6, 3, 3, 3) / 5, "bias": floats(6), "v": floats(6, 6, 1, 1) / 2, "dense": floats(5, 6)}
 NET = parse(

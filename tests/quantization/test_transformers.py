@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import encircle
-from quantized_support import decibels, float_operators, least_decibels
-from support import floats, parse, run_litert, run_onnx
+from helpers.checks import floats, parse, run_litert, run_onnx
+from helpers.quantized import decibels, float_operators, least_decibels
 
 LOWEST = np.finfo(np.float32).min
 ATTENTION = """(float[1,12,16] x, int64[1,12] seen) => (y) {{

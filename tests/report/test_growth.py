@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import floats, parse
+from helpers.checks import floats, parse
 
 LAYER = "(float[1,128] x) => (y) { k = Cast<to = 1>(w)  y = MatMul(x, k) }"
 SQUARE = "(float[256,256] x) => (y) { square = Mul(rows, columns)  [shift] y = Add(x, square) }"

@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 import encircle
+from encircle.driver.verify import verify
 from encircle.errors import OutputError
-from encircle.pipeline.verify import verify
-from support import floats, parse, refusal
+from helpers.checks import floats, parse, refusal
 
 SCHEMA = json.loads((Path(encircle.__file__).parent / "schemas" / "report.schema.json").read_text())
 ODD_NAME = '</td><script>alert("x")</script>&amp;\x1b[2J\n'

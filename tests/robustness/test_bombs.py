@@ -9,8 +9,8 @@ from PIL import Image
 
 import encircle
 from example_model import example_model
-from robustness.bombs import BOMBS
-from robustness.confinement import confined
+from helpers.robustness.bombs import BOMBS
+from helpers.robustness.confinement import confined
 
 MOST_WRITTEN = 300 << 20
 

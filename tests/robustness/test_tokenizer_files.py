@@ -7,11 +7,11 @@ from collections import Counter
 
 import pytest
 
+from encircle.backends.litertlm import write_bundle
 from encircle.errors import OptionError
-from encircle.language.bundle import write_bundle
-from encircle.language.tokenizer import read_tokenizer
+from encircle.frontend.decoder.tokenizer import read_tokenizer
 from example_decoder import write_example_decoder
-from robustness.mutations import damage_bytes
+from helpers.robustness.mutations import damage_bytes
 
 VALUES = [None, True, -1, 2**40, 1.5, "", "\ud800", "{{", [], [[]], [None], [[[], 1]], {}, {"content": []}, {"id": {}}]
 

@@ -9,7 +9,7 @@ import pytest
 from encircle.errors import StageError
 from encircle.runtimes.runner import LoadError, RunError
 from encircle.runtimes.selection import litert_for
-from encircle.targets.target import load_target
+from encircle.targets.spec.target import load_target
 
 SUMMING = """
 import os

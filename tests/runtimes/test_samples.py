@@ -7,7 +7,7 @@ import pytest
 
 from encircle.errors import OptionError
 from encircle.runtimes.samples import Input, read_samples
-from support import floats
+from helpers.checks import floats
 
 FLOAT = np.dtype(np.float32)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import check, floats, parse, refusal
+from helpers.checks import check, floats, parse, refusal
 
 ROW_TIMES_ZERO = parse(
     "(float[4,8] x, float[1,8] row) => (y) { known = Mul(x, zero) y = Max(known, row) }", zero=np.float32(0)

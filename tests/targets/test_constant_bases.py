@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import floats, parse, run_micro, run_onnx
+from helpers.checks import floats, parse, run_micro, run_onnx
 
 INF, NAN = np.inf, np.nan
 WHOLE = [0, 1, 2, 3, 7, 10, 23, 127, 128, 151, 1e9, -1, -2, -3, -10, -126, -200]

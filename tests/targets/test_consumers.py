@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 
 import encircle
-from support import assert_same, check, feeds_for, floats, load_litert, parse, refusal, run_micro, run_onert, run_onnx
+from helpers.checks import (
+    assert_same,
+    check,
+    feeds_for,
+    floats,
+    load_litert,
+    parse,
+    refusal,
+    run_micro,
+    run_onert,
+    run_onnx,
+)
 
 
 def check_on_onert(model, folder, *feeds, target="onert"):

@@ -10,8 +10,8 @@ import pytest
 
 import encircle
 from encircle.errors import VerificationError
-from support import feeds_for, floats, load_litert, parse, refusal, run_litert, run_onnx
-from targets.vela_cases import CASES, side_by_side
+from helpers.checks import feeds_for, floats, load_litert, parse, refusal, run_litert, run_onnx
+from helpers.vela_cases import CASES, side_by_side
 
 pytest.importorskip("ethosu")
 TARGETS = ["ethos-u55", "ethos-u85"]
@@ -77,7 +77,7 @@ def test_file_that_vela_rejects_fails_the_verification(tmp_path):
 
 
 def test_without_vela_the_values_are_still_verified(tmp_path, monkeypatch):
-    monkeypatch.setattr("encircle.pipeline.devices.find_spec", lambda name: None)
+    monkeypatch.setattr("encircle.driver.device_facts.find_spec", lambda name: None)
     options = {"quantize": "int8", "calibration": feeds_for(NETWORK), "verify": True}
     report = encircle.convert(NETWORK, tmp_path / "model.tflite", target="ethos-u85", **options)
     assert "the file was not compiled for the NPU: pip install ethos-u-vela" in report.notes

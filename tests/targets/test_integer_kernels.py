@@ -5,14 +5,14 @@ import pytest
 
 from encircle.backends.flatbuffer.encode import write_graph
 from encircle.backends.flatbuffer.schema import TFLITE
+from encircle.driver import graphs
+from encircle.driver.pass_table import STAGES
 from encircle.ir.operators import OPERATORS
-from encircle.pipeline import graphs
-from encircle.pipeline.options import Options
-from encircle.pipeline.passes import STAGES
-from encircle.targets.target import load_target
-from old_runtime import PYTHON, run_old
-from support import run_micro
-from targets.samples import expected, finish, graph_of, sample
+from encircle.options import Options
+from encircle.targets.spec.target import load_target
+from helpers.checks import run_micro
+from helpers.old_runtime import PYTHON, run_old
+from helpers.operator_samples import expected, finish, graph_of, sample
 from targets.test_operators import KINDS
 
 

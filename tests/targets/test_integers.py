@@ -4,9 +4,20 @@ import numpy as np
 import pytest
 
 import encircle
-from encircle.targets.casts import NARROWED
-from gpu_support import run_gpu
-from support import assert_same, check, floats, load_litert, parse, refusal, run_litert, run_micro, run_onert, run_onnx
+from encircle.targets.decompositions.casts import NARROWED
+from helpers.checks import (
+    assert_same,
+    check,
+    floats,
+    load_litert,
+    parse,
+    refusal,
+    run_litert,
+    run_micro,
+    run_onert,
+    run_onnx,
+)
+from helpers.gpu import run_gpu
 
 BIG = 2**40 + 1
 EXTREMES = np.array([-(2**63), -(2**63) + 1, -BIG, -7, -1, 0, 1, 7, BIG, 2**62 + 3, 2**63 - 1])

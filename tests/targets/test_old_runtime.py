@@ -7,13 +7,13 @@ import pytest
 
 import encircle
 from encircle.backends.flatbuffer.encode import write_graph
-from encircle.backends.flatbuffer.releases import RELEASES, parsed
+from encircle.backends.flatbuffer.runtime_versions import RELEASES, parsed
 from encircle.backends.flatbuffer.schema import TFLITE
-from encircle.targets.target import load_target
-from flatbuffer_support import code, product_model, saved
-from old_runtime import PYTHON, run_old
-from support import assert_same, feeds_for, floats, parse, run_litert, run_onnx
-from targets.samples import expected, finish, graph_of, sample
+from encircle.targets.spec.target import load_target
+from helpers.checks import assert_same, feeds_for, floats, parse, run_litert, run_onnx
+from helpers.old_runtime import PYTHON, run_old
+from helpers.operator_samples import expected, finish, graph_of, sample
+from helpers.tflite_files import code, product_model, saved
 from targets.test_operators import KINDS, fits_exactly, types_of
 
 pytestmark = pytest.mark.skipif(not PYTHON.exists(), reason="needs ./venv-setup.sh --with-old-runtime")

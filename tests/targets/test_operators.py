@@ -8,9 +8,9 @@ import pytest
 from encircle.errors import UnsupportedError
 from encircle.ir.operators import OPERATORS, Effect, kinds_with
 from encircle.ir.operators.elementwise import COMPARISONS, unary
-from encircle.targets.target import load_target
-from support import assert_same
-from targets.samples import LITERT, expected, finish, graph_of, run, sample
+from encircle.targets.spec.target import load_target
+from helpers.checks import assert_same
+from helpers.operator_samples import LITERT, expected, finish, graph_of, run, sample
 
 ON_ALL = {*kinds_with(Effect.MOVES) - {"RESIZE_NEAREST_NEIGHBOR", "SQUEEZE"}, "EQUAL", "NOT_EQUAL"}
 ON_NUMBERS = {*COMPARISONS, "UNSORTED_SEGMENT_MAX", "UNSORTED_SEGMENT_SUM"} | {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import assert_same, check, feeds_for, floats, load_litert, parse, refusal, run_onert, run_onnx
+from helpers.checks import assert_same, check, feeds_for, floats, load_litert, parse, refusal, run_onert, run_onnx
 
 CONSTANTS = {"zero": 0, "one": 1, "first": [0], "second": [1], "two": [2], "back": [-1], "far": [-99], "row": [[1]]}
 CONSTANTS |= {"w": floats(2, 2, 1, 1), "slopes": floats(3, 1), "margins": [1] * 10, "low": np.float32(-1e38)}

@@ -5,9 +5,9 @@ import pytest
 
 import encircle
 from encircle.backends.flatbuffer.describe import describe
-from fuzz import consumers
-from fuzz.cases import SUFFIXES
-from support import parse, run_onnx
+from helpers.checks import parse, run_onnx
+from helpers.fuzz import consumers
+from helpers.fuzz.cases import SUFFIXES
 
 LARGEST = np.finfo(np.float32).max
 CONSTANTS = {

@@ -9,10 +9,10 @@ import pytest
 
 import encircle
 from encircle.errors import OptionError
-from encircle.targets.all_forms import FORMS
-from encircle.targets.description.reading import BUILT_IN, built_in_names
-from encircle.targets.target import load_target
-from support import check, floats, parse, refusal
+from encircle.targets.spec.all_forms import FORMS
+from encircle.targets.spec.reading import BUILT_IN, built_in_names
+from encircle.targets.spec.target import load_target
+from helpers.checks import check, floats, parse, refusal
 
 VENDOR_SCHEMA = Path(__file__).with_name("npu.fbs")
 VENDOR_TARGET = """

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import feeds_for, floats, parse
+from helpers.checks import feeds_for, floats, parse
 
 pytest.importorskip("tosa_converter_for_tflite")
 NETWORK = parse(

@@ -5,11 +5,11 @@ import pytest
 
 import encircle
 from encircle.backends.flatbuffer import container
-from encircle.backends.flatbuffer.fields import builtin_name
+from encircle.backends.flatbuffer.schema import builtin_name
 from encircle.errors import UnsupportedError
 from encircle.ir.dtypes import INT8, INT16
-from encircle.targets.target import load_target
-from support import Fed, assert_same, floats, refusal, run_litert, run_onnx, single
+from encircle.targets.spec.target import load_target
+from helpers.checks import Fed, assert_same, floats, refusal, run_litert, run_onnx, single
 
 
 def capped(folder, kind, version):

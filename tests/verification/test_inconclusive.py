@@ -6,7 +6,7 @@ import pytest
 
 import encircle
 from encircle.cli.main import main
-from support import parse
+from helpers.checks import parse
 
 BLIND = "(float[4] x) => (%s) { a = Abs(x)  below = Sub(low, a)  y = %s(below)  size = Shape(x) }"
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from encircle.onnx_tools.files.read import read
+from encircle.frontend.onnx.reading import read
 from encircle.verification.difference import measure
-from encircle.verification.seeded import Sampler, guess_shapes
-from encircle.verification.source import Source
+from encircle.verification.seeded_inputs import Sampler, guess_shapes
+from encircle.verification.source_model import Source
 from encircle.verification.verdict import TOLERANCE
-from support import floats, parse
+from helpers.checks import floats, parse
 
 INF, NAN = np.inf, np.nan
 

@@ -5,12 +5,12 @@ import pytest
 from onnx import TensorProto, helper
 
 import encircle
-from encircle.onnx_tools.files.read import read
+from encircle.frontend.onnx.reading import read
 from encircle.report.report import MismatchError
 from encircle.verification.regions import Kind
-from encircle.verification.source import Source
+from encircle.verification.source_model import Source
 from encircle.verification.suggestions import suggested_regions
-from support import floats, parse
+from helpers.checks import floats, parse
 
 f32 = np.float32
 MEAN, STD = f32([1013, 20, -5e4]), f32([5, 0.01, 300])

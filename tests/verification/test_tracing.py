@@ -7,9 +7,9 @@ import pytest
 import encircle
 from encircle.report.report import MismatchError
 from encircle.runtimes.runner import Runner
-from encircle.verification import loading, tracing
+from encircle.verification import source_model, tracing
 from encircle.verification.difference import measure
-from support import floats, parse
+from helpers.checks import floats, parse
 
 ATTENTION = """(float[1100,8] x) => (y) {
     q = MatMul(x, w)
@@ -51,7 +51,7 @@ def test_weights_are_read_where_they_lie(tmp_path, monkeypatch, external):
     text = "(float[1,600] x) => (y) { a = MatMul(x, w)  b = Tanh(a)  y = Reshape(b, shape) }"
     model = parse(text, w=floats(600, 600) / 20, shape=[2, 300])
     onnx.save(model, source := tmp_path / "model.onnx", save_as_external_data=external, size_threshold=0)
-    monkeypatch.delattr(loading, "as_file")
+    monkeypatch.delattr(source_model, "as_file")
     report = encircle.convert(source, tmp_path / "model.tflite", verify=True)
     assert report.summary().count("verified on") == 1
     assert len(report.to_dict()["verification"]["layers"]) == 3

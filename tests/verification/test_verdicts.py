@@ -6,7 +6,7 @@ import pytest
 import encircle
 from encircle.backends.flatbuffer import container
 from encircle.report.report import MismatchError
-from support import floats, parse
+from helpers.checks import floats, parse
 
 CLASSIFIER = """(float[%d,16] x) => (y) {
     q = QuantizeLinear(x, step, zero)

@@ -10,11 +10,11 @@ import pytest
 import encircle
 from encircle.backends.flatbuffer import container
 from encircle.cli.main import main
+from encircle.driver import convert as conversion
+from encircle.driver.verify import verify
 from encircle.errors import OptionError, VerificationError
-from encircle.pipeline import convert as conversion
-from encircle.pipeline.verify import verify
 from encircle.report.report import MismatchError
-from support import floats, parse
+from helpers.checks import floats, parse
 
 CNN = """(float[1,3,8,8] image) => (scores) {
     [first] a = Conv<pads=[1,1,1,1]>(image, w1)

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from encircle.cli.arguments import add_source_changes, add_target, add_unroll
 from encircle.cli.parser import Entry, Names
-from encircle.cli.progress import stage_display
 from encircle.cli.signatures import Signature, end_signatures
-from encircle.pipeline.options import EDGE_TYPES, QUANTIZE_MODES, ROUTES, Options
+from encircle.cli.terminal import stage_display
+from encircle.options import EDGE_TYPES, QUANTIZE_MODES, ROUTES, Options
 
 if TYPE_CHECKING:
     from encircle.report.report import Report
@@ -108,7 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> "Report":
-    from encircle.pipeline.convert import convert
+    from encircle.driver.convert import convert
 
     end_signatures(arguments)
     keywords = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)}

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from encircle.pipeline.inspect import inspect
+    from encircle.driver.inspect import inspect
 
     description = inspect(arguments.source)
     if not arguments.quiet:

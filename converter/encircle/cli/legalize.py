@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from encircle.pipeline.legalize import legalize
+    from encircle.driver.onnx_commands import legalize
 
     keywords = {name: value for name, value in vars(arguments).items() if name in KEYWORDS}
     legalize(arguments.source, arguments.output, **keywords)

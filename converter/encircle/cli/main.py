@@ -14,9 +14,9 @@ from contextlib import suppress
 
 from encircle.cli.abbreviations import spelled_out
 from encircle.cli.parser import Parser
-from encircle.cli.process import as_a_command
+from encircle.cli.terminal import as_a_command
+from encircle.driver.boundary import only_refusals
 from encircle.errors import ConversionError
-from encircle.pipeline.boundary import only_refusals
 from encircle.version import __version__
 
 COMMANDS = {

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from encircle.cli.main import set_up
-from encircle.cli.onecc.arguments import parse_arguments
-from encircle.cli.onecc.drivers import DRIVER, EXTENSION, install
+from encircle.cli.onecc.flags import parse_arguments
+from encircle.cli.onecc.installation import DRIVER, EXTENSION, install
 from encircle.cli.onecc.messages import ShapeFlagError, complain
-from encircle.cli.process import as_a_command
+from encircle.cli.terminal import as_a_command
 from encircle.runtimes.process import StageExitError
 
 _FAILED = 255

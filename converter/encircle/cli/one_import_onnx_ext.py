@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from encircle.cli import one_import_onnx
-from encircle.cli.onecc.arguments import OWN_SWITCHES
-from encircle.cli.onecc.drivers import EXTENSION
-from encircle.cli.process import as_a_command
+from encircle.cli.onecc.flags import OWN_SWITCHES
+from encircle.cli.onecc.installation import EXTENSION
+from encircle.cli.terminal import as_a_command
 
 
 @as_a_command()

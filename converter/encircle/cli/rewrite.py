@@ -11,7 +11,7 @@ examples:
 
 import argparse
 
-from encircle.pipeline.rewrite import rewrite
+from encircle.driver.rewrite import rewrite
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from encircle.cli.parser import Parser
-from encircle.pipeline.options import OWN_TO_A_SIGNATURE
+from encircle.options import OWN_TO_A_SIGNATURE
 
 
 class Signature(argparse.Action):

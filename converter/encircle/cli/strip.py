@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from encircle.onnx_tools.files.read import read
-    from encircle.onnx_tools.files.save import save
-    from encircle.onnx_tools.strip.filler import stripped
-    from encircle.pipeline.named_files import enter_named_files
+    from encircle.driver.named_files import enter_named_files
+    from encircle.frontend.onnx.reading import read
+    from encircle.frontend.onnx.saving import save
+    from encircle.frontend.onnx.stripping import stripped
 
     enter_named_files(vars(arguments))
     result = stripped(read(arguments.source), arguments.threshold)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from encircle.backends.flatbuffer.schema import CIRCLE
 from encircle.cli.main import set_up
-from encircle.cli.process import as_a_command
+from encircle.cli.terminal import as_a_command
+from encircle.driver.boundary import only_refusals
+from encircle.driver.named_files import enter_named_files
+from encircle.driver.rewrite import rewrite_as
 from encircle.errors import ConversionError
-from encircle.pipeline.boundary import only_refusals
-from encircle.pipeline.named_files import enter_named_files
-from encircle.pipeline.rewrite import rewrite_as
 from encircle.version import __version__
 
 

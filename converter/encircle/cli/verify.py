@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> "Report":
-    from encircle.pipeline.verify import verify
+    from encircle.driver.verify import verify
 
     flags = ("data", "target", "signature", "tolerance", "outputs_only", "report")
     changes = ("input_shapes", "sizes", "constants", "definitions", "inputs", "outputs")

@@ -12,7 +12,7 @@ import numpy as np
 from encircle.ir.dtypes import Array, DType
 
 if TYPE_CHECKING:
-    from encircle.ir.compact import Codes, Halves
+    from encircle.ir.compact_weights import Codes, Halves
 
 SMALL_BYTES = 16384
 """Up to this size contents are kept once loaded, and compared by value."""

@@ -1,15 +1,16 @@
-"""Dimensions: an int, or a canonical polynomial over sizes that are known only at run time.
-
-Equal expressions are equal sizes. Unequal expressions may be equal sizes too, so use `differ`, not `!=`, as a proof.
-"""
+"""A dimension is an int, or a canonical polynomial over dynamic dimensions, which are known only at run time."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
+
+# Dimensions: an int, or a canonical polynomial over sizes that are known only at run time.
+#
+# Equal expressions are equal sizes. Unequal expressions may be equal sizes too, so use `differ`, not `!=`, as a proof.
 
 INT32_MAX = 2**31 - 1
 _PROOF_DEPTH = 4
@@ -340,3 +341,49 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
     rest, b = _polynomial({monomial: factor // common for monomial, factor in rest.terms}), b // common
     low, high = bounds(rest)
     return whole + (low // b if low // b == high // b else _call("floordiv", (rest, b), low // b, high // b))
+
+
+# The number that a dimension is at given sizes of its symbols.
+
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "broadcast": lambda *sizes: max(sizes) if min(sizes) else 0,
+    "floordiv": lambda a, b: a // b if b else 0,
+    "if_negative": lambda test, then, otherwise: then if test < 0 else otherwise,
+    "max": max,
+    "min": min,
+    "mul": lambda a, b: a * b,
+}
+
+
+def evaluate(dim: Dim, known: dict[Atom, int | None]) -> int | None:
+    """None if it depends on a symbol that is not `known`. The atoms that it works out are added to those."""
+    if (size := _total(dim, known.get)) is not None:
+        return size
+    pending = [atom for atom in atoms(dim) if atom not in known]
+    while pending:  # not by recursion, since a deep network nests its sizes as deeply
+        atom = pending[-1]
+        if missing := [inner for part in atom.arguments for inner in atoms(part) if inner not in known]:
+            pending += missing
+            continue
+        arguments = [_total(part, known.get) for part in pending.pop().arguments]
+        known[atom] = _FUNCTIONS[atom.function](*arguments) if arguments and None not in arguments else None
+    return _total(dim, known.get)
+
+
+def stored_size(dim: Dim) -> int:
+    """What a file states for `dim`. An open size is 1 unless a larger one was chosen."""
+    if isinstance(dim, int):
+        return dim
+    size = _total(dim, lambda atom: atom.stored)
+    return size if size and 0 < size <= INT32_MAX else 1
+
+
+def _total(dim: Dim, size_of: Callable[[Atom], int | None]) -> int | None:
+    total = 0
+    for monomial, factor in terms(dim):
+        for atom in monomial:
+            if (size := size_of(atom)) is None:
+                return None
+            factor *= size
+        total += factor
+    return total

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from encircle.errors import InvalidModelError, OperandError, UnsupportedError
 from encircle.ir import dims
-from encircle.ir.compact import follow_fold
+from encircle.ir.compact_weights import follow_fold
 from encircle.ir.constants import Constant
 from encircle.ir.dims import INT32_MAX, Dim, Expr
 from encircle.ir.dtypes import DType

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from encircle.errors import InvalidModelError, UnsupportedError
-from encircle.ir.allowance import Allowance
+from encircle.ir.budget import Allowance
 from encircle.ir.constants import SMALL_BYTES, Constant
 from encircle.ir.dims import Expr, terms
 from encircle.ir.dtypes import Array

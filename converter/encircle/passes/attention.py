@@ -1,10 +1,4 @@
-"""The NaN guard of attention, `where(isnan(p), 0, p)`, decided from the mask instead of from the probabilities.
-
-PyTorch exports the guard for rows that the mask hides in full. It costs two operators on each layer's largest
-tensor, which delegates often lack. If queries, keys and values are projected from one tensor, a NaN in that tensor
-reaches the result through the values, guard or not. If nothing after the projections can make a NaN, the guard then
-changes only the hidden rows.
-"""
+"""Removes waste from attention: the guard against NaN, and repeated keys and values."""
 
 import numpy as np
 
@@ -12,9 +6,17 @@ from encircle.analysis.intervals import Intervals
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Op, Value
+from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules
 
-rules = Rules()
+# The NaN guard of attention, `where(isnan(p), 0, p)`, decided from the mask instead of from the probabilities.
+#
+# PyTorch exports the guard for rows that the mask hides in full. It costs two operators on each layer's largest
+# tensor, which delegates often lack. If queries, keys and values are projected from one tensor, a NaN in that tensor
+# reaches the result through the values, guard or not. If nothing after the projections can make a NaN, the guard then
+# changes only the hidden rows.
+
+guard_rules = Rules()
 _DIVIDING = ("DIV", "FLOOR_DIV", "FLOOR_MOD")
 _PARTIAL = ("EXP", "LOG", "POW", "RSQRT", "SQRT", *_DIVIDING)
 """These give an infinity or a NaN for some finite operands."""
@@ -22,7 +24,7 @@ _REACH = 12
 """How far back from the products the projections are looked for."""
 
 
-@rules.on("BATCH_MATMUL")
+@guard_rules.on("BATCH_MATMUL")
 def guard_rows(b: Builder, op: Op) -> Replacement:
     guarded, values = op.inputs
     softmax = _guarded_softmax(guarded)
@@ -87,3 +89,43 @@ def _may_make_nan(op: Op) -> bool:
         return False
     operand = intervals.of(op.inputs[1 if op.kind in _DIVIDING else 0], horizon=8)
     return not (operand.low > 0 or (op.kind == "SQRT" and operand.low == 0))
+
+
+# Attention whose keys and values are repeated for several heads of queries, without the copies. Exporters spell
+# `repeat_kv` with an Expand, which then takes most of a decoder's time. The heads that share keys can as well be more
+# rows of one matrix.
+
+head_rules = Rules()
+
+
+@head_rules.on("BATCH_MATMUL")
+def group_the_queries(b: Builder, op: Op) -> Replacement:
+    (x, y), adj_y, factor = op.inputs, op.attrs["adj_y"], 1.0
+    if x.dtype != FLOAT32 or op.attrs["adj_x"] or x.rank != y.rank or x.rank < 3:
+        return None
+    while not (shared := _unrepeated(b, y)):
+        if scaling := with_scalar(y.made_by("MUL")):
+            y, factor = scaling[0], factor * scaling[1]
+        elif (turn := y.made_by("TRANSPOSE")) and turn.attrs["perm"] == (*range(y.rank - 2), y.rank - 1, y.rank - 2):
+            y, adj_y = turn.inputs[0], not adj_y
+        else:
+            return None
+    (*batch, heads, count, width), groups = x.shape, shared.shape[-3]
+    if heads != y.shape[-3]:
+        return None
+    rows = b.reshape(x if factor == 1 else b.mul(x, factor), (*batch, groups, heads // groups * count, width))
+    return b.reshape(b.matmul(rows, shared, adj_y=adj_y), op.output.shape)
+
+
+def _unrepeated(b: Builder, y: Value) -> Value | None:
+    """The [..., groups, rows, columns] of which `y` has each group several times in a row."""
+    merge = y.made_by("RESHAPE")
+    repeat = merge and merge.inputs[0].made_by("BROADCAST_TO", "TILE")
+    if not repeat or not repeat.inputs[0].rank == repeat.output.rank == y.rank + 1:
+        return None
+    *batch, groups, times, rows, columns = repeat.output.shape
+    is_repeat = repeat.inputs[0].shape == (*batch, groups, 1, rows, columns) and isinstance(groups, int) and groups
+    if not is_repeat or y.shape != (*batch, groups * times, rows, columns):
+        return None
+    unsqueeze = repeat.inputs[0].made_by("RESHAPE")
+    return b.reshape(unsqueeze.inputs[0] if unsqueeze else repeat.inputs[0], (*batch, groups, rows, columns))

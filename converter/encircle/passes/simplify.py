@@ -6,7 +6,7 @@ from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import holds
 from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.duplicates import merge_duplicates
+from encircle.passes.common_subexpressions import merge_duplicates
 from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules, rewrite
 

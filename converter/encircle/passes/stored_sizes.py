@@ -11,8 +11,7 @@ from typing import Any
 
 from encircle.errors import ConversionError
 from encircle.ir import dims
-from encircle.ir.dims import Atom, Dim, Expr
-from encircle.ir.evaluation import evaluate
+from encircle.ir.dims import Atom, Dim, Expr, evaluate
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
 

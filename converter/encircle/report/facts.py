@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from encircle.backends.flatbuffer.buffers import buffers_of
 from encircle.backends.flatbuffer.describe import describe
-from encircle.backends.flatbuffer.packing import buffers_of
-from encircle.backends.flatbuffer.releases import oldest_runtime
+from encircle.backends.flatbuffer.runtime_versions import oldest_runtime
 from encircle.backends.flatbuffer.schema import TFLITE, Schema
+from encircle.frontend.onnx.model import Model
+from encircle.frontend.onnx.tensor_storage import byte_size
+from encircle.frontend.onnx.walk import all_graphs, all_tensors
 from encircle.ir.graph import Graph, Value
 from encircle.ir.operators import version_of
-from encircle.onnx_tools.files.storage import byte_size
-from encircle.onnx_tools.graph.walk import all_graphs, all_tensors
-from encircle.onnx_tools.model import Model
 
 Facts = dict[str, Any]
 _LARGEST_WEIGHTS = 8

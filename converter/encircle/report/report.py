@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from encircle.errors import VerificationError, one_line
-from encircle.report import text
+from encircle.report import summary
 from encircle.report.facts import Facts
 from encircle.version import __version__
 
@@ -31,14 +31,14 @@ class Report:
     @property
     def inconclusive(self) -> str | None:
         """Why the verification showed neither that the file is right nor that it is wrong, if that is so."""
-        for part in text.parts(self._content):
+        for part in summary.parts(self._content):
             if reason := part["verification"] and part["verification"]["inconclusive"]:
                 return one_line(f"signature '{part['name']}': {reason}" if part["name"] else reason)
         return None
 
     def summary(self) -> str:
         """The lines that the command prints."""
-        return text.summary(self._content)
+        return summary.summary(self._content)
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report, as schemas/report.schema.json defines it."""

@@ -13,12 +13,18 @@ from onnx import ValueInfoProto
 
 from encircle.errors import OptionError
 from encircle.files import StrPath
+from encircle.frontend.lowering.tensors import declared_type
+from encircle.frontend.onnx.shape_inference import dims_of
 from encircle.ir.dtypes import FLOAT32, INT8, UINT8, Array, DType, is_float
 from encircle.ir.edge import Picture, channels_come_first
-from encircle.lowering.tensors import declared_type
-from encircle.onnx_tools.graph.infer import dims_of
-from encircle.runtimes.array_files import StoredArray, array_files, open_arrays
-from encircle.runtimes.picture_files import is_picture_file, picture_files, read_pixels
+from encircle.runtimes.sample_files import (
+    StoredArray,
+    array_files,
+    is_picture_file,
+    open_arrays,
+    picture_files,
+    read_pixels,
+)
 
 Data = StrPath | Mapping[str, Any] | Iterable[Any]
 """A file or a folder of files, one entry, or several. An entry is a dict of arrays, or an array for the only input."""

@@ -1,11 +1,10 @@
 """Which runner runs the files of a target."""
 
+from encircle.runtimes.devices import Micro, Onert
+from encircle.runtimes.litert import LiteRT
+from encircle.runtimes.litert_gpu import Accelerator
 from encircle.runtimes.runner import Runner
-from encircle.runtimes.runners.accelerator import Accelerator
-from encircle.runtimes.runners.litert import LiteRT
-from encircle.runtimes.runners.micro import Micro
-from encircle.runtimes.runners.onert import Onert
-from encircle.targets.target import IDENTIFIERS, Target
+from encircle.targets.spec.target import IDENTIFIERS, Target
 
 
 def runner_for(target: Target) -> Runner:

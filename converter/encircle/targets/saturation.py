@@ -19,7 +19,7 @@ from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.roles import is_quantized
 from encircle.passes.rewriting import Replacement, Rule, rewrite
-from encircle.targets.target import Target
+from encircle.targets.spec.target import Target
 
 _LARGEST = float(np.finfo(np.float32).max)
 _COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")

@@ -1,11 +1,14 @@
-"""How far a tensor is from the one that was expected."""
+"""Measures how far a tensor is from the expected one, and words the notes that outputs share."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from encircle.ir.dtypes import Array
+
+# How far a tensor is from the one that was expected.
 
 SMALLEST_SCALE = 5e-3
 """The least value that an error is divided by. Terms that cancel leave a tiny result with their own rounding errors."""
@@ -106,3 +109,22 @@ def _measure_finite(got: Array, want: Array, tolerance: float) -> Difference:
     signal = signal or size.size * SMALLEST_SCALE**2
     snr = 10 * float(np.log10(signal / noise)) if noise else math.inf
     return Difference(error, snr, wrong / size.size, _described(error, distance.max(), largest))
+
+
+# Notes that many outputs share, said once.
+
+_NAMES_SHOWN = 3
+
+
+def outputs_in_words(names: Sequence[str]) -> str:
+    shown = ", ".join(f"'{name}'" for name in names[:_NAMES_SHOWN])
+    rest = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return f"output {shown}" if len(names) == 1 else f"each of the outputs {shown}{rest}"
+
+
+def said_once(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    """A note for each reason, with the outputs that it holds for."""
+    outputs: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        outputs.setdefault(reason, []).append(name)
+    return {f"{outputs_in_words(names)} {reason}": names for reason, names in outputs.items()}

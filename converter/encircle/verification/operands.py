@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, TypeProto, helper
 
+from encircle.frontend.onnx.editing import constants
+from encircle.frontend.onnx.shape_inference import dims_of
 from encircle.ir.dtypes import Array
-from encircle.onnx_tools.graph.constants import constants
-from encircle.onnx_tools.graph.infer import dims_of
-from encircle.verification.source import Source
+from encircle.verification.source_model import Source
 
 _MOST_VALUES = 2**22
 _MOST_STEPS = 6

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from encircle.runtimes.litert import LiteRT
+from encircle.runtimes.litert_gpu import SOFTWARE_DRIVER, Accelerator, NoAdapterError
 from encircle.runtimes.runner import Runner
-from encircle.runtimes.runners.accelerator import SOFTWARE_DRIVER, Accelerator, NoAdapterError
-from encircle.runtimes.runners.litert import LiteRT
 
 if TYPE_CHECKING:
     from encircle.verification.verdict import Verdict

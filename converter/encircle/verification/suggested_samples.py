@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from encircle.ir.dtypes import Array
+from encircle.runtimes.litert_gpu import Accelerator
 from encircle.runtimes.runner import RunError
-from encircle.runtimes.runners.accelerator import Accelerator
 from encircle.runtimes.samples import Feeds
-from encircle.verification.matching import Binding
+from encircle.verification.io_matching import Binding
 from encircle.verification.regions import Kind, Region
-from encircle.verification.seeded import is_mask
+from encircle.verification.seeded_inputs import is_mask
 from encircle.verification.suggestions import suggested_regions
 from encircle.verification.trial import Feeding, Series, Trial, expected_of
 

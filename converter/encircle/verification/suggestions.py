@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import NodeProto
 
-from encircle.onnx_tools.graph.walk import used_names
+from encircle.frontend.onnx.walk import used_names
 from encircle.verification.hints import hints
 from encircle.verification.operands import Operands
 from encircle.verification.regions import STANDARD, Kind, Region, is_same, joined, region
-from encircle.verification.seeded import Shapes
-from encircle.verification.source import SIZES_ONLY, Source
+from encircle.verification.seeded_inputs import Shapes
+from encircle.verification.source_model import SIZES_ONLY, Source
 from encircle.verification.ways_back import LAYERS, WayBack, way_back
 
 _MOST_REGIONS = 64

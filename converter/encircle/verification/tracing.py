@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from encircle.onnx_tools.graph.walk import used_names
-from encircle.verification.converted import Converted, Probe
+from encircle.frontend.onnx.walk import used_names
+from encircle.verification.converted_file import Converted, Probe
 from encircle.verification.difference import EQUAL, Difference
-from encircle.verification.layers import Layer, connect
-from encircle.verification.matching import compare
-from encircle.verification.source import SIZES_ONLY, Source
+from encircle.verification.fault_location import Layer, connect
+from encircle.verification.io_matching import compare
+from encircle.verification.source_model import SIZES_ONLY, Source
 from encircle.verification.trial import Trial
 
 _LARGE_BYTES = 2**22

@@ -10,15 +10,15 @@ from statistics import fmean
 import numpy as np
 
 from encircle.errors import OptionError
+from encircle.frontend.onnx.shape_inference import Dims, dims_of
 from encircle.ir.dtypes import Array
-from encircle.onnx_tools.graph.infer import Dims, dims_of
 from encircle.runtimes.runner import LoadError, RunError
 from encircle.runtimes.samples import Data, Feeds, Input, read_samples
-from encircle.verification.converted import Converted
+from encircle.verification.converted_file import Converted
 from encircle.verification.difference import Difference, lack_of_signal
-from encircle.verification.matching import Binding, ChannelsLast, arrangements, match_outputs
-from encircle.verification.seeded import Sampler, guess_shapes, opening_shapes, own_cache
-from encircle.verification.source import Source, UnverifiableError
+from encircle.verification.io_matching import Binding, ChannelsLast, arrangements, match_outputs
+from encircle.verification.seeded_inputs import Sampler, guess_shapes, opening_shapes, own_cache
+from encircle.verification.source_model import Source, UnverifiableError
 
 _POSITIVE = (0.05, 0.95)  # within the domain of roots, logarithms and inverse sines
 _Samples = tuple[Callable[[], Iterable[Feeds]], Iterable[Feeds]]

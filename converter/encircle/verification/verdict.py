@@ -4,20 +4,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from encircle.onnx_tools.model import Model
+from encircle.frontend.onnx.model import Model
+from encircle.runtimes.litert_gpu import Accelerator
 from encircle.runtimes.runner import RunError, Runner
-from encircle.runtimes.runners.accelerator import Accelerator
 from encircle.runtimes.samples import Data, repeatable
-from encircle.verification.converted import Converted
-from encircle.verification.difference import Difference
-from encircle.verification.draws import can_be_fixed, source_with_fixed_draws
-from encircle.verification.layers import Layer
-from encircle.verification.matching import ChannelsLast
-from encircle.verification.noise import GOOD_SNR, LOWEST_SNR, NoiseJudge
-from encircle.verification.notes import said_once
+from encircle.verification.converted_file import Converted
+from encircle.verification.difference import Difference, said_once
+from encircle.verification.fault_location import Layer
+from encircle.verification.fixed_random import can_be_fixed, source_with_fixed_draws
+from encircle.verification.float_judge import RoundingJudge
+from encircle.verification.io_matching import ChannelsLast
 from encircle.verification.precisions import judge_on_gpu
-from encircle.verification.rounding import RoundingJudge
-from encircle.verification.source import Source, UnverifiableError
+from encircle.verification.quantized_judge import GOOD_SNR, LOWEST_SNR, NoiseJudge
+from encircle.verification.source_model import Source, UnverifiableError
 from encircle.verification.suggested_samples import Demands, ranges, suggested_samples
 from encircle.verification.tracing import trace
 from encircle.verification.trial import Series, run_trials, summed_up

@@ -9,9 +9,9 @@ from circle_schema.v0_10 import circle
 
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.schema import TFLITE, Schema
+from encircle.driver.rewrite import rewrite_as
 from encircle.errors import OptionError
-from encircle.pipeline.rewrite import rewrite_as
-from flatbuffer_support import plain, product_model, saved
+from helpers.tflite_files import plain, product_model, saved
 
 
 def renumbered(text):

@@ -12,9 +12,9 @@ from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.quick_builder import QuickBuilder
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema
+from encircle.driver.rewrite import rewrite
 from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
-from encircle.pipeline.rewrite import rewrite
-from flatbuffer_support import WEIGHTS, packed, product_model, saved
+from helpers.tflite_files import WEIGHTS, packed, product_model, saved
 
 WIDE = np.arange(90_000, dtype=np.float32).reshape(3, 30_000).T
 

@@ -15,9 +15,9 @@ from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT32, INT8
 from encircle.ir.graph import Blocks, Graph, Module, Quantization, Value
 from encircle.ir.operators import version_of
-from encircle.targets.target import load_target
-from support import assert_same, floats, run_litert
-from targets.samples import LITERT, finish, run
+from encircle.targets.spec.target import load_target
+from helpers.checks import assert_same, floats, run_litert
+from helpers.operator_samples import LITERT, finish, run
 
 INT4 = np.dtype(ml_dtypes.int4)
 

@@ -11,8 +11,8 @@ from encircle.cli.main import main
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Module, Origin
-from flatbuffer_support import product_model, saved
-from support import floats, parse, run_litert
+from helpers.checks import floats, parse, run_litert
+from helpers.tflite_files import product_model, saved
 
 
 def entries(path):

@@ -8,9 +8,9 @@ from circle_schema.v0_10.circle.Model import ModelT as CircleModel
 
 from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.cli.main import main
+from encircle.driver.rewrite import rewrite
 from encircle.errors import OutputError, UnsupportedError
-from encircle.pipeline.rewrite import rewrite
-from flatbuffer_support import WEIGHTS, code, packed, plain, product_model, saved
+from helpers.tflite_files import WEIGHTS, code, packed, plain, product_model, saved
 
 
 def rewritten(model, folder):

@@ -4,10 +4,10 @@ from ai_edge_litert.interpreter import Interpreter
 
 import encircle
 from encircle.backends.flatbuffer import container
-from encircle.backends.flatbuffer.fields import builtin_name
+from encircle.backends.flatbuffer.schema import builtin_name
 from encircle.ir.operators import OPERATORS
-from flatbuffer_support import code, packed, product_model
-from support import Fed, assert_same, floats, run_litert, run_onnx, single
+from helpers.checks import Fed, assert_same, floats, run_litert, run_onnx, single
+from helpers.tflite_files import code, packed, product_model
 
 
 def test_litert_has_every_listed_version():

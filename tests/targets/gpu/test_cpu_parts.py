@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import encircle
-from gpu_support import check_on_gpu
-from support import check, floats, parse
+from helpers.checks import check, floats, parse
+from helpers.gpu import check_on_gpu
 
 CONSTANTS = {
     "w": floats(1, 16, 4),

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import encircle
-from gpu_support import HALF_TOLERANCE, TOLERANCE, run_gpu
-from support import assert_same, feeds_for, floats, parse, run_onnx
+from helpers.checks import assert_same, feeds_for, floats, parse, run_onnx
+from helpers.gpu import HALF_TOLERANCE, TOLERANCE, run_gpu
 from targets.gpu.test_faults import CONSTANTS, FAULTS
 
 

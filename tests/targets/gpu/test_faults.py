@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gpu_support import check_on_gpu
-from support import floats, parse
+from helpers.checks import floats, parse
+from helpers.gpu import check_on_gpu
 
 CONSTANTS = {
     "matrix": floats(3, 4),

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import encircle
-from encircle.pipeline import graphs
-from support import floats, parse
+from encircle.driver import graphs
+from helpers.checks import floats, parse
 
 MODEL = """(float[2,3,4] x, float[2,3,4] k, float[2,3,4,4] image, int32[3] ids) => (a, b, c, d, e, f, g, h) {
     t = Transpose<perm=[0,2,1]>(k) a = MatMul(x, t) b = MatMul(stack, x)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import encircle
-from gpu_support import check_on_gpu, run_gpu
-from support import assert_same, check, feeds_for, floats, parse, run_onnx
+from helpers.checks import assert_same, check, feeds_for, floats, parse, run_onnx
+from helpers.gpu import check_on_gpu, run_gpu
 
 CONSTANTS = {
     "w": floats(4, 4, 1, 1),

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import encircle
-from gpu_support import need_adapter
-from support import floats, parse, refusal
+from helpers.checks import floats, parse, refusal
+from helpers.gpu import need_adapter
 
 OVERFLOWING = parse(
     "(float[2,4] x) => (y) { t = Tanh(x) [grow] big = Mul(t, k) s = Abs(big) y = Sqrt(s) }", k=np.float32(6e5)

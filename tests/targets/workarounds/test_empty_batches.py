@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import assert_same, check, floats, load_litert, parse, run_litert, run_onnx
+from helpers.checks import assert_same, check, floats, load_litert, parse, run_litert, run_onnx
 
 CONSTANTS = {"w": floats(4, 4, 3, 3), "d": floats(4, 1, 3, 3), "scales": np.float32([1, 1, 2, 2])}
 

@@ -7,11 +7,11 @@ import pytest
 
 import encircle
 from encircle.backends.flatbuffer.describe import describe
-from encircle.pipeline.options import Options
-from encircle.pipeline.passes import STAGES
+from encircle.driver.pass_table import STAGES
+from encircle.options import Options
 from encircle.targets import workarounds
-from encircle.targets.target import load_target
-from support import check, parse
+from encircle.targets.spec.target import load_target
+from helpers.checks import check, parse
 
 TIMES_ZERO = parse(
     "(float[4,8] x, float[1,8] row) => (y) { known = Mul(x, zero) y = Max(known, row) }", zero=np.float32(0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import assert_same, check, feeds_for, floats, load_litert, parse, run_litert, run_onnx
+from helpers.checks import assert_same, check, feeds_for, floats, load_litert, parse, run_litert, run_onnx
 
 
 def check_without_xnnpack(model, feed, folder):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import assert_same, floats, parse, run_onert, run_onnx
+from helpers.checks import assert_same, floats, parse, run_onert, run_onnx
 
 
 def test_a_loop_starts_from_constants_that_kernels_read_too(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import encircle
-from support import Fed, check, floats, parse, single
+from helpers.checks import Fed, check, floats, parse, single
 
 
 @pytest.mark.parametrize("target", ["litert", "tflite-2.14"])

@@ -11,11 +11,10 @@ from typing import Any, BinaryIO, NamedTuple
 import flatbuffers
 import numpy as np
 
-from encircle.backends.flatbuffer.blobs import Blob, Piece, write_pieces
+from encircle.backends.flatbuffer.buffers import Blob, Piece, write_pieces
 from encircle.backends.flatbuffer.quick_builder import QuickBuilder
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
-from encircle.backends.flatbuffer.unknown_fields import refuse_unknown_fields
-from encircle.backends.flatbuffer.validate import check_counts, check_model
+from encircle.backends.flatbuffer.validate import check_counts, check_model, refuse_unknown_fields
 from encircle.errors import InvalidModelError, UnsupportedError
 
 FLATBUFFER_LIMIT = 2**31 - 1

@@ -1,18 +1,56 @@
-"""A summary of a TFLite or Circle file, ready for JSON."""
+"""Summarizes a TFLite or Circle file and its signatures."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from encircle.backends.flatbuffer import container
-from encircle.backends.flatbuffer.blobs import Blob
-from encircle.backends.flatbuffer.edge_record import RECORD, SOURCE_PREFIX, recorded_edge
-from encircle.backends.flatbuffer.fields import dimensions, operator_counts, text, vector
-from encircle.backends.flatbuffer.metadata import entries_of, stated_runtime
-from encircle.backends.flatbuffer.packed_files import LABEL_FILE, packed_files
-from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
-from encircle.backends.flatbuffer.signatures import signatures_of, subgraph_of, weight_buffers
+from encircle.backends.flatbuffer.buffers import Blob
+from encircle.backends.flatbuffer.metadata import (
+    LABEL_FILE,
+    RECORD,
+    SOURCE_PREFIX,
+    entries_of,
+    packed_files,
+    recorded_edge,
+    stated_runtime,
+)
+from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table, dimensions, operator_counts, text, vector
+
+# The signatures of a finished file.
+
+
+def signatures_of(model: Table) -> dict[str, Table]:
+    return {text(each.signatureKey): each for each in getattr(model, "signatureDefs", None) or ()}
+
+
+def subgraph_of(signature: Table | None) -> int:
+    """The first in a file without signatures, and in older schemas."""
+    return int(getattr(signature, "subgraphIndex", 0))
+
+
+def alone(schema: Schema, model: Table, buffers: Sequence[Blob | None], entry: int) -> tuple[Table, list[Blob | None]]:
+    """The model with the subgraph `entry` first, and without the graphs and weights that only other signatures have.
+
+    Those leave empty subgraphs behind. No operator calls the subgraph of a signature, so no index has to change.
+    """
+    entries = set(map(subgraph_of, signatures_of(model).values()))
+    empty = schema.new("SubGraph", tensors=[], inputs=[], outputs=[], operators=[])
+    graphs = [empty if place in entries else graph for place, graph in enumerate(model.subgraphs)]
+    graphs[0] = model.subgraphs[entry]
+    unused = weight_buffers(model.subgraphs) - weight_buffers(graphs)
+    model = copy.copy(model)
+    model.subgraphs, model.signatureDefs = graphs, None
+    return model, [None if place in unused else blob for place, blob in enumerate(buffers)]
+
+
+def weight_buffers(graphs: Sequence[Table]) -> set[int]:
+    return {tensor.buffer for graph in graphs for tensor in graph.tensors or () if tensor.buffer}
+
+
+# A summary of a TFLite or Circle file, ready for JSON.
 
 _FORMATS = {TFLITE.identifier: "tflite", CIRCLE.identifier: "circle"}
 

@@ -1,26 +1,107 @@
-"""Finished graphs as the tables of a TFLite-derived schema."""
+"""Encodes finished graphs as the tables of a TFLite-derived schema."""
 
-from collections.abc import Hashable, Mapping
-from typing import BinaryIO
+import functools
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from encircle.backends.flatbuffer import container, lstm
-from encircle.backends.flatbuffer.fields import operator_code
+from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.buffers import ggml_type, stored_constant
 from encircle.backends.flatbuffer.metadata import add_metadata
-from encircle.backends.flatbuffer.options import options_of, tensor_type
-from encircle.backends.flatbuffer.packing import ggml_type, stored_constant
-from encircle.backends.flatbuffer.schema import Schema, Table
+from encircle.backends.flatbuffer.schema import Schema, Table, operator_code
 from encircle.errors import UnsupportedError
 from encircle.ir.constants import Constant
-from encircle.ir.dims import INT32_MAX
-from encircle.ir.evaluation import stored_size
+from encircle.ir.dims import INT32_MAX, stored_size
+from encircle.ir.dtypes import FLOAT32, INT16, DType, name_of
 from encircle.ir.graph import Graph, Module, Op, Quantization, Value
 from encircle.ir.operands import operands
-from encircle.ir.operators import version_of
-from encircle.ir.operators.recurrent import SEQUENCE_LSTM
-from encircle.targets.target import Target
+from encircle.ir.operators import OPERATORS, version_of
+from encircle.ir.operators.network import GATES, SEQUENCE_LSTM
+from encircle.targets.spec.target import Target
 from encircle.version import __version__
+
+# Each operator's options table, from its attributes and the fields that its row implies.
+
+# Attributes that become one field for each spatial axis; the last of them is the width.
+_SPATIAL = {
+    "strides": ("strideD", "strideH", "strideW"),
+    "dilations": ("dilationDFactor", "dilationHFactor", "dilationWFactor"),
+    "window": ("filterHeight", "filterWidth"),
+}
+_ENUMS = {
+    "padding": ("padding", "Padding"),
+    "activation": ("fusedActivationFunction", "ActivationFunctionType"),
+    "mode": ("mode", "MirrorPadMode"),
+}
+_NOT_OPTIONS = {"count", "dtype", "graphs", "length", "quantization", "results"}
+
+
+@functools.cache
+def tensor_type(schema: Schema, dtype: DType) -> int:
+    return schema.number("TensorType", name_of(dtype).upper())
+
+
+def options_of(schema: Schema, op: Op, graphs: Mapping[Graph, int]) -> tuple[int, Table]:
+    """The table's place in the union, and the table. It is written even if empty: onert crashes without it."""
+    row = OPERATORS[op.kind]
+    if row.options is None:
+        return 0, None
+    settings = {name: op.attrs[name] for name in op.attrs if name not in _NOT_OPTIONS and name not in row.operands}
+    settings.update(row.implied(op) if row.implied else {})
+    table = f"{row.options}Options"
+    return schema.number("BuiltinOptions", table), schema.new(table, **dict(_fields(schema, settings, graphs)))
+
+
+def _fields(schema: Schema, settings: Mapping[str, Any], graphs: Mapping[Graph, int]) -> Iterator[tuple[str, Any]]:
+    for name, setting in settings.items():
+        field = name[0] + name.title().replace("_", "")[1:]
+        if setting is None:
+            continue
+        if name in _SPATIAL:
+            yield from zip(_SPATIAL[name][-len(setting) :], setting, strict=True)
+        elif name in _ENUMS:
+            field, enum = _ENUMS[name]
+            yield field, schema.number(enum, setting)
+        elif isinstance(setting, np.dtype):
+            yield field, tensor_type(schema, setting)
+        else:
+            yield field, graphs[setting] if isinstance(setting, Graph) else setting
+
+
+# The tensors that TFLite's LSTM has beyond those of the IR.
+
+_ABSENT = -1
+_MOST_CELL_BITS = 6
+"""Before the binary point. LiteRT's integer kernel takes no more."""
+
+
+def states(op: Op) -> list[Value]:
+    """The last output and the cell, which are variables. A step adds less than 1 to the cell."""
+    steps, *shape = op.output.shape
+    hidden, cell = (Value(op.output.dtype, tuple(shape)) for _ in range(2))
+    if op.output.quantization:
+        bits = min(steps.bit_length(), _MOST_CELL_BITS) if isinstance(steps, int) else _MOST_CELL_BITS
+        hidden.quantization = op.output.quantization
+        cell.dtype, cell.quantization = INT16, Quantization((2.0 ** (bits - 15),), (0,))
+    return [hidden, cell]
+
+
+def intermediates(op: Op) -> list[Value]:
+    """Empty tensors that carry scales. Only the last is read, since no gate is normalized."""
+    if not op.output.quantization:
+        return []
+    hidden = Value(op.output.dtype, (0,))
+    hidden.quantization = op.output.quantization
+    return [*(Value(FLOAT32, (0,)) for _ in range(GATES)), hidden]
+
+
+def all_inputs(own: list[int], variables: list[int]) -> list[int]:
+    """The places of all 24 inputs. Peepholes, a projection and the gates' normalization are absent."""
+    return [*own[:-GATES], *[_ABSENT] * 3, *own[-GATES:], *[_ABSENT] * 2, *variables, *[_ABSENT] * GATES]
+
+
+# Finished graphs as the tables of a TFLite-derived schema.
 
 SIGNATURE = "serving_default"
 ORDER_MARK = "@"
@@ -122,8 +203,8 @@ class _GraphEncoder:
             inputs.append(-1)  # ONE and onert want the absent bias spelled out
         carriers = None
         if op.kind == SEQUENCE_LSTM:
-            inputs = lstm.all_inputs(inputs, [self._variable(state, op.origin.output) for state in lstm.states(op)])
-            carriers = [self._tensor(value, op.origin.output) for value in lstm.intermediates(op)] or None
+            inputs = all_inputs(inputs, [self._variable(state, op.origin.output) for state in states(op)])
+            carriers = [self._tensor(value, op.origin.output) for value in intermediates(op)] or None
         options_type, options = options_of(self.schema, op, self.model.graphs)
         return self.schema.new(
             "Operator",

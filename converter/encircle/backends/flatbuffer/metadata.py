@@ -1,15 +1,25 @@
-"""A model's named metadata entries, and the one that every TFLite file has: the oldest runtime that it needs."""
+"""Reads and writes what a file carries beside its graphs: metadata entries and appended files."""
 
+import dataclasses
+import json
+import math
+import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
-from encircle.backends.flatbuffer.blobs import Blob
-from encircle.backends.flatbuffer.fields import builtin_name, text
-from encircle.backends.flatbuffer.releases import oldest_runtime, parsed
-from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table
+from encircle.backends.flatbuffer.buffers import Blob
+from encircle.backends.flatbuffer.runtime_versions import oldest_runtime, parsed
+from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table, builtin_name, text
+from encircle.errors import InvalidModelError, UnsupportedError
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import UINT8
+from encircle.ir.edge import Edge, Picture
+
+# A model's named metadata entries, and the one that every TFLite file has: the oldest runtime that it needs.
 
 MIN_RUNTIME_VERSION = "min_runtime_version"
 _VERSION_BYTES = 16
@@ -46,3 +56,66 @@ def stated_runtime(model: Table, buffers: Sequence[Blob | None]) -> str | None:
         if text(entry.name) == MIN_RUNTIME_VERSION and (blob := buffers[entry.buffer]):
             return text(blob.load()[:_VERSION_BYTES].tobytes().rstrip(b"\0")) or None
     return None
+
+
+# The metadata entries that say how a file stands for its source: its `Edge` as JSON, and the source's own entries.
+
+RECORD = "encircle"
+SOURCE_PREFIX = "onnx."
+"""Keeps a key of `metadata_props` from naming an entry that a runtime obeys."""
+
+
+def record_of(edge: Edge) -> dict[str, bytes]:
+    """No entry for a file whose inputs and outputs mean what the source's do."""
+    return {RECORD: json.dumps(dataclasses.asdict(edge)).encode()} if edge.picture or edge.counts else {}
+
+
+def recorded_edge(entries: Mapping[str, bytes]) -> Edge:
+    if RECORD not in entries:
+        return Edge()
+    try:
+        record = json.loads(entries[RECORD])
+        counts = {
+            name: {int(axis): str(count) for axis, count in axes.items()} for name, axes in record["counts"].items()
+        }
+        return Edge(record["picture"] and _picture(**record["picture"]), counts)
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        raise InvalidModelError(f"the metadata entry '{RECORD}' is corrupted") from error
+
+
+def _picture(*, name: str, mean: list[float], std: list[float], **switches: bool) -> Picture:
+    picture = Picture(name=str(name), mean=tuple(map(float, mean)), std=tuple(map(float, std)), **switches)
+    if len(mean) != len(std) or not all(map(math.isfinite, picture.mean + picture.std)) or min(picture.std) <= 0:
+        raise ValueError
+    return picture
+
+
+# Files that travel with a model, such as its labels, in a zip archive behind the flatbuffer.
+
+LABEL_FILE = "labels.txt"
+MOST_BYTES = 64 << 20
+
+
+def append_files(file: BinaryIO, contents: Mapping[str, bytes]) -> None:
+    """Uncompressed, since readers map them in place, and with no date or system of this run."""
+    if not contents:
+        return
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in contents.items():
+            member = zipfile.ZipInfo(name)
+            member.create_system, member.external_attr = 3, 0o100644 << 16
+            archive.writestr(member, content)
+
+
+def packed_files(path: Path) -> dict[str, bytes]:
+    try:
+        archive = zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):  # most models have no archive
+        return {}
+    with archive:
+        if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
+            raise UnsupportedError(f"the files packed into {path} pass the limit of {MOST_BYTES >> 20} MiB")
+        try:
+            return {member.filename: archive.open(member).read(member.file_size) for member in archive.infolist()}
+        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError, OSError) as error:
+            raise InvalidModelError(f"the files packed into {path} are corrupted") from error

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from encircle.backends.flatbuffer.fields import builtin_name, operator_code, text, vector
-from encircle.backends.flatbuffer.schema import Schema, Table, is_default
+from encircle.backends.flatbuffer.schema import Schema, Table, builtin_name, is_default, operator_code, text, vector
 from encircle.errors import UnsupportedError
 
 # The bindings do not record which enum a field holds. A key is a field, or `Table.field` where the name is ambiguous.

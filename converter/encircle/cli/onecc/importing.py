@@ -8,28 +8,27 @@ from pathlib import Path
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.backends.flatbuffer.schema import TFLITE
-from encircle.cli.onecc.arguments import CONVERSION_SWITCHES, OWN_SWITCHES
-from encircle.cli.onecc.drivers import EXTENSION, find_extension, is_ours
+from encircle.cli.onecc.flags import CONVERSION_SWITCHES, OWN_SWITCHES, Shapes, parse_shapes, single_batches
+from encircle.cli.onecc.installation import EXTENSION, find_extension, is_ours
 from encircle.cli.onecc.messages import complain
-from encircle.cli.onecc.shapes import Shapes, parse_shapes, single_batches
+from encircle.driver.boundary import only_refusals
+from encircle.driver.convert import run_conversion
+from encircle.driver.named_files import enter_named_files
+from encircle.driver.rewrite import rewrite_as
+from encircle.driver.run import Run, start_run
+from encircle.driver.tensorflow_routes import intermediate
 from encircle.errors import InternalError, UnsupportedError, VerificationError
 from encircle.files import claim, note_read
-from encircle.onnx_tools.files.read import read, read_existing
-from encircle.onnx_tools.files.save import save
-from encircle.onnx_tools.graph.infer import forget_sizes
-from encircle.onnx_tools.graph.walk import real_inputs
-from encircle.onnx_tools.legalize.steps import legalized
-from encircle.onnx_tools.model import Model
-from encircle.onnx_tools.prepare import prepare
-from encircle.pipeline.boundary import only_refusals
-from encircle.pipeline.convert import run_conversion
-from encircle.pipeline.named_files import enter_named_files
-from encircle.pipeline.options import Options
-from encircle.pipeline.rewrite import rewrite_as
-from encircle.pipeline.routes import intermediate
-from encircle.pipeline.run import Run, start_run
+from encircle.frontend.onnx.cutting import prepare
+from encircle.frontend.onnx.legalize.legalizer import legalized
+from encircle.frontend.onnx.model import Model
+from encircle.frontend.onnx.reading import read, read_existing
+from encircle.frontend.onnx.saving import save
+from encircle.frontend.onnx.shape_inference import forget_sizes
+from encircle.frontend.onnx.walk import real_inputs
+from encircle.options import Options
 from encircle.runtimes.process import StageExitError
-from encircle.targets.target import load_target
+from encircle.targets.spec.target import load_target
 from encircle.version import __version__
 
 _PRODUCER = "encircle one-import-onnx"

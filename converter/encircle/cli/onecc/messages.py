@@ -2,7 +2,7 @@
 
 import sys
 
-from encircle.cli.onecc.drivers import DRIVER
+from encircle.cli.onecc.installation import DRIVER
 from encircle.errors import OptionError, one_line
 
 

@@ -1,13 +1,10 @@
 """The operator table: TFLite's builtins under their own names, and a few that no target has and all rewrite."""
 
 from encircle.ir.operators import (  # noqa: F401
-    conversions,
     elementwise,
     indexing,
     movement,
     network,
-    norms,
-    recurrent,
     reductions,
     special,
 )

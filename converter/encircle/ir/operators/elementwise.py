@@ -1,4 +1,4 @@
-"""Operators that work on each element, with NumPy's broadcasting."""
+"""Declares the operators that work on each element, with NumPy's broadcasting, and the casts."""
 
 import math
 from collections.abc import Callable
@@ -9,13 +9,14 @@ import numpy as np
 
 from encircle.errors import invalid_unless
 from encircle.ir import dims
-from encircle.ir.dtypes import BOOL, INT16, UINT32
+from encircle.ir.dtypes import BOOL, FLOAT32, INT16, UINT32, DType
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators.table import OPERATORS, Result, ValueRule, broadcast_shapes, operator
 from encircle.ir.operators.traits import Axes, Effect, Role, Scales
 from encircle.ir.operators.value_rules import (
     activated,
     at_least_dims,
+    cast_dims,
     clamp,
     differ_dims,
     divide,
@@ -28,8 +29,12 @@ from encircle.ir.operators.value_rules import (
 from encircle.ir.operators.versions import (
     INT8_THEN_INT16,
     broadcasts_five_axes,
+    from_or_to,
+    has_many_scales,
     plain_int16,
 )
+
+# Operators that work on each element, with NumPy's broadcasting.
 
 
 def unary(x: Value, **_: object) -> Result:
@@ -181,3 +186,52 @@ COMPARISONS = frozenset(kind for kind, row in OPERATORS.items() if row.infer is 
 def select(condition: Value, x: Value, y: Value) -> Result:
     invalid_unless(condition.dtype == BOOL, "the condition is {}, not bool", condition.dtype)
     return arithmetic(x, y)[0], broadcast_shapes(condition.shape, x.shape, y.shape)
+
+
+# Operators that change the type of each element.
+
+
+@operator(
+    "CAST",
+    Axes.ELEMENTWISE,
+    Effect.OPAQUE,
+    evaluate=lambda x, dtype: x.astype(dtype),
+    evaluate_dims=cast_dims,
+    options="Cast",
+    implied=lambda op: {"in_data_type": op.inputs[0].dtype, "out_data_type": op.output.dtype},
+    versions={
+        2: from_or_to("uint32"),
+        3: from_or_to("int8"),
+        4: from_or_to("uint16"),
+        5: from_or_to("float16", "float64"),
+        6: "int4",
+    },
+)
+@operator("BITCAST", Axes.ELEMENTWISE, Effect.OPAQUE, evaluate=lambda x, dtype: x.view(dtype), options="Bitcast")
+def cast(x: Value, *, dtype: DType) -> Result:
+    """BITCAST is between types of one width."""
+    return dtype, x.shape
+
+
+@operator(
+    "QUANTIZE",
+    Axes.SCALED,
+    Effect.COMPUTES,
+    options="Quantize",
+    versions={2: lambda op: op.output.dtype == INT16, 3: lambda op: has_many_scales(op.output), 4: from_or_to("int4")},
+)
+def quantize(x: Value, *, dtype: DType, quantization: object) -> Result:
+    """Until integer kernels are chosen, the result is a plain integer tensor and only the attribute has the scales."""
+    return dtype, x.shape
+
+
+@operator(
+    "DEQUANTIZE",
+    Axes.SCALED,
+    Effect.COMPUTES,
+    options="Dequantize",
+    versions={2: "int8", 3: "int16 float16", 5: lambda op: has_many_scales(op.inputs[0]), 6: "int4"},
+)
+def dequantize(x: Value, *, quantization: object = None) -> Result:
+    """Never folded, so that weights stay small. Without `quantization` it widens float16."""
+    return FLOAT32, x.shape

@@ -1,4 +1,4 @@
-"""Convolutions, pools, resizing and matrix products. Images are channels-last; `padding` is SAME or VALID."""
+"""Declares convolutions, pools, resizing, matrix products, normalizations and the LSTM."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,6 +21,8 @@ from encircle.ir.operators.versions import (
     input_of,
     setting,
 )
+
+# Convolutions, pools, resizing and matrix products. Images are channels-last; `padding` is SAME or VALID.
 
 Ints = tuple[int, ...]
 _layer = partial(operator, effect=Effect.COMPUTES, fuses_clamp=True, scales=Scales.WEIGHTED, channel_axis=0)
@@ -222,3 +224,40 @@ def batch_matmul(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Result:
     inner_y, columns = y.shape[:-3:-1] if adj_y else y.shape[-2:]
     common_size(inner_x, inner_y, "the inner sizes of the product")
     return x.dtype, (*broadcast_shapes(x.shape[:-2], y.shape[:-2]), rows, columns)
+
+
+# Normalizations that Circle has as one operator. `gamma` and `beta` are vectors with an entry for each channel.
+
+
+@operator("INSTANCE_NORM", Axes.FIXED, Effect.COMPUTES, options="InstanceNorm")
+def instance_norm(x: Value, gamma: Value, beta: Value, *, epsilon: float) -> Result:
+    """`x` is [batch, height, width, channels], or [batch, channels, length]."""
+    return x.dtype, x.shape
+
+
+@operator("RMS_NORM", Axes.LAST, Effect.COMPUTES, options="RmsNorm")
+def rms_norm(x: Value, gamma: Value, *, epsilon: float) -> Result:
+    return x.dtype, x.shape
+
+
+# A whole LSTM layer as one operator.
+
+SEQUENCE_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+GATES = 4
+
+
+@operator(
+    SEQUENCE_LSTM,
+    Axes.FIXED,
+    Effect.COMPUTES,
+    scales=Scales.GATED,
+    options="UnidirectionalSequenceLSTM",
+    implied=lambda op: {"activation": "TANH", "time_major": True},
+)
+def sequence_lstm(x: Value, *parameters: Value) -> Result:
+    """`x` is [steps, batch, features], and the state starts at zero. The kernel keeps it until the app resets it.
+
+    Four weights for `x` follow, four for the last output, and four biases: of the input, forget, cell and output gates.
+    """
+    common_size(x.shape[2], parameters[0].shape[1], "the input's features and the weights")
+    return x.dtype, (*x.shape[:2], parameters[0].shape[0])

@@ -5,15 +5,13 @@ from encircle.targets.decompositions import (  # noqa: F401
     elementwise,
     indexing,
     integers,
-    limits,
     movement,
     network,
-    norms,
-    recurrent,
+    norms_and_lstm,
+    npu_limits,
     reductions,
     resizing,
     sorting,
-    suppression,
 )
 from encircle.targets.decompositions.registry import decompositions_of, has_decomposition
 

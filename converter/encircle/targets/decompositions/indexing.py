@@ -8,7 +8,7 @@ from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import INT32, lowest
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import replaced
-from encircle.passes.true_places import coordinates, true_places_first
+from encircle.passes.fixed_nonzero import coordinates, true_places_first
 from encircle.targets.decompositions.registry import decomposes
 
 _LARGEST_TABLE = 1 << 24

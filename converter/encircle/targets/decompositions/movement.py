@@ -11,7 +11,7 @@ from encircle.ir.graph import Value
 from encircle.ir.operators.movement import Paddings
 from encircle.ir.operators.table import replaced
 from encircle.targets.decompositions.registry import FLOATS, SIGNED, decomposes
-from encircle.targets.forms import MANY_INPUTS
+from encircle.targets.spec.forms import MANY_INPUTS
 
 _MOST_GATHERED = 1 << 18
 """The file holds an index for each of these elements."""

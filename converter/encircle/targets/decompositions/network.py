@@ -11,7 +11,7 @@ from encircle.ir.graph import Value
 from encircle.ir.operators.network import Ints, same_padding, span
 from encircle.ir.operators.table import broadcast_shapes, replaced
 from encircle.passes.patterns import is_weight
-from encircle.targets.casts import convert
+from encircle.targets.decompositions.casts import convert
 from encircle.targets.decompositions.registry import FLOATS, INTEGERS, decomposes
 
 _MOST_UNFOLDED = 1024

@@ -1,12 +1,14 @@
-"""TOPK_V2, for consumers that lack it or need its `k` as a constant. Equal elements keep their order."""
+"""Spells out TOPK_V2 and non-maximum suppression."""
 
-from encircle.ir import dims
+from encircle.ir import control_flow, dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT32, is_float, lowest
 from encircle.ir.graph import Value
 from encircle.targets.decompositions.indexing import places_along
 from encircle.targets.decompositions.registry import decomposes
+
+# TOPK_V2, for consumers that lack it or need its `k` as a constant. Equal elements keep their order.
 
 _LONGEST_PADDING = 1 << 16
 _LONGEST_RANKED = 256
@@ -51,3 +53,38 @@ def top_by_ranking(b: Builder, x: Value, *, k: Dim) -> list[Value] | None:
     else:  # few kernels gather every integer type
         values = b.reduce("SUM", b.mul(b.cast(is_there, x.dtype), other), [2])
     return [b.reshape(result, (*x.shape[:-1], k)) for result in (values, places)]
+
+
+# Non-maximum suppression as a loop that picks one box in each step.
+
+
+@decomposes("NON_MAX_SUPPRESSION_V4")
+def suppress_in_steps(
+    b: Builder, boxes: Value, scores: Value, iou: Value, least_score: Value, *, limit: Dim
+) -> list[Value] | None:
+    """A box that is picked or suppressed gets the lowest score. The boxes have an area, as the lowering sees to."""
+    if not (scores.is_static and isinstance(limit, int)):
+        return None
+    corner, opposite = b.split(boxes, 1, (2, 2))
+    low, high = b.minimum(corner, opposite), b.maximum(corner, opposite)
+    areas = _areas(b, b.sub(high, low))
+
+    def pick(b: Builder, scores: Value, picks: Value, found: Value, _: Value) -> list[Value]:
+        best = b.emit("ARG_MAX", b.unsqueeze(scores, 0), axis=1)
+        passes = b.binary("LOGICAL_AND", b.less(found, limit), b.less(least_score, b.gather(scores, best, 0)))
+        gained = b.cast(passes, INT32)
+        picks = b.add(picks, b.mul(b.cast(b.equal(b.arange(limit), found), INT32), b.mul(best, gained)))
+        sides = b.sub(b.minimum(high, b.gather(high, best, 0)), b.maximum(low, b.gather(low, best, 0)))
+        shared = _areas(b, b.emit("RELU", sides))
+        overlaps = b.div(shared, b.sub(b.add(areas, b.gather(areas, best, 0)), shared))
+        is_out = b.binary("LOGICAL_OR", b.equal(b.arange(scores.size), best), b.binary("GREATER_EQUAL", overlaps, iou))
+        return [b.select(is_out, lowest(FLOAT32), scores), picks, b.add(found, gained), gained]
+
+    # The loop ends after a step that gained nothing, since onert fails at the next run of a WHILE that took no step.
+    state = [scores, b.full([limit], 0, INT32), b.constant([0], INT32), b.constant([1], INT32)]
+    _, picks, found, _ = control_flow.loop(b, state, lambda b, *state: b.less(0, state[-1]), pick)
+    return [picks, b.reshape(found, ())]
+
+
+def _areas(b: Builder, sides: Value) -> Value:
+    return b.squeeze(b.mul(*b.split(sides, 1, (1, 1))), 1)

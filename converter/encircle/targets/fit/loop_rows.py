@@ -3,8 +3,8 @@
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.rewriting import reemitted
-from encircle.targets.all_forms import FORMS
 from encircle.targets.fit.ranks import with_leading_zeros
+from encircle.targets.spec.all_forms import FORMS
 
 
 def lift_loop_rows(graph: Graph, updates: set[Op], rank: int) -> set[Op]:

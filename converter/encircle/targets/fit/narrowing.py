@@ -7,9 +7,9 @@ from encircle.ir.graph import Graph, Narrowing, Op, Value
 from encircle.ir.operators import Effect, Role
 from encircle.ir.roles import data_operands, effect_of, is_quantized, results_with
 from encircle.passes.rewriting import Replacement, rewrite
-from encircle.targets.casts import convert
+from encircle.targets.decompositions.casts import convert
 from encircle.targets.fit.retyping import in_type, is_exact_in, redo_with
-from encircle.targets.target import Target
+from encircle.targets.spec.target import Target
 
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger")
 

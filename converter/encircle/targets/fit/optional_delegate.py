@@ -14,11 +14,11 @@ from encircle.ir.dtypes import INT32, INT64
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.roles import data_types, rank_of
 from encircle.passes.rewriting import Replacement, Rule, rewrite
-from encircle.targets.all_forms import FORMS
 from encircle.targets.fit.quantized_steps import keep_quantization
 from encircle.targets.fit.ranks import with_more_axes
-from encircle.targets.gpu_forms import is_declined_for_operands
-from encircle.targets.target import Lack, Target
+from encircle.targets.spec.all_forms import FORMS
+from encircle.targets.spec.gpu_forms import is_declined_for_operands
+from encircle.targets.spec.target import Lack, Target
 
 _CHEAPLY_DECOMPOSED = ("FULLY_CONNECTED", "NOT_EQUAL", "REVERSE_V2")
 """The decompositions of these cost the CPU little, and stay on the delegate."""

@@ -26,8 +26,8 @@ from encircle.ir.operators import OPERATORS, Effect, Role
 from encircle.ir.operators.elementwise import COMPARISONS
 from encircle.ir.roles import data_operands, effect_of, index_operands, input_places, results_with
 from encircle.passes.rewriting import Replacement, Rule
-from encircle.targets.casts import MAY_NOT_FIT, convert, may_narrow
-from encircle.targets.target import Target
+from encircle.targets.decompositions.casts import MAY_NOT_FIT, convert, may_narrow
+from encircle.targets.spec.target import Target
 
 Change = Callable[[Value], Value]
 _DIGIT_BITS = 21

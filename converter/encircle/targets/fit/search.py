@@ -12,8 +12,8 @@ from encircle.ir.roles import data_operands, data_types, effect_of, is_quantized
 from encircle.passes.rewriting import Replacement, Rule
 from encircle.targets.fit.ranks import with_fewer_axes, with_more_axes
 from encircle.targets.fit.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
-from encircle.targets.forms import FEW_AXES
-from encircle.targets.target import Lack, Objection, Target
+from encircle.targets.spec.forms import FEW_AXES
+from encircle.targets.spec.target import Lack, Objection, Target
 
 _DEAD_ENDS = 500
 """A search gives up after this many, whatever the target file says."""

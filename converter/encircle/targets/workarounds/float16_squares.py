@@ -1,8 +1,4 @@
-"""In float16 a square overflows from 256 on, long before the root of a sum of squares does.
-
-So each norm is taken of its values divided by the largest of them. The delegates know a layer norm over the last axis,
-and compute it in float32.
-"""
+"""Keeps the squares under a root from overflowing in float16."""
 
 import math
 from functools import reduce
@@ -14,8 +10,8 @@ from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules, rewrite
-from encircle.targets.gpu_forms import LARGEST_HALF, LEAST_HALF
-from encircle.targets.target import Target
+from encircle.targets.spec.gpu_forms import LARGEST_HALF, LEAST_HALF
+from encircle.targets.spec.target import Target
 
 _DEEPEST = 8
 """The search for squares looks this many operators back."""
@@ -38,7 +34,12 @@ class _Norm(NamedTuple):
     moves: list[Op]
 
 
-def apply(graph: Graph, target: Target) -> None:
+def float16_squares(graph: Graph, target: Target) -> None:
+    """In float16 a square overflows from 256 on, long before the root of a sum of squares does.
+
+    So each norm is taken of its values divided by the largest of them. The delegates know a layer norm over the last
+    axis, and compute it in float32.
+    """
     units: set[Value] = set()
     rules = Rules()
 

@@ -1,8 +1,4 @@
-"""GPU delegates take a constant only in some places. Elsewhere they misread it, or give up the whole model.
-
-Both take one in a CONCATENATION, so joining its two halves makes it a computed tensor. That copies it in each run,
-which a large table is spared.
-"""
+"""Avoids the places in which the GPU delegates misread a constant."""
 
 import numpy as np
 
@@ -14,15 +10,20 @@ from encircle.ir.dtypes import FLOAT32, INT32, Array
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Axes, Scales, kinds_with
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
-from encircle.targets.gpu_forms import is_stored
-from encircle.targets.target import Target
+from encircle.targets.spec.gpu_forms import is_stored
+from encircle.targets.spec.target import Target
 
 _LARGE_TABLE = 4096
 """Elements."""
 _COMMUTATIVE = ("ADD", "EQUAL", "LOGICAL_AND", "LOGICAL_OR", "MAXIMUM", "MINIMUM", "MUL", "NOT_EQUAL")
 
 
-def apply(graph: Graph, target: Target) -> None:
+def gpu_constants(graph: Graph, target: Target) -> None:
+    """GPU delegates take a constant only in some places. Elsewhere they misread it, or give up the whole model.
+
+    Both take one in a CONCATENATION, so joining its two halves makes it a computed tensor. That copies it in each run,
+    which a large table is spared.
+    """
     if not target.is_optional:
         rewrite(graph, lambda b, op: _in_another_form(b, op, target) if op.outputs and target.takes(op) else None)
     is_misread = _is_misread_by_accelerator if target.is_optional else _is_misread

@@ -1,0 +1,81 @@
+"""TFLite's standard metadata, from which MediaPipe and ML Kit learn the labels and how to feed a picture.
+
+It is a flatbuffer of its own. Its few tables are written here by the numbers of their fields.
+"""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import flatbuffers
+import numpy as np
+
+from encircle.backends.flatbuffer.metadata import LABEL_FILE
+from encircle.ir.dtypes import FLOAT32
+from encircle.ir.graph import Graph, Value
+
+ENTRY = "TFLITE_METADATA"
+_IDENTIFIER = b"M001"
+
+_Table: TypeAlias = Mapping[int, "_Field"]
+_Field: TypeAlias = "int | str | tuple[float, ...] | list[_Table] | _Table"
+"""An int is an enumeration of one byte."""
+
+_MODEL_SUBGRAPHS, _MODEL_PARSER_VERSION = 3, 7
+_SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 3
+_TENSOR_NAME, _TENSOR_CONTENT, _TENSOR_PROCESS_UNITS, _TENSOR_FILES = 0, 3, 4, 6
+_FILE_NAME, _FILE_TYPE, _AXIS_LABELS = 0, 2, 2
+_UNION_TYPE, _UNION_VALUE = 0, 1
+_FEATURE_CONTENT, _IMAGE_CONTENT, _NORMALIZATION_UNIT = 1, 2, 1
+_IMAGE_COLOR_SPACE, _RGB, _GRAYSCALE = 0, 1, 2
+_NORMALIZATION_MEAN, _NORMALIZATION_STD = 0, 1
+
+
+def task_metadata(graph: Graph, labelled: str) -> bytes:
+    """`LABEL_FILE` names the classes of the output `labelled`."""
+    labels: _Table = {_TENSOR_FILES: [{_FILE_NAME: LABEL_FILE, _FILE_TYPE: _AXIS_LABELS}]}
+    picture = graph.edge.picture and graph.edge.picture.name
+    subgraph: _Table = {
+        _SUBGRAPH_INPUTS: [_tensor(x.name or "", _image(x) if x.name == picture else {}) for x in graph.inputs],
+        _SUBGRAPH_OUTPUTS: [_tensor(name, labels if name == labelled else {}) for name in graph.output_names],
+    }
+    builder = flatbuffers.Builder()
+    builder.Finish(_written(builder, {_MODEL_SUBGRAPHS: [subgraph], _MODEL_PARSER_VERSION: "1.0.0"}), _IDENTIFIER)
+    return bytes(builder.Output())
+
+
+def _tensor(name: str, fields: _Table) -> _Table:
+    return {_TENSOR_NAME: name, _TENSOR_CONTENT: {_UNION_TYPE: _FEATURE_CONTENT, _UNION_VALUE: {}}, **fields}
+
+
+def _image(pixels: Value) -> _Table:
+    space = _GRAYSCALE if pixels.shape[-1] == 1 else _RGB
+    fields: dict[int, _Field] = {
+        _TENSOR_CONTENT: {_UNION_TYPE: _IMAGE_CONTENT, _UNION_VALUE: {_IMAGE_COLOR_SPACE: space}}
+    }
+    if pixels.dtype == FLOAT32:
+        # The file normalizes by itself, since MediaPipe takes no mean for each channel.
+        normalization: _Table = {_NORMALIZATION_MEAN: (0.0,), _NORMALIZATION_STD: (1.0,)}
+        fields[_TENSOR_PROCESS_UNITS] = [{_UNION_TYPE: _NORMALIZATION_UNIT, _UNION_VALUE: normalization}]
+    return fields
+
+
+def _written(builder: flatbuffers.Builder, field: _Field) -> int:
+    """The offset of `field`, or itself if it is an int. What a table points to is written before it."""
+    if isinstance(field, int):
+        return field
+    if isinstance(field, str):
+        return int(builder.CreateString(field))
+    if isinstance(field, tuple):
+        return int(builder.CreateNumpyVector(np.array(field, "<f4")))
+    if isinstance(field, list):
+        tables = [_written(builder, table) for table in field]
+        builder.StartVector(4, len(tables), 4)
+        for table in reversed(tables):
+            builder.PrependUOffsetTRelative(table)
+        return int(builder.EndVector())
+    contents = {slot: _written(builder, value) for slot, value in field.items()}
+    builder.StartObject(max(field, default=-1) + 1)
+    for slot, content in contents.items():
+        prepend = builder.PrependUint8Slot if isinstance(field[slot], int) else builder.PrependUOffsetTRelativeSlot
+        prepend(slot, content, 0)
+    return int(builder.EndObject())

@@ -1,0 +1,45 @@
+"""What a small device's own tools say of a file: the arena on tflite-micro, and Vela's plan for an Ethos-U."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from encircle.driver.run import Run
+from encircle.errors import VerificationError
+from encircle.report.facts import Facts
+from encircle.runtimes.devices import MicroArena, Vela
+from encircle.runtimes.runner import RunError
+from encircle.targets.spec.target import Target
+
+
+def device_facts(run: Run, written: Path, target: Target) -> Facts:
+    """More keys for the report's `result`."""
+    if target.runtime == "micro":
+        with run.stage("arena"):
+            return {"arena_bytes": arena_bytes(run, written)}
+    if target.vela and run.options.verify:
+        with run.stage("vela"):
+            return {"vela": _compiled(run, written, Vela(target.vela))}
+    return {}
+
+
+def arena_bytes(run: Run, written: Path) -> int | None:
+    if not find_spec("tflite_micro"):
+        run.note(f"the arena's size is not measured: pip install {MicroArena.package}")
+        return None
+    try:
+        [size] = MicroArena().execute(written, [])
+    except RunError as error:  # the target file may describe a build with other kernels
+        run.note(f"the arena's size is not measured: {error}")
+        return None
+    return int(size)
+
+
+def _compiled(run: Run, written: Path, vela: Vela) -> Facts | None:
+    if not find_spec("ethosu"):
+        run.note(f"the file was not compiled for the NPU: pip install {vela.package}")
+        return None
+    try:
+        [facts] = vela.execute(written, [])
+    except RunError as error:
+        raise VerificationError(f"the file does not compile for {vela.accelerator}: {error}") from error
+    return dict(facts)

@@ -1,0 +1,148 @@
+"""Verification as a stage of a conversion, and as a command of its own."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from encircle.backends.flatbuffer.encode import schema_of
+from encircle.driver.boundary import public
+from encircle.driver.preparation import prepared
+from encircle.driver.run import Run
+from encircle.errors import OptionError
+from encircle.files import StrPath
+from encircle.frontend.onnx.functions import Definition
+from encircle.frontend.onnx.model import Model
+from encircle.frontend.onnx.reading import read
+from encircle.frontend.onnx.walk import defined_names, real_inputs
+from encircle.options import Options
+from encircle.report import facts
+from encircle.report.facts import Facts
+from encircle.report.publishing import ReportPaths, check_reports, publish
+from encircle.report.report import Report
+from encircle.report.verdict_facts import of_verdict
+from encircle.runtimes.samples import Data, Feeds, Input, read_samples
+from encircle.runtimes.selection import litert_for, runner_for
+from encircle.targets.spec.target import Target, load_target
+from encircle.verification.converted_file import Converted
+from encircle.verification.source_model import UnverifiableError
+from encircle.verification.verdict import Verdict, judge
+
+_CALIBRATION_SAMPLES = 8
+
+
+@public
+def verify(
+    source: StrPath | onnx.ModelProto,
+    converted: StrPath,
+    *,
+    data: Data | None = None,
+    target: StrPath | None = None,
+    signature: str | None = None,
+    tolerance: float | None = None,
+    outputs_only: bool = False,
+    float32: bool = False,
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    sizes: Mapping[str, int] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    definitions: Definition | Sequence[Definition] = (),
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    report: ReportPaths = None,
+) -> Report:
+    """Run an ONNX model and a .tflite or .circle file on the same inputs; raise a `ConversionError` if they differ.
+
+    The keywords are the flags of `encircle verify`.
+    """
+    start, path = time.perf_counter(), Path(converted)
+    if tolerance is not None and not 0 < tolerance < 1:
+        raise OptionError(f"--tolerance is a part of the largest value, between 0 and 1, not {tolerance}")
+    consumer = None if target is None else load_target(target, path.suffix)
+    schema = schema_of(consumer) if consumer else None
+    options = Options(input_shapes=input_shapes, sizes=sizes, constants=constants, definitions=definitions)
+    model = read(source)
+    check_reports(report)
+    file = Converted(path, schema, runner_for(consumer) if consumer else None)
+    file = file if signature is None else file.at(signature)
+    if file.is_ours and not (inputs or outputs):
+        inputs, outputs = _cut_of(model, file)
+    model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
+    try:
+        by_layer = file.is_ours and not outputs_only
+        verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=by_layer, allows_float32=float32)
+    except UnverifiableError as error:
+        verdict = Verdict.of_unverifiable(file, error)
+    if signature is None and (others := file.other_signatures):
+        verdict.notes.append(f"only the first signature is judged; --signature picks another: {', '.join(others)}")
+    content = {
+        "command": "verify",
+        "target": consumer and consumer.name,
+        "route": None,
+        "source": facts.of_source(model),
+        "result": {"path": str(path), **facts.of_description(file.description())},
+        "stages": {"verify": time.perf_counter() - start},
+        "transposes": None,
+        "notes": verdict.notes,
+        "verification": of_verdict(verdict, _in_words(data)),
+    }
+    return publish(content, report)
+
+
+def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] | None]:
+    """The --inputs and --outputs with which the file was made, going by the names of its inputs and outputs."""
+    graph = model.proto.graph
+    inputs, outputs = ([port.name for port in side] for side in (file.inputs, file.outputs))
+    inner = [name for name in inputs if name not in {value.name for value in real_inputs(graph)}]
+    is_whole = not inner and outputs == [value.name for value in graph.output]
+    return (None, None) if is_whole or not defined_names(graph).issuperset(inputs + outputs) else (inner, outputs)
+
+
+def read_draft(run: Run, draft: Path, target: Target) -> Converted:
+    with run.stage("verify"):
+        return Converted(draft, schema_of(target), runner_for(target) if run.options.verify else litert_for(target))
+
+
+def verify_draft(run: Run, model: Model, file: Converted) -> Facts:
+    """The TensorFlow routes verify even without --verify. Then a source that cannot be run is no error."""
+    options = run.options
+    with run.stage("verify"):
+        calibration = _calibration_samples(options, model, file)
+        try:
+            verdict = judge(
+                model,
+                file,
+                data=calibration or options.data,
+                channels_last=options.channels_last,
+                by_layer=options.route == "direct" and not options.outputs_only,
+                allows_float32=options.float32,
+            )
+        except UnverifiableError as error:
+            verdict = Verdict.of_unverifiable(file, error)
+            if not options.verify:
+                verdict.failure, verdict.inconclusive = None, str(error)
+                verdict.notes.append(f"the result is not verified: {error}")
+    for name, difference in verdict.outputs.items():
+        run.log(f"output '{name}' on {verdict.runtime}: {difference.description}")
+    for note in verdict.notes:
+        run.note(note)
+    return of_verdict(verdict, "calibration data" if calibration else _in_words(options.data))
+
+
+def _calibration_samples(options: Options, model: Model, file: Converted) -> list[Feeds]:
+    """Real inputs show more of a quantized model than seeded ones. Calibration has used up an iterator, though."""
+    if options.data is not None or options.calibration is None or isinstance(options.calibration, Iterator):
+        return []
+    inputs = [Input.declared_by(value, file.edge.picture) for value in real_inputs(model.proto.graph)]
+    inputs = [replace(each, is_state=each.name in (options.states or ())) for each in inputs]
+    return list(islice(read_samples(options.calibration, inputs, calibrating=True), _CALIBRATION_SAMPLES))
+
+
+def _in_words(data: Data | None) -> str:
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    return "seeded inputs" if data is None else "the given inputs"

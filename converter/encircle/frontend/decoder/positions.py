@@ -1,0 +1,193 @@
+"""Evaluates what depends only on the number of earlier tokens, and checks the masks against it."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from encircle.errors import UnsupportedError
+from encircle.ir.builder import Builder
+from encircle.ir.constants import Constant
+from encircle.ir.dims import Atom, Dim, Expr, evaluate
+from encircle.ir.dtypes import INT32, Array
+from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.operators import OPERATORS
+from encircle.ir.operators.table import ValueRule
+
+# The part of a decoder that depends only on how many tokens came before: masks, angles, learned positions.
+#
+# Exporters spell it in many ways. So it is not matched against patterns, but computed for every length of the past.
+
+
+class Places:
+    """`graph` reads `count` tokens after `past` earlier ones, and all of them fit into `context` places."""
+
+    def __init__(self, graph: Graph, past: Expr, count: int, context: int) -> None:
+        assert past.atom
+        self.count, self.context = count, context
+        self._known: list[dict[Atom, int | None]] = [{past.atom: each} for each in range(context - count + 1)]
+        self._sizes: dict[Dim, list[int | None]] = {}
+        self._order = {op: place for place, op in enumerate(graph.ops)}
+        self._fed = set(graph.inputs)
+        for op in graph.ops:
+            if not self._fed.isdisjoint(op.inputs) or OPERATORS[op.kind].random:
+                self._fed.update(op.outputs)
+            elif op.kind == "NAME_VALUES":
+                for known, [array] in zip(self._known, self.arrays(*op.inputs), strict=True):
+                    known.update(zip((name.atom for name in op.attrs["names"]), array.ravel().tolist(), strict=True))
+
+    def decide(self, value: Value) -> bool:
+        """Whether neither the tokens nor the cache have a part in `value`."""
+        return value not in self._fed
+
+    def fixed(self, dim: Dim) -> int | None:
+        """The size, if it is the same after any past."""
+        if isinstance(dim, int):
+            return dim
+        return sizes[0] if len(set(sizes := self._sizes_of(dim))) == 1 else None
+
+    def is_total(self, dim: Dim) -> bool:
+        """Whether it is the number of all tokens so far."""
+        return self._sizes_of(dim) == list(range(self.count, self.context + 1))
+
+    def _sizes_of(self, dim: Dim) -> list[int | None]:
+        if dim not in self._sizes:
+            self._sizes[dim] = [evaluate(dim, known) for known in self._known]
+        return self._sizes[dim]
+
+    def arrays(self, *values: Value) -> Iterator[list[Array]]:
+        """What `values` hold after a past of 0 tokens, of 1, and so on."""
+        ops = self._ops_behind(values)
+        operands = [*values, *(value for op in ops for value in op.inputs)]
+        loaded = {value: value.array for value in operands if value.constant}
+        symbolic = [value for value in loaded if not value.is_constant]
+        for past, known in enumerate(self._known):
+            held = dict(loaded)
+            for value in symbolic:
+                numbers = _at(tuple(loaded[value].flat), known)
+                held[value] = np.array(numbers, value.dtype).reshape(loaded[value].shape)
+            for op in ops:
+                try:
+                    held.update(zip(op.outputs, _results(op, [held[x] for x in op.inputs], known), strict=True))
+                except (IndexError, ValueError):
+                    raise self.refusal(f"{op.origin} runs out of positions", past) from None
+            yield [held[value] for value in values]
+
+    def refusal(self, cause: str, past: int) -> UnsupportedError:
+        """For what first goes wrong after `past` tokens."""
+        advice = f"; --context {past} is the largest that works" if past > 1 and self.count == 1 else ""
+        return UnsupportedError(f"--context {self.context}: {cause}{advice}")
+
+    def _ops_behind(self, values: tuple[Value, ...]) -> list[Op]:
+        found: set[Op] = set()
+        pending = list(values)
+        while pending:
+            if (op := pending.pop().producer) and op not in found:
+                if not _rule(op) or any(value.quantization for value in op.inputs):
+                    raise UnsupportedError(f"--context cannot work out what {op.origin} gives at each position")
+                found.add(op)
+                pending += op.inputs
+        return sorted(found, key=self._order.__getitem__)
+
+
+def _rule(op: Op) -> ValueRule | None:
+    """Many exporters put the padding into the mask by a ScatterND, whose lowering sorts its integer places."""
+    if op.kind == "TOPK_V2" and op.output.dtype == INT32:
+        return _largest
+    return OPERATORS[op.kind].evaluate
+
+
+def _largest(x: Array, k: int) -> list[Array]:
+    order = np.argsort(~x, kind="stable")[..., :k]
+    return [np.take_along_axis(x, order, -1), order]
+
+
+def _results(op: Op, arrays: list[Array], known: dict[Atom, int | None]) -> list[Array]:
+    rule = _rule(op)
+    assert rule
+    if op.kind == "FLOOR_MOD" and op.origin.op_type.startswith("Gather") and (arrays[0] >= arrays[1]).any():
+        raise IndexError  # it is there for negative indices, and would hide one beyond the table
+    with np.errstate(all="ignore"):
+        result = rule(*arrays, **{name: _at(setting, known) for name, setting in op.attrs.items()})
+    parts = result if isinstance(result, list) else [result]
+    return [np.asarray(part, value.dtype) for part, value in zip(parts, op.outputs, strict=True)]
+
+
+def _at(setting: Any, known: dict[Atom, int | None]) -> Any:
+    if isinstance(setting, tuple):
+        return tuple(_at(each, known) for each in setting)
+    if not isinstance(setting, Expr):
+        return setting
+    if (size := evaluate(setting, known)) is None:
+        raise UnsupportedError("--context needs sizes that follow from the number of tokens, not from their values")
+    return size
+
+
+# What a fixed cache needs to know of masks and positions. Each fact is checked after every length of the past.
+
+HIDES = -1e4
+"""The weakest fill that exporters use. Beside a score that is not filled, it leaves a weight of exactly zero."""
+
+
+def hides_the_future(places: Places, op: Op, scores: Value) -> bool:
+    """Whether the ADD or SELECT_V2 `op` hides the later tokens. If not, it hides none: all else is refused."""
+    given = [value for value in op.inputs if value is not scores]
+    causal = plain = True
+    for past, arrays in enumerate(places.arrays(*given)):
+        if op.kind == "ADD":
+            seen, hidden = arrays[0] == 0, arrays[0] <= HIDES
+        else:
+            seen = arrays[0] == (scores is op.inputs[1])
+            hidden = ~seen & (arrays[1] <= HIDES)
+        total = past + places.count
+        future = np.arange(total) > np.arange(past, total)[:, None]
+        if not (seen | hidden).all():
+            raise places.refusal(f"{op.origin} biases the scores by position, as ALiBi does", 0)
+        if (hidden & ~future).any():
+            raise places.refusal(f"{op.origin} hides earlier tokens, as a sliding window does", past)
+        causal, plain = causal and bool((hidden == future).all()), plain and bool(seen.all())
+    if not (causal or plain):
+        raise places.refusal(f"{op.origin} lets a token see some of the later ones", 0)
+    return causal
+
+
+def appends(places: Places, sources: Value, past_at: int, new_at: int) -> bool:
+    """Whether `sources` pick all of the past and then the new rows, from a tensor that has them at these places."""
+    return all(
+        np.array_equal(picked, np.r_[past_at : past_at + past, new_at : new_at + places.count])
+        for past, [picked] in enumerate(places.arrays(sources))
+    )
+
+
+def looked_up(b: Builder, places: Places, value: Value, positions: Value, reader: Op) -> Value:
+    """`value` as a constant, or as rows of a table that has one for each position."""
+    first, *_ = next(places.arrays(value))
+    if all(np.array_equal(array, first) for [array] in places.arrays(value)):
+        return b.constant(first, value.dtype)
+    count, longest = places.count, 0
+    spread = first[None] if count == 1 else first
+    for axis in (axis for axis, size in enumerate(spread.shape) if size == count):
+        table = _table(places, value, axis)
+        if len(table) == places.context:
+            key = table.dtype, table.shape, hashlib.blake2b(table.data).digest()  # so that the signatures share it
+            rows = b.gather(Value.holding(Constant(table.dtype, table.shape, table.view, key=key)), positions, 0)
+            moved = b.move_axis(b.reshape(rows, np.moveaxis(spread, axis, 0).shape), 0, axis)
+            return b.reshape(moved, first.shape)
+        longest = max(longest, len(table))
+    cause = f"what {reader.origin} reads for a token depends on the text's length, as with a rescaled rotary embedding"
+    advice = f"; try --context {longest}" if longest > count else ""
+    raise places.refusal(cause + advice, 0)
+
+
+def _table(places: Places, value: Value, axis: int) -> Array:
+    """The rows along `axis`, up to where one first differs from what the same position had before."""
+    parts: list[Array] = []
+    before = None
+    for [array] in places.arrays(value):
+        rows = array.reshape(1, -1) if places.count == 1 else np.moveaxis(array, axis, 0).reshape(places.count, -1)
+        if before is not None and not np.array_equal(rows[:-1], before[1:]):
+            break
+        parts.append(rows if before is None else rows[-1:].copy())
+        before = rows
+    return np.ascontiguousarray(np.concatenate(parts))

@@ -1,0 +1,111 @@
+"""The two paths from a condition that is known only at run time, and how they come together again.
+
+An IF needs results of one rank. Where the branches do not give that, each path takes in the nodes that follow, until
+their results agree or one path is proven impossible. That path is dropped, and the file fails where it would be taken.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from encircle.errors import ImpossibleNodeError, InvalidModelError, UnsupportedError
+from encircle.ir import control_flow
+from encircle.ir.builder import Builder
+from encircle.ir.graph import Origin, Value
+
+Item: TypeAlias = Value | list[Value] | None
+"""A tensor, a sequence, or an optional that is empty."""
+_BRANCHES = ("then", "else")
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Paths whose results differ in rank, in the length of a sequence, or in whether an optional is empty."""
+
+    condition: Value
+    paths: Sequence[Path]
+    origin: Origin
+
+    def extended(self, b: Builder, rest: Rest) -> Outcome:
+        b.origin = self.origin
+        return choose(b, self.condition, [functools.partial(_chain, path, rest) for path in self.paths])
+
+
+Outcome: TypeAlias = list[Item] | Fork
+Path: TypeAlias = Callable[[Builder], Outcome]
+Rest: TypeAlias = Callable[[Builder, list[Item]], Outcome]
+
+
+def choose(b: Builder, condition: Value, paths: Sequence[Path]) -> Outcome:
+    """The results of the first path where `condition` holds, else of the second."""
+    origin, arms = b.origin, [b.nested(), b.nested()]
+    outcomes: dict[int, list[Item]] = {}
+    faults: list[ImpossibleNodeError] = []
+    for place, path in enumerate(paths):
+        try:
+            outcomes[place] = settled(path(arms[place]))
+        except ImpossibleNodeError as fault:
+            control_flow.discard(arms[place])
+            faults.append(fault)
+        except InvalidModelError as fault:
+            raise UnsupportedError(
+                f"the {_BRANCHES[place]} branch has no exact form, and is not proven to fail: {fault}"
+            ) from fault
+    if not outcomes:
+        raise faults[0]
+    if faults:
+        ((place, items),) = outcomes.items()
+        b.note(f"{origin} cannot take its {_BRANCHES[1 - place]} branch, and fails if asked to: {faults[0]}")
+        control_flow.inline(b, arms[place])
+        b.failures[b.reshape(condition if place else b.emit("LOGICAL_NOT", condition), ())] = origin
+        return items
+    if list(map(_form, outcomes[0])) != list(map(_form, outcomes[1])):
+        for arm in arms:
+            control_flow.discard(arm)
+        return Fork(condition, paths, origin)
+    return _regroup(
+        control_flow.join(b, condition, arms, [_tensors(items) for items in outcomes.values()]), outcomes[0]
+    )
+
+
+def settled(outcome: Outcome) -> list[Item]:
+    if isinstance(outcome, Fork):
+        raise UnsupportedError(
+            f"the branches of {outcome.origin} lead to results of different rank or length;"
+            " if its condition depends on sizes, fix them with --input-shape"
+        )
+    return outcome
+
+
+def guarded(b: Builder, outputs: Sequence[Value]) -> list[Value]:
+    """The model's outputs, of which one now depends on a check that no dropped branch was asked for."""
+    results = list(outputs)
+    if not b.failures:
+        return results
+    place = next((place for place, value in enumerate(outputs) if value.size != 0), None)
+    if place is None:
+        raise UnsupportedError("a branch cannot run, and every output is empty, so the file could not report it")
+    b.origin = next(iter(b.failures.values()))
+    zero = b.emit("FAIL_IF", control_flow.any_failure(b))
+    results[place] = b.gather(b.unsqueeze(outputs[place], 0), zero, 0)
+    return results
+
+
+def _chain(path: Path, rest: Rest, b: Builder) -> Outcome:
+    return rest(b, settled(path(b)))
+
+
+def _form(item: Item) -> object:
+    return [value.rank for value in item] if isinstance(item, list) else item and item.rank
+
+
+def _tensors(items: Sequence[Item]) -> list[Value]:
+    return [value for item in items if item for value in (item if isinstance(item, list) else [item])]
+
+
+def _regroup(tensors: Sequence[Value], like: Sequence[Item]) -> list[Item]:
+    rest = iter(tensors)
+    return [[next(rest) for _ in item] if isinstance(item, list) else item and next(rest) for item in like]

@@ -1,0 +1,24 @@
+"""The nodes that `--keep-custom` has marked."""
+
+from onnx import TypeProto
+
+from encircle.errors import unsupported_unless
+from encircle.frontend.lowering.registry import lowering
+from encircle.frontend.lowering.scope import Node
+from encircle.frontend.lowering.tensors import declared_type, working_type
+from encircle.frontend.onnx.shape_inference import dims_of
+from encircle.frontend.onnx.walk import CUSTOM_DOMAIN
+from encircle.ir.builder import Builder
+from encircle.ir.graph import Value
+
+
+@lowering(f"{CUSTOM_DOMAIN}::*")
+def custom(b: Builder, *inputs: Value, node: Node, options: Value, results: tuple[TypeProto, ...]) -> tuple[Value, ...]:
+    """A size that is not declared is whatever the kernel makes it."""
+    unsupported_unless(all(node.outputs[: len(results)]), "a custom operator cannot omit an output before another")
+    name = node.op_type.rpartition("::")[2]
+    declared = tuple(
+        (working_type(declared_type(result.tensor_type.elem_type)), tuple(dims_of(result) or ())) for result in results
+    )
+    b.note(f"the app must register a kernel for the custom operator '{name}'")
+    return tuple(b.emit_all("CUSTOM", *inputs, name=name, payload=options.array.tobytes(), results=declared))

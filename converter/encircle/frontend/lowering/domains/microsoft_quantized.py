@@ -1,0 +1,187 @@
+"""Lowers onnxruntime's operators with weights of few bits, and what its dynamic quantizer writes."""
+
+from typing import Any
+
+import numpy as np
+
+from encircle.errors import InvalidModelError, invalid_unless, unsupported_unless
+from encircle.frontend.lowering.arguments import fixed
+from encircle.frontend.lowering.domains.microsoft_attention import LIMITS
+from encircle.frontend.lowering.domains.microsoft_fused import embed
+from encircle.frontend.lowering.families.dynamic_quantization import FINER_ROUNDING, dynamic_weights
+from encircle.frontend.lowering.families.qlinear import in_float
+from encircle.frontend.lowering.families.quantize import dequantize, unrounded
+from encircle.frontend.lowering.registry import lowering
+from encircle.frontend.lowering.scope import Node
+from encircle.frontend.lowering.small_weights import are_codes, coded_weights, unpacked
+from encircle.ir.builder import Builder, axis_of
+from encircle.ir.dtypes import FLOAT32, UINT8
+from encircle.ir.graph import Value
+
+# Weights of few bits, with a scale for each block.
+
+_CONSTANT = "the weights, their scales and their zero points are constants"
+_INT8_ACCURACY = 4
+"""The `accuracy_level` that lets the input be rounded to 8 bits."""
+
+
+@lowering("com.microsoft::MatMulNBits", limits=_CONSTANT)
+def matmul(
+    b: Builder,
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+    node: Node,
+) -> Value:
+    """`groups` names the block of each column, for weights whose columns were rounded in another order."""
+    invalid_unless(min(K, N, block_size) > 0 and 1 < bits <= 8, "K, N, block_size or bits is out of range")
+    unsupported_unless(not weight_prepacked, "weight_prepacked is not supported: it lays the weights out for one GPU")
+    known = all(each is None or each.is_constant for each in (packed, scales, zero_points, groups))
+    unsupported_unless(known, "its weights, scales or zero points are not constant")
+    count = -(-K // block_size)
+    codes, scales = unpacked(_rows(b, packed, N), bits, K), _rows(b, scales, N)
+    zero_points = _rows(b, zero_points, N) if zero_points else b.constant(2 ** (bits - 1), FLOAT32)
+    if zero_points.dtype == UINT8:
+        zero_points = unpacked(zero_points, bits, count)
+    if groups and not np.array_equal(places := groups.array.ravel()[:K], in_order := np.arange(K) // block_size):
+        invalid_unless(len(places) == K and 0 <= places.min() <= places.max() < count, "g_idx names no blocks")
+        order = np.argsort(places, kind="stable")
+        if np.array_equal(places[order], in_order):
+            x, codes = b.gather(x, order, -1), b.gather(codes, order, 1)
+        else:
+            scales, block_size = b.gather(scales, places, 1), 1
+            zero_points = b.gather(zero_points, places, 1) if zero_points.rank else zero_points
+    rounds_input = accuracy_level == _INT8_ACCURACY
+    weights = coded_weights(b, codes, scales, zero_points, 1, block_size, bits=bits, rounds_input=rounds_input)
+    y = in_float(b, node, "MatMul", x, b.transpose(weights, (1, 0)))
+    return b.add(y, bias) if bias else y
+
+
+def _rows(b: Builder, x: Value, count: int) -> Value:
+    [size] = fixed([x.size], "the number of weights")
+    invalid_unless(size and size % count == 0, "{} does not have {} rows", x, count)
+    return b.reshape(x, (count, size // count))
+
+
+@lowering("com.microsoft::GatherBlockQuantized", limits=_CONSTANT)
+def gather(
+    b: Builder,
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    *,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    block_size: int = 128,
+    bits: int = 4,
+    node: Node,
+) -> Value:
+    """Bytes hold unsigned codes, packed along the last axis, whose zero point is by default the middle."""
+    unsupported_unless(are_codes(table, scales, zero_points), "its table is no constant matrix of integers")
+    invalid_unless(block_size > 0 and bits in (2, 4, 8) and scales.rank, "block_size, bits or the scales do not fit")
+    axis, is_packed = axis_of(quantize_axis, table.rank), table.dtype == UINT8
+    if is_packed:
+        width, count = fixed([table.shape[-1], scales.shape[-1]], "the size of the table")
+        table = unpacked(table, bits, width * 8 // bits)
+        zero_points = unpacked(zero_points, bits, count) if zero_points else b.constant(2 ** (bits - 1), FLOAT32)
+    weights = coded_weights(b, table, scales, zero_points, axis, block_size, bits=bits if is_packed else None)
+    return in_float(b, node, "Gather", weights, indices, axis=gather_axis)
+
+
+# What onnxruntime's dynamic quantizer makes of fused embeddings, attention and LSTM.
+
+
+@lowering("com.microsoft::QAttention", limits=LIMITS)
+def quantized_attention(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    zero_point: Value | None = None,
+    past: Value | None = None,
+    *,
+    node: Node,
+    **attributes: Any,
+) -> tuple[Value | None, ...]:
+    if real := unrounded(node, x, x_scale, x_zero):
+        matrix = dynamic_weights(b, weights, weight_scale, zero_point, -1, node)
+    else:
+        real, matrix = dequantize(b, x, x_scale, x_zero), dequantize(b, weights, weight_scale, zero_point, axis=-1)
+    return Node("com.microsoft::Attention", node.outputs, node.scope).lower(
+        b, [real, matrix, bias, mask, past], attributes
+    )
+
+
+@lowering("com.microsoft::QEmbedLayerNormalization")
+def quantized_embed(
+    b: Builder, input_ids: Value, segment_ids: Value | None, *rest: Value | None, epsilon: float = 1e-12
+) -> tuple[Value, Value]:
+    """`rest` are three tables, gamma and beta, then the mask, then the five scales and the five zero points."""
+    invalid_unless(len(rest) == 16, "it has {} inputs, not 18", len(rest) + 2)
+    words, places, segments, gamma, beta = (
+        _real(b, *parts) for parts in zip(rest[:5], rest[6:11], rest[11:], strict=True)
+    )
+    if not (words and places and gamma and beta):
+        raise InvalidModelError("a table, gamma, beta or one of their scales is missing")
+    return embed(b, input_ids, segment_ids, words, places, segments, gamma, beta, rest[5], epsilon=epsilon)[:2]
+
+
+def _real(b: Builder, codes: Value | None, scale: Value | None, zero_point: Value | None) -> Value | None:
+    if not (codes and scale):
+        return None
+    if are_codes(codes, scale, zero_point):
+        return coded_weights(b, codes, scale, zero_point, 0)
+    return dequantize(b, codes, scale, zero_point)
+
+
+@lowering("com.microsoft::DynamicQuantizeLSTM", limits="the weights are constant")
+def quantized_lstm(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    *rest: Value | None,
+    node: Node,
+    hidden_size: int,
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    activations: tuple[str, ...] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    input_forget: int = 0,
+) -> tuple[Value | None, ...]:
+    """`rest` are LSTM's five optional inputs, then the scale and zero point of each of the two matrices."""
+    invalid_unless(len(rest) == 9, "it has {} inputs, not 12", len(rest) + 3)
+    b.note(FINER_ROUNDING)
+    matrices = _gates(b, weights, *rest[5:7]), _gates(b, recurrence, *rest[7:])
+    attributes = {"activation_alpha": activation_alpha, "activation_beta": activation_beta, "activations": activations}
+    settings = {"clip": clip, "direction": direction, "hidden_size": hidden_size, "input_forget": input_forget}
+    return Node("LSTM", node.outputs, node.scope).lower(b, [x, *matrices, *rest[:5]], attributes | settings)
+
+
+def _gates(b: Builder, codes: Value, scale: Value | None, zero_point: Value | None) -> Value:
+    """From [directions, inputs, gates] to LSTM's order, with each row of the result as a block."""
+    invalid_unless(scale and zero_point and codes.rank == 3, "its weights lack an axis, a scale or a zero point")
+    assert scale and zero_point
+    unsupported_unless(are_codes(codes, scale, zero_point), "its weights must be constant and of 8 bits")
+    directions, depth, gates = fixed(codes.shape, "the shape of the weights")
+    scale, zero_point = (
+        b.broadcast_to(b.reshape(each, (directions, each.size // directions, 1)), (directions, gates, 1))
+        for each in (scale, zero_point)
+    )
+    return coded_weights(b, b.transpose(codes, (0, 2, 1)), scale, zero_point, 2, depth, rounds_input=True)

@@ -1,0 +1,156 @@
+"""Lowers the operators on the bits of integers, and those that pack codes into words."""
+
+import numpy as np
+from onnx import TensorProto
+
+from encircle.errors import invalid_unless, unsupported_unless
+from encircle.frontend.lowering.arguments import one_size
+from encircle.frontend.lowering.registry import lowering, refuse
+from encircle.frontend.lowering.scope import Node
+from encircle.frontend.lowering.sorting import mirrored
+from encircle.frontend.lowering.tensors import declared_type
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT8, UINT64, Array, DType, is_float
+from encircle.ir.graph import Value
+
+# Operators on the bits of integers, built from arithmetic: TFLite has only XOR and a right shift, and ONE neither.
+
+ON_BITS = {"BitwiseAnd": "LOGICAL_AND", "BitwiseOr": "LOGICAL_OR", "BitwiseXor": "NOT_EQUAL"}
+
+
+@lowering("BitwiseNot")
+def bitwise_not(b: Builder, x: Value) -> Value:
+    return mirrored(b, x)
+
+
+@lowering(*ON_BITS)
+def bitwise(b: Builder, x: Value, y: Value, *, node: Node) -> Value:
+    if node.op_type == "BitwiseAnd" and (modulus := _modulus_of_mask(y)):
+        return b.broadcast_to(b.binary("FLOOR_MOD", x, modulus), y.shape)
+    bits = b.binary(ON_BITS[node.op_type], _bits(b, x), _bits(b, y))
+    return _total(b, bits, b.constant(_place_values(x.dtype), _carrier(x.dtype)), x.dtype)
+
+
+@lowering("BitShift")
+def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
+    invalid_unless(direction in ("LEFT", "RIGHT"), "'{}' is no direction", direction)
+    carrier, width = _carrier(x.dtype), 8 * x.dtype.itemsize
+    if direction == "RIGHT" and y.scalar is not None and 0 <= y.scalar < width - 1 and x.dtype != UINT64:
+        return b.broadcast_to(b.binary("FLOOR_DIV", x, 2**y.scalar), y.shape)
+    # Any amount outside the width shifts everything out, as the width itself does.
+    amount = b.cast(y, carrier)
+    amount = b.cast(b.select(b.less(amount, 0), width, b.minimum(amount, width)), INT32)
+    if direction == "LEFT":
+        factors = b.constant(np.append(_place_values(x.dtype), np.zeros(1, x.dtype)), carrier)
+        return b.cast(b.mul(b.cast(x, carrier), b.gather(factors, amount, 0)), x.dtype)
+    shifted_places = _place_values(x.dtype) >> np.arange(width + 1, dtype=x.dtype)[:, None]
+    return _total(b, _bits(b, x), b.gather(b.constant(shifted_places, carrier), amount, 0), x.dtype)
+
+
+@lowering("BitCast", limits="between integers, bool and float32")
+def bit_cast(b: Builder, x: Value, *, to: int) -> Value:
+    dtype = declared_type(to)
+    kept_as_declared = dtype.kind in "biu" or dtype == FLOAT32
+    unsupported_unless(
+        kept_as_declared and dtype.itemsize == x.dtype.itemsize, "only integers, bool and float32 keep their bits"
+    )
+    return b.emit("BITCAST", x, dtype=dtype) if is_float(dtype) != is_float(x.dtype) else b.cast(x, dtype)
+
+
+def _modulus_of_mask(mask: Value) -> int | None:
+    """2**n, if the mask keeps the n lowest bits and its type holds that number."""
+    if mask.scalar is None or mask.dtype == UINT64 or not 0 <= mask.scalar < np.iinfo(mask.dtype).max:
+        return None
+    modulus = int(mask.scalar) + 1
+    return modulus if modulus.bit_count() == 1 else None
+
+
+def _carrier(dtype: DType) -> DType:
+    return INT64 if dtype.itemsize == 8 else INT32
+
+
+def _place_values(dtype: DType) -> Array:
+    """What each bit is worth, the lowest first. The sign bit's worth is negative."""
+    return np.array([1 << bit for bit in range(8 * dtype.itemsize)], UINT64).astype(dtype)
+
+
+def _bits(b: Builder, x: Value) -> Value:
+    """Booleans along a new last axis. A product that wraps around moves each bit into the sign's place."""
+    carrier = _carrier(x.dtype)
+    factors = _place_values(carrier)[::-1][: 8 * x.dtype.itemsize]
+    return b.less(b.mul(b.unsqueeze(b.cast(x, carrier), -1), factors), 0)
+
+
+def _total(b: Builder, bits: Value, worths: Value, dtype: DType) -> Value:
+    return b.cast(b.reduce("SUM", b.mul(b.cast(bits, worths.dtype), worths), [-1], keep_dims=False), dtype)
+
+
+# Codes of a few bits, packed into words. Both directions spell numbers out as digits, and regroup the digits.
+
+_LIMITS = "a group of codes takes at most 31 bits"
+
+refuse("DequantizePacked", because="no kernel reads GGUF blocks; store the weights for DequantizeLinear instead")
+
+
+@lowering("Pack", limits=_LIMITS)
+def pack(
+    b: Builder,
+    x: Value,
+    *,
+    axis: int = -1,
+    bits: int = 0,
+    radix: int = 0,
+    group_size: int = 1,
+    output_type: int = TensorProto.UINT8,
+) -> Value:
+    radix, dtype = radix or 2**bits, declared_type(output_type)
+    groups = _numbers(b, b.cast(b.move_axis(x, axis, -1), INT32), radix, group_size)
+    stream = _digits(b, groups, 2, _width(radix, group_size))
+    octets = _numbers(b, stream, 2, 8)
+    words = octets if dtype == UINT8 else _numbers(b, b.cast(octets, INT64), 256, dtype.itemsize)
+    return b.move_axis(b.cast(words, dtype), -1, axis)
+
+
+@lowering("Unpack", limits=_LIMITS)
+def unpack(
+    b: Builder, x: Value, count: Value, *, axis: int = -1, bits: int = 0, radix: int = 0, group_size: int = 1
+) -> Value:
+    radix, words = radix or 2**bits, b.move_axis(x, axis, -1)
+    stream = _digits(b, _octets(b, words), 2, 8)
+    codes = _digits(b, _numbers(b, stream, 2, _width(radix, group_size)), radix, group_size)
+    return b.move_axis(b.cast(b.slice(codes, -1, 0, one_size(b, count, "the count")), UINT8), -1, axis)
+
+
+def _octets(b: Builder, words: Value) -> Value:
+    """As int32, the lowest of each word first."""
+    if words.dtype == UINT8:
+        return b.cast(words, INT32)
+    # Rounding down gives a negative number the digits of its two's complement.
+    return _digits(b, b.emit("BITCAST", words, dtype=INT32), 256, words.dtype.itemsize)
+
+
+def _width(radix: int, group_size: int) -> int:
+    invalid_unless(radix > 1 and group_size > 0, "it needs bits, or radix and group_size")
+    width: int = (radix**group_size - 1).bit_length()
+    unsupported_unless(width < 32, f"a group of codes takes {width} bits, and int32 holds 31")
+    return width
+
+
+def _digits(b: Builder, x: Value, base: int, count: int) -> Value:
+    """Each number along the last axis as `count` digits, the lowest first."""
+    shifted = b.binary("FLOOR_DIV", b.unsqueeze(x, -1), _powers(b, base, count, x.dtype))
+    return b.reshape(b.binary("FLOOR_MOD", shifted, base), (*x.shape[:-1], x.shape[-1] * count))
+
+
+def _numbers(b: Builder, digits: Value, base: int, count: int) -> Value:
+    """Joins digits into numbers again. Zeros fill up the last number."""
+    *rows, length = digits.shape
+    numbers = dims.ceil_divide(length, count)
+    filled = b.pad(digits, [*[(0, 0)] * len(rows), (0, numbers * count - length)])
+    terms = b.mul(b.reshape(filled, (*rows, numbers, count)), _powers(b, base, count, digits.dtype))
+    return b.reduce("SUM", terms, [-1], keep_dims=False)
+
+
+def _powers(b: Builder, base: int, count: int, dtype: DType) -> Value:
+    return b.constant([base**place for place in range(count)], dtype)

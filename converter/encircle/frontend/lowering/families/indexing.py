@@ -1,0 +1,165 @@
+"""Reading and writing at places given by the data. The indexed axes are merged, so that a place is one number."""
+
+import functools
+
+import numpy as np
+
+from encircle.errors import invalid_unless
+from encircle.frontend.lowering import slab_updates
+from encircle.frontend.lowering.arguments import fixed, wrap_indices
+from encircle.frontend.lowering.registry import lowering
+from encircle.frontend.lowering.sorting import Combine, positions, running
+from encircle.frontend.lowering.work_limits import MAX_TABLE
+from encircle.ir import dims
+from encircle.ir.builder import Builder, axis_of
+from encircle.ir.dims import Dim, Shape
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, is_float
+from encircle.ir.graph import Value
+from encircle.ir.operators.table import replaced
+
+COMBINERS: dict[str, Combine] = {"mul": Builder.mul, "max": Builder.maximum, "min": Builder.minimum}
+
+
+@lowering("GatherElements")
+def gather_elements(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return b.gather(_rows(b, x, x.rank), _element_places(b, x, indices, axis), 0)
+
+
+@lowering("GatherND", limits="the length of an index tuple must be known")
+def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    places, depth = _tuple_places(b, x, indices, batch_dims)
+    return b.gather(_rows(b, x, depth), places, 0)
+
+
+@lowering("Scatter", "ScatterElements")
+def scatter_elements(
+    b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    return _scatter(b, x, x.rank, _element_places(b, x, indices, axis), updates, reduction)
+
+
+@lowering("ScatterND", limits="the length of an index tuple must be known")
+def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    if reduction == "none" and (mask := _mask_behind(indices, x)) and (fill := _repeated(b, updates)):
+        return b.select(b.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank)), fill, x)
+    if reduction == "none" and (result := slab_updates.scattered_slab(b, x, indices, updates)):
+        return result
+    places, depth = _tuple_places(b, x, indices, 0)
+    return _scatter(b, x, depth, places, updates, reduction)
+
+
+def _mask_behind(indices: Value, x: Value) -> Value | None:
+    """The mask of `x[mask] = fill`, which PyTorch's dynamo exporter writes as NonZero and ScatterND."""
+    outer = indices.made_by("TRANSPOSE")
+    inner = outer and outer.inputs[0].made_by("TRANSPOSE")
+    search = inner and inner.inputs[0].made_by("WHERE")
+    mask = search.inputs[0] if search else None
+    return mask if mask and mask.shape == x.shape[: mask.rank] else None
+
+
+def _repeated(b: Builder, x: Value) -> Value | None:
+    """The scalar of which `x` holds only copies."""
+    while x.size != 1 and (copying := x.made_by("RESHAPE", "BROADCAST_TO")):
+        x = copying.inputs[0]
+    return b.reshape(x, ()) if x.size == 1 else None
+
+
+@lowering("TensorScatter")
+def tensor_scatter(
+    b: Builder, cache: Value, update: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Value:
+    invalid_unless(mode in ("linear", "circular"), "'{}' is no mode", mode)
+    axis = axis_of(axis, cache.rank)
+    room, length = cache.shape[axis], update.shape[axis]
+    if starts is None:
+        return b.concat([update, b.slice(cache, axis, length, room)], axis)
+    if axis and starts.size == cache.shape[0] == 1 and cache.is_static and (mode == "linear" or length == 1):
+        start = b.binary("FLOOR_MOD", starts, room) if mode == "circular" else starts
+        return slab_updates.written(b, cache, update, [*[0] * axis, start])
+    # Join the cache and the update, and gather each slot from one or the other.
+    slots = b.arange(room)
+    offsets = b.sub(slots, b.reshape(b.cast(starts, INT32), starts.shape + (1,) * axis))
+    if mode == "circular":
+        offsets = b.binary("FLOOR_MOD", offsets, room)
+    written = b.binary("LOGICAL_AND", b.less(-1, offsets), b.less(offsets, length))
+    leading = [positions(b, size, place, axis + 1) for place, size in enumerate(cache.shape[:axis])]
+    joined = b.concat([cache, update], axis)
+    places = _merged(b, [*leading, b.select(written, b.add(offsets, room), slots)], joined.shape[: axis + 1])
+    return b.reshape(b.gather(_rows(b, joined, axis + 1), places, 0), cache.shape)
+
+
+def _rows(b: Builder, x: Value, depth: int) -> Value:
+    """The first `depth` axes as one."""
+    return b.reshape(x, (dims.product(x.shape[:depth]), *x.shape[depth:]))
+
+
+def _merged(b: Builder, coordinates: list[Value], shape: Shape) -> Value:
+    """Row-major places in `shape`. Constant terms are added first, so that they fold."""
+    terms = [b.mul(along, dims.product(shape[axis + 1 :])) for axis, along in enumerate(coordinates)]
+    return functools.reduce(b.add, sorted(terms, key=lambda term: not term.is_constant), b.constant(0, INT32))
+
+
+def _element_places(b: Builder, x: Value, indices: Value, axis: int) -> Value:
+    invalid_unless(indices.rank == x.rank, "indices have {} axes and the data {}", indices.rank, x.rank)
+    axis = axis_of(axis, x.rank)
+    coordinates = [positions(b, size, place, x.rank) for place, size in enumerate(indices.shape)]
+    coordinates[axis] = b.cast(wrap_indices(b, indices, x.shape[axis]), INT32)
+    return _merged(b, coordinates, x.shape)
+
+
+def _tuple_places(b: Builder, x: Value, indices: Value, batch_dims: int) -> tuple[Value, int]:
+    """The places that index tuples name, and the number of axes that those span."""
+    [length], shape = fixed(indices.shape[-1:], "the length of an index tuple"), indices.shape[:-1]
+    depth = batch_dims + length
+    invalid_unless(depth <= x.rank, "{} indices for {} axes", depth, x.rank)
+    coordinates = [positions(b, size, axis, len(shape)) for axis, size in enumerate(shape[:batch_dims])]
+    for column, size in enumerate(x.shape[batch_dims:depth]):
+        along = b.reshape(b.slice(indices, -1, column, column + 1), shape)
+        coordinates.append(b.cast(wrap_indices(b, along, size), INT32))
+    return b.broadcast_to(_merged(b, coordinates, x.shape[:depth]), shape), depth
+
+
+def _scatter(b: Builder, x: Value, depth: int, places: Value, updates: Value, reduction: str) -> Value:
+    invalid_unless(reduction in ("none", "add", "mean", *COMBINERS), "'{}' is no reduction", reduction)
+    if x.size == 0 or places.size == 0:
+        return x
+    width = dims.product(x.shape[depth:])
+    row = () if width == 1 else (width,)
+    rows, updates = b.reshape(x, (dims.product(x.shape[:depth]), *row)), b.reshape(updates, (places.size, *row))
+    places = b.reshape(places, (places.size,))
+    if reduction == "add":
+        result = b.add(rows, _sums(b, places, updates, rows.shape[0]))
+    elif reduction == "mean":
+        result = _means(b, rows, places, updates)
+    elif reduction == "none" and places.is_constant and isinstance(rows.shape[0], int) and rows.shape[0] <= MAX_TABLE:
+        sources = np.arange(rows.shape[0])
+        sources[places.array] = np.arange(places.array.size) + rows.shape[0]
+        result = b.gather(b.concat([rows, updates], 0), sources, 0)
+    else:
+        result = _overwritten(b, rows, places, updates, COMBINERS.get(reduction))
+    return b.reshape(result, x.shape)
+
+
+def _sums(b: Builder, places: Value, updates: Value, count: Dim) -> Value:
+    return b.emit("SCATTER_ND", b.unsqueeze(places, -1), updates, shape=replaced(updates.shape, 0, count))
+
+
+def _means(b: Builder, rows: Value, places: Value, updates: Value) -> Value:
+    dtype, division = (FLOAT32, "DIV") if is_float(rows.dtype) else (INT64, "FLOOR_DIV")
+    totals = b.add(b.cast(rows, dtype), _sums(b, places, b.cast(updates, dtype), rows.shape[0]))
+    counts = _sums(b, places, b.full(places.shape + (1,) * (rows.rank - 1), 1, dtype), rows.shape[0])
+    return b.cast(b.binary(division, totals, b.add(counts, 1)), rows.dtype)
+
+
+def _overwritten(b: Builder, rows: Value, places: Value, updates: Value, combine: Combine | None) -> Value:
+    """SCATTER_ND can only add. So scatter the number of the last update for each row, and gather by that."""
+    count = places.shape[0]
+    places, order = b.emit_all("TOPK_V2", places, k=count)
+    if combine:
+        updates, order = running(b, combine, b.gather(updates, order, 0), 0, runs=places), b.arange(count)
+    is_last = b.binary("NOT_EQUAL", places, b.slice(b.pad(places, [(0, 1)], -1), 0, 1, count + 1))
+    numbers = _sums(b, places, b.mul(b.add(order, 1), b.cast(is_last, INT32)), rows.shape[0])
+    # Rows without an update have number 0, which reads a row of padding.
+    taken = b.gather(b.concat([b.full((1, *rows.shape[1:]), 0, rows.dtype), updates], 0), numbers, 0)
+    untouched = b.reshape(b.equal(numbers, 0), numbers.shape + (1,) * (rows.rank - 1))
+    return b.select(untouched, rows, combine(b, rows, taken) if combine else taken)

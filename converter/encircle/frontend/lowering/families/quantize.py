@@ -1,0 +1,151 @@
+"""Between real numbers and integers.
+
+What an integer kernel could use becomes QUANTIZE or DEQUANTIZE: constant parameters, one pair for an activation, and
+one pair or one for each channel for weights. All else is arithmetic from the start.
+"""
+
+import ml_dtypes
+import numpy as np
+
+from encircle.errors import InvalidModelError, invalid_unless, unsupported_unless
+from encircle.frontend.lowering.registry import lowering
+from encircle.frontend.lowering.scope import Node
+from encircle.frontend.lowering.small_weights import are_codes, coded_weights
+from encircle.frontend.lowering.tensors import declared_type
+from encircle.frontend.onnx.walk import all_nodes
+from encircle.ir.builder import Builder, axis_of
+from encircle.ir.compact_weights import compact_of
+from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, UINT16, is_integer
+from encircle.ir.graph import Quantization, Value
+from encircle.ir.quantize_in_float import from_steps, to_steps
+
+KERNEL_TYPES = (INT8, UINT8, INT16, UINT16)
+SUB_BYTE_TYPES = ("int2", "uint2", "int4", "uint4")
+
+
+@lowering(
+    "QuantizeLinear",
+    "com.microsoft::QuantizeLinear",
+    limits="floats of 8 bits or fewer only from constants; integers of 2 and 4 bits cannot leave the model",
+)
+def quantize(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+    precision: int = 0,
+) -> Value:
+    dtype = zero_point.dtype if zero_point else declared_type(output_dtype) if output_dtype else UINT8
+    x, scale = b.cast(x, FLOAT32), b.cast(scale, FLOAT32)
+    if dtype in KERNEL_TYPES and scale.size == 1 and not x.constant and (known := _parameters(scale, zero_point)):
+        return b.emit("QUANTIZE", x, dtype=dtype, quantization=known)
+
+    scale, offset = (spread(b, each, x, axis, block_size) for each in (scale, zero_point))
+    if is_integer(dtype) or dtype.name in SUB_BYTE_TYPES:
+        return b.cast(to_steps(b, x, scale, offset, dtype), dtype if is_integer(dtype) else INT8)
+    scaled = b.add(b.div(x, scale), offset)
+    unsupported_unless(scaled.is_constant, f"no kernel rounds to {dtype}")
+    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    return b.cast(b.clip(scaled, -largest, largest) if saturate else scaled, dtype)
+
+
+@lowering(
+    "DequantizeLinear",
+    "com.microsoft::DequantizeLinear",
+    limits="floats of 8 bits or fewer, and integers of 2 and 4 bits, cannot be inputs of the model",
+)
+def dequantize_node(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    node: Node,
+) -> Value:
+    """Weights that no integer kernel can use are compact constants, also where their rows are looked up first."""
+    lookup = x.made_by("GATHER") if scale.size == 1 else None
+    codes = lookup.inputs[0] if lookup else x
+    if are_codes(codes, scale, zero_point) and (block_size or _rounds_only_weights(node)):
+        invalid_unless(block_size >= 0, "block_size is {}", block_size)
+        along = axis_of(axis, codes.rank) if scale.size != 1 or block_size else 0
+        weights = coded_weights(b, codes, scale, zero_point, along, 0 if scale.size == 1 else block_size)
+        if compact_of(weights):
+            return b.redo(lookup, weights, lookup.inputs[1])[0] if lookup else weights
+    return dequantize(b, x, scale, zero_point, axis=axis, block_size=block_size)
+
+
+def _rounds_only_weights(node: Node) -> bool:
+    shared = node.scope.shared
+    if _rounds_only_weights not in shared:
+        kinds = {each.op_type for each in all_nodes(node.scope.model.proto.graph)}
+        shared[_rounds_only_weights] = not any(
+            kind.startswith(("QuantizeLinear", "QLinear", "QGemm")) for kind in kinds
+        )
+    return bool(shared[_rounds_only_weights])
+
+
+def dequantize(
+    b: Builder, x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1, block_size: int = 0
+) -> Value:
+    scale = b.cast(scale, FLOAT32)
+    unsupported_unless(x.is_constant or is_integer(x.dtype), f"no kernel reads {x.dtype}")
+    if x.dtype.name in SUB_BYTE_TYPES:
+        # Subtract the zero point now: the result fits in a byte, and kernels want weights without one.
+        x, zero_point = b.cast(from_steps(b, x, 1, spread(b, zero_point, x, axis, block_size)), INT8), None
+    per_channel = scale.size != 1
+    suits_kernels = x.dtype in KERNEL_TYPES and (not per_channel or (x.is_constant and not block_size))
+    if suits_kernels and (known := _parameters(scale, zero_point, axis_of(axis, x.rank) if per_channel else None)):
+        fits = not per_channel or scale.shape == (x.shape[axis],)
+        invalid_unless(fits, "{} scales do not fit axis {} of {}", scale.size, axis, x)
+        return b.emit("DEQUANTIZE", x, quantization=known)
+    return from_steps(b, x, *(spread(b, each, x, axis, block_size) for each in (scale, zero_point)))
+
+
+@lowering("DynamicQuantizeLinear")
+def quantize_dynamically(b: Builder, x: Value, *, node: Node) -> tuple[Value, Value, Value]:
+    low = b.minimum(b.reduce("REDUCE_MIN", x, range(x.rank), keep_dims=False), 0)
+    high = b.maximum(b.reduce("REDUCE_MAX", x, range(x.rank), keep_dims=False), 0)
+    scale = b.select(b.equal(low, high), 1, b.div(b.sub(high, low), 255))
+    zero_point = to_steps(b, b.emit("NEG", low), scale, 0, UINT8)
+    results = b.cast(to_steps(b, x, scale, zero_point, UINT8), UINT8), scale, b.cast(zero_point, UINT8)
+    node.scope.shared[results] = x
+    return results
+
+
+def unrounded(node: Node, x: Value, scale: Value, zero_point: Value | None) -> Value | None:
+    """The floats of which a DynamicQuantizeLinear has made these three."""
+    return node.scope.shared.get((x, scale, zero_point))
+
+
+def spread(b: Builder, parameter: Value | None, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or zero point as floats that broadcast over `x`. An absent one is 0."""
+    if parameter is None:
+        return b.constant(0, FLOAT32)
+    parameter = b.cast(parameter, FLOAT32)
+    if parameter.size == 1:
+        return b.reshape(parameter, ())
+    axis = axis_of(axis, x.rank)
+    if block_size:
+        return b.gather(parameter, b.binary("FLOOR_DIV", b.arange(x.shape[axis]), block_size), axis)
+    return b.reshape(parameter, parameter.shape + (1,) * (x.rank - axis - 1)) if parameter.rank == 1 else parameter
+
+
+def _parameters(scale: Value, zero_point: Value | None, axis: int | None = None) -> Quantization | None:
+    """None unless they are known, and the scales are what kernels accept: normal and positive."""
+    if not scale.is_constant or scale.rank > 1 or (zero_point and not zero_point.is_constant):
+        return None
+    scales = scale.array.ravel()
+    if not np.all(np.isfinite(scales) & (scales >= np.finfo(np.float32).tiny)):
+        return None
+    if zero_point and zero_point.size not in (1, scales.size):
+        raise InvalidModelError(f"{zero_point.size} zero points do not fit {scales.size} scales")
+    zero_points = np.broadcast_to(zero_point.array.ravel().astype(int) if zero_point else 0, scales.shape)
+    return Quantization(tuple(scales.tolist()), tuple(zero_points.tolist()), axis)

@@ -1,0 +1,234 @@
+"""Lowers the nodes of one ONNX graph in order, each through its registered function."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import onnx
+from onnx import AttributeProto, NodeProto, TensorProto
+
+from encircle.errors import UnsupportedError, invalid_unless, unsupported_unless
+from encircle.frontend.lowering.branch_joining import Fork, Outcome, settled
+from encircle.frontend.lowering.branch_joining import Item as Item
+from encircle.frontend.lowering.float64 import Float64Tensors
+from encircle.frontend.lowering.node_checks import blame, check_call, check_types, origin_of
+from encircle.frontend.lowering.registry import find
+from encircle.frontend.lowering.tensors import array_value, stored_value
+from encircle.frontend.lowering.work_limits import MAX_NESTING, Budget
+from encircle.frontend.onnx.model import Model
+from encircle.frontend.onnx.node_order import ordered_nodes
+from encircle.frontend.onnx.walk import ATEN_NAMING, qualified_type, real_inputs, subgraphs
+from encircle.ir.builder import Builder
+from encircle.ir.constants import Constant
+from encircle.ir.dtypes import is_integer
+from encircle.ir.graph import Value
+
+# Exporters spell out the same arithmetic on shapes in every layer. Each such node is lowered only once.
+
+
+def twin_key(node: NodeProto, inputs: Sequence[object]) -> Hashable | None:
+    """Equal for nodes that do the same to the same short lists of integers. None for a node that reads more."""
+    constants = short_integers(inputs)
+    if constants is None or subgraphs(node):
+        return None
+    attributes = [attribute.SerializeToString() for attribute in node.attribute[:]]
+    return node.op_type, node.domain, tuple(map(bool, node.output[:])), *attributes, *[each.key for each in constants]
+
+
+def short_integers(items: Sequence[object]) -> list[Constant] | None:
+    """Their contents, if that is what all of them are."""
+    constants = []
+    for item in items:
+        if not (isinstance(item, Value) and item.constant and item.constant.small and is_integer(item.dtype)):
+            return None
+        constants.append(item.constant)
+    return constants
+
+
+# Lowering the nodes of one ONNX graph in order, each through its registered function.
+
+Observer: TypeAlias = Callable[[str, Value], None]
+"""Is called with the name and value of each ONNX tensor as it is made, in subgraphs too."""
+_GRAPH_COST = 4  # entering a graph takes about as long as lowering this many nodes
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the nodes of a graph can see. `unrolled` are the operators that the user wants without loops."""
+
+    model: Model
+    opset: int
+    unrolled: frozenset[str]
+    float64: Float64Tensors
+    observe: Observer | None = None
+    fuses_lstm: bool = False
+    items: ChainMap[str, Item] = field(default_factory=ChainMap)
+    budget: Budget = field(default_factory=Budget)
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    """What a lowering remembers for the next node of its kind."""
+    _stored: dict[int, tuple[object, Value]] = field(default_factory=dict)
+    _twins: dict[Hashable, list[Constant]] = field(default_factory=dict)
+
+    @property
+    def depth(self) -> int:
+        """1 in the main graph."""
+        return len(self.items.maps) - 1
+
+    def enter(self, names: Mapping[str, Item]) -> Scope:
+        unsupported_unless(self.depth <= MAX_NESTING, f"control flow is nested deeper than the limit of {MAX_NESTING}")
+        return replace(self, items=self.items.new_child(dict(names)))
+
+    def lower_graph(self, b: Builder, graph: onnx.GraphProto, *inputs: Item) -> list[Item]:
+        return settled(self.follow_graph(b, graph, *inputs))
+
+    def follow_graph(self, b: Builder, graph: onnx.GraphProto, *inputs: Item) -> Outcome:
+        given: dict[str, Item] = {tensor.name: self._constant(tensor) for tensor in graph.initializer}
+        given |= {sparse.values.name: self._constant(sparse) for sparse in graph.sparse_initializer}
+        declared = real_inputs(graph)
+        invalid_unless(
+            len(declared) == len(inputs), "graph '{}' takes {} inputs, not {}", graph.name, len(declared), len(inputs)
+        )
+        given |= {value.name: item for value, item in zip(declared, inputs, strict=True)}
+        self._add_float64(graph, given)
+        origin = b.origin
+        outcome = self.enter(given)._follow(b, ordered_nodes(graph), [value.name for value in graph.output])
+        b.origin = origin
+        return outcome
+
+    def _add_float64(self, graph: onnx.GraphProto, given: Mapping[str, Item]) -> None:
+        names = [value.name for value in graph.input if value.type.tensor_type.elem_type == TensorProto.DOUBLE]
+        names += [each.values.name for each in graph.sparse_initializer if each.values.data_type == TensorProto.DOUBLE]
+        for name in names:
+            self.float64.add(name, given[name])
+        for tensor in graph.initializer:
+            if tensor.data_type == TensorProto.DOUBLE:
+                self.float64.add(tensor.name, given[tensor.name], tensor)
+
+    def _follow(self, b: Builder, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> Outcome:
+        if self.depth > 1:
+            self.budget.spend(len(nodes) + _GRAPH_COST)
+        for place, node in enumerate(nodes):
+            if fork := self._lower_node(b, node):
+                return fork.extended(b, functools.partial(self._resume, node, nodes[place + 1 :], outputs))
+        return [self.items[name] for name in outputs]
+
+    def _resume(
+        self,
+        node: onnx.NodeProto,
+        rest: Sequence[onnx.NodeProto],
+        outputs: Sequence[str],
+        b: Builder,
+        items: list[Item],
+    ) -> Outcome:
+        """The rest of the graph, on one path of a fork at `node`."""
+        self.float64.record(node, items)
+        return self.enter(dict(zip(node.output, items, strict=False)))._follow(b, rest, outputs)
+
+    def _lower_node(self, b: Builder, proto: onnx.NodeProto) -> Fork | None:
+        names = tuple(proto.output[:])
+        inputs = [self.items[name] if name else None for name in proto.input[:]]
+        try:
+            results = self._results(b, proto, names, inputs)
+            if results and isinstance(results[0], Fork):
+                return results[0]
+            for place, name in enumerate(names):
+                if name:
+                    item = self.items[name] = results[place]
+                    if isinstance(item, Value):
+                        item.name = item.name or name
+                        if self.observe:
+                            self.observe(name, item)
+        except RecursionError:
+            raise  # it is reported where the stack has room again
+        except Exception as error:
+            raise blame(error, proto, self.opset, inputs, in_subgraph=self.depth > 1) from error
+        return None
+
+    def _results(self, b: Builder, proto: onnx.NodeProto, names: tuple[str, ...], inputs: list[Item]) -> Sequence[Any]:
+        if (key := twin_key(proto, inputs)) in self._twins:
+            return [Value.holding(constant) for constant in self._twins[key]]
+        b.origin, count = origin_of(proto), len(b.graph.ops)
+        check_types(proto, self.opset, inputs)
+        attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute[:]}
+        results = self.float64.lower(b, proto, inputs, attributes, Node(qualified_type(proto), names, self).lower)
+        if key and len(b.graph.ops) == count and (constants := short_integers(results)):
+            self._twins[key] = constants
+        return results
+
+    def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+        """One value for each stored tensor, however often its graph is lowered, so that weights are written once."""
+        if id(tensor) not in self._stored:
+            if isinstance(tensor, onnx.TensorProto):
+                value = stored_value(self.model, tensor)
+            else:
+                value = array_value(self.model.dense(tensor), tensor.values.name)
+            self._stored[id(tensor)] = tensor, value  # holding the message stops Python from reusing its id
+        return self._stored[id(tensor)][1]
+
+    def _attribute(self, attribute: AttributeProto) -> object:
+        value = onnx.helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+                return self._constant(value)
+            case AttributeProto.GRAPH:
+                return Body(value, self)
+            case AttributeProto.STRING:
+                return value.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="replace") for text in value)
+        return tuple(value) if isinstance(value, list) else value
+
+
+@dataclass(frozen=True)
+class Body:
+    """A graph attribute. Calling it lowers it anew into the builder, with the outer names in sight."""
+
+    graph: onnx.GraphProto
+    scope: Scope
+
+    def __call__(self, b: Builder, *inputs: Item) -> list[Item]:
+        return self.scope.lower_graph(b, self.graph, *inputs)
+
+    def follow(self, b: Builder) -> Outcome:
+        """Lower a branch. A `Fork` that is still open at its end is returned, for the outer graph to continue."""
+        return self.scope.follow_graph(b, self.graph)
+
+
+class Node(NamedTuple):
+    """What a lowering may ask about its node, beyond inputs and attributes. An omitted output's name is empty."""
+
+    op_type: str
+    outputs: tuple[str, ...]
+    scope: Scope
+
+    @property
+    def opset(self) -> int:
+        return self.scope.opset
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.outputs) and bool(self.outputs[output])
+
+    def lower(self, b: Builder, inputs: list[Item], attributes: dict[str, Any]) -> tuple[Any, ...]:
+        """The items that the node gives, or a `Fork` alone."""
+        lowering = find(self.op_type, self.opset)
+        if lowering is None:
+            raise UnsupportedError(f"{self.op_type} is not supported")
+        inputs, attributes = list(inputs), dict(attributes)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        attributes.pop("consumed_inputs", None)  # a hint about memory, before opset 6
+        if self.op_type.startswith("ATen::"):
+            attributes = {name: setting for name, setting in attributes.items() if name not in ATEN_NAMING}
+        if not lowering.takes_any and (unknown := attributes.keys() - lowering.parameters):
+            raise UnsupportedError(f"attribute '{min(unknown)}' is not supported")
+        if not onnx.defs.has(self.op_type):
+            check_call(lowering.function, inputs, attributes)
+        if "node" in lowering.parameters:
+            attributes["node"] = self
+        b.graph.allowance.admit_nodes(1)
+        result = lowering.function(b, *inputs, **attributes)
+        return result if isinstance(result, tuple) else (result,)

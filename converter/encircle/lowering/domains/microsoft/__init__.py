@@ -1,1 +1,0 @@
-"""onnxruntime's own operators. Where its documents leave room, its CPU kernels decide."""

@@ -1,1 +1,0 @@
-"""The classical models of `ai.onnx.ml`, as scikit-learn and XGBoost export them."""

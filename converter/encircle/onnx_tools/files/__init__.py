@@ -1,1 +1,0 @@
-"""Reading and writing ONNX files, with large weights left on disk."""

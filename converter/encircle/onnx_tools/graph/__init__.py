@@ -1,1 +1,0 @@
-"""Walking, editing, typing and checking ONNX graphs: what the rewrites share."""

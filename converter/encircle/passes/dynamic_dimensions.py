@@ -1,0 +1,241 @@
+"""Turns the dynamic dimensions in attributes and constants into operators that compute them at run time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from encircle.errors import UnsupportedError
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.control_flow import add_input
+from encircle.ir.dims import INT32_MAX, Atom, Dim, Expr, Shape
+from encircle.ir.dtypes import INT32, Array, DType
+from encircle.ir.folding import holds_symbols
+from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.operands import spelled_settings
+from encircle.ir.operators import OPERATORS
+
+# Drops the operators that only give a size which nothing needs any more, such as the count of a NonZero.
+
+
+def drop_unused_sizes(graph: Graph) -> None:
+    if all(op.outputs for op in graph.ops):
+        return
+    needed = set(_symbols_of(graph.sink))
+    for op in reversed(graph.ops):
+        if not op.outputs and not op.erased and needed.isdisjoint(_symbols_in(op.attrs["names"])):
+            op.erase()
+        if not op.erased:
+            needed.update(_symbols_of(op))
+    graph.prune()
+
+
+def _symbols_of(op: Op) -> Iterator[Atom]:
+    yield from _symbols_in(tuple(op.attrs.values()))
+    for x in (*op.inputs, *op.outputs):
+        yield from _symbols_in(tuple(x.array.flat) if x.constant and x.constant.symbolic else x.shape)
+    for inner in (inner for graph in op.graphs for inner in (*graph.ops, graph.sink)):
+        yield from _symbols_of(inner)
+
+
+def _symbols_in(setting: object) -> Iterator[Atom]:
+    if isinstance(setting, Expr):
+        yield from dims.symbols(setting)
+    elif isinstance(setting, tuple):
+        for item in setting:
+            yield from _symbols_in(item)
+
+
+# Open dimensions in settings and constants become operators that compute them at run time. This runs after the graph is
+# fitted to its target, so it keeps to int32 operators that every target with open sizes has: SHAPE, STRIDED_SLICE,
+# GATHER, CONCATENATION, RESHAPE, CAST, ADD, SUB, MUL, FLOOR_DIV and MINIMUM.
+
+
+def compute_sizes(graph: Graph) -> None:
+    _Sizes(graph).run()
+
+
+class _Source(NamedTuple):
+    """A tensor whose shape, or else whose elements, are `names`."""
+
+    value: Value
+    names: Shape
+    is_shape: bool
+
+
+class _Sizes:
+    """Sizes are int32 vectors. Each is read from the first tensor that has it, and computed only if none has.
+
+    A subgraph gets the symbols that it cannot read as further inputs.
+    """
+
+    def __init__(self, graph: Graph, outer: tuple[_Sizes, Op] | None = None) -> None:
+        self.b, self.outer = Builder(graph), outer
+        self.places: dict[Dim, tuple[_Source, int]] = {}
+        self.wholes: dict[Shape, _Source] = {}
+        self.known: dict[Hashable, Value] = {}
+        self.measures: dict[Op | None, list[Op]] = {}
+        """Each SHAPE goes right after the producer of its input, so that it keeps no tensor in memory."""
+        # A loop's condition reads as few inputs as it can, since each may be copied at every step.
+        if not (outer and outer[1].kind == "WHILE" and graph is outer[1].graphs[0]):
+            for value in graph.inputs:
+                self._learn(_Source(value, value.shape, True))
+
+    def run(self) -> None:
+        graph = self.b.graph
+        ops, graph.ops = graph.ops, []
+        for op in ops:
+            if not op.outputs:
+                self._learn(_Source(op.inputs[0], op.attrs["names"], op.kind == "NAME_SHAPE"))
+                continue
+            self.b.origin = op.origin
+            self._settle(op)
+            for inner in op.graphs:
+                _Sizes(inner, (self, op)).run()
+            graph.ops.append(op)
+            for value in op.outputs:
+                self._learn(_Source(value, value.shape, True))
+        self._compute_inputs(graph.sink)
+        graph.ops = [each for op in (None, *graph.ops) for each in (op, *self.measures.get(op, ())) if each]
+        for op in ops:
+            if not op.outputs:
+                op.erase()
+        graph.prune()
+
+    def _learn(self, source: _Source) -> None:
+        if not dims.is_static(source.names):
+            self.wholes.setdefault(source.names, source)
+            for place, name in enumerate(source.names):
+                if isinstance(name, Expr):
+                    self.places.setdefault(name, (source, place))
+
+    def _settle(self, op: Op) -> None:
+        self._compute_inputs(op)
+        if not holds_symbols(tuple(op.attrs.values())):
+            return
+        settings = spelled_settings(op)
+        names = [name for name in OPERATORS[op.kind].operands if isinstance(name, str)]
+        op.computed = tuple(name for name in names if holds_symbols(settings[name]))
+        op.set_inputs([*op.inputs, *(self._tensor(np.array(settings[name], object), INT32) for name in op.computed)])
+
+    def _compute_inputs(self, op: Op) -> None:
+        inputs, taken = {value: value for value in op.inputs}, set(op.inputs)
+        for value in inputs:
+            if value.constant and value.constant.symbolic:
+                computed = self._tensor(value.array, value.dtype)
+                if op.kind == "RETURN" and (computed in taken or not computed.producer):
+                    computed = self.b.emit("RESHAPE", computed, shape=computed.shape)  # each output has its own tensor
+                inputs[value] = computed
+                taken.add(computed)
+        op.set_inputs([inputs[value] for value in op.inputs])
+
+    def _tensor(self, sizes: Array, dtype: DType) -> Value:
+        flat = tuple(sizes.flat)
+        key = flat, sizes.shape, dtype
+        if key not in self.known:
+            self.known[key] = self.b.cast(self._shaped(flat, sizes.shape), dtype)
+        return self.known[key]
+
+    def _shaped(self, sizes: Shape, shape: Shape) -> Value:
+        if (source := self.wholes.get(sizes)) and not source.is_shape and source.value.shape == shape:
+            return source.value
+        if shape:
+            return self.b.reshape(self._vector(sizes), shape)
+        # One GATHER gives a scalar, where a slice would need a RESHAPE too.
+        if sizes[0] in self.places:
+            source, place = self.places[sizes[0]]
+            return self.b.gather(self._read(source), place, 0)
+        return self.b.gather(self._vector(sizes), 0, 0)
+
+    def _vector(self, sizes: Shape) -> Value:
+        if sizes not in self.known:
+            self.known[sizes] = self._assemble(sizes)
+        return self.known[sizes]
+
+    def _assemble(self, sizes: Shape) -> Value:
+        if dims.is_static(sizes):
+            if max(map(abs, np.array(sizes, object))) > INT32_MAX:
+                raise UnsupportedError(
+                    f"{self.b.origin}: arithmetic on sizes leaves int32; fix them with --input-shape"
+                )
+            return self.b.sizes(sizes)
+        if len(sizes) > 1 and sizes in self.wholes:
+            return self._read(self.wholes[sizes])
+        runs, start = [], 0
+        while start < len(sizes):
+            runs.append(sizes[start : start + self._run_length(sizes, start)])
+            start += len(runs[-1])
+        if len(runs) > 1:
+            return self.b.concat([self._vector(run) for run in runs], 0)
+        if sizes[0] in self.places:
+            source, place = self.places[sizes[0]]
+            return self.b.slice(self._read(source), 0, place, place + len(sizes))
+        return self._compute(sizes[0])
+
+    def _run_length(self, sizes: Shape, start: int) -> int:
+        """How many of `sizes` from `start` on are all numbers, or are open and lie side by side in one source."""
+        end = start + 1
+        if not isinstance(sizes[start], Expr):
+            while end < len(sizes) and not isinstance(sizes[end], Expr):
+                end += 1
+        elif sizes[start] in self.places:
+            source, place = self.places[sizes[start]]
+            for name in source.names[place + 1 :]:
+                if not isinstance(name, Expr) or sizes[end : end + 1] != (name,):
+                    break
+                end += 1
+        return end - start
+
+    def _read(self, source: _Source) -> Value:
+        if source not in self.known:
+            if source.is_shape:
+                self.known[source] = self.b.emit("SHAPE", source.value)
+                if self.known[source].producer:
+                    self.measures.setdefault(source.value.producer, []).append(self.b.graph.ops.pop())
+            else:
+                self.known[source] = self.b.reshape(source.value, [len(source.names)])
+        return self.known[source]
+
+    def _size(self, dim: Dim) -> Value:
+        return self._vector((dim,))
+
+    def _compute(self, dim: Dim) -> Value:
+        if isinstance(dim, Expr) and dim.atom:
+            return self._call(dim.atom) if dim.atom.arguments else self._from_outside(dim)
+        total = None
+        for monomial, factor in sorted(dims.terms(dim), key=lambda term: term[1] < 0):
+            scale = factor if total is None else abs(factor)
+            factors: list[Dim] = [*map(dims.of, monomial), *([] if scale == 1 and monomial else [scale])]
+            term = functools.reduce(self.b.mul, map(self._size, factors))
+            total = term if total is None else self.b.binary("SUB" if factor < 0 else "ADD", total, term)
+        assert total
+        return total
+
+    def _call(self, atom: Atom) -> Value:
+        b, arguments = self.b, [self._size(argument) for argument in atom.arguments]
+        if atom.function == "if_negative":
+            test, then, otherwise = arguments
+            negative = b.minimum(b.sub(0, b.minimum(test, 0)), 1)
+            return b.add(otherwise, b.mul(negative, b.sub(then, otherwise)))
+        return functools.reduce(functools.partial(_combine, b, atom.function), arguments)
+
+    def _from_outside(self, symbol: Expr) -> Value:
+        assert self.outer, "every symbol is named before it is used"
+        sizes, op = self.outer
+        add_input(op, sizes._size(symbol))
+        return self.b.graph.inputs[-1]
+
+
+def _combine(b: Builder, function: str, one: Value, other: Value) -> Value:
+    if function in ("floordiv", "mul"):
+        return b.binary("MUL" if function == "mul" else "FLOOR_DIV", one, other)
+    least = b.minimum(one, other)
+    if function == "min":
+        return least
+    most = b.sub(other if one.scalar == 0 else b.add(one, other), least)
+    # Sizes broadcast to the larger, unless one is zero.
+    return b.mul(most, b.minimum(least, 1)) if function == "broadcast" else most

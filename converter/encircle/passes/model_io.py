@@ -1,0 +1,159 @@
+"""Changes the model's inputs and outputs on request: their layout, their types, and raw pixels for an image."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from encircle.errors import OptionError, UnsupportedError
+from encircle.ir.builder import Builder, inverse
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT8, DType, is_float
+from encircle.ir.edge import Picture, channels_come_first
+from encircle.ir.graph import Graph, Origin, Value
+
+# Changes at the model's edge: layout and type of inputs and outputs, and a tensor of its own for each output.
+
+
+def move_channels_last(graph: Graph, names: Collection[str] | None) -> None:
+    """Without `names`, every input and output of four or five axes: those that are surely images or volumes."""
+    edge = {value.name: value for value in graph.inputs} | dict(zip(graph.output_names, graph.outputs, strict=True))
+    for name in names or ():
+        if name not in edge:
+            raise OptionError(f"--channels-last: '{name}' is none of the inputs and outputs {list(edge)}")
+        if edge[name].rank < 3:
+            raise OptionError(f"--channels-last: '{name}' has {edge[name].rank} axes, and so no channel axis to move")
+
+    def order(name: str, value: Value) -> tuple[int, ...] | None:
+        return (0, *range(2, value.rank), 1) if (value.rank in (4, 5) if names is None else name in names) else None
+
+    def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
+        if (perm := order(name, old)) and not (graph.edge.picture and graph.edge.picture.name == name):
+            new = Value(old.dtype, tuple(old.shape[axis] for axis in perm), graph)
+            new.order = perm
+            return new, b.transpose(new, inverse(perm))
+        return None
+
+    change_inputs(graph, enter)
+    _change_outputs(graph, lambda b, name, value: b.transpose(value, order(name, value) or range(value.rank)))
+
+
+def narrow_to_int32(graph: Graph) -> None:
+    def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
+        new = Value(INT32, old.shape, graph)
+        return (new, b.cast(new, INT64)) if old.dtype == INT64 else None
+
+    def leave(b: Builder, name: str, value: Value) -> Value:
+        if value.dtype != INT64:
+            return value
+        if value.is_constant and not np.array_equal(value.array, value.array.astype(INT32)):
+            raise UnsupportedError(f"output '{name}' holds values beyond int32; convert without --int32")
+        return b.cast(value, INT32)
+
+    change_inputs(graph, enter)
+    _change_outputs(graph, leave)
+
+
+def floats_as_float32(graph: Graph, *, inputs: Collection[DType], outputs: Collection[DType]) -> None:
+    """Give float32 to the inputs and outputs that have one of the listed types."""
+
+    def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
+        new = Value(FLOAT32, old.shape, graph)
+        new.order = old.order
+        return (new, b.cast(new, old.dtype)) if old.dtype in inputs else None
+
+    change_inputs(graph, enter)
+    _change_outputs(graph, lambda b, name, y: b.cast(y, FLOAT32) if y.dtype in outputs else y)
+
+
+def separate_outputs(graph: Graph) -> None:
+    """A tensor has one name, so a value that is an output under a second name is copied."""
+    names = {value: value.name for value in graph.inputs}
+
+    def leave(b: Builder, name: str, value: Value) -> Value:
+        if not value.constant and names.setdefault(value, name) == name:
+            return value
+        copy = Value.holding(value.constant) if value.constant else b.emit("RESHAPE", value, shape=value.shape)
+        copy.quantization = value.quantization
+        return copy
+
+    _change_outputs(graph, leave)
+
+
+def change_inputs(graph: Graph, enter: Callable[[Builder, str, Value], tuple[Value, Value] | None]) -> None:
+    """`enter` gives the new input, and the value computed from it that replaces the old input."""
+    ops, graph.ops = graph.ops, []
+    for place, old in enumerate(graph.inputs):
+        if changed := enter(Builder(graph, Origin("", "", old.name or "")), old.name or "", old):
+            graph.inputs[place], computed = changed
+            graph.inputs[place].name, old.name = old.name, None
+            old.replace_with(computed)
+    graph.ops += ops
+    graph.prune()
+
+
+def _change_outputs(graph: Graph, leave: Callable[[Builder, str, Value], Value]) -> None:
+    named = zip(graph.output_names, graph.outputs, strict=True)
+    graph.sink.set_inputs([leave(Builder(graph, Origin("", "", name)), name, value) for name, value in named])
+
+
+# --image-mean and --image-std: the picture input takes raw pixels. Later passes fold the steps into weights.
+
+
+def take_pixels(
+    graph: Graph, name: str | None, mean: Sequence[float], std: Sequence[float], *, as_floats: bool, **switches: bool
+) -> None:
+    """`switches` are those of `Picture`."""
+    source = _picture_input(graph, name)
+    picture = graph.edge.picture = _described(source, mean, std, switches)
+    if max(picture.std) < 1:
+        graph.notes["--image-mean and --image-std are in pixel units: multiply those for pixels of 0 to 1 by 255"] = (
+            None
+        )
+    if source.shape[-3] in (1, 3) and source.shape[-1] in (1, 3):
+        place = "first" if picture.channels_first else "last"
+        graph.notes[f"input '{picture.name}' fits both layouts of an image, and was read as channels {place}"] = None
+    order = picture.in_file_order(range(source.rank))
+
+    def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
+        if old is not source:
+            return None
+        new = Value(FLOAT32 if as_floats else UINT8, picture.in_file_order(old.shape), graph)
+        new.order = order if picture.channels_first else None
+        x = _normalized(b, new, picture) if is_float(old.dtype) else new
+        x = b.transpose(b.reverse(x, -1) if picture.bgr else x, inverse(order))
+        for widening in [user for user in old.users if user.kind == "CAST" and user.output.dtype == x.dtype]:
+            widening.output.replace_with(x)  # a float16 source would round what the first layer can take exactly
+        return new, b.cast(x, old.dtype)
+
+    change_inputs(graph, enter)
+
+
+def _normalized(b: Builder, pixels: Value, picture: Picture) -> Value:
+    x = b.cast(pixels, FLOAT32)
+    mean, std = (np.array(numbers[::-1] if picture.bgr else numbers) for numbers in (picture.mean, picture.std))
+    x = b.sub(x, mean) if mean.any() else x
+    return x if (std == 1).all() else b.mul(x, 1 / std)
+
+
+def _picture_input(graph: Graph, name: str | None) -> Value:
+    inputs = {value.name: value for value in graph.inputs}
+    if name is None and len(inputs) != 1:
+        raise OptionError(f"the model has the inputs {list(inputs)}: name the picture with --image-input")
+    if name is not None and name not in inputs:
+        raise OptionError(f"--image-input: '{name}' is none of the inputs {list(inputs)}")
+    return graph.inputs[0] if name is None else inputs[name]
+
+
+def _described(source: Value, mean: Sequence[float], std: Sequence[float], switches: dict[str, bool]) -> Picture:
+    name, channels_first = source.name or "", channels_come_first(source.shape)
+    if channels_first is None or not (is_float(source.dtype) or source.dtype == UINT8):
+        advice = "" if source.is_static else "; fix its sizes with --input-shape"
+        raise OptionError(f"--image-mean: input '{name}' is {source}, which is no picture of 1 or 3 channels{advice}")
+    channels = source.shape[-3 if channels_first else -1]
+    assert isinstance(channels, int)
+    for flag, numbers in (("--image-mean", mean), ("--image-std", std)):
+        if len(numbers) not in (1, channels):
+            raise OptionError(f"{flag} has {len(numbers)} numbers, and input '{name}' has {channels} channels")
+    mean, std = (tuple(np.resize(np.array(numbers, float), channels).tolist()) for numbers in (mean, std))
+    if source.dtype == UINT8 and (any(mean) or set(std) != {1}):
+        raise OptionError(f"input '{name}' takes uint8 pixels already, so only --image-mean 0 --image-std 1 fits it")
+    return Picture(name=name, mean=mean, std=std, channels_first=channels_first, **switches)

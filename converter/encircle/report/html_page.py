@@ -1,0 +1,212 @@
+"""Renders a report as one HTML page that loads nothing and runs nothing."""
+
+import html
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from encircle.errors import one_line
+from encircle.report import summary
+from encircle.report.facts import Facts
+
+# HTML in which every string is text unless it is marked otherwise, so that no name from a model becomes markup.
+
+
+class Markup(str):
+    """Finished HTML."""
+
+
+def tag(name: str, /, *children: object, **attributes: object) -> Markup:
+    """An attribute's `_` stands for `-`, and is dropped at the end."""
+    settings = "".join(f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items())
+    return Markup(f"<{name}{settings}>{''.join(map(_escaped, children))}</{name}>")
+
+
+def _escaped(content: object) -> str:
+    return content if isinstance(content, Markup) else html.escape(one_line(str(content)))
+
+
+# The error along the model, as an SVG drawing.
+
+_WIDTH, _HEIGHT = 920, 230
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 908, 12, 196
+_LOWEST_EXPONENT, _HIGHEST_EXPONENT = -8, 1
+_BEST_SNR = 80
+_MOST_DOTS = 2000
+
+
+def plot(verification: Facts) -> Markup:
+    """A dot for each layer. Worse is higher for an error, and lower for signal-to-noise."""
+    layers = verification["layers"]
+    if verification["quantized"]:
+        levels = [_snr_level(layer["snr_db"]) for layer in layers]
+        ticks = {_snr_level(snr): f"{snr} dB" for snr in range(0, _BEST_SNR + 1, 20)}
+        limit = _snr_level(verification["limit"])
+    else:
+        levels = [_error_level(layer["error"]) for layer in layers]
+        ticks = {_error_level(10.0**power): f"1e{power}" for power in range(_LOWEST_EXPONENT, 1, 2)}
+        limit = _error_level(verification["limit"])
+    step = (_RIGHT - _LEFT) / len(layers)
+    points = [(round(_LEFT + step * (place + 0.5), 1), _y(level)) for place, level in enumerate(levels)]
+    return tag(
+        "svg",
+        *(_rule(level, label, "grid") for level, label in ticks.items()),
+        _rule(limit, "", "limit"),
+        tag("text", "limit", x=_LEFT + 4, y=_y(limit) - 5, class_="limit"),
+        tag("polyline", points=" ".join(f"{x},{y}" for x, y in points)),
+        *_dots(verification, points),
+        tag("text", f"{len(layers):,} tensors, in the order of the ONNX graph", x=_LEFT, y=_BOTTOM + 24),
+        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
+        role="img",
+        aria_label="The difference from the source at each tensor",
+    )
+
+
+def _dots(verification: Facts, points: Sequence[tuple[float, float]]) -> list[Markup]:
+    marked = {entry["tensor"] for entry in (verification["first_difference"], *verification["losses"]) if entry}
+    dots = []
+    for layer, (x, y) in zip(verification["layers"], points, strict=True):
+        title = tag("title", f"{layer['node']}: {layer['description']}")
+        if layer["tensor"] in marked:
+            dots.append(tag("circle", title, cx=x, cy=y, r=6, class_="marked"))
+        elif len(points) <= _MOST_DOTS:
+            dots.append(tag("circle", title, cx=x, cy=y, r=2.5))
+    return dots
+
+
+def _rule(level: float, label: str, kind: str) -> Markup:
+    line = tag("line", x1=_LEFT, x2=_RIGHT, y1=_y(level), y2=_y(level), class_=kind)
+    return tag("g", line, tag("text", label, x=_LEFT - 8, y=_y(level) + 4, text_anchor="end"))
+
+
+def _error_level(error: float | None) -> float:
+    """An error without a figure is one of shape, or a NaN."""
+    exponent = _HIGHEST_EXPONENT if error is None else math.log10(max(error, 10.0**_LOWEST_EXPONENT))
+    return (exponent - _LOWEST_EXPONENT) / (_HIGHEST_EXPONENT - _LOWEST_EXPONENT)
+
+
+def _snr_level(snr: float | None) -> float:
+    return 1 if snr is None else snr / _BEST_SNR
+
+
+def _y(level: float) -> float:
+    return round(_BOTTOM - min(max(level, 0), 1) * (_BOTTOM - _TOP), 1)
+
+
+# A report as one HTML page that loads nothing and runs nothing.
+
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+_OPEN_ROWS = 12
+
+
+def page(report: Facts) -> str:
+    style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
+    title = f"{Path(report['source']['path'] or 'ONNX model').name} → {Path(report['result']['path']).name}"
+    head = tag("head", _HEAD, tag("title", title), tag("style", style))
+    body = tag("body", tag("h1", title), _setting(report), _figures(report), *_sections(report))
+    return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _setting(report: Facts) -> Markup:
+    parts = [f"encircle {report['encircle_version']}", f"opset {report['source']['opset']}"]
+    parts += [f"{key} {report[key]}" for key in ("target", "route") if report[key]]
+    return tag("p", " · ".join(parts), class_="quiet")
+
+
+def _figures(report: Facts) -> Markup:
+    source, result, verification = report["source"], report["result"], report["verification"]
+    outcome = summary.outcome(verification) if verification else "not run"
+    figures = {
+        "operators": f"{sum(source['operators'].values()):,} → {sum(result['operators'].values()):,}",
+        "transposes": f"{result['operators'].get('TRANSPOSE', 0):,}",
+        "file": summary.size(result["file_bytes"]),
+        "time": f"{sum(report['stages'].values()):.2f} s",
+    }
+    cards = [tag("div", tag("b", figure), label) for label, figure in figures.items()]
+    shown = "not possible" if verification and not verification.get("verifiable", True) else outcome
+    return tag("div", tag("div", tag("b", shown), "verification", class_=outcome), *cards, class_="figures")
+
+
+def _sections(report: Facts) -> Iterator[Markup]:
+    source, result = report["source"], report["result"]
+    if report["notes"]:
+        yield _section("Notes", tag("ul", *(tag("li", note) for note in report["notes"])))
+    for part in summary.parts(report):
+        of_signature = part["name"] and f" of signature {part['name']}"
+        if part["verification"]:
+            yield _section(f"Verification{of_signature}", *_verification(part["verification"]))
+        tensors = [
+            (side, tag("code", tensor["name"]), tensor["type"], summary.shape(tensor["shape"]), summary.scale(tensor))
+            for side in ("input", "output")
+            for tensor in part[f"{side}s"]
+        ]
+        yield _section(f"Inputs and outputs{of_signature}", _table(("", "Name", "Type", "Shape", ""), tensors))
+    yield _side_by_side(
+        _section("Operators before", _bars(source["operators"], "{:,}".format)),
+        _section("Operators after", _bars(result["operators"], "{:,}".format)),
+    )
+    if report["transposes"]:
+        rows = [
+            (entry["node"], summary.shape(entry["shape"]), summary.shape(entry["permutation"]), entry["reason"])
+            for entry in report["transposes"]
+        ]
+        yield _section("Transposes left", _table(("At", "Shape", "Order", "Why"), rows))
+    totals = {"in the source": source["weight_bytes"], "in the result": result["weight_bytes"]}
+    yield _side_by_side(
+        _section("Weights", _bars(totals, summary.size), _largest_weights(source["largest_weights"])),
+        _section("Stages", _bars(report["stages"], "{:.3f} s".format)),
+    )
+
+
+def _verification(verification: Facts) -> Iterator[Markup]:
+    verdict = summary.verdict(verification)
+    yield tag("p", f"{verdict[0].upper()}{verdict[1:]}.")
+    if verification["failure"]:
+        yield tag("p", verification["failure"], class_="failure")
+    outputs = [(tag("code", output["name"]), output["description"]) for output in verification["outputs"]]
+    if outputs:
+        yield _table(("Output", "Against the source"), outputs)
+    if verification["layers"]:
+        measure = "Signal-to-noise" if verification["quantized"] else "Error, relative to the largest value,"
+        yield tag("h3", f"{measure} along the model")
+        yield plot(verification)
+    if losses := verification["losses"]:
+        rows = [
+            (loss["node"], summary.decibels(loss["snr_db_before"]), summary.decibels(loss["snr_db"])) for loss in losses
+        ]
+        yield _table(("Layers that lose most", "Before", "After"), rows)
+
+
+def _largest_weights(weights: Sequence[Facts]) -> Markup:
+    rows = [(tag("code", each["name"]), summary.shape(each["shape"]), summary.size(each["bytes"])) for each in weights]
+    return _table(("Largest in the source", "Shape", "Size"), rows) if rows else Markup()
+
+
+def _section(title: str, *content: Markup) -> Markup:
+    return tag("section", tag("h2", title), *content)
+
+
+def _side_by_side(*sections: Markup) -> Markup:
+    return tag("div", *sections, class_="pair")
+
+
+def _table(headings: Iterable[str], rows: Sequence[Sequence[object]]) -> Markup:
+    """The rows beyond the first few are folded away."""
+    head = tag("tr", *(tag("th", heading) for heading in headings))
+    lines = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
+    shown = tag("table", head, *lines[:_OPEN_ROWS])
+    if folded := lines[_OPEN_ROWS:]:
+        return tag("div", shown, tag("details", tag("summary", f"{len(folded):,} more"), tag("table", head, *folded)))
+    return shown
+
+
+def _bars(amounts: Mapping[str, float], worded: Callable[[float], str]) -> Markup:
+    largest = max(amounts.values(), default=0) or 1
+    cells = []
+    for label, amount in amounts.items():
+        bar = tag("i", style=f"width:{amount / largest:.1%}")
+        cells += [tag("span", label), bar, tag("span", worded(amount), class_="amount")]
+    return tag("div", *cells, class_="bars")

@@ -1,0 +1,52 @@
+"""A verdict in the form of schemas/report.schema.json."""
+
+import math
+
+from encircle.frontend.onnx.walk import node_name
+from encircle.report import summary
+from encircle.report.facts import Facts
+from encircle.verification.difference import Difference
+from encircle.verification.fault_location import Layer
+from encircle.verification.verdict import Verdict
+
+
+def of_verdict(verdict: Verdict, inputs: str) -> Facts:
+    """`inputs` says in words where the inputs came from."""
+
+    def measured(tensor: str, difference: Difference) -> Facts:
+        description = difference.description
+        if verdict.quantized and tensor not in verdict.decisions and math.isfinite(difference.snr):
+            description = f"signal-to-noise {summary.decibels(difference.snr)}, {description}"
+        snr = _finite(difference.snr) if difference.is_numeric else 0.0
+        return {"error": _finite(difference.error), "snr_db": snr, "description": description}
+
+    def located(layer: Layer) -> Facts:
+        node = layer.node
+        place = {"node": str(layer), "name": node_name(node), "op_type": node.op_type, "tensor": layer.tensor}
+        return (
+            place | measured(layer.tensor, layer.difference) | {"snr_db_before": _finite(max(layer.snr_before, -100))}
+        )
+
+    return {
+        "passed": verdict.failure is None,
+        "verifiable": verdict.verifiable,
+        "failure": verdict.failure,
+        "inconclusive": None if verdict.failure else verdict.inconclusive,
+        "runtime": verdict.runtime,
+        "inputs": inputs,
+        "samples": verdict.samples,
+        "input_shapes": {name: list(shape) for name, shape in verdict.shapes.items()},
+        "quantized": verdict.quantized,
+        "limit": verdict.limit,
+        "outputs": [{"name": name, **measured(name, difference)} for name, difference in verdict.outputs.items()],
+        "unjudged": list(verdict.unjudged),
+        "first_difference": verdict.culprit and located(verdict.culprit),
+        "unstable_at": verdict.unstable_at and located(verdict.unstable_at),
+        "losses": list(map(located, verdict.losses)),
+        "layers": list(map(located, verdict.layers)),
+    }
+
+
+def _finite(number: float) -> float | None:
+    """JSON has no infinity."""
+    return float(number) if math.isfinite(number) else None

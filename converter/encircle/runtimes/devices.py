@@ -1,0 +1,102 @@
+"""Runs a file on tflite-micro and on onert, and compiles one with Arm's Vela."""
+
+import contextlib
+import csv
+import io
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from encircle.ir.dtypes import Array
+from encircle.runtimes.runner import Runner, Runs
+
+# The interpreter of LiteRT for Microcontrollers, built for the host.
+
+_ARENA_BYTES = 2**30  # far more than a microcontroller has, but only values are checked and untouched pages are free
+
+
+class Micro(Runner):
+    title = "LiteRT for Microcontrollers"
+    package = "--pre tflite-micro"
+    cause_lines = 2
+
+    def run(self, model: str, runs: Runs) -> Iterator[Array]:
+        from ai_edge_litert.schema_py_generated import Model
+        from tflite_micro.python.tflite_micro import runtime
+
+        content = Path(model).read_bytes()
+        interpreter = runtime.Interpreter.from_bytes(content, arena_size=_ARENA_BYTES)
+        output_count = Model.GetRootAs(content).Subgraphs(0).OutputsLength()
+        for inputs in runs:
+            interpreter.reset()  # a fused LSTM keeps its state
+            for place, array in enumerate(inputs):
+                interpreter.set_input(array, place)
+            interpreter.invoke()
+            yield from map(interpreter.get_output, range(output_count))
+
+
+class MicroArena(Micro):
+    def run(self, model: str, runs: Runs) -> Iterator[Any]:
+        """Yields the bytes of the arena that the model uses. The interpreter only prints them."""
+        from tflite_micro.python.tflite_micro import runtime
+
+        interpreter = runtime.Interpreter.from_file(model, arena_size=_ARENA_BYTES)
+        with tempfile.TemporaryFile() as printed:
+            os.dup2(printed.fileno(), 2)
+            interpreter.print_allocations()
+            printed.seek(0)
+            [total] = re.findall(rb"Arena allocation total (\d+)", printed.read())
+        yield int(total)
+
+
+# onert, the runtime of Samsung's ONE.
+
+
+class Onert(Runner):
+    title = "onert"
+    package = "--pre onert"
+    cause_lines = 2
+    reads_circle = True
+    reuses_outputs = True
+
+    def run(self, model: str, runs: Runs) -> Iterator[Array]:
+        import onert
+
+        session = onert.infer.session(model)
+        for inputs in runs:
+            yield from session.infer(inputs)
+
+
+# Arm's compiler for Ethos-U. It runs nothing, but says what it leaves to the CPU and how much memory it plans.
+
+
+class Vela(Runner):
+    title = "Vela"
+    package = "ethos-u-vela"
+    cause_lines = 2
+
+    def __init__(self, accelerator: str) -> None:
+        self.accelerator = accelerator
+
+    def run(self, model: str, runs: Runs) -> Iterator[dict[str, Any]]:
+        """Yields one dict, as the report has it."""
+        from ethosu.vela import vela
+
+        with tempfile.TemporaryDirectory() as folder:
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                status = vela.main([model, "--accelerator-config", self.accelerator, "--output-dir", folder])
+            print(printed.getvalue())
+            counts = dict(re.findall(r"^(CPU|NPU) operators = (\d+)", printed.getvalue(), re.MULTILINE))
+            if status or not counts:
+                raise RuntimeError("".join(printed.getvalue().strip().splitlines()[-1:]))
+            [summary] = csv.DictReader(next(Path(folder).glob("*_summary_*.csv")).read_text().splitlines())
+        kibibytes = {key.removesuffix("_memory_used"): value for key, value in summary.items() if "_memory_used" in key}
+        yield {
+            "accelerator": self.accelerator,
+            "cpu_operators": int(counts["CPU"]),
+            "npu_operators": int(counts["NPU"]),
+            "memory_bytes": {area: round(float(size) * 1024) for area, size in kibibytes.items() if float(size)},
+        }

@@ -1,0 +1,112 @@
+"""Runs a file on LiteRT's interpreter on the CPU, for its outputs or for statistics of them."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from encircle.ir.dtypes import Array
+from encircle.runtimes.runner import Runner, Runs, Signature
+
+# LiteRT's interpreter on the CPU.
+
+
+class LiteRT(Runner):
+    title = "LiteRT"
+    package = "ai-edge-litert"
+    threads: int | None = None
+
+    def __init__(self, *, xnnpack: bool) -> None:
+        self.xnnpack = xnnpack
+        self.remark = "" if xnnpack else "without XNNPACK"
+
+    def run(self, model: str, runs: Runs) -> Iterator[Array]:
+        interpreter = self.load(model)
+        for inputs in runs:
+            self.invoke(interpreter, inputs)
+            for slot in interpreter.get_output_details():
+                yield self.read(interpreter, slot)
+
+    def read(self, interpreter: Any, slot: dict[str, Any]) -> Any:
+        return interpreter.get_tensor(slot["index"])
+
+    def at(self, signature: Signature) -> Runner:
+        return _OneSignature(signature, xnnpack=self.xnnpack)
+
+    def for_inner_tensors(self) -> Runner:
+        return _InnerTensors(xnnpack=self.xnnpack)
+
+    def load(self, model: str) -> Any:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        kernels = OpResolverType.AUTO if self.xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        return Interpreter(model_path=model, experimental_op_resolver_type=kernels, num_threads=self.threads)
+
+    @staticmethod
+    def invoke(interpreter: Any, inputs: Sequence[Array]) -> None:
+        slots = list(zip(interpreter.get_input_details(), inputs, strict=True))
+        for slot, array in slots:
+            if tuple(slot["shape"]) != array.shape:
+                interpreter.resize_tensor_input(slot["index"], array.shape)
+        interpreter.allocate_tensors()
+        interpreter.reset_all_variables()  # of a fused LSTM
+        for slot, array in slots:
+            interpreter.set_tensor(slot["index"], array)
+        interpreter.invoke()
+
+
+class _InnerTensors(LiteRT):
+    def read(self, interpreter: Any, slot: dict[str, Any]) -> Any:
+        """It cannot hand out an empty tensor that was sized while running."""
+        return np.empty(slot["shape"], slot["dtype"]) if 0 in slot["shape"] else super().read(interpreter, slot)
+
+
+class _OneSignature(LiteRT):
+    def __init__(self, signature: Signature, *, xnnpack: bool) -> None:
+        super().__init__(xnnpack=xnnpack)
+        self.signature = signature
+
+    def run(self, model: str, runs: Runs) -> Iterator[Array]:
+        call = self.load(model).get_signature_runner(self.signature.name)
+        for inputs in runs:
+            results = call(**dict(zip(self.signature.inputs, inputs, strict=True)))
+            yield from (results[key] for key in self.signature.outputs)
+
+
+# LiteRT, with statistics of the outputs in place of the outputs. Nothing grows with the number of runs.
+
+
+class Statistic(Protocol):
+    """Is pickled to the child process and back, so its module should import little."""
+
+    def add(self, array: Array) -> None:
+        """Take in one run's tensor. The array is the runtime's own memory: copy what is to be kept."""
+
+
+class Observer(LiteRT):
+    """`watched` pairs the place of an output with a statistic. `feedback` gives an input the last run's output."""
+
+    def __init__(self, watched: Sequence[tuple[int, Statistic]], feedback: Mapping[int, int]) -> None:
+        super().__init__(xnnpack=True)
+        self.watched, self.feedback = watched, feedback
+        self.threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+    def run(self, model: str, runs: Runs) -> Iterator[Any]:
+        interpreter = self.load(model)
+        outputs = [slot["index"] for slot in interpreter.get_output_details()]
+        state: dict[int, Array] = {}
+        for inputs in runs:
+            self.invoke(interpreter, [state.get(place, array) for place, array in enumerate(inputs)])
+            for place, statistic in self.watched:
+                statistic.add(_view(interpreter, outputs[place]))
+            state = {entry: interpreter.get_tensor(outputs[exit_]) for entry, exit_ in self.feedback.items()}
+        yield from (statistic for _, statistic in self.watched)
+
+
+def _view(interpreter: Any, index: int) -> Array:
+    try:
+        array: Array = interpreter.tensor(index)()
+    except ValueError:  # an empty tensor has no memory to view
+        array = interpreter.get_tensor(index)
+    return array

@@ -1,0 +1,123 @@
+"""Reads samples from .npy and .npz files, a piece at a time, and from JPEG and PNG images."""
+
+import math
+import os
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from encircle.errors import OptionError
+from encircle.ir.dtypes import Array
+
+# The arrays of .npy and .npz files, read a piece at a time. `np.load` would read each array of an .npz whole.
+
+_ARRAY_SUFFIXES = (".npy", ".npz")
+
+
+class StoredArray:
+    """An array whose header has been read. Its values can be read once."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        self.shape, self._is_fortran, self.dtype = read_header(file)
+
+    def pieces(self, count: int, shape: tuple[int, ...]) -> Iterator[Array]:
+        """The rows of `array.reshape(count, *shape)`."""
+        with _reading():
+            if self._is_fortran:  # a row is spread over the whole file
+                yield from self._read(self.shape[::-1]).T.reshape(count, *shape)
+            else:
+                yield from (self._read(shape) for _ in range(count))
+
+    def _read(self, shape: tuple[int, ...]) -> Array:
+        return np.frombuffer(self._file.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)
+
+
+def array_files(path: Path) -> list[Path]:
+    """`path` itself, or the array files in that folder. Hidden ones, such as macOS's `._x.npy`, are left out."""
+    if not os.path.exists(path):
+        raise OptionError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    return [each for each in sorted(path.glob("*")) if each.suffix in _ARRAY_SUFFIXES and not each.name.startswith(".")]
+
+
+@contextmanager
+def open_arrays(path: Path) -> Iterator[StoredArray | dict[str, StoredArray]]:
+    """The array of an .npy file, or those of an .npz file by key."""
+    with ExitStack() as opened:
+        with _reading():
+            file = opened.enter_context(path.open("rb"))
+            if file.peek(len(npy.MAGIC_PREFIX)).startswith(npy.MAGIC_PREFIX):
+                arrays: StoredArray | dict[str, StoredArray] = StoredArray(file)
+            else:
+                archive = opened.enter_context(zipfile.ZipFile(file))
+                arrays = {
+                    name.removesuffix(".npy"): StoredArray(opened.enter_context(archive.open(name)))
+                    for name in archive.namelist()
+                    if name.endswith(".npy")
+                }
+        yield arrays
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OptionError(f"it cannot be read: {error.strerror or error}") from error
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise OptionError("it is not a readable .npy or .npz file of numbers") from error
+
+
+# JPEG and PNG files as the pixels that a model takes.
+
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
+_LETTERBOX_GREY = 114
+"""What the YOLO family is trained with."""
+
+
+def is_picture_file(path: Path) -> bool:
+    return path.suffix.lower() in _IMAGE_SUFFIXES
+
+
+def picture_files(folder: Path) -> list[Path]:
+    """Also those in subfolders, but no hidden ones, such as macOS's `._x.jpg`."""
+    found = (path for path in sorted(folder.rglob("*")) if is_picture_file(path) and path.is_file())
+    return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+
+
+def read_pixels(path: Path, height: int | None, width: int | None, channels: int, *, letterbox: bool) -> Array:
+    """Upright uint8 pixels with their channels last. A size of None stays as the picture has it."""
+    try:
+        from PIL import Image, ImageOps
+    except ImportError as error:
+        raise OptionError("reading pictures needs Pillow: pip install 'encircle[pictures]'") from error
+
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=("JPEG", "PNG")) as stored:
+            upright = ImageOps.exif_transpose(stored)
+            if upright.mode == "I;16":  # Pillow would clip these levels, not scale them
+                upright = upright.point(lambda level: level / 257 + 0.5)
+            picture = upright.convert("L" if channels == 1 else "RGB")
+    except Image.DecompressionBombError as error:
+        raise OptionError("it has too many pixels") from error
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise OptionError("it is not a readable JPEG or PNG file") from error
+    size = inner = width or picture.width, height or picture.height
+    if letterbox:
+        scale = min(size[0] / picture.width, size[1] / picture.height)
+        inner = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
+    canvas = Image.new(picture.mode, size, (_LETTERBOX_GREY,) * channels)
+    canvas.paste(
+        picture.resize(inner, Image.Resampling.BILINEAR), ((size[0] - inner[0]) // 2, (size[1] - inner[1]) // 2)
+    )
+    return np.asarray(canvas).reshape(size[1], size[0], channels)

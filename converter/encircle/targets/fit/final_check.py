@@ -1,0 +1,88 @@
+"""The last step: no graph is written unless its target takes every tensor and every operator as it stands."""
+
+from collections import Counter
+
+from encircle.errors import UnsupportedError
+from encircle.ir.dtypes import FLOAT64, INT32, INT64
+from encircle.ir.graph import Graph, Op
+from encircle.ir.roles import data_types
+from encircle.targets.decompositions.casts import MAY_NOT_FIT
+from encircle.targets.fit.delegation import count_delegated
+from encircle.targets.spec.forms import may_follow_open_sizes
+from encircle.targets.spec.target import Lack, Objection, Target
+
+_EDGE_HINTS = {INT64: "; --int32 makes them int32", FLOAT64: "; --float32 makes them float32"}
+
+
+def check_graph(graph: Graph, target: Target) -> None:
+    target = target.for_graph(graph)
+    check_edges(graph, target)
+    left: Counter[str] = Counter()
+    for op in graph.all_ops():
+        if own := target.objection(op):
+            if objection := own if own.lack is Lack.FAULT else target.host.objection(op):
+                raise refusal_of(graph, target, op, objection)
+            left[op.kind] += 1
+    _check_tensors(graph, target)
+    if left:
+        listed = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
+        if target.runtime == "gpu":
+            share = f"{count_delegated(graph, target)} of {len(graph.ops)} operators"
+            listed += f"; the GPU takes only the largest part between them, {share}"
+        graph.notes[f"left to the CPU, as target '{target.name}' lacks them: {listed}"] = None
+
+
+def refusal_of(graph: Graph, target: Target, op: Op, objection: Objection) -> UnsupportedError:
+    """With the flag that helps, if one does."""
+    hint = MAY_NOT_FIT if not graph.narrowing.is_allowed and _may_need_narrowing(op, objection, target) else ""
+    if op.kind == "WHILE":
+        hint += "; --unroll removes a loop whose trip count is known"
+    elif may_follow_open_sizes(op):
+        hint += open_inputs_hint(graph)
+    return target.refusal(op.origin, objection.text + hint)
+
+
+def _may_need_narrowing(op: Op, objection: Objection, target: Target) -> bool:
+    """Return whether `op` lacks only an exact form: for int64, or for integers beside a delegate's float16."""
+    types = data_types(op) if objection.lack in (Lack.OPERATOR, Lack.TYPE) else []
+    return INT64 in types or (target.tensors.half_precision and INT32 in types)
+
+
+def open_inputs_hint(graph: Graph) -> str:
+    flags = [f"--input-shape {value.name}=..." for value in graph.inputs if not value.is_static]
+    return f"; fix the open sizes with {' '.join(flags)}" if flags else ""
+
+
+def check_edges(graph: Graph, target: Target) -> None:
+    """No rewrite changes the inputs and outputs, so `fit` asks this first."""
+    limits = target.host.tensors
+    edges = [("input", value.name, value, limits.inputs) for value in graph.inputs]
+    edges += [("output", *named, limits.outputs) for named in zip(graph.output_names, graph.outputs, strict=True)]
+    for role, name, value, types in edges:
+        lacking = None
+        # A quantized type needs no listing, but one that is listed for the outputs alone cannot come in.
+        if value.dtype not in types and (not value.quantization or value.dtype in limits.outputs):
+            lacking = f"{value.dtype} {role}s" + _EDGE_HINTS.get(value.dtype, "")
+        elif value.rank > limits.rank:
+            lacking = f"tensors of {value.rank} axes"
+        elif not (limits.open_sizes or value.is_static):
+            lacking = f"open sizes{open_inputs_hint(graph)}"
+        if lacking:
+            raise target.refusal(f"{role} '{name}'", lacking)
+
+
+def _check_tensors(graph: Graph, target: Target) -> None:
+    limits, outputs = target.host.tensors, set(graph.outputs)
+    read = [(f"output '{name}'", value) for name, value in zip(graph.output_names, graph.outputs, strict=True)]
+    for op in graph.all_ops():
+        for value in op.outputs:
+            if not (limits.open_sizes or value.is_static):
+                raise target.refusal(op.origin, "sizes that depend on the data")
+            if not (value.dtype in limits.types or value.quantization or value in outputs):
+                raise target.refusal(op.origin, f"{value.dtype} tensors")
+        read += [(str(op.origin), x) for x in op.inputs if x.constant and x.dtype not in limits.constants]
+    for place, value in read:
+        in_blocks = value.quantization and value.quantization.blocks  # their operator's `weights` allow them
+        if value.constant and value.dtype not in limits.constants and not in_blocks:
+            example = f", such as '{value.name}'" if value.name else ""
+            raise target.refusal(place, f"{value.dtype} constants{example}")

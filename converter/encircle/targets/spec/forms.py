@@ -1,0 +1,143 @@
+"""Defines the forms of an operator, and of small weights, that a target file can name."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from encircle.ir import dims
+from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, is_float, is_integer
+from encircle.ir.folding import holds_symbols
+from encircle.ir.graph import Op, Value
+from encircle.ir.operands import spelled_settings
+from encircle.ir.operators import OPERATORS, Axes, Scales
+from encircle.ir.operators.network import same_padding
+from encircle.ir.operators.versions import hybrid
+from encircle.ir.roles import index_operands
+from encircle.passes.patterns import is_per_channel, is_weight
+
+# The forms of an operator that a target file can rule out by name, with `without` or `wrong`.
+
+FEW_AXES = 3
+MANY_INPUTS = 10
+_HUGE = 1e30
+
+
+class Form(NamedTuple):
+    text: str
+    is_of: Callable[[Op], bool]
+
+
+def is_grouped(op: Op) -> bool:
+    return op.kind == "CONV_2D" and op.inputs[0].shape[3] != op.inputs[1].shape[3]
+
+
+def _may_span_image(op: Op) -> bool:
+    """Eigen's convolution computes one window only if that is as large as the image and has no padding before it."""
+    if op.attrs.get("padding") != "SAME" or op.attrs.get("dilations") != (1, 1):
+        return False
+    sizes, kernel, strides = op.inputs[0].shape[1:3], op.inputs[1].shape[1:3], op.attrs["strides"]
+    may_be_as_large = all(size == taps or not isinstance(size, int) for size, taps in zip(sizes, kernel, strict=True))
+    margins = [same_padding(taps, taps, stride) for taps, stride in zip(kernel, strides, strict=True)]
+    return may_be_as_large and (0, 1) in margins and all(before == 0 for before, _ in margins)
+
+
+def _is_stretched(x: Value, op: Op) -> bool:
+    return x.size != op.output.size
+
+
+def _is_per_axis(op: Op) -> bool:
+    records = [op.attrs.get("quantization"), *(x.quantization for x in op.inputs)]
+    return any(record and record.axis is not None for record in records)
+
+
+def _has_open_settings(op: Op) -> bool:
+    return holds_symbols(tuple(spelled_settings(op).values()))
+
+
+def _has_huge_constant(op: Op) -> bool:
+    """Weights and tables are not read for this. The fill of PADV2 does not count, as it only takes a scale."""
+    is_elementwise = OPERATORS[op.kind].axes is Axes.ELEMENTWISE
+    floats = [x for x in op.inputs if x.is_constant and x.dtype == FLOAT32 and op.kind != "PADV2"]
+    return any((abs(x.array) >= _HUGE).any() for x in floats if is_elementwise or (x.constant and x.constant.small))
+
+
+def _has_float_indices(op: Op) -> bool:
+    pending, seen = index_operands(op), set()
+    while pending:
+        step = pending.pop().producer
+        if step and step not in seen and step.kind not in ("ARG_MAX", "ARG_MIN", "SHAPE", "TOPK_V2"):
+            seen.add(step)
+            if step.kind == "CAST" and step.inputs[0].dtype == FLOAT32:
+                return True
+            pending += [x for x in step.inputs if is_integer(x.dtype)]
+    return False
+
+
+def may_follow_open_sizes(op: Op) -> bool:
+    """Whether a tensor on the way to `op` has any. What enters a subgraph is not traced further, and may."""
+    pending, seen = [op], {op}
+    while pending:
+        for x in pending.pop().inputs:
+            if not x.is_static or (x.graph and not x.producer and not x.graph.output_names):
+                return True
+            if x.producer and x.producer not in seen:
+                seen.add(x.producer)
+                pending.append(x.producer)
+    return False
+
+
+FORMS = {
+    "any": Form("that is right", lambda op: True),
+    "batched": Form("with a batch above 1", lambda op: op.output.shape[:1] != (1,)),
+    "broadcast": Form("that broadcasts", lambda op: any(x.shape != op.output.shape for x in op.inputs)),
+    "broadcast_both": Form("that broadcasts both operands", lambda op: all(_is_stretched(x, op) for x in op.inputs)),
+    "broadcast_choices": Form(
+        "that broadcasts its choices", lambda op: any(x.rank and x.shape != op.output.shape for x in op.inputs[1:])
+    ),
+    "broadcast_first": Form("that broadcasts its input", lambda op: op.inputs[0].shape != op.output.shape),
+    "constant_first": Form("with a constant first operand", lambda op: op.inputs[0].is_constant),
+    "dropped_axes": Form("that drops axes", lambda op: op.attrs.get("keep_dims") is False),
+    "few_axes": Form(f"of fewer than {FEW_AXES} axes", lambda op: op.output.rank < FEW_AXES),
+    "float_indices": Form("whose indices are computed in floats", _has_float_indices),
+    "grouped": Form("with groups", is_grouped),
+    "integers": Form(
+        "for integers or truth values", lambda op: not (is_float(op.output.dtype) or op.output.quantization)
+    ),
+    "huge_constant": Form("with an infinite or huge constant", _has_huge_constant),
+    "many_inputs": Form(f"of more than {MANY_INPUTS} tensors", lambda op: len(op.inputs) > MANY_INPUTS),
+    "open_image": Form("on an open height or width", lambda op: not dims.is_static(op.inputs[0].shape[1:3])),
+    "open_settings": Form("with settings that are known only at run time", _has_open_settings),
+    "per_axis": Form("with a scale for each channel", _is_per_axis),
+    "run_time_operands": Form("with run-time weights or indices", lambda op: not all(map(is_weight, op.inputs[1:]))),
+    "scalar": Form("of scalars", lambda op: any(x.rank == 0 for x in op.inputs)),
+    "several_axes": Form("along several axes", lambda op: len(op.attrs.get("axes", ())) > 1),
+    "shaped_indices": Form("with indices that are no vector", lambda op: any(x.rank != 1 for x in index_operands(op))),
+    "slope_off_last_axis": Form(
+        "with slopes along another axis than the last", lambda op: not is_per_channel(op.inputs[-1])
+    ),
+    "symmetric": Form("in SYMMETRIC mode", lambda op: op.attrs.get("mode") == "SYMMETRIC"),
+    "whole_image": Form("whose window may be as large as the image", _may_span_image),
+}
+
+
+# The forms of small weights that an operator on floats can read directly, as a target file lists them in `weights`.
+
+WEIGHT_FORMS = ("float16", "ggml_q4_0", "ggml_q8_0", "int4_blocks", "int8", "int8_channels")
+
+
+def weight_form(op: Op) -> str | None:
+    """None for an operator that reads floats, or that computes on quantized tensors."""
+    if op.kind == "GATHER":
+        weights = op.inputs[0]
+        if weights.constant and weights.dtype == FLOAT16:
+            return "float16"
+        if op.output.quantization:
+            return None
+    elif op.kind == "EMBEDDING_LOOKUP" or (OPERATORS[op.kind].scales is Scales.WEIGHTED and hybrid(op)):
+        weights = op.inputs[1]
+    else:
+        return None
+    if weights.quantization is None:
+        return None
+    if blocks := weights.quantization.blocks:
+        return ("ggml_q8_0" if weights.dtype == INT8 else "ggml_q4_0") if blocks.ggml else "int4_blocks"
+    return "int8" if weights.quantization.axis is None else "int8_channels"

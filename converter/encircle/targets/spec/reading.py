@@ -1,0 +1,312 @@
+"""Reading a target file and those that it extends. Each mistake is reported with its file and key."""
+
+import importlib.util
+import os
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from encircle.errors import OptionError
+from encircle.files import StrPath, note_read
+from encircle.ir.dtypes import FLOAT32, DType
+from encircle.ir.operators import OPERATORS
+from encircle.targets import workarounds
+from encircle.targets.spec.all_forms import FORMS
+from encircle.targets.spec.forms import WEIGHT_FORMS
+from encircle.targets.spec.migration import AVOIDABLE, migrated
+
+BUILT_IN = Path(__file__).parents[2] / "schemas"
+ANY_RANK = 64
+"""NumPy's own limit."""
+ANY_VERSION = 2**31 - 1
+_TYPE_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
+TYPES = {name: np.dtype(name) for name in _TYPE_NAMES.split()}
+_ACCELERATORS = [
+    *(f"ethos-u55-{size}" for size in (32, 64, 128, 256)),
+    *(f"ethos-u65-{size}" for size in (256, 512)),
+    *(f"ethos-u85-{size}" for size in (128, 256, 512, 1024, 2048)),
+]
+
+Description: TypeAlias = dict[str, Any]
+"""The fields of a `Target`."""
+Reader: TypeAlias = Callable[[Any], object]
+"""Turns a TOML value into a setting, or raises ValueError with what is wrong."""
+Keys: TypeAlias = "Mapping[str, Reader | Keys]"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What a consumer takes of one operator."""
+
+    types: tuple[DType, ...] = (FLOAT32,)
+    quantized: tuple[DType, ...] = ()
+    weights: tuple[str, ...] = ()
+    rank: int = ANY_RANK
+    version: int = ANY_VERSION
+    without: tuple[str, ...] = ()
+    wrong: tuple[str, ...] = ()
+    open_sizes: bool = True
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """What holds for all tensors. `types` are those between operators."""
+
+    types: tuple[DType, ...] = tuple(TYPES.values())
+    inputs: tuple[DType, ...] = tuple(TYPES.values())
+    outputs: tuple[DType, ...] = tuple(TYPES.values())
+    constants: tuple[DType, ...] = tuple(TYPES.values())
+    rank: int = ANY_RANK
+    open_sizes: bool = True
+    half_precision: bool = False
+    bind_fallback: bool = True
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+
+
+def read_description(name: StrPath) -> Description:
+    try:
+        path = _locate(name, Path())
+    except ValueError as error:
+        raise OptionError(f"--target {error}") from None
+    settings = _settings(path, ())
+    return _describe(path, settings) | {"delegate": _describe_delegate(path, settings.get("delegate"))}
+
+
+def _describe_fallback(path: Path, readers: tuple[Path, ...]) -> Description:
+    return _describe(path, _settings(path, readers))
+
+
+def _describe_delegate(path: Path, table: dict[str, Any] | None) -> Description | None:
+    """Describe the target that the table `delegate` names, with only the faults that a file for the CPU avoids."""
+    if table is None:
+        return None
+    if "target" not in table:
+        raise _mistake(path, "delegate.target", "is missing")
+    changes = {"workarounds": dict.fromkeys(table.get("workarounds", ()), True), "fallback": None, "prefer": None}
+    return _describe(table["target"], _settings(table["target"], ()) | changes, avoids_risks=False)
+
+
+def _describe(path: Path, settings: dict[str, Any], *, avoids_risks: bool = True) -> Description:
+    written: Description = {"version": 3, "large_files": False, "signatures": False} | settings.get("format", {})
+    for key in ("bindings", "identifier"):
+        if key not in written:
+            raise _mistake(path, f"format.{key}", "is missing")
+    if not (listed := settings.get("operators")):
+        raise _mistake(path, "operators", "is missing")
+    kernel_of = partial(_kernel, common=settings.get("every_operator", {}), avoids_risks=avoids_risks)
+    describe_fallback = settings.get("fallback")
+    return written | {
+        "name": path.stem,
+        "runtime": settings.get("runtime", "litert"),
+        "vela": settings.get("vela"),
+        "activations": settings.get("activations", ()),
+        "workarounds": tuple(name for name, is_on in settings["workarounds"].items() if is_on),
+        "tensors": Tensors(**settings.get("tensors", {})),
+        "operators": {kind: kernel_of(kernel) for kind, kernel in listed.items() if kernel is not None},
+        "fallback": describe_fallback and describe_fallback(),
+        "prefer": settings.get("prefer"),
+    }
+
+
+def _kernel(own: dict[str, Any], common: dict[str, tuple[str, ...]], avoids_risks: bool) -> Kernel:
+    fields = own | {key: own.get(key, ()) + forms for key, forms in common.items()}
+    risky = fields.pop("risky", ())
+    if avoids_risks:
+        fields["wrong"] = fields.get("wrong", ()) + risky
+    return Kernel(**fields)
+
+
+def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
+    """The checked tables of a file, laid over those of the one it extends. `readers` are the files that led here."""
+    note_read(path)
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise OptionError(f"cannot read the target file {path}: {error}") from error
+    readers = (*readers, path.resolve())
+
+    def other_file(name: object) -> Path:
+        other = _locate(_text(name), path.parent)
+        if other.resolve() in readers:
+            raise ValueError(f"leads back to {other.name}")
+        return other
+
+    keys: Keys = {
+        "extends": lambda name: _settings(other_file(name), readers),
+        "fallback": lambda name: partial(_describe_fallback, other_file(name), readers),
+        "delegate": {
+            "target": lambda name: _locate(_text(name), path.parent),
+            "workarounds": _list_of(_one_of(workarounds.NAMES)),
+        },
+        "runtime": _one_of(("litert", "onert", "micro", "gpu")),
+        "vela": _one_of(_ACCELERATORS),
+        "activations": _list_of(_one_of(("RELU", "RELU6", "RELU_N1_TO_1"))),
+        "workarounds": dict.fromkeys(workarounds.NAMES, _truth),
+        "avoid": _list_of(_one_of(AVOIDABLE)),
+        "format": {
+            "bindings": lambda name: _bindings(_text(name), path.parent),
+            "identifier": _identifier,
+            "version": _integer(0, 2**32 - 1),
+            **dict.fromkeys(("large_files", "signatures"), _truth),
+        },
+        "tensors": {
+            **dict.fromkeys(("types", "inputs", "outputs", "constants"), _types),
+            "rank": _rank,
+            **dict.fromkeys(("open_sizes", "half_precision", "bind_fallback"), _truth),
+        },
+        "every_operator": dict.fromkeys(("without", "wrong", "risky"), _forms),
+        "operators": lambda table: _operators(path, "operators", table),
+        "prefer": lambda table: None if table is False else _preferences(path, table),
+    }
+    own = migrated(_table(path, "", document, keys), document.get("extends"))
+    inherited = {key: setting for key, setting in own.pop("extends", {}).items() if key != "delegate"}
+    return _merged(inherited, own)
+
+
+def _preferences(path: Path, table: object) -> dict[str, Any]:
+    keys: Keys = {
+        "tool": _text,
+        "types": _types,
+        "open_inputs": _truth,
+        "without": _list_of(_one_of(FORMS)),
+        "operators": lambda table: _operators(path, "prefer.operators", table),
+    }
+    return _table(path, "prefer", table, keys)
+
+
+def _operators(path: Path, name: str, table: object) -> dict[str, Any]:
+    """`true` stands for the defaults, and `false` removes an operator."""
+    if not isinstance(table, dict):
+        raise ValueError("must be a table")
+    keys: Keys = {
+        "types": _types,
+        "quantized": _types,
+        "weights": _list_of(_one_of(WEIGHT_FORMS)),
+        "rank": _rank,
+        "version": _integer(1, ANY_VERSION),
+        "without": _forms,
+        "wrong": _forms,
+        "risky": _forms,
+        "open_sizes": _truth,
+    }
+    kernels: dict[str, Any] = {}
+    for kind, kernel in table.items():
+        if kind not in OPERATORS and path.parent != BUILT_IN and kind not in _builtins():
+            raise _mistake(path, f"{name}.{kind}", f"is no builtin operator{_nearest(kind.upper(), _builtins())}")
+        stated = {} if kernel is True else kernel
+        kernels[kind] = None if kernel is False else _table(path, f"{name}.{kind}", stated, keys)
+    return kernels
+
+
+def _builtins() -> set[str]:
+    """All that TFLite and Circle name: a file from elsewhere may hold operators that the IR lacks."""
+    modules = ("ai_edge_litert.schema_py_generated", "circle_schema.v0_10.circle.BuiltinOperator")
+    return {name for module in modules for name in vars(importlib.import_module(module).BuiltinOperator)}
+
+
+def _table(path: Path, name: str, table: object, keys: Keys) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise _mistake(path, name, "must be a table")
+    settings = {}
+    for key, value in table.items():
+        full_name, reader = f"{name}.{key}" if name else key, keys.get(key)
+        if reader is None:
+            raise _mistake(path, full_name, f"is none of the keys {', '.join(keys)}")
+        try:
+            settings[key] = reader(value) if callable(reader) else _table(path, full_name, value, reader)
+        except ValueError as error:
+            raise _mistake(path, full_name, str(error)) from None
+    return settings
+
+
+def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    both = [key for key in own if isinstance(own[key], dict) and isinstance(base.get(key), dict)]
+    return base | own | {key: _merged(base[key], own[key]) for key in both}
+
+
+def _mistake(path: Path, key: str, complaint: str) -> OptionError:
+    return OptionError(f"target file {path}: '{key}' {complaint}")
+
+
+def _locate(name: StrPath, folder: Path) -> Path:
+    if name in built_in_names():
+        return BUILT_IN / f"{name}.toml"
+    if not os.path.isfile(folder / name):
+        raise ValueError(f"names '{name}', which is neither a file nor one of {', '.join(built_in_names())}")
+    return folder / name
+
+
+def _bindings(name: str, folder: Path) -> str:
+    """A path from the target file's folder, or else the name of a module."""
+    if name and os.path.exists(folder / name):
+        note_read(folder / name, *(folder / name).rglob("*.py"))
+        return str((folder / name).resolve())
+    parts = name.split(".")
+    if name.endswith(".py") or not all(map(str.isidentifier, parts)) or not importlib.util.find_spec(parts[0]):
+        raise ValueError(f"names '{name}', which is neither a path from {folder} nor an installed module")
+    return name
+
+
+def _nearest(word: str, choices: Collection[str]) -> str:
+    import difflib
+
+    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, sorted(choices), n=1))
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"must be a string, not {value!r}")
+    return value
+
+
+def _truth(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"must be true or false, not {value!r}")
+    return value
+
+
+def _integer(low: int, high: int) -> Reader:
+    def read(value: object) -> int:
+        if type(value) is not int or not low <= value <= high:
+            raise ValueError(f"must be an integer from {low} to {high}, not {value!r}")
+        return value
+
+    return read
+
+
+def _identifier(value: object) -> str:
+    if not re.fullmatch("[ -~]{4}", _text(value)):
+        raise ValueError(f"must be four ASCII characters, not {value!r}")
+    return _text(value)
+
+
+def _one_of(choices: Collection[str]) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if _text(value) not in choices:
+            raise ValueError(f"takes {', '.join(choices)}, not {value!r}")
+        return _text(value)
+
+    return read
+
+
+def _list_of(read_item: Reader) -> Reader:
+    def read(value: object) -> tuple[object, ...]:
+        if not isinstance(value, list):
+            raise ValueError(f"must be a list, not {value!r}")
+        return tuple(map(read_item, value))
+
+    return read
+
+
+_forms = _list_of(_one_of(FORMS))
+_rank = _integer(1, ANY_RANK)
+_types = _list_of(lambda name: TYPES[_one_of(TYPES)(name)])

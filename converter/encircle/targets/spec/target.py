@@ -1,0 +1,218 @@
+"""A target: the flatbuffer schema that is written, and what its consumer takes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+from encircle.errors import OptionError, UnsupportedError
+from encircle.files import StrPath
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, DType
+from encircle.ir.graph import Graph, Op
+from encircle.ir.operators import OPERATORS, version_of
+from encircle.ir.operators.versions import oldest_version_for
+from encircle.ir.roles import data_operands, data_types, index_operands, rank_of
+from encircle.targets.spec.all_forms import FORMS
+from encircle.targets.spec.forms import may_follow_open_sizes, weight_form
+from encircle.targets.spec.reading import ANY_VERSION, Description, Kernel, Tensors, read_description
+from encircle.targets.spec.tightening import tightened
+
+DEFAULTS = {".tflite": "litert", ".litertlm": "litert", ".savedmodel": "litert", ".circle": "circle", ".cc": "micro"}
+IDENTIFIERS = {".tflite": "TFL3", ".litertlm": "TFL3", ".savedmodel": "TFL3", ".circle": "CIR0"}
+CIRCLE_SCHEMAS = {f"0.{minor}": f"circle_schema.v0_{minor}.circle" for minor in range(6, 11)}
+_FIRST_LARGE_CIRCLE = 7
+
+
+class Lack(Enum):
+    OPERATOR = auto()
+    FORM = auto()
+    ACTIVATION = auto()
+    INDICES = auto()
+    TYPE = auto()
+    RANK = auto()
+    VERSION = auto()
+    OPEN_SIZES = auto()
+    FAULT = auto()
+    """The consumer takes the operator and computes it wrongly, so it never reaches a fallback."""
+
+
+class Objection(NamedTuple):
+    """Why an operator does not fit. `text` completes "the target has no ..."."""
+
+    lack: Lack
+    text: str
+
+
+@dataclass(frozen=True)
+class Target:
+    """docs/targets.md explains the fields, as the keys of a target file."""
+
+    name: str
+    bindings: str
+    identifier: str
+    version: int
+    large_files: bool
+    signatures: bool
+    runtime: str
+    vela: str | None
+    activations: tuple[str, ...]
+    workarounds: tuple[str, ...]
+    tensors: Tensors
+    operators: Mapping[str, Kernel]
+    fallback: Target | None
+    preferred: Target | None = None
+    """The stricter target that the table `prefer` describes, under the name of the tool that needs it."""
+    delegate: Target | None = None
+    """A delegate that an app may hand the file to, so that its faults are avoided too."""
+    is_optional: bool = False
+    """Whether this is such a delegate. The file is for the fallback first, so a cure must cost that little."""
+    for_open_sizes: bool = False
+    """Whether the model at hand has any."""
+
+    @property
+    def host(self) -> Target:
+        """What has the last word: the fallback, if there is one."""
+        return self.fallback or self
+
+    def as_delegated(self) -> Target:
+        """Return the delegate with this target as its fallback, or this target if it names no delegate."""
+        if self.delegate is None:
+            return self
+        return replace(
+            self.delegate,
+            workarounds=self.workarounds + self.delegate.workarounds,
+            tensors=replace(self.delegate.tensors, open_sizes=True),  # It runs at the sizes that the file stores.
+            fallback=replace(self, delegate=None),
+            is_optional=True,
+        )
+
+    def for_graph(self, graph: Graph) -> Target:
+        """Knows whether there are open sizes at all, which spares tracing them for each operator."""
+        return replace(self, for_open_sizes=not all(x.is_static for op in graph.all_ops() for x in op.inputs))
+
+    def refusal(self, place: object, lacking: str) -> UnsupportedError:
+        return UnsupportedError(f"{place}: target '{self.name}' has no {lacking}")
+
+    def takes(self, op: Op) -> bool:
+        return self.objection(op) is None
+
+    def takes_quantized(self, kind: str, dtype: DType) -> bool:
+        """For QUANTIZE, `dtype` is that of the result; for the others, that of the input."""
+        kernel = self.operators.get(kind)
+        if kernel is None or dtype not in kernel.quantized:
+            return False
+        return kind not in OPERATORS or oldest_version_for(dtype, OPERATORS[kind].versions) <= kernel.version
+
+    def weight_forms(self, kind: str) -> tuple[str, ...]:
+        return self.operators[kind].weights if kind in self.operators else ()
+
+    def objection(self, op: Op) -> Objection | None:
+        if not op.outputs:  # it only names sizes, and is in no file
+            return None
+        kind, kernel = op.kind, self.operators.get(op.kind)
+        if kernel is None:
+            return Objection(Lack.OPERATOR, kind)
+        if self.for_open_sizes and not kernel.open_sizes and may_follow_open_sizes(op):
+            return Objection(Lack.OPEN_SIZES, f"{kind} on or behind open sizes")
+        if op.computed:  # the settings among its inputs are no data
+            op = copy.copy(op)
+            op.inputs = op.inputs[: -len(op.computed)]
+        if (activation := op.attrs.get("activation")) and activation not in self.activations:
+            return Objection(Lack.ACTIVATION, f"{kind} with a fused {activation}")
+        if indices := [value for value in index_operands(op) if value.dtype != INT32]:
+            return Objection(Lack.INDICES, f"{kind} with {indices[0].dtype} indices")
+        for name in kernel.without:
+            if FORMS[name].is_of(op):
+                return Objection(Lack.FORM, f"{kind} {FORMS[name].text}")
+        if lacking := _lacking_type(op, kernel):
+            return Objection(Lack.TYPE, f"{kind} for {lacking}")
+        if rank_of(op) > self.rank_limit(kind):
+            return Objection(Lack.RANK, f"{kind} of {rank_of(op)} axes")
+        if kernel.version != ANY_VERSION and version_of(op) > kernel.version:
+            return Objection(Lack.VERSION, f"{kind} of version {version_of(op)}")
+        if kind == "WHERE" and INT64 not in self.tensors.types:
+            return Objection(Lack.FORM, "WHERE without int64")
+        faults = (name for name in kernel.wrong if FORMS[name].is_of(op) and self._can_run(op))
+        return next((Objection(Lack.FAULT, f"{kind} {FORMS[name].text}") for name in faults), None)
+
+    def _can_run(self, op: Op) -> bool:
+        """If not, the last check refuses the sizes, which is the better reason."""
+        return self.tensors.open_sizes or all(x.is_static for x in (*op.inputs, *op.outputs))
+
+    def gets_wrong(self, op: Op) -> bool:
+        objection = self.objection(op)
+        return objection is not None and objection.lack is Lack.FAULT
+
+    def rank_limit(self, kind: str) -> int:
+        return min(self.operators[kind].rank, self.tensors.rank)
+
+    def without_int64(self) -> Target:
+        """This target as --int32 makes it."""
+
+        def narrow(types: tuple[DType, ...]) -> tuple[DType, ...]:
+            return tuple(dtype for dtype in types if dtype != INT64)
+
+        return replace(
+            self,
+            tensors=replace(self.tensors, types=narrow(self.tensors.types)),
+            operators={kind: replace(kernel, types=narrow(kernel.types)) for kind, kernel in self.operators.items()},
+            fallback=self.fallback.without_int64() if self.fallback and self.tensors.bind_fallback else self.fallback,
+            preferred=self.preferred and self.preferred.without_int64(),
+        )
+
+
+def _lacking_type(op: Op, kernel: Kernel) -> str | None:
+    if form := weight_form(op):
+        return None if form in kernel.weights else f"{form} weights"
+    if op.kind in ("QUANTIZE", "DEQUANTIZE"):  # a change of scale needs a kernel for one of its two ends
+        stored = [x.dtype for x in (*op.inputs, *op.outputs) if x.dtype != FLOAT32]
+        return None if any(dtype in kernel.quantized for dtype in stored) else str(stored[0])
+    for x in (*data_operands(op)[:1], op.output):
+        if x.quantization and not op.graphs:
+            return None if x.dtype in kernel.quantized else f"quantized {x.dtype}"
+    return next((str(dtype) for dtype in data_types(op) if dtype not in kernel.types), None)
+
+
+def load_target(name: StrPath | None, suffix: str, circle_schema: str | None = None) -> Target:
+    """The target of that name or file; by default the one for outputs that end in `suffix`."""
+    name = name or DEFAULTS.get(suffix)
+    if name is None:
+        raise OptionError("the output must end in .circle, .tflite, .cc or .savedmodel, unless --target names a format")
+    target = _target(read_description(name))
+    if suffix == ".savedmodel":  # TensorFlow's converter would undo the cures.
+        target = replace(target, delegate=None)
+    if target.identifier != IDENTIFIERS.get(suffix, target.identifier):
+        fitting = next((end for end, name in IDENTIFIERS.items() if name == target.identifier), "a suffix of its own")
+        raise OptionError(f"target '{target.name}' does not write {suffix} files: its output takes {fitting}")
+    if suffix == ".cc" and (target.runtime, target.identifier) != ("micro", IDENTIFIERS[".tflite"]):
+        advice = "write a .tflite for Vela, then `encircle rewrite` its result" if target.vela else "use --target micro"
+        raise OptionError(f"target '{target.name}' does not write .cc files: {advice}")
+    return target if circle_schema is None else _with_circle_schema(target, str(circle_schema))
+
+
+def _target(description: Description) -> Target:
+    fields = dict(description)
+    fallback, prefer, delegate = fields.pop("fallback"), fields.pop("prefer"), fields.pop("delegate", None)
+    if prefer is not None:
+        fields["preferred"] = Target(**tightened(fields, prefer), fallback=None)
+    fields["delegate"] = delegate and _target(delegate)
+    return Target(**fields, fallback=fallback and _behind(fields["tensors"], _target(fallback)))
+
+
+def _behind(limits: Tensors, fallback: Target) -> Target:
+    """What runs elsewhere still lies in the same file, so at least the rules on sizes and precision hold for it too."""
+    if not limits.bind_fallback:
+        limits = replace(limits, types=fallback.tensors.types, rank=fallback.tensors.rank)
+    return replace(fallback, tensors=limits)
+
+
+def _with_circle_schema(target: Target, version: str) -> Target:
+    if version not in CIRCLE_SCHEMAS:
+        raise OptionError(f"unknown version '{version}': --circle-schema takes {', '.join(CIRCLE_SCHEMAS)}")
+    if target.bindings not in CIRCLE_SCHEMAS.values():
+        raise OptionError(f"--circle-schema does not apply to target '{target.name}', which does not write Circle")
+    large_files = target.large_files and int(version.removeprefix("0.")) >= _FIRST_LARGE_CIRCLE
+    return replace(target, bindings=CIRCLE_SCHEMAS[version], large_files=large_files)

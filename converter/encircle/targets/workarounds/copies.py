@@ -1,0 +1,86 @@
+"""Provides what several workarounds share: operators that change nothing, and which sizes are often 0."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import BOOL, FLOAT32
+from encircle.ir.graph import Graph, Quantization, Value
+from encircle.targets.spec.gpu_forms import HALF_EXPONENT
+from encircle.targets.spec.target import Target
+
+# Operators that change nothing, for the workarounds that need a tensor in memory of its own.
+
+
+def copy_of(b: Builder, x: Value, target: Target, kinds: Sequence[str] = ()) -> Value:
+    """A copy by the first of `kinds` that the target takes; by default, by one that XNNPACK runs if it runs this type.
+
+    It is `x` itself if the target takes none: such a consumer is not the runtime whose fault is being avoided.
+    """
+    is_delegated = x.dtype == FLOAT32 or x.quantization
+    kinds = kinds or (("PAD", "TRANSPOSE", "CAST") if is_delegated else ("CAST", "PAD", "TRANSPOSE"))
+    for taker in (target, target.host):
+        for kind in kinds:
+            if (settings := _neutral_settings(kind, x)) is None:
+                continue
+            copy = b.emit(kind, x, **settings)
+            copy.quantization = x.quantization
+            if taker.takes(b.graph.ops[-1]) and not target.gets_wrong(b.graph.ops[-1]):
+                return copy
+            b.graph.ops.pop().set_inputs([])
+    return x
+
+
+def times_one(b: Builder, x: Value) -> Value:
+    """A copy that a GPU delegate keeps, and computes in the shader that makes `x`."""
+    if x.dtype == BOOL:
+        return b.emit("LOGICAL_NOT", b.emit("LOGICAL_NOT", x))
+    if not x.quantization:
+        return b.mul(x, 1)
+    one = b.constant(1, x.dtype)
+    one.quantization = Quantization((1.0,), (0,))
+    copy = b.mul(x, one)
+    copy.quantization = x.quantization
+    return copy
+
+
+def _neutral_settings(kind: str, x: Value) -> dict[str, Any] | None:
+    match kind:
+        case "CAST" if not x.quantization:
+            return {"dtype": x.dtype}
+        case "RESHAPE" if x.is_static:  # open sizes may have been computed already
+            return {"shape": x.shape}
+        case "PAD" if x.rank:
+            return {"paddings": ((0, 0),) * x.rank}
+        case "TRANSPOSE" if x.rank:
+            return {"perm": tuple(range(x.rank))}
+    return None
+
+
+# Multiplications that change no digit.
+
+
+def times_power_of_two(b: Builder, x: Value, exponent: int) -> Value:
+    """In steps that float16 holds. A GPU delegate computes them all in the shader that makes `x`."""
+    while exponent:
+        step = exponent if x.constant else max(min(exponent, HALF_EXPONENT), -HALF_EXPONENT)
+        x, exponent = b.mul(x, 2.0**step), exponent - step
+    return x
+
+
+# Which sizes count a selection, such as detected regions, and so are often 0.
+
+
+def selection_test(graph: Graph) -> Callable[[dims.Dim], bool]:
+    """A batch that the caller gives as a batch of images is no selection."""
+    images = [x for x in graph.inputs if x.rank > 2]
+    batches = [x for x in graph.inputs if x.rank == 2 and not _may_be_list(x, beside_images=bool(images))]
+    given = {atom for x in images + batches for size in x.shape for atom in dims.atoms(size)}
+    return lambda size: isinstance(size, dims.Expr) and not dims.at_least(size, 1) and not dims.symbols(size) <= given
+
+
+def _may_be_list(x: Value, *, beside_images: bool) -> bool:
+    """A matrix beside an image may list its boxes or points in any form. Alone, a wide one is a batch of features."""
+    columns = x.shape[1]
+    return isinstance(columns, int) and (beside_images or columns <= 5)

@@ -1,0 +1,245 @@
+"""Avoids the faults of LiteRT's GPU delegates."""
+
+import math
+
+import numpy as np
+
+from encircle.ir.builder import Builder
+from encircle.ir.compact_weights import Codes, compact_of
+from encircle.ir.dims import Dim
+from encircle.ir.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8
+from encircle.ir.graph import Graph, Op, Origin, Quantization, Value
+from encircle.passes.rewriting import Replacement, reemitted, rewrite
+from encircle.targets.fit.delegation import is_delegated, parts_of
+from encircle.targets.spec.gpu_forms import is_neutral_padding, is_stored
+from encircle.targets.spec.target import Target
+from encircle.targets.workarounds.copies import copy_of, times_one
+
+
+def gpu_channel_scales(graph: Graph, target: Target) -> None:
+    """DEQUANTIZE with a scale for each channel is declined by some versions of the accelerator, and misread by others.
+
+    All take one scale, so the weights are read with that, and then multiplied by the rest of each channel's own.
+    """
+    rewrite(graph, lambda b, op: _with_one_scale(b, op) if op.kind == "DEQUANTIZE" else None)
+
+
+def _with_one_scale(b: Builder, op: Op) -> Replacement:
+    x, record = op.inputs[0], op.inputs[0].quantization
+    if not (x.constant and record and len(record.scales) > 1 and x.dtype in (INT8, UINT8) and x.rank <= 4):
+        return None
+    unit = 2.0 ** math.frexp(max(record.scales))[1]  # a power of two changes no digit
+    codes = b.with_rank(Value.holding(x.constant), 4)
+    codes.quantization = Quantization((unit,), record.zero_points[:1])
+    spread = [-1 if axis == record.axis else 1 for axis in range(x.rank)]
+    scales, zeros = (np.reshape(numbers, spread) for numbers in (record.scales, record.zero_points))
+    real = b.emit("DEQUANTIZE", codes, quantization=codes.quantization)
+    if (shifts := zeros - record.zero_points[0]).any():
+        real = b.sub(real, b.with_rank(b.constant(shifts * unit, FLOAT32), 4))
+    return b.reshape(b.mul(real, b.with_rank(b.constant(scales / unit, FLOAT32), 4)), x.shape)
+
+
+_NEVER_MERGED = ("GATHER", "LOGISTIC", "SLICE", "SOFTMAX", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "TANH", "TRANSPOSE")
+
+
+def gpu_leaving_tensors(graph: Graph, target: Target) -> None:
+    """A GPU delegate merges two operators even if the tensor between them is an output, or is read on the CPU.
+
+    That tensor is then never written. So the readers outside get a copy, which the delegate counts as a second reader.
+    An input that is an output too is not written either, since a tensor gets only one buffer.
+    """
+    passed = [x for x in graph.inputs if not target.is_optional or x.dtype in target.tensors.types]
+    graph.sink.set_inputs([_passed_on(graph, x) if x in passed else x for x in graph.outputs])
+    for each in graph.walk():
+        parts, ops, each.ops = parts_of(each, target), each.ops, []
+        for op in ops:
+            each.ops.append(op)
+            for x in op.outputs:
+                outside = [user for user in x.users if parts.get(user) != parts[op] and user.kind != "SHAPE"]
+                inside = [user for user in x.users if parts.get(user) == parts[op]]
+                if parts[op] % 2 and outside and inside and _may_be_merged_away(x, inside, target):
+                    copy = times_one(Builder(each, op.origin), x)
+                    for user in outside:
+                        user.replace_input(x, copy)
+                    copy.name, copy.order, x.name, x.order = x.name, x.order, None, None
+
+
+def _may_be_merged_away(x: Value, readers: list[Op], target: Target) -> bool:
+    """More is known of the accelerator than of the older delegate, and a file for the CPU has no copy to spare."""
+    if x.dtype != FLOAT32 or is_stored(x) or not x.producer:
+        return False
+    if not target.is_optional:
+        return True
+    return len(readers) == 1 and not (_is_never_merged(x.producer) or _is_never_merged(readers[0]))
+
+
+def _is_never_merged(op: Op) -> bool:
+    """With a constant, a product is a layer, and a CONCATENATION may be padding."""
+    if op.kind in ("BATCH_MATMUL", "CONCATENATION"):
+        return not any(map(is_stored, op.inputs))
+    return op.kind in _NEVER_MERGED
+
+
+def _passed_on(graph: Graph, x: Value) -> Value:
+    b = Builder(graph, Origin("", "", x.name or ""))
+    if not x.is_static:  # A RESHAPE would need the sizes, which have been computed already.
+        return times_one(b, x) if x.dtype in (BOOL, FLOAT32, INT32) else x
+    copy = b.emit("RESHAPE", x, shape=x.shape) if x.rank else b.emit("SQUEEZE", x)
+    copy.quantization = x.quantization
+    return copy
+
+
+_POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
+_PADDING_WITH_ZEROS = ("CONV_2D", "DEPTHWISE_CONV_2D")
+
+
+def gpu_merged_operators(graph: Graph, target: Target) -> None:
+    """GPU delegates merge some pairs of operators wrongly. A multiplication by 1 keeps them apart, and takes no shader.
+
+    Padding is merged as if the next operator padded with the same number, but a pool ignores its own padding, and a
+    convolution's is zero. A CONCATENATION with zeros counts as padding. An ADD is merged into a maximum or minimum over
+    it.
+    """
+    for each in graph.walk():
+        for op in reemitted(each):
+            for x in dict.fromkeys(op.inputs):
+                if _is_merged_wrongly(x, op) and target.takes(op):
+                    op.replace_input(x, times_one(Builder(each, op.origin), x))
+
+
+def _is_merged_wrongly(x: Value, reader: Op) -> bool:
+    while reshape := x.made_by("RESHAPE"):  # one that only adds axes is dropped first
+        x = reshape.inputs[0]
+    if reader.kind in ("REDUCE_MAX", "REDUCE_MIN"):
+        addition = x.made_only_by("ADD")
+        return bool(addition and not x.quantization and not any(map(is_stored, addition.inputs)))
+    padding = x.made_by("PAD", "PADV2", "CONCATENATION")
+    if padding is None or x.quantization:  # there the rounding stands between them
+        return False
+    if is_neutral_padding(padding):
+        return False
+    if padding.kind == "PADV2":
+        return reader.kind in (*_POOLS, *_PADDING_WITH_ZEROS, "ADD")
+    return reader.kind in _POOLS and (padding.kind == "PAD" or any(map(is_stored, padding.inputs)))
+
+
+_UNHARMED = ("ADD", "CONCATENATION", "MUL")
+
+
+def gpu_same_operands(graph: Graph, target: Target) -> None:
+    """A GPU delegate cannot read one tensor as two operands, nor hand it out of a subgraph twice.
+
+    Nor can the CPU, and its cure in `early_preparation` makes sizes dynamic, with which the delegate fails to load.
+    """
+    for each in graph.walk():
+        for op in reemitted(each):
+            if op.kind not in _UNHARMED and len(set(op.inputs)) < len(op.inputs) and is_delegated(op, target):
+                _copy_repeats(each, op, target)
+        _copy_repeats(each, each.sink, target)
+
+
+def _copy_repeats(graph: Graph, op: Op, target: Target) -> None:
+    inputs, seen = list(op.inputs), set()
+    for place, x in enumerate(inputs):
+        if x in seen and (op is not graph.sink or x.producer):
+            b = Builder(graph, x.producer.origin if x.producer else op.origin)
+            if op is not graph.sink or (x.producer and target.takes(x.producer)):
+                inputs[place] = times_one(b, x)
+            else:
+                inputs[place] = copy_of(b, x, target) if x.rank else b.emit("SQUEEZE", x)
+        seen.add(x)
+    op.set_inputs(inputs)
+
+
+def gpu_scalars(graph: Graph, target: Target) -> None:
+    """The accelerator fails on a RESHAPE to rank 0, and the older GPU delegate on any computed float of rank 0.
+
+    Such a RESHAPE becomes an operator that no delegate takes. For the target `gpu`, nothing else makes or reads a
+    scalar after `fit`, but at the model's edge or on the CPU.
+    """
+    for op in graph.all_ops():
+        if op.kind == "RESHAPE" and not op.computed:
+            if op.output.rank == 0 and (not target.is_optional or _can_squeeze(op, target)):
+                op.kind, op.attrs = "SQUEEZE", {}
+            elif op.inputs[0].rank == 0 and op.output.dtype == FLOAT32 and not target.is_optional:
+                op.kind = "BROADCAST_TO"
+
+
+def _can_squeeze(op: Op, target: Target) -> bool:
+    """Return whether the delegate would take this RESHAPE, and the CPU has a SQUEEZE for its type."""
+    kernel = target.host.operators.get("SQUEEZE")
+    if kernel is None or not target.takes(op):
+        return False
+    return op.output.dtype in (kernel.quantized if op.output.quantization else kernel.types)
+
+
+_UNBOUNDED = ("EXP", "LOG", "POW", "RSQRT", "SQRT")
+_DIVISIONS = ("ATAN2", "DIV", "FLOOR_DIV", "FLOOR_MOD")
+_LAYERS = ("BATCH_MATMUL", "CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
+_SUMS = ("MEAN", "REDUCE_PROD", "SUM")
+
+
+def gpu_spare_channels(graph: Graph, target: Target) -> None:
+    """A GPU delegate stores channels in fours, and computes on the spare ones too.
+
+    A division or a logarithm leaves NaN there, which a later sum or layer multiplies by 0 and adds to its result.
+    Padding the channels with zeros and slicing them off again clears the spare ones.
+    """
+    for each in graph.walk():
+        spoiled: set[Value] = set()
+        cleared: dict[Value, Value] = {}
+        for op in reemitted(each):
+            if _adds_up_channels(op) and not spoiled.isdisjoint(op.inputs) and target.takes(op):
+                for x in [x for x in op.inputs if x in spoiled]:
+                    cleared[x] = cleared.get(x) or _cleared(Builder(each, op.origin), x)
+                    op.replace_input(x, cleared[x])
+            for y in op.outputs:
+                inherits = any(x in spoiled and _channels(x) == _channels(y) for x in op.inputs)
+                if (inherits or _may_spoil(op)) and _has_spare_channels(y):
+                    spoiled.add(y)
+
+
+def _channels(x: Value) -> Dim:
+    """A vector lies along the batch."""
+    return x.shape[-1] if x.rank > 1 else 1
+
+
+def _has_spare_channels(x: Value) -> bool:
+    channels = _channels(x)
+    return x.dtype == FLOAT32 and isinstance(channels, int) and channels % 4 != 0
+
+
+def _adds_up_channels(op: Op) -> bool:
+    if op.kind in _SUMS:
+        return op.inputs[0].rank > 1 and op.inputs[0].rank - 1 in op.attrs["axes"]
+    return op.kind in _LAYERS
+
+
+def _may_spoil(op: Op) -> bool:
+    """A divisor that is broadcast along the channels has its own value in the spare ones."""
+    if op.kind in _DIVISIONS:
+        divisor = op.inputs[1]
+        is_broadcast = divisor.shape[-1:] != op.output.shape[-1:] or (is_stored(divisor) and divisor.size == 1)
+        return not is_broadcast
+    return op.kind in _UNBOUNDED
+
+
+def _cleared(b: Builder, x: Value) -> Value:
+    channels = x.shape[-1]
+    padded = b.pad(b.with_rank(x, 4), [(0, 0)] * 3 + [(0, -channels % 4)])
+    return b.reshape(b.slice(padded, 3, 0, channels), x.shape)
+
+
+def gpu_strided_pointwise(graph: Graph, target: Target) -> None:
+    """LiteRT's GPU accelerator runs a 1x1 convolution with integer weights as FULLY_CONNECTED, which has no strides."""
+    for each in graph.walk():
+        for op in reemitted(each):
+            if op.kind != "CONV_2D" or op.attrs["strides"] == (1, 1):
+                continue
+            x, weights, bias = op.inputs
+            if (weights.quantization or isinstance(compact_of(weights), Codes)) and weights.shape[1:3] == (1, 1):
+                steps = {"begin": (0,) * 4, "end": x.shape, "strides": (1, *op.attrs["strides"], 1)}
+                pixels = Builder(each, op.origin).emit("STRIDED_SLICE", x, **steps)
+                pixels.quantization = x.quantization
+                op.set_inputs([pixels, weights, bias])
+                op.attrs |= {"strides": (1, 1)}

@@ -1,0 +1,197 @@
+"""Avoids the faults and the slow kernels of LiteRT's own interpreter."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from encircle.ir import control_flow, dims
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import INT32
+from encircle.ir.graph import Graph, Op, Value
+from encircle.passes.rewriting import Replacement, Rules, reemitted, rewrite
+from encircle.targets.fit.search import Search, objection_to_rewrite
+from encircle.targets.spec.target import Target
+from encircle.targets.workarounds.copies import copy_of, selection_test
+from encircle.targets.workarounds.xnnpack_partitions import is_sized_while_running
+
+
+def early_preparation(graph: Graph, target: Target) -> None:
+    """LiteRT prepares the subgraphs of IF and WHILE before it runs them, and assumes too much of their shapes.
+
+    A subgraph that starts with a RESHAPE to a shape that it is given is prepared only when it runs, and its results are
+    copied out with their shapes. Nothing reads that RESHAPE, so no pass may prune the graph after this one.
+    """
+    for op in list(graph.all_ops()):
+        if op.kind == "IF" and any(_fits_only_some_sizes(arm) or _cannot_write_in_place(arm) for arm in op.graphs):
+            _prepare_late(op, op.graphs)
+        elif op.kind == "WHILE" and _changes_shapes(op.graphs[1]):
+            _prepare_late(op, op.graphs[1:])
+
+
+def _fits_only_some_sizes(arm: Graph) -> bool:
+    """LiteRT prepares both branches for the present sizes, and fails if the one not taken does not fit them."""
+    return not all(value.is_static for value in arm.inputs)
+
+
+def _cannot_write_in_place(arm: Graph) -> bool:
+    """LiteRT lets a branch write straight into the IF's outputs.
+
+    That loses a result that leaves twice, and one that depends on no input, which it computes in the first run only.
+    """
+    varying = set(arm.inputs)
+    for op in arm.ops:
+        if op.kind != "SHAPE" and not varying.isdisjoint(op.inputs):
+            varying.update(op.outputs)
+    computed = [value for value in arm.outputs if value.producer]
+    return len(set(computed)) < len(computed) or not varying.issuperset(computed)
+
+
+def _changes_shapes(body: Graph) -> bool:
+    """LiteRT tries one step to see whether shapes change, and misses a first axis that grows from 0 to 1."""
+    return any(before.shape != after.shape for before, after in zip(body.inputs, body.outputs, strict=True))
+
+
+def _prepare_late(op: Op, graphs: tuple[Graph, ...]) -> None:
+    control_flow.add_input(op, Builder(graphs[0]).sizes([1]))
+    for graph in graphs:
+        one = graph.inputs[-1]
+        reshape = Op("RESHAPE", [one, one], {"shape": (1,)}, op.origin)
+        reshape.outputs, reshape.computed = [Value(INT32, (1,), graph, reshape)], ("shape",)
+        graph.ops.insert(0, reshape)
+
+
+def empty_outputs(graph: Graph, target: Target) -> None:
+    """LiteRT's Python API cannot read an empty output that was sized while running. It can read a copy."""
+    given = {size for value in graph.inputs for size in value.shape}
+
+    def readable(value: Value) -> Value:
+        op = value.producer
+        if not op or dims.at_least(value.size, 1):
+            return value
+        is_known_early = all(isinstance(size, int) or size in given for size in value.shape)
+        if op.graphs or (is_sized_while_running(op) and not is_known_early):
+            return copy_of(Builder(graph, op.origin), value, target, ("CAST", "PAD", "TRANSPOSE"))
+        return value
+
+    copies = {value: readable(value) for value in dict.fromkeys(graph.outputs)}
+    graph.sink.set_inputs([copies[value] for value in graph.outputs])
+
+
+def empty_selections(graph: Graph, target: Target) -> None:
+    """TFLite 2.14 divides by some sizes in TRANSPOSE and SCATTER_ND, and so crashes if nothing was selected."""
+    is_selection, rules = selection_test(graph), Rules()
+
+    @rules.on("TRANSPOSE")
+    def in_two_steps(b: Builder, op: Op) -> Replacement:
+        """The kernel drops axes of size 1, and then divides by the leading ones that stay in place."""
+        [x], perm = op.inputs, op.attrs["perm"]
+        axes = [axis for axis in perm if x.shape[axis] != 1]
+        staying = list(itertools.takewhile(lambda axis: axes.index(axis) == sorted(axes).index(axis), axes))
+        if staying == axes or not any(is_selection(x.shape[axis]) for axis in staying):
+            return None
+        first = [axis for axis in perm if axis not in staying] + staying
+        between = b.emit("TRANSPOSE", x, perm=tuple(first))
+        result = b.emit("TRANSPOSE", between, perm=tuple(map(first.index, perm)))
+        between.quantization = result.quantization = x.quantization
+        return result
+
+    @rules.on("SCATTER_ND")
+    def into_at_least_one(b: Builder, op: Op) -> Replacement:
+        shape, depth = op.output.shape, op.inputs[0].shape[-1]
+        assert isinstance(depth, int)
+        risky = [axis for axis, size in enumerate(shape[:depth]) if is_selection(size)]
+        if not risky:
+            return None
+        grown = tuple(dims.maximum(size, 1) if axis in risky else size for axis, size in enumerate(shape))
+        [result] = b.redo(op, *op.inputs, shape=grown)
+        for axis in risky:
+            result = b.slice(result, axis, 0, shape[axis])
+        return result
+
+    rewrite(graph, rules)
+
+
+def moved_loop_state(graph: Graph, target: Target) -> None:
+    """LiteRT writes a loop's next state over the last one, a tensor at a time.
+
+    A step that hands one input on in the place of another could then read it after it was overwritten, so it is copied.
+    """
+    for op in [op for op in graph.all_ops() if op.kind == "WHILE"]:
+        body = op.graphs[1]
+        b = Builder(body, op.origin)
+        body.sink.set_inputs(
+            [
+                b.emit("RESHAPE", after, shape=after.shape) if after is not before and after in body.inputs else after
+                for before, after in zip(body.inputs, body.outputs, strict=True)
+            ]
+        )
+
+
+_VIEWS = ("RESHAPE", "BITCAST")
+_OVERWRITTEN_OPERANDS = {"ADD": 2, "SUB": 2, "MUL": 2, "DIV": 2, "SOFTMAX": 1, "DYNAMIC_UPDATE_SLICE": 1}
+
+
+def shared_memory(graph: Graph, target: Target) -> None:
+    """A fault of LiteRT's memory planner that overwrites a tensor while it is still needed.
+
+    Some kernels write their result over an operand, and a RESHAPE is a view of its input. Before a kernel may overwrite
+    a view, the planner counts the readers of the view and of the first tensor in that memory, but not of those in
+    between.
+    """
+    for each in graph.walk():
+        for op in reemitted(each):
+            for view in _overwritten(op, among=_hides_readers):
+                op.replace_input(view, copy_of(Builder(each, op.origin), view, target))
+
+
+def _overwritten(op: Op, among: Callable[[Value], bool] = bool) -> list[Value]:
+    """The operands that `op` may write its result over."""
+    operands = op.inputs[: _OVERWRITTEN_OPERANDS.get(op.kind, 0)]
+    return [x for x in operands if x.producer and among(x) and operands.count(x) == 1 and _may_hold(x, op.output)]
+
+
+def _may_hold(x: Value, y: Value) -> bool:
+    """A single element is never overwritten, unless it takes more than four bytes."""
+    if x.size == 1 and x.dtype.itemsize <= 4:
+        return False
+    return x.size == y.size or not (x.is_static and y.is_static)
+
+
+def _hides_readers(value: Value) -> bool:
+    """Whether `value` views a tensor that has other readers and lies in the memory of an earlier one."""
+    while view := value.made_only_by(*_VIEWS):
+        value = view.inputs[0]
+        if sum(user.kind != "SHAPE" for user in value.users) > 1:
+            op = value.producer
+            return bool(op and (op.inputs[0].producer if op.kind in _VIEWS else _overwritten(op)))
+    return False
+
+
+_SLOW = ("BROADCAST_TO", "MIRROR_PAD")
+_LARGE = 1 << 12
+"""With fewer elements, these kernels take some microseconds."""
+
+
+def slow_kernels(graph: Graph, target: Target) -> None:
+    """Spells out the operators whose kernels in LiteRT work out an index for each element, where the tensors are large.
+
+    `scripts/time_kernels.py` finds them. These rewrites did not pay:
+
+    - LOCAL_RESPONSE_NORMALIZATION as a sum of slices saves a quarter of its time, for a dozen more operators.
+    - SPLIT_V as slices, and RESIZE_NEAREST_NEIGHBOR as two CONCATENATIONs, a product with ones or DEPTH_TO_SPACE, leave
+      XNNPACK one partition in place of four, but no detector ran even 1% faster.
+    """
+    if any(map(_is_slow, graph.all_ops())):
+        others = {kind: kernel for kind, kernel in target.operators.items() if kind not in _SLOW}
+        rewrite(graph, partial(_spelled_out, target=replace(target, operators=others)))
+
+
+def _is_slow(op: Op) -> bool:
+    """With open sizes, the other spellings would have LiteRT size their results anew in each run."""
+    return op.kind in _SLOW and isinstance(size := op.output.size, int) and size >= _LARGE
+
+
+def _spelled_out(b: Builder, op: Op, target: Target) -> Replacement:
+    objection = _is_slow(op) and objection_to_rewrite(target, op)
+    return Search(b, target, exact=True, optional=True).solve(op, objection) if objection else None

@@ -1,0 +1,75 @@
+"""Adapts or refuses what tflite-micro and an Ethos-U cannot run."""
+
+from encircle.analysis.int32_fit import Int32Fit
+from encircle.errors import OptionError
+from encircle.ir.dtypes import INT64
+from encircle.ir.graph import Graph, Value
+from encircle.passes.model_io import narrow_to_int32
+from encircle.targets.fit.final_check import open_inputs_hint
+from encircle.targets.spec.target import Target
+
+
+def computed_output_sizes(graph: Graph, target: Target) -> None:
+    """Refuses outputs and loop state whose size is computed while running.
+
+    onert must know these sizes before it runs, from the shapes of the inputs and from constants alone.
+    """
+    sized_late = _sized_late(graph)
+    named = zip(graph.output_names, graph.outputs, strict=True)
+    needed = [(f"output '{name}' of {y.producer and y.producer.origin}", "outputs", y) for name, y in named]
+    for op in graph.all_ops():
+        if op.kind == "WHILE":
+            needed += [(str(op.origin), "loop state", value) for value in op.graphs[1].outputs]
+    for place, role, value in needed:
+        if value in sized_late and not value.is_static:
+            raise target.refusal(place, f"{role} whose size is computed while running{open_inputs_hint(graph)}")
+
+
+def _sized_late(graph: Graph) -> set[Value]:
+    late: set[Value] = set()
+    for op in graph.all_ops():
+        for inner in op.graphs:
+            entering = zip(reversed(op.inputs), reversed(inner.inputs), strict=False)  # IF has its condition first
+            late.update(inside for outside, inside in entering if outside in late)
+        if op.computed or op.graphs or op.kind == "RANGE" or not late.isdisjoint(op.inputs):
+            late.update(op.outputs)
+    return late
+
+
+def empty_tensors(graph: Graph, target: Target) -> None:
+    """Refuses tensors without elements, on which onert and the microcontroller interpreter fail."""
+    edge = [*zip(graph.output_names, graph.outputs, strict=True), *((value.name, value) for value in graph.inputs)]
+    places = [(f"tensor '{name}'", value) for name, value in edge]
+    for place, value in [*places, *((op.origin, value) for op in graph.all_ops() for value in op.inputs)]:
+        if 0 in value.shape:
+            raise target.refusal(place, "tensors without elements")
+
+
+def float_models(graph: Graph, target: Target) -> None:
+    """An integer NPU leaves a float model to the CPU, whole and without an error. Such a model is refused."""
+    computed = [x for op in graph.all_ops() for x in (*op.inputs, *op.outputs) if not x.constant]
+    if not any(x.quantization for x in computed) and any(x.dtype.kind == "f" for x in computed):
+        raise OptionError(
+            f"target '{target.name}' computes in integers only, and all of this model would run in float on the CPU: "
+            "add --quantize int8 --calibration DATA"
+        )
+
+
+def int64_edges(graph: Graph, target: Target) -> None:
+    """tflite-micro has no kernel that reads or writes int64, in which ONNX has its tokens and classes.
+
+    Make int64 inputs and outputs int32 if all of them fit by nature, and refuse the model otherwise.
+    """
+    edges = {f"input '{value.name}'": value for value in graph.inputs}
+    edges |= {f"output '{name}'": value for name, value in zip(graph.output_names, graph.outputs, strict=True)}
+    wide = {place: value for place, value in edges.items() if value.dtype == INT64}
+    if not wide or INT64 in target.host.tensors.inputs:  # A target that extends `micro` may add int64.
+        return
+    analysis = Int32Fit(graph)
+    for place, value in wide.items():
+        if value.users and not analysis.fits(value):
+            node = value.producer or next(iter(value.users))
+            named = f"{place}, at {node.origin}" if node.origin.op_type else place
+            raise target.refusal(named, "int64, and the values may not fit int32; --int32 makes it int32")
+    narrow_to_int32(graph)
+    graph.notes[f"target '{target.name}' has no int64, so such inputs and outputs are int32"] = None

@@ -1,0 +1,148 @@
+"""Which input or output of a file stands for which of the source, and whether its channels come last."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from encircle.errors import VerificationError
+from encircle.frontend.onnx.shape_inference import Dims, dims_of
+from encircle.ir.dtypes import Array, DType
+from encircle.ir.edge import Picture
+from encircle.runtimes.samples import Feeds, show_dims
+from encircle.verification.converted_file import Tensor
+from encircle.verification.difference import Difference, incomparable, measure
+
+ChannelsLast = bool | Sequence[str] | None
+"""The value of --channels-last. None means that it is not known, so both layouts are tried."""
+_MOST_PAIRINGS = 720
+_MOST_ARRANGEMENTS = 8
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The file's input `port` takes the source's input `name`. `dims` is what both allow, in ONNX's order."""
+
+    port: Tensor
+    name: str
+    channels_last: bool
+    dims: Dims
+    picture: Picture | None = None
+
+    def feed(self, feeds: Feeds) -> Array:
+        if self.picture:
+            return self.port.stored(self.picture.pixels(feeds[self.name]).astype(np.float32))
+        return self.port.stored(_laid_out(feeds[self.name], self.channels_last))
+
+
+def arrangements(
+    ports: Sequence[Tensor], declared: Sequence[ValueInfoProto], channels_last: ChannelsLast, picture: Picture | None
+) -> list[tuple[Binding, ...]]:
+    """The ways to feed the file that names and shapes allow, the likeliest first. A file may lack unused inputs."""
+    by_name = {value.name: value for value in declared}
+    named = _pair_by_name(ports, list(by_name))
+    unnamed = [place for place in range(len(ports)) if place not in named]
+    free = [name for name in by_name if name not in named.values()]
+
+    def each() -> Iterator[tuple[Binding, ...]]:
+        for chosen in itertools.islice(itertools.permutations(free, len(unnamed)), _MOST_PAIRINGS):
+            names = named | dict(zip(unnamed, chosen, strict=True))
+            choices = (
+                _bindings(port, by_name[names[place]], channels_last, picture) for place, port in enumerate(ports)
+            )
+            yield from itertools.product(*choices)
+
+    if found := list(itertools.islice(each(), _MOST_ARRANGEMENTS)):
+        return found
+    taken = ", ".join(f"'{port.name}' {show_dims(port.shape)}" for port in ports)
+    given = ", ".join(f"'{value.name}' {show_dims(dims_of(value.type) or ())}" for value in declared)
+    raise VerificationError(f"the inputs do not match: the file takes {taken}, the source {given or 'none'}")
+
+
+def _bindings(
+    port: Tensor, declared: ValueInfoProto, channels_last: ChannelsLast, picture: Picture | None
+) -> Iterator[Binding]:
+    dims = dims_of(declared.type)
+    dims = [None] * len(port.shape) if dims is None else dims
+    picture = picture if picture and picture.name == port.name else None
+    if len(dims) != len(port.shape) or (picture and (len(dims) < 3 or port.shape[-1] != len(picture.mean))):
+        return
+    for last in [picture.channels_first] if picture else _layouts(port, channels_last):
+        sizes = list(port.shape)
+        if last:
+            sizes.insert(-2 if picture else 1, sizes.pop())
+        pairs = list(zip(dims, sizes, strict=True))
+        if all(size is None or not isinstance(dim, int) or dim == size for dim, size in pairs):
+            yield Binding(port, declared.name, last, [dim if size is None else size for dim, size in pairs], picture)
+
+
+def match_outputs(
+    ports: Sequence[Tensor], results: Sequence[Array], expected: Feeds, channels_last: ChannelsLast, tolerance: float
+) -> dict[str, Difference]:
+    """Compare each output of the source with the file's output of that name, or else with the nearest unpaired one."""
+
+    def nearest_layout(place: int, want: Array) -> Difference:
+        port, differences = ports[place], []
+        for last in _layouts(port, channels_last if want.ndim > 2 else False):
+            found = compare(port, results[place], _laid_out(want, last), tolerance)
+            differences.append(replace(found, description=f"{found.description}, channels last") if last else found)
+        return min(differences, key=lambda difference: difference.error)
+
+    named = {name: place for place, name in _pair_by_name(ports, list(expected)).items()}
+    free = [place for place, port in enumerate(ports) if place not in named.values() and port.name not in named]
+    matched = {name: nearest_layout(place, expected[name]) for name, place in named.items()}
+    pairs = {(name, place): nearest_layout(place, expected[name]) for name in expected.keys() - named for place in free}
+    for name, place in sorted(pairs, key=lambda pair: (pairs[pair].error, pair)):
+        if name not in matched and place in free:
+            matched[name] = pairs[name, place]
+            free.remove(place)
+    return {name: matched.get(name) or incomparable("the file has no such output") for name in expected}
+
+
+def compare(tensor: Tensor, stored: Array, want: Array, tolerance: float) -> Difference:
+    got = as_source_values(tensor, stored, want.dtype)
+    if tensor.scale is not None and want.dtype.kind != "f" and got.shape == want.shape:
+        # A zero point of 128 would count as signal, and hide any noise.
+        zero = as_source_values(tensor, tensor.zero_point.astype(stored.dtype), want.dtype).astype(np.int64)
+        got, want = got - zero, want - zero
+    return measure(got, want, tolerance)
+
+
+def as_source_values(tensor: Tensor, stored: Array, dtype: DType) -> Array:
+    """Quantized values as the real numbers that they stand for, unless the source gives integers too."""
+    if dtype.kind == "f":
+        return tensor.real(stored)
+    if tensor.scale is not None and (dtype.name, stored.dtype.name) == ("uint8", "int8"):
+        return stored.astype(np.int16) + 128  # the same scale, with the zero point moved
+    return stored
+
+
+def _layouts(port: Tensor, channels_last: ChannelsLast) -> list[bool]:
+    if channels_last is None:
+        return [False, True] if len(port.shape) > 2 else [False]
+    if isinstance(channels_last, bool):
+        return [channels_last and len(port.shape) in (4, 5)]
+    return [port.name in channels_last]
+
+
+def _laid_out(array: Array, channels_last: bool) -> Array:
+    return array.transpose(0, *range(2, array.ndim), 1) if channels_last else array
+
+
+def _pair_by_name(ports: Sequence[Tensor], names: Sequence[str]) -> dict[int, str]:
+    """Pair the places of ports with names: first equal names, then those equal but for prefixes and punctuation."""
+    pairs: dict[int, str] = {}
+    for spelling in (str, _plain):
+        free = {spelling(name): name for name in reversed(names) if name not in pairs.values()}
+        for place, port in enumerate(ports):
+            for key in map(spelling, filter(None, (port.signature_key, port.name))):
+                if key in free and place not in pairs:
+                    pairs[place] = free.pop(key)
+    return pairs
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"^serving_default_|:0$|[\W_]", "", name).lower()

@@ -1,0 +1,115 @@
+"""Judges a quantized model, or a run in float16, whose results are noisy by design."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from encircle.runtimes.runner import RunError
+from encircle.verification.converted_file import Converted
+from encircle.verification.difference import Difference, measure
+from encircle.verification.fault_location import Layer, greatest_losses, held_by_file, upstream
+from encircle.verification.source_model import Source
+from encircle.verification.trial import Series, Trial
+
+# Outputs such as class indices and truth values, which a quantized model may get wrong on a close call.
+
+
+def scores_behind(output: str, layers: Sequence[Layer], source: Source) -> list[Layer]:
+    """The last layers before `output` that hold amounts: those that its decisions are made from."""
+    found = upstream(layers, output, through=lambda layer: layer.tensor in source.decisions)
+    return [layer for layer in found if layer.tensor not in source.decisions]
+
+
+def share_unexplained(output: str, scores: Sequence[Layer], source: Source, file: Converted, trial: Trial) -> float:
+    """The share of `output` that still differs when the source decides from the file's own `scores`."""
+    if not scores:
+        return 1
+    try:
+        held = held_by_file([output, *(layer.tensor for layer in scores)], source, file, trial.feeds, trial.inputs)
+        decided = held.pop(output)
+        (expected,) = source.fed_with(held).run([{**trial.feeds, **held}], [output])
+    except RunError:
+        return 1
+    return measure(decided, expected, 0).share
+
+
+# The verdict on a quantized model, or on a run in float16, whose results are noisy by design.
+
+if TYPE_CHECKING:
+    from encircle.verification.verdict import Verdict
+
+LOWEST_SNR = 10.0
+GOOD_SNR = 20.0
+_LOSSES_SHOWN = 5
+_CHANGED_SHARE = 0.1  # of an output's decisions
+
+
+@dataclass(frozen=True)
+class NoiseJudge:
+    """Judges by the user's `tolerance` if there is one, else by signal-to-noise."""
+
+    source: Source
+    converted: Converted
+    tolerance: float | None
+    lowest_snr: float
+
+    def badness(self, trial: Trial) -> tuple[float, ...]:
+        """A sample whose amounts fail is the worst. Next comes one with a changed decision, which needs tracing."""
+        amounts = [each for name, each in trial.outputs.items() if not self._is_decision(name, each)]
+        is_changed = any(not each.agrees for name, each in trial.outputs.items() if self._is_decision(name, each))
+        return any(map(self._complaint, amounts)), is_changed, max(map(self._noise, amounts), default=0)
+
+    def decide(self, verdict: Verdict, series: Series) -> None:
+        verdict.losses = greatest_losses(verdict.layers, _LOSSES_SHOWN)
+        decisions = verdict.decisions = [
+            name for name, each in verdict.outputs.items() if self._is_decision(name, each)
+        ]
+        amounts = [(name, "", each) for name, each in verdict.outputs.items() if name not in decisions]
+        for name in decisions:
+            scores = scores_behind(name, verdict.layers, self.source)
+            amounts += [(name, f" in the scores '{layer.tensor}'", layer.difference) for layer in scores]
+        if amounts:
+            self._judge_amount(verdict, *max(amounts, key=lambda amount: self._noise(amount[-1])))
+        for name in decisions:
+            if not verdict.failure:
+                self._judge_decision(verdict, name, series)
+
+    def _judge_amount(self, verdict: Verdict, output: str, where: str, difference: Difference) -> None:
+        if complaint := self._complaint(difference):
+            verdict.failure = f"output '{output}' differs from the source{where}: {complaint}"
+            if losses := greatest_losses(upstream(verdict.layers, output), 1):
+                verdict.culprit = losses[0]
+                verdict.failure += f"; most is lost at {verdict.culprit}"
+        elif difference.snr < GOOD_SNR:
+            figure = f"{difference.snr:.1f} dB of signal-to-noise{where}"
+            verdict.notes.append(f"output '{output}' has only {figure}: check the task's accuracy")
+
+    def _judge_decision(self, verdict: Verdict, output: str, series: Series) -> None:
+        share, allowed = series.mean_share(output), self.tolerance or _CHANGED_SHARE
+        changed = f"output '{output}' differs from the source in {100 * share:.3g}% of its values"
+        if share > allowed:
+            scores = scores_behind(output, verdict.layers, self.source)
+            if share_unexplained(output, scores, self.source, self.converted, series.worst) > allowed:
+                verdict.failure = f"{changed}, above {100 * allowed:.3g}%"
+                return
+            changed += ", where noise tips a close call"
+        if share:
+            verdict.notes.append(changed)
+
+    def _is_decision(self, name: str, difference: Difference) -> bool:
+        """One of another shape is left to fail like any other output."""
+        return name in self.source.decisions and difference.is_numeric
+
+    def _noise(self, difference: Difference) -> float:
+        return difference.error if self.tolerance else -difference.snr
+
+    def _complaint(self, difference: Difference) -> str | None:
+        if not difference.is_numeric:
+            return difference.description
+        if self.tolerance and difference.error > self.tolerance:
+            return f"error {difference.error:.1e}, above --tolerance {self.tolerance:g}"
+        if not self.tolerance and difference.snr < self.lowest_snr:
+            return f"signal-to-noise {difference.snr:.1f} dB, below {self.lowest_snr:.0f} dB"
+        return None

@@ -1,6 +1,0 @@
-"""Seeded nodes of `ai.onnx.ml` and `com.microsoft`, which cross the attributes and optional inputs of each operator."""
-
-from operator_cases import attention, classical, layers, quantized  # noqa: F401
-from operator_cases.drawing import GENERATORS, drawn_case
-
-__all__ = ["GENERATORS", "drawn_case"]
