@@ -80,3 +80,8 @@ def test_a_nan_guard_stays_where_the_queries_can_be_nan():
         y = MatMul(safe, v) }"""
     weights = {name: floats(4, 4, seed=seed) for seed, name in enumerate("mno")}
     check(parse(text, zero=F(0), last=[-1], **weights), {"x": floats(1, 4, 4) * F([[0], [1], [1], [1]])})
+
+
+def test_a_shift_that_cancels_a_limit_gives_exactly_zero():
+    nodes = "s = Mul(x, x) m = Min(s, limit) c = Sub(m, limit) p = MatMul(c, w) y = Sign(p)"
+    check(parse(f"(float[2,64] x) => (y) {{ {nodes} }}", limit=F(0.59), w=WEIGHTS), {"x": np.full((2, 64), 3, F)})

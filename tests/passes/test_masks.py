@@ -165,3 +165,9 @@ def test_what_would_change_is_left_alone(spelling, ending):
 def test_a_plain_tflite_file_keeps_its_mask():
     feeds = {"x": floats(3, 4, 4), "ids": SEEN}
     assert check(masked("s = Add(x, causal)", LOWEST), feeds) == {"ADD": 1, "SOFTMAX": 1}
+
+
+@pytest.mark.parametrize("fill", [*FILLS, INFINITE])
+def test_a_hidden_class_has_a_probability_of_exactly_zero(fill):
+    model = masked(SPELLINGS["filled"], fill, "p = Softmax(s) y = Greater(p, zero)")
+    check(model, {"x": floats(3, 4, 4), "ids": np.broadcast_to(SEEN[0], SEEN.shape)}, suffix=".circle")

@@ -96,3 +96,7 @@ def test_verification_and_tflite_copies_spell_them_out(shape, nodes, tmp_path):
     feeds = feeds_for(model)
     for name in ("m", "copy", "for_litert"):
         assert_same(run_litert(tmp_path / f"{name}.tflite", feeds), run_onnx(model, feeds))
+
+
+def test_a_normalized_vector_is_left_spelled_out():
+    assert "INSTANCE_NORM" not in check(normalizing("4", SPELLED), suffix=".circle")

@@ -94,6 +94,8 @@ def _is_rounded(x: Value, horizon: int) -> bool:
     op = x.producer
     if op is None or not horizon or op.graphs or op.kind in _WHOLE:
         return False
+    if op.kind in ("MAXIMUM", "MINIMUM") and any(each.constant for each in op.inputs):
+        return False  # It gives its limit exactly, and a shift may cancel that.
     if op.kind in _SCALING and op.inputs[1].is_constant:
         has_power_of_two = (np.abs(np.frexp(op.inputs[1].array)[0]) == 0.5).any()
         return not has_power_of_two or _is_rounded(op.inputs[0], horizon - 1)

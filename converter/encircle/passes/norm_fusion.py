@@ -37,7 +37,8 @@ class _Norm(NamedTuple):
 
     @property
     def channel_axis(self) -> int:
-        return 1 if self.centred and 1 not in self.axes else self.x.rank - 1
+        last = self.x.rank - 1
+        return min(1, last) if self.centred and 1 not in self.axes else last
 
 
 def fuse_norms(graph: Graph, kinds: Collection[str]) -> None:

@@ -87,7 +87,8 @@ class Measured:
         worst = np.unravel_index(excess.argmax(), excess.shape)
         assert excess[worst] <= 1, (
             f"{np.sum(excess > 1)} of {got.size} elements are off, by up to {excess[worst]:.3g} times what is allowed: "
-            f"{got[worst]:.9g} for {self.truth[worst]:.9g}, where onnxruntime has {self.plain[worst]:.9g}"
+            f"{got[worst]:.9g} for {self.truth[worst]:.9g}, where onnxruntime has {self.plain[worst]:.9g}; "
+            f"the largest error is {self.distance(got).max():.2g}, the largest value {np.abs(self.truth).max():.2g}"
         )
 
 

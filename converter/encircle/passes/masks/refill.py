@@ -13,6 +13,8 @@ from encircle.analysis.masks import INFINITE, SMALLEST_FILL
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.operators import Effect
+from encircle.ir.roles import effect_of
 from encircle.passes.masks.fills import STEP, Mask
 from encircle.passes.masks.guards import masked_operand, rewrite_guards, watched_for_nan
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
@@ -21,7 +23,8 @@ Measure = Callable[[list[Value]], list[float]]
 """Returns the largest magnitude that each of these tensors has on the calibration data."""
 
 _DEPTH = 30.0
-"""A hidden element then has a share of at most 1e-13, far below float32's rounding."""
+"""A hidden element then has a share of at most 1e-13. A lower one would leave a quantizer a coarser scale."""
+_PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
 _SWALLOWING = 2.0**28
 """Ordinary scores that are added to such a fill are lost in its rounding."""
 _MARGIN = 1 + 2**-8
@@ -36,7 +39,21 @@ def make_masks_finite(graph: Graph, measure: Measure | None = None) -> None:
     watched = watched_for_nan(graph)
     readers = {op for op in graph.all_ops() if op.kind in ("SOFTMAX", "ARG_MAX") and op.attrs.get("beta", 1) == 1}
     bounded = _with_small_scores(graph, readers, measure) if measure else set()
-    rewrite(graph, partial(_refill, readers=readers, bounded=bounded, watched=watched))
+    # A sum rounds a share of 1e-13 away, and so does a calibrated model. Any other reader gets an exact zero.
+    exposed = {op for op in readers if op.kind == "SOFTMAX" and not (measure or _only_weighs_sums(op.output))}
+    rewrite(graph, partial(_refill, readers=readers, bounded=bounded, exposed=exposed, watched=watched))
+
+
+def _only_weighs_sums(shares: Value) -> bool:
+    """Return whether nothing but matrix products reads these shares, as in attention. Tests for NaN do not count."""
+
+    def is_harmless(op: Op) -> bool:
+        if op.kind in _PRODUCTS or (op.kind in ("EQUAL", "NOT_EQUAL") and op.inputs[0] is op.inputs[1]):
+            return True
+        passes_them_on = op.outputs and (op.kind in ("MUL", "SELECT_V2") or effect_of(op) is Effect.MOVES)
+        return bool(passes_them_on) and all(map(_only_weighs_sums, op.outputs))
+
+    return all(map(is_harmless, shares.users))
 
 
 def _with_small_scores(graph: Graph, readers: Container[Op], measure: Measure) -> set[Op]:
@@ -50,7 +67,13 @@ def _with_small_scores(graph: Graph, readers: Container[Op], measure: Measure) -
 
 
 def _refill(
-    b: Builder, op: Op, *, readers: Container[Op], bounded: Container[Op], watched: Container[Value]
+    b: Builder,
+    op: Op,
+    *,
+    readers: Container[Op],
+    bounded: Container[Op],
+    exposed: Container[Op],
+    watched: Container[Value],
 ) -> Replacement:
     mask = Mask.of(b, masked_operand(op)) if op in readers else None
     if mask is None or (math.inf in mask.sizes and op.output in watched):
@@ -59,8 +82,21 @@ def _refill(
     scores, heights = (b.with_rank(part, x.rank) for part in mask.parts())
     if heights.is_constant and heights.array.all() and mask.smallest < math.inf:  # It is a bias, which hides nothing.
         return None
-    hide = _with_fixed_fill if op in bounded else _below_own_scores
-    return b.redo(op, b.broadcast_to(hide(b, mask, scores, heights, axis), x.shape))
+    if op in bounded:
+        return b.redo(op, b.broadcast_to(_with_fixed_fill(b, mask, scores, heights, axis), x.shape))
+    largest = b.reduce("REDUCE_MAX", b.emit("ABS", scores), [axis])
+    reach = b.add(b.mul(largest, _MARGIN), _DEPTH)
+    refilled = b.broadcast_to(_below_own_scores(b, mask, scores, heights, axis, largest, reach), x.shape)
+    [result] = b.redo(op, refilled)
+    return _without_hidden_shares(b, result, refilled, reach) if op in exposed else result
+
+
+def _without_hidden_shares(b: Builder, shares: Value, refilled: Value, reach: Value) -> Value:
+    """Hidden elements lie at `-reach` or lower. In a row that is hidden whole, the highest keep their shares."""
+    # Half the margin and half the depth lie on either side of this, so no rounding carries an element across.
+    midway = b.add(b.mul(reach, -(_MARGIN**-0.5)), _DEPTH / 2)
+    lowest_kept = b.minimum(b.reduce("REDUCE_MAX", refilled, [-1]), midway)
+    return b.mul(shares, b.cast(b.emit("GREATER_EQUAL", refilled, lowest_kept), FLOAT32))
 
 
 def _with_fixed_fill(b: Builder, mask: Mask, scores: Value, heights: Value, axis: int) -> Value:
@@ -71,9 +107,10 @@ def _with_fixed_fill(b: Builder, mask: Mask, scores: Value, heights: Value, axis
     return b.add(scores, b.mul(heights, min(mask.smallest, SMALLEST_FILL)))
 
 
-def _below_own_scores(b: Builder, mask: Mask, scores: Value, heights: Value, axis: int) -> Value:
-    largest = b.reduce("REDUCE_MAX", b.emit("ABS", scores), [axis])
-    reach = b.add(b.mul(largest, _MARGIN), _DEPTH)
+def _below_own_scores(
+    b: Builder, mask: Mask, scores: Value, heights: Value, axis: int, largest: Value, reach: Value
+) -> Value:
+    """`largest` is the greatest magnitude in each row, and `-reach` lies safely below the row."""
     if mask.is_plain and len(mask.sizes) == 1 and mask.smallest == math.inf:
         return b.minimum(scores, b.mul(reach, b.add(b.mul(heights, 2), 1)))
     top = b.reduce("REDUCE_MAX", heights, [axis])
