@@ -5,12 +5,11 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 
 usage() {
     cat <<'END'
-usage: ./venv-setup.sh [--with-tensorflow] [--with-onnx-tf] [--with-quantize] [--with-tests] [--with-lint]
+usage: ./venv-setup.sh [--with-tensorflow] [--with-onnx-tf] [--with-tests] [--with-lint]
                        [--with-pictures] [--with-old-runtime] [--with-mediapipe]
 
   --with-tensorflow  TensorFlow, for --route savedmodel and .savedmodel outputs
   --with-onnx-tf     a second environment, .venv/onnx-tf, for --route onnx-tf
-  --with-quantize    nothing more: --quantize is part of the plain install
   --with-pictures    Pillow, for pictures as --calibration and --data
   --with-mediapipe   a second environment, .venv/mediapipe, in which the tests classify
   --with-tests       what the tests need
@@ -58,7 +57,7 @@ with_old_runtime=false
 with_mediapipe=false
 for flag in "$@"; do
     case $flag in
-        --with-tensorflow | --with-quantize | --with-pictures | --with-lint) extras+=,${flag#--with-} ;;
+        --with-tensorflow | --with-pictures | --with-lint) extras+=,${flag#--with-} ;;
         --with-tests) extras+=,test ;;
         --with-onnx-tf) with_onnx_tf=true ;;
         --with-old-runtime) with_old_runtime=true ;;

@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["encircle"]):
     from encircle.frontend.lowering.lower import lower
     from encircle.frontend.lowering.registry import load_families
     from encircle.frontend.onnx import reading as reader
-    from encircle.targets.spec.target import load_target
+    from encircle.targets.loading import load_target
     from helpers.checks import parse
     from helpers.robustness.originals import TEXTS, original
 
@@ -39,7 +39,7 @@ def flatbuffer(path: Path) -> None:
 
 
 def target(path: Path) -> None:
-    load_target(path, ".bin")
+    load_target(path)
 
 
 def config(path: Path) -> None:

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-./venv-setup.sh --with-tests --with-quantize --with-tensorflow --with-onnx-tf --with-old-runtime --with-mediapipe
+./venv-setup.sh --with-tests --with-tensorflow --with-onnx-tf --with-old-runtime --with-mediapipe
 . scripts/gpu-driver.sh
 unset PYTHONDONTWRITEBYTECODE # many tests start a process
 export PATH=$PWD/.venv/bin:$PATH

@@ -4,24 +4,33 @@ import os
 
 import pytest
 
-from encircle.driver import graphs
+from encircle.driver import passes
 from encircle.ir.checker import Checker
+from encircle.ir.graph import Graph
 
 
 @pytest.fixture(autouse=True, scope="session")
 def check_the_graph_after_every_pass():
-    run_pass, last = graphs.run_pass, {}
+    run_pass, checkers, running = passes.run_pass, {}, []
 
     def checked(each, graph):
-        if graph not in last:
-            last.clear()
-            last[graph] = Checker(graph)
-            last[graph].check(graph, "lowering")
-        run_pass(each, graph)
-        last[graph].check(graph, each.name)
+        if running and running[0].setdefault("copy", graph) is not graph:
+            return run_pass(each, graph)  # A pass of calibration may finish many copies, and the first stands for all.
+        if running:  # The names in a copy no longer stand on the source's tensors.
+            checker = Checker(Graph())
+        elif (checker := checkers.get(graph)) is None:
+            checkers.clear()
+            checker = checkers[graph] = Checker(graph)
+            checker.check(graph, "lowering")
+        running.append({})
+        try:
+            run_pass(each, graph)
+        finally:
+            running.pop()
+        return checker.check(graph, each.name)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(graphs, "run_pass", checked)
+        patch.setattr(passes, "run_pass", checked)
         yield
 
 

@@ -14,7 +14,8 @@ from PIL import Image
 
 import encircle
 import operators_page
-from encircle.cli.main import COMMANDS, main, make_parser
+from encircle.cli.commands import COMMANDS
+from encircle.cli.main import main, make_parser
 from example_decoder import write_example_decoder
 from example_model import example_detector, example_model, example_speech_models
 

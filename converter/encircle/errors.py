@@ -9,10 +9,23 @@ def one_line(text: str) -> str:
 
 
 class ConversionError(Exception):
-    """The base of every refusal."""
+    """The base of every refusal. Its text is made of the signature, the nodes, the reason and the hints."""
+
+    def __init__(self, reason: str, *, node: object = None, hint: str = "", size_flags: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.signature: str | None = None
+        self.nodes = [node] if node else []
+        """The ONNX node or the tensor at fault, after the If and Loop nodes that hold it."""
+        self.hints = [hint] if hint else []
+        self.size_flags = size_flags
+        """The flags that would fix the input sizes, if that helps. The driver spells them out."""
 
     def __str__(self) -> str:
-        return one_line(super().__str__())
+        places = [f"signature '{self.signature}'"] if self.signature else []
+        cause = ": ".join(map(str, [*places, *self.nodes, self.reason]))
+        sizes = [f"fix the input sizes with {self.size_flags}"] if self.size_flags else []
+        return one_line("; ".join([cause, *sizes, *self.hints]))
 
 
 class InvalidModelError(ConversionError):
@@ -58,13 +71,22 @@ class InternalError(ConversionError):
         return f"this is a bug in encircle, please report it: {super().__str__()}"
 
 
+UNEXPECTED = (ArithmeticError, AssertionError, AttributeError, LookupError, OperandError, TypeError, ValueError)
+"""After the lowering, one of these is a bug of ours."""
+
+
 def bug(error: Exception, node: object = None) -> InternalError:
     """Describes an exception that nothing expected: the node being worked on, and our line that met it."""
     import traceback
 
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(_FOLDER)]
     place = f" at {frames[-1].filename.removeprefix(_FOLDER)}:{frames[-1].lineno}" if frames else ""
-    return InternalError(f"{node}: {error!r}{place}" if node else f"{error!r}{place}")
+    return InternalError(f"{error!r}{place}", node=node)
+
+
+def needs_fixed_sizes(reason: str, node: object = None) -> UnsupportedError:
+    """Return a refusal that fixed input sizes would avoid."""
+    return UnsupportedError(reason, node=node, size_flags="--input-shape")
 
 
 def invalid_unless(condition: object, complaint: str, *details: object) -> None:

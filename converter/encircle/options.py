@@ -1,143 +1,327 @@
-"""What a conversion is asked to do."""
+"""Declares each option of a conversion once. The keywords of `convert` and the flags of the commands come from here."""
 
+import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Real
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
+
+from google.protobuf.message import Message
 
 from encircle.errors import OptionError
 from encircle.files import StrPath
+from encircle.flags import Flag, Group, Scope, Syntax, Way
+from encircle.modes import MODES, Mode
 
-ROUTES = ("direct", "savedmodel", "onnx-tf")
-BUNDLE = ".litertlm"
-WEIGHT_MODES = ("float16", "dynamic-int8", "int4")
-QUANTIZE_MODES = (*WEIGHT_MODES, "int8", "int16x8", "mixed")
-CALIBRATED_MODES = ("int8", "int16x8", "mixed")
+ROUTES = {"direct": None, "savedmodel": Way.SAVEDMODEL_ROUTE, "onnx-tf": Way.ONNX_TF_ROUTE}
 EDGE_TYPES = ("float32", "int8", "uint8", "int16")
-OWN_TO_A_SIGNATURE = (
-    "input_shapes",
-    "sizes",
-    "constants",
-    "inputs",
-    "outputs",
-    "calibration",
-    "states",
-    "keep_float",
-    "data",
-)
+
 Samples = StrPath | Mapping[str, Any] | Iterable[Any]
+Definition = StrPath | Message
+"""The message is a FunctionProto or a ModelProto. To name those, --help would have to import onnx."""
+
+_OUTPUT, _GRAPH, _APP = Group(None), Group("the graph"), Group("for an app")
+_LANGUAGE, _QUANTIZATION, _EVIDENCE = Group("language models"), Group("quantization"), Group("evidence")
+_OF_THE_SOURCE = Scope.SIGNATURE | Scope.VERIFY
+_TENSORFLOW = (Way.SAVEDMODEL_ROUTE, Way.ONNX_TF_ROUTE, Way.SAVEDMODEL_OUTPUT)
+_WITHOUT_SCALES = (Way.SAVEDMODEL_OUTPUT, Way.DECODER)
+_WITH_OWN_INTERFACE = (Way.ONNX_TF_ROUTE, Way.DECODER)
+_NORMALIZATION = {"both --image-mean and --image-std, in pixel units": lambda options: options.normalization}
+_VERIFY = {"--verify": lambda options: options.verify}
+_CALIBRATED_MODES = ", ".join(name for name, mode in MODES.items() if mode.calibrates or mode.takes_gptq)
+
+
+def shape(text: str) -> list[int | None]:
+    return [None if size == "?" else int(size) for size in text.split(",")] if text else []
+
+
+def numbers(text: str) -> list[float]:
+    return [float(number) for number in text.split(",")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords of `encircle.convert`. A test keeps them in step with its signature and its flags."""
+    """Holds the keywords of `encircle.convert`."""
 
-    input_shapes: Mapping[str, Sequence[int | None]] | None = None
-    sizes: Mapping[str, int] | None = None
-    constants: Mapping[str, Any] | None = None
-    definitions: Any = field(default=(), repr=False)
-    keep_custom: Sequence[str] = ()
-    signatures: Mapping[str, Mapping[str, Any]] | None = field(default=None, repr=False)
-    context: int | None = None
-    tokenizer: StrPath | None = None
-    route: str = "direct"
-    target: StrPath | None = None
-    circle_schema: str | None = None
-    unroll: bool = False
-    unroll_rnn: bool = False
-    unroll_lstm: bool = False
-    unroll_gru: bool = False
-    fuse_lstm: bool = False
-    unfold_batch_matmul: bool = False
-    int32: bool = False
-    float32: bool = False
-    channels_last: bool | Sequence[str] = False
-    inputs: Sequence[str] | None = None
-    outputs: Sequence[str] | None = None
-    image_mean: float | Sequence[float] | None = None
-    image_std: float | Sequence[float] | None = None
-    image_input: str | None = None
-    image_bgr: bool = False
-    letterbox: bool = False
-    labels: StrPath | None = None
-    pad_outputs: bool = False
-    quantize: str | None = None
-    calibration: Samples | None = field(default=None, repr=False)
-    min_decibels: float | None = None
-    integer_io: bool = False
-    input_type: str | None = None
-    output_type: str | None = None
-    per_tensor: bool = False
-    states: Mapping[str, str] | None = None
-    keep_float: Sequence[str] = ()
-    verify: bool = False
-    outputs_only: bool = False
-    data: Samples | None = field(default=None, repr=False)
-    report: StrPath | Sequence[StrPath] | None = None
-    save_intermediate: bool = False
+    target: StrPath | None = _OUTPUT.flag(
+        None,
+        "--target NAME|FILE",
+        "the consumer, such as onert, gpu or micro, or a .toml file (default: by the suffix)",
+    )
+    circle_schema: str | None = _OUTPUT.flag(None, "--circle-schema VERSION", "0.6 to 0.10 (default)")
+    route: str = _OUTPUT.flag("direct", "--route ROUTE", "direct (default) needs no TensorFlow", choices=ROUTES)
+
+    input_shapes: Mapping[str, Sequence[int | None]] | None = _GRAPH.flag(
+        None,
+        "--input-shape NAME=1,3,H,W",
+        "fix the dynamic dimensions of an input, but for each ?; repeat it for several",
+        Syntax.PAIRS,
+        parse=shape,
+        example="NAME=SIZES, as in x=1,3,224,224",
+        scope=_OF_THE_SOURCE | Scope.LEGALIZE,
+    )
+    sizes: Mapping[str, int] | None = _GRAPH.flag(
+        None,
+        "--size NAME=N",
+        "fix the dimension of this name in all inputs",
+        Syntax.PAIRS,
+        parse=int,
+        example="NAME=NUMBER, as in batch_size=1",
+        scope=_OF_THE_SOURCE,
+    )
+    constants: Mapping[str, Any] | None = _GRAPH.flag(
+        None,
+        "--constant NAME=VALUE",
+        "replace an input by a value",
+        Syntax.PAIRS,
+        parse=lambda text: json.loads(text.lower()),
+        example="NAME=VALUE, as in use_cache=true or rate=16000 or size=[2,3]",
+        scope=_OF_THE_SOURCE,
+    )
+    definitions: Definition | Sequence[Definition] = _GRAPH.flag(
+        (),
+        "--define FILE",
+        "ONNX functions, as a model or as text, that define operators of other domains",
+        Syntax.REPEATED,
+        scope=Scope.VERIFY,
+        is_logged=False,
+    )
+    inputs: Sequence[str] | None = _GRAPH.flag(
+        None, "--inputs A,B", "start at these tensors", Syntax.NAMES, scope=_OF_THE_SOURCE
+    )
+    outputs: Sequence[str] | None = _GRAPH.flag(
+        None, "--outputs C,D", "end at these tensors", Syntax.NAMES, scope=_OF_THE_SOURCE
+    )
+    keep_custom: Sequence[str] = _GRAPH.flag(
+        (),
+        "--keep-custom DOMAIN::OP",
+        "write a custom operator",
+        Syntax.NAMES,
+        not_for=_TENSORFLOW,
+        needs={
+            "a run without --verify, as only your app has the kernel": lambda options: not options.verify,
+            "a run without --calibration, as only your app has the kernel": lambda options: options.calibration is None,
+        },
+    )
+    signatures: Mapping[str, Mapping[str, Any]] | None = _GRAPH.flag(
+        None,
+        "--signature NAME[=MODEL.onnx]",
+        "start one of several signatures; the sizes, constants and data that follow are its own",
+        Syntax.SIGNATURE,
+        not_for=(*_TENSORFLOW, Way.DECODER),
+        is_logged=False,
+    )
+    channels_last: bool | Sequence[str] = _GRAPH.flag(
+        False,
+        "--channels-last A,B",
+        "make these inputs and outputs NHWC (default: all with 4 or 5 axes)",
+        Syntax.NAMES,
+        not_for=_WITH_OWN_INTERFACE,
+    )
+    int32: bool = _GRAPH.flag(False, "--int32", "leave no int64, at the inputs and outputs either")
+    float32: bool = _GRAPH.flag(False, "--float32", "allow float64 to be computed in float32", scope=Scope.VERIFY)
+    unroll: bool = _GRAPH.flag(False, "--unroll", "leave no loop whose trip count is known")
+    unroll_rnn: bool = _GRAPH.flag(False, "--unroll-rnn", "unroll RNN nodes only", scope=Scope.LEGALIZE)
+    unroll_lstm: bool = _GRAPH.flag(False, "--unroll-lstm", "unroll LSTM nodes only", scope=Scope.LEGALIZE)
+    unroll_gru: bool = _GRAPH.flag(False, "--unroll-gru", "unroll GRU nodes only", scope=Scope.LEGALIZE)
+    fuse_lstm: bool = _GRAPH.flag(
+        False, "--fuse-lstm", "write an LSTM as one operator, which keeps its state", not_for=_TENSORFLOW
+    )
+    unfold_batch_matmul: bool = _GRAPH.flag(False, "--unfold-batch-matmul", "write FULLY_CONNECTED for BATCH_MATMUL")
+
+    image_mean: float | Sequence[float] | None = _APP.flag(
+        None,
+        "--image-mean R,G,B",
+        "take uint8 pixels, and subtract this",
+        parse=numbers,
+        not_for=_WITH_OWN_INTERFACE,
+        needs=_NORMALIZATION,
+    )
+    image_std: float | Sequence[float] | None = _APP.flag(
+        None, "--image-std R,G,B", "and divide by this; both in pixel units", parse=numbers, needs=_NORMALIZATION
+    )
+    image_input: str | None = _APP.flag(
+        None, "--image-input NAME", "the image, if the model has several inputs", needs=_NORMALIZATION
+    )
+    image_bgr: bool = _APP.flag(
+        False, "--image-bgr", "the model wants BGR; the file takes RGB all the same", needs=_NORMALIZATION
+    )
+    letterbox: bool = _APP.flag(
+        False, "--letterbox", "resize image files with grey bars, not by stretching", needs=_NORMALIZATION
+    )
+    labels: StrPath | None = _APP.flag(
+        None,
+        "--labels FILE",
+        "write metadata with these labels, one in each line",
+        not_for=(*_WITH_OWN_INTERFACE, Way.SAVEDMODEL_OUTPUT),
+    )
+    pad_outputs: bool = _APP.flag(
+        False, "--pad-outputs", "give detections their largest length, and a count", not_for=_WITH_OWN_INTERFACE
+    )
+
+    context: int | None = _LANGUAGE.flag(
+        None,
+        "--context N",
+        "give a decoder a fixed cache of so many tokens",
+        parse=int,
+        not_for=(*_TENSORFLOW, Way.C_OUTPUT),
+    )
+    tokenizer: StrPath | None = _LANGUAGE.flag(
+        None, "--tokenizer FILE", "the tokenizer.json for a .litertlm, if it is not beside the model"
+    )
+
+    quantize: str | None = _QUANTIZATION.flag(
+        None,
+        "--quantize MODE",
+        ", ".join(MODES),
+        choices=MODES,
+        not_for=[Way.SAVEDMODEL_OUTPUT],
+        needs={
+            "--calibration for this mode: real inputs, from which the scales are measured": lambda options: (
+                options.calibration is not None or not options.calibrates
+            )
+        },
+    )
+    calibration: Samples | None = _QUANTIZATION.flag(
+        None,
+        "--calibration DATA",
+        "an .npz, or a folder of arrays or of images",
+        scope=Scope.SIGNATURE,
+        not_for=[Way.DECODER],
+        needs={
+            f"--quantize with one of {_CALIBRATED_MODES}": lambda options: (
+                options.mode and (options.mode.calibrates or options.mode.takes_gptq)
+            )
+        },
+        is_logged=False,
+    )
+    min_decibels: float | None = _QUANTIZATION.flag(
+        None,
+        "--min-decibels N",
+        "the SQNR in dB that --quantize mixed keeps (default: 20)",
+        parse=float,
+        needs={"--quantize mixed": lambda options: options.mode and options.mode.widens_to_int16},
+    )
+    integer_io: bool = _QUANTIZATION.flag(
+        False, "--integer-io", "make inputs and outputs integers too", not_for=_WITHOUT_SCALES
+    )
+    input_type: str | None = _QUANTIZATION.flag(
+        None, "--input-type TYPE", "the type of the float inputs", choices=EDGE_TYPES, not_for=[Way.DECODER]
+    )
+    output_type: str | None = _QUANTIZATION.flag(
+        None, "--output-type TYPE", "the type of the float outputs", choices=EDGE_TYPES, not_for=[Way.DECODER]
+    )
+    per_tensor: bool = _QUANTIZATION.flag(
+        False, "--per-tensor", "one scale for each tensor of weights", not_for=[Way.SAVEDMODEL_OUTPUT]
+    )
+    states: Mapping[str, str] | None = _QUANTIZATION.flag(
+        None,
+        "--state IN=OUT",
+        "this output is fed back to this input",
+        Syntax.NAME_PAIRS,
+        example="INPUT=OUTPUT, as in h0=hn",
+        scope=Scope.SIGNATURE,
+        not_for=_WITHOUT_SCALES,
+    )
+    keep_float: Sequence[str] = _QUANTIZATION.flag(
+        (),
+        "--keep-float A,B",
+        "leave these nodes in float",
+        Syntax.NAMES,
+        scope=Scope.SIGNATURE,
+        needs={"--quantize": lambda options: options.quantize},
+    )
+
+    verify: bool = _EVIDENCE.flag(
+        False, "--verify", "run source and result, and fail if they differ", not_for=[Way.SAVEDMODEL_OUTPUT]
+    )
+    data: Samples | None = _EVIDENCE.flag(
+        None,
+        "--data DATA",
+        "the inputs to verify on: an .npz, an .npy or a folder (default: seeded ones)",
+        scope=_OF_THE_SOURCE,
+        not_for=[Way.DECODER],
+        needs=_VERIFY,
+        is_logged=False,
+    )
+    outputs_only: bool = _EVIDENCE.flag(
+        False, "--outputs-only", "compare no inner tensors, which is quicker", scope=Scope.VERIFY, needs=_VERIFY
+    )
+    report: StrPath | Sequence[StrPath] | None = _EVIDENCE.flag(
+        None, "--report FILE", "write a .json or .html report", Syntax.REPEATED, scope=Scope.VERIFY
+    )
+    save_intermediate: bool = _EVIDENCE.flag(False, "--save-intermediate", "keep working files beside the output")
 
     def __post_init__(self) -> None:
-        if self.route not in ROUTES:
-            raise OptionError(f"unknown route {self.route!r}: --route takes {', '.join(ROUTES)}")
-        if self.quantize not in (None, *QUANTIZE_MODES):
-            raise OptionError(f"unknown mode {self.quantize!r}: --quantize takes {', '.join(QUANTIZE_MODES)}")
-        for flag, name in (("--input-type", self.input_type), ("--output-type", self.output_type)):
-            if name not in (None, *EDGE_TYPES):
-                raise OptionError(f"unknown type {name!r}: {flag} takes {', '.join(EDGE_TYPES)}")
-        if self.fuse_lstm and self.route != "direct":
-            raise OptionError("--fuse-lstm needs --route direct")
-        if self.min_decibels is not None:
-            if self.quantize != "mixed":
-                raise OptionError("--min-decibels needs --quantize mixed")
-            if not isinstance(self.min_decibels, Real) or not math.isfinite(self.min_decibels):
-                raise OptionError(f"--min-decibels takes a number, such as 20, not {self.min_decibels!r}")
-        if self.data is not None and not self.verify:
-            raise OptionError("--data gives the inputs for --verify; add that flag")
-        if self.outputs_only and not self.verify:
-            raise OptionError("--outputs-only says what --verify compares; add that flag")
-        self._check_app_flags()
-        for keyword in ("channels_last", "inputs", "outputs", "keep_custom", "keep_float"):
-            if isinstance(name := getattr(self, keyword), str):
-                object.__setattr__(self, keyword, (name,))
+        for keyword, flag in FLAGS.items():
+            value = getattr(self, keyword)
+            if flag.choices and value is not None and value not in flag.choices:
+                raise OptionError(f"{flag.name} takes {', '.join(flag.choices)}, not {value!r}")
+            if flag.syntax is Syntax.NAMES and isinstance(value, str):
+                object.__setattr__(self, keyword, (value,))
+        if self.min_decibels is not None and not math.isfinite(self.min_decibels):
+            raise OptionError(f"--min-decibels takes a number, such as 20, not {self.min_decibels!r}")
+        if self.normalization and min(self.normalization[1]) <= 0:
+            raise OptionError(f"--image-std takes numbers above 0, not {self.image_std}")
+        if self.normalization and self.input_type == "int16":
+            raise OptionError("an image takes --input-type uint8, int8 or float32")
 
-    def _check_app_flags(self) -> None:
-        has_picture = self.image_mean is not None or self.image_std is not None
-        if has_picture or self.image_input is not None or self.image_bgr or self.letterbox:
-            if self.image_mean is None or self.image_std is None:
-                raise OptionError("a picture input needs both --image-mean and --image-std, in pixel units")
-            _numbers(self.image_mean, "--image-mean")
-            if min(_numbers(self.image_std, "--image-std")) <= 0:
-                raise OptionError(f"--image-std takes numbers above 0, not {self.image_std}")
-            if self.input_type == "int16":
-                raise OptionError("a picture takes --input-type uint8, int8 or float32")
-        if self.route == "onnx-tf" and (has_picture or self.labels is not None or self.pad_outputs):
-            raise OptionError("--route onnx-tf takes none of --image-mean, --labels and --pad-outputs")
+    def refuse_for(self, ways: Collection[Way | None]) -> None:
+        """Refuse the first option that a conversion of these kinds cannot honour."""
+        for flag in self._given_flags():
+            for way in flag.not_for:
+                if way in ways:
+                    raise OptionError(f"{way.value} does not take {flag.name}")
+
+    def check_needs(self) -> None:
+        """Refuse the first option that lacks another one that it needs."""
+        for flag in self._given_flags():
+            for need, is_met in flag.needs.items():
+                if not is_met(self):
+                    raise OptionError(f"{flag.name} needs {need}")
+
+    def _given_flags(self) -> list[Flag]:
+        return [flag for keyword, flag in FLAGS.items() if _is_given(getattr(self, keyword), flag)]
 
     @property
-    def normalization(self) -> tuple[list[float], list[float]] | None:
-        """The picture's mean and deviation."""
-        if self.image_mean is None:
-            return None
-        return _numbers(self.image_mean, "--image-mean"), _numbers(self.image_std, "--image-std")
+    def is_direct(self) -> bool:
+        """Whether the file is written from our graph, and not by TensorFlow's converter."""
+        return ROUTES[self.route] is None
+
+    @property
+    def mode(self) -> Mode | None:
+        return MODES[self.quantize] if self.quantize else None
 
     @property
     def calibrates(self) -> bool:
-        return self.quantize in CALIBRATED_MODES
+        return self.mode is not None and self.mode.calibrates
 
     @property
     def rounds_weights(self) -> bool:
-        """Only those, so that the model still computes in floats."""
-        return self.quantize in WEIGHT_MODES
+        """Whether only the weights are quantized, so that the model still computes in floats."""
+        return self.mode is not None and not self.mode.calibrates
+
+    @property
+    def sets_scales(self) -> bool:
+        """Whether any option puts quantization parameters into the file, which TensorFlow would lose."""
+        return bool(self.quantize or self.per_tensor or self.states) or set(self.edge_types) != {"float32"}
 
     @property
     def edge_types(self) -> tuple[str, str]:
-        """Of the float inputs and outputs. "integer" is the type of the kernels beside them."""
+        """The types of the float inputs and outputs. "integer" stands for the type of the kernels beside them."""
         default = "integer" if self.integer_io else "float32"
         takes_uint8_pixels = self.image_mean is not None and self.input_type in (None, "uint8")
-        if self.integer_io and self.labels and takes_uint8_pixels and self.quantize != "int16x8":
-            return self.input_type or default, self.output_type or "uint8"  # MediaPipe takes no int8
+        has_int16 = self.mode is not None and self.mode.activation_bits == 16
+        if self.integer_io and self.labels and takes_uint8_pixels and not has_int16:
+            return self.input_type or default, self.output_type or "uint8"  # MediaPipe takes no int8.
         return self.input_type or default, self.output_type or default
+
+    @property
+    def normalization(self) -> tuple[list[float], list[float]] | None:
+        """The image's mean and standard deviation, if both are given."""
+        if self.image_mean is None or self.image_std is None:
+            return None
+        return _floats(self.image_mean, "--image-mean"), _floats(self.image_std, "--image-std")
 
     @property
     def unrolled(self) -> frozenset[str]:
@@ -146,11 +330,26 @@ class Options:
         return frozenset(kind for kind, alone in asked.items() if alone or self.unroll)
 
 
-def _numbers(given: Any, flag: str) -> list[float]:
+FLAGS: dict[str, Flag] = {each.name: each.metadata[Flag] for each in fields(Options)}
+"""Maps each keyword to its flag."""
+
+
+def keywords_for(scope: Scope) -> list[str]:
+    return [keyword for keyword, flag in FLAGS.items() if scope in flag.scope]
+
+
+def _is_given(value: object, flag: Flag) -> bool:
+    """A single value may be 0, or an array, whose truth NumPy refuses to tell."""
+    if flag.metavar and flag.syntax is Syntax.VALUE:
+        return value is not None
+    return value is not None and bool(len(value) if isinstance(value, Collection) and flag.metavar else value)
+
+
+def _floats(given: Any, flag: str) -> list[float]:
     try:
-        numbers = [float(each) for each in (given if isinstance(given, Iterable) else [given])]
+        floats = [float(each) for each in (given if isinstance(given, Iterable) else [given])]
     except (TypeError, ValueError):
-        numbers = []
-    if isinstance(given, str) or not numbers or not all(map(math.isfinite, numbers)):
+        floats = []
+    if isinstance(given, str) or not floats or not all(map(math.isfinite, floats)):
         raise OptionError(f"{flag} takes a number, or one for each channel, not {given!r}")
-    return numbers
+    return floats

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import onnx
 import pytest
@@ -12,7 +11,7 @@ import pytest
 import encircle
 from encircle.backends.c_source import _method
 from encircle.errors import OutputError, UnsupportedError
-from encircle.targets.spec.target import load_target
+from encircle.targets.loading import load_target
 from helpers.checks import assert_same, feeds_for, floats, parse, refusal, run_onnx
 
 NETWORK = parse(
@@ -103,7 +102,7 @@ def test_each_operator_of_micro_has_its_method():
         "SPACE_TO_BATCH_ND": "SpaceToBatchNd",
     }
     assert {kind: _method(kind) for kind in irregular} == irregular
-    assert all(_method(kind).isalnum() for kind in load_target("micro", ".cc").operators)
+    assert all(_method(kind).isalnum() for kind in load_target("micro").operators)
 
 
 def test_without_the_runtime_no_arena_is_stated(tmp_path, monkeypatch):
@@ -123,10 +122,12 @@ def test_both_files_are_whole_or_as_they_were(tmp_path):
     onnx.save(NETWORK, header)
     with pytest.raises(OutputError, match="it is the source"):
         encircle.convert(header, source)
+    assert onnx.load(header) == NETWORK
+    header.unlink()
     with pytest.raises(UnsupportedError):
         encircle.convert(parse("(float[N] x) => (y) { y = Abs(x) }"), source)
-    assert (source.read_text(), onnx.load(header)) == ("old", NETWORK)
-    assert sorted(map(Path, ["net.cc", "net.cc.log", "net.h"])) == sorted(Path(x.name) for x in tmp_path.iterdir())
+    assert source.read_text() == "old"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["net.cc", "net.cc.log"]
 
 
 def test_what_is_refused(tmp_path):

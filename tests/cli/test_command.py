@@ -98,7 +98,7 @@ container.write = write"""
 
 
 def test_progress_shows_on_a_terminal_only():
-    patch = "import encircle.cli.progress; encircle.cli.progress.PATIENCE = 0"
+    patch = "import encircle.cli.terminal; encircle.cli.terminal.PATIENCE = 0"
     assert encircle(*CONVERT, patch=patch).stderr == ""
     reader, terminal = pty.openpty()
     subprocess.run([sys.executable, "-c", f"{patch}\nimport encircle.__main__", *CONVERT], stderr=terminal, check=True)

@@ -11,8 +11,9 @@ import pytest
 import encircle
 from encircle.cli import one_import_onnx, tflite2circle
 from encircle.cli.main import main, make_parser
-from encircle.cli.signatures import end_signatures
+from encircle.cli.parser import given_options
 from encircle.errors import OptionError
+from encircle.options import Options
 from helpers.checks import assert_same, feeds_for, floats, parse, run_litert, run_onnx
 
 MODEL = parse("(float[1,32] x) => (float[1,32] y) { y = MatMul(x, w) }", w=floats(32, 32))
@@ -222,8 +223,7 @@ def test_repeats_that_lose_nothing():
         " --channels-last x --channels-last y --calibration all --size n=1"
         " --signature a --calibration one --size n=2 --signature b --calibration other --inputs p --inputs q"
     )
-    arguments = make_parser("convert").parse_args(words.split())
-    end_signatures(arguments)
+    arguments = Options(**given_options(make_parser("convert").parse_args(words.split())))
     assert (arguments.keep_float, arguments.outputs) == (["a", "b", "c"], ["y", "z"])
     assert (arguments.channels_last, arguments.calibration, arguments.sizes) == (["x", "y"], "all", {"n": 1})
     assert arguments.signatures == {

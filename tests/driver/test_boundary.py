@@ -1,8 +1,6 @@
 """The public functions: their signatures, and what they make of wrong arguments and of our own bugs."""
 
-import dataclasses
 import inspect
-from typing import Any
 
 import numpy as np
 import onnx
@@ -10,10 +8,9 @@ import pytest
 
 import encircle
 from encircle.cli import one_import_onnx, tflite2circle
-from encircle.cli.main import main, make_parser
+from encircle.cli.main import main
 from encircle.errors import InternalError, InvalidModelError
-from encircle.ir.builder import Builder
-from encircle.options import Options
+from encircle.passes.rewriting import rewrite
 from helpers.checks import floats, parse, single
 
 RELEASED = {
@@ -49,18 +46,11 @@ def test_released_signature_holds(name):
     assert set(keywords) <= set(spelled(getattr(encircle, name), True))
 
 
-def test_signature_options_and_flags_are_in_step():
-    _, _, *keywords = inspect.signature(encircle.convert).parameters.values()
-    fields = dataclasses.fields(Options)
-    assert {each.name: each.default for each in keywords} == {each.name: each.default for each in fields}
-    types = {each.name: each.type for each in fields}
-    # The help text imports Options, so a field that would need onnx for its type says Any.
-    assert [each.name for each in keywords if types[each.name] not in (each.annotation, Any)] == []
-    flags = vars(make_parser("convert").parse_args(["convert", "a.onnx", "-o", "a.tflite"]))
-    for name in ("source", "output", "verbose", "quiet", "run"):
-        del flags[name]
-    defaults = {name: () if value == [] else value for name, value in flags.items()}  # argparse appends to lists
-    assert defaults == {each.name: each.default for each in fields}
+@pytest.mark.parametrize("words", [["--quant", "int8"], ["--veri"]])
+def test_a_flag_is_not_abbreviated(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["convert", "a.onnx", "-o", "a.tflite", *words])
+    assert f"unrecognized arguments: {words[0]}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -133,7 +123,9 @@ def broken(*_, **__):
     raise KeyError("ours")
 
 
-@pytest.mark.parametrize("place", ["ir.builder.Builder.add", "ir.graph.Graph.prune", "pipeline.convert.write_graph"])
+@pytest.mark.parametrize(
+    "place", ["ir.builder.Builder.add", "ir.graph.Graph.prune", "driver.flatbuffer_writer.write_module"]
+)
 def test_bug_says_so_and_leaves_its_traceback(place, tmp_path, monkeypatch, capsys):
     onnx.save(single("Softsign", floats(3))[0], tmp_path / "model.onnx")
     monkeypatch.setattr(f"encircle.{place}", broken)
@@ -146,12 +138,10 @@ def test_bug_says_so_and_leaves_its_traceback(place, tmp_path, monkeypatch, caps
 
 
 def test_operands_that_do_not_fit_after_lowering_are_our_bug(tmp_path, monkeypatch):
-    def wrong_pass(_run, model, _target):
-        graph = encircle.frontend.lowering.lower.lower(model)
-        op = graph.ops[0]
-        Builder(graph, op.origin).reshape(op.inputs[1], [7])
+    def wrong_pass(graph):
+        rewrite(graph, lambda b, op: b.reshape(op.inputs[1], [7]))
 
-    monkeypatch.setattr("encircle.driver.convert.build_graph", wrong_pass)
+    monkeypatch.setattr("encircle.driver.passes.choose_layouts", wrong_pass)
     with pytest.raises(InternalError, match=r"Add node that makes 'y'.*cannot reshape"):
         encircle.convert(MODEL, tmp_path / "model.tflite")
 

@@ -86,7 +86,7 @@ def test_of_several_inputs_the_picture_is_named(tmp_path):
         ({"image_mean": float("nan"), "image_std": 1}, "--image-mean takes a number"),
         ({"image_mean": 0, "image_std": 1, "input_type": "int16"}, "--input-type uint8, int8 or float32"),
         ({"image_mean": 0, "image_std": 1, "target": "micro"}, "try --input-type int8"),
-        ({"image_mean": 0, "image_std": 1, "route": "onnx-tf"}, "--route onnx-tf takes none of"),
+        ({"image_mean": 0, "image_std": 1, "route": "onnx-tf"}, "--route onnx-tf does not take --image-mean"),
     ],
 )
 def test_wrong_flags_are_refused(options, cause):

@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import encircle
 from encircle.cli.main import main
-from encircle.targets.spec.reading import BUILT_IN
+from encircle.targets.loading import BUILT_IN
 from example_model import example_speech_models
 from helpers.checks import assert_same, floats, parse, refusal, run_onnx
 
@@ -110,7 +110,7 @@ def test_each_signature_is_calibrated_on_its_own_data(tmp_path):
     [
         ({"target": "micro"}, "target 'micro' reads only one model"),
         ({"suffix": ".circle"}, "target 'circle' reads only one model"),
-        ({"route": "savedmodel"}, "needs the direct route"),
+        ({"route": "savedmodel"}, "--route savedmodel does not take --signature"),
         ({"signatures": {"../a": {}}}, "a name is made of letters"),
         ({"signatures": {"a": {"target": "gpu"}}}, "signature 'a' takes source, .*; not target"),
         ({"signatures": {"a": {"sizes": 3}}}, "sizes has the wrong type"),

@@ -6,7 +6,7 @@ scripts/differential.py runs any number of them, and reduces those that fail.
 import numpy as np
 import pytest
 
-from encircle.driver.pass_table import STAGES
+from encircle.driver.passes import STAGES
 from helpers.fuzz.cases import Case, random_case
 from helpers.fuzz.growing import Growing
 from helpers.fuzz.measure import Unfit
@@ -23,7 +23,7 @@ def test_on_the_consumer(target, seed):
 
 @pytest.mark.parametrize("seed", range(60, 80))
 def test_without_the_optimizing_passes(seed, monkeypatch):
-    monkeypatch.setitem(STAGES, "optimize", lambda options, target: [])
+    monkeypatch.setitem(STAGES, "optimize", lambda graph, context: [])
     random_case(seed).check()
 
 

@@ -19,8 +19,8 @@ from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.norms_as_builtins import spell_out_norms
 from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.backends.flatbuffer.translate import translate
+from encircle.driver.formats import target_for
 from encircle.runtimes.selection import litert_for
-from encircle.targets.spec.target import load_target
 
 IR_VERSION = 10
 
@@ -196,7 +196,7 @@ def check(model, *feeds, tolerance=1e-5, suffix=".tflite", **options):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model" + suffix)
         encircle.convert(model, path, **options)
-        interpreter = load_litert(path, litert_for(load_target(options.get("target"), suffix)).xnnpack)
+        interpreter = load_litert(path, litert_for(target_for(suffix, options.get("target"))).xnnpack)
         for feed in feeds or [feeds_for(model)]:
             assert_same(run_litert(interpreter, feed), run_onnx(model, feed), tolerance)
         return Counter(describe(path)["operators"])

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from encircle.backends.flatbuffer.encode import schema_of, write_graph
-from encircle.driver import graphs
-from encircle.driver.pass_table import STAGES
+from encircle.driver.passes import STAGES, Context, run_passes
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph
 from encircle.ir.operators import OPERATORS
 from encircle.ir.operators.elementwise import ARITHMETIC, COMPARISONS
 from encircle.ir.operators.reductions import REDUCTIONS
 from encircle.options import Options
-from encircle.targets.spec.target import load_target
+from encircle.targets.loading import load_target
 from helpers.checks import load_litert, run_litert, run_micro, run_onert
 from helpers.gpu import left_to_cpu, run_gpu
 
@@ -168,13 +167,12 @@ def expected(each, folder):
     return [np.asarray(result).astype(value.dtype) for result, value in zip(results, graph.outputs, strict=True)]
 
 
-LITERT = load_target("litert", ".tflite")
+LITERT = load_target("litert")
 
 
 def finish(graph, target):
     for stage in ("fit", "finish", "check"):
-        for each in STAGES[stage](Options(), target):
-            graphs.run_pass(each, graph)
+        run_passes(graph, STAGES[stage](graph, Context(Options(), target)))
 
 
 def run(graph, feeds, target, folder):

@@ -9,7 +9,7 @@ from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE
 from encircle.ir.operators import OPERATORS, Axes, Effect, Scales
 from encircle.ir.operators.special import custom
 from encircle.ir.operators.table import operator
-from encircle.targets.spec.target import load_target
+from encircle.targets.loading import load_target
 from helpers.operator_samples import graph_of, sample
 
 NEVER_WRITTEN = {"ERF", "FAIL_IF", "NAME_SHAPE", "NAME_VALUES"}
@@ -98,5 +98,5 @@ def test_target_file_may_name_builtins_that_have_no_row(tmp_path):
     kinds = ["PACK", "ONE_HOT", "GATHER_ND", "RFFT2D"]
     lines = "".join(f'{kind} = {{ types = ["int8"], rank = 3 }}\n' for kind in kinds)
     (tmp_path / "own.toml").write_text(f'extends = "litert"\n[operators]\n{lines}')
-    target = load_target(tmp_path / "own.toml", ".tflite")
+    target = load_target(tmp_path / "own.toml")
     assert [target.rank_limit(kind) for kind in kinds if kind not in OPERATORS] == [3] * 4

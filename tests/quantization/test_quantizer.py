@@ -161,7 +161,7 @@ def test_boxes_beside_scores_and_float_leftovers_are_reported(tmp_path):
         ({"calibration": [PICTURES, PICTURES.transpose(0, 2, 3, 1)]}, "item 1: 'image' has shape [16, 16, 16, 3]"),
         ({"calibration": PICTURES.astype(np.uint8)}, "'image' is uint8"),
         ({"calibration": PICTURES * np.inf}, "not finite"),
-        ({"quantize": "float16"}, "needs --quantize int8"),
+        ({"quantize": "float16"}, "--calibration needs --quantize"),
         ({"quantize": None, "calibration": None, "keep_float": ["stem"]}, "--keep-float needs --quantize"),
         ({"keep_float": ["tail"]}, "no node or tensor 'tail'"),
         ({"quantize": "float16", "calibration": None, "target": "micro"}, "micro has no kernels"),

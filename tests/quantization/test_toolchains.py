@@ -190,7 +190,7 @@ def test_the_routes_through_tensorflow_give_way(tmp_path, route):
     report = encircle.convert(NET, tmp_path / "model.tflite", route=route, integer_io=True, **INT8)
     assert "took the direct route" in report.summary()
     assert least_decibels(report.output, NET, FEEDS) > 28
-    assert "--quantize and its flags" in refusal(by_onnxruntime(tmp_path), ".savedmodel", integer_io=True)
+    assert "does not take --integer-io" in refusal(by_onnxruntime(tmp_path), ".savedmodel", integer_io=True)
 
 
 HALF = parse(

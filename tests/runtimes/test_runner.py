@@ -9,7 +9,7 @@ import pytest
 from encircle.errors import StageError
 from encircle.runtimes.runner import LoadError, RunError
 from encircle.runtimes.selection import litert_for
-from encircle.targets.spec.target import load_target
+from encircle.targets.loading import load_target
 
 SUMMING = """
 import os
@@ -75,4 +75,4 @@ def test_inputs_are_made_only_when_the_child_asks(summing):
     ("target", "xnnpack"), [("litert", True), ("gpu", True), ("micro", False), ("circle", False), ("onert", False)]
 )
 def test_only_a_file_that_was_made_for_xnnpack_runs_with_it(target, xnnpack):
-    assert litert_for(load_target(target, "")).xnnpack is xnnpack
+    assert litert_for(load_target(target)).xnnpack is xnnpack

@@ -35,7 +35,7 @@ def test_loop_of_any_length_needs_no_broadcast(steps, tmp_path):
 def test_arithmetic_on_sizes_needs_its_type(tmp_path):
     model = parse("(float[N] x) => (y) { s = Shape(x) y = Mul(s, three) }", three=[3])
     message = refusal(model, target=litert_but(tmp_path, "MUL.types = ['float32']"))
-    assert "has no MUL for int32; fix the open sizes with --input-shape x=" in message
+    assert "has no MUL for int32; fix the input sizes with --input-shape x=" in message
 
 
 @pytest.mark.parametrize(("target", "suffix"), [("litert", ".tflite"), ("gpu", ".tflite"), ("circle", ".circle")])

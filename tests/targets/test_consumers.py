@@ -93,10 +93,10 @@ SCANNED = """start = ReduceSum(x) last, rows = Scan(start, x) <
         ("onert", f"(float[N,3] x) => (y) {{ {SCANNED} y = ReduceMax(rows) }}", "no loop state whose size is computed"),
         ("onert", "(int16[2] x) => (y) { y = Neg(x) }", "input 'x': target 'onert' has no int16 inputs"),
         ("onert", "(uint8[2] x) => (y) { s = Constant<value_float=0.5>() y = DequantizeLinear(x, s) }", "no uint8 in"),
-        ("circle", "(float[1,2,H,W] x) => (y) { y = Conv(x, w) }", "open height or width; fix the open sizes with"),
+        ("circle", "(float[1,2,H,W] x) => (y) { y = Conv(x, w) }", "open height or width; fix the input sizes with"),
         ("circle", "(float[2] x) => (y) { y = Identity(u) }", "target 'circle' has no uint32 outputs"),
         ("circle", "(double[2] x) => (y) { y = Neg(x) }", "input 'x': target 'circle' has no float64 inputs"),
-        ("gpu", "(float[N] x) => (y) { y = Neg(x) }", "no open sizes; fix the open sizes with --input-shape x="),
+        ("gpu", "(float[N] x) => (y) { y = Neg(x) }", "no open sizes; fix the input sizes with --input-shape x="),
         ("micro", "(float[4] x) => (y) { n = NonZero(x) f = Cast<to=1>(n) y = ReduceSum(f) }", "target 'micro'"),
     ],
 )

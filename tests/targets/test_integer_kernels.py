@@ -5,11 +5,10 @@ import pytest
 
 from encircle.backends.flatbuffer.encode import write_graph
 from encircle.backends.flatbuffer.schema import TFLITE
-from encircle.driver import graphs
-from encircle.driver.pass_table import STAGES
+from encircle.driver.passes import Context, quantizing, run_passes
 from encircle.ir.operators import OPERATORS
 from encircle.options import Options
-from encircle.targets.spec.target import load_target
+from encircle.targets.loading import load_target
 from helpers.checks import run_micro
 from helpers.old_runtime import PYTHON, run_old
 from helpers.operator_samples import expected, finish, graph_of, sample
@@ -23,13 +22,12 @@ def test_listed_kernels(name, mode, dtype, tmp_path):
         pytest.importorskip("tflite_micro")
     elif not PYTHON.exists():
         pytest.skip("needs ./venv-setup.sh --with-old-runtime")
-    target, path = load_target(name, ".tflite"), tmp_path / "kernels.tflite"
+    target, path = load_target(name), tmp_path / "kernels.tflite"
     kinds = [kind for kind in KINDS if OPERATORS[kind].scales and target.takes_quantized(kind, np.dtype(dtype))]
     kinds = [kind for kind in kinds if not (dtype == "int8" and kind.startswith("RELU"))]  # a grid does their work
     samples = [sample(kind, rank=rank) for kind in kinds for rank in (3, 5)]
     graph, feeds = graph_of(*samples)
-    for each in STAGES["quantize"](Options(quantize=mode, calibration=feeds), target):
-        graphs.run_pass(each, graph)
+    run_passes(graph, quantizing(graph, Context(Options(quantize=mode, calibration=feeds), target)))
     finish(graph, target)
     assert {op.kind for op in graph.ops if op.output.dtype == np.float32} <= {"DEQUANTIZE", "RESHAPE", "RELU", "RELU6"}
     with path.open("wb") as file:

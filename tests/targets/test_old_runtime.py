@@ -9,7 +9,7 @@ import encircle
 from encircle.backends.flatbuffer.encode import write_graph
 from encircle.backends.flatbuffer.runtime_versions import RELEASES, parsed
 from encircle.backends.flatbuffer.schema import TFLITE
-from encircle.targets.spec.target import load_target
+from encircle.targets.loading import load_target
 from helpers.checks import assert_same, feeds_for, floats, parse, run_litert, run_onnx
 from helpers.old_runtime import PYTHON, run_old
 from helpers.operator_samples import expected, finish, graph_of, sample
@@ -17,7 +17,7 @@ from helpers.tflite_files import code, product_model, saved
 from targets.test_operators import KINDS, fits_exactly, types_of
 
 pytestmark = pytest.mark.skipif(not PYTHON.exists(), reason="needs ./venv-setup.sh --with-old-runtime")
-TARGET = load_target("tflite-2.14", ".tflite")
+TARGET = load_target("tflite-2.14")
 
 
 def check_old(model, folder, *feeds):

@@ -8,7 +8,7 @@ import pytest
 from encircle.errors import UnsupportedError
 from encircle.ir.operators import OPERATORS, Effect, kinds_with
 from encircle.ir.operators.elementwise import COMPARISONS, unary
-from encircle.targets.spec.target import load_target
+from encircle.targets.loading import load_target
 from helpers.checks import assert_same
 from helpers.operator_samples import LITERT, expected, finish, graph_of, run, sample
 
@@ -60,7 +60,7 @@ DEMANDS = {
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", DEMANDS)
 def test_operator_on_target(name, kind, tmp_path):
-    target = load_target(name, ".circle" if name in ("circle", "onert") else ".tflite")
+    target = load_target(name)
     pytest.importorskip({"onert": "onert", "micro": "tflite_micro"}.get(target.runtime, "ai_edge_litert"))
     dtypes, (demanded, excused) = types_of(kind), DEMANDS[name]
     if (name, kind) == ("gpu", "RANGE"):  # A RANGE of known length is lowered in int32, so none is left to the CPU.

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import encircle
+from encircle.driver.formats import target_for
 from encircle.errors import OptionError
+from encircle.targets.loading import BUILT_IN, built_in_names, load_target
 from encircle.targets.spec.all_forms import FORMS
-from encircle.targets.spec.reading import BUILT_IN, built_in_names
-from encircle.targets.spec.target import load_target
 from helpers.checks import check, floats, parse, refusal
 
 VENDOR_SCHEMA = Path(__file__).with_name("npu.fbs")
@@ -71,7 +71,7 @@ def test_files_extend_each_other_from_their_own_folders(tmp_path):
     target = written(tmp_path, '\ufeffextends = "family/middle.toml"\r\n')
     operators = check(NETWORK, target=target)
     assert (operators["HARD_SWISH"], operators["RELU"], operators["RELU6"]) == (0, 1, 1)
-    inherited, changed = (load_target(name, ".tflite").operators["ADD"] for name in ("litert", target))
+    inherited, changed = (load_target(name).operators["ADD"] for name in ("litert", target))
     assert (changed.rank, changed.types) == (2, inherited.types)
 
 
@@ -124,7 +124,7 @@ def test_missing_key_and_circle_of_files_are_reported(tmp_path):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_any_form_may_be_ruled_out_for_any_operator(tmp_path, form):
-    rows = [f"{kind}.without = ['{form}']" for kind in load_target("litert", ".tflite").operators]
+    rows = [f"{kind}.without = ['{form}']" for kind in load_target("litert").operators]
     target = written(tmp_path, "\n".join(["extends = 'litert'", "[operators]", *rows]))
     try:
         check(NETWORK, target=target)
@@ -135,7 +135,7 @@ def test_any_form_may_be_ruled_out_for_any_operator(tmp_path, form):
 @pytest.mark.parametrize("name", built_in_names())
 def test_built_in_file_passes_the_checks_of_a_user_file(tmp_path, name):
     copy = shutil.copy(BUILT_IN / f"{name}.toml", tmp_path)
-    assert load_target(copy, ".bin") == load_target(name, ".bin")
+    assert load_target(copy) == load_target(name)
 
 
 @pytest.mark.parametrize(
@@ -154,10 +154,10 @@ def test_contradicting_options_are_refused(options, complaint):
 
 def test_unknown_suffix_needs_a_target():
     with pytest.raises(OptionError, match=r"must end in \.circle"):
-        load_target(None, ".bin")
+        target_for(".bin")
 
 
 @pytest.mark.parametrize("version", ["0.6", "0.7", "0.8", "0.9", "0.10"])
 def test_each_circle_schema_gives_a_file_that_runs(version):
-    assert load_target(None, ".circle", version).large_files == (version != "0.6")
+    assert load_target("circle", version).large_files == (version != "0.6")
     assert check(NETWORK, suffix=".circle", circle_schema=version)["CONV_2D"] == 2

@@ -8,7 +8,7 @@ from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.schema import builtin_name
 from encircle.errors import UnsupportedError
 from encircle.ir.dtypes import INT8, INT16
-from encircle.targets.spec.target import load_target
+from encircle.targets.loading import load_target
 from helpers.checks import Fed, assert_same, floats, refusal, run_litert, run_onnx, single
 
 
@@ -49,5 +49,5 @@ def test_version_that_no_rewrite_avoids_is_refused(tmp_path):
 
 
 def test_cap_rules_out_the_quantized_types_of_later_versions(tmp_path):
-    target = load_target(capped(tmp_path, "TANH", 2), ".tflite")
+    target = load_target(capped(tmp_path, "TANH", 2))
     assert (target.takes_quantized("TANH", INT8), target.takes_quantized("TANH", INT16)) == (True, False)

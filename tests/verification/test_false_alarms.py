@@ -163,7 +163,7 @@ def test_the_outputs_can_be_compared_alone(tmp_path):
 def test_convert_compares_the_outputs_alone_only_with_verify(tmp_path):
     report = encircle.convert(chaos(), tmp_path / "model.tflite", outputs=["z"], verify=True, outputs_only=True)
     assert report.to_dict()["verification"]["layers"] == []
-    with pytest.raises(encircle.ConversionError, match="--outputs-only says what --verify compares"):
+    with pytest.raises(encircle.ConversionError, match="--outputs-only needs --verify"):
         encircle.convert(chaos(), tmp_path / "model.tflite", outputs_only=True)
 
 

@@ -10,7 +10,7 @@ import pytest
 import encircle
 from encircle.backends.flatbuffer import container
 from encircle.cli.main import main
-from encircle.driver import convert as conversion
+from encircle.driver.flatbuffer_writer import FlatbufferWriter
 from encircle.driver.verify import verify
 from encircle.errors import OptionError, VerificationError
 from encircle.report.report import MismatchError
@@ -115,13 +115,14 @@ def test_a_changed_weight_is_found_where_the_outputs_hide_it(tmp_path):
 
 
 def test_a_failed_verification_keeps_the_old_output_and_writes_the_report(tmp_path, monkeypatch):
-    write = conversion._write
+    write = FlatbufferWriter.write
 
-    def write_wrongly(run, model, graph, target, draft, extras):
-        write(run, model, graph, target, draft, extras)
-        overwrite_weight(draft, 4 * 3 * 3 * 3, 9.0)
+    def write_wrongly(writer, path):
+        draft = write(writer, path)
+        overwrite_weight(path, 4 * 3 * 3 * 3, 9.0)
+        return draft
 
-    monkeypatch.setattr(conversion, "_write", write_wrongly)
+    monkeypatch.setattr(FlatbufferWriter, "write", write_wrongly)
     (output := tmp_path / "model.tflite").write_text("old")
     with pytest.raises(VerificationError, match="Conv node 'first'"):
         encircle.convert(cnn(), output, verify=True, report=tmp_path / "report.json")

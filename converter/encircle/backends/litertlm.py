@@ -8,13 +8,27 @@ from pathlib import Path
 from encircle.errors import OptionError, StageError
 from encircle.files import filling
 from encircle.frontend.decoder.tokenizer import Tokenizer
+from encircle.ir.graph import Graph
+from encircle.targets.spec.target import Target
 
 
-def check_bundle(context: int) -> None:
+def check_bundle(decode: Graph, target: Target, tokenizer: Tokenizer, context: int) -> None:
+    """Refuse a bundle that cannot be written, or that LiteRT-LM would not run. `decode` gives the logits."""
+    if not target.signatures:
+        raise OptionError(f"LiteRT-LM does not run files for target '{target.name}'")
     if not importlib.util.find_spec("litert_lm_builder"):
         raise StageError("a .litertlm output needs litert-lm-builder: pip install 'encircle[language]'")
     if context > 10 and all(context % factor for factor in range(2, math.isqrt(context) + 1)):
-        raise OptionError(f"LiteRT-LM takes a prime length for one that it may change; use --context {context - 1}")
+        reason = (
+            f"--context {context} is prime, and LiteRT-LM treats a prime length as a placeholder that it may replace"
+        )
+        raise OptionError(reason, hint=f"use --context {context - 1}")
+    logits = decode.outputs[0].size
+    assert isinstance(logits, int)
+    # A model may have spare logits. A few added tokens may lack one too, but a stop token may not.
+    if max(tokenizer.stops) >= logits or tokenizer.size > 1.01 * logits:
+        reason = f"{tokenizer.path} has {tokenizer.size:,} tokens and the model {logits:,}"
+        raise OptionError(reason, hint="give its own with --tokenizer")
 
 
 def write_bundle(output: Path, tflite: Path, tokenizer: Tokenizer, context: int, scratch: Path) -> None:

@@ -1,49 +1,38 @@
-"""The `encircle` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`.
-
-The `run` of a subcommand that may verify returns its report, which decides the exit code.
-"""
+"""The `encircle` command: parses the command line, runs a subcommand, and prints its outcome."""
 
 import argparse
 import atexit
 import gc
-import importlib
 import logging
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from encircle.cli.abbreviations import spelled_out
+from encircle.cli.commands import COMMANDS
 from encircle.cli.parser import Parser
 from encircle.cli.terminal import as_a_command
 from encircle.driver.boundary import only_refusals
-from encircle.errors import ConversionError
+from encircle.errors import ConversionError, one_line
 from encircle.version import __version__
-
-COMMANDS = {
-    "convert": "convert an ONNX model to .tflite, .circle or .savedmodel",
-    "verify": "compare a converted model with its ONNX source",
-    "inspect": "describe an ONNX, TFLite or Circle file",
-    "legalize": "rewrite an ONNX model into simpler ONNX",
-    "strip": "replace the weights of an ONNX model, for a bug report",
-    "rewrite": "rewrite a .tflite file as .circle",
-}
 
 
 def make_parser(chosen: str | None) -> argparse.ArgumentParser:
-    """Only the chosen command's module is imported. The rest of its docstring, after the first line, ends its help."""
+    """Only the chosen command gets its flags, since adding all takes milliseconds of every start."""
     parser = Parser(prog="encircle", description="Converts ONNX models to TensorFlow Lite and Circle.")
     parser.add_argument("--version", action="version", version=f"encircle {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, purpose in COMMANDS.items():
-        command = commands.add_parser(
-            name, help=purpose, description=purpose, formatter_class=argparse.RawDescriptionHelpFormatter
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(
+            name,
+            help=command.purpose,
+            description=command.purpose,
+            epilog="examples:" + "".join(f"\n  encircle {name} {words}" for words in command.examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         if name == chosen:
-            module = importlib.import_module(f"encircle.cli.{name}")
-            module.add_arguments(command)
-            command.add_argument("-q", "--quiet", action="store_true", help="print nothing but errors")
-            command.epilog = (module.__doc__ or "").partition("\n\n")[2]
-            command.set_defaults(run=module.run)
+            command.add_arguments(subparser)
+            subparser.add_argument("-q", "--quiet", action="store_true", help="print nothing but errors")
+            subparser.set_defaults(run=command.run)
     return parser
 
 
@@ -61,11 +50,14 @@ def set_up(*, verbose: bool, quiet: bool = True) -> None:
 @as_a_command()
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    arguments = make_parser(next(iter(words), None)).parse_args(spelled_out(words))
+    arguments = make_parser(next(iter(words), None)).parse_args(words)
     set_up(verbose=getattr(arguments, "verbose", False), quiet=arguments.quiet)
     try:
         with only_refusals():
-            report = arguments.run(arguments)
+            outcome = arguments.run(arguments)
+            lines = outcome if isinstance(outcome, list) else outcome.summary().split("\n")
+            if lines and not arguments.quiet:
+                print("\n".join(map(one_line, lines)))
     except ConversionError as error:
         if (report := getattr(error, "report", None)) and not arguments.quiet:  # the figures of a failed verification
             with suppress(OSError):  # a full disk must not hide the first cause
@@ -75,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("encircle: interrupted", file=sys.stderr)
         return 130
-    if report and report.inconclusive:
-        print(f"encircle: verification inconclusive: {report.inconclusive}", file=sys.stderr)
+    if not isinstance(outcome, list) and outcome.inconclusive:
+        print(f"encircle: verification inconclusive: {outcome.inconclusive}", file=sys.stderr)
         return 3
     return 0

@@ -1,12 +1,16 @@
-"""A parser on which no flag silently undoes an earlier one."""
+"""Builds argparse's flags from the options. No flag is abbreviated, and none silently undoes an earlier one."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any, NoReturn
+
+from encircle.flags import Flag, Scope, Syntax
+from encircle.options import FLAGS, Options, keywords_for
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(self, *, allow_abbrev: bool = False, **settings: Any) -> None:
+        super().__init__(allow_abbrev=allow_abbrev, **settings)
         self.register("action", None, _Once)
         self.given: dict[str, object] = {}
         """The value of each single-valued flag that has come so far, which tells it from a default."""
@@ -16,54 +20,122 @@ class Parser(argparse.ArgumentParser):
         return super().parse_known_args(args, namespace)
 
 
-class _Once(argparse.Action):
-    """Stores one value. The flag may be repeated only with the same value."""
+def add_options(parser: argparse.ArgumentParser, keywords: Iterable[str]) -> None:
+    """Add the flags of these options. One that is not given leaves nothing in the namespace."""
+    groups: dict[str | None, argparse._ActionsContainer] = {None: parser}
+    for keyword in keywords:
+        flag = FLAGS[keyword]
+        if flag.group not in groups:
+            groups[flag.group] = parser.add_argument_group(flag.group)
+        settings = _settings(flag, getattr(Options, keyword))
+        groups[flag.group].add_argument(flag.name, dest=keyword, default=argparse.SUPPRESS, help=flag.help, **settings)
 
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the keywords for the options that were given. The last signature gets the flags that follow it."""
+    if hasattr(arguments, "signatures"):
+        _end_signature(arguments)
+        vars(arguments).update(arguments.common)
+    return {keyword: value for keyword, value in vars(arguments).items() if keyword in FLAGS}
+
+
+def _settings(flag: Flag, default: object) -> dict[str, Any]:
+    if flag.metavar is None:
+        return {"action": "store_true"}
+    by_syntax: dict[Syntax, dict[str, Any]] = {
+        Syntax.VALUE: {"type": flag.parse, "choices": flag.choices},
+        Syntax.REPEATED: {"action": "append"},
+        Syntax.NAMES: {"action": _Names, "const": True, "nargs": "?" if default is False else None},
+        Syntax.PAIRS: {"action": _Pairs, "const": flag},
+        Syntax.NAME_PAIRS: {"action": _Pairs, "const": flag},
+        Syntax.SIGNATURE: {"action": _Signature},
+    }
+    return {"metavar": None if flag.choices else flag.metavar, **by_syntax[flag.syntax]}
+
+
+class _Action(argparse.Action):
     def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, option: str | None = None
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, option: str | None = None
     ) -> None:
         assert isinstance(parser, Parser)
-        earlier = parser.given.setdefault(self.dest, values)
-        if earlier is not values and earlier != values:
-            _refuse_repeat(parser, "/".join(self.option_strings), earlier, values)
-        setattr(namespace, self.dest, values)
+        setattr(namespace, self.dest, self.combine(parser, namespace, values))
+
+    def combine(self, parser: Parser, namespace: argparse.Namespace, given: Any) -> object:
+        """Return the flag's value after one more use."""
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.option_strings)
 
 
-class Names(argparse.Action):
-    """Gathers names with commas between them, from all uses of the flag. Without names it stores `const`."""
+class _Once(_Action):
+    """Stores one value. The flag may be repeated only with the same value."""
 
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, option: str | None = None
-    ) -> None:
-        names = values.split(",") if isinstance(values, str) else values
-        earlier = getattr(namespace, self.dest)
+    def combine(self, parser: Parser, namespace: argparse.Namespace, given: Any) -> object:
+        earlier = parser.given.setdefault(self.dest, given)
+        if earlier is not given and earlier != given:
+            _refuse_repeat(parser, self.name, earlier, given)
+        return given
+
+
+class _Names(_Action):
+    """Gathers names with commas between them, from all uses of the flag. Without names it stores True."""
+
+    def combine(self, parser: Parser, namespace: argparse.Namespace, given: Any) -> object:
+        names = given.split(",") if isinstance(given, str) else given
+        earlier = getattr(namespace, self.dest, None)
         if isinstance(earlier, list) and isinstance(names, list):
-            names = earlier + [name for name in names if name not in earlier]
-        elif earlier and earlier != names:
-            parser.exit(2, f"{parser.prog}: error: {option} is given both with and without names\n")
-        setattr(namespace, self.dest, names)
+            return earlier + [name for name in names if name not in earlier]
+        if earlier and earlier != names:
+            parser.exit(2, f"{parser.prog}: error: {self.name} is given both with and without names\n")
+        return names
 
 
-class Entry(argparse.Action):
-    """Gathers NAME=VALUE pairs in a dictionary. `const` is the function that reads a value, and how to write one."""
+class _Pairs(_Action):
+    """Gathers NAME=VALUE pairs in a dictionary. `const` is the declared flag."""
 
-    def split(self, pair: str) -> tuple[str, str, str]:
-        return pair.rpartition("=")
-
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, option: str | None = None
-    ) -> None:
-        (read, form), (name, _, text) = self.const, self.split(str(values))
+    def combine(self, parser: Parser, namespace: argparse.Namespace, given: Any) -> object:
+        flag: Flag = self.const
+        is_of_names = flag.syntax is Syntax.NAME_PAIRS
+        name, _, text = given.partition("=") if is_of_names else given.rpartition("=")
         try:
-            value = read(text)
+            value = flag.parse(text)
         except (ValueError, RecursionError):
             name = ""
-        if not name:
-            parser.error(f"{option} takes {form}, not {values!r}")
-        entries = getattr(namespace, self.dest) or {}
+        if not name or (is_of_names and not text):
+            parser.error(f"{self.name} takes {flag.example}, not {given!r}")
+        entries = getattr(namespace, self.dest, {})
         if name in entries and entries[name] != value:
-            _refuse_repeat(parser, f"{option} {name!r}", entries[name], value)
-        setattr(namespace, self.dest, entries | {name: value})
+            _refuse_repeat(parser, f"{self.name} {name!r}", entries[name], value)
+        return entries | {name: value}
+
+
+class _Signature(_Action):
+    """Starts a signature. The flags about a source that follow it belong to that signature alone."""
+
+    def combine(self, parser: Parser, namespace: argparse.Namespace, given: Any) -> object:
+        name, has_source, source = given.partition("=")
+        signatures = getattr(namespace, self.dest, {})
+        if not name or name in signatures or (has_source and not source):
+            parser.error(f"{self.name} takes a new NAME or NAME=MODEL.onnx, not {given!r}")
+        for keyword in keywords_for(Scope.SIGNATURE):
+            parser.given.pop(keyword, None)
+        if signatures:
+            _end_signature(namespace)
+        else:
+            namespace.common = _take_own_flags(namespace)
+        return signatures | {name: {"source": source} if source else {}}
+
+
+def _end_signature(namespace: argparse.Namespace) -> None:
+    last = list(namespace.signatures.values())[-1]
+    last.update(_take_own_flags(namespace))
+
+
+def _take_own_flags(namespace: argparse.Namespace) -> dict[str, Any]:
+    given = vars(namespace)
+    return {keyword: given.pop(keyword) for keyword in keywords_for(Scope.SIGNATURE) if keyword in given}
 
 
 def _refuse_repeat(parser: argparse.ArgumentParser, flag: str, first: object, second: object) -> NoReturn:

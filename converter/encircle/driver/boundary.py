@@ -6,10 +6,9 @@ import logging
 import numbers
 import os
 import reprlib
-import traceback
 import types
 import typing
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
@@ -23,32 +22,39 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def public(
+    function: Callable[Arguments, Result], *, folder_suffixes: Collection[str] = ()
+) -> Callable[Arguments, Result]:
     """Marks a function of `encircle.__all__`. Its arguments must fit its annotations, and its files are guarded."""
 
     @functools.wraps(function)
     def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        signature = inspect.signature(function)
         try:
-            given = inspect.signature(function).bind(*arguments, **keywords)
+            given = signature.bind(*arguments, **keywords)
         except TypeError as error:
             raise ArgumentError(f"{function.__name__}(): {error}") from None
-        check_arguments(function, given.arguments)
+        parameters = signature.parameters
+        optional = {name for name, each in parameters.items() if not each.default}
+        annotations = {name: each.annotation for name, each in parameters.items()}
+        check_arguments(function.__name__, given.arguments, annotations, optional)
         for name, value in given.arguments.items():
             if isinstance(value, Iterator):
                 given.arguments[name] = _marking_errors(value)
         with only_refusals(), guarding():
-            enter_named_files(given.arguments)
+            enter_named_files(given.arguments, folder_suffixes=folder_suffixes)
             return function(*given.args, **given.kwargs)
 
     return checked
 
 
-def check_arguments(function: Callable[..., object], given: Mapping[str, Any]) -> None:
-    parameters = inspect.signature(function).parameters
+def check_arguments(
+    function: str, given: Mapping[str, Any], annotations: Mapping[str, Any], optional: Container[str]
+) -> None:
+    """Refuse an argument that does not fit its annotation. None turns off one of the `optional` ones."""
     for name, value in given.items():
-        is_off = value is None and not parameters[name].default
-        if not (is_off or _fits(value, parameters[name].annotation)):
-            raise ArgumentError(f"{function.__name__}(): {name} has the wrong type: {reprlib.repr(value)}")
+        if not ((value is None and name in optional) or _fits(value, annotations[name])):
+            raise ArgumentError(f"{function}(): {name} has the wrong type: {reprlib.repr(value)}")
 
 
 def _marking_errors(items: Iterator[object]) -> Iterator[object]:
@@ -77,17 +83,7 @@ def only_refusals() -> Iterator[None]:
         if isinstance(error, OSError):
             raise ConversionError(f"the system refused: {error}") from error
         logger.debug("an unexpected error", exc_info=error)
-        raise bug(error, _node_at_work(error)) from error
-
-
-def _node_at_work(error: Exception) -> object:
-    """The ONNX node behind the innermost operator or builder that the failing code held, if any."""
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        for name in ("op", "b"):
-            origin = getattr(frame.f_locals.get(name), "origin", None)
-            if origin and origin.output:
-                return origin
-    return None
+        raise bug(error) from error
 
 
 def _fits(value: Any, annotation: Any) -> bool:

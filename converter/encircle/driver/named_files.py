@@ -20,7 +20,7 @@ _OTHER_FORMATS = {
 }
 
 
-def enter_named_files(arguments: Mapping[str, Any]) -> None:
+def enter_named_files(arguments: Mapping[str, Any], *, folder_suffixes: Collection[str] = ()) -> None:
     """`arguments` are those of a public function, by keyword. The files that these lead to enter as they are read."""
     for given in (arguments, *(arguments.get("signatures") or {}).values()):
         for keyword in _INPUTS:
@@ -29,7 +29,7 @@ def enter_named_files(arguments: Mapping[str, Any]) -> None:
             if isinstance(samples := given.get(keyword), str | os.PathLike):
                 note_read(*_sample_files(Path(samples)))
     for output in _paths(arguments.get("output")):
-        if output.suffix != ".savedmodel":
+        if output.suffix not in folder_suffixes:
             refuse_irregular(output)
         claim(output, "the output")
     for report in _paths(arguments.get("report")):

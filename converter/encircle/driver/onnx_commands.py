@@ -3,97 +3,25 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx
-from onnx import TensorProto, ValueInfoProto, helper
 
+from encircle.driver.annotation import annotate
 from encircle.driver.boundary import public
-from encircle.errors import ConversionError
 from encircle.files import StrPath
-from encircle.frontend.lowering.lower import lower
 from encircle.frontend.onnx import tensor_storage
-from encircle.frontend.onnx.editing import assign, make_names_unique
 from encircle.frontend.onnx.inspect_rows import stored_tensors
 from encircle.frontend.onnx.legalize.legalizer import legalized
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.reading import check_tensors, read
 from encircle.frontend.onnx.saving import EXTERNAL_THRESHOLD, save
-from encircle.frontend.onnx.shape_inference import all_types
-from encircle.frontend.onnx.stripping import THRESHOLD, stripped
+from encircle.frontend.onnx.stripping import THRESHOLD, Stripped, stripped
 from encircle.frontend.onnx.tensor_names import require_name
-from encircle.frontend.onnx.walk import all_graphs, all_nodes, all_tensors, is_op, nested_graphs
-from encircle.ir.dtypes import FLOAT32, DType
-from encircle.ir.graph import Value
+from encircle.frontend.onnx.walk import all_tensors
 from encircle.options import Options
 
-# Lends the ONNX tools what the lowering knows: ONNX's own inference loses track in most real exports.
-
 logger = logging.getLogger("encircle")
-_OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
-
-
-class Sighting(NamedTuple):
-    """What the lowering knew of a tensor. A node may be lowered several times, and only what always holds counts."""
-
-    sizes: tuple[int | None, ...]
-    truth: bool | None
-    dtype: DType
-
-
-Sightings = dict[str, set[Sighting]]
-
-
-def annotate(model: Model) -> None:
-    """Drop the branches of `model` that cannot run, and declare the shapes of its tensors."""
-    make_names_unique(model.proto)
-    sightings = _observe(model)
-    certain = {name: next(iter(seen)) for name, seen in sightings.items() if len(seen) == 1}
-    if sightings and any(nested_graphs(model.proto.graph)):
-        from encircle.frontend.onnx.legalize.legalizer import take_branches
-
-        conditions = {name: seen.truth for name, seen in certain.items() if seen.truth is not None}
-        take_branches(model, conditions, _never_reached(model, sightings))
-
-    types = all_types(model)
-    # The lowering sees every float as float32, which is the tensor's own type only in a model without other floats.
-    has_other_floats = any(declared.tensor_type.elem_type in _OTHER_FLOATS for declared in types.values())
-    for name, seen in certain.items():
-        if name not in types and not (has_other_floats and seen.dtype == FLOAT32):
-            types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(seen.dtype), None)
-        if name in types and types[name].HasField("tensor_type"):
-            types[name] = helper.make_tensor_type_proto(types[name].tensor_type.elem_type, seen.sizes)
-    for graph in all_graphs(model.proto.graph):
-        outputs = {value.name for value in graph.output}
-        names = [name for node in graph.node for name in node.output if name in types and name not in outputs]
-        assign(graph.value_info, [ValueInfoProto(name=name, type=types[name]) for name in names])
-
-
-def _observe(model: Model) -> Sightings:
-    sightings: Sightings = {}
-
-    def observe(name: str, value: Value) -> None:
-        sizes = tuple(size if isinstance(size, int) else None for size in value.shape)
-        truth = bool(value.scalar) if value.dtype.kind == "b" and value.scalar is not None else None
-        sightings.setdefault(name, set()).add(Sighting(sizes, truth, value.dtype))
-
-    try:
-        lower(model, observe=observe)
-    except ConversionError as error:
-        logger.debug("the lowering stopped: %s", error)
-        if any(nested_graphs(model.proto.graph)):
-            return {}  # what it saw may hold for one path or turn only
-    return sightings
-
-
-def _never_reached(model: Model, sightings: Sightings) -> set[str]:
-    """The tensors that a finished lowering never made: it leaves a branch only at a node that is proven to fail."""
-    tensors = {name for name, declared in all_types(model).items() if declared.HasField("tensor_type")}
-    nodes = (node for node in all_nodes(model.proto.graph) if not is_op(node, "If"))
-    return {name for node in nodes for name in node.output if name in tensors and name not in sightings}
-
-
-# `encircle.legalize`: from an ONNX model to a simpler one.
 
 
 @public
@@ -130,9 +58,6 @@ def legalize(
     return None
 
 
-# `encircle.strip`: from an ONNX model to one without its weights.
-
-
 @public
 def strip(
     source: StrPath | onnx.ModelProto,
@@ -154,7 +79,12 @@ def strip(
     return result.model.loaded()
 
 
-# Loading and saving ONNX models with, without, or with some of their external data.
+@public
+def strip_to_file(source: StrPath, output: StrPath, threshold: int) -> Stripped:
+    """Write what `strip` would, and return what was replaced and kept, without loading any weights."""
+    result = stripped(read(source), threshold)
+    save(result.model, output)
+    return result
 
 
 @public

@@ -3,43 +3,52 @@
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
 
-from encircle.driver.onnx_commands import annotate
+from encircle.driver.annotation import annotate
 from encircle.driver.run import Run
-from encircle.errors import OptionError, UnsupportedError
+from encircle.errors import UnsupportedError
 from encircle.frontend.lowering.lower import lower
 from encircle.frontend.onnx.cutting import prepare
 from encircle.frontend.onnx.editing import keep
 from encircle.frontend.onnx.fixed_inputs import flags_that_fix
-from encircle.frontend.onnx.functions import Definition
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import is_op, real_inputs
+from encircle.ir.graph import Origin
 from encircle.options import Options
-from encircle.targets.spec.reading import Kernel, Tensors
+from encircle.quantization.weights.modes import takes_mode
 from encircle.targets.spec.target import Target
-
-_ADVICE = " with --input-shape"
-"""How every refusal ends that fixed sizes would mend."""
+from encircle.targets.workarounds.micro import empty_tensors
 
 
 def prepared(model: Model, options: Options) -> Model:
-    keywords = ("input_shapes", "sizes", "constants", "inputs", "outputs")
-    given = {keyword: getattr(options, keyword) for keyword in keywords}
+    """Return the model with its sizes fixed, its cut made and its functions inlined."""
+    given = options.definitions or ()
     return prepare(
-        model, definitions=_definitions(options), keep_custom=options.keep_custom or (), annotate=annotate, **given
+        model,
+        input_shapes=options.input_shapes,
+        sizes=options.sizes,
+        constants=options.constants,
+        inputs=options.inputs,
+        outputs=options.outputs,
+        definitions=list(given) if isinstance(given, Collection) and not isinstance(given, str) else [given],
+        keep_custom=options.keep_custom or (),
+        annotate=annotate,
     )
 
 
-def _definitions(options: Options) -> list[Definition]:
-    given = options.definitions or ()
-    return [given] if isinstance(given, str) or not isinstance(given, Collection) else list(given)
+def check_quantization(options: Options, target: Target) -> None:
+    """Refuse, before the model is read, calibration data that is missing and a mode that the target lacks."""
+    if options.calibration is not None:
+        from encircle.runtimes.samples import check_source
+
+        check_source(options.calibration, "--calibration")
+    if options.mode and not takes_mode(target, options.mode):
+        raise UnsupportedError(f"target {target.name} has no kernels for --quantize {options.quantize}")
 
 
 def without_placeholders(run: Run, model: Model, target: Target) -> Model:
     """A branch of a merged decoder gives empty constants for what it does not compute, and devices fail on those."""
-    if target.tensors.open_sizes and "empty_tensors" not in target.workarounds:
+    if target.tensors.open_sizes and empty_tensors.__name__ not in target.workarounds:
         return model
     with suggesting_flags(model):
         graph = lower(model, run.options.unrolled)
@@ -53,30 +62,18 @@ def without_placeholders(run: Run, model: Model, target: Target) -> Model:
     return model
 
 
-def with_custom_operators(target: Target, options: Options, output: Path) -> Target:
-    """A delegate leaves them to the CPU. No step that runs the model or passes through TensorFlow can have them."""
-    if options.verify or options.calibration is not None:
-        flag = "--verify" if options.verify else "--calibration"
-        raise OptionError(f"{flag} cannot run a model with --keep-custom, as only your app has the kernel")
-    if options.route != "direct" or output.suffix == ".savedmodel":
-        raise OptionError("--keep-custom needs the direct route, and an output that is no .savedmodel")
-    host = replace(target.host, operators={**target.host.operators, "CUSTOM": Kernel(Tensors().types)})
-    return replace(target, fallback=host) if target.fallback else host
-
-
 @contextmanager
 def suggesting_flags(model: Model) -> Iterator[None]:
     """Spell out the advice to fix sizes in the fewest flags, and name an input that only picks a branch."""
     try:
         yield
     except UnsupportedError as error:
-        graph, message = model.proto.graph, str(error.args[0])
-        start, advice, _ = message.partition(_ADVICE)
-        if advice and "fix " in start and (flags := flags_that_fix(graph)):
-            message = f"{start} with {flags}"
+        graph = model.proto.graph
+        if error.size_flags:
+            error.size_flags = flags_that_fix(graph) or error.size_flags
         inputs = {value.name for value in real_inputs(graph)}
         switches = [name for node in graph.node if is_op(node, "If") for name in node.input if name in inputs]
-        if switches and (advice or message.startswith("If node")):
-            message += f"; --constant {shlex.quote(switches[0])}=true (or false) keeps one branch"
-        error.args = (message,)
+        is_in_branch = any(isinstance(node, Origin) and node.op_type == "If" for node in error.nodes)
+        if switches and (error.size_flags or is_in_branch):
+            error.hints.append(f"--constant {shlex.quote(switches[0])}=true (or false) keeps one branch")
         raise

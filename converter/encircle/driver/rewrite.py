@@ -12,10 +12,11 @@ from encircle.backends.flatbuffer.norms_as_builtins import spell_out_norms
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table, dimensions, operator_names, vector
 from encircle.backends.flatbuffer.translate import translate
 from encircle.driver.boundary import public
+from encircle.driver.formats import target_for
 from encircle.driver.named_files import refuse_other_format
 from encircle.errors import UnsupportedError
 from encircle.files import StrPath, replacing
-from encircle.targets.spec.target import Target, load_target
+from encircle.targets.spec.target import Target
 
 
 @public
@@ -29,13 +30,13 @@ def rewrite(source: StrPath, output: StrPath, *, target: StrPath | None = None) 
     if output.suffix == ".cc":
         from encircle.driver.c_files import embed
 
-        embed(source, output, load_target(target, output.suffix))
+        embed(source, output, target_for(output.suffix, target))
         return
     refuse_other_format(output)
     if target is None:
         rewrite_as(source, output, TFLITE if output.suffix == ".tflite" else CIRCLE)
         return
-    consumer = load_target(target, output.suffix)
+    consumer = target_for(output.suffix, target)
     with replacing(output) as file:
         rewrite_file(source, file, consumer)
 

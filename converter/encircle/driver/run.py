@@ -1,5 +1,6 @@
 """Records one conversion: its log file, the times of its stages, and its notes."""
 
+import copy
 import itertools
 import logging
 import os
@@ -19,8 +20,7 @@ from encircle.files import StrPath, claim, may_replace, starting_with, writing
 from encircle.options import Options
 from encircle.version import __version__
 
-# Opening the log of a conversion, without losing a file that happens to have its name.
-
+logger = logging.getLogger("encircle")
 # A log starts with the version. Those of release 0.1.0 may start with an early refusal or a line of one-import-onnx.
 _starts_as_a_log = starting_with(
     rb"encircle \S+, Python |(refused|stopped): .*\n\Z|note: --(input_arrays|output_arrays|force_ext)"
@@ -47,11 +47,6 @@ def open_log(output: Path) -> tuple[Path, BinaryIO]:
         return path, open(path, "ab", buffering=0, opener=lambda name, usual: os.open(name, usual | flags, 0o666))
 
 
-# The record of one conversion: its log file, the times of its stages and what the user should be told.
-
-logger = logging.getLogger("encircle")
-
-
 class Run:
     """Handed to every stage. Lines go to `<output>.log` and to the `encircle` logger."""
 
@@ -63,6 +58,13 @@ class Run:
         self.log_path, log_file = open_log(output)
         self._log_file = cleanup.enter_context(log_file)
         self._cleanup = cleanup
+
+    def for_signature(self, name: str, options: Options) -> "Run":
+        """Return a run with its own notes and options, which shares the log and the times of the stages."""
+        own = copy.copy(self)
+        own.options, own.notes = options, []
+        own.output = self.output.with_name(f"{self.output.name}.{name}")  # --save-intermediate names its files so.
+        return own
 
     def log(self, line: str) -> None:
         line = one_line(line.expandtabs())

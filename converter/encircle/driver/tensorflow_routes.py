@@ -16,7 +16,7 @@ from encircle.backends.flatbuffer.schema import TFLITE, operator_counts, text
 from encircle.backends.flatbuffer.tensorflow_io import Port, ports_of, restore_interface, signature_keys
 from encircle.driver.folders import MARK, check_replaceable, publish_saved_model
 from encircle.driver.run import Run
-from encircle.errors import OptionError, StageError, UnsupportedError
+from encircle.errors import StageError, UnsupportedError
 from encircle.files import claim, replacing, writing
 from encircle.frontend.onnx.editing import rename, sort_nodes
 from encircle.frontend.onnx.model import Model
@@ -44,8 +44,6 @@ def through_saved_model(run: Run, graph: Graph) -> Path:
 
 def through_onnx_tf(run: Run, model: Model) -> Path:
     """A .tflite that TensorFlow's converter made of what onnx-tf exported."""
-    if run.options.channels_last:
-        raise OptionError("--route onnx-tf keeps the ONNX layout; --channels-last needs another route")
     python = [find_onnx_tf(), "-I"]  # isolated, so that this environment's PYTHONPATH does not reach that one
     with run.stage("legalize"):
         model = model.edit()

@@ -12,15 +12,16 @@ import onnx
 
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.driver.boundary import public
+from encircle.driver.entries import Entry
+from encircle.driver.formats import target_for
 from encircle.driver.preparation import prepared
 from encircle.driver.run import Run
 from encircle.errors import OptionError
 from encircle.files import StrPath
-from encircle.frontend.onnx.functions import Definition
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.reading import read
 from encircle.frontend.onnx.walk import defined_names, real_inputs
-from encircle.options import Options
+from encircle.options import Definition, Options
 from encircle.report import facts
 from encircle.report.facts import Facts
 from encircle.report.publishing import ReportPaths, check_reports, publish
@@ -28,8 +29,9 @@ from encircle.report.report import Report
 from encircle.report.verdict_facts import of_verdict
 from encircle.runtimes.samples import Data, Feeds, Input, read_samples
 from encircle.runtimes.selection import litert_for, runner_for
-from encircle.targets.spec.target import Target, load_target
+from encircle.targets.spec.target import Target
 from encircle.verification.converted_file import Converted
+from encircle.verification.decoders import judge_decoder
 from encircle.verification.source_model import UnverifiableError
 from encircle.verification.verdict import Verdict, judge
 
@@ -62,7 +64,7 @@ def verify(
     start, path = time.perf_counter(), Path(converted)
     if tolerance is not None and not 0 < tolerance < 1:
         raise OptionError(f"--tolerance is a part of the largest value, between 0 and 1, not {tolerance}")
-    consumer = None if target is None else load_target(target, path.suffix)
+    consumer = None if target is None else target_for(path.suffix, target)
     schema = schema_of(consumer) if consumer else None
     options = Options(input_shapes=input_shapes, sizes=sizes, constants=constants, definitions=definitions)
     model = read(source)
@@ -79,17 +81,15 @@ def verify(
         verdict = Verdict.of_unverifiable(file, error)
     if signature is None and (others := file.other_signatures):
         verdict.notes.append(f"only the first signature is judged; --signature picks another: {', '.join(others)}")
-    content = {
-        "command": "verify",
-        "target": consumer and consumer.name,
-        "route": None,
-        "source": facts.of_source(model),
-        "result": {"path": str(path), **facts.of_description(file.description())},
-        "stages": {"verify": time.perf_counter() - start},
-        "transposes": None,
-        "notes": verdict.notes,
-        "verification": of_verdict(verdict, _in_words(data)),
-    }
+    content = facts.content(
+        "verify",
+        target=consumer.name if consumer else None,
+        source=facts.of_source(model),
+        result={"path": str(path), **facts.of_description(file.description())},
+        stages={"verify": time.perf_counter() - start},
+        notes=verdict.notes,
+        verification=of_verdict(verdict, _in_words(data)),
+    )
     return publish(content, report)
 
 
@@ -102,24 +102,33 @@ def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] 
     return (None, None) if is_whole or not defined_names(graph).issuperset(inputs + outputs) else (inner, outputs)
 
 
-def read_draft(run: Run, draft: Path, target: Target) -> Converted:
+def verify_entries(run: Run, entries: Sequence[Entry], flatbuffer: Path, target: Target) -> list[Facts | None]:
+    """Verify each entry in the finished file."""
     with run.stage("verify"):
-        return Converted(draft, schema_of(target), runner_for(target) if run.options.verify else litert_for(target))
+        file = Converted(
+            flatbuffer, schema_of(target), runner_for(target) if run.options.verify else litert_for(target)
+        )
+    return [_verify_entry(entry, file) if entry.is_verified else None for entry in entries]
 
 
-def verify_draft(run: Run, model: Model, file: Converted) -> Facts:
+def _verify_entry(entry: Entry, file: Converted) -> Facts:
     """The TensorFlow routes verify even without --verify. Then a source that cannot be run is no error."""
-    options = run.options
+    run, model, options = entry.run, entry.model, entry.run.options
+    file = file.at(entry.name) if entry.name else file
     with run.stage("verify"):
         calibration = _calibration_samples(options, model, file)
         try:
-            verdict = judge(
-                model,
-                file,
-                data=calibration or options.data,
-                channels_last=options.channels_last,
-                by_layer=options.route == "direct" and not options.outputs_only,
-                allows_float32=options.float32,
+            verdict = (
+                judge_decoder(model, file, options.float32)
+                if options.context
+                else judge(
+                    model,
+                    file,
+                    data=calibration or options.data,
+                    channels_last=options.channels_last,
+                    by_layer=options.is_direct and not options.outputs_only,
+                    allows_float32=options.float32,
+                )
             )
         except UnverifiableError as error:
             verdict = Verdict.of_unverifiable(file, error)
@@ -130,6 +139,10 @@ def verify_draft(run: Run, model: Model, file: Converted) -> Facts:
         run.log(f"output '{name}' on {verdict.runtime}: {difference.description}")
     for note in verdict.notes:
         run.note(note)
+    if verdict.failure and entry.name:
+        verdict.failure = f"signature '{entry.name}': {verdict.failure}"
+    if options.context:
+        return of_verdict(verdict, "the source's own text" if verdict.quantized else "seeded tokens")
     return of_verdict(verdict, "calibration data" if calibration else _in_words(options.data))
 
 

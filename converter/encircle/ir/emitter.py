@@ -59,7 +59,7 @@ class Emitter:
         try:
             inferred = OPERATORS[kind].infer(*inputs, **attrs)
         except InvalidModelError as error:
-            raise OperandError(*error.args) from error
+            raise OperandError(error.reason) from error
         results = inferred if isinstance(inferred, list) else [inferred]
         allowance = self.graph.allowance
         allowance.pay_for_operator()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from encircle.errors import UnsupportedError
+from encircle.errors import needs_fixed_sizes
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.control_flow import add_input
@@ -159,9 +159,7 @@ class _Sizes:
     def _assemble(self, sizes: Shape) -> Value:
         if dims.is_static(sizes):
             if max(map(abs, np.array(sizes, object))) > INT32_MAX:
-                raise UnsupportedError(
-                    f"{self.b.origin}: arithmetic on sizes leaves int32; fix them with --input-shape"
-                )
+                raise needs_fixed_sizes("arithmetic on sizes leaves int32", self.b.origin)
             return self.b.sizes(sizes)
         if len(sizes) > 1 and sizes in self.wholes:
             return self._read(self.wholes[sizes])

@@ -99,11 +99,17 @@ def _change_outputs(graph: Graph, leave: Callable[[Builder, str, Value], Value])
 
 
 def take_pixels(
-    graph: Graph, name: str | None, mean: Sequence[float], std: Sequence[float], *, as_floats: bool, **switches: bool
+    graph: Graph,
+    name: str | None,
+    mean: Sequence[float],
+    std: Sequence[float],
+    *,
+    as_floats: bool,
+    bgr: bool,
+    letterbox: bool,
 ) -> None:
-    """`switches` are those of `Picture`."""
     source = _picture_input(graph, name)
-    picture = graph.edge.picture = _described(source, mean, std, switches)
+    picture = graph.edge.picture = _described(source, mean, std, {"bgr": bgr, "letterbox": letterbox})
     if max(picture.std) < 1:
         graph.notes["--image-mean and --image-std are in pixel units: multiply those for pixels of 0 to 1 by 255"] = (
             None
@@ -132,6 +138,13 @@ def _normalized(b: Builder, pixels: Value, picture: Picture) -> Value:
     mean, std = (np.array(numbers[::-1] if picture.bgr else numbers) for numbers in (picture.mean, picture.std))
     x = b.sub(x, mean) if mean.any() else x
     return x if (std == 1).all() else b.mul(x, 1 / std)
+
+
+def has_image_input(graph: Graph, name: str | None) -> bool:
+    """Return whether the graph has the input `name`, or without a name, whether its only input can be an image."""
+    if name is not None:
+        return any(value.name == name for value in graph.inputs)
+    return len(graph.inputs) == 1 and channels_come_first(graph.inputs[0].shape) is not None
 
 
 def _picture_input(graph: Graph, name: str | None) -> Value:

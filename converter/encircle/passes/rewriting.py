@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from encircle.errors import UNEXPECTED, bug
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op, Value
 
@@ -59,7 +60,10 @@ def _sweep(graph: Graph, rule: Rule) -> None:
         if op.erased:
             continue
         b.origin = op.origin
-        replacement = None if op.computed else rule(b, op)
+        try:
+            replacement = None if op.computed else rule(b, op)
+        except UNEXPECTED as error:
+            raise bug(error, op.origin) from error
         if replacement is None:
             kept.append(op)
         else:

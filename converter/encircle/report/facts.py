@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,34 @@ from encircle.ir.operators import version_of
 
 Facts = dict[str, Any]
 _LARGEST_WEIGHTS = 8
+
+
+def content(
+    command: str,
+    *,
+    target: str | None,
+    source: Facts,
+    result: Facts,
+    stages: dict[str, float],
+    notes: list[str],
+    verification: Facts | None,
+    route: str | None = None,
+    transposes: list[Facts] | None = None,
+    signatures: Sequence[Facts] = (),
+) -> Facts:
+    """Return a whole report. It has the same keys for every command and kind of source."""
+    return {
+        "command": command,
+        "target": target,
+        "route": route,
+        "source": source,
+        "result": result,
+        "stages": stages,
+        "transposes": transposes,
+        "notes": notes,
+        "verification": verification,
+        "signatures": list(signatures),
+    }
 
 
 def of_source(model: Model) -> Facts:
@@ -43,20 +71,37 @@ def of_description(described: Facts) -> Facts:
     return {key: described[key] for key in keys}
 
 
-def of_graph(graph: Graph, written: Path, schema: Schema, others: Iterable[Graph] = ()) -> Facts:
-    """As `of_file`, for a file or folder that holds this graph, then the `others`, and so need not be read."""
-    ops = [op for each in (graph, *others) for op in each.all_ops()]
+def of_graphs(graphs: Sequence[Graph], written: Path, schema: Schema) -> Facts:
+    """Return what `of_file` would, without reading the file or folder that holds these graphs."""
+    ops = [op for graph in graphs for op in graph.all_ops()]
     constants = {each.key: each for op in ops for value in op.inputs for each in buffers_of(value)}
     files = [path for path in written.rglob("*") if path.is_file()] if written.is_dir() else [written]
     is_tflite = written.is_file() and schema.identifier == TFLITE.identifier
     codes = ((op.kind, version_of(op)) for op in ops)
     return {
-        "inputs": [_tensor(value.name or "", value) for value in graph.inputs],
-        "outputs": list(map(_tensor, graph.output_names, graph.outputs)),
+        **_interface(graphs[0]),
         "operators": _counted(op.kind for op in ops),
         "min_runtime_version": oldest_runtime(codes) if is_tflite else None,
         "weight_bytes": sum(constant.nbytes for constant in constants.values()),
         "file_bytes": sum(path.stat().st_size for path in files),
+    }
+
+
+def of_signature(name: str, model: Model, graph: Graph, verification: Facts | None) -> Facts:
+    operators = _counted(op.kind for op in graph.all_ops())
+    return {
+        "name": name,
+        "source": of_source(model),
+        **_interface(graph),
+        "operators": operators,
+        "verification": verification,
+    }
+
+
+def _interface(graph: Graph) -> Facts:
+    return {
+        "inputs": [_tensor(value.name or "", value) for value in graph.inputs],
+        "outputs": list(map(_tensor, graph.output_names, graph.outputs)),
     }
 
 

@@ -12,6 +12,7 @@ _OUTCOMES = {
     "inconclusive": "verification inconclusive",
     "failed": "verification failed",
 }
+"""The worst comes last."""
 
 
 def summary(report: Facts) -> str:
@@ -75,6 +76,10 @@ def outcome(verification: Facts) -> str:
     if verification["inconclusive"]:
         return "inconclusive"
     return "partial" if verification["unjudged"] else "passed"
+
+
+def worst_verification(verifications: Sequence[Facts | None]) -> Facts | None:
+    return max(filter(None, verifications), key=lambda each: list(_OUTCOMES).index(outcome(each)), default=None)
 
 
 def verdict(verification: Facts) -> str:

@@ -4,7 +4,8 @@ from encircle.runtimes.devices import Micro, Onert
 from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.litert_gpu import Accelerator
 from encircle.runtimes.runner import Runner
-from encircle.targets.spec.target import IDENTIFIERS, Target
+from encircle.targets.spec.target import TFLITE_IDENTIFIER, Target
+from encircle.targets.workarounds import schedule
 
 
 def runner_for(target: Target) -> Runner:
@@ -20,5 +21,5 @@ def runner_for(target: Target) -> Runner:
 
 def litert_for(target: Target) -> LiteRT:
     """With XNNPACK only if the file is TFLite and was made to avoid XNNPACK's faults."""
-    avoids_faults = any(name.startswith("xnnpack_") for name in target.workarounds)
-    return LiteRT(xnnpack=avoids_faults and target.identifier == IDENTIFIERS[".tflite"])
+    avoids_faults = any(schedule.ALL[name].consumer is schedule.Consumer.XNNPACK for name in target.workarounds)
+    return LiteRT(xnnpack=avoids_faults and target.identifier == TFLITE_IDENTIFIER)

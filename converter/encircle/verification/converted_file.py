@@ -89,7 +89,6 @@ class Converted:
         self._is_tflite = self._schema.identifier == TFLITE.identifier
         self._kinds = [builtin_name(self._schema, code) for code in self._whole.operatorCodes or ()]
         self._signatures = signatures_of(self._whole)
-        self.edge = recorded_edge(entries_of(self._whole, self._all_buffers, RECORD))
         self.is_ours = text(self._whole.description).startswith("encircle")
         self._enter(next((name for name, each in self._signatures.items() if not subgraph_of(each)), None))
         self.runner = runner or (Onert() if self._holds_ggml() else LiteRT(xnnpack=self._is_tflite))
@@ -98,6 +97,7 @@ class Converted:
     def _enter(self, name: str | None) -> None:
         signature = None if name is None else self._signatures[name]
         self._signature, self._place = name, subgraph_of(signature)
+        self.edge = recorded_edge(entries_of(self._whole, self._all_buffers, RECORD), name)
         self.other_signatures = [other for other in self._signatures if other != name]
         self._model, self._buffers = alone(self._schema, self._whole, self._all_buffers, self._place)
         self._main = self._model.subgraphs[0]

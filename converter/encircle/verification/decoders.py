@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from encircle.frontend.decoder.input_roles import Ports
-from encircle.frontend.decoder.signature import Step
+from encircle.frontend.decoder.input_roles import Ports, find_ports
+from encircle.frontend.decoder.signature import Step, lower_step
+from encircle.frontend.lowering.lower import lower
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.saving import as_file
@@ -43,6 +44,16 @@ def plan_calls(lengths: Mapping[str, int], context: int) -> list[Calls]:
         texts[-1].append((name, range(start, end)))
         texts[-1] += [("decode", range(at, at + 1)) for at in range(end, min(end + _DECODE_STEPS, context))]
     return texts
+
+
+def judge_decoder(model: Model, decode: Converted, float32: bool) -> Verdict:
+    """Compare a decoder with a file that has a fixed cache. `decode` is the file at its decode step."""
+    context, vocabulary = decode.inputs[2].shape[-1], decode.outputs[0].shape[-1]
+    assert context and vocabulary
+    lengths = {"decode": 1} | {name: decode.at(name).inputs[0].shape[-1] or 0 for name in decode.other_signatures}
+    ports = find_ports(lower(model, float32=float32))
+    step = lower_step(model, ports, 1, context, with_logits=True)
+    return Comparison(model, ports, step, decode).verdict(lengths, context, vocabulary)
 
 
 class Comparison:

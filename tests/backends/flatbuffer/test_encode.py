@@ -15,7 +15,7 @@ from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT32, INT8
 from encircle.ir.graph import Blocks, Graph, Module, Quantization, Value
 from encircle.ir.operators import version_of
-from encircle.targets.spec.target import load_target
+from encircle.targets.loading import load_target
 from helpers.checks import assert_same, floats, run_litert
 from helpers.operator_samples import LITERT, finish, run
 
@@ -40,7 +40,7 @@ def written(graph, folder):
 def test_fused_operator_needs_only_a_row_and_a_decomposition(name, suffix, is_fused, tmp_path):
     x, gamma = floats(2, 3, 8), floats(8)
     graph = graph_on(x, lambda b, x: b.emit("RMS_NORM", x, b.constant(gamma, FLOAT32), epsilon=0.25))
-    got = run(graph, {"x": x}, load_target(name, suffix), tmp_path)
+    got = run(graph, {"x": x}, load_target(name), tmp_path)
     assert ("RMS_NORM" in [op.kind for op in graph.ops]) == is_fused
     assert_same(got, [x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.25) * gamma])
 

@@ -65,8 +65,8 @@ def test_a_stop_token_of_onnxruntime_genai_ends_the_text(source):
 
 def test_a_missing_tokenizer_names_the_flag_that_gives_it(source, tmp_path):
     elsewhere = source.with_name("tokenizer.json").rename(tmp_path / "letters")
-    assert "give it with --tokenizer" in refusal(source, ".litertlm")
-    assert "give it with --tokenizer" in refusal(example_decoder(), ".litertlm")
+    assert "give it with --tokenizer" in refusal(source, ".litertlm", context=32)
+    assert "give it with --tokenizer" in refusal(example_decoder(), ".litertlm", context=32)
     with bundled(source, tokenizer=elsewhere) as engine:
         assert written_by(engine, [TEXT[:9]], 4) == continued(example_decoder(), TEXT[:9], 4)
 
@@ -74,12 +74,13 @@ def test_a_missing_tokenizer_names_the_flag_that_gives_it(source, tmp_path):
 def test_no_report_takes_the_place_of_a_tokenizer_file(source):
     config = source.with_name("generation_config.json")
     before = config.read_bytes()
-    assert "cannot write" in refusal(source, ".litertlm", report=config)
+    assert "cannot write" in refusal(source, ".litertlm", context=32, report=config)
     assert config.read_bytes() == before
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"context": 61}, "use --context 60"), ({"target": "micro"}, "LiteRT-LM does not run")]
+    ("options", "cause"),
+    [({"context": 61}, "use --context 60"), ({"context": 32, "target": "micro"}, "LiteRT-LM does not run")],
 )
 def test_what_litert_lm_cannot_take(options, cause, source):
     assert cause in refusal(source, ".litertlm", **options)

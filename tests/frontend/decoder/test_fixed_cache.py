@@ -142,8 +142,8 @@ def test_what_a_fixed_cache_would_change_is_refused(cause):
     [
         ({"context": 1}, "from 2 to 32768"),
         ({"context": 10**9}, "from 2 to 32768"),
-        ({"route": "savedmodel"}, "needs the direct route"),
-        ({"quantize": "int8"}, "takes --quantize float16, dynamic-int8 or int4"),
+        ({"route": "savedmodel"}, "--route savedmodel does not take --context"),
+        ({"quantize": "int8"}, "one of float16, dynamic-int8, int4"),
         ({"channels_last": True}, "does not take --channels-last"),
         ({"tokenizer": "tokenizer.json"}, "is for an output that ends in .litertlm"),
     ],

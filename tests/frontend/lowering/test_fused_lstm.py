@@ -114,5 +114,5 @@ def test_target_without_the_kernel_gets_the_steps(tmp_path):
 
 
 def test_other_routes_are_refused():
-    assert "--fuse-lstm needs --route direct" in refusal(lstm()[0], fuse_lstm=True, route="savedmodel")
+    assert "does not take --fuse-lstm" in refusal(lstm()[0], fuse_lstm=True, route="savedmodel")
     assert "--fuse-lstm" in refusal(lstm()[0], ".savedmodel", fuse_lstm=True)

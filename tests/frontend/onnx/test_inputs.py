@@ -55,16 +55,6 @@ def test_the_flags(tmp_path, monkeypatch):
     assert signatures("out.tflite") == [[2, -1, 4], [2, 3, 4], [2, -1, 4], [2, -1]]
 
 
-def test_abbreviations_of_the_first_release_keep_their_meaning(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("encircle.cli.main.set_up", lambda **_: None)
-    onnx.save(parse("(float[N] x) => (y) { y = Neg(x) }"), "model.onnx")
-    np.savez("x.npz", x=floats(3))
-    assert main(["convert", "model.onnx", "-o", "out.tflite", "--s", "--input-=x=3", "--veri", "--d", "x.npz"]) == 0
-    assert signatures("out.tflite") == [[3]]
-    assert (tmp_path / "out.tflite.1-lower.txt").exists()
-
-
 def test_a_constant_may_be_a_whole_tensor(tmp_path):
     model = parse("(float[2] x, float[N] w) => (y) { y = Mul(x, w) }")
     encircle.convert(model, tmp_path / "model.tflite", constants={"w": [2, 0.5]})

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from encircle.driver.onnx_commands import annotate
+from encircle.driver.annotation import annotate
 from encircle.errors import ConversionError
 from encircle.frontend.onnx.cutting import prepare
 from encircle.frontend.onnx.reading import read

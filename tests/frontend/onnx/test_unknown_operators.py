@@ -128,7 +128,11 @@ def test_attributes_become_a_flexbuffer(suffix, tmp_path):
         (warped(), {"keep_custom": ["acme::Warp"]}, "needs the type and shape of 'w'"),
         (warped(), {"keep_custom": ["Warp"]}, "nearest: 'acme::Warp'"),
         (spectrogram(), {"keep_custom": ["acme::AudioSpectrogram"], "verify": True}, "only your app has the kernel"),
-        (spectrogram(), {"keep_custom": ["acme::AudioSpectrogram"], "route": "savedmodel"}, "direct route"),
+        (
+            spectrogram(),
+            {"keep_custom": ["acme::AudioSpectrogram"], "route": "savedmodel"},
+            "--route savedmodel does not take --keep-custom",
+        ),
     ],
 )
 def test_what_cannot_be_kept(model, options, words):

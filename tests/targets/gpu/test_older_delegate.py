@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from encircle.driver import graphs
+from encircle.driver import passes
 from helpers.checks import floats, parse
 
 MODEL = """(float[2,3,4] x, float[2,3,4] k, float[2,3,4,4] image, int32[3] ids) => (a, b, c, d, e, f, g, h) {
@@ -22,9 +22,9 @@ def operators(tmp_path_factory):
         "images": floats(2, 3, 4, 4),
         "slope": floats(3, 1),
     }
-    model, run_pass, seen = parse(MODEL, one=np.int64([1]), three=np.int64([3]), **constants), graphs.run_pass, []
+    model, run_pass, seen = parse(MODEL, one=np.int64([1]), three=np.int64([3]), **constants), passes.run_pass, []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(graphs, "run_pass", lambda each, graph: (run_pass(each, graph), seen.append(graph)))
+        patch.setattr(passes, "run_pass", lambda each, graph: (run_pass(each, graph), seen.append(graph)))
         encircle.convert(model, tmp_path_factory.mktemp("gpu") / "model.tflite", target="gpu")
     return seen[-1].ops
 

@@ -7,10 +7,11 @@ import pytest
 
 import encircle
 from encircle.backends.flatbuffer.describe import describe
-from encircle.driver.pass_table import STAGES
+from encircle.driver.passes import Context, stages_for
+from encircle.ir.graph import Graph
 from encircle.options import Options
-from encircle.targets import workarounds
-from encircle.targets.spec.target import load_target
+from encircle.targets.loading import load_target
+from encircle.targets.workarounds import schedule
 from helpers.checks import check, parse
 
 TIMES_ZERO = parse(
@@ -23,10 +24,18 @@ def target_file(folder, text):
     return folder / "mine.toml"
 
 
-def test_each_workaround_has_one_place_among_the_passes():
-    target = replace(load_target("litert", ".tflite"), workarounds=tuple(workarounds.NAMES))
-    names = [each.name for passes in STAGES.values() for each in passes(Options(), target)]
-    assert sorted(name for name in names if name in workarounds.NAMES) == workarounds.NAMES
+def test_the_passes_take_the_workarounds_in_the_order_of_the_schedule():
+    target = replace(load_target("litert"), workarounds=tuple(schedule.ALL), delegate=None)
+    names = [each.name for _, passes in stages_for(Graph(), Context(Options(), target)) for each in passes]
+    assert [name for name in names if name in schedule.ALL] == list(schedule.ALL)
+
+
+def test_a_workaround_cannot_come_before_one_that_it_follows():
+    def early(graph, target): ...
+    def late(graph, target): ...
+
+    with pytest.raises(AssertionError, match="late must follow early"):
+        schedule.Slot(schedule.Workaround(late, after=[early]), schedule.Workaround(early))
 
 
 @pytest.mark.parametrize(("target", "suffix"), [("micro", ".tflite"), ("circle", ".circle"), ("onert", ".circle")])
@@ -42,11 +51,11 @@ def test_file_without_the_table_keeps_every_workaround_for_litert(base, suffix, 
 
 def test_file_with_the_table_gets_what_it_lists(tmp_path):
     path = target_file(tmp_path, "extends = 'micro'\n[workarounds]\nshared_memory = false\nempty_outputs = true")
-    own, inherited = (set(load_target(name, ".tflite").workarounds) for name in (path, "micro"))
+    own, inherited = (set(load_target(name).workarounds) for name in (path, "micro"))
     assert own == inherited - {"shared_memory"} | {"empty_outputs"}
 
 
 def test_avoid_replaces_the_inherited_list(tmp_path):
-    listed = load_target(target_file(tmp_path, "extends = 'onert'\navoid = ['empty_tensors']"), ".circle").workarounds
+    listed = load_target(target_file(tmp_path, "extends = 'onert'\navoid = ['empty_tensors']")).workarounds
     assert "empty_tensors" in listed
     assert not {"computed_output_sizes", "reread_outputs", "scalar_reshapes"} & set(listed)

@@ -30,17 +30,21 @@ _IMAGE_COLOR_SPACE, _RGB, _GRAYSCALE = 0, 1, 2
 _NORMALIZATION_MEAN, _NORMALIZATION_STD = 0, 1
 
 
-def task_metadata(graph: Graph, labelled: str) -> bytes:
-    """`LABEL_FILE` names the classes of the output `labelled`."""
+def task_metadata(labelled: Mapping[Graph, str | None]) -> bytes:
+    """`labelled` maps each entry of the file to the output whose classes `LABEL_FILE` names, if it has one."""
+    subgraphs = [_subgraph(graph, output) for graph, output in labelled.items()]
+    builder = flatbuffers.Builder()
+    builder.Finish(_written(builder, {_MODEL_SUBGRAPHS: subgraphs, _MODEL_PARSER_VERSION: "1.0.0"}), _IDENTIFIER)
+    return bytes(builder.Output())
+
+
+def _subgraph(graph: Graph, labelled: str | None) -> _Table:
     labels: _Table = {_TENSOR_FILES: [{_FILE_NAME: LABEL_FILE, _FILE_TYPE: _AXIS_LABELS}]}
     picture = graph.edge.picture and graph.edge.picture.name
-    subgraph: _Table = {
+    return {
         _SUBGRAPH_INPUTS: [_tensor(x.name or "", _image(x) if x.name == picture else {}) for x in graph.inputs],
         _SUBGRAPH_OUTPUTS: [_tensor(name, labels if name == labelled else {}) for name in graph.output_names],
     }
-    builder = flatbuffers.Builder()
-    builder.Finish(_written(builder, {_MODEL_SUBGRAPHS: [subgraph], _MODEL_PARSER_VERSION: "1.0.0"}), _IDENTIFIER)
-    return bytes(builder.Output())
 
 
 def _tensor(name: str, fields: _Table) -> _Table:

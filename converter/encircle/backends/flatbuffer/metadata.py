@@ -65,16 +65,21 @@ SOURCE_PREFIX = "onnx."
 """Keeps a key of `metadata_props` from naming an entry that a runtime obeys."""
 
 
-def record_of(edge: Edge) -> dict[str, bytes]:
-    """No entry for a file whose inputs and outputs mean what the source's do."""
-    return {RECORD: json.dumps(dataclasses.asdict(edge)).encode()} if edge.picture or edge.counts else {}
+def record_of(edges: Mapping[str, Edge]) -> dict[str, bytes]:
+    """Return the entry for these signatures, or none if all their inputs and outputs mean what the source's do."""
+    if not any(edge.picture or edge.counts for edge in edges.values()):
+        return {}
+    (_, record), *others = ((name, dataclasses.asdict(edge)) for name, edge in edges.items())
+    return {RECORD: json.dumps(record | ({"signatures": dict(others)} if others else {})).encode()}
 
 
-def recorded_edge(entries: Mapping[str, bytes]) -> Edge:
+def recorded_edge(entries: Mapping[str, bytes], signature: str | None = None) -> Edge:
+    """The record itself is about the first signature, and its key `signatures` holds the others."""
     if RECORD not in entries:
         return Edge()
     try:
         record = json.loads(entries[RECORD])
+        record = record.get("signatures", {}).get(signature, record)
         counts = {
             name: {int(axis): str(count) for axis, count in axes.items()} for name, axes in record["counts"].items()
         }

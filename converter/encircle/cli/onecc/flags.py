@@ -121,6 +121,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _make_parser() -> argparse.ArgumentParser:
     parser = Parser(
+        allow_abbrev=True,  # ONE's own command takes abbreviations.
         prog=DRIVER,
         description="Converts an ONNX model to Circle, with the flags of ONE's command of this name.",
         epilog=_EXAMPLES,

@@ -13,6 +13,7 @@ from encircle.cli.onecc.installation import EXTENSION, find_extension, is_ours
 from encircle.cli.onecc.messages import complain
 from encircle.driver.boundary import only_refusals
 from encircle.driver.convert import run_conversion
+from encircle.driver.formats import FORMATS, target_for
 from encircle.driver.named_files import enter_named_files
 from encircle.driver.rewrite import rewrite_as
 from encircle.driver.run import Run, start_run
@@ -28,7 +29,7 @@ from encircle.frontend.onnx.shape_inference import forget_sizes
 from encircle.frontend.onnx.walk import real_inputs
 from encircle.options import Options
 from encircle.runtimes.process import StageExitError
-from encircle.targets.spec.target import load_target
+from encircle.targets.workarounds.one import constant_matrices
 from encircle.version import __version__
 
 _PRODUCER = "encircle one-import-onnx"
@@ -83,17 +84,17 @@ def _with_shapes(model: Model, arguments: Namespace) -> Model:
 
 def _convert(run: Run, model: Model, arguments: Namespace) -> None:
     expected = parse_shapes("--output_shapes", arguments.output_shapes or "", model.proto.graph.output)
-    target = load_target(arguments.target or None, ".circle")
+    target = target_for(".circle", arguments.target)
     if not arguments.experimental_disable_batchmatmul_unfold:
-        target = replace(target, workarounds=(*target.workarounds, "constant_matrices"))
+        target = replace(target, workarounds=(*target.workarounds, constant_matrices.__name__))
     if arguments.keep_io_order and arguments.save_intermediate:
         _save_legalized(run, model, arguments)
     tflite = intermediate(run, ".tflite")
     warnings = len(run.notes)
-    run_conversion(run, model, target)
+    run_conversion(run, model, target, FORMATS[".circle"])
     for note in run.notes[warnings:]:
         print(f"note: {note}")
-    if tflite and run.options.route == "direct":
+    if tflite and run.options.is_direct:
         rewrite_as(run.output, tflite, TFLITE, schema_of(target))
     if expected:
         _check_shapes(run, expected, describe(run.output, schema_of(target))["outputs"])

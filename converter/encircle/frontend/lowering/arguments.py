@@ -5,7 +5,7 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from encircle.errors import invalid_unless, unsupported_unless
+from encircle.errors import invalid_unless, needs_fixed_sizes, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim, Shape, differ, is_static
@@ -19,8 +19,9 @@ IntList: TypeAlias = Value | Sequence[int]
 
 def known(value: Value, what: str) -> Array:
     """The contents of an input that has to be constant."""
-    hint = "; fix the input sizes with --input-shape" if value.constant else ""
-    unsupported_unless(value.is_constant, f"{what} must be constant{hint}")
+    if value.constant and value.constant.symbolic:
+        raise needs_fixed_sizes(f"{what} must be constant")
+    unsupported_unless(value.is_constant, f"{what} must be constant")
     return value.array
 
 
@@ -50,7 +51,8 @@ def sizes(b: Builder, setting: IntList) -> Shape:
 
 def fixed(shape: Sequence[Dim], what: str) -> tuple[int, ...]:
     """Sizes that a lowering cannot leave open."""
-    unsupported_unless(is_static(shape), f"{what} must be known; fix the input sizes with --input-shape")
+    if not is_static(shape):
+        raise needs_fixed_sizes(f"{what} must be known")
     return cast(tuple[int, ...], tuple(shape))
 
 

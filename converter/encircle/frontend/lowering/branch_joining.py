@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from encircle.errors import ImpossibleNodeError, InvalidModelError, UnsupportedError
+from encircle.errors import ImpossibleNodeError, InvalidModelError, UnsupportedError, needs_fixed_sizes
 from encircle.ir import control_flow
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Origin, Value
@@ -73,9 +73,8 @@ def choose(b: Builder, condition: Value, paths: Sequence[Path]) -> Outcome:
 
 def settled(outcome: Outcome) -> list[Item]:
     if isinstance(outcome, Fork):
-        raise UnsupportedError(
-            f"the branches of {outcome.origin} lead to results of different rank or length;"
-            " if its condition depends on sizes, fix them with --input-shape"
+        raise needs_fixed_sizes(
+            f"the branches of {outcome.origin} differ in rank or length, so its condition must be known"
         )
     return outcome
 

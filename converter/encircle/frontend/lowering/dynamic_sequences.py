@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
-from encircle.errors import UnsupportedError, invalid_unless, unsupported_unless
+from encircle.errors import invalid_unless, needs_fixed_sizes, unsupported_unless
 from encircle.frontend.lowering.branch_joining import Item
 from encircle.ir import control_flow, dims
 from encircle.ir.builder import Builder, axis_of
@@ -41,9 +41,7 @@ class DynamicSequence(list[Value]):
         self.form, self.elements, self.table = form, elements, table
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise UnsupportedError(
-            "the length of the sequence must be known here; if sizes decide it, fix them with --input-shape"
-        )
+        raise needs_fixed_sizes("the length of the sequence must be known here, and so must any size that decides it")
 
     __iter__ = __len__ = __getitem__ = _refuse
 

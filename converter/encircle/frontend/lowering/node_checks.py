@@ -40,21 +40,23 @@ def blame(error: Exception, node: NodeProto, opset: int, inputs: Sequence[Item],
     """The refusal to raise for `error`, which the lowering of `node` raised."""
     origin = origin_of(node)
     if isinstance(error, MemoryError):
-        return UnsupportedError(f"{origin}: it needs more memory than there is")
+        return UnsupportedError("it needs more memory than there is", node=origin)
     if isinstance(error, OverflowError):
-        return UnsupportedError(f"{origin}: a number is out of range: {error}")
+        return UnsupportedError(f"a number is out of range: {error}", node=origin)
     if not isinstance(error, ConversionError):
         logger.debug("the lowering of %s raised", origin, exc_info=error)
         objection = _objection(node, opset, inputs)
-        return ImpossibleNodeError(f"{origin}: {objection}") if objection else bug(error, origin)
-    message = f"{origin}: {error.args[0]}"
+        return ImpossibleNodeError(objection, node=origin) if objection else bug(error, origin)
+    error.nodes.insert(0, origin)
     if not isinstance(error, InvalidModelError):
-        return type(error)(message)
+        return error
     if is_op(node, "If"):
         is_proven = isinstance(error, ImpossibleNodeError)
     else:  # a loop has no witness, which is right: its body may never run
         is_proven = in_subgraph and (is_op(node, *_NEEDS_NO_WITNESS) or bool(_objection(node, opset, inputs)))
-    return ImpossibleNodeError(message) if is_proven else InvalidModelError(message)
+    refusal = ImpossibleNodeError(error.reason) if is_proven else InvalidModelError(error.reason)
+    refusal.nodes = error.nodes
+    return refusal
 
 
 def _objection(node: NodeProto, opset: int, inputs: Sequence[Item]) -> str:

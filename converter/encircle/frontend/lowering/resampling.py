@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from encircle.errors import InvalidModelError, unsupported_unless
+from encircle.errors import InvalidModelError, needs_fixed_sizes
 from encircle.frontend.lowering.sliding_windows import channels_last
 from encircle.ir import dims
 from encircle.ir.builder import Builder
@@ -129,9 +129,8 @@ def _coordinates(b: Builder, stretch: Stretch, method: Method) -> Value:
 def _shifted_centres(b: Builder, places: Value, scale: Value, offset: Value, *, exactly: bool) -> Value:
     """The middle element is a tie that onnxruntime breaks in float64. We can match that only for constants."""
     if exactly:
-        unsupported_unless(
-            offset.is_constant, "nearest with half_pixel_symmetric needs known sizes; fix them with --input-shape"
-        )
+        if not offset.is_constant:
+            raise needs_fixed_sizes("nearest with half_pixel_symmetric needs known sizes")
         places, scale, offset = (b.cast(value, FLOAT64) for value in (places, scale, offset))
     return b.cast(b.sub(b.add(offset, b.div(b.add(places, 0.5), scale)), 0.5), FLOAT32)
 

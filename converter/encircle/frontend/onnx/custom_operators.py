@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 from flatbuffers import flexbuffers
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto, helper, numpy_helper
 
 from encircle.errors import InvalidModelError, OptionError, UnsupportedError
 from encircle.frontend.onnx import tensor_storage
 from encircle.frontend.onnx.editing import assign, keep
-from encircle.frontend.onnx.functions import Definition, callee, changed_operators, functions_of
+from encircle.frontend.onnx.functions import callee, changed_operators, functions_of
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.reading import check_tensors, read
 from encircle.frontend.onnx.shape_inference import declared_types, dims_of
@@ -29,6 +29,7 @@ from encircle.frontend.onnx.walk import (
     label,
     qualified_type,
 )
+from encircle.options import Definition
 
 # `--keep-custom`: nodes that become custom operators, whose kernels the app registers.
 
@@ -129,6 +130,8 @@ def _functions(source: Definition) -> Sequence[FunctionProto]:
     try:
         if isinstance(source, FunctionProto | ModelProto):
             model = Model(source if isinstance(source, ModelProto) else ModelProto(functions=[source]))
+        elif isinstance(source, Message):
+            raise InvalidModelError(f"a {type(source).__name__} is no function and no model")
         else:
             model = read(source) if Path(source).suffix == ".onnx" else Model(_parsed(Path(source)))
         check_tensors(model)

@@ -9,11 +9,12 @@ from onnx import GraphProto, ValueInfoProto, helper
 from encircle.errors import OptionError
 from encircle.frontend.onnx.editing import Names, assign, keep, prune
 from encircle.frontend.onnx.fixed_inputs import Shapes, fix_shape, fix_sizes, fix_values, named_sizes
-from encircle.frontend.onnx.functions import Definition, inline_functions
+from encircle.frontend.onnx.functions import inline_functions
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import Annotator, declared_types, dims_of, forget_sizes, inferred, is_static
 from encircle.frontend.onnx.tensor_names import require_name
 from encircle.frontend.onnx.walk import captured_names, defined_names, real_inputs, used_names
+from encircle.options import Definition
 
 
 def prepare(

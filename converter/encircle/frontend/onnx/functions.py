@@ -8,7 +8,6 @@ from itertools import zip_longest
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from encircle.errors import InvalidModelError, UnsupportedError
-from encircle.files import StrPath
 from encircle.frontend.onnx.editing import Names, assign, keep, rename
 from encircle.frontend.onnx.shape_inference import schema_of
 from encircle.frontend.onnx.walk import (
@@ -26,7 +25,6 @@ MAX_INLINED_NODES = 300_000
 MAX_INLINED_BYTES = 128 << 20
 MAX_CALL_DEPTH = 64
 FunctionId = tuple[str, str, str]
-Definition = StrPath | FunctionProto | ModelProto
 """What holds functions from the user."""
 
 

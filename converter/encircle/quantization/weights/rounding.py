@@ -11,6 +11,7 @@ from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, Array
 from encircle.ir.graph import Graph, Op, Origin, Value
 from encircle.ir.operators import OPERATORS
+from encircle.modes import Mode
 
 BLOCK = 32
 _SMALLEST_TABLE = 16384
@@ -20,7 +21,7 @@ _SLAB = 1 << 18
 _OUTPUT_AXES = {"CONV_3D": 4, "CONV_3D_TRANSPOSE": 3}
 
 
-def round_weights(graph: Graph, mode: str, kept: Container[Origin] = ()) -> None:
+def round_weights(graph: Graph, mode: Mode, kept: Container[Origin] = ()) -> None:
     """Weights that two operators share are rounded once, and so stay shared. Integer weights stay as they are."""
     rounded: dict[Hashable, Value] = {}
     for op in graph.all_ops():
@@ -32,7 +33,7 @@ def round_weights(graph: Graph, mode: str, kept: Container[Origin] = ()) -> None
             or isinstance(weights.constant.compact, Codes)
         ):
             continue
-        key = weights.constant.key, None if mode == "float16" else axis
+        key = weights.constant.key, None if mode.weight_bits == 16 else axis
         if key not in rounded:
             compact = _rounded(op, weights.constant, axis, mode)
             rounded[key] = Value.holding(compact.widened()) if compact else weights
@@ -51,14 +52,14 @@ def weights_of(op: Op) -> tuple[Value, int] | None:
     return (weights, axis) if math.prod(weights.constant.shape) >= least else None
 
 
-def _rounded(op: Op, weights: Constant, axis: int, mode: str) -> Halves | Codes | None:
-    if mode != "dynamic-int8" and _underflows_float16(weights.load()):  # The scales of blocks are float16 too.
-        return to_channels(weights, axis) if mode == "int4" else None
-    if mode == "float16":
+def _rounded(op: Op, weights: Constant, axis: int, mode: Mode) -> Halves | Codes | None:
+    if mode.weight_bits != 8 and _underflows_float16(weights.load()):  # The scales of blocks are float16 too.
+        return to_channels(weights, axis) if mode.weight_bits == 4 else None
+    if mode.weight_bits == 16:
         if halves := to_halves(weights):
             return halves
         raise UnsupportedError(f"{op.origin} has weights beyond float16; name it in --keep-float")
-    if mode == "int4" and len(weights.shape) == 2 and axis == 0 and weights.shape[1] >= BLOCK:
+    if mode.weight_bits == 4 and len(weights.shape) == 2 and axis == 0 and weights.shape[1] >= BLOCK:
         return to_blocks(weights)
     return to_channels(weights, axis)
 

@@ -11,7 +11,7 @@ from encircle.targets.fit.delegation import count_delegated
 from encircle.targets.spec.forms import may_follow_open_sizes
 from encircle.targets.spec.target import Lack, Objection, Target
 
-_EDGE_HINTS = {INT64: "; --int32 makes them int32", FLOAT64: "; --float32 makes them float32"}
+_EDGE_HINTS = {INT64: "--int32 makes them int32", FLOAT64: "--float32 makes them float32"}
 
 
 def check_graph(graph: Graph, target: Target) -> None:
@@ -33,13 +33,14 @@ def check_graph(graph: Graph, target: Target) -> None:
 
 
 def refusal_of(graph: Graph, target: Target, op: Op, objection: Objection) -> UnsupportedError:
-    """With the flag that helps, if one does."""
-    hint = MAY_NOT_FIT if not graph.narrowing.is_allowed and _may_need_narrowing(op, objection, target) else ""
+    """Return the refusal for an operator that the target lacks, with the flag that helps if one does."""
+    needs_narrowing = not graph.narrowing.is_allowed and _may_need_narrowing(op, objection, target)
+    refusal = target.refusal(op.origin, objection.text + (MAY_NOT_FIT if needs_narrowing else ""))
     if op.kind == "WHILE":
-        hint += "; --unroll removes a loop whose trip count is known"
+        refusal.hints.append("--unroll removes a loop whose trip count is known")
     elif may_follow_open_sizes(op):
-        hint += open_inputs_hint(graph)
-    return target.refusal(op.origin, objection.text + hint)
+        refusal.size_flags = size_flags(graph)
+    return refusal
 
 
 def _may_need_narrowing(op: Op, objection: Objection, target: Target) -> bool:
@@ -48,9 +49,9 @@ def _may_need_narrowing(op: Op, objection: Objection, target: Target) -> bool:
     return INT64 in types or (target.tensors.half_precision and INT32 in types)
 
 
-def open_inputs_hint(graph: Graph) -> str:
-    flags = [f"--input-shape {value.name}=..." for value in graph.inputs if not value.is_static]
-    return f"; fix the open sizes with {' '.join(flags)}" if flags else ""
+def size_flags(graph: Graph) -> str:
+    """Return the flags that would fix the graph's dynamic inputs."""
+    return " ".join(f"--input-shape {value.name}=..." for value in graph.inputs if not value.is_static)
 
 
 def check_edges(graph: Graph, target: Target) -> None:
@@ -59,16 +60,14 @@ def check_edges(graph: Graph, target: Target) -> None:
     edges = [("input", value.name, value, limits.inputs) for value in graph.inputs]
     edges += [("output", *named, limits.outputs) for named in zip(graph.output_names, graph.outputs, strict=True)]
     for role, name, value, types in edges:
-        lacking = None
+        place = f"{role} '{name}'"
         # A quantized type needs no listing, but one that is listed for the outputs alone cannot come in.
         if value.dtype not in types and (not value.quantization or value.dtype in limits.outputs):
-            lacking = f"{value.dtype} {role}s" + _EDGE_HINTS.get(value.dtype, "")
-        elif value.rank > limits.rank:
-            lacking = f"tensors of {value.rank} axes"
-        elif not (limits.open_sizes or value.is_static):
-            lacking = f"open sizes{open_inputs_hint(graph)}"
-        if lacking:
-            raise target.refusal(f"{role} '{name}'", lacking)
+            raise target.refusal(place, f"{value.dtype} {role}s", hint=_EDGE_HINTS.get(value.dtype, ""))
+        if value.rank > limits.rank:
+            raise target.refusal(place, f"tensors of {value.rank} axes")
+        if not (limits.open_sizes or value.is_static):
+            raise target.refusal(place, "open sizes", size_flags=size_flags(graph))
 
 
 def _check_tensors(graph: Graph, target: Target) -> None:

@@ -7,7 +7,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.graph import Graph, Op
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.targets.decompositions import has_decomposition
-from encircle.targets.fit.final_check import open_inputs_hint
+from encircle.targets.fit.final_check import size_flags
 from encircle.targets.fit.fit_graph import fit
 from encircle.targets.fit.search import Search, awaits_neighbours, objection_to_rewrite
 from encircle.targets.spec.target import Target
@@ -43,7 +43,7 @@ def _preferred(graph: Graph, target: Target) -> Target | None:
 def _lasting_obstacle(graph: Graph, preferred: Target) -> str | None:
     for value in graph.inputs:
         if not (preferred.tensors.open_sizes or value.is_static):
-            return f"input '{value.name}': it takes no open sizes{open_inputs_hint(graph)}"
+            return f"input '{value.name}': it takes no open sizes; fix the input sizes with {size_flags(graph)}"
         if value.dtype not in preferred.tensors.inputs:
             return f"input '{value.name}': it takes no {value.dtype} inputs; --inputs starts the model behind the cast"
     lacking = [op for op in graph.all_ops() if op.outputs and op.kind not in preferred.operators]

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from encircle.errors import OptionError, UnsupportedError
-from encircle.files import StrPath
+import numpy as np
+
+from encircle.errors import UnsupportedError
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, DType
 from encircle.ir.graph import Graph, Op
 from encircle.ir.operators import OPERATORS, version_of
@@ -17,13 +18,41 @@ from encircle.ir.operators.versions import oldest_version_for
 from encircle.ir.roles import data_operands, data_types, index_operands, rank_of
 from encircle.targets.spec.all_forms import FORMS
 from encircle.targets.spec.forms import may_follow_open_sizes, weight_form
-from encircle.targets.spec.reading import ANY_VERSION, Description, Kernel, Tensors, read_description
-from encircle.targets.spec.tightening import tightened
 
-DEFAULTS = {".tflite": "litert", ".litertlm": "litert", ".savedmodel": "litert", ".circle": "circle", ".cc": "micro"}
-IDENTIFIERS = {".tflite": "TFL3", ".litertlm": "TFL3", ".savedmodel": "TFL3", ".circle": "CIR0"}
-CIRCLE_SCHEMAS = {f"0.{minor}": f"circle_schema.v0_{minor}.circle" for minor in range(6, 11)}
-_FIRST_LARGE_CIRCLE = 7
+TFLITE_IDENTIFIER, CIRCLE_IDENTIFIER = "TFL3", "CIR0"
+ANY_RANK = 64
+"""NumPy's own limit."""
+ANY_VERSION = 2**31 - 1
+_TYPE_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
+TYPES = {name: np.dtype(name) for name in _TYPE_NAMES.split()}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What a consumer takes of one operator."""
+
+    types: tuple[DType, ...] = (FLOAT32,)
+    quantized: tuple[DType, ...] = ()
+    weights: tuple[str, ...] = ()
+    rank: int = ANY_RANK
+    version: int = ANY_VERSION
+    without: tuple[str, ...] = ()
+    wrong: tuple[str, ...] = ()
+    open_sizes: bool = True
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """What holds for all tensors. `types` are those between operators."""
+
+    types: tuple[DType, ...] = tuple(TYPES.values())
+    inputs: tuple[DType, ...] = tuple(TYPES.values())
+    outputs: tuple[DType, ...] = tuple(TYPES.values())
+    constants: tuple[DType, ...] = tuple(TYPES.values())
+    rank: int = ANY_RANK
+    open_sizes: bool = True
+    half_precision: bool = False
+    bind_fallback: bool = True
 
 
 class Lack(Enum):
@@ -93,8 +122,8 @@ class Target:
         """Knows whether there are open sizes at all, which spares tracing them for each operator."""
         return replace(self, for_open_sizes=not all(x.is_static for op in graph.all_ops() for x in op.inputs))
 
-    def refusal(self, place: object, lacking: str) -> UnsupportedError:
-        return UnsupportedError(f"{place}: target '{self.name}' has no {lacking}")
+    def refusal(self, place: object, lacking: str, *, hint: str = "", size_flags: str = "") -> UnsupportedError:
+        return UnsupportedError(f"target '{self.name}' has no {lacking}", node=place, hint=hint, size_flags=size_flags)
 
     def takes(self, op: Op) -> bool:
         return self.objection(op) is None
@@ -149,6 +178,16 @@ class Target:
     def rank_limit(self, kind: str) -> int:
         return min(self.operators[kind].rank, self.tensors.rank)
 
+    def for_tensorflow(self) -> Target:
+        """TensorFlow's operators read only float weights, and its converter would undo the cures for a delegate."""
+        operators = {kind: replace(kernel, weights=()) for kind, kernel in self.operators.items()}
+        return replace(self, operators=operators, delegate=None)
+
+    def with_custom_operators(self) -> Target:
+        """Return this target as --keep-custom makes it. A delegate leaves custom operators to the CPU."""
+        host = replace(self.host, operators={**self.host.operators, "CUSTOM": Kernel(Tensors().types)})
+        return replace(self, fallback=host) if self.fallback else host
+
     def without_int64(self) -> Target:
         """This target as --int32 makes it."""
 
@@ -174,45 +213,3 @@ def _lacking_type(op: Op, kernel: Kernel) -> str | None:
         if x.quantization and not op.graphs:
             return None if x.dtype in kernel.quantized else f"quantized {x.dtype}"
     return next((str(dtype) for dtype in data_types(op) if dtype not in kernel.types), None)
-
-
-def load_target(name: StrPath | None, suffix: str, circle_schema: str | None = None) -> Target:
-    """The target of that name or file; by default the one for outputs that end in `suffix`."""
-    name = name or DEFAULTS.get(suffix)
-    if name is None:
-        raise OptionError("the output must end in .circle, .tflite, .cc or .savedmodel, unless --target names a format")
-    target = _target(read_description(name))
-    if suffix == ".savedmodel":  # TensorFlow's converter would undo the cures.
-        target = replace(target, delegate=None)
-    if target.identifier != IDENTIFIERS.get(suffix, target.identifier):
-        fitting = next((end for end, name in IDENTIFIERS.items() if name == target.identifier), "a suffix of its own")
-        raise OptionError(f"target '{target.name}' does not write {suffix} files: its output takes {fitting}")
-    if suffix == ".cc" and (target.runtime, target.identifier) != ("micro", IDENTIFIERS[".tflite"]):
-        advice = "write a .tflite for Vela, then `encircle rewrite` its result" if target.vela else "use --target micro"
-        raise OptionError(f"target '{target.name}' does not write .cc files: {advice}")
-    return target if circle_schema is None else _with_circle_schema(target, str(circle_schema))
-
-
-def _target(description: Description) -> Target:
-    fields = dict(description)
-    fallback, prefer, delegate = fields.pop("fallback"), fields.pop("prefer"), fields.pop("delegate", None)
-    if prefer is not None:
-        fields["preferred"] = Target(**tightened(fields, prefer), fallback=None)
-    fields["delegate"] = delegate and _target(delegate)
-    return Target(**fields, fallback=fallback and _behind(fields["tensors"], _target(fallback)))
-
-
-def _behind(limits: Tensors, fallback: Target) -> Target:
-    """What runs elsewhere still lies in the same file, so at least the rules on sizes and precision hold for it too."""
-    if not limits.bind_fallback:
-        limits = replace(limits, types=fallback.tensors.types, rank=fallback.tensors.rank)
-    return replace(fallback, tensors=limits)
-
-
-def _with_circle_schema(target: Target, version: str) -> Target:
-    if version not in CIRCLE_SCHEMAS:
-        raise OptionError(f"unknown version '{version}': --circle-schema takes {', '.join(CIRCLE_SCHEMAS)}")
-    if target.bindings not in CIRCLE_SCHEMAS.values():
-        raise OptionError(f"--circle-schema does not apply to target '{target.name}', which does not write Circle")
-    large_files = target.large_files and int(version.removeprefix("0.")) >= _FIRST_LARGE_CIRCLE
-    return replace(target, bindings=CIRCLE_SCHEMAS[version], large_files=large_files)

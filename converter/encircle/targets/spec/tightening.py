@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from encircle.ir.dtypes import DType
-from encircle.targets.spec.reading import Description, Kernel
+from encircle.targets.spec.target import Kernel
 
 
-def tightened(description: Description, prefer: Mapping[str, Any]) -> Description:
+def tightened(description: dict[str, Any], prefer: Mapping[str, Any]) -> dict[str, Any]:
     """`tensors.open_sizes` of the result is about the inputs only."""
     tensors, stated = description["tensors"], prefer.get("operators", {})
     for_all = {key: prefer[key] for key in ("types", "without") if key in prefer}

@@ -5,7 +5,7 @@ from encircle.errors import OptionError
 from encircle.ir.dtypes import INT64
 from encircle.ir.graph import Graph, Value
 from encircle.passes.model_io import narrow_to_int32
-from encircle.targets.fit.final_check import open_inputs_hint
+from encircle.targets.fit.final_check import size_flags
 from encircle.targets.spec.target import Target
 
 
@@ -22,7 +22,7 @@ def computed_output_sizes(graph: Graph, target: Target) -> None:
             needed += [(str(op.origin), "loop state", value) for value in op.graphs[1].outputs]
     for place, role, value in needed:
         if value in sized_late and not value.is_static:
-            raise target.refusal(place, f"{role} whose size is computed while running{open_inputs_hint(graph)}")
+            raise target.refusal(place, f"{role} whose size is computed while running", size_flags=size_flags(graph))
 
 
 def _sized_late(graph: Graph) -> set[Value]:

@@ -1,35 +1,13 @@
-"""`encircle inspect`.
+"""Turns the description that `inspect` returns into lines for the terminal."""
 
-examples:
-  encircle inspect model.onnx
-  encircle inspect model.circle --json
-"""
-
-import argparse
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-from encircle.errors import one_line
 
 NAMES_SHOWN = 3
 CHARACTERS_SHOWN = 100
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="FILE", help="an ONNX, TFLite or Circle model")
-    parser.add_argument("--json", action="store_true", help="print JSON; for ONNX, with a row for each node and tensor")
-
-
-def run(arguments: argparse.Namespace) -> None:
-    from encircle.driver.inspect import inspect
-
-    description = inspect(arguments.source)
-    if not arguments.quiet:
-        print(json.dumps(description) if arguments.json else "\n".join(map(one_line, _lines(description))))
-
-
-def _lines(description: Mapping[str, Any]) -> Iterator[str]:
+def description_lines(description: Mapping[str, Any]) -> Iterator[str]:
     yield f"format: {description['format']}"
     if description["format"] == "onnx":
         yield f"producer: {description['producer'] or 'not stated'}"

@@ -5,28 +5,24 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from encircle.errors import OptionError
 from encircle.files import StrPath, note_read
-from encircle.ir.dtypes import FLOAT32, DType
 from encircle.ir.operators import OPERATORS
-from encircle.targets import workarounds
+from encircle.targets.migration import AVOIDABLE, migrated
 from encircle.targets.spec.all_forms import FORMS
 from encircle.targets.spec.forms import WEIGHT_FORMS
-from encircle.targets.spec.migration import AVOIDABLE, migrated
+from encircle.targets.spec.target import ANY_RANK, ANY_VERSION, TYPES, Kernel, Target, Tensors
+from encircle.targets.spec.tightening import tightened
+from encircle.targets.workarounds import schedule
 
-BUILT_IN = Path(__file__).parents[2] / "schemas"
-ANY_RANK = 64
-"""NumPy's own limit."""
-ANY_VERSION = 2**31 - 1
-_TYPE_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
-TYPES = {name: np.dtype(name) for name in _TYPE_NAMES.split()}
+BUILT_IN = Path(__file__).parents[1] / "schemas"
+CIRCLE_SCHEMAS = {f"0.{minor}": f"circle_schema.v0_{minor}.circle" for minor in range(6, 11)}
+_FIRST_LARGE_CIRCLE = 7
 _ACCELERATORS = [
     *(f"ethos-u55-{size}" for size in (32, 64, 128, 256)),
     *(f"ethos-u65-{size}" for size in (256, 512)),
@@ -40,39 +36,42 @@ Reader: TypeAlias = Callable[[Any], object]
 Keys: TypeAlias = "Mapping[str, Reader | Keys]"
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """What a consumer takes of one operator."""
-
-    types: tuple[DType, ...] = (FLOAT32,)
-    quantized: tuple[DType, ...] = ()
-    weights: tuple[str, ...] = ()
-    rank: int = ANY_RANK
-    version: int = ANY_VERSION
-    without: tuple[str, ...] = ()
-    wrong: tuple[str, ...] = ()
-    open_sizes: bool = True
-
-
-@dataclass(frozen=True)
-class Tensors:
-    """What holds for all tensors. `types` are those between operators."""
-
-    types: tuple[DType, ...] = tuple(TYPES.values())
-    inputs: tuple[DType, ...] = tuple(TYPES.values())
-    outputs: tuple[DType, ...] = tuple(TYPES.values())
-    constants: tuple[DType, ...] = tuple(TYPES.values())
-    rank: int = ANY_RANK
-    open_sizes: bool = True
-    half_precision: bool = False
-    bind_fallback: bool = True
-
-
 def built_in_names() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
 
 
-def read_description(name: StrPath) -> Description:
+def load_target(name: StrPath, circle_schema: str | None = None) -> Target:
+    """Return the built-in target of this name, or the one that this file describes."""
+    target = _target(_read_description(name))
+    return target if circle_schema is None else _with_circle_schema(target, str(circle_schema))
+
+
+def _target(description: Description) -> Target:
+    fields = dict(description)
+    fallback, prefer, delegate = fields.pop("fallback"), fields.pop("prefer"), fields.pop("delegate", None)
+    if prefer is not None:
+        fields["preferred"] = Target(**tightened(fields, prefer), fallback=None)
+    fields["delegate"] = delegate and _target(delegate)
+    return Target(**fields, fallback=fallback and _behind(fields["tensors"], _target(fallback)))
+
+
+def _behind(limits: Tensors, fallback: Target) -> Target:
+    """What runs elsewhere still lies in the same file, so at least the rules on sizes and precision hold for it too."""
+    if not limits.bind_fallback:
+        limits = replace(limits, types=fallback.tensors.types, rank=fallback.tensors.rank)
+    return replace(fallback, tensors=limits)
+
+
+def _with_circle_schema(target: Target, version: str) -> Target:
+    if version not in CIRCLE_SCHEMAS:
+        raise OptionError(f"unknown version '{version}': --circle-schema takes {', '.join(CIRCLE_SCHEMAS)}")
+    if target.bindings not in CIRCLE_SCHEMAS.values():
+        raise OptionError(f"--circle-schema does not apply to target '{target.name}', which does not write Circle")
+    large_files = target.large_files and int(version.removeprefix("0.")) >= _FIRST_LARGE_CIRCLE
+    return replace(target, bindings=CIRCLE_SCHEMAS[version], large_files=large_files)
+
+
+def _read_description(name: StrPath) -> Description:
     try:
         path = _locate(name, Path())
     except ValueError as error:
@@ -145,12 +144,12 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         "fallback": lambda name: partial(_describe_fallback, other_file(name), readers),
         "delegate": {
             "target": lambda name: _locate(_text(name), path.parent),
-            "workarounds": _list_of(_one_of(workarounds.NAMES)),
+            "workarounds": _list_of(_one_of(sorted(schedule.ALL))),
         },
         "runtime": _one_of(("litert", "onert", "micro", "gpu")),
         "vela": _one_of(_ACCELERATORS),
         "activations": _list_of(_one_of(("RELU", "RELU6", "RELU_N1_TO_1"))),
-        "workarounds": dict.fromkeys(workarounds.NAMES, _truth),
+        "workarounds": dict.fromkeys(sorted(schedule.ALL), _truth),
         "avoid": _list_of(_one_of(AVOIDABLE)),
         "format": {
             "bindings": lambda name: _bindings(_text(name), path.parent),

@@ -18,8 +18,6 @@ from encircle.quantization.weights import rounding
 from encircle.runtimes.samples import AsPixels
 from encircle.targets.spec.target import Target
 
-# Turns the options into what the passes that calibrate work with. Only a conversion with samples imports this.
-
 _USUAL_DECIBELS = 20
 
 
@@ -34,9 +32,10 @@ def bench_for(graph: Graph, options: Options, finish: Callable[[Graph], None]) -
 def start_job(
     graph: Graph, options: Options, target: Target, nodes: Sequence[NodeProto], finish: Callable[[Graph], None]
 ) -> Job:
-    kept, dtype = nodes_named(options.keep_float, graph, nodes), INT16 if options.quantize == "int16x8" else INT8
+    assert options.mode
+    kept, dtype = nodes_named(options.keep_float, graph, nodes), INT16 if options.mode.activation_bits == 16 else INT8
     job = Job(target, dtype, bench_for(graph, options, finish), options.per_tensor, *options.edge_types, kept)
-    if options.quantize == "mixed":
+    if options.mode.widens_to_int16:
         job.min_decibels = _USUAL_DECIBELS if options.min_decibels is None else options.min_decibels
         job.bench.set_aside()
     return job
@@ -54,14 +53,11 @@ def use_kernels(graph: Graph, job: Job, *, states: Mapping[str, str] | None) -> 
     )
 
 
-# The pass for the modes of --quantize that round only weights.
-
-
 def round_small_weights(
     graph: Graph, options: Options, nodes: Sequence[NodeProto], finish: Callable[[Graph], None]
 ) -> None:
     """`finish` takes a graph to where LiteRT can run it."""
-    assert options.quantize
+    assert options.mode
     if rounded := next((op for op in graph.all_ops() if op.kind == "QUANTIZE"), None):
         found = rounded.origin.op_type
         raise OptionError(f"the model is quantized already (it has {found}); convert it without --quantize")
@@ -71,4 +67,4 @@ def round_small_weights(
         from encircle.quantization.weights.gptq_blocks import round_blocks_for_inputs
 
         round_blocks_for_inputs(graph, bench_for(graph, options, finish), kept)
-    rounding.round_weights(graph, options.quantize, kept)
+    rounding.round_weights(graph, options.mode, kept)

@@ -1,0 +1,161 @@
+"""Turns the sources of a conversion into its entries: the graphs that an app can call, each under its signature.
+
+A plain model is one entry, each --signature is one, and a decoder has one for each kind of step.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import onnx
+
+from encircle.backends.flatbuffer.encode import SIGNATURE
+from encircle.driver.boundary import check_arguments
+from encircle.driver.preparation import check_quantization, prepared, suggesting_flags, without_placeholders
+from encircle.driver.run import Run
+from encircle.errors import ConversionError, OptionError, UnsupportedError
+from encircle.files import StrPath
+from encircle.flags import Scope
+from encircle.frontend.lowering.lower import lower
+from encircle.frontend.onnx.model import Model
+from encircle.frontend.onnx.reading import read
+from encircle.ir.graph import Graph
+from encircle.modes import MODES
+from encircle.options import FLAGS, Options, keywords_for
+from encircle.passes.model_io import has_image_input
+from encircle.targets.fit.delegation import worth_unrolling
+from encircle.targets.spec.target import Target
+
+Source = StrPath | onnx.ModelProto
+_LARGEST_CONTEXT = 32768
+"""The masks are proven for every length of the past, which takes time by the square of this."""
+
+
+@dataclass
+class Entry:
+    name: str | None
+    """A plain model has none, and is written under the default signature."""
+    run: Run
+    """It holds this entry's own options and notes."""
+    model: Model
+    graph: Graph | None
+    """The route onnx-tf has none."""
+    is_verified: bool = True
+    """A decoder's prefill steps are verified through its decode step."""
+
+    @property
+    def signature(self) -> str:
+        return self.name or SIGNATURE
+
+
+def entries_of(run: Run, source: Source | Model, target: Target) -> list[Entry]:
+    """Read and lower the sources."""
+    if run.options.context is not None:
+        return _decoder_entries(run, source, target, run.options.context)
+    if not run.options.signatures:
+        return [_entry(None, run, source, target)]
+    _check_signatures(run.options.signatures, target)
+    entries = []
+    for name, own in run.options.signatures.items():
+        run.log(f"signature {name}")
+        with naming_the_signature(name):
+            own_run = run.for_signature(name, _with_own(run.options, own))
+            entries.append(_entry(name, own_run, own.get("source", source), target))
+    _leave_out_entries_without_image(entries)
+    return entries
+
+
+@contextmanager
+def naming_the_signature(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ConversionError as error:
+        error.signature = name
+        raise
+
+
+def _entry(name: str | None, run: Run, source: Source | Model, target: Target) -> Entry:
+    model = _read(run, source, target)
+    if run.options.route == "onnx-tf":
+        return Entry(name, run, model, None)
+    with run.stage("lower"), suggesting_flags(model):
+        return Entry(name, run, model, _lowered(model, run.options, target))
+
+
+def _read(run: Run, source: Source | Model, target: Target) -> Model:
+    options = run.options
+    options.check_needs()
+    check_quantization(options, target)
+    with run.stage("read"):
+        model = prepared(source if isinstance(source, Model) else read(source), options)
+        if options.constants and not options.outputs:
+            model = without_placeholders(run, model, target)
+    return model
+
+
+def _lowered(model: Model, options: Options, target: Target) -> Graph:
+    """Only the lowering knows the trip counts, so a model with loops to unroll for a delegate is lowered twice."""
+    lowering = partial(lower, model, fuse_lstm=options.fuse_lstm, float32=options.float32)
+    graph = lowering(options.unrolled)
+    if more := worth_unrolling(graph, target) - options.unrolled:
+        with suppress(UnsupportedError):
+            return lowering(options.unrolled | more)
+    return graph
+
+
+def _check_signatures(signatures: Mapping[str, Mapping[str, Any]], target: Target) -> None:
+    if len(signatures) > 1 and not target.signatures:
+        raise OptionError(f"--signature: target '{target.name}' reads only one model from a file")
+    keywords = ["source", *keywords_for(Scope.SIGNATURE)]
+    for name, own in signatures.items():
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise OptionError(f"--signature: a name is made of letters, digits, '_', '.' and '-', unlike {name!r}")
+        if unknown := own.keys() - set(keywords):
+            raise OptionError(f"signature '{name}' takes {', '.join(keywords)}; not {min(unknown)}")
+        check_arguments("convert", own, {"source": Source, **Options.__annotations__}, optional=FLAGS)
+    if all("source" in own for own in signatures.values()):
+        raise OptionError("every --signature names a model of its own, so none would hold the first model")
+
+
+def _with_own(common: Options, own: Mapping[str, Any]) -> Options:
+    """A signature's sizes, shapes and constants add to the common ones. Its other options replace them."""
+    changes = {keyword: value for keyword, value in own.items() if keyword != "source" and value is not None}
+    for keyword in changes.keys() & {"input_shapes", "sizes", "constants"}:
+        changes[keyword] = {**(getattr(common, keyword) or {}), **changes[keyword]}
+    return replace(common, signatures=None, **changes)
+
+
+def _leave_out_entries_without_image(entries: list[Entry]) -> None:
+    """--image-mean holds for the signatures that take the image, such as an encoder beside its text decoder."""
+    if not entries[0].run.options.normalization:
+        return
+    name = entries[0].run.options.image_input
+    others = [entry for entry in entries if not (entry.graph and has_image_input(entry.graph, name))]
+    if len(others) < len(entries):
+        for entry in others:
+            entry.run.options = replace(entry.run.options, image_mean=None, image_std=None)
+            entry.run.note("--image-mean does not apply: there is no image, or several inputs and no --image-input")
+
+
+def _decoder_entries(run: Run, source: Source | Model, target: Target, context: int) -> list[Entry]:
+    from encircle.frontend.decoder.input_roles import find_ports
+    from encircle.frontend.decoder.signature import lower_step, step_lengths
+
+    if not 2 <= context <= _LARGEST_CONTEXT:
+        raise OptionError(f"--context takes a number of tokens from 2 to {_LARGEST_CONTEXT}, not {context}")
+    if run.options.calibrates:
+        modes = ", ".join(name for name, mode in MODES.items() if not mode.calibrates)
+        raise OptionError(f"a decoder with a fixed cache takes --quantize with one of {modes}")
+    model = _read(run, source, target)
+    lengths = step_lengths(context) if target.signatures else {"decode": 1}
+    entries = []
+    with run.stage("lower"):
+        ports = find_ports(lower(model, float32=run.options.float32))
+        for name, count in lengths.items():
+            is_decode = name == "decode"
+            graph = lower_step(model, ports, count, context, with_logits=is_decode).graph
+            entries.append(Entry(name, run.for_signature(name, run.options), model, graph, is_verified=is_decode))
+    return entries

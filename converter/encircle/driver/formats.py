@@ -1,0 +1,125 @@
+"""The table of output formats, each with the target that it implies and the function that writes it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from encircle.driver.entries import Entry
+from encircle.driver.flatbuffer_writer import Draft, FlatbufferWriter
+from encircle.driver.run import Run
+from encircle.errors import OptionError
+from encircle.files import StrPath, draft_of, note_read
+from encircle.flags import Way
+from encircle.targets.loading import load_target
+from encircle.targets.spec.target import CIRCLE_IDENTIFIER, TFLITE_IDENTIFIER, Target
+
+Write = Callable[[], Draft]
+"""Writes the finished entries under a hidden name."""
+Open = Callable[[Run, Sequence[Entry], Target], AbstractContextManager[Write]]
+"""Refuses what it can before the passes run. The output appears only if the block ends well."""
+
+
+class Format(NamedTuple):
+    open: Open
+    default_target: str | None = None
+    identifier: str | None = None
+    """The target must write flatbuffers with this file identifier."""
+    runtime: str | None = None
+    """The target must be for this runtime."""
+    way: Way | None = None
+    is_folder: bool = False
+
+
+@contextmanager
+def _flatbuffer(run: Run, entries: Sequence[Entry], target: Target) -> Iterator[Write]:
+    writer = FlatbufferWriter(run, entries, target)
+    with draft_of(run.output) as path:
+        yield lambda: writer.write(path)
+
+
+@contextmanager
+def _c_source(run: Run, entries: Sequence[Entry], target: Target) -> Iterator[Write]:
+    from encircle.driver.c_files import c_files
+
+    writer = FlatbufferWriter(run, entries, target)
+    with c_files(run.output) as embed:
+
+        def write() -> Draft:
+            draft = writer.write(run.scratch / "embedded.tflite")
+            embed(draft.path, draft.device_facts["arena_bytes"])
+            return draft
+
+        yield write
+
+
+@contextmanager
+def _bundle(run: Run, entries: Sequence[Entry], target: Target) -> Iterator[Write]:
+    from encircle.backends.litertlm import check_bundle, write_bundle
+    from encircle.frontend.decoder.tokenizer import read_tokenizer
+
+    decode, given, context = entries[0], run.options.tokenizer, run.options.context
+    assert decode.graph is not None and context is not None
+    tokenizer = read_tokenizer(None if given is None else Path(given), decode.model.path)
+    note_read(*tokenizer.files)
+    check_bundle(decode.graph, target, tokenizer, context)
+    if not tokenizer.template:
+        run.note("there is no chat template, so the bundle is for continuing a text")
+    writer = FlatbufferWriter(run, entries, target)
+    with draft_of(run.output) as path:
+
+        def write() -> Draft:
+            draft = writer.write(run.scratch / "model.tflite")
+            with run.stage("write"):
+                write_bundle(path, draft.path, tokenizer, context, run.scratch)
+            return draft._replace(path=path)
+
+        yield write
+
+
+@contextmanager
+def _saved_model(run: Run, entries: Sequence[Entry], target: Target) -> Iterator[Write]:
+    from encircle.driver.tensorflow_routes import export_saved_model
+
+    graph = entries[0].graph
+    if graph is None or run.options.sets_scales:
+        raise OptionError("a .savedmodel output takes neither --route onnx-tf nor integer inputs and outputs")
+
+    def write() -> Draft:
+        export_saved_model(run, graph, run.output)
+        return Draft(run.output, flatbuffer=None, device_facts={})
+
+    yield write
+
+
+FORMATS = {
+    ".circle": Format(_flatbuffer, "circle", CIRCLE_IDENTIFIER),
+    ".tflite": Format(_flatbuffer, "litert", TFLITE_IDENTIFIER),
+    ".cc": Format(_c_source, "micro", TFLITE_IDENTIFIER, runtime="micro", way=Way.C_OUTPUT),
+    ".litertlm": Format(_bundle, "litert", TFLITE_IDENTIFIER, way=Way.DECODER),
+    ".savedmodel": Format(_saved_model, "litert", TFLITE_IDENTIFIER, way=Way.SAVEDMODEL_OUTPUT, is_folder=True),
+}
+
+
+def format_of(suffix: str) -> Format:
+    """Any suffix that the table lacks is taken for a vendor's flatbuffer."""
+    return FORMATS.get(suffix, Format(_flatbuffer))
+
+
+def target_for(suffix: str, name: StrPath | None = None, circle_schema: str | None = None) -> Target:
+    """Load the target of this name, or else the suffix's own. Refuse one that does not write such files."""
+    output_format = format_of(suffix)
+    name = name or output_format.default_target
+    if name is None:
+        raise OptionError(f"the output must end in {' or '.join(FORMATS)}, unless --target names a format")
+    target = load_target(name, circle_schema)
+    if output_format.identifier not in (None, target.identifier):
+        fitting = [end for end, each in FORMATS.items() if each.identifier == target.identifier]
+        advice = f"its output takes {fitting[0] if fitting else 'a suffix of its own'}"
+    elif output_format.runtime not in (None, target.runtime):
+        advice = f"use --target {output_format.default_target}"
+        if target.vela:
+            advice = "write a .tflite for Vela, then `encircle rewrite` its result"
+    else:
+        return target
+    raise OptionError(f"target '{target.name}' does not write {suffix} files: {advice}")

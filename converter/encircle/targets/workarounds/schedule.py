@@ -1,0 +1,112 @@
+"""Lists every workaround in the order in which it runs. `driver/passes.py` places the slots among the passes."""
+
+from collections.abc import Callable, Collection, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from encircle.ir.graph import Graph
+from encircle.targets.spec.target import Target
+from encircle.targets.workarounds import float16, gpu, litert, micro, one, xnnpack
+from encircle.targets.workarounds.float16_squares import float16_squares
+from encircle.targets.workarounds.float16_sums import float16_sums, float16_variances
+from encircle.targets.workarounds.float16_underflow import float16_underflow
+from encircle.targets.workarounds.gpu_constants import gpu_constants
+from encircle.targets.workarounds.gpu_low_values import gpu_infinite_scores, gpu_low_maxima
+from encircle.targets.workarounds.xnnpack_partitions import xnnpack_stale_addresses
+
+Apply = Callable[[Graph, Target], None]
+
+
+class Consumer(Enum):
+    """Says whose fault a workaround avoids."""
+
+    TARGET = auto()
+    XNNPACK = auto()
+    """A file for a target that lists such a workaround is verified with XNNPACK."""
+    GPU = auto()
+    """The workaround also runs for a target that lists it in its table `delegate`."""
+
+
+class Workaround(NamedTuple):
+    """A target file lists a workaround under the name of its function."""
+
+    apply: Apply
+    consumer: Consumer = Consumer.TARGET
+    after: Collection[Apply] = ()
+    """These must run earlier, because they make or remove what this one looks for."""
+
+    @property
+    def name(self) -> str:
+        return self.apply.__name__
+
+
+ALL: dict[str, Workaround] = {}
+
+
+class Slot:
+    """Holds workarounds that run one after another. The slots below are declared in the order in which they run."""
+
+    def __init__(self, *workarounds: Workaround) -> None:
+        self.workarounds = workarounds
+        for each in workarounds:
+            for earlier in each.after:
+                assert earlier.__name__ in ALL, f"{each.name} must follow {earlier.__name__}"
+            ALL[each.name] = each
+
+    def listed_by(self, target: Target) -> Iterator[tuple[Workaround, Target]]:
+        """Yield each workaround that the target asks for, with the target or delegate whose fault it avoids."""
+        delegated = target.as_delegated()
+        for each in self.workarounds:
+            consumer = delegated if each.consumer is Consumer.GPU else target
+            if each.name in consumer.workarounds:
+                yield each, consumer
+
+
+_GPU, _XNNPACK = Consumer.GPU, Consumer.XNNPACK
+
+INPUTS_AND_OUTPUTS = Slot(Workaround(micro.int64_edges))
+MASKS = Slot(Workaround(one.huge_masks))
+BEFORE_FOLDING = Slot(
+    Workaround(float16_variances, _GPU),
+    Workaround(float16_sums, _GPU, after=[float16_variances]),
+)
+UNQUANTIZED = Slot(Workaround(micro.float_models))
+BEFORE_SATURATION = Slot(Workaround(gpu_infinite_scores, _GPU, after=[one.huge_masks]))
+BEFORE_FIT = Slot(
+    Workaround(xnnpack.xnnpack_masked_sigmoids, _XNNPACK),
+    Workaround(xnnpack.xnnpack_empty_batches, _XNNPACK),
+    Workaround(float16.float16_logarithms, _GPU),
+    Workaround(float16.float16_factors, _GPU),
+    Workaround(float16_underflow, _GPU),
+    Workaround(float16_squares, _GPU, after=[float16_variances]),
+    Workaround(float16.float16_epsilons, _GPU, after=[float16_squares]),
+    Workaround(gpu_low_maxima, _GPU, after=[float16_underflow]),
+    Workaround(gpu.gpu_strided_pointwise, _GPU),
+    Workaround(one.constant_matrices),
+    Workaround(litert.slow_kernels, after=[float16_squares]),
+    Workaround(xnnpack.xnnpack_strided_slices, _XNNPACK, after=[gpu_low_maxima, gpu.gpu_strided_pointwise]),
+)
+"""These may emit any operator, since `fit` follows. Those of later slots must emit what the target has."""
+AFTER_FIT = Slot(Workaround(xnnpack.xnnpack_unchecked_transposes, _XNNPACK))
+BEFORE_SIZES = Slot(Workaround(litert.moved_loop_state), Workaround(litert.empty_selections))
+GPU_SCALARS = Slot(Workaround(gpu.gpu_scalars, _GPU))
+GPU_OPERANDS = Slot(
+    Workaround(gpu.gpu_channel_scales, _GPU),
+    Workaround(gpu.gpu_merged_operators, _GPU),
+    Workaround(gpu_constants, _GPU, after=[gpu.gpu_channel_scales]),
+    Workaround(gpu.gpu_same_operands, _GPU, after=[gpu_constants]),
+    Workaround(gpu.gpu_spare_channels, _GPU),
+)
+COPIES = Slot(
+    Workaround(litert.early_preparation, after=[gpu.gpu_same_operands]),
+    Workaround(one.branches_without_inputs),
+    Workaround(xnnpack_stale_addresses, _XNNPACK, after=[litert.early_preparation]),
+    Workaround(xnnpack.xnnpack_shared_transposes, _XNNPACK),
+    Workaround(xnnpack.xnnpack_products_of_zero, _XNNPACK),
+    Workaround(litert.shared_memory, after=[litert.early_preparation]),
+    Workaround(litert.empty_outputs),
+    Workaround(one.reread_outputs, after=[one.branches_without_inputs]),
+    Workaround(one.scalar_reshapes, after=[one.reread_outputs]),
+    Workaround(gpu.gpu_leaving_tensors, _GPU, after=[gpu.gpu_scalars, gpu.gpu_spare_channels]),
+)
+REFUSALS = Slot(Workaround(micro.empty_tensors), Workaround(micro.computed_output_sizes))
