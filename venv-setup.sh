@@ -10,7 +10,7 @@ usage: ./venv-setup.sh [--with-tensorflow] [--with-onnx-tf] [--with-tests] [--wi
 
   --with-tensorflow  TensorFlow, for --route savedmodel and .savedmodel outputs
   --with-onnx-tf     a second environment, .venv/onnx-tf, for --route onnx-tf
-  --with-pictures    Pillow, for pictures as --calibration and --data
+  --with-pictures    Pillow, for images as --calibration and --data
   --with-mediapipe   a second environment, .venv/mediapipe, in which the tests classify
   --with-tests       what the tests need
   --with-lint        the linters and the type checker

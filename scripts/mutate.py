@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Feeds seeded mutations of ONNX, TFLite, Circle, target, function, label and picture files to the public functions.
+"""Feeds seeded mutations of ONNX, TFLite, Circle, target, function, label and image files to the public functions.
 
 Each must be converted or refused in one line, within 2 GB of address space and 20 s. All else is printed.
 """

@@ -50,7 +50,7 @@ def test_the_first_layer_takes_what_leaves_its_borders_right(attributes, mean, s
         ("(float16[1,3,8,10] x) => (y) { h = Conv(x, half) y = Cast<to=1>(h) }", (1, 8, 10, 3), np.float16),
     ],
 )
-def test_pictures_of_each_form(text, shape, feed, tmp_path):
+def test_images_of_each_form(text, shape, feed, tmp_path):
     model, path, pixels = parse(text, **WEIGHTS), tmp_path / "m.tflite", PIXELS[..., : shape[-1]].reshape(shape)
     encircle.convert(model, path, image_mean=100, image_std=50, verify=True)
     want = run_onnx(model, {"x": feed(normalized(pixels, 100, 50))})
@@ -66,7 +66,7 @@ def test_a_source_that_takes_pixels_only_gets_its_channels_last(tmp_path):
     assert "takes uint8 pixels already" in refusal(model, image_mean=MEAN, image_std=STD)
 
 
-def test_of_several_inputs_the_picture_is_named(tmp_path):
+def test_of_several_inputs_the_image_is_named(tmp_path):
     model = parse("(float[1,3,8,10] gain, float[1,3,8,10] x) => (y) { y = Mul(x, gain) }")
     assert "--image-input" in refusal(model, image_mean=MEAN, image_std=STD)
     assert "'z' is none of the inputs" in refusal(model, image_mean=MEAN, image_std=STD, image_input="z")
@@ -93,8 +93,8 @@ def test_wrong_flags_are_refused(options, cause):
     assert cause in refusal(convolution(), **options)
 
 
-def test_an_input_that_is_no_picture_is_refused():
-    assert "no picture" in refusal(parse("(float[1,8] x) => (y) { y = Tanh(x) }"), image_mean=0, image_std=255)
+def test_an_input_that_is_no_image_is_refused():
+    assert "no image" in refusal(parse("(float[1,8] x) => (y) { y = Tanh(x) }"), image_mean=0, image_std=255)
 
 
 def test_a_deviation_that_looks_like_a_share_of_one_is_noted(tmp_path):
@@ -172,8 +172,8 @@ def test_calibration_sees_the_letterbox(input_type, tmp_path):
     assert scale == pytest.approx(3 / 255, rel=0.05)
 
 
-def test_inspect_says_how_the_picture_is_normalized(tmp_path, capsys, monkeypatch):
+def test_inspect_says_how_the_image_is_normalized(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("encircle.cli.main.set_up", lambda **_: None)
     encircle.convert(convolution(), tmp_path / "m.tflite", image_mean=0, image_std=255)
     assert main(["inspect", str(tmp_path / "m.tflite")]) == 0
-    assert "picture: x, which the file normalizes by mean 0,0,0 and std 255,255,255" in capsys.readouterr().out
+    assert "image: x, which the file normalizes by mean 0,0,0 and std 255,255,255" in capsys.readouterr().out

@@ -23,16 +23,16 @@ from mediapipe.tasks.python import BaseOptions, vision
 
 for path in sys.argv[2:]:
     with vision.ImageClassifier.create_from_options(vision.ImageClassifierOptions(BaseOptions(path))) as classifier:
-        picture = mediapipe.Image(mediapipe.ImageFormat.SRGB, numpy.full((30, 40, 3), json.loads(sys.argv[1]), "uint8"))
-        best = classifier.classify(picture).classifications[0].categories[0]
+        image = mediapipe.Image(mediapipe.ImageFormat.SRGB, numpy.full((30, 40, 3), json.loads(sys.argv[1]), "uint8"))
+        best = classifier.classify(image).classifications[0].categories[0]
         print(json.dumps([best.index, best.category_name, best.score]))
 """
 LABELS = ["blue", "grün, hell", "red"]
-PICTURE = {"image_mean": (40, 100, 180), "image_std": (50, 60, 70), "image_bgr": True}
+IMAGE = {"image_mean": (40, 100, 180), "image_std": (50, 60, 70), "image_bgr": True}
 
 
 def classifier():
-    """Scores each channel of a BGR picture by its mean."""
+    """Scores each channel of a BGR image by its mean."""
     text = """(float[1,3,16,16] x) => (scores) {
         c = Conv<pads=[1,1,1,1]>(x, w) p = GlobalAveragePool(c) f = Flatten(p) scores = Softmax(f)
     }"""
@@ -61,7 +61,7 @@ def test_mediapipe_classifies_with_the_labels(labels, tmp_path):
     }
     paths = [tmp_path / f"{name}.tflite" for name in variants]
     for path, options in zip(paths, variants.values(), strict=True):
-        encircle.convert(classifier(), path, labels=labels, verify=True, data=photos, **PICTURE, **options)
+        encircle.convert(classifier(), path, labels=labels, verify=True, data=photos, **IMAGE, **options)
     run = subprocess.run([MEDIAPIPE, "-I", "-c", CLASSIFY, json.dumps(colour), *paths], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     powers = np.exp([(60 - 40) / 50, (190 - 100) / 60, (230 - 180) / 70])
@@ -71,9 +71,9 @@ def test_mediapipe_classifies_with_the_labels(labels, tmp_path):
 
 @pytest.mark.parametrize(("start", "end", "last"), [("\ufeff", "\r\n", "\r\n"), ("", "\n", "\n\n"), ("", "\r", " ")])
 def test_label_files_of_every_editor_give_the_same_bytes(start, end, last, labels, tmp_path):
-    encircle.convert(classifier(), tmp_path / "a.tflite", labels=labels, **PICTURE)
+    encircle.convert(classifier(), tmp_path / "a.tflite", labels=labels, **IMAGE)
     labels.write_bytes((start + end.join(LABELS) + last).encode())
-    encircle.convert(classifier(), tmp_path / "b.tflite", labels=labels, **PICTURE)
+    encircle.convert(classifier(), tmp_path / "b.tflite", labels=labels, **IMAGE)
     assert (tmp_path / "a.tflite").read_bytes() == (tmp_path / "b.tflite").read_bytes()
     with zipfile.ZipFile(tmp_path / "b.tflite") as archive:
         assert archive.read("labels.txt").decode().splitlines() == LABELS
@@ -101,14 +101,14 @@ def test_vela_takes_an_integer_file_whole(labels, tmp_path):
     pytest.importorskip("ethosu.vela")
     pixels = np.random.default_rng(0).integers(0, 256, (4, 16, 16, 3), np.uint8)
     options = {"quantize": "int8", "calibration": pixels, "integer_io": True}
-    encircle.convert(classifier(), tmp_path / "m.tflite", labels=labels, **PICTURE, **options)
+    encircle.convert(classifier(), tmp_path / "m.tflite", labels=labels, **IMAGE, **options)
     command = [sys.executable, "-m", "ethosu.vela", tmp_path / "m.tflite", "--output-dir", tmp_path]
     assert "CPU operators = 0 " in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def test_rewriting_keeps_all_of_it(labels, tmp_path):
     paths = [tmp_path / name for name in ("a.tflite", "b.circle", "c.tflite")]
-    encircle.convert(classifier(), paths[0], labels=labels, **PICTURE)
+    encircle.convert(classifier(), paths[0], labels=labels, **IMAGE)
     encircle.rewrite(paths[0], paths[1])
     encircle.rewrite(paths[1], paths[2], target="litert")
     feeds = {"x": np.full((1, 16, 16, 3), 99, np.uint8)}

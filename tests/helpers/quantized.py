@@ -1,4 +1,4 @@
-"""Running a file with integer edges on floats, and judging it by its signal-to-noise."""
+"""Running a file with integer edges on floats, and judging it by its SQNR."""
 
 import numpy as np
 

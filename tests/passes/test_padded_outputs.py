@@ -175,7 +175,7 @@ def test_detections_on_each_target(target, batch, classes, tmp_path):
     ]
 
 
-def test_onert_runs_on_after_a_picture_without_detections(tmp_path):
+def test_onert_runs_on_after_a_image_without_detections(tmp_path):
     pytest.importorskip("onert")
     model, feeds = detector(1, 1)
     data = [feeds[2], feeds[2], feeds[0]]

@@ -22,8 +22,8 @@ CNN = parse(
     depthwise=floats(8, 1, 3, 3) / 3,
     dense=floats(10, 8),
 )
-PICTURES = floats(16, 3, 16, 16)
-INT8 = {"quantize": "int8", "calibration": {"image": PICTURES}}
+IMAGES = floats(16, 3, 16, 16)
+INT8 = {"quantize": "int8", "calibration": {"image": IMAGES}}
 
 
 def decibels(got, want):
@@ -49,11 +49,11 @@ def weight_types(path):
     ],
 )
 def test_modes_keep_the_interface_and_print_nothing(tmp_path, capfd, mode, suffix, weights, least):
-    path, feeds = tmp_path / f"model{suffix}", {"image": PICTURES[:1]}
-    calibration = (picture[None] for picture in PICTURES) if mode.startswith("int") else None
+    path, feeds = tmp_path / f"model{suffix}", {"image": IMAGES[:1]}
+    calibration = (image[None] for image in IMAGES) if mode.startswith("int") else None
     report = encircle.convert(CNN, path, quantize=mode, calibration=calibration)
     assert capfd.readouterr() == ("", "")
-    assert all(note.startswith("signal-to-noise") for note in report.notes)
+    assert all(note.startswith("SQNR") for note in report.notes)
     assert weight_types(path) == [weights] * 3
     by_name = load_litert(path).get_signature_runner()(**feeds)
     for name, got, want in zip(("scores", "features"), run_litert(path, feeds), run_onnx(CNN, feeds), strict=True):
@@ -79,7 +79,7 @@ def test_a_channel_whose_weights_have_vanished_keeps_its_bias(tmp_path):
     weights = floats(4, 3, 3, 3) / 5 * np.float32([1, 1e-9, 1, 0]).reshape(4, 1, 1, 1)
     model = parse("(float[1,3,16,16] image) => (y) { y = Conv(image, w, b) }", w=weights, b=np.float32([0, 3, 1, -2]))
     encircle.convert(model, tmp_path / "model.tflite", **INT8)
-    feeds = {"image": PICTURES[:1]}
+    feeds = {"image": IMAGES[:1]}
     assert decibels(run_litert(tmp_path / "model.tflite", feeds)[0], run_onnx(model, feeds)[0]) > 30
 
 
@@ -95,14 +95,14 @@ def test_nodes_are_kept_in_float_by_name_also_when_fused(tmp_path):
 
 def test_a_folder_is_calibrated_on_in_full_and_vela_takes_every_operator(tmp_path):
     pytest.importorskip("ethosu.vela")
-    np.save(tmp_path / "a.npy", PICTURES[0])
-    np.save(tmp_path / "b.npy", PICTURES[1:8])
-    np.savez(tmp_path / "c.npz", image=PICTURES[8:, None])
+    np.save(tmp_path / "a.npy", IMAGES[0])
+    np.save(tmp_path / "b.npy", IMAGES[1:8])
+    np.savez(tmp_path / "c.npz", image=IMAGES[8:, None])
     path = tmp_path / "model.tflite"
     report = encircle.convert(CNN, path, quantize="int8", calibration=tmp_path, integer_io=True, channels_last=True)
     image = describe(path)["inputs"][0]
     assert (image["type"], image["shape"]) == ("int8", [1, 16, 16, 3])
-    assert image["quantization"]["scale"] == pytest.approx([np.ptp(PICTURES) / 255])
+    assert image["quantization"]["scale"] == pytest.approx([np.ptp(IMAGES) / 255])
     assert f"{image['quantization']['scale'][0]:.3g}"[:-1] in report.summary()
 
     command = [sys.executable, "-m", "ethosu.vela", path, "--accelerator-config=ethos-u55-128"]
@@ -156,11 +156,11 @@ def test_boxes_beside_scores_and_float_leftovers_are_reported(tmp_path):
         ({"calibration": "absent.npz"}, "absent.npz does not exist"),
         ({"calibration": __file__}, "not a readable"),
         ({"calibration": []}, "no sample"),
-        ({"calibration": {"picture": PICTURES}}, "not input 'image'"),
-        ({"calibration": {"image": PICTURES[:0]}}, "'image' is empty"),
-        ({"calibration": [PICTURES, PICTURES.transpose(0, 2, 3, 1)]}, "item 1: 'image' has shape [16, 16, 16, 3]"),
-        ({"calibration": PICTURES.astype(np.uint8)}, "'image' is uint8"),
-        ({"calibration": PICTURES * np.inf}, "not finite"),
+        ({"calibration": {"picture": IMAGES}}, "not input 'image'"),
+        ({"calibration": {"image": IMAGES[:0]}}, "'image' is empty"),
+        ({"calibration": [IMAGES, IMAGES.transpose(0, 2, 3, 1)]}, "item 1: 'image' has shape [16, 16, 16, 3]"),
+        ({"calibration": IMAGES.astype(np.uint8)}, "'image' is uint8"),
+        ({"calibration": IMAGES * np.inf}, "not finite"),
         ({"quantize": "float16"}, "--calibration needs --quantize"),
         ({"quantize": None, "calibration": None, "keep_float": ["stem"]}, "--keep-float needs --quantize"),
         ({"keep_float": ["tail"]}, "no node or tensor 'tail'"),

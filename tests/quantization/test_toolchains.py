@@ -212,7 +212,7 @@ def test_a_float16_model_gets_integer_ends_and_no_cast(tmp_path):
 def test_the_noise_of_a_float16_output_is_measured(tmp_path):
     report = encircle.convert(HALF, tmp_path / "m.tflite", quantize="int8", calibration=np.float16(DATA))
     assert edge_types(report.output) == ("float16", "float16")
-    assert "signal-to-noise on calibration data: 'y'" in report.summary()
+    assert "SQNR on calibration data: 'y'" in report.summary()
 
 
 def test_a_quantized_source_says_that_its_float16_end_stays(tmp_path):

@@ -46,7 +46,7 @@ def test_a_huge_label_file_is_refused(tmp_path):
     assert kind == "refused" and "passes the limit" in detail
 
 
-def test_a_picture_of_too_many_pixels_is_refused(tmp_path):
+def test_a_image_of_too_many_pixels_is_refused(tmp_path):
     Image.new("1", (14_000, 14_000)).save(photo := tmp_path / "photo.png")
     options = {"image_mean": 0, "image_std": 255, "quantize": "int8", "calibration": photo}
     kind, detail = confined(lambda: encircle.convert(example_model(), tmp_path / "m.tflite", **options))

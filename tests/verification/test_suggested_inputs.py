@@ -130,7 +130,7 @@ def test_the_range_of_a_quantizer_is_carried_back():
         parse("(int64[4] i) => (y) { a = Div(i, n)  y = Gather(table, a) }", n=np.int64(1000), table=floats(9, 2)),
         parse("(float n) => (y) { a = Div(n, k)  y = Range(zero, a, one) }", k=f32(1e6), zero=f32(0), one=f32(1)),
     ],
-    ids=["a picture's statistics", "a first layer", "an index", "a size"],
+    ids=["an image's statistics", "a first layer", "an index", "a size"],
 )
 def test_ordinary_constants_and_settings_suggest_nothing(model):
     assert not regions(model, on_gpu=True)

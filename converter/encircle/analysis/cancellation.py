@@ -85,8 +85,8 @@ def _holds_pixels(x: Value) -> bool:
     """Their own step is 1/255 of their range, so no shift brings out finer digits."""
     if cast := x.made_by("CAST"):
         return cast.inputs[0].dtype.itemsize == 1
-    picture = x.graph.edge.picture if x.graph and not x.producer else None
-    return picture is not None and picture.name == x.name
+    image = x.graph.edge.image if x.graph and not x.producer else None
+    return image is not None and image.name == x.name
 
 
 def _is_rounded(x: Value, horizon: int) -> bool:

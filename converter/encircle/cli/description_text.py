@@ -41,10 +41,10 @@ def _external_lines(tensors: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def _app_lines(description: Mapping[str, Any]) -> Iterator[str]:
-    if picture := description.get("picture"):
-        mean, std = (",".join(f"{number:g}" for number in picture[key]) for key in ("mean", "std"))
-        order = " in BGR order" if picture["bgr"] else ""
-        yield f"picture: {picture['name']}, which the file normalizes by mean {mean} and std {std}{order}"
+    if image := description.get("picture"):
+        mean, std = (",".join(f"{number:g}" for number in image[key]) for key in ("mean", "std"))
+        order = " in BGR order" if image["bgr"] else ""
+        yield f"image: {image['name']}, which the file normalizes by mean {mean} and std {std}{order}"
     for output, axes in description.get("counts", {}).items():
         yield from (f"padded: axis {axis} of {output}, counted by {count}" for axis, count in axes.items())
     if labels := description.get("labels"):

@@ -63,7 +63,7 @@ class FlatbufferWriter:
         if self.labels is not None:
             from encircle.backends.flatbuffer.mediapipe_metadata import ENTRY, task_metadata
 
-            if not any(graph.edge.picture for graph in graphs.values()):
+            if not any(graph.edge.image for graph in graphs.values()):
                 self.run.note(
                     "the metadata names no image input: MediaPipe's vision tasks need --image-mean and --image-std"
                 )

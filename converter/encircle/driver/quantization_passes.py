@@ -24,8 +24,8 @@ _USUAL_DECIBELS = 20
 def bench_for(graph: Graph, options: Options, finish: Callable[[Graph], None]) -> Bench:
     """Reads all samples, so that bad data is refused before the slow part."""
     assert options.calibration is not None
-    picture, states = graph.edge.picture, places_of_states(graph, options.states)
-    data = AsPixels(options.calibration, picture) if picture else options.calibration
+    image, states = graph.edge.image, places_of_states(graph, options.states)
+    data = AsPixels(options.calibration, image) if image else options.calibration
     return Bench(Samples(samples_for(graph, data, states)), finish, states)
 
 

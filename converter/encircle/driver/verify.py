@@ -150,7 +150,7 @@ def _calibration_samples(options: Options, model: Model, file: Converted) -> lis
     """Real inputs show more of a quantized model than seeded ones. Calibration has used up an iterator, though."""
     if options.data is not None or options.calibration is None or isinstance(options.calibration, Iterator):
         return []
-    inputs = [Input.declared_by(value, file.edge.picture) for value in real_inputs(model.proto.graph)]
+    inputs = [Input.declared_by(value, file.edge.image) for value in real_inputs(model.proto.graph)]
     inputs = [replace(each, is_state=each.name in (options.states or ())) for each in inputs]
     return list(islice(read_samples(options.calibration, inputs, calibrating=True), _CALIBRATION_SAMPLES))
 

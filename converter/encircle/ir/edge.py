@@ -12,7 +12,7 @@ Size = TypeVar("Size")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Picture:
+class ImageInput:
     """The file's input `name` takes RGB or grey pixels with their channels last. The rest is what the source takes."""
 
     name: str
@@ -22,7 +22,7 @@ class Picture:
     channels_first: bool
     bgr: bool = False
     letterbox: bool = False
-    """Whether picture files keep their proportions as they are resized."""
+    """Whether image files keep their proportions as they are resized."""
 
     def in_file_order(self, sizes: Sequence[Size]) -> tuple[Size, ...]:
         """What the source has for each axis, in the order of the file's axes."""
@@ -39,20 +39,20 @@ class Picture:
         return (restored + self.mean)[..., :: -1 if self.bgr else 1]
 
     def pixels(self, values: Array) -> Array:
-        """The picture that is nearest to these `values` of the source's input."""
+        """The image that is nearest to these `values` of the source's input."""
         nearest: Array = np.clip(np.rint(np.nan_to_num(self.levels(values))), 0, 255).astype(UINT8)
         return nearest
 
 
 @dataclass
 class Edge:
-    picture: Picture | None = None
+    image: ImageInput | None = None
     counts: dict[str, dict[int, str]] = field(default_factory=dict)
     """For each padded output and its padded axes, the output that says how many rows are in use."""
 
 
 def channels_come_first(shape: Sequence[object]) -> bool | None:
-    """None if no picture has this shape. Where both orders fit, ONNX's own wins."""
+    """None if no image has this shape. Where both orders fit, ONNX's own wins."""
     if len(shape) not in (3, 4):
         return None
     if shape[-1] == 3 and shape[-3] != 3:

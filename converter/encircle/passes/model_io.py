@@ -7,7 +7,7 @@ import numpy as np
 from encircle.errors import OptionError, UnsupportedError
 from encircle.ir.builder import Builder, inverse
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT8, DType, is_float
-from encircle.ir.edge import Picture, channels_come_first
+from encircle.ir.edge import ImageInput, channels_come_first
 from encircle.ir.graph import Graph, Origin, Value
 
 # Changes at the model's edge: layout and type of inputs and outputs, and a tensor of its own for each output.
@@ -26,7 +26,7 @@ def move_channels_last(graph: Graph, names: Collection[str] | None) -> None:
         return (0, *range(2, value.rank), 1) if (value.rank in (4, 5) if names is None else name in names) else None
 
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
-        if (perm := order(name, old)) and not (graph.edge.picture and graph.edge.picture.name == name):
+        if (perm := order(name, old)) and not (graph.edge.image and graph.edge.image.name == name):
             new = Value(old.dtype, tuple(old.shape[axis] for axis in perm), graph)
             new.order = perm
             return new, b.transpose(new, inverse(perm))
@@ -95,7 +95,7 @@ def _change_outputs(graph: Graph, leave: Callable[[Builder, str, Value], Value])
     graph.sink.set_inputs([leave(Builder(graph, Origin("", "", name)), name, value) for name, value in named])
 
 
-# --image-mean and --image-std: the picture input takes raw pixels. Later passes fold the steps into weights.
+# --image-mean and --image-std: the image input takes raw pixels. Later passes fold the steps into weights.
 
 
 def take_pixels(
@@ -108,24 +108,24 @@ def take_pixels(
     bgr: bool,
     letterbox: bool,
 ) -> None:
-    source = _picture_input(graph, name)
-    picture = graph.edge.picture = _described(source, mean, std, {"bgr": bgr, "letterbox": letterbox})
-    if max(picture.std) < 1:
+    source = _image_input(graph, name)
+    image = graph.edge.image = _described(source, mean, std, {"bgr": bgr, "letterbox": letterbox})
+    if max(image.std) < 1:
         graph.notes["--image-mean and --image-std are in pixel units: multiply those for pixels of 0 to 1 by 255"] = (
             None
         )
     if source.shape[-3] in (1, 3) and source.shape[-1] in (1, 3):
-        place = "first" if picture.channels_first else "last"
-        graph.notes[f"input '{picture.name}' fits both layouts of an image, and was read as channels {place}"] = None
-    order = picture.in_file_order(range(source.rank))
+        place = "first" if image.channels_first else "last"
+        graph.notes[f"input '{image.name}' fits both layouts of an image, and was read as channels {place}"] = None
+    order = image.in_file_order(range(source.rank))
 
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
         if old is not source:
             return None
-        new = Value(FLOAT32 if as_floats else UINT8, picture.in_file_order(old.shape), graph)
-        new.order = order if picture.channels_first else None
-        x = _normalized(b, new, picture) if is_float(old.dtype) else new
-        x = b.transpose(b.reverse(x, -1) if picture.bgr else x, inverse(order))
+        new = Value(FLOAT32 if as_floats else UINT8, image.in_file_order(old.shape), graph)
+        new.order = order if image.channels_first else None
+        x = _normalized(b, new, image) if is_float(old.dtype) else new
+        x = b.transpose(b.reverse(x, -1) if image.bgr else x, inverse(order))
         for widening in [user for user in old.users if user.kind == "CAST" and user.output.dtype == x.dtype]:
             widening.output.replace_with(x)  # a float16 source would round what the first layer can take exactly
         return new, b.cast(x, old.dtype)
@@ -133,9 +133,9 @@ def take_pixels(
     change_inputs(graph, enter)
 
 
-def _normalized(b: Builder, pixels: Value, picture: Picture) -> Value:
+def _normalized(b: Builder, pixels: Value, image: ImageInput) -> Value:
     x = b.cast(pixels, FLOAT32)
-    mean, std = (np.array(numbers[::-1] if picture.bgr else numbers) for numbers in (picture.mean, picture.std))
+    mean, std = (np.array(numbers[::-1] if image.bgr else numbers) for numbers in (image.mean, image.std))
     x = b.sub(x, mean) if mean.any() else x
     return x if (std == 1).all() else b.mul(x, 1 / std)
 
@@ -147,20 +147,20 @@ def has_image_input(graph: Graph, name: str | None) -> bool:
     return len(graph.inputs) == 1 and channels_come_first(graph.inputs[0].shape) is not None
 
 
-def _picture_input(graph: Graph, name: str | None) -> Value:
+def _image_input(graph: Graph, name: str | None) -> Value:
     inputs = {value.name: value for value in graph.inputs}
     if name is None and len(inputs) != 1:
-        raise OptionError(f"the model has the inputs {list(inputs)}: name the picture with --image-input")
+        raise OptionError(f"the model has the inputs {list(inputs)}: name the image with --image-input")
     if name is not None and name not in inputs:
         raise OptionError(f"--image-input: '{name}' is none of the inputs {list(inputs)}")
     return graph.inputs[0] if name is None else inputs[name]
 
 
-def _described(source: Value, mean: Sequence[float], std: Sequence[float], switches: dict[str, bool]) -> Picture:
+def _described(source: Value, mean: Sequence[float], std: Sequence[float], switches: dict[str, bool]) -> ImageInput:
     name, channels_first = source.name or "", channels_come_first(source.shape)
     if channels_first is None or not (is_float(source.dtype) or source.dtype == UINT8):
         advice = "" if source.is_static else "; fix its sizes with --input-shape"
-        raise OptionError(f"--image-mean: input '{name}' is {source}, which is no picture of 1 or 3 channels{advice}")
+        raise OptionError(f"--image-mean: input '{name}' is {source}, which is no image of 1 or 3 channels{advice}")
     channels = source.shape[-3 if channels_first else -1]
     assert isinstance(channels, int)
     for flag, numbers in (("--image-mean", mean), ("--image-std", std)):
@@ -169,4 +169,4 @@ def _described(source: Value, mean: Sequence[float], std: Sequence[float], switc
     mean, std = (tuple(np.resize(np.array(numbers, float), channels).tolist()) for numbers in (mean, std))
     if source.dtype == UINT8 and (any(mean) or set(std) != {1}):
         raise OptionError(f"input '{name}' takes uint8 pixels already, so only --image-mean 0 --image-std 1 fits it")
-    return Picture(name=name, mean=mean, std=std, channels_first=channels_first, **switches)
+    return ImageInput(name=name, mean=mean, std=std, channels_first=channels_first, **switches)

@@ -36,7 +36,7 @@ _MOST_DOTS = 2000
 
 
 def plot(verification: Facts) -> Markup:
-    """A dot for each layer. Worse is higher for an error, and lower for signal-to-noise."""
+    """A dot for each layer. Worse is higher for an error, and lower for SQNR."""
     layers = verification["layers"]
     if verification["quantized"]:
         levels = [_snr_level(layer["snr_db"]) for layer in layers]
@@ -170,7 +170,7 @@ def _verification(verification: Facts) -> Iterator[Markup]:
     if outputs:
         yield _table(("Output", "Against the source"), outputs)
     if verification["layers"]:
-        measure = "Signal-to-noise" if verification["quantized"] else "Error, relative to the largest value,"
+        measure = "SQNR" if verification["quantized"] else "Error, relative to the largest value,"
         yield tag("h3", f"{measure} along the model")
         yield plot(verification)
     if losses := verification["losses"]:

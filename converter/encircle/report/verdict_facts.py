@@ -16,7 +16,7 @@ def of_verdict(verdict: Verdict, inputs: str) -> Facts:
     def measured(tensor: str, difference: Difference) -> Facts:
         description = difference.description
         if verdict.quantized and tensor not in verdict.decisions and math.isfinite(difference.snr):
-            description = f"signal-to-noise {summary.decibels(difference.snr)}, {description}"
+            description = f"SQNR {summary.decibels(difference.snr)}, {description}"
         snr = _finite(difference.snr) if difference.is_numeric else 0.0
         return {"error": _finite(difference.error), "snr_db": snr, "description": description}
 

@@ -16,13 +16,13 @@ from encircle.files import StrPath
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.frontend.onnx.shape_inference import dims_of
 from encircle.ir.dtypes import FLOAT32, INT8, UINT8, Array, DType, is_float
-from encircle.ir.edge import Picture, channels_come_first
+from encircle.ir.edge import ImageInput, channels_come_first
 from encircle.runtimes.sample_files import (
     StoredArray,
     array_files,
-    is_picture_file,
+    image_files,
+    is_image_file,
     open_arrays,
-    picture_files,
     read_pixels,
 )
 
@@ -44,7 +44,7 @@ class Input:
     name: str
     dtype: DType
     dims: Sequence[int | str | None]
-    picture: Picture | None = None
+    image: ImageInput | None = None
     """If the file takes pixels here, samples may be uint8 pixels too, and floats are rounded to whole pixels."""
     is_batch: bool = False
     """Whether the open first axis is known to hold rows that the model computes apart."""
@@ -52,14 +52,14 @@ class Input:
     """Whether it is zeros where the data leaves it out."""
 
     @classmethod
-    def declared_by(cls, value: ValueInfoProto, picture: Picture | None = None) -> "Input":
-        own = picture if picture and picture.name == value.name else None
+    def declared_by(cls, value: ValueInfoProto, image: ImageInput | None = None) -> "Input":
+        own = image if image and image.name == value.name else None
         return cls(value.name, declared_type(value.type.tensor_type.elem_type), dims_of(value.type) or (), own)
 
     def for_array(self, dtype: DType) -> "Input":
         """What an array of this type has to fit: pixels have the layout of the file's input."""
-        if self.picture and dtype == UINT8 != self.dtype:
-            return replace(self, dims=self.picture.in_file_order(self.dims))
+        if self.image and dtype == UINT8 != self.dtype:
+            return replace(self, dims=self.image.in_file_order(self.dims))
         return self
 
     def fits(self, shape: Sequence[int]) -> bool:
@@ -75,18 +75,18 @@ class _Split(NamedTuple):
 
 
 class AsPixels(NamedTuple):
-    """`data` for a converted graph, whose picture input takes pixels. The samples keep ONNX's order of axes."""
+    """`data` for a converted graph, whose image input takes pixels. The samples keep ONNX's order of axes."""
 
     data: Data
-    picture: Picture
+    image: ImageInput
 
     def read(self, inputs: Sequence[Input], calibrating: bool) -> Iterator[Feeds]:
-        picture, name = self.picture, self.picture.name
+        image, name = self.image, self.image.name
         dtype = next(each.dtype for each in inputs if each.name == name)
-        in_source = [replace(each, dtype=FLOAT32, picture=picture) if each.name == name else each for each in inputs]
+        in_source = [replace(each, dtype=FLOAT32, image=image) if each.name == name else each for each in inputs]
         for feeds in read_samples(self.data, in_source, calibrating=calibrating):
-            levels = picture.pixels(feeds[name]).astype(FLOAT32) - (128 if dtype == INT8 else 0)
-            yield {**feeds, name: (np.moveaxis(levels, -1, -3) if picture.channels_first else levels).astype(dtype)}
+            levels = image.pixels(feeds[name]).astype(FLOAT32) - (128 if dtype == INT8 else 0)
+            yield {**feeds, name: (np.moveaxis(levels, -1, -3) if image.channels_first else levels).astype(dtype)}
 
 
 def read_samples(data: Data, inputs: Sequence[Input], *, calibrating: bool = False) -> Iterator[Feeds]:
@@ -133,8 +133,8 @@ def _prefixed(place: str) -> Iterator[None]:
 
 
 def _sample_files(path: Path) -> list[Path]:
-    """Pictures count only in a folder without arrays, beside which they are what those were made from."""
-    if files := array_files(path) or picture_files(path):
+    """Images count only in a folder without arrays, beside which they are what those were made from."""
+    if files := array_files(path) or image_files(path):
         return files
     raise OptionError(f"{path} holds no .npy or .npz file, and no JPEG or PNG file")
 
@@ -143,7 +143,7 @@ def _entries(data: Data, inputs: Sequence[Input]) -> Iterator[tuple[str, Abstrac
     """For each entry, the words that name it in an error, and a context in which it is open."""
     if isinstance(data, str | os.PathLike):
         for path in _sample_files(Path(data)):
-            yield str(path), _open_picture(path, inputs) if is_picture_file(path) else open_arrays(path)
+            yield str(path), _open_image(path, inputs) if is_image_file(path) else open_arrays(path)
     elif isinstance(data, Mapping | np.ndarray):
         yield "the data", nullcontext(data)
     else:
@@ -151,22 +151,20 @@ def _entries(data: Data, inputs: Sequence[Input]) -> Iterator[tuple[str, Abstrac
 
 
 @contextmanager
-def _open_picture(path: Path, inputs: Sequence[Input]) -> Iterator[Array]:
-    """The picture as the only input takes it, once for each place in its batch."""
+def _open_image(path: Path, inputs: Sequence[Input]) -> Iterator[Array]:
+    """The image as the only input takes it, once for each place in its batch."""
     if len(inputs) != 1:
-        raise OptionError(f"a picture feeds one input, and the model has {len(inputs)}; give .npz files with them all")
+        raise OptionError(f"an image feeds one input, and the model has {len(inputs)}; give .npz files with them all")
     [wanted] = inputs
-    picture, channels_first = wanted.picture, channels_come_first(wanted.dims)
-    if not picture and wanted.dtype == UINT8 and channels_first is not None:
-        picture = Picture(name=wanted.name, mean=(0,), std=(1,), channels_first=channels_first)
-    if not picture:
-        raise OptionError("pictures need the model's normalization: convert it with --image-mean and --image-std")
+    image, channels_first = wanted.image, channels_come_first(wanted.dims)
+    if not image and wanted.dtype == UINT8 and channels_first is not None:
+        image = ImageInput(name=wanted.name, mean=(0,), std=(1,), channels_first=channels_first)
+    if not image:
+        raise OptionError("images need the model's normalization: convert it with --image-mean and --image-std")
     *batch, height, width, channels = (
-        dim if isinstance(dim, int) else None for dim in picture.in_file_order(wanted.dims)
+        dim if isinstance(dim, int) else None for dim in image.in_file_order(wanted.dims)
     )
-    values = picture.for_source(
-        read_pixels(path, height, width, channels or len(picture.mean), letterbox=picture.letterbox)
-    )
+    values = image.for_source(read_pixels(path, height, width, channels or len(image.mean), letterbox=image.letterbox))
     yield np.broadcast_to(values, (*(size or 1 for size in batch), *values.shape))
 
 
@@ -257,15 +255,15 @@ def _split(shape: tuple[int, ...], wanted: Input, cuts_open_axis: bool) -> _Spli
 
 
 def _typed(wanted: Input, array: Array, calibrating: bool) -> Array:
-    picture = wanted.picture if wanted.dtype != UINT8 else None
-    if picture and array.dtype == UINT8:
-        return picture.for_source(array).astype(wanted.dtype)
+    image = wanted.image if wanted.dtype != UINT8 else None
+    if image and array.dtype == UINT8:
+        return image.for_source(array).astype(wanted.dtype)
     cast = _cast(wanted, array, calibrating)
-    if not picture:
+    if not image:
         return cast
-    if calibrating and np.mean(np.abs(picture.levels(cast) - 127.5) > 128) > _MOST_BEYOND_PIXELS:
+    if calibrating and np.mean(np.abs(image.levels(cast) - 127.5) > 128) > _MOST_BEYOND_PIXELS:
         raise OptionError(f"'{wanted.name}' does not fit --image-mean and --image-std; give raw pixels as uint8")
-    return picture.for_source(picture.pixels(cast)).astype(wanted.dtype)
+    return image.for_source(image.pixels(cast)).astype(wanted.dtype)
 
 
 def _cast(wanted: Input, array: Array, calibrating: bool) -> Array:
@@ -276,7 +274,7 @@ def _cast(wanted: Input, array: Array, calibrating: bool) -> Array:
     if calibrating:
         if not array.size:
             raise OptionError(f"'{wanted.name}' is empty")
-        if is_float(wanted.dtype) and not is_float(array.dtype):  # most often pictures that nobody has normalized
+        if is_float(wanted.dtype) and not is_float(array.dtype):  # most often images that nobody has normalized
             raise OptionError(f"'{wanted.name}' is {array.dtype}, and the model takes {wanted.dtype}")
         if not (cast < np.inf).all():  # a mask may hold -inf
             raise OptionError(f"'{wanted.name}' holds values that are not finite, or beyond {wanted.dtype}")

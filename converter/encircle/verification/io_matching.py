@@ -11,7 +11,7 @@ from onnx import ValueInfoProto
 from encircle.errors import VerificationError
 from encircle.frontend.onnx.shape_inference import Dims, dims_of
 from encircle.ir.dtypes import Array, DType
-from encircle.ir.edge import Picture
+from encircle.ir.edge import ImageInput
 from encircle.runtimes.samples import Feeds, show_dims
 from encircle.verification.converted_file import Tensor
 from encircle.verification.difference import Difference, incomparable, measure
@@ -30,16 +30,16 @@ class Binding:
     name: str
     channels_last: bool
     dims: Dims
-    picture: Picture | None = None
+    image: ImageInput | None = None
 
     def feed(self, feeds: Feeds) -> Array:
-        if self.picture:
-            return self.port.stored(self.picture.pixels(feeds[self.name]).astype(np.float32))
+        if self.image:
+            return self.port.stored(self.image.pixels(feeds[self.name]).astype(np.float32))
         return self.port.stored(_laid_out(feeds[self.name], self.channels_last))
 
 
 def arrangements(
-    ports: Sequence[Tensor], declared: Sequence[ValueInfoProto], channels_last: ChannelsLast, picture: Picture | None
+    ports: Sequence[Tensor], declared: Sequence[ValueInfoProto], channels_last: ChannelsLast, image: ImageInput | None
 ) -> list[tuple[Binding, ...]]:
     """The ways to feed the file that names and shapes allow, the likeliest first. A file may lack unused inputs."""
     by_name = {value.name: value for value in declared}
@@ -50,9 +50,7 @@ def arrangements(
     def each() -> Iterator[tuple[Binding, ...]]:
         for chosen in itertools.islice(itertools.permutations(free, len(unnamed)), _MOST_PAIRINGS):
             names = named | dict(zip(unnamed, chosen, strict=True))
-            choices = (
-                _bindings(port, by_name[names[place]], channels_last, picture) for place, port in enumerate(ports)
-            )
+            choices = (_bindings(port, by_name[names[place]], channels_last, image) for place, port in enumerate(ports))
             yield from itertools.product(*choices)
 
     if found := list(itertools.islice(each(), _MOST_ARRANGEMENTS)):
@@ -63,20 +61,20 @@ def arrangements(
 
 
 def _bindings(
-    port: Tensor, declared: ValueInfoProto, channels_last: ChannelsLast, picture: Picture | None
+    port: Tensor, declared: ValueInfoProto, channels_last: ChannelsLast, image: ImageInput | None
 ) -> Iterator[Binding]:
     dims = dims_of(declared.type)
     dims = [None] * len(port.shape) if dims is None else dims
-    picture = picture if picture and picture.name == port.name else None
-    if len(dims) != len(port.shape) or (picture and (len(dims) < 3 or port.shape[-1] != len(picture.mean))):
+    image = image if image and image.name == port.name else None
+    if len(dims) != len(port.shape) or (image and (len(dims) < 3 or port.shape[-1] != len(image.mean))):
         return
-    for last in [picture.channels_first] if picture else _layouts(port, channels_last):
+    for last in [image.channels_first] if image else _layouts(port, channels_last):
         sizes = list(port.shape)
         if last:
-            sizes.insert(-2 if picture else 1, sizes.pop())
+            sizes.insert(-2 if image else 1, sizes.pop())
         pairs = list(zip(dims, sizes, strict=True))
         if all(size is None or not isinstance(dim, int) or dim == size for dim, size in pairs):
-            yield Binding(port, declared.name, last, [dim if size is None else size for dim, size in pairs], picture)
+            yield Binding(port, declared.name, last, [dim if size is None else size for dim, size in pairs], image)
 
 
 def match_outputs(

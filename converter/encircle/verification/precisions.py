@@ -39,6 +39,6 @@ def judge_on_gpu(accelerator: Accelerator, judge_on: Callable[[Runner], "Verdict
     verdict.runtime = f"{accelerator.title} (in float32 and float16)"
     amounts = {name: each.snr for name, each in halved.outputs.items() if name not in halved.decisions}
     if math.isfinite(least := min(amounts.values(), default=math.inf)):
-        verdict.notes.append(f"in float16 the outputs keep {least:.1f} dB of signal-to-noise or more")
+        verdict.notes.append(f"in float16 the outputs keep {least:.1f} dB of SQNR or more")
     verdict.notes += [f"in float16, {note}" for note in halved.notes if note not in verdict.notes]
     return verdict

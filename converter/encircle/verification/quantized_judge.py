@@ -48,7 +48,7 @@ _CHANGED_SHARE = 0.1  # of an output's decisions
 
 @dataclass(frozen=True)
 class NoiseJudge:
-    """Judges by the user's `tolerance` if there is one, else by signal-to-noise."""
+    """Judges by the user's `tolerance` if there is one, else by SQNR."""
 
     source: Source
     converted: Converted
@@ -83,7 +83,7 @@ class NoiseJudge:
                 verdict.culprit = losses[0]
                 verdict.failure += f"; most is lost at {verdict.culprit}"
         elif difference.snr < GOOD_SNR:
-            figure = f"{difference.snr:.1f} dB of signal-to-noise{where}"
+            figure = f"{difference.snr:.1f} dB of SQNR{where}"
             verdict.notes.append(f"output '{output}' has only {figure}: check the task's accuracy")
 
     def _judge_decision(self, verdict: Verdict, output: str, series: Series) -> None:
@@ -111,5 +111,5 @@ class NoiseJudge:
         if self.tolerance and difference.error > self.tolerance:
             return f"error {difference.error:.1e}, above --tolerance {self.tolerance:g}"
         if not self.tolerance and difference.snr < self.lowest_snr:
-            return f"signal-to-noise {difference.snr:.1f} dB, below {self.lowest_snr:.0f} dB"
+            return f"SQNR {difference.snr:.1f} dB, below {self.lowest_snr:.0f} dB"
         return None

@@ -13,7 +13,7 @@ from onnx import NodeProto, TypeProto, helper
 from encircle.frontend.onnx.shape_inference import Dims, dims_of
 from encircle.frontend.onnx.walk import all_tensors
 from encircle.ir.dtypes import Array, DType
-from encircle.ir.edge import Picture
+from encircle.ir.edge import ImageInput
 from encircle.runtimes.samples import Feeds
 from encircle.verification.source_model import KEEPS_VALUES, Source, UnverifiableError
 
@@ -111,8 +111,8 @@ def _shape(dims: Dims, guess: _Guess, named: dict[str, int], is_first_input: boo
 class Sampler:
     """Draws the same values at every call."""
 
-    def __init__(self, source: Source, picture: Picture | None = None) -> None:
-        self._source, self._picture = source, picture
+    def __init__(self, source: Source, image: ImageInput | None = None) -> None:
+        self._source, self._image = source, image
 
     def draw(self, shapes: Shapes, bounds: Bounds) -> Feeds:
         """Floats are uniform within their `bounds`, else normal."""
@@ -122,8 +122,8 @@ class Sampler:
             if not value.type.tensor_type.elem_type:
                 raise UnverifiableError(f"input '{name}' of the source is not a tensor")
             dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-            if self._picture and name == self._picture.name:
-                numbers = self._picture.for_source(rng.integers(0, 256, self._picture.in_file_order(shape)))
+            if self._image and name == self._image.name:
+                numbers = self._image.for_source(rng.integers(0, 256, self._image.in_file_order(shape)))
             elif is_mask(name):
                 numbers = _mask(shape)
             elif dtype.kind in "iu":

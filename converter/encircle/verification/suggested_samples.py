@@ -61,7 +61,7 @@ def _regions(feeding: Feeding, feeds: Feeds, demands: Demands) -> dict[str, list
 
 def _is_free(binding: Binding, values: Array, feeding: Feeding) -> bool:
     """Whether an input may take any number. Masks, pixels, bytes and quantized inputs have all their values already."""
-    if binding.picture or is_mask(binding.name) or feeding.converted.calibrated_range(binding.port):
+    if binding.image or is_mask(binding.name) or feeding.converted.calibrated_range(binding.port):
         return False
     if values.dtype.kind in "iu":  # with --int32 the user vouches that all integers are small
         return 1 < values.itemsize <= binding.port.dtype.itemsize

@@ -94,7 +94,7 @@ def run_trials(
     """Where names and shapes allow several ways to feed the file, the best way counts."""
     found: list[Series] = []
     failures: list[RunError | UnverifiableError | OptionError] = []
-    for way in arrangements(converted.inputs, source.inputs, channels_last, converted.edge.picture):
+    for way in arrangements(converted.inputs, source.inputs, channels_last, converted.edge.image):
         try:
             samples = (
                 _seeded(source, converted, way, is_rounded) if data is None else _given(source, converted, data, way)
@@ -142,9 +142,7 @@ def _declared(source: Source, way: Sequence[Binding]) -> dict[str, Dims]:
 
 def _given(source: Source, converted: Converted, data: Data, way: Sequence[Binding]) -> _Samples:
     dims = _declared(source, way)
-    inputs = [
-        replace(Input.declared_by(value, converted.edge.picture), dims=dims[value.name]) for value in source.inputs
-    ]
+    inputs = [replace(Input.declared_by(value, converted.edge.image), dims=dims[value.name]) for value in source.inputs]
     runs = partial(read_samples, data, inputs)
 
     def expectations() -> Iterator[Feeds]:
@@ -157,7 +155,7 @@ def _given(source: Source, converted: Converted, data: Data, way: Sequence[Bindi
 
 
 def _seeded(source: Source, converted: Converted, way: Sequence[Binding], is_rounded: bool) -> _Samples:
-    sampler, failures = Sampler(source, converted.edge.picture), []
+    sampler, failures = Sampler(source, converted.edge.image), []
     bounds = {binding.name: found for binding in way if (found := converted.calibrated_range(binding.port))}
     for shapes in guess_shapes(_declared(source, way)):
         feeds = sampler.draw(shapes, bounds)

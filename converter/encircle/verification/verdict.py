@@ -27,7 +27,7 @@ FLOAT16_TOLERANCE = 1e-2
 
 @dataclass
 class Verdict:
-    """`limit` is the lowest signal-to-noise if `quantized`, else the largest error. `failure` is one line.
+    """`limit` is the lowest SQNR if `quantized`, else the largest error. `failure` is one line.
 
     Among the outputs, `decisions` are judged by the scores behind them, and `unjudged` showed nothing on any sample,
     each for the reason that it maps to. `inconclusive` says why the verdict as a whole shows nothing.

@@ -15,7 +15,7 @@ from PIL import Image
 import encircle
 from encircle.driver.run import log_path
 from encircle.frontend.onnx.walk import all_bodies, real_inputs
-from encircle.ir.edge import Picture
+from encircle.ir.edge import ImageInput
 from encircle.runtimes.samples import Input, read_samples
 from helpers.checks import assert_same, floats, load_litert, parse, run_litert, run_onnx
 from helpers.robustness.confinement import Ending, attempt, confined
@@ -92,7 +92,7 @@ class Trials:
         encircle.convert(model, output, image_mean=0, image_std=255, labels=labels, pad_outputs=True)
 
     def _app(self, rng, _):
-        """A label file, a picture, or a model file with metadata and labels."""
+        """A label file, an image, or a model file with metadata and labels."""
         name = rng.choice(APP_FILES)
         mutant = self._write(f"mutant-{name}", damage_bytes(rng, (self.folder / name).read_bytes()))
         if name == "labels.txt":
@@ -100,8 +100,8 @@ class Trials:
             return _first_of(functools.partial(encircle.convert, source, output, labels=mutant))
         if name == "app.tflite":
             return _first_of(*self._file_tools(mutant))
-        picture = Picture(name="x", mean=(0,) * 3, std=(1,) * 3, channels_first=True, letterbox=True)
-        return _first_of(lambda: list(read_samples(mutant, [Input("x", np.dtype("f4"), (1, 3, 8, 8), picture)])))
+        image = ImageInput(name="x", mean=(0,) * 3, std=(1,) * 3, channels_first=True, letterbox=True)
+        return _first_of(lambda: list(read_samples(mutant, [Input("x", np.dtype("f4"), (1, 3, 8, 8), image)])))
 
     def _write_function_files(self):
         """The original with a function, taken apart: its graph, and the function as text and as a model."""

@@ -77,7 +77,7 @@ def described(path: Path, schema: Schema, model: Table, buffers: Sequence[Blob |
         "file_bytes": path.stat().st_size,
         "metadata": {name.removeprefix(SOURCE_PREFIX): text(content) for name, content in carried.items()},
         "labels": [text(line) for line in packed_files(path).get(LABEL_FILE, b"").splitlines()],
-        "picture": edge.picture and asdict(edge.picture),
+        "picture": edge.image and asdict(edge.image),
         "counts": edge.counts,
     }
 

@@ -1,4 +1,4 @@
-"""TFLite's standard metadata, from which MediaPipe and ML Kit learn the labels and how to feed a picture.
+"""TFLite's standard metadata, from which MediaPipe and ML Kit learn the labels and how to feed an image.
 
 It is a flatbuffer of its own. Its few tables are written here by the numbers of their fields.
 """
@@ -40,9 +40,9 @@ def task_metadata(labelled: Mapping[Graph, str | None]) -> bytes:
 
 def _subgraph(graph: Graph, labelled: str | None) -> _Table:
     labels: _Table = {_TENSOR_FILES: [{_FILE_NAME: LABEL_FILE, _FILE_TYPE: _AXIS_LABELS}]}
-    picture = graph.edge.picture and graph.edge.picture.name
+    image = graph.edge.image and graph.edge.image.name
     return {
-        _SUBGRAPH_INPUTS: [_tensor(x.name or "", _image(x) if x.name == picture else {}) for x in graph.inputs],
+        _SUBGRAPH_INPUTS: [_tensor(x.name or "", _image(x) if x.name == image else {}) for x in graph.inputs],
         _SUBGRAPH_OUTPUTS: [_tensor(name, labels if name == labelled else {}) for name in graph.output_names],
     }
 

@@ -17,7 +17,7 @@ from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table, builtin_n
 from encircle.errors import InvalidModelError, UnsupportedError
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import UINT8
-from encircle.ir.edge import Edge, Picture
+from encircle.ir.edge import Edge, ImageInput
 
 # A model's named metadata entries, and the one that every TFLite file has: the oldest runtime that it needs.
 
@@ -67,10 +67,16 @@ SOURCE_PREFIX = "onnx."
 
 def record_of(edges: Mapping[str, Edge]) -> dict[str, bytes]:
     """Return the entry for these signatures, or none if all their inputs and outputs mean what the source's do."""
-    if not any(edge.picture or edge.counts for edge in edges.values()):
+    if not any(edge.image or edge.counts for edge in edges.values()):
         return {}
-    (_, record), *others = ((name, dataclasses.asdict(edge)) for name, edge in edges.items())
-    return {RECORD: json.dumps(record | ({"signatures": dict(others)} if others else {})).encode()}
+    (_, record), *others = ((name, _as_json(edge)) for name, edge in edges.items())
+    if others:
+        record["signatures"] = dict(others)
+    return {RECORD: json.dumps(record).encode()}
+
+
+def _as_json(edge: Edge) -> dict[str, object]:
+    return {"picture": edge.image and dataclasses.asdict(edge.image), "counts": edge.counts}
 
 
 def recorded_edge(entries: Mapping[str, bytes], signature: str | None = None) -> Edge:
@@ -83,16 +89,16 @@ def recorded_edge(entries: Mapping[str, bytes], signature: str | None = None) ->
         counts = {
             name: {int(axis): str(count) for axis, count in axes.items()} for name, axes in record["counts"].items()
         }
-        return Edge(record["picture"] and _picture(**record["picture"]), counts)
+        return Edge(record["picture"] and _image(**record["picture"]), counts)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise InvalidModelError(f"the metadata entry '{RECORD}' is corrupted") from error
 
 
-def _picture(*, name: str, mean: list[float], std: list[float], **switches: bool) -> Picture:
-    picture = Picture(name=str(name), mean=tuple(map(float, mean)), std=tuple(map(float, std)), **switches)
-    if len(mean) != len(std) or not all(map(math.isfinite, picture.mean + picture.std)) or min(picture.std) <= 0:
+def _image(*, name: str, mean: list[float], std: list[float], **switches: bool) -> ImageInput:
+    image = ImageInput(name=str(name), mean=tuple(map(float, mean)), std=tuple(map(float, std)), **switches)
+    if len(mean) != len(std) or not all(map(math.isfinite, image.mean + image.std)) or min(image.std) <= 0:
         raise ValueError
-    return picture
+    return image
 
 
 # Files that travel with a model, such as its labels, in a zip archive behind the flatbuffer.

@@ -40,7 +40,7 @@ def floor_of(x: Value) -> Array:
 
 _SWISH_FLOOR = -9.0
 _ROOT_ROOM = 1.25
-"""An inverse root that saturates, as on a flatter picture than any sample, shrinks a whole row."""
+"""An inverse root that saturates, as on a flatter image than any sample, shrinks a whole row."""
 EVERYTHING = Range(-math.inf, math.inf)
 
 

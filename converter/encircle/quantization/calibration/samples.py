@@ -20,7 +20,7 @@ from encircle.runtimes.samples import Data, Input, read_samples
 
 # Tells an open batch size from an open length: only the rows of a batch may be run apart.
 
-_PICTURES = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "AVERAGE_POOL_2D", "MAX_POOL_2D")
+_IMAGES = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "AVERAGE_POOL_2D", "MAX_POOL_2D")
 _RESIZING = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
 
 
@@ -68,7 +68,7 @@ def _keeps_rows(op: Op, x: Value, axis: int, result_axis: int) -> bool:
             return x is op.inputs[0] and axis < x.rank - 1
         case Axes.MATRICES:
             return axis < x.rank - 2 or (x is not op.inputs[1] and axis == x.rank - 2 + op.attrs["adj_x"])
-    return op.kind in _PICTURES + _RESIZING and x is op.inputs[0] and axis == 0
+    return op.kind in _IMAGES + _RESIZING and x is op.inputs[0] and axis == 0
 
 
 # The calibration data as a graph takes it. It is read and checked once, and kept on disk for any number of passes.

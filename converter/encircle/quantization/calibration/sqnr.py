@@ -1,4 +1,4 @@
-"""The signal-to-noise of a quantized graph's outputs, measured on real integer kernels."""
+"""The SQNR of a quantized graph's outputs, measured on real integer kernels."""
 
 import math
 from collections.abc import Sequence

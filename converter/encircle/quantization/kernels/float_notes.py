@@ -32,7 +32,7 @@ def range_note(name: str, parts: Sequence[str], widths: Sequence[float], bits: i
 
 
 def noise_note(figures: Mapping[str, float]) -> str:
-    return f"signal-to-noise on calibration data: {_listed(figures)}"
+    return f"SQNR on calibration data: {_listed(figures)}"
 
 
 def ruin_note(figures: Mapping[str, float], *, is_int8: bool) -> str:

@@ -17,23 +17,23 @@ _WEIGHT = 127
 _ARITHMETIC = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "DIV": np.divide}
 
 
-def read_pixels_as_steps(graph: Graph, target: Target, picture_type: DType, *, calibrates: bool) -> None:
-    """In an integer model this leaves no float operator at that edge. The picture input gets `picture_type`."""
+def read_pixels_as_steps(graph: Graph, target: Target, image_type: DType, *, calibrates: bool) -> None:
+    """In an integer model this leaves no float operator at that edge. The image input gets `image_type`."""
     is_integer_model = calibrates or any(op.kind == "QUANTIZE" for op in graph.ops)
     ops, graph.ops, reals = graph.ops, [], []
     for place, x in enumerate(graph.inputs):
         if x.dtype not in (UINT8, INT8) or not _is_only_cast(x):
             continue
-        is_picture = graph.edge.picture is not None and graph.edge.picture.name == x.name
+        is_image = graph.edge.image is not None and graph.edge.image.name == x.name
         q, grid = Integers(Builder(graph, Origin("", "", x.name or "")), target), Grid(INT8, 1.0, -middle(x.dtype))
-        dtype = picture_type if is_picture else x.dtype
+        dtype = image_type if is_image else x.dtype
         if (is_integer_model or dtype != x.dtype) and q.has("QUANTIZE", dtype, grid):
             entry = graph.inputs[place] = Value(dtype, x.shape, graph)
             entry.name, entry.order, x.name = x.name, x.order, None
             reals.append(q.real(q.stored(q.real(entry, grid), grid, INT8), grid))
             _skip_casts(x, reals[-1])
-        elif is_picture and dtype not in target.tensors.inputs:
-            raise target.refusal(f"input '{x.name}'", f"{dtype} pictures; try --input-type int8 or float32")
+        elif is_image and dtype not in target.tensors.inputs:
+            raise target.refusal(f"input '{x.name}'", f"{dtype} images; try --input-type int8 or float32")
     graph.ops += ops
     graph.prune()
     if reals:

@@ -14,7 +14,7 @@ from encircle.quantization.weights.rounding import to_channels, to_halves
 from encircle.targets.fit.fit_graph import fit
 from encircle.targets.spec.target import Target
 
-_ROUNDED_INPUT = "integer weights run on the fast kernels, which round each row or picture of their input to 8 bits"
+_ROUNDED_INPUT = "integer weights run on the fast kernels, which round each row or image of their input to 8 bits"
 _AS_INT8 = "no kernel takes these blocks, so the weights are rounded again, to int8 with a scale for each channel"
 _AS_FLOAT16 = "no kernel takes these scales, so the weights are rounded to float16, and take 2 bytes each"
 _AT_RUN_TIME = "no kernel takes these scales, so the weights are multiplied by them in each run, which takes time"
