@@ -8,6 +8,22 @@ from encircle.driver import passes
 from encircle.ir.checker import Checker
 from encircle.ir.graph import Graph
 
+QUICK = (
+    "analysis/",
+    "ir/",
+    "passes/",
+    "report/",
+    "frontend/lowering/test_",
+    "frontend/onnx/",
+    "driver/test_convert.py",
+)
+"""The tests whose paths start so make up `scripts/test.sh --quick`."""
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(QUICK):
+        item.add_marker("quick")
+
 
 @pytest.fixture(autouse=True, scope="session")
 def check_the_graph_after_every_pass():

@@ -20,7 +20,7 @@ from example_decoder import write_example_decoder
 from example_model import example_detector, example_model, example_speech_models
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def write_example_files():

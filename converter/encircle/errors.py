@@ -1,10 +1,10 @@
-"""The ways in which encircle refuses. Each message is one line that names its cause."""
+"""Defines the ways in which encircle refuses. Each message is one line that names its cause."""
 
 _FOLDER = __file__.removesuffix("errors.py")
 
 
 def one_line(text: str) -> str:
-    """`text` with line breaks and control characters escaped, as names from a model may hold any."""
+    """Escape line breaks and control characters, as names from a model may hold any."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -76,7 +76,7 @@ UNEXPECTED = (ArithmeticError, AssertionError, AttributeError, LookupError, Oper
 
 
 def bug(error: Exception, node: object = None) -> InternalError:
-    """Describes an exception that nothing expected: the node being worked on, and our line that met it."""
+    """Return the error for an unexpected exception. It names the node at work, and our line that met it."""
     import traceback
 
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(_FOLDER)]

@@ -1,4 +1,4 @@
-"""Writing outputs so that nothing is lost: whole or not at all, and never over a file that is not ours to replace.
+"""Writes outputs so that nothing is lost: whole or not at all, and never over a file that is not ours to replace.
 
 Inside `guarding()`, whatever reads a file calls `note_read`, and whatever writes one calls `claim` or goes through
 `draft_of`, which does. The second of two calls that mean the same file is refused, whichever comes first.
@@ -22,7 +22,7 @@ _RECOGNIZED_BYTES = 1 << 16
 
 
 class _Use(NamedTuple):
-    """A file and what a run does with it. `real` and `inode` are the same under all of the file's names."""
+    """Holds a file and what a run does with it. `real` and `inode` are the same under all of the file's names."""
 
     path: Path
     role: str
@@ -102,7 +102,7 @@ def claim(path: Path, role: str, is_ours: Callable[[Path], bool] | None = None) 
 
 
 def may_replace(path: Path, is_ours: Callable[[Path], bool]) -> bool:
-    """Whether `path` is absent, empty or recognized by `is_ours`. What cannot be read is not ours."""
+    """Return whether `path` is absent, empty or recognized by `is_ours`. What cannot be read is not ours."""
     if not os.path.lexists(path):
         return True
     try:
@@ -112,7 +112,7 @@ def may_replace(path: Path, is_ours: Callable[[Path], bool]) -> bool:
 
 
 def starting_with(pattern: bytes) -> Callable[[Path], bool]:
-    """A test for regular files whose first bytes match the regular expression."""
+    """Return a test of whether a file is regular and its first bytes match the regular expression."""
 
     def matches(path: Path) -> bool:
         if not path.is_file():
@@ -141,7 +141,7 @@ def refuse_irregular(path: Path) -> None:
 
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """A file name beside `path`, with its suffix. If the block ends well, it takes the place and mode of `path`."""
+    """Yield a hidden file beside `path`. If the block ends well, it takes the name and mode of `path`."""
     refuse_irregular(path)
     if (ledger := _ledger.get(None)) and path not in ledger.written:
         claim(path, "the working file", is_ours=lambda _: False)
@@ -159,22 +159,22 @@ def draft_of(path: Path) -> Iterator[Path]:
 
 
 def filling(draft: Path) -> BinaryIO:
-    """Opens a new or empty file. It is not truncated, since ext4 would then wait for the disk when it is closed."""
+    """Open a new or empty file. It is not truncated, since ext4 would then wait for the disk when it is closed."""
     return open(draft, "wb", opener=lambda path, flags: os.open(path, flags & ~os.O_TRUNC, 0o666))
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """An open file that takes the place of `path` if the block ends well."""
+    """Yield an open file that replaces `path` if the block ends well."""
     with draft_of(path) as draft, filling(draft) as file:
         yield file
 
 
 def is_utf8(path: StrPath) -> bool:
-    """Whether the path is spelled in UTF-8 on disk. ONNX and the runtimes take no other."""
+    """Return whether the path is spelled in UTF-8 on disk. ONNX and the runtimes take no other."""
     return os.fsencode(path) == os.fspath(path).encode(errors="replace")
 
 
 def file_name(text: str) -> str:
-    """A name that was read from a file in UTF-8, as the system calls take it in any locale."""
+    """Return a name that was read from a UTF-8 file in the form that system calls take, in any locale."""
     return os.fsdecode(text.encode())

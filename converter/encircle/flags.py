@@ -1,4 +1,4 @@
-"""The terms in which `options.py` declares an option: its flag, help, scope and conflicts."""
+"""Defines the terms in which `options.py` declares an option: its flag, help, scope and conflicts."""
 
 import dataclasses
 import enum

@@ -1,4 +1,4 @@
-"""The modes of --quantize."""
+"""Lists the modes of --quantize."""
 
 from typing import NamedTuple
 

@@ -10,8 +10,7 @@ import pytest
 
 import encircle
 from encircle.cli import one_import_onnx
-from encircle.driver.folders import publish_saved_model
-from encircle.driver.tensorflow_routes import ONNX_TF_SETTING
+from encircle.driver.tensorflow_routes import ONNX_TF_SETTING, publish_saved_model
 from encircle.errors import OutputError
 from helpers.checks import parse, refusal
 

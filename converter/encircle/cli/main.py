@@ -38,7 +38,7 @@ def make_parser(chosen: str | None) -> argparse.ArgumentParser:
 
 def set_up(*, verbose: bool, quiet: bool = True) -> None:
     """Set up logging and the exit. Progress is shown only if the `encircle` logger is at level INFO."""
-    atexit.register(gc.freeze)  # the system frees the graph and the modules faster than Python's last collection
+    atexit.register(gc.freeze)  # The system frees the graph and the modules faster than Python's last collection.
     logger = logging.getLogger("encircle")
     if verbose:
         logger.addHandler(logging.StreamHandler())
@@ -59,8 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             if lines and not arguments.quiet:
                 print("\n".join(map(one_line, lines)))
     except ConversionError as error:
-        if (report := getattr(error, "report", None)) and not arguments.quiet:  # the figures of a failed verification
-            with suppress(OSError):  # a full disk must not hide the first cause
+        if (report := getattr(error, "report", None)) and not arguments.quiet:  # A failed verification has figures.
+            with suppress(OSError):  # A full disk must not hide the first cause.
                 print(report.summary())
         print(f"encircle: error: {error}", file=sys.stderr)
         return 1

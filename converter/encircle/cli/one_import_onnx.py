@@ -1,4 +1,4 @@
-"""`one-import-onnx`, in the place of ONE's command of that name, with its exit codes and its error line."""
+"""Stands in for ONE's command `one-import-onnx`, with its exit codes and its error line."""
 
 import sys
 from collections.abc import Sequence

@@ -12,14 +12,14 @@ from typing import Any, TextIO, cast
 
 from encircle.files import guarding
 
-# What every command does to its process: standard streams that cannot fail it, and signals that let it clean up.
-
 _STOPPING_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _NO_READER = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET)
+PATIENCE = 1.5
+"""No progress is shown for so many seconds, since most conversions are over by then."""
 
 
 class _Outlet:
-    """A text stream that escapes what its encoding lacks, and that falls silent when its reader has gone."""
+    """Wraps a text stream. It escapes what the encoding lacks, and falls silent when its reader has gone."""
 
     def __init__(self, stream: TextIO, *, holds_results: bool) -> None:
         self._stream = stream
@@ -43,9 +43,9 @@ class _Outlet:
 
 @contextmanager
 def as_a_command() -> Iterator[None]:
-    """Decorates the `main` of each command."""
+    """Give a command's `main` standard streams that cannot fail it, and signals that let it clean up."""
     for number in (getattr(signal, name) for name in _STOPPING_SIGNALS if hasattr(signal, name)):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
             signal.signal(number, _interrupt)
     with guarding(), ExitStack() as streams:
         nowhere = streams.enter_context(open(os.devnull, "w", encoding="utf-8"))
@@ -55,7 +55,7 @@ def as_a_command() -> Iterator[None]:
 
 
 def _interrupt(number: int, frame: object) -> None:
-    """Unwinds the run, which removes its drafts and ends its children. A second signal must not cut that short."""
+    """Unwind the run, which removes its drafts and ends its children. A second signal must not cut that short."""
     error = sys.exception()
     while error and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
@@ -63,13 +63,9 @@ def _interrupt(number: int, frame: object) -> None:
         raise KeyboardInterrupt
 
 
-# One line on the terminal that says which stage a long conversion has reached.
-
-PATIENCE = 1.5
-"""Seconds before anything is shown: most conversions are over by then."""
-
-
 class _StageLine(logging.Handler):
+    """Shows on one line which stage a long conversion has reached."""
+
     def __init__(self) -> None:
         super().__init__()
         self.text, self.width, self.visible = "", 0, False

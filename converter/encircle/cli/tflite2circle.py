@@ -1,4 +1,4 @@
-"""`tflite2circle IN OUT`, in the place of ONE's command of that name."""
+"""Stands in for ONE's command `tflite2circle IN OUT`."""
 
 import argparse
 import sys
@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from encircle.backends.flatbuffer.schema import CIRCLE
+from encircle.backends.flatbuffer.transcode import rewrite_as
 from encircle.cli.main import set_up
 from encircle.cli.terminal import as_a_command
-from encircle.driver.boundary import only_refusals
-from encircle.driver.named_files import enter_named_files
-from encircle.driver.rewrite import rewrite_as
+from encircle.driver.boundary import enter_named_files, only_refusals
 from encircle.errors import ConversionError
 from encircle.version import __version__
 

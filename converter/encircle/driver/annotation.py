@@ -19,7 +19,7 @@ _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
 
 class Sighting(NamedTuple):
-    """What the lowering knew of a tensor. A node may be lowered several times, and only what always holds counts."""
+    """Holds what the lowering knew of a tensor. Of several lowerings of a node, only what always holds counts."""
 
     sizes: tuple[int | None, ...]
     truth: bool | None
@@ -67,12 +67,12 @@ def _observe(model: Model) -> Sightings:
     except ConversionError as error:
         logger.debug("the lowering stopped: %s", error)
         if any(nested_graphs(model.proto.graph)):
-            return {}  # what it saw may hold for one path or turn only
+            return {}  # What it saw may hold for one path or turn only.
     return sightings
 
 
 def _never_reached(model: Model, sightings: Sightings) -> set[str]:
-    """The tensors that a finished lowering never made: it leaves a branch only at a node that is proven to fail."""
+    """Return the tensors that the lowering never made. It leaves a branch only at a node that is proven to fail."""
     tensors = {name for name, declared in all_types(model).items() if declared.HasField("tensor_type")}
     nodes = (node for node in all_nodes(model.proto.graph) if not is_op(node, "If"))
     return {name for node in nodes for name in node.output if name in tensors and name not in sightings}

@@ -1,4 +1,4 @@
-"""What stands between a caller and the work: arguments are checked, and every failure is a `ConversionError`."""
+"""Wraps the public functions: checks their arguments, guards their files, and turns failures into refusals."""
 
 import functools
 import inspect
@@ -10,13 +10,15 @@ import types
 import typing
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from encircle.driver.named_files import enter_named_files
 from encircle.errors import ArgumentError, ConversionError, OperandError, UnsupportedError, bug
-from encircle.files import guarding
+from encircle.files import claim, guarding, note_read, refuse_irregular
 
 logger = logging.getLogger("encircle")
+_INPUTS = ("source", "converted", "definitions", "labels", "tokenizer")
+_SAMPLES = ("calibration", "data")
 _CALLERS_OWN = "raised by an iterator that was given to encircle"
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -25,7 +27,7 @@ Result = TypeVar("Result")
 def public(
     function: Callable[Arguments, Result], *, folder_suffixes: Collection[str] = ()
 ) -> Callable[Arguments, Result]:
-    """Marks a function of `encircle.__all__`. Its arguments must fit its annotations, and its files are guarded."""
+    """Mark a function of `encircle.__all__`. Its arguments must fit its annotations, and its files are guarded."""
 
     @functools.wraps(function)
     def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
@@ -87,7 +89,7 @@ def only_refusals() -> Iterator[None]:
 
 
 def _fits(value: Any, annotation: Any) -> bool:
-    """As lenient as Python's habits: any number will do for a number, and any collection for a list."""
+    """Return whether a value fits a type. Any number will do for a number, and any collection for a list."""
     kind, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if kind in (typing.Union, types.UnionType):
         return any(_fits(value, part) for part in parts)
@@ -98,7 +100,7 @@ def _fits(value: Any, annotation: Any) -> bool:
     if kind is Mapping and isinstance(value, Mapping):
         return _all_fit(value, parts[0]) and _all_fit(value.values(), parts[1])
     if kind is Sequence and isinstance(value, str):
-        return parts[0] is str  # one name stands for a list of one
+        return parts[0] is str  # One name stands for a list of one.
     if kind is Sequence:
         is_list = isinstance(value, Collection) and not isinstance(value, bytes) and getattr(value, "ndim", 1) > 0
         return is_list and _all_fit(value, parts[0])
@@ -111,3 +113,33 @@ def _fits(value: Any, annotation: Any) -> bool:
 
 def _all_fit(values: Collection[Any], annotation: Any) -> bool:
     return annotation is Any or all(_fits(value, annotation) for value in values)
+
+
+def enter_named_files(arguments: Mapping[str, Any], *, folder_suffixes: Collection[str] = ()) -> None:
+    """Enter the files that a public function's arguments name into the ledger, so that a clash is refused at once."""
+    for given in (arguments, *(arguments.get("signatures") or {}).values()):
+        for keyword in _INPUTS:
+            note_read(*_paths(given.get(keyword)))
+        for keyword in _SAMPLES:
+            if isinstance(samples := given.get(keyword), str | os.PathLike):
+                note_read(*_sample_files(Path(samples)))
+    for output in _paths(arguments.get("output")):
+        if output.suffix not in folder_suffixes:
+            refuse_irregular(output)
+        claim(output, "the output")
+    for report in _paths(arguments.get("report")):
+        claim(report, "the report")
+
+
+def _paths(given: object) -> Iterator[Path]:
+    for each in given if isinstance(given, Collection) and not isinstance(given, str) else [given]:
+        if isinstance(each, str | os.PathLike):
+            yield Path(each)
+
+
+def _sample_files(path: Path) -> list[Path]:
+    if not os.path.isdir(path):
+        return [path]
+    from encircle.runtimes.sample_files import array_files, image_files
+
+    return array_files(path) or image_files(path)

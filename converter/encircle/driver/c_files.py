@@ -1,4 +1,4 @@
-"""An output that ends in .cc, and the header beside it."""
+"""Writes an output that ends in .cc, and the header beside it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ def _claim_header(output: Path) -> Path:
 
 @contextmanager
 def c_files(output: Path) -> Iterator[Callable[[Path, int | None], None]]:
-    """Gives a function that takes a TFLite file and its arena's size. Both files appear if the block ends well."""
+    """Yield a function that embeds a TFLite file and its arena's size. Both files appear if the block ends well."""
     header = _claim_header(output)
     with draft_of(output) as source_draft, draft_of(header) as header_draft:
 
@@ -36,7 +36,7 @@ def c_files(output: Path) -> Iterator[Callable[[Path, int | None], None]]:
 
 
 def embed(source: Path, output: Path, target: Target) -> None:
-    """A finished file, such as Vela's. Its arena is not measured, since the host has no NPU."""
+    """Write a finished file, such as Vela's, as C++. Its arena is not measured, since the host has no NPU."""
     described = describe(source)
     if described["format"] != "tflite":
         raise UnsupportedError(f"{source} is no TFLite file; rewrite it as a .tflite first")

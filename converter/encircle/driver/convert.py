@@ -1,4 +1,4 @@
-"""The one driver: sources become entries, which go through the passes, a format's writer, the judge and the report."""
+"""Drives every conversion: sources become entries, which go through the passes, a writer, the judge and the report."""
 
 import functools
 import inspect
@@ -15,9 +15,8 @@ import onnx
 from encircle.driver.boundary import public
 from encircle.driver.conclusion import conclude
 from encircle.driver.entries import Entry, Source, entries_of, naming_the_signature
-from encircle.driver.formats import FORMATS, Format, format_of, target_for
+from encircle.driver.formats import FORMATS, Format, format_of, refuse_other_format, target_for
 from encircle.driver.garbage_collection import collector_paused
-from encircle.driver.named_files import refuse_other_format
 from encircle.driver.passes import Context, run_passes, stages_for
 from encircle.driver.preparation import suggesting_flags
 from encircle.driver.run import Run, start_run

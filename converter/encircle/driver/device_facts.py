@@ -1,4 +1,4 @@
-"""What a small device's own tools say of a file: the arena on tflite-micro, and Vela's plan for an Ethos-U."""
+"""Asks a small device's own tools about a file: the arena on tflite-micro, and Vela's plan for an Ethos-U."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +12,7 @@ from encircle.targets.spec.target import Target
 
 
 def device_facts(run: Run, written: Path, target: Target) -> Facts:
-    """More keys for the report's `result`."""
+    """Return more keys for the report's `result`."""
     if target.runtime == "micro":
         with run.stage("arena"):
             return {"arena_bytes": arena_bytes(run, written)}
@@ -28,7 +28,7 @@ def arena_bytes(run: Run, written: Path) -> int | None:
         return None
     try:
         [size] = MicroArena().execute(written, [])
-    except RunError as error:  # the target file may describe a build with other kernels
+    except RunError as error:  # The target file may describe a build with other kernels.
         run.note(f"the arena's size is not measured: {error}")
         return None
     return int(size)

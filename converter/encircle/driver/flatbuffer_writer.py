@@ -42,7 +42,7 @@ class FlatbufferWriter:
                 write_module(module, file, schema_of(target), large=target.large_files)
                 append_files(file, self._appended_files())
         else:
-            from encircle.driver.rewrite import rewrite_file
+            from encircle.backends.flatbuffer.transcode import rewrite_file
             from encircle.driver.tensorflow_routes import through_onnx_tf, through_saved_model
 
             [entry] = self.entries

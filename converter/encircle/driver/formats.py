@@ -1,4 +1,4 @@
-"""The table of output formats, each with the target that it implies and the function that writes it."""
+"""Lists the output formats, each with the target that it implies and the function that writes it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -18,6 +18,14 @@ Write = Callable[[], Draft]
 """Writes the finished entries under a hidden name."""
 Open = Callable[[Run, Sequence[Entry], Target], AbstractContextManager[Write]]
 """Refuses what it can before the passes run. The output appears only if the block ends well."""
+_OTHER_FORMATS = {
+    "C or C++": ".c .c++ .cc .cp .cpp .cxx .h .h++ .hh .hpp .hxx .inc .ino",
+    "another kind of model": ".ckpt .gguf .h5 .keras .litertlm .mlmodel .mlpackage .onnx .ort .pb .pbtxt .pt .pte .pth"
+    " .safetensors .savedmodel .task",
+    "text": ".cfg .csv .htm .html .ini .jinja .json .log .md .mlir .py .sh .toml .tsv .txt .xml .yaml .yml",
+    "data": ".bmp .jpeg .jpg .npy .npz .pickle .pkl .png .wav",
+    "an archive": ".bz2 .gz .tar .tgz .xz .zip",
+}
 
 
 class Format(NamedTuple):
@@ -123,3 +131,13 @@ def target_for(suffix: str, name: StrPath | None = None, circle_schema: str | No
     else:
         return target
     raise OptionError(f"target '{target.name}' does not write {suffix} files: {advice}")
+
+
+def refuse_other_format(output: Path) -> None:
+    """Refuse to write a flatbuffer under a suffix that says something else. An unknown suffix may be a vendor's."""
+    for kind, suffixes in _OTHER_FORMATS.items():
+        if output.suffix.lower() in suffixes.split():
+            raise OptionError(
+                f"cannot write {output}: {output.suffix} stands for {kind}, and the result is a binary flatbuffer;"
+                " use .tflite or .circle, or .cc for C++"
+            )

@@ -13,7 +13,7 @@ _NOBODY_FROZE = 1000
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """It would walk a growing graph again and again, for a fifth of the time."""
+    """Pause the collector, which would spend a fifth of the time walking a growing graph again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -24,11 +24,11 @@ def collector_paused() -> Iterator[None]:
 
 
 def import_uncollected(name: str) -> ModuleType:
-    """Import a module, and count what that makes as long-lived without the walk that would find it so."""
+    """Import a module, and move its objects to the oldest generation without the cost of a collection."""
     is_new = name not in sys.modules
     with collector_paused():
         module = importlib.import_module(name)
-        if is_new and gc.get_freeze_count() < _NOBODY_FROZE:  # what the caller has frozen must stay so
+        if is_new and gc.get_freeze_count() < _NOBODY_FROZE:  # What the caller has frozen must stay so.
             gc.freeze()
-            gc.unfreeze()  # into the oldest generation
+            gc.unfreeze()  # This moves them to the oldest generation.
     return module

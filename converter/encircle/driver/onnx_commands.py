@@ -67,7 +67,7 @@ def strip(
     op_type: str = "ConstantOfShape",
     domain: str = "",
 ) -> onnx.ModelProto:
-    """The model with filler for each constant above `threshold` elements. It is also written to `output`, if given.
+    """Return the model with filler for each constant above `threshold` elements, and write it to any `output`.
 
     `op_type` in `domain` makes the filler: it gets the shape as its input and one element as the attribute `value`.
     """
@@ -89,13 +89,13 @@ def strip_to_file(source: StrPath, output: StrPath, threshold: int) -> Stripped:
 
 @public
 def load_onnx(path: StrPath, *, external_data: bool = True) -> onnx.ModelProto:
-    """Without `external_data`, tensors in data files stay references, and those files need not exist."""
+    """Load a model. Without `external_data`, tensors in data files stay references, and the files need not exist."""
     return read(path, need_data=external_data).loaded(external_data=external_data)
 
 
 @public
 def list_tensors(source: StrPath | onnx.ModelProto) -> list[dict[str, Any]]:
-    """The name, type, shape, bytes and data file (`external`) of each stored tensor, at any depth. None is loaded."""
+    """List the name, type, shape, bytes and data file (`external`) of each stored tensor, without loading any."""
     return stored_tensors(read(source, need_data=False).proto)
 
 
@@ -122,7 +122,7 @@ def save_onnx(
     size_threshold: int = EXTERNAL_THRESHOLD,
     source: StrPath | None = None,
 ) -> None:
-    """With `external_data`, and above 2 GB, tensors of more than `size_threshold` bytes go to `<output>.data`.
+    """Save a model. With `external_data`, or above 2 GB, tensors over `size_threshold` bytes go to `<output>.data`.
 
     Tensors that were never loaded are copied from beside `source`, the file that `model` came from.
     """

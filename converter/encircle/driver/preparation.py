@@ -1,4 +1,4 @@
-"""The options that change the source before it is lowered, and the refusals that suggest them."""
+"""Applies the options that change the source before it is lowered, and suggests them in refusals."""
 
 import shlex
 from collections.abc import Collection, Iterator
@@ -47,7 +47,7 @@ def check_quantization(options: Options, target: Target) -> None:
 
 
 def without_placeholders(run: Run, model: Model, target: Target) -> Model:
-    """A branch of a merged decoder gives empty constants for what it does not compute, and devices fail on those."""
+    """Drop the outputs that --constant makes always empty, as in a merged decoder, for targets that fail on them."""
     if target.tensors.open_sizes and empty_tensors.__name__ not in target.workarounds:
         return model
     with suggesting_flags(model):

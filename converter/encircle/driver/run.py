@@ -33,7 +33,7 @@ def log_path(output: Path, number: int = 0) -> Path:
 
 
 def open_log(output: Path) -> tuple[Path, BinaryIO]:
-    """Opens `<output>.log`. If that is a link or someone else's file, `<output>.1.log` is next, and so on."""
+    """Open `<output>.log`. If that is a link or someone else's file, `<output>.1.log` is next, and so on."""
     names = (log_path(output, number) for number in itertools.count())
     if not os.path.islink(log_path(output)):
         claim(log_path(output), "the log")
@@ -41,14 +41,14 @@ def open_log(output: Path) -> tuple[Path, BinaryIO]:
     claim(path, "the log")
     with writing(output):
         if path.exists() and path.stat().st_nlink > 1:
-            path.unlink()  # the file's other names keep the earlier log
+            path.unlink()  # The file's other names keep the earlier log.
         # It is unbuffered, so that closing cannot fail. It appends, since an extension may write to the same log.
         flags = os.O_TRUNC | getattr(os, "O_NOFOLLOW", 0)
         return path, open(path, "ab", buffering=0, opener=lambda name, usual: os.open(name, usual | flags, 0o666))
 
 
 class Run:
-    """Handed to every stage. Lines go to `<output>.log` and to the `encircle` logger."""
+    """Holds the options, notes and times of a conversion. Its log goes to `<output>.log` and the `encircle` logger."""
 
     def __init__(self, output: Path, options: Options, cleanup: ExitStack) -> None:
         self.output = output
@@ -108,7 +108,7 @@ class Run:
 
     @cached_property
     def scratch(self) -> Path:
-        """A temporary folder that goes when the run ends."""
+        """A temporary folder, which is removed when the run ends."""
         import tempfile
 
         return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="encircle-")))
@@ -126,7 +126,7 @@ def start_run(output: Path, options: Options) -> Iterator[Run]:
             with only_refusals():
                 yield run
         except BaseException as error:
-            with suppress(OutputError):  # a full disk must not hide the first cause
+            with suppress(OutputError):  # A full disk must not hide the first cause.
                 if isinstance(error, InternalError):
                     for line in "".join(traceback.format_exception(error)).splitlines():
                         run.log(line)

@@ -1,9 +1,10 @@
-"""The routes through TensorFlow. Each TensorFlow stage is another process; this one never imports it."""
+"""Runs the routes through TensorFlow. Each of its stages is a child process, so this one never imports it."""
 
 import importlib.util
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,9 +15,8 @@ from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.encode import write_graph
 from encircle.backends.flatbuffer.schema import TFLITE, operator_counts, text
 from encircle.backends.flatbuffer.tensorflow_io import Port, ports_of, restore_interface, signature_keys
-from encircle.driver.folders import MARK, check_replaceable, publish_saved_model
 from encircle.driver.run import Run
-from encircle.errors import StageError, UnsupportedError
+from encircle.errors import OutputError, StageError, UnsupportedError
 from encircle.files import claim, replacing, writing
 from encircle.frontend.onnx.editing import rename, sort_nodes
 from encircle.frontend.onnx.model import Model
@@ -28,7 +28,10 @@ from encircle.version import __version__
 ONNX_TF_SETTING = "ENCIRCLE_ONNX_TF_PYTHON"
 _SCRIPTS = Path(tensorflow.__file__).parent
 _KEPT = f"Kept by --save-intermediate of encircle {__version__}"
-_TYPE_NAMES = {"FLOAT": "FLOAT32", "DOUBLE": "FLOAT64"}  # the other types are named alike in ONNX and TFLite
+MARK = "encircle.txt"
+"""This file tells a SavedModel which --save-intermediate kept from one of the user's."""
+_SAVED_MODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets", MARK}
+_TYPE_NAMES = {"FLOAT": "FLOAT32", "DOUBLE": "FLOAT64"}  # The other types are named alike in ONNX and TFLite.
 
 
 def export_saved_model(run: Run, graph: Graph, folder: Path) -> None:
@@ -38,13 +41,13 @@ def export_saved_model(run: Run, graph: Graph, folder: Path) -> None:
 
 
 def through_saved_model(run: Run, graph: Graph) -> Path:
-    """A .tflite that TensorFlow's converter made of the exported graph."""
+    """Return the .tflite that TensorFlow's converter makes of the exported graph."""
     return _to_tflite(run, [sys.executable, "-P"], *_export(run, graph))
 
 
 def through_onnx_tf(run: Run, model: Model) -> Path:
-    """A .tflite that TensorFlow's converter made of what onnx-tf exported."""
-    python = [find_onnx_tf(), "-I"]  # isolated, so that this environment's PYTHONPATH does not reach that one
+    """Return the .tflite that TensorFlow's converter makes of what onnx-tf exported."""
+    python = [find_onnx_tf(), "-I"]  # -I keeps this environment's PYTHONPATH out of that one.
     with run.stage("legalize"):
         model = model.edit()
         inputs, outputs = _rename_for_tensorflow(model)
@@ -55,7 +58,7 @@ def through_onnx_tf(run: Run, model: Model) -> Path:
 
 
 def find_onnx_tf() -> str:
-    """The Python of the onnx-tf environment: the one that the setting names, else the one of venv-setup.sh."""
+    """Return the Python that has onnx-tf: the one that the environment variable names, or else venv-setup.sh's."""
     setting = os.environ.get(ONNX_TF_SETTING)
     place = Path(setting or Path(sys.prefix, "onnx-tf")).expanduser()
     if python := shutil.which(place / "bin" / "python" if place.is_dir() else place):
@@ -83,13 +86,13 @@ def _rename_for_tensorflow(model: Model) -> tuple[list[Port], list[Port]]:
 
 
 def _export(run: Run, graph: Graph) -> tuple[Path, list[Port], list[Port]]:
-    """The SavedModel in the scratch folder, with its inputs and outputs."""
+    """Export a SavedModel to the scratch folder, and return it with its inputs and outputs."""
     if not importlib.util.find_spec("tensorflow"):
         advice = "run ./venv-setup.sh --with-tensorflow, or pip install 'encircle[tensorflow]'"
         raise StageError(f"a SavedModel needs TensorFlow, which is not installed: {advice}")
     source, folder = run.scratch / "graph.tflite", run.scratch / "model.savedmodel"
     with run.stage("write"), writing(source), source.open("wb") as file:
-        write_graph(graph, file, TFLITE, large=False)  # a SavedModel's graph is one protobuf, with the same limit
+        write_graph(graph, file, TFLITE, large=False)  # A SavedModel has the same limit of 2 GB.
     run.run_child("export", [sys.executable, "-P", "-m", "encircle.backends.tensorflow", source, folder])
     schema, model, _ = container.read(source)
     return folder, *ports_of(schema, model)
@@ -123,7 +126,7 @@ def _to_tflite(run: Run, python: Sequence[str], folder: Path, inputs: list[Port]
 
 
 def intermediate(run: Run, suffix: str) -> Path | None:
-    """Where `save_intermediate` keeps a working file: beside the output, unless it would be the output."""
+    """Return where --save-intermediate keeps a working file: beside the output, unless it would be the output."""
     path = run.output.with_suffix(suffix)
     if not run.options.save_intermediate or path == run.output:
         return None
@@ -135,3 +138,27 @@ def _is_intermediate(path: Path) -> bool:
     if path.suffix == ".savedmodel":
         return (path / MARK).is_file()
     return path.is_file() and "encircle" in text(container.read(path)[1].description)
+
+
+def check_replaceable(folder: Path) -> None:
+    """Refuse unless `folder` is absent or holds nothing but a SavedModel."""
+    with writing(folder):
+        strangers = sorted(set(os.listdir(folder)) - _SAVED_MODEL_ENTRIES) if folder.exists() else []
+    if strangers:
+        raise OutputError(f"cannot write {folder}: it holds {strangers[0]}, which is no part of a SavedModel")
+
+
+def publish_saved_model(finished: Path, folder: Path) -> None:
+    """Copy a SavedModel to `folder`. One that is there gives way only when the copy is complete."""
+    check_replaceable(folder)
+    real = Path(os.path.realpath(folder))
+    with writing(folder), tempfile.TemporaryDirectory(prefix=".encircle-", dir=real.parent) as beside:
+        draft, previous = Path(beside, "draft"), Path(beside, "previous")
+        shutil.copytree(finished, draft)
+        try:
+            if real.exists():
+                real.rename(previous)
+            draft.rename(real)
+        finally:
+            if previous.exists() and not real.exists():
+                previous.rename(real)

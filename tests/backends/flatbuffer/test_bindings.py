@@ -9,7 +9,7 @@ from circle_schema.v0_10 import circle
 
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.schema import TFLITE, Schema
-from encircle.driver.rewrite import rewrite_as
+from encircle.backends.flatbuffer.transcode import rewrite_as
 from encircle.errors import OptionError
 from helpers.tflite_files import plain, product_model, saved
 

@@ -1,4 +1,4 @@
-"""Reading a driver's section of an `onecc` config file."""
+"""Reads a driver's section of an `onecc` config file."""
 
 import configparser
 import difflib
@@ -18,7 +18,7 @@ class _Parser(configparser.ConfigParser):
 
 
 def switch(word: str) -> bool:
-    """The state that a word such as `True`, `no` or `1` stands for."""
+    """Return the state that a word such as `True`, `no` or `1` stands for."""
     try:
         return _SWITCH_STATES[word.lower()]
     except KeyError:
@@ -26,7 +26,7 @@ def switch(word: str) -> bool:
 
 
 def read_section(path: Path, section: str, texts: Collection[str], switches: Collection[str]) -> dict[str, str | bool]:
-    """The values of the keys in `texts` and `switches`. Any other key gets a warning."""
+    """Return the values of the keys in `texts` and `switches`. Any other key gets a warning."""
     parser = _parse(path)
     if not parser.has_section(section):
         found = ", ".join(f"[{name}]" for name in parser.sections()) or "none"
@@ -64,7 +64,7 @@ def _parse(path: Path) -> _Parser:
 def _value(parser: _Parser, section: str, key: str) -> str:
     try:
         value = parser.get(section, key)
-    except configparser.InterpolationSyntaxError:  # a % that starts neither %% nor %(key)s is a literal %
+    except configparser.InterpolationSyntaxError:  # A % that starts neither %% nor %(key)s is a literal %.
         value = parser.get(section, key, raw=True)
     if "\n" in value:
         raise ValueError("the next line is indented, which makes it part of this value")

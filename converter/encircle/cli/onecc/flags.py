@@ -17,15 +17,13 @@ from encircle.frontend.onnx.shape_inference import dims_of
 from encircle.options import ROUTES
 from encircle.version import __version__
 
-# The shape flags of `one-import-onnx`.
-
 Shapes = dict[str, list[int]]
 
 _ENTRY = re.compile(r"\s*(?P<name>.*?)\s*\[(?P<sizes>\s*(?:\d+\s*(?:,\s*\d+\s*)*)?)\]\s*(?:,|$)")
 
 
 def parse_shapes(flag: str, text: str, values: Sequence[ValueInfoProto]) -> Shapes:
-    """`[1,2,3]` for a lone tensor, else `a[1,2],b[3]`."""
+    """Parse shapes, which are written `[1,2,3]` for a lone tensor and else `a[1,2],b[3]`."""
     if _ENTRY.sub("", text):
         raise ShapeFlagError(f"{flag} {text}: write [1,2,3] for a lone tensor, else a[1,2],b[3]")
     declared = {value.name: dims_of(value.type) for value in values}
@@ -41,16 +39,14 @@ def parse_shapes(flag: str, text: str, values: Sequence[ValueInfoProto]) -> Shap
 
 
 def single_batches(inputs: Sequence[ValueInfoProto]) -> None:
-    """Make each open first dimension 1. Other open dimensions stay open."""
+    """Make each dynamic first dimension 1. Other dynamic dimensions stay."""
     for value in inputs:
         shape = value.type.tensor_type.shape.dim
         if shape and shape[0].dim_value <= 0:
             shape[0].dim_value = 1
 
 
-# The flags of `one-import-onnx`, which are also the keys of its section in a config file.
-
-# Each value's short flag, if it has one, and its help.
+# Each flag with a value maps to its short form, if it has one, and its help.
 _VALUES = {
     "input_path": ("-i", "the ONNX model"),
     "output_path": ("-o", "the Circle file to write; the log goes to OUTPUT_PATH.log"),
@@ -71,13 +67,13 @@ CONVERSION_SWITCHES = {
     "save_intermediate": "keep the working files beside the output",
     "keep_io_order": "the order is always kept; with --save_intermediate, also write the renamed <stem>~.onnx",
 }
-"""The switches that are also passed on to an extension."""
+"""These switches are also passed on to an extension."""
 OWN_SWITCHES = CONVERSION_SWITCHES | {
     "unfold_batch_matmul": "leave no BATCH_MATMUL, for back ends that lack it; one-quantize then stops at attention",
     "int32": "leave no int64, at the inputs and outputs either",
     "float32": "allow float64 to be computed in float32, and make such inputs and outputs float32",
 }
-"""Those that are passed on to encircle's own extension."""
+"""These switches are passed on to encircle's own extension."""
 _SWITCHES = OWN_SWITCHES | {
     "dynamic_batch_to_single_batch": "make each input's open first dimension 1",
     "force_ext": f"convert with the {EXTENSION} beside this command, if there is one",
@@ -94,7 +90,7 @@ examples:
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    """The command line, completed from the config file and the environment. A usage error exits with code 2."""
+    """Parse the command line, and complete it from the config file and the environment. A usage error exits with 2."""
     parser = _make_parser()
     arguments = parser.parse_args(argv)
     if arguments.install_driver or arguments.install_extension:

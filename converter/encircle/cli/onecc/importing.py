@@ -1,4 +1,4 @@
-"""One run of `one-import-onnx`: its settings as a conversion, its working files, and the extension."""
+"""Runs `one-import-onnx`: turns its flags into a conversion, keeps its working files, and calls the extension."""
 
 import re
 from argparse import Namespace
@@ -8,14 +8,13 @@ from pathlib import Path
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.backends.flatbuffer.schema import TFLITE
+from encircle.backends.flatbuffer.transcode import rewrite_as
 from encircle.cli.onecc.flags import CONVERSION_SWITCHES, OWN_SWITCHES, Shapes, parse_shapes, single_batches
 from encircle.cli.onecc.installation import EXTENSION, find_extension, is_ours
 from encircle.cli.onecc.messages import complain
-from encircle.driver.boundary import only_refusals
+from encircle.driver.boundary import enter_named_files, only_refusals
 from encircle.driver.convert import run_conversion
 from encircle.driver.formats import FORMATS, target_for
-from encircle.driver.named_files import enter_named_files
-from encircle.driver.rewrite import rewrite_as
 from encircle.driver.run import Run, start_run
 from encircle.driver.tensorflow_routes import intermediate
 from encircle.errors import InternalError, UnsupportedError, VerificationError
@@ -38,7 +37,7 @@ _PRODUCER = "encircle one-import-onnx"
 def import_onnx(arguments: Namespace) -> None:
     source, output = Path(arguments.input_path), Path(arguments.output_path)
     if output.is_symlink():
-        output = output.resolve()  # the log goes beside the real file
+        output = output.resolve()  # The log goes beside the real file.
     extension = None if arguments.disable_ext else find_extension()
     note_read(*filter(None, [arguments.config, extension]))
     enter_named_files({"source": source, "output": output})

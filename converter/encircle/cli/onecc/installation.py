@@ -1,4 +1,4 @@
-"""The files that go into ONE's folder of commands, and finding an extension there."""
+"""Installs our commands into ONE's folder of commands, and finds an extension there."""
 
 import filecmp
 import os
@@ -49,7 +49,7 @@ def install(name: str, folder: Path) -> Path:
     hooks = _DRIVER_HOOKS if name == DRIVER else ""
     with writing(path):
         if path.is_file() and not is_ours(path):
-            original = path.with_name(f"original-{name}")  # onecc would load any name that starts with one-import-
+            original = path.with_name(f"original-{name}")  # onecc would load any name that starts with one-import-.
             claim(original, "the copy of ONE's command", lambda kept: filecmp.cmp(kept, path, shallow=False))
             path.replace(original)
         elif path.is_symlink():
@@ -67,6 +67,6 @@ def is_ours(path: Path) -> bool:
 
 
 def find_extension() -> Path | None:
-    """The executable `one-import-onnx-ext` beside the running command."""
+    """Return the executable `one-import-onnx-ext` beside the running command."""
     path = Path(sys.argv[0]).resolve().with_name(EXTENSION)
     return path if path.is_file() and os.access(path, os.X_OK) else None

@@ -1,4 +1,4 @@
-"""The lines that `one-import-onnx` writes to stderr."""
+"""Prints the lines of `one-import-onnx` on stderr, in ONE's form."""
 
 import sys
 
@@ -7,7 +7,7 @@ from encircle.errors import OptionError, one_line
 
 
 class ShapeFlagError(OptionError):
-    """A shape that does not fit the model. ONE prints it as a ValueError, and scripts look for that word."""
+    """A shape does not fit the model. ONE prints it as a ValueError, and scripts look for that word."""
 
 
 def complain(kind: str, text: object) -> None:
