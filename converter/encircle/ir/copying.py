@@ -32,7 +32,7 @@ class GraphCopy:
         twin = self._twins[op] = Op(op.kind, [self(value) for value in op.inputs], op.attrs, op.origin)
         twin.outputs, twin.computed = [self._value(value, graph, twin) for value in op.outputs], op.computed
         if op.graphs:
-            twin.graphs = tuple(self._copy(inner, Graph(graph.notes, graph.allowance)) for inner in op.graphs)
+            twin.adopt(tuple(self._copy(inner, Graph(graph.notes, graph.allowance)) for inner in op.graphs))
             twin.attrs = op.attrs | {"graphs": twin.graphs}
         return twin
 

@@ -38,7 +38,7 @@ class Emitter:
 
     def note(self, text: str) -> None:
         """Say something in the summary and the report."""
-        self.graph.notes[text] = None
+        self.graph.note(text)
 
     def constant(self, contents: Contents, dtype: DType) -> Value:
         """Numbers, or with an integer type also open dimensions, nested to any depth."""
@@ -74,7 +74,7 @@ class Emitter:
                 self.note("the model passes the limit for folding, so some constants are computed at run time")
 
         op = Op(kind, [self.local(value) for value in inputs], attrs, self.origin)
-        op.graphs = attrs.get("graphs", ())
+        op.adopt(attrs.get("graphs", ()))
         self.graph.ops.append(op)
         for dtype, sizes in results:
             shape = tuple([dims.symbol() if size is None else size for size in sizes])

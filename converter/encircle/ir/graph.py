@@ -143,13 +143,15 @@ class Op:
     dimensions. The last pass computes those, appends them to `inputs` and lists their names in `computed`.
     """
 
-    __slots__ = ("attrs", "computed", "erased", "graphs", "inputs", "kind", "origin", "outputs")
+    __slots__ = ("attrs", "computed", "erased", "graphs", "inputs", "kind", "origin", "outputs", "owner")
 
     def __init__(self, kind: str, inputs: Sequence[Value], attrs: dict[str, Any], origin: Origin) -> None:
         self.kind, self.attrs, self.origin = kind, attrs, origin
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.graphs: tuple[Graph, ...] = ()
+        self.owner: Op | None = None
+        """The sink of a subgraph knows the IF or WHILE that runs it."""
         self.computed: tuple[str, ...] = ()
         self.erased = False
         self.set_inputs(inputs)
@@ -168,6 +170,12 @@ class Op:
     def replace_input(self, old: Value, new: Value) -> None:
         """Read `new` in place of `old`, which keeps its other users."""
         self.set_inputs([new if value is old else value for value in self.inputs])
+
+    def adopt(self, graphs: tuple[Graph, ...]) -> None:
+        """Become the owner of these subgraphs."""
+        self.graphs = graphs
+        for graph in graphs:
+            graph.sink.owner = self
 
     def erase(self) -> None:
         """Unlink this operator, and with it whatever only served it. `Graph.prune` drops them from the list."""
@@ -215,6 +223,10 @@ class Graph:
     def add_input(self, dtype: DType, shape: Shape) -> Value:
         self.inputs.append(Value(dtype, shape, self))
         return self.inputs[-1]
+
+    def note(self, text: str) -> None:
+        """Tell the user something in the summary and the report. A note that repeats is shown once."""
+        self.notes[text] = None
 
     def prune(self) -> None:
         """Remove dead code."""
