@@ -31,6 +31,7 @@ class GraphCopy:
     def _op(self, op: Op, graph: Graph) -> Op:
         twin = self._twins[op] = Op(op.kind, [self(value) for value in op.inputs], op.attrs, op.origin)
         twin.outputs, twin.computed = [self._value(value, graph, twin) for value in op.outputs], op.computed
+        twin.tags = op.tags
         if op.graphs:
             twin.adopt(tuple(self._copy(inner, Graph(graph.notes, graph.allowance)) for inner in op.graphs))
             twin.attrs = op.attrs | {"graphs": twin.graphs}

@@ -13,8 +13,9 @@ from encircle.ir.constants import Constant
 from encircle.ir.dims import INT32_MAX, Dim, Expr
 from encircle.ir.dtypes import DType
 from encircle.ir.folding import fold
-from encircle.ir.graph import Graph, Op, Origin, Value
-from encircle.ir.operators import OPERATORS
+from encircle.ir.graph import Graph, Op, Origin, Quantization, Tag, Value
+from encircle.ir.operators import OPERATORS, Effect
+from encircle.ir.roles import data_operands
 
 Contents: TypeAlias = "ArrayLike | Expr | Sequence[Contents]"
 MAX_RANK = 64  # NumPy's limit; targets have lower ones
@@ -52,7 +53,10 @@ class Emitter:
         return self.captured[value]
 
     def emit(self, kind: str, /, *inputs: Value, **attrs: Any) -> Value:
-        """The result of an operator of the table. Attributes are hashable: tuples, not lists."""
+        """Emit an operator of the table, and return its first result. Attributes must be hashable: tuples, not lists.
+
+        An operator that only moves elements gives its results the per-tensor quantization parameters of its data.
+        """
         return self.emit_all(kind, *inputs, **attrs)[0]
 
     def emit_all(self, kind: str, /, *inputs: Value, **attrs: Any) -> list[Value]:
@@ -81,11 +85,41 @@ class Emitter:
             op.outputs.append(Value(dtype, shape, self.graph, op))
             if None in sizes:
                 self.emit_all("NAME_SHAPE", op.outputs[-1], names=shape)
+        if OPERATORS[kind].effect is Effect.MOVES and (shared := _shared_quantization(op)):
+            for result in op.outputs:
+                result.quantization = shared
         return list(op.outputs)
 
     def redo(self, op: Op, *inputs: Value, **changes: Any) -> list[Value]:
-        """`op` once more, on other inputs and with some attributes changed."""
-        return self.emit_all(op.kind, *inputs, **op.attrs | changes)
+        """Emit `op` once more, on other inputs and with some attributes changed.
+
+        The copy keeps the tags. If its inputs are quantized, its results keep their per-tensor parameters too.
+        """
+        results = self.emit_all(op.kind, *inputs, **op.attrs | changes)
+        for old, new in zip(op.outputs, results, strict=False):
+            self.tagged(new, *op.tags)
+            keeps_parameters = _is_per_tensor(old.quantization) and old.dtype == new.dtype and not new.quantization
+            if keeps_parameters and "quantization" not in changes and any(x.quantization for x in inputs):
+                new.quantization = old.quantization
+        return results
+
+    def tagged(self, value: Value, *tags: Tag) -> Value:
+        """Give the tags to the operator that makes `value`, unless that was folded, and return `value`."""
+        if tags and value.producer:
+            value.producer.add_tags(*tags)
+        return value
+
+
+def _is_per_tensor(quantization: Quantization | None) -> bool:
+    return quantization is not None and len(quantization.scales) == 1 and quantization.axis is None
+
+
+def _shared_quantization(op: Op) -> Quantization | None:
+    """Return the per-tensor quantization parameters that all the data of `op` has, if there are any."""
+    if not any(x.quantization for x in op.inputs):
+        return None
+    first, *others = (x.quantization for x in data_operands(op))
+    return first if _is_per_tensor(first) and all(each == first for each in others) else None
 
 
 def _check_shape(sizes: Sequence[Dim | None]) -> None:

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from encircle.ir.budget import Allowance
 from encircle.ir.constants import Constant
 from encircle.ir.dims import Dim, Shape, is_static, product
 from encircle.ir.dtypes import Array, DType
 from encircle.ir.edge import Edge
+
+Tag: TypeAlias = Literal["fails_on_purpose", "position_table", "wraps_indices"]
+"""Tells a later stage why an operator was made.
+
+fails_on_purpose: it stops the run where the source would fail, so it must reach a kernel that reports errors.
+position_table: it is a GATHER from a table that the converter has made for a decoder's positions.
+wraps_indices: it is a FLOOR_MOD that only turns negative indices into positive ones.
+"""
 
 
 class Origin(NamedTuple):
@@ -114,12 +123,16 @@ class Value:
         first: float = array.item(0)
         return first if array.size == 1 or (array == first).all() else None
 
-    def made_by(self, *kinds: str) -> Op | None:
-        return self.producer if self.producer and self.producer.kind in kinds else None
+    def made_by(self, *kinds: str, unfused: bool = False) -> Op | None:
+        """Return the producer if it is of one of `kinds`. With `unfused` it must also have no fused activation."""
+        op = self.producer
+        if op is None or op.kind not in kinds or (unfused and op.activation):
+            return None
+        return op
 
-    def made_only_by(self, *kinds: str) -> Op | None:
-        """The producer, if it is of one of `kinds` and this value has one user, so that the two may be merged."""
-        return self.made_by(*kinds) if len(self.users) == 1 else None
+    def made_only_by(self, *kinds: str, unfused: bool = False) -> Op | None:
+        """Return the same as `made_by` if this value has one user, so that the two operators may be merged."""
+        return self.made_by(*kinds, unfused=unfused) if len(self.users) == 1 else None
 
     def replace_with(self, other: Value) -> None:
         """Make every user read `other`. If that has no name, it takes this value's."""
@@ -143,7 +156,7 @@ class Op:
     dimensions. The last pass computes those, appends them to `inputs` and lists their names in `computed`.
     """
 
-    __slots__ = ("attrs", "computed", "erased", "graphs", "inputs", "kind", "origin", "outputs", "owner")
+    __slots__ = ("attrs", "computed", "erased", "graphs", "inputs", "kind", "origin", "outputs", "owner", "tags")
 
     def __init__(self, kind: str, inputs: Sequence[Value], attrs: dict[str, Any], origin: Origin) -> None:
         self.kind, self.attrs, self.origin = kind, attrs, origin
@@ -153,12 +166,21 @@ class Op:
         self.owner: Op | None = None
         """The sink of a subgraph knows the IF or WHILE that runs it."""
         self.computed: tuple[str, ...] = ()
+        self.tags: tuple[Tag, ...] = ()
         self.erased = False
         self.set_inputs(inputs)
 
     @property
     def output(self) -> Value:
         return self.outputs[0]
+
+    @property
+    def activation(self) -> str | None:
+        """The kind of the activation that is fused into this operator, if there is one."""
+        return self.attrs.get("activation")
+
+    def add_tags(self, *tags: Tag) -> None:
+        self.tags += tuple(tag for tag in tags if tag not in self.tags)
 
     def set_inputs(self, inputs: Sequence[Value]) -> None:
         for value in self.inputs:
@@ -227,6 +249,28 @@ class Graph:
     def note(self, text: str) -> None:
         """Tell the user something in the summary and the report. A note that repeats is shown once."""
         self.notes[text] = None
+
+    @contextmanager
+    def inserting(self, *, before: Op | None = None) -> Iterator[None]:
+        """Put what is emitted inside the block before the operator `before`, or else at the start of the graph."""
+        position = 0
+        if before:
+            position = len(self.ops) - 1
+            while self.ops[position] is not before:  # During a sweep it is near the end.
+                position -= 1
+        later = self.ops[position:]
+        del self.ops[position:]
+        try:
+            yield
+        finally:
+            self.ops += later
+
+    def sweep(self) -> Iterator[Op]:
+        """Yield each operator in turn. What the caller emits meanwhile goes right after it, and is not yielded."""
+        ops, self.ops = self.ops, []
+        for op in ops:
+            self.ops.append(op)
+            yield op
 
     def prune(self) -> None:
         """Remove dead code."""

@@ -23,6 +23,7 @@ def merge_duplicates(graph: Graph) -> None:
                 continue
             for old, new in zip(op.outputs, first.outputs, strict=True):
                 old.replace_with(new)
+            first.add_tags(*op.tags)
             op.erase()
         each.prune()
 

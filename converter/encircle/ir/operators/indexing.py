@@ -38,6 +38,7 @@ def _scatter(indices: Array, updates: Array, shape: tuple[int, ...]) -> Array:
     Effect.MOVES,
     moves=lambda x, indices, axis: np.take(x, _places(indices), axis),
     inputs=_INDEXED,
+    copies=True,
     scales=Scales.SHARED,
     options="Gather",
     versions={2: "int8", 3: "bool", 4: "int16", 6: input_of(1, "int16"), 7: "int4 float16"},

@@ -21,13 +21,17 @@ from encircle.ir.operators.versions import (
 
 Paddings = tuple[tuple[Dim, Dim], ...]
 _mover = functools.partial(operator, effect=Effect.MOVES, scales=Scales.SHARED)
+_copier = functools.partial(_mover, copies=True)
+_rearranger = functools.partial(_copier, keeps_all=True)
 
 
 def _expect_sizes(shape: Shape) -> None:
     invalid_unless(not any(isinstance(dim, int) and dim < 0 for dim in shape), "{} holds a negative size", list(shape))
 
 
-@_mover("RESHAPE", Axes.RESHAPED, moves=lambda x, shape: x.reshape(shape), operands=(0, "shape"), options="Reshape")
+@_rearranger(
+    "RESHAPE", Axes.RESHAPED, moves=lambda x, shape: x.reshape(shape), operands=(0, "shape"), options="Reshape"
+)
 def reshape(x: Value, *, shape: Shape) -> Result:
     _expect_sizes(shape)
     invalid_unless(not dims.differ(x.size, dims.product(shape)), "cannot reshape {} to {}", list(x.shape), list(shape))
@@ -40,7 +44,7 @@ def squeeze(x: Value) -> Result:
     return x.dtype, [size for size in x.shape if size != 1]
 
 
-@_mover(
+@_rearranger(
     "TRANSPOSE",
     Axes.PERMUTED,
     moves=lambda x, perm: x.transpose(perm),
@@ -57,6 +61,7 @@ def transpose(x: Value, *, perm: tuple[int, ...]) -> Result:
     "CONCATENATION",
     Axes.ONE,
     moves=lambda *parts, axis: np.concatenate(parts, axis),
+    keeps_all=True,
     options="Concatenation",
     versions={2: "int8", 3: "int16", 4: "uint32"},
 )
@@ -69,7 +74,7 @@ def concatenation(*parts: Value, axis: int) -> Result:
     ]
 
 
-@_mover(
+@_copier(
     "SPLIT",
     Axes.ONE,
     moves=lambda x, axis, count: np.split(x, count, axis),
@@ -82,7 +87,7 @@ def split(x: Value, *, axis: int, count: int) -> list[Result]:
     return [(x.dtype, replaced(x.shape, axis, x.shape[axis] // count))] * count
 
 
-@_mover(
+@_copier(
     "SPLIT_V",
     Axes.ONE,
     moves=lambda x, axis, sizes: np.split(x, list(itertools.accumulate(sizes))[:-1], axis),
@@ -97,7 +102,7 @@ def split_unevenly(x: Value, *, axis: int, sizes: Shape) -> list[Result]:
     return [(x.dtype, replaced(x.shape, axis, size)) for size in sizes]
 
 
-@_mover(
+@_copier(
     "STRIDED_SLICE",
     Axes.EACH,
     moves=lambda x, begin, end, strides: x[tuple(map(slice, begin, end, strides))],
@@ -110,7 +115,7 @@ def strided_slice(x: Value, *, begin: Shape, end: Shape, strides: Shape) -> Resu
     return x.dtype, [dims.ceil_divide(b - a, stride) for a, b, stride in zip(begin, end, strides, strict=True)]
 
 
-@_mover(
+@_copier(
     "SLICE",
     Axes.EACH,
     moves=lambda x, begin, size: x[tuple(slice(a, a + n) for a, n in zip(begin, size, strict=True))],
@@ -129,8 +134,8 @@ def _pad(x: Array, fill: Array | int = 0, *, paddings: Any, mode: Any = None) ->
 _padder = functools.partial(_mover, evaluate=_pad, versions={2: "int8", 3: "int16", 4: rank_above(4), 5: "bool"})
 
 
-@_padder("PAD", Axes.EACH, operands=(0, "paddings"), options="Pad")
-@_padder("PADV2", Axes.EACH, operands=(0, "paddings", 1), options="PadV2")
+@_padder("PAD", Axes.EACH, operands=(0, "paddings"), keeps_all=True, options="Pad")
+@_padder("PADV2", Axes.EACH, operands=(0, "paddings", 1), keeps_all=True, options="PadV2")
 @_padder("MIRROR_PAD", Axes.EACH, operands=(0, "paddings"), options="MirrorPad", versions=INT8_THEN_INT16)
 def pad(x: Value, fill: Value | None = None, *, paddings: Paddings, mode: str = "") -> Result:
     """No amount is negative. MIRROR_PAD's `mode` is REFLECT or SYMMETRIC."""
@@ -140,7 +145,7 @@ def pad(x: Value, fill: Value | None = None, *, paddings: Paddings, mode: str = 
     return x.dtype, [before + size + after for size, (before, after) in zip(x.shape, paddings, strict=True)]
 
 
-@_mover(
+@_rearranger(
     "TILE",
     Axes.EACH,
     moves=lambda x, multiples: np.tile(x, multiples),
@@ -154,7 +159,7 @@ def tile(x: Value, *, multiples: Shape) -> Result:
     return x.dtype, [size * times for size, times in zip(x.shape, multiples, strict=True)]
 
 
-@_mover(
+@_rearranger(
     "BROADCAST_TO",
     Axes.EXPANDED,
     moves=lambda x, shape: np.broadcast_to(x, shape),
@@ -168,7 +173,7 @@ def broadcast_to(x: Value, *, shape: Shape) -> Result:
     return x.dtype, shape
 
 
-@_mover(
+@_rearranger(
     "REVERSE_V2",
     Axes.REVERSED,
     moves=lambda x, axes: np.flip(x, axes),

@@ -39,6 +39,10 @@ class Row(NamedTuple):
     """The roles of the first results. The others are data."""
     random: bool = False
     """Whether two runs on the same inputs may differ."""
+    copies: bool = False
+    """Each element of its results is an element of its first input."""
+    keeps_all: bool = False
+    """Each element of its data is an element of its result."""
     fuses_clamp: bool = False
     """Whether RELU, RELU6 or RELU_N1_TO_1 can be its attribute `activation`."""
     scales: Scales | None = None
@@ -70,8 +74,10 @@ def operator(
     return declare
 
 
-def kinds_with(trait: Axes | Effect | Scales) -> frozenset[str]:
-    return frozenset(kind for kind, row in OPERATORS.items() if trait in (row.axes, row.effect, row.scales))
+def kinds_with(*traits: Axes | Effect | Scales) -> frozenset[str]:
+    """Return the kinds of the operators that have any of these traits."""
+    rows = OPERATORS.items()
+    return frozenset(kind for trait in traits for kind, row in rows if trait in (row.axes, row.effect, row.scales))
 
 
 def version_of(op: Op) -> int:
