@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from encircle.analysis.norms import base_of
+from encircle.analysis.norms import match_root
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, Array
 from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.patterns import with_constant, with_scalar
+from encircle.passes.patterns import with_constant
 from encircle.passes.rewriting import Replacement, rewrite
 
 _DEPTH = 4
@@ -103,18 +103,13 @@ def _with_affine(op: Op | None, depth: int) -> _Norm | None:
 
 
 def _as_product(deviations: Value, factor: Value) -> _Norm | None:
-    """deviations * (rsqrt(mean(deviations ** 2) + epsilon) * gamma)"""
+    """Match `deviations * (rsqrt(mean(deviations ** 2) + epsilon) * gamma)`, where gamma may be missing."""
     scaled = _operands(factor, "MUL")
     root, gamma = scaled if scaled and scaled[1].is_constant else (factor, None)
-    spread = base_of(root, -0.5)
-    guarded = with_scalar(spread.made_by("ADD")) if spread else None
-    mean = guarded[0].made_by("MEAN") if guarded else None
-    if not (guarded and mean and mean.attrs["keep_dims"]) or base_of(mean.inputs[0], 2) is not deviations:
+    found = match_root(deviations, root, -0.5)
+    if found is None or found.reduction.kind != "MEAN" or not found.epsilon:
         return None
-    x, average = _operands(deviations, "SUB") or (deviations, deviations)
-    averaging = average.made_by("MEAN")
-    centred = averaging is not None and averaging.inputs == [x] and averaging.attrs == mean.attrs
-    norm = _Norm(x if centred else deviations, mean.attrs["axes"], centred, guarded[1])
+    norm = _Norm(found.uncentred or deviations, found.reduction.attrs["axes"], bool(found.uncentred), found.epsilon)
     return norm._replace(gamma=gamma.array) if gamma else norm
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.analysis.intervals import Intervals, interval_of
-from encircle.analysis.masks import INFINITE, SMALLEST_FILL
+from encircle.analysis.masks import INFINITE, LARGEST_BIAS, SMALLEST_FILL
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import BOOL, FLOAT32, Array
 from encircle.ir.graph import Op, Value
@@ -25,8 +25,6 @@ from encircle.passes.patterns import with_scalar
 STEP = 8
 """The heights of two fills differ by this factor, so that a sum of the lesser ones stays far below the greater."""
 _MOST_SIZES = 4
-_LARGEST_BIAS = 1e3
-"""A constant with numbers between this and a fill is a slope, and not worth taking apart."""
 _HORIZON = 24
 """A mask is looked for this many operators back, which keeps the work linear."""
 _MOVING = kinds_with(Effect.MOVES)
@@ -113,7 +111,7 @@ class Mask:
     def _holds_fills(self, array: Array) -> bool:
         fills = _fills(array)
         sizes = np.unique(np.abs(fills[fills != 0])).tolist()
-        if not 0 < len(sizes) <= _MOST_SIZES or not (np.abs(array[fills == 0]) <= _LARGEST_BIAS).all():
+        if not 0 < len(sizes) <= _MOST_SIZES or not (np.abs(array[fills == 0]) <= LARGEST_BIAS).all():
             return False
         if fills.min() < 0 < fills.max():  # These are the large biases of a classifier.
             return False
@@ -192,7 +190,7 @@ class Mask:
 
 def _fills(array: Array) -> Array:
     """Return the fills, and zero where there is none. A bias that was folded into the smallest fill is left over."""
-    fills = np.where(np.abs(array + SMALLEST_FILL) <= _LARGEST_BIAS, np.float32(-SMALLEST_FILL), array)
+    fills = np.where(np.abs(array + SMALLEST_FILL) <= LARGEST_BIAS, np.float32(-SMALLEST_FILL), array)
     return np.where(np.abs(fills) >= SMALLEST_FILL, fills, np.float32(0))
 
 
@@ -204,7 +202,7 @@ def _is_switch(x: Value, horizon: int) -> bool:
     """Return whether `x` holds whole numbers, or is `1 - mask` for an input. No other factor is worth the rewrite."""
     op = x.producer
     if x.is_constant:
-        return bool((x.array == np.round(np.clip(x.array, -_LARGEST_BIAS, _LARGEST_BIAS))).all())
+        return bool((x.array == np.round(np.clip(x.array, -LARGEST_BIAS, LARGEST_BIAS))).all())
     if x.dtype != FLOAT32 or op is None or horizon <= 0:
         return x.dtype != FLOAT32
     if op.kind == "SUB" and op.inputs[0].scalar == 1 and _is_input(op.inputs[1]):

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Container
 from functools import partial
 
-from encircle.analysis.masks import INFINITE, SMALLEST_FILL
+from encircle.analysis.masks import INFINITE, SMALLEST_FILL, SWALLOWING_FILL
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
@@ -25,8 +25,6 @@ Measure = Callable[[list[Value]], list[float]]
 _DEPTH = 30.0
 """A hidden element then has a share of at most 1e-13. A lower one would leave a quantizer a coarser scale."""
 _PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
-_SWALLOWING = 2.0**28
-"""Ordinary scores that are added to such a fill are lost in its rounding."""
 _MARGIN = 1 + 2**-8
 """This keeps the fill below scores so large that the depth is lost in their rounding, in float16 too."""
 
@@ -101,7 +99,7 @@ def _without_hidden_shares(b: Builder, shares: Value, refilled: Value, reach: Va
 
 def _with_fixed_fill(b: Builder, mask: Mask, scores: Value, heights: Value, axis: int) -> Value:
     """Calibration cuts the fill to the scores' range, so a row that stays hidden whole gets equal shares."""
-    if mask.smallest < _SWALLOWING:
+    if mask.smallest < SWALLOWING_FILL:
         top = b.reduce("REDUCE_MAX", heights, [axis])
         heights = b.sub(heights, top if len(mask.sizes) == 1 else b.maximum(top, 1 - STEP / 2))
     return b.add(scores, b.mul(heights, min(mask.smallest, SMALLEST_FILL)))
@@ -131,7 +129,7 @@ def _below_own_scores(
 
 def _swallowed_rows(b: Builder, mask: Mask, top: Value, largest: Value) -> Value | None:
     """Return 1 for the rows whose least fill rounds the scores away in the source, or None if there can be none."""
-    size = min((size for size in mask.sizes if size * mask.scale >= _SWALLOWING), default=None)
+    size = min((size for size in mask.sizes if size * mask.scale >= SWALLOWING_FILL), default=None)
     if size is None or top.scalar == 0:
         return None
     lesser_heights = 0 if size == min(mask.sizes) else mask.height(size) / 2
