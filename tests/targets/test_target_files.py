@@ -11,7 +11,7 @@ import encircle
 from encircle.driver.formats import target_for
 from encircle.errors import OptionError
 from encircle.targets.loading import BUILT_IN, built_in_names, load_target
-from encircle.targets.spec.all_forms import FORMS
+from encircle.targets.spec.target import FORMS
 from helpers.checks import check, floats, parse, refusal
 
 VENDOR_SCHEMA = Path(__file__).with_name("npu.fbs")

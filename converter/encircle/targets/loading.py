@@ -14,9 +14,8 @@ from encircle.errors import OptionError
 from encircle.files import StrPath, note_read
 from encircle.ir.operators import OPERATORS
 from encircle.targets.migration import AVOIDABLE, migrated
-from encircle.targets.spec.all_forms import FORMS
 from encircle.targets.spec.forms import WEIGHT_FORMS
-from encircle.targets.spec.target import ANY_RANK, ANY_VERSION, TYPES, Kernel, Target, Tensors
+from encircle.targets.spec.target import ANY_RANK, ANY_VERSION, FORMS, TYPES, Kernel, Target, Tensors
 from encircle.targets.spec.tightening import tightened
 from encircle.targets.workarounds import schedule
 
@@ -28,6 +27,8 @@ _ACCELERATORS = [
     *(f"ethos-u65-{size}" for size in (256, 512)),
     *(f"ethos-u85-{size}" for size in (128, 256, 512, 1024, 2048)),
 ]
+_CONSUMER_KEYS = ("activations", "every_operator", "fallback", "operators", "tensors", "vela")
+"""A file with any of these keys describes another consumer than its base, and so does not inherit the delegate."""
 
 Description: TypeAlias = dict[str, Any]
 """The fields of a `Target`."""
@@ -139,13 +140,14 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
             raise ValueError(f"leads back to {other.name}")
         return other
 
+    delegate_keys: Keys = {
+        "target": lambda name: _locate(_text(name), path.parent),
+        "workarounds": _list_of(_one_of(sorted(schedule.ALL))),
+    }
     keys: Keys = {
         "extends": lambda name: _settings(other_file(name), readers),
         "fallback": lambda name: partial(_describe_fallback, other_file(name), readers),
-        "delegate": {
-            "target": lambda name: _locate(_text(name), path.parent),
-            "workarounds": _list_of(_one_of(sorted(schedule.ALL))),
-        },
+        "delegate": lambda table: None if table is False else _table(path, "delegate", table, delegate_keys),
         "runtime": _one_of(("litert", "onert", "micro", "gpu")),
         "vela": _one_of(_ACCELERATORS),
         "activations": _list_of(_one_of(("RELU", "RELU6", "RELU_N1_TO_1"))),
@@ -166,9 +168,17 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         "operators": lambda table: _operators(path, "operators", table),
         "prefer": lambda table: None if table is False else _preferences(path, table),
     }
-    own = migrated(_table(path, "", document, keys), document.get("extends"))
-    inherited = {key: setting for key, setting in own.pop("extends", {}).items() if key != "delegate"}
-    return _merged(inherited, own)
+    own = _table(path, "", document, keys)
+    base = own.pop("extends", {})
+    has_base_runtime = bool(base) and _runtime_and_format(_merged(base, own)) == _runtime_and_format(base)
+    if not (has_base_runtime and own.keys().isdisjoint(_CONSUMER_KEYS)):
+        base.pop("delegate", None)
+    return _merged(base, migrated(own, has_base_runtime=has_base_runtime))
+
+
+def _runtime_and_format(tables: dict[str, Any]) -> tuple[object, ...]:
+    written = tables.get("format", {})
+    return tables.get("runtime", "litert"), written.get("bindings"), written.get("identifier")
 
 
 def _preferences(path: Path, table: object) -> dict[str, Any]:

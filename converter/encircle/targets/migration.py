@@ -1,10 +1,10 @@
-"""Target files from before the table `workarounds`, which get what every target got then."""
+"""Opens target files from before the table `workarounds`, and keeps the cures that they got then."""
 
 from typing import Any
 
 AVOIDABLE = ("computed_output_sizes", "empty_tensors", "reread_outputs", "scalar_reshapes")
-"""What their key `avoid` can list."""
-_ALWAYS_APPLIED = (
+"""The older key `avoid` can list these workarounds."""
+_ONCE_ALWAYS_APPLIED = (
     "branches_without_inputs",
     "early_preparation",
     "empty_outputs",
@@ -15,14 +15,17 @@ _ALWAYS_APPLIED = (
     "xnnpack_shared_transposes",
     "xnnpack_stale_addresses",
 )
-_BUILT_IN_THEN = ("circle", "gpu", "litert", "micro", "onert")
 
 
-def migrated(settings: dict[str, Any], extends: str | None) -> dict[str, Any]:
-    """The settings of one file, with `workarounds`. A file that extends any other inherits them from that one."""
+def migrated(tables: dict[str, Any], *, has_base_runtime: bool) -> dict[str, Any]:
+    """Return the tables of one file with the table `workarounds` that they imply.
+
+    A file that keeps the runtime and the format of its base needs only the workarounds that it inherits. Any other
+    file without the table gets those that once ran for every target.
+    """
     implied = {}
-    if "workarounds" not in settings and extends in (None, *_BUILT_IN_THEN):
-        implied = dict.fromkeys(_ALWAYS_APPLIED, True)
-    if "avoid" in settings:
-        implied |= {name: name in settings["avoid"] for name in AVOIDABLE}
-    return settings | {"workarounds": implied | settings.get("workarounds", {})}
+    if "workarounds" not in tables and not has_base_runtime:
+        implied = dict.fromkeys(_ONCE_ALWAYS_APPLIED, True)
+    if "avoid" in tables:
+        implied |= {name: name in tables["avoid"] for name in AVOIDABLE}
+    return tables | {"workarounds": implied | tables.get("workarounds", {})}

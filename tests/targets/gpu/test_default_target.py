@@ -6,7 +6,7 @@ import pytest
 import encircle
 from helpers.checks import assert_same, feeds_for, floats, parse, run_onnx
 from helpers.gpu import HALF_TOLERANCE, TOLERANCE, run_gpu
-from targets.gpu.test_faults import CONSTANTS, FAULTS
+from targets.gpu.test_faults import CONSTANTS, FAULTS, LAYER_NORMS, offset_layer_norm
 
 
 def check_default_file(folder, model, feed=None, *, half=False):
@@ -18,6 +18,11 @@ def check_default_file(folder, model, feed=None, *, half=False):
 @pytest.mark.parametrize("text", FAULTS.values(), ids=FAULTS)
 def test_fault_is_avoided(text, tmp_path):
     check_default_file(tmp_path, parse(text, **CONSTANTS))
+
+
+@pytest.mark.parametrize("nodes", LAYER_NORMS.values(), ids=LAYER_NORMS)
+def test_layer_norm_of_inputs_with_an_offset(nodes, tmp_path):
+    check_default_file(tmp_path, *offset_layer_norm(nodes))
 
 
 def test_pool_behind_a_layer_with_low_results(tmp_path):

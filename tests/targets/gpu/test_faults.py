@@ -76,6 +76,14 @@ FAULTS = {
     "constant tables": "(int32[2,3] i) => (y, z) { y = Gather(table, i) z = Gather<axis=1>(matrix, i) }",
     "constant table at constant places": "(int32[1,4] i, int32[1,4] j) => (y) {"
     'y = ScatterElements<axis=1, reduction="max">(i, repeats, j) }',
+    "maxout": "(float[1,4,3,10] x) => (y) { a, b = Split<axis=-1, num_outputs=2>(x) y = Max(a, b) }",
+    "sum of two halves": "(float[4,4,4] x) => (y) { a, b = Split<axis=1, num_outputs=2>(x) y = Add(a, b) }",
+    "gated linear unit": "(float[4,4,4] x) => (y) {"
+    "a, b = Split<axis=-1, num_outputs=2>(x) gate = Sigmoid(a) y = Mul(b, gate) }",
+    "halves joined along another axis": "(float[1,4,3,10] x) => (y) {"
+    "a, b = Split<axis=-1, num_outputs=2>(x) y = Concat<axis=1>(a, b) }",
+    "halves that change places": "(float[2,8] x) => (y) {"
+    "a, b = Split<axis=-1, num_outputs=2>(x) y = Concat<axis=-1>(b, a) }",
     "input that is an output": "(float[3,4] x, float[4] s) => (x, s, y) { y = Sin(x) }",
     "output that a layer reads": "(float[1,4,5,1] x) => (m, y) { m = Mul(x, two) y = Conv<pads=[1,1,1,1]>(m, w) }",
 }
@@ -94,10 +102,30 @@ def test_minimum_over_a_depth_map(pads, half):
     assert check_on_gpu(model, {"x": floats(1, 1, 9, 8, low=15_000, high=60_000)}, half=half) == set()
 
 
+LAYER_NORMS = {
+    "LayerNormalization": "y = LayerNormalization(x, row, row)",
+    "spelled out": "m = ReduceMean<axes=[-1]>(x) c = Sub(x, m) s = Pow(c, two) v = ReduceMean<axes=[-1]>(s) "
+    "e = Add(v, epsilon) r = Sqrt(e) y = Div(c, r)",
+}
+
+
+def offset_layer_norm(nodes):
+    """Return a layer norm, and an input whose mean is far larger than its deviations."""
+    model = parse(f"(float[1,3,4] x) => (y) {{ {nodes} }}", opset=17, epsilon=np.float32(1e-6), **CONSTANTS)
+    return model, {"x": floats(1, 3, 4) + 300}
+
+
+@pytest.mark.parametrize("nodes", LAYER_NORMS.values(), ids=LAYER_NORMS)
+def test_layer_norm_of_inputs_with_an_offset(nodes):
+    assert check_on_gpu(*offset_layer_norm(nodes)) == set()
+
+
 QUANTIZED = {
     "strided 1x1 convolution": "k = DequantizeLinear(weights, step, centre) r = Conv<strides=[2,2]>(d, k)",
     "weights behind DEQUANTIZE": "k = DequantizeLinear(square, step, centre) s0 = Sin(d) r = MatMul(s0, k)",
     "small groups": "k = DequantizeLinear(pairs, step, centre) r = Conv<group=2>(d, k)",
+    "maxout": "a, b = Split<axis=1, num_outputs=2>(d) r = Max(a, b)",
+    "halves that change places": "a, b = Split<axis=1, num_outputs=2>(d) r = Concat<axis=1>(b, a)",
     "product of a batch": "t = Transpose<perm=[0,1,3,2]>(d) r = MatMul(d, t)",
 }
 

@@ -1,4 +1,4 @@
-"""A workaround runs only for a target that lists it, and older target files keep those that they had."""
+"""A workaround runs only for a target that lists it, and in the order of the schedule."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from encircle.ir.graph import Graph
 from encircle.options import Options
 from encircle.targets.loading import load_target
 from encircle.targets.workarounds import schedule
-from helpers.checks import check, parse
+from helpers.checks import parse
 
 TIMES_ZERO = parse(
     "(float[4,8] x, float[1,8] row) => (y) { known = Mul(x, zero) y = Max(known, row) }", zero=np.float32(0)
@@ -44,18 +44,7 @@ def test_no_operator_for_xnnpack_where_it_never_runs(target, suffix, tmp_path):
     assert set(describe(report.output)["operators"]) == {"MUL", "MAXIMUM"}
 
 
-@pytest.mark.parametrize(("base", "suffix"), [("litert", ".tflite"), ("micro", ".tflite"), ("circle", ".circle")])
-def test_file_without_the_table_keeps_every_workaround_for_litert(base, suffix, tmp_path):
-    assert check(TIMES_ZERO, suffix=suffix, target=target_file(tmp_path, f"extends = '{base}'"))["PAD"] == 1
-
-
 def test_file_with_the_table_gets_what_it_lists(tmp_path):
     path = target_file(tmp_path, "extends = 'micro'\n[workarounds]\nshared_memory = false\nempty_outputs = true")
     own, inherited = (set(load_target(name).workarounds) for name in (path, "micro"))
     assert own == inherited - {"shared_memory"} | {"empty_outputs"}
-
-
-def test_avoid_replaces_the_inherited_list(tmp_path):
-    listed = load_target(target_file(tmp_path, "extends = 'onert'\navoid = ['empty_tensors']")).workarounds
-    assert "empty_tensors" in listed
-    assert not {"computed_output_sizes", "reread_outputs", "scalar_reshapes"} & set(listed)

@@ -7,10 +7,8 @@ from encircle.targets.decompositions import (  # noqa: F401
     integers,
     movement,
     network,
-    norms_and_lstm,
     npu_limits,
     reductions,
-    resizing,
     sorting,
 )
 from encircle.targets.decompositions.registry import decompositions_of, has_decomposition

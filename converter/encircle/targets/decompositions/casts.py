@@ -68,3 +68,10 @@ def wrapped(b: Builder, x: Value, dtype: DType) -> Value:
     if not offset:
         return b.binary("FLOOR_MOD", wide, span)
     return b.sub(b.binary("FLOOR_MOD", b.add(wide, offset), span), offset)
+
+
+def bitcast(b: Builder, x: Value, dtype: DType) -> Value:
+    if x.dtype == dtype:
+        return x
+    inner = x.made_by("BITCAST")
+    return bitcast(b, inner.inputs[0], dtype) if inner else b.emit("BITCAST", x, dtype=dtype)

@@ -7,9 +7,8 @@ from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, UINT64, DType, is_float, is_integer, lowest
 from encircle.ir.graph import Quantization, Value
-from encircle.targets.decompositions.casts import wrapped
+from encircle.targets.decompositions.casts import bitcast, wrapped
 from encircle.targets.decompositions.registry import INTEGERS, SIGNED, decomposes
-from encircle.targets.fit.retyping import bitcast
 
 
 def _count(b: Builder, condition: Value, like: Value) -> Value:

@@ -1,6 +1,10 @@
 """Convolutions, resizing and matrix products."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from encircle.analysis.intervals import EXACT_IN_FLOAT32, interval_of
 from encircle.ir import dims
@@ -8,13 +12,16 @@ from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
-from encircle.ir.operators.network import Ints, same_padding, span
+from encircle.ir.operators.network import GATES, SEQUENCE_LSTM, Ints, same_padding, span
 from encircle.ir.operators.table import broadcast_shapes, replaced
 from encircle.passes.patterns import is_weight
 from encircle.targets.decompositions.casts import convert
 from encircle.targets.decompositions.registry import FLOATS, INTEGERS, decomposes
 
 _MOST_UNFOLDED = 1024
+_MOST_LSTM_STEPS = 1000
+_LONGEST_RESIZED = 1024
+"""The work of resizing by matrix products grows with the square of an axis."""
 
 
 @decomposes("CONV_2D")
@@ -175,6 +182,25 @@ def resize_bilinear(b: Builder, x: Value, *, size: Shape, align_corners: bool, h
     return x
 
 
+def resize_by_products(
+    resize: Callable[..., Value], b: Builder, x: Value, *, size: Shape, **attrs: Any
+) -> Value | None:
+    """The matrix for an axis is what resizing makes of the identity."""
+    for axis, wanted in enumerate(size, 1):
+        length = x.shape[axis]
+        if not isinstance(length, int) or not isinstance(wanted, int) or length > _LONGEST_RESIZED:
+            return None
+        if wanted != length:
+            identity = b.constant(np.eye(length).reshape(1, length, 1, length), FLOAT32)
+            matrix = b.reshape(resize(b, identity, size=(wanted, 1), **attrs), (wanted, length))
+            x = b.move_axis(b.emit("FULLY_CONNECTED", b.move_axis(x, axis, -1), matrix), -1, axis)
+    return x
+
+
+decomposes("RESIZE_BILINEAR", of=FLOATS)(functools.partial(resize_by_products, resize_bilinear))
+decomposes("RESIZE_NEAREST_NEIGHBOR", of=FLOATS)(functools.partial(resize_by_products, resize_nearest))
+
+
 def _swapped(b: Builder, x: Value, swap: bool = True) -> Value:
     return b.move_axis(x, -1, -2) if swap else x
 
@@ -249,3 +275,21 @@ def unfold_matmul(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -
 def fully_connected(b: Builder, x: Value, weights: Value, bias: Value | None = None) -> Value:
     product = b.matmul(b.with_rank(x, 2), weights, adj_y=True)
     return b.add(product, bias) if bias else product
+
+
+@decomposes(SEQUENCE_LSTM)
+def unrolled_lstm(b: Builder, x: Value, *parameters: Value) -> Value | None:
+    steps, batch, features = x.shape
+    if not isinstance(steps, int) or steps > _MOST_LSTM_STEPS:
+        return None
+    weights, recurrence, bias = (b.concat(parameters[at : at + GATES], 0) for at in range(0, len(parameters), GATES))
+    projected = b.emit("FULLY_CONNECTED", b.reshape(x, (steps * batch, features)), weights, bias)
+    rows: list[Value] = []
+    cell = None
+    for sums in b.split(projected, 0, [batch] * steps):
+        gates = b.add(sums, b.emit("FULLY_CONNECTED", rows[-1], recurrence)) if rows else sums
+        entry, forget, new, exit_ = b.split(gates, 1, [recurrence.shape[1]] * GATES)
+        added = b.mul(b.emit("LOGISTIC", entry), b.emit("TANH", new))
+        cell = b.add(b.mul(b.emit("LOGISTIC", forget), cell), added) if cell else added
+        rows.append(b.mul(b.emit("LOGISTIC", exit_), b.emit("TANH", cell)))
+    return b.reshape(b.concat(rows, 0), (steps, batch, recurrence.shape[1]))

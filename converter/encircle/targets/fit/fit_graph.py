@@ -9,6 +9,7 @@ from encircle.passes.dynamic_dimensions import drop_unused_sizes
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.passes.simplify import merge_reshapes, simplify
 from encircle.targets.decompositions.casts import merge_casts
+from encircle.targets.decompositions.network import unfold_matmul
 from encircle.targets.fit.delegation import belongs_to_fallback, declined, in_floats, zero_or_failure
 from encircle.targets.fit.final_check import check_edges, refusal_of
 from encircle.targets.fit.narrowing import narrow
@@ -66,8 +67,6 @@ class _Fitter:
         if is_quantized(op) or not op.outputs:
             return None
         if op.kind == "BATCH_MATMUL" and self.unfold and op.output.dtype == FLOAT32:
-            from encircle.targets.decompositions.network import unfold_matmul
-
             return unfold_matmul(b, *op.inputs, **op.attrs)
         return _without_empty_tensors(b, op) or self.merge_neighbours(b, op)
 

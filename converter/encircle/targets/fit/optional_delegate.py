@@ -13,12 +13,12 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32, INT64
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.roles import data_types, rank_of
-from encircle.passes.rewriting import Replacement, Rule, rewrite
+from encircle.passes.rewriting import Replacement, Rule, reemitted, rewrite
+from encircle.targets.decompositions import decompositions_of
 from encircle.targets.fit.quantized_steps import keep_quantization
-from encircle.targets.fit.ranks import with_more_axes
-from encircle.targets.spec.all_forms import FORMS
+from encircle.targets.fit.ranks import with_leading_zeros, with_more_axes
 from encircle.targets.spec.gpu_forms import is_declined_for_operands
-from encircle.targets.spec.target import Lack, Target
+from encircle.targets.spec.target import FORMS, Lack, Target
 
 _CHEAPLY_DECOMPOSED = ("FULLY_CONNECTED", "NOT_EQUAL", "REVERSE_V2")
 """The decompositions of these cost the CPU little, and stay on the delegate."""
@@ -52,9 +52,7 @@ def avoid_delegate_faults(graph: Graph, delegate: Target) -> None:
     """`delegate` has the graph's own target as its fallback."""
     faulty = {op for op in graph.all_ops() if _may_get_wrong(op, delegate)}
     if updates := {op for op in faulty if op.kind == "DYNAMIC_UPDATE_SLICE"}:
-        from encircle.targets.fit.loop_rows import lift_loop_rows
-
-        in_loops = lift_loop_rows(graph, updates, delegate.tensors.rank)
+        in_loops = _lift_loop_rows(graph, updates, delegate.tensors.rank)
         faulty = {op for op in graph.all_ops() if op not in in_loops and _may_get_wrong(op, delegate)}
     if faulty:
         rewrite(graph, lambda b, op: _cured(b, op, delegate, _DEEPEST) if op in faulty else None)
@@ -99,8 +97,6 @@ def _rules(op: Op, delegate: Target, depth: int) -> Iterator[tuple[Rule, int]]:
     declining = partial(with_more_axes, rank=limit + 1), 0
     if op.kind not in _CHEAPLY_DECOMPOSED:
         yield declining
-    from encircle.targets.decompositions import decompositions_of
-
     yield from ((partial(_with_activation, rule), depth - 1) for rule in decompositions_of(op))
     yield declining
 
@@ -161,3 +157,60 @@ def _settle(b: Builder, step: Op, delegate: Target, depth: int) -> bool:
         old.replace_with(new)
     step.erase()
     return True
+
+
+def _lift_loop_rows(graph: Graph, updates: set[Op], rank: int) -> set[Op]:
+    """Lift those of the DYNAMIC_UPDATE_SLICE `updates` that write a loop's state, and return all that do."""
+    in_loops: set[Op] = set()
+    for each in graph.walk():
+        ops, each.ops = each.ops, []
+        for loop in ops:
+            places = _written_states(loop, updates) if loop.kind == "WHILE" else {}
+            in_loops.update(places.values())
+            b = Builder(each, loop.origin)
+            lifted = [place for place in places if _lift_state(b, loop, place, rank)]
+            each.ops.append(loop)
+            for place in lifted:
+                _lift_update(places[place], loop.graphs[1], rank)
+                old = loop.outputs[place]
+                loop.outputs[place] = Value(old.dtype, (1,) * (rank - old.rank) + old.shape, each, loop)
+                old.replace_with(b.reshape(loop.outputs[place], old.shape))
+            if lifted:
+                loop.attrs["results"] = [(result.dtype, result.shape) for result in loop.outputs]
+        each.prune()
+    return in_loops
+
+
+def _written_states(loop: Op, updates: set[Op]) -> dict[int, Op]:
+    """Find the states that nothing reads but the update that makes their next value."""
+    test, body = loop.graphs
+    return {
+        place: after.producer
+        for place, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=True))
+        if after.producer
+        and after.producer in updates
+        and after.producer.inputs[0] is before
+        and len(before.users) == len(after.users) == body.outputs.count(after) == 1
+        and not (test.inputs[place].users or before.quantization)
+    }
+
+
+def _lift_state(b: Builder, loop: Op, place: int, rank: int) -> bool:
+    """Return whether that was possible without computing sizes."""
+    start = b.with_rank(loop.inputs[place], rank)
+    if start.producer and FORMS["open_settings"].is_of(start.producer):
+        return False
+    loop.set_inputs([start if at == place else x for at, x in enumerate(loop.inputs)])
+    for state in (inner.inputs[place] for inner in loop.graphs):
+        state.shape = (1,) * (rank - state.rank) + state.shape
+        state.name = state.order = None
+    return True
+
+
+def _lift_update(update: Op, body: Graph, rank: int) -> None:
+    for op in reemitted(body):
+        if op is update:
+            b = Builder(body, op.origin)
+            rows, row, begin = op.inputs
+            op.set_inputs([rows, b.with_rank(row, rank), with_leading_zeros(b, begin, rank)])
+            op.output.shape, op.output.name, op.output.order = rows.shape, None, None

@@ -26,7 +26,7 @@ from encircle.ir.operators import OPERATORS, Effect, Role
 from encircle.ir.operators.elementwise import COMPARISONS
 from encircle.ir.roles import data_operands, effect_of, index_operands, input_places, results_with
 from encircle.passes.rewriting import Replacement, Rule
-from encircle.targets.decompositions.casts import MAY_NOT_FIT, convert, may_narrow
+from encircle.targets.decompositions.casts import MAY_NOT_FIT, bitcast, convert, may_narrow
 from encircle.targets.spec.target import Target
 
 Change = Callable[[Value], Value]
@@ -97,13 +97,6 @@ def as_signed(b: Builder, op: Op) -> Replacement:
         return b.add(x, lowest(INT64)) if effect_of(op) is Effect.ORDERS else x
 
     return redo_with(b, op, lambda x: flip(bitcast(b, x, INT64)), lambda y: bitcast(b, flip(y), UINT64))
-
-
-def bitcast(b: Builder, x: Value, dtype: DType) -> Value:
-    if x.dtype == dtype:
-        return x
-    inner = x.made_by("BITCAST")
-    return bitcast(b, inner.inputs[0], dtype) if inner else b.emit("BITCAST", x, dtype=dtype)
 
 
 def in_digits(b: Builder, op: Op) -> Replacement:

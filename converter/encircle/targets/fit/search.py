@@ -10,6 +10,7 @@ from encircle.ir.graph import Op, Value
 from encircle.ir.operators import Effect
 from encircle.ir.roles import data_operands, data_types, effect_of, is_quantized, rank_of
 from encircle.passes.rewriting import Replacement, Rule
+from encircle.targets.decompositions import decompositions_of
 from encircle.targets.fit.ranks import with_fewer_axes, with_more_axes
 from encircle.targets.fit.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
 from encircle.targets.spec.forms import FEW_AXES
@@ -80,8 +81,6 @@ class Search:
                 if INT64 not in self.target.tensors.types:
                     yield functools.partial(narrowed, exact=self.exact)
                 yield from exact_retypings(op, self.target)
-        from encircle.targets.decompositions import decompositions_of
-
         yield from [_unfused] if op.attrs.get("activation") else decompositions_of(op)
         if objection.lack in (Lack.TYPE, Lack.VERSION):
             yield from (in_digits, widened)

@@ -16,9 +16,11 @@ from encircle.ir.graph import Graph, Op
 from encircle.ir.operators import OPERATORS, version_of
 from encircle.ir.operators.versions import oldest_version_for
 from encircle.ir.roles import data_operands, data_types, index_operands, rank_of
-from encircle.targets.spec.all_forms import FORMS
+from encircle.targets.spec import forms, gpu_forms, npu_forms
 from encircle.targets.spec.forms import may_follow_open_sizes, weight_form
 
+FORMS = forms.FORMS | gpu_forms.FORMS | npu_forms.FORMS
+"""A target file may name any of these forms."""
 TFLITE_IDENTIFIER, CIRCLE_IDENTIFIER = "TFL3", "CIR0"
 ANY_RANK = 64
 """NumPy's own limit."""

@@ -1,16 +1,12 @@
 """Provides what several workarounds share: operators that change nothing, and which sizes are often 0."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import BOOL, FLOAT32
-from encircle.ir.graph import Graph, Quantization, Value
-from encircle.targets.spec.gpu_forms import HALF_EXPONENT
+from encircle.ir.graph import Quantization, Value
 from encircle.targets.spec.target import Target
-
-# Operators that change nothing, for the workarounds that need a tensor in memory of its own.
 
 
 def copy_of(b: Builder, x: Value, target: Target, kinds: Sequence[str] = ()) -> Value:
@@ -56,31 +52,3 @@ def _neutral_settings(kind: str, x: Value) -> dict[str, Any] | None:
         case "TRANSPOSE" if x.rank:
             return {"perm": tuple(range(x.rank))}
     return None
-
-
-# Multiplications that change no digit.
-
-
-def times_power_of_two(b: Builder, x: Value, exponent: int) -> Value:
-    """In steps that float16 holds. A GPU delegate computes them all in the shader that makes `x`."""
-    while exponent:
-        step = exponent if x.constant else max(min(exponent, HALF_EXPONENT), -HALF_EXPONENT)
-        x, exponent = b.mul(x, 2.0**step), exponent - step
-    return x
-
-
-# Which sizes count a selection, such as detected regions, and so are often 0.
-
-
-def selection_test(graph: Graph) -> Callable[[dims.Dim], bool]:
-    """A batch that the caller gives as a batch of images is no selection."""
-    images = [x for x in graph.inputs if x.rank > 2]
-    batches = [x for x in graph.inputs if x.rank == 2 and not _may_be_list(x, beside_images=bool(images))]
-    given = {atom for x in images + batches for size in x.shape for atom in dims.atoms(size)}
-    return lambda size: isinstance(size, dims.Expr) and not dims.at_least(size, 1) and not dims.symbols(size) <= given
-
-
-def _may_be_list(x: Value, *, beside_images: bool) -> bool:
-    """A matrix beside an image may list its boxes or points in any form. Alone, a wide one is a batch of features."""
-    columns = x.shape[1]
-    return isinstance(columns, int) and (beside_images or columns <= 5)

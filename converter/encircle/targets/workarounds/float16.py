@@ -9,9 +9,8 @@ from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
-from encircle.targets.spec.gpu_forms import LARGEST_HALF, LEAST_HALF
+from encircle.targets.spec.gpu_forms import HALF_EXPONENT, LARGEST_HALF, LEAST_HALF
 from encircle.targets.spec.target import Target
-from encircle.targets.workarounds.copies import times_power_of_two
 
 
 def float16_epsilons(graph: Graph, target: Target) -> None:
@@ -90,3 +89,11 @@ def _without_extremes(b: Builder, op: Op) -> Replacement:
 def _bend(b: Builder, x: Value) -> Value:
     """What softplus adds to RELU."""
     return b.emit("LOG", b.add(b.emit("EXP", b.emit("NEG", b.emit("ABS", x))), 1))
+
+
+def times_power_of_two(b: Builder, x: Value, exponent: int) -> Value:
+    """In steps that float16 holds. A GPU delegate computes them all in the shader that makes `x`."""
+    while exponent:
+        step = exponent if x.constant else max(min(exponent, HALF_EXPONENT), -HALF_EXPONENT)
+        x, exponent = b.mul(x, 2.0**step), exponent - step
+    return x

@@ -12,6 +12,7 @@ from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules, rewrite
 from encircle.targets.spec.gpu_forms import LARGEST_HALF, LEAST_HALF
 from encircle.targets.spec.target import Target
+from encircle.targets.workarounds.gpu import layer_norm_centring
 
 _DEEPEST = 8
 """The search for squares looks this many operators back."""
@@ -45,8 +46,10 @@ def float16_squares(graph: Graph, target: Target) -> None:
 
     @rules.on("SQRT", "RSQRT")
     def scale(b: Builder, op: Op) -> Replacement:
+        if _is_in_fused_layer_norm(op):
+            return None
         norm = _norm_under(b, op)
-        if norm is None or _is_layer_norm(norm, op) or any(_divisor(x) in units for x in norm.terms):
+        if norm is None or any(_divisor(x) in units for x in norm.terms):
             return None
         floor = math.sqrt(norm.epsilon)
         unit = b.maximum(_unit(b, norm), max(floor, LEAST_HALF))
@@ -144,20 +147,16 @@ def _squared(b: Builder, x: Value, depth: int) -> list[Value]:
     return b.redo(op, *(terms[0] for terms in parts)) if all(len(terms) == 1 for terms in parts) else []
 
 
-def _is_layer_norm(norm: _Norm, root: Op) -> bool:
-    """Only as the delegates know it: with no other use for any step."""
-    x, *more = norm.terms
-    if more or not norm.total or norm.factor != 1 or norm.moves:
+def _is_in_fused_layer_norm(root: Op) -> bool:
+    """Return whether `root` belongs to a layer norm in the delegates' spelling, whose steps have no other readers."""
+    product = next(iter(root.output.users), None)
+    centring = layer_norm_centring(product) if product else None
+    if centring is None or len(centring.output.users) != 2 or len(centring.inputs[1].users) != 1:
         return False
-    along_rows = {"axes": (x.rank - 1,), "keep_dims": True}
-    centring = x.made_by("SUB")
-    mean = centring and centring.inputs[1].made_only_by("MEAN")
-    if not (
-        centring and mean and mean.inputs[0] is centring.inputs[0] and mean.attrs == norm.total.attrs == along_rows
-    ):
-        return False
-    product, *others = root.output.users
-    steps = (norm.total.inputs[0], norm.total.output, root.inputs[0])
-    is_private = not others and len(x.users) == 2 and all(len(step.users) == 1 for step in steps)
-    kinds = (norm.total.kind, norm.guard, root.kind, product.kind)
-    return is_private and x.rank > 1 and x in product.inputs and kinds == ("MEAN", "ADD", "RSQRT", "MUL")
+    step = root.output
+    for kinds in (["RSQRT"], ["ADD"], ["MEAN"], ["MUL", "POW", "SQUARE"]):
+        op = step.made_only_by(*kinds)
+        if op is None:
+            return False
+        step = op.inputs[0]
+    return True

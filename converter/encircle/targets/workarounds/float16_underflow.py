@@ -15,7 +15,7 @@ from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.decompositions import decompositions_of
 from encircle.targets.spec.gpu_forms import HALF_EXPONENT
 from encircle.targets.spec.target import Target
-from encircle.targets.workarounds.copies import times_power_of_two
+from encircle.targets.workarounds.float16 import times_power_of_two
 
 # Estimates from the weights how large each float tensor is, as a root mean square. When in doubt it says 1.
 

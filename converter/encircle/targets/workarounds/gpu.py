@@ -4,11 +4,14 @@ import math
 
 import numpy as np
 
+from encircle.analysis.norms import match_norm
+from encircle.analysis.reach import downstream, looking_through
 from encircle.ir.builder import Builder
 from encircle.ir.compact_weights import Codes, compact_of
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8
 from encircle.ir.graph import Graph, Op, Origin, Quantization, Value
+from encircle.ir.operators import OPERATORS, Axes
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.fit.delegation import is_delegated, parts_of
 from encircle.targets.spec.gpu_forms import is_neutral_padding, is_stored
@@ -94,11 +97,11 @@ _PADDING_WITH_ZEROS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 
 
 def gpu_merged_operators(graph: Graph, target: Target) -> None:
-    """GPU delegates merge some pairs of operators wrongly. A multiplication by 1 keeps them apart, and takes no shader.
+    """Put a multiplication by 1, which needs no shader of its own, between operators that GPU delegates merge wrongly.
 
     Padding is merged as if the next operator padded with the same number, but a pool ignores its own padding, and a
-    convolution's is zero. A CONCATENATION with zeros counts as padding. An ADD is merged into a maximum or minimum over
-    it.
+    convolution pads with zero. A CONCATENATION with zeros counts as padding. An ADD is merged into a maximum or minimum
+    over its result. An operator that joins the results of one split is merged into that split.
     """
     for each in graph.walk():
         for op in reemitted(each):
@@ -108,8 +111,9 @@ def gpu_merged_operators(graph: Graph, target: Target) -> None:
 
 
 def _is_merged_wrongly(x: Value, reader: Op) -> bool:
-    while reshape := x.made_by("RESHAPE"):  # one that only adds axes is dropped first
-        x = reshape.inputs[0]
+    x = looking_through(x, "RESHAPE")  # The delegates first drop a RESHAPE that only adds axes.
+    if split := x.made_by("SPLIT", "SPLIT_V"):
+        return _is_merged_into_split(split, x, reader)
     if reader.kind in ("REDUCE_MAX", "REDUCE_MIN"):
         addition = x.made_only_by("ADD")
         return bool(addition and not x.quantization and not any(map(is_stored, addition.inputs)))
@@ -121,6 +125,53 @@ def _is_merged_wrongly(x: Value, reader: Op) -> bool:
     if padding.kind == "PADV2":
         return reader.kind in (*_POOLS, *_PADDING_WITH_ZEROS, "ADD")
     return reader.kind in _POOLS and (padding.kind == "PAD" or any(map(is_stored, padding.inputs)))
+
+
+def _is_merged_into_split(split: Op, x: Value, reader: Op) -> bool:
+    """Return whether `reader` would be merged into `split`, although it reads the result `x` beside another.
+
+    The accelerator computes elementwise operators on the first result in the shader of the split, which then reads `x`
+    while it writes it. It also takes a CONCATENATION of nothing but these results for the inverse of the split.
+    """
+    if reader.kind == "CONCATENATION":
+        return all(looking_through(each, "RESHAPE").producer is split for each in reader.inputs)
+    if x is split.outputs[0] or OPERATORS[reader.kind].axes is not Axes.ELEMENTWISE:
+        return False
+    merged = downstream(
+        split.outputs[:1], lambda op: op.kind == "RESHAPE" or OPERATORS[op.kind].axes is Axes.ELEMENTWISE
+    )
+    return not merged.isdisjoint(reader.inputs)
+
+
+def gpu_layer_norms(graph: Graph, target: Target) -> None:
+    """Subtract the mean from the input of each layer norm that the accelerator fuses.
+
+    Its fused kernel computes in float32, but takes the variance as the mean of the squares less the square of the mean.
+    That cancels where the mean is much larger than the deviations.
+    """
+    for each in graph.walk():
+        centrings = set(map(layer_norm_centring, each.ops))
+        for op in reemitted(each):
+            if op in centrings:
+                b = Builder(each, op.origin)
+                [centred] = b.redo(op, *op.inputs)
+                op.set_inputs([centred, b.reduce("MEAN", centred, [-1])])
+
+
+def layer_norm_centring(product: Op) -> Op | None:
+    """Return the SUB of the mean if `product` ends a float layer norm along the last of several axes.
+
+    The delegates fuse such a norm if none of its steps has another reader.
+    """
+    norm = match_norm(product) if product.kind == "MUL" and product.output.dtype == FLOAT32 else None
+    if norm is None or norm.reduction.kind != "MEAN" or norm.x.rank < 2:
+        return None
+    centring = norm.x.made_by("SUB")
+    mean = centring.inputs[1].made_by("MEAN") if centring else None
+    if not (centring and mean and mean.inputs[0] is centring.inputs[0]):
+        return None
+    along_rows = {"axes": (norm.x.rank - 1,), "keep_dims": True}
+    return centring if mean.attrs == norm.reduction.attrs == along_rows else None
 
 
 _UNHARMED = ("ADD", "CONCATENATION", "MUL")

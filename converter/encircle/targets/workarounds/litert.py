@@ -12,8 +12,7 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.rewriting import Replacement, Rules, reemitted, rewrite
 from encircle.targets.fit.search import Search, objection_to_rewrite
 from encircle.targets.spec.target import Target
-from encircle.targets.workarounds.copies import copy_of, selection_test
-from encircle.targets.workarounds.xnnpack_partitions import is_sized_while_running
+from encircle.targets.workarounds.copies import copy_of
 
 
 def early_preparation(graph: Graph, target: Target) -> None:
@@ -61,6 +60,11 @@ def _prepare_late(op: Op, graphs: tuple[Graph, ...]) -> None:
         graph.ops.insert(0, reshape)
 
 
+def is_sized_while_running(op: Op) -> bool:
+    """Whether LiteRT learns the shape of the results only when it runs `op`."""
+    return bool(op.computed or op.graphs) or op.kind in ("WHERE", "RANGE")
+
+
 def empty_outputs(graph: Graph, target: Target) -> None:
     """LiteRT's Python API cannot read an empty output that was sized while running. It can read a copy."""
     given = {size for value in graph.inputs for size in value.shape}
@@ -76,6 +80,20 @@ def empty_outputs(graph: Graph, target: Target) -> None:
 
     copies = {value: readable(value) for value in dict.fromkeys(graph.outputs)}
     graph.sink.set_inputs([copies[value] for value in graph.outputs])
+
+
+def selection_test(graph: Graph) -> Callable[[dims.Dim], bool]:
+    """A batch that the caller gives as a batch of images is no selection."""
+    images = [x for x in graph.inputs if x.rank > 2]
+    batches = [x for x in graph.inputs if x.rank == 2 and not _may_be_list(x, beside_images=bool(images))]
+    given = {atom for x in images + batches for size in x.shape for atom in dims.atoms(size)}
+    return lambda size: isinstance(size, dims.Expr) and not dims.at_least(size, 1) and not dims.symbols(size) <= given
+
+
+def _may_be_list(x: Value, *, beside_images: bool) -> bool:
+    """A matrix beside an image may list its boxes or points in any form. Alone, a wide one is a batch of features."""
+    columns = x.shape[1]
+    return isinstance(columns, int) and (beside_images or columns <= 5)
 
 
 def empty_selections(graph: Graph, target: Target) -> None:

@@ -33,7 +33,7 @@ class Workaround(NamedTuple):
     apply: Apply
     consumer: Consumer = Consumer.TARGET
     after: Collection[Apply] = ()
-    """These must run earlier, because they make or remove what this one looks for."""
+    """These must run earlier: they make or remove what this one looks for, or this one hides what they look for."""
 
     @property
     def name(self) -> str:
@@ -73,40 +73,50 @@ BEFORE_FOLDING = Slot(
 UNQUANTIZED = Slot(Workaround(micro.float_models))
 BEFORE_SATURATION = Slot(Workaround(gpu_infinite_scores, _GPU, after=[one.huge_masks]))
 BEFORE_FIT = Slot(
-    Workaround(xnnpack.xnnpack_masked_sigmoids, _XNNPACK),
+    Workaround(xnnpack.xnnpack_masked_sigmoids, _XNNPACK, after=[one.huge_masks]),
     Workaround(xnnpack.xnnpack_empty_batches, _XNNPACK),
     Workaround(float16.float16_logarithms, _GPU),
-    Workaround(float16.float16_factors, _GPU),
-    Workaround(float16_underflow, _GPU),
-    Workaround(float16_squares, _GPU, after=[float16_variances]),
-    Workaround(float16.float16_epsilons, _GPU, after=[float16_squares]),
+    Workaround(
+        float16.float16_factors, _GPU, after=[float16_sums, gpu_infinite_scores, xnnpack.xnnpack_masked_sigmoids]
+    ),
+    Workaround(float16_underflow, _GPU, after=[float16.float16_factors]),
+    Workaround(float16_squares, _GPU, after=[float16_variances, float16_sums, float16_underflow]),
+    Workaround(gpu.gpu_layer_norms, _GPU, after=[float16_variances, float16_sums, float16_underflow]),
+    Workaround(float16.float16_epsilons, _GPU, after=[float16_underflow, float16_squares]),
     Workaround(gpu_low_maxima, _GPU, after=[float16_underflow]),
     Workaround(gpu.gpu_strided_pointwise, _GPU),
     Workaround(one.constant_matrices),
     Workaround(litert.slow_kernels, after=[float16_squares]),
-    Workaround(xnnpack.xnnpack_strided_slices, _XNNPACK, after=[gpu_low_maxima, gpu.gpu_strided_pointwise]),
+    Workaround(xnnpack.xnnpack_strided_slices, _XNNPACK),
 )
 """These may emit any operator, since `fit` follows. Those of later slots must emit what the target has."""
-AFTER_FIT = Slot(Workaround(xnnpack.xnnpack_unchecked_transposes, _XNNPACK))
+AFTER_FIT = Slot(Workaround(xnnpack.xnnpack_unchecked_transposes, _XNNPACK, after=[xnnpack.xnnpack_strided_slices]))
 BEFORE_SIZES = Slot(Workaround(litert.moved_loop_state), Workaround(litert.empty_selections))
-GPU_SCALARS = Slot(Workaround(gpu.gpu_scalars, _GPU))
+GPU_SCALARS = Slot(Workaround(gpu.gpu_scalars, _GPU, after=[litert.moved_loop_state]))
 GPU_OPERANDS = Slot(
     Workaround(gpu.gpu_channel_scales, _GPU),
-    Workaround(gpu.gpu_merged_operators, _GPU),
+    Workaround(gpu.gpu_merged_operators, _GPU, after=[xnnpack.xnnpack_empty_batches, gpu_low_maxima]),
     Workaround(gpu_constants, _GPU, after=[gpu.gpu_channel_scales]),
     Workaround(gpu.gpu_same_operands, _GPU, after=[gpu_constants]),
     Workaround(gpu.gpu_spare_channels, _GPU),
 )
+"""For an optional delegate these run before `GPU_SCALARS`, so none of them may depend on that slot."""
+_ADDING_RESHAPES = [litert.moved_loop_state, gpu_constants, gpu.gpu_spare_channels]
+_ADDING_PRODUCTS = [gpu.gpu_merged_operators, gpu.gpu_same_operands]
 COPIES = Slot(
-    Workaround(litert.early_preparation, after=[gpu.gpu_same_operands]),
-    Workaround(one.branches_without_inputs),
-    Workaround(xnnpack_stale_addresses, _XNNPACK, after=[litert.early_preparation]),
-    Workaround(xnnpack.xnnpack_shared_transposes, _XNNPACK),
+    Workaround(litert.early_preparation, after=[gpu_constants, gpu.gpu_same_operands]),
+    Workaround(one.branches_without_inputs, after=[litert.early_preparation]),
+    Workaround(xnnpack_stale_addresses, _XNNPACK, after=[*_ADDING_RESHAPES, *_ADDING_PRODUCTS]),
+    Workaround(xnnpack.xnnpack_shared_transposes, _XNNPACK, after=[gpu.gpu_same_operands]),
     Workaround(xnnpack.xnnpack_products_of_zero, _XNNPACK),
-    Workaround(litert.shared_memory, after=[litert.early_preparation]),
+    Workaround(litert.shared_memory, after=[*_ADDING_RESHAPES, *_ADDING_PRODUCTS]),
     Workaround(litert.empty_outputs),
-    Workaround(one.reread_outputs, after=[one.branches_without_inputs]),
-    Workaround(one.scalar_reshapes, after=[one.reread_outputs]),
-    Workaround(gpu.gpu_leaving_tensors, _GPU, after=[gpu.gpu_scalars, gpu.gpu_spare_channels]),
+    Workaround(one.reread_outputs, after=[litert.empty_outputs]),
+    Workaround(one.scalar_reshapes, after=[litert.moved_loop_state, one.reread_outputs]),
+    Workaround(
+        gpu.gpu_leaving_tensors,
+        _GPU,
+        after=[*_ADDING_RESHAPES, *_ADDING_PRODUCTS, gpu.gpu_scalars, xnnpack_stale_addresses, litert.shared_memory],
+    ),
 )
 REFUSALS = Slot(Workaround(micro.empty_tensors), Workaround(micro.computed_output_sizes))

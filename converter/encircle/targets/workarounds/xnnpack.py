@@ -13,7 +13,8 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.spec.target import Target
-from encircle.targets.workarounds.copies import copy_of, selection_test
+from encircle.targets.workarounds.copies import copy_of
+from encircle.targets.workarounds.litert import selection_test
 
 _ON_IMAGES = (
     *("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D"),

@@ -11,6 +11,7 @@ from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.copies import copy_of
+from encircle.targets.workarounds.litert import is_sized_while_running
 
 # Which tensors surely stay inside one of XNNPACK's partitions, and so are in its workspace and not in LiteRT's memory.
 # LiteRT puts each operator into the first partition in which its operands are ready. So two operators that XNNPACK
@@ -20,11 +21,6 @@ _MAX_RANK = 6
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _MOVES = ("RESHAPE", "CONCATENATION", "SPLIT", "TRANSPOSE", "PAD")
 _TAKEN = {*_LAYERS, *_MOVES, "ADD", "SUB", "MUL", "LOGISTIC", "TANH", "MAX_POOL_2D"}
-
-
-def is_sized_while_running(op: Op) -> bool:
-    """Whether LiteRT learns the shape of the results only when it runs `op`."""
-    return bool(op.computed or op.graphs) or op.kind in ("WHERE", "RANGE")
 
 
 def may_be_delegated(op: Op) -> bool:
