@@ -55,7 +55,7 @@ def test_a_model_of_bytes_gets_all_of_them(tmp_path):
 
 
 def test_rounding_that_the_source_magnifies_excuses_only_a_file_whose_layers_are_right(tmp_path, monkeypatch):
-    monkeypatch.setattr("encircle.verification.float_judge.is_within", lambda *_: False)  # as if the spread were small
+    monkeypatch.setattr("encircle.verification.float_rules.is_within", lambda *_: False)  # as if the spread were small
     report = encircle.verify(chaos(), written(chaos(1.5000001), tmp_path))
     assert report.to_dict()["verification"]["unjudged"] == ["y"]
     assert "though each layer agrees by itself" in report.notes[0]

@@ -5,9 +5,9 @@ import pytest
 
 from encircle.frontend.onnx.reading import read
 from encircle.verification.difference import measure
+from encircle.verification.judge import TOLERANCE
 from encircle.verification.seeded_inputs import Sampler, guess_shapes
 from encircle.verification.source_model import Source
-from encircle.verification.verdict import TOLERANCE
 from helpers.checks import floats, parse
 
 INF, NAN = np.inf, np.nan
@@ -40,7 +40,7 @@ def test_integers_must_be_equal():
 
 
 def test_signal_to_noise():
-    assert measure(np.float32([1.01, -0.99]), np.float32([1, -1]), TOLERANCE).snr == pytest.approx(40, abs=0.01)
+    assert measure(np.float32([1.01, -0.99]), np.float32([1, -1]), TOLERANCE).sqnr == pytest.approx(40, abs=0.01)
 
 
 def test_seeded_inputs_suit_their_use():

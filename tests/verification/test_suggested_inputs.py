@@ -9,7 +9,7 @@ from encircle.frontend.onnx.reading import read
 from encircle.report.report import MismatchError
 from encircle.verification.regions import Kind
 from encircle.verification.source_model import Source
-from encircle.verification.suggestions import suggested_regions
+from encircle.verification.suggested_inputs import suggested_regions
 from helpers.checks import floats, parse
 
 f32 = np.float32

@@ -62,4 +62,4 @@ def test_float32_is_measured_as_float64_is(scale):
     want = floats(50, 40) * np.float32(scale)
     got = want + floats(50, 40, seed=1) * np.float32(scale / 100)
     quick, exact = measure(got, want, 1e-4), measure(got.astype(float), want.astype(float), 1e-4)
-    assert (quick.error, quick.snr, quick.share) == pytest.approx((exact.error, exact.snr, exact.share), rel=1e-3)
+    assert (quick.error, quick.sqnr, quick.share) == pytest.approx((exact.error, exact.sqnr, exact.share), rel=1e-3)

@@ -1,23 +1,33 @@
-"""The .litertlm file, which Google's litert-lm-builder writes."""
+"""Writes and reads a .litertlm bundle, with Google's litert-lm-builder."""
 
 import importlib.util
 import math
+import os
 import shutil
+import struct
 from pathlib import Path
+from typing import Any
 
-from encircle.errors import OptionError, StageError
-from encircle.files import filling
+from encircle.backends.flatbuffer import container
+from encircle.backends.flatbuffer.describe import described
+from encircle.errors import InvalidModelError, OptionError, StageError
+from encircle.files import filling, writing
 from encircle.frontend.decoder.tokenizer import Tokenizer
 from encircle.ir.graph import Graph
 from encircle.targets.spec.target import Target
+
+_MAGIC = b"LITERTLM"
+_PREAMBLE = struct.Struct("<8s3I4xQ")
+"""A bundle starts with the magic, the three numbers of its version, and the end of the header that follows."""
+_MOST_HEADER_BYTES = 1 << 24
+_COPIED_AT_ONCE = 1 << 24
 
 
 def check_bundle(decode: Graph, target: Target, tokenizer: Tokenizer, context: int) -> None:
     """Refuse a bundle that cannot be written, or that LiteRT-LM would not run. `decode` gives the logits."""
     if not target.signatures:
         raise OptionError(f"LiteRT-LM does not run files for target '{target.name}'")
-    if not importlib.util.find_spec("litert_lm_builder"):
-        raise StageError("a .litertlm output needs litert-lm-builder: pip install 'encircle[language]'")
+    _need_builder()
     if context > 10 and all(context % factor for factor in range(2, math.isqrt(context) + 1)):
         reason = (
             f"--context {context} is prime, and LiteRT-LM treats a prime length as a placeholder that it may replace"
@@ -41,13 +51,87 @@ def write_bundle(output: Path, tflite: Path, tokenizer: Tokenizer, context: int,
         metadata.start_token.token_ids.ids.append(tokenizer.start)
     for stop in tokenizer.stops:
         metadata.stop_tokens.add().token_ids.ids.append(stop)
-    settings, vocabulary = scratch / "metadata.pb", scratch / "tokenizer.json"  # the builder goes by the suffix
-    settings.write_bytes(metadata.SerializeToString())
+    metadata_file, vocabulary = scratch / "metadata.pb", scratch / "tokenizer.json"  # the builder goes by the suffix
+    metadata_file.write_bytes(metadata.SerializeToString())
     shutil.copyfile(tokenizer.path, vocabulary)
 
     builder = litertlm_builder.LitertLmFileBuilder()
-    builder.add_llm_metadata(str(settings))
+    builder.add_llm_metadata(str(metadata_file))
     builder.add_hf_tokenizer(str(vocabulary))
     builder.add_tflite_model(str(tflite), litertlm_builder.TfLiteModelType.PREFILL_DECODE)
     with filling(output) as file:
         builder.build(file)
+
+
+def is_bundle(path: Path) -> bool:
+    """Tell whether the file starts as a bundle does. One that cannot be read is left to its reader to refuse."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+
+
+def describe_bundle(path: Path) -> dict[str, Any]:
+    """Describe the model in a bundle as a TFLite file is, with the bundle's own facts under the key `bundle`."""
+    facts, span = _read_bundle(path)
+    return described(path, *container.read(path, span=span)) | {"format": "litertlm", "bundle": facts}
+
+
+def extract_model(path: Path, output: Path) -> None:
+    """Copy the model out of a bundle."""
+    _, span = _read_bundle(path)
+    with path.open("rb") as bundle, writing(output), output.open("wb") as file:
+        bundle.seek(span.start)
+        for start in span[::_COPIED_AT_ONCE]:
+            file.write(bundle.read(min(_COPIED_AT_ONCE, span.stop - start)))
+
+
+def _need_builder() -> None:
+    if not importlib.util.find_spec("litert_lm_builder"):
+        raise StageError("a .litertlm file needs litert-lm-builder: pip install 'encircle[language]'")
+
+
+def _read_bundle(path: Path) -> tuple[dict[str, Any], range]:
+    """Return the facts of a bundle, and the span of bytes that holds its language model, or else its first model."""
+    _need_builder()
+    from google.protobuf.message import DecodeError
+    from litert_lm_builder.litertlm_core import any_section_data_type_to_string
+    from litert_lm_builder.litertlm_header_schema_py_generated import LiteRTLMMetaData
+    from litert_lm_builder.litertlm_peek import get_model_type
+    from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
+
+    metadata, sections, models = LlmMetadata(), [], dict[str | None, range]()
+    try:
+        with path.open("rb") as file:
+            _, *version, header_end = _PREAMBLE.unpack(file.read(_PREAMBLE.size))
+            header = file.read(min(header_end, _MOST_HEADER_BYTES))
+            table = LiteRTLMMetaData.GetRootAs(header, 0).SectionMetadata()
+            for section in map(table.Objects, range(table.ObjectsLength())):
+                span = range(section.BeginOffset(), section.EndOffset())
+                if span.stop > path.stat().st_size:
+                    raise ValueError("a section ends behind the end of the file")
+                kind = any_section_data_type_to_string(section.DataType())
+                sections.append({"type": kind, "bytes": len(span)})
+                if kind == "TFLiteModel" and span:
+                    models.setdefault(get_model_type(section), span)
+                elif kind == "LlmMetadataProto":
+                    file.seek(span.start)
+                    metadata.ParseFromString(file.read(min(len(span), _MOST_HEADER_BYTES)))
+    except (struct.error, AttributeError, DecodeError, IndexError, OverflowError, TypeError, ValueError) as error:
+        raise InvalidModelError(f"{path} is truncated or corrupted: its header does not fit its contents") from error
+    if not models:
+        raise InvalidModelError(f"{path} holds no TFLite model")
+    facts = {
+        "version": ".".join(map(str, version)),
+        "sections": sections,
+        "context": metadata.max_num_tokens or None,
+        "start_token": _token(metadata.start_token),
+        "stop_tokens": list(map(_token, metadata.stop_tokens)),
+        "chat_template": metadata.jinja_prompt_template or None,
+    }
+    return facts, models.get("tf_lite_prefill_decode") or next(iter(models.values()))
+
+
+def _token(token: Any) -> list[int] | str | None:
+    """Return a token as the bundle states it: by its ids, or as text."""
+    return list(token.token_ids.ids) or token.token_str or None

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-NAMES_SHOWN = 3
+from encircle.verification.wording import first_few
+
 CHARACTERS_SHOWN = 100
 
 
@@ -25,7 +26,10 @@ def description_lines(description: Mapping[str, Any]) -> Iterator[str]:
         for side in ("inputs", "outputs"):
             yield f"{side}:" if part is description else f"{side} of signature {part['name']}:"
             yield from (f"  {_tensor(tensor)}" for tensor in part[side])
-    yield from _app_lines(description)
+        yield from _app_lines(part)
+    yield from _metadata_lines(description)
+    if "bundle" in description:
+        yield from _bundle_lines(description["bundle"])
     yield from _count_lines("operators", description["operators"])
     if "unsupported" in description:
         yield from _count_lines("cannot be converted", description["unsupported"])
@@ -36,7 +40,7 @@ def _external_lines(tensors: list[dict[str, Any]]) -> Iterator[str]:
     for tensor in tensors:
         files.setdefault(tensor["external"], []).append(tensor)
     for file, held in files.items():
-        names = _first_of([tensor["name"] for tensor in held])
+        names = first_few([tensor["name"] for tensor in held])
         yield f"  {sum(tensor['bytes'] for tensor in held):,} bytes in {file}: {names}"
 
 
@@ -47,17 +51,26 @@ def _app_lines(description: Mapping[str, Any]) -> Iterator[str]:
         yield f"image: {image['name']}, which the file normalizes by mean {mean} and std {std}{order}"
     for output, axes in description.get("counts", {}).items():
         yield from (f"padded: axis {axis} of {output}, counted by {count}" for axis, count in axes.items())
+
+
+def _metadata_lines(description: Mapping[str, Any]) -> Iterator[str]:
     if labels := description.get("labels"):
-        yield f"labels: {len(labels)}: {_first_of(labels)}"
+        yield f"labels: {len(labels)}: {first_few(labels)}"
     if description["metadata"]:
         yield "metadata:"
     for key, value in description["metadata"].items():
-        yield f"  {key}: {value[:CHARACTERS_SHOWN]}{' ...' if len(value) > CHARACTERS_SHOWN else ''}"
+        yield f"  {key}: {_shortened(value)}"
 
 
-def _first_of(names: list[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more
+def _bundle_lines(bundle: Mapping[str, Any]) -> Iterator[str]:
+    yield f"bundle: version {bundle['version']}"
+    yield from (f"  {section['type']}: {section['bytes']:,} bytes" for section in bundle["sections"])
+    for key in ("context", "start_token", "stop_tokens", "chat_template"):
+        yield f"  {key.replace('_', ' ')}: {_shortened(str(bundle[key] or 'none'))}"
+
+
+def _shortened(text: str) -> str:
+    return f"{text[:CHARACTERS_SHOWN]} ..." if len(text) > CHARACTERS_SHOWN else text
 
 
 def _tensor(tensor: Mapping[str, Any]) -> str:

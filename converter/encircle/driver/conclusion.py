@@ -7,6 +7,7 @@ from encircle.backends.flatbuffer.encode import schema_of
 from encircle.driver.entries import Entry
 from encircle.driver.flatbuffer_writer import Draft
 from encircle.driver.run import Run
+from encircle.frontend.onnx.walk import all_nodes, is_op
 from encircle.ir.operators.network import SEQUENCE_LSTM
 from encircle.report import facts
 from encircle.report.explanations import explain_growth, explain_transposes
@@ -19,9 +20,14 @@ from encircle.targets.spec.target import Target
 _RESET_NOTE = (
     "a fused LSTM keeps its state: call Reset() on tflite-micro, or reset_all_variables() on LiteRT, between runs"
 )
+_NOT_FUSED_NOTE = (
+    "--fuse-lstm holds for the first signature only, as reset_all_variables() fails until every signature with a"
+    " state has run; this LSTM needs no reset"
+)
 
 
 def conclude(run: Run, entries: Sequence[Entry], draft: Draft, target: Target) -> Report:
+    """Verify the draft, gather the facts and notes, and write the reports."""
     options, schema = run.options, schema_of(target)
     graphs = [entry.graph for entry in entries if entry.graph]
     # Reading the file back is slower, but only that shows what TensorFlow's converter has made of the graph.
@@ -33,8 +39,7 @@ def conclude(run: Run, entries: Sequence[Entry], draft: Draft, target: Target) -
         graph = graphs[0] if options.is_direct else None
         if growth := explain_growth(entries[0].model, graph, result, target.name):
             run.note(growth)
-    if SEQUENCE_LSTM in result["operators"]:
-        run.note(_RESET_NOTE)
+    _note_lstm_states(run, entries, SEQUENCE_LSTM in result["operators"])
     verifications = _verifications(run, entries, draft.flatbuffer, target)
     transposes = [each for graph in graphs for each in explain_transposes(graph)]
     signatures = [
@@ -57,8 +62,19 @@ def conclude(run: Run, entries: Sequence[Entry], draft: Draft, target: Target) -
     return publish(content, options.report)
 
 
+def _note_lstm_states(run: Run, entries: Sequence[Entry], has_fused_lstm: bool) -> None:
+    """Say which signature an app has to reset, and which ones were left unfused so that it can."""
+    if has_fused_lstm:
+        entries[0].run.note(_RESET_NOTE)
+    if not run.options.fuse_lstm:
+        return
+    for entry in entries[1:]:
+        if any(is_op(node, "LSTM") for node in all_nodes(entry.model.proto.graph)):
+            entry.run.note(_NOT_FUSED_NOTE)
+
+
 def _verifications(run: Run, entries: Sequence[Entry], flatbuffer: Path | None, target: Target) -> list[Facts | None]:
-    """What TensorFlow's converter writes may be wrong, so it is verified even without --verify."""
+    """Verify each entry, even without --verify if TensorFlow's converter wrote it, since that may be wrong."""
     if flatbuffer is None or (run.options.is_direct and not run.options.verify):
         return [None] * len(entries)
     from encircle.driver.verify import verify_entries

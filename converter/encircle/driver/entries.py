@@ -62,7 +62,9 @@ def entries_of(run: Run, source: Source | Model, target: Target) -> list[Entry]:
     for name, own in run.options.signatures.items():
         run.log(f"signature {name}")
         with naming_the_signature(name):
-            own_run = run.for_signature(name, _with_own(run.options, own))
+            own_run = run.for_signature(
+                name, replace(_with_own(run.options, own), fuse_lstm=run.options.fuse_lstm and not entries)
+            )
             entries.append(_entry(name, own_run, own.get("source", source), target))
     _leave_out_entries_without_image(entries)
     return entries

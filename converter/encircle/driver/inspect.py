@@ -16,26 +16,28 @@ from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.reading import read
 from encircle.frontend.onnx.walk import all_bodies, qualified_type
 
-FLATBUFFER_SUFFIXES = (".tflite", ".circle")
-FLATBUFFER_IDENTIFIERS = (b"TFL3", b"CIR0")
+_SUFFIXES = (".tflite", ".circle", ".litertlm")
+_IDENTIFIERS = (b"TFL3", b"CIR0", b"LITERTLM")
 
 
 @public
 def inspect(source: StrPath | onnx.ModelProto) -> dict[str, Any]:
     """A description that is ready for JSON; docs/onnx-tools.md lists its keys. No external weight is loaded."""
-    if not isinstance(source, onnx.ModelProto) and _is_flatbuffer(Path(source)):
-        from encircle.backends.flatbuffer.describe import describe
+    if isinstance(source, onnx.ModelProto) or not _is_converted(Path(source)):
+        return _describe_onnx(read(source, need_data=False))
+    from encircle.backends.flatbuffer.describe import describe
+    from encircle.backends.litertlm import describe_bundle, is_bundle
 
-        return describe(Path(source))
-    return _describe_onnx(read(source, need_data=False))
+    return describe_bundle(Path(source)) if is_bundle(Path(source)) else describe(Path(source))
 
 
-def _is_flatbuffer(path: Path) -> bool:
+def _is_converted(path: Path) -> bool:
+    """Tell a TFLite, Circle or .litertlm file from an ONNX file, by its suffix or its identifier."""
     with tensor_storage.reading(path):
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            return file.read(8)[4:] in FLATBUFFER_IDENTIFIERS or path.suffix in FLATBUFFER_SUFFIXES
+            return file.read(8).endswith(_IDENTIFIERS) or path.suffix in _SUFFIXES
 
 
 def _describe_onnx(model: Model) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Verification as a stage of a conversion, and as a command of its own."""
 
-import os
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import onnx
 
 from encircle.backends.flatbuffer.encode import schema_of
+from encircle.backends.litertlm import extract_model, is_bundle
 from encircle.driver.boundary import public
 from encircle.driver.entries import Entry
 from encircle.driver.formats import target_for
@@ -31,9 +33,7 @@ from encircle.runtimes.samples import Data, Feeds, Input, read_samples
 from encircle.runtimes.selection import litert_for, runner_for
 from encircle.targets.spec.target import Target
 from encircle.verification.converted_file import Converted
-from encircle.verification.decoders import judge_decoder
-from encircle.verification.source_model import UnverifiableError
-from encircle.verification.verdict import Verdict, judge
+from encircle.verification.judge import judge
 
 _CALIBRATION_SAMPLES = 8
 
@@ -57,7 +57,7 @@ def verify(
     outputs: Sequence[str] | None = None,
     report: ReportPaths = None,
 ) -> Report:
-    """Run an ONNX model and a .tflite or .circle file on the same inputs; raise a `ConversionError` if they differ.
+    """Run an ONNX model and a converted file on the same inputs, and raise a `ConversionError` if they differ.
 
     The keywords are the flags of `encircle verify`.
     """
@@ -69,28 +69,38 @@ def verify(
     options = Options(input_shapes=input_shapes, sizes=sizes, constants=constants, definitions=definitions)
     model = read(source)
     check_reports(report)
-    file = Converted(path, schema, runner_for(consumer) if consumer else None)
-    file = file if signature is None else file.at(signature)
-    if file.is_ours and not (inputs or outputs):
-        inputs, outputs = _cut_of(model, file)
-    model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
-    try:
+    with _flatbuffer_in(path) as flatbuffer:
+        file = Converted(flatbuffer, schema, runner_for(consumer) if consumer else None)
+        file = file if signature is None else file.at(signature)
+        if file.is_ours and not (inputs or outputs):
+            inputs, outputs = _cut_of(model, file)
+        model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
         by_layer = file.is_ours and not outputs_only
         verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=by_layer, allows_float32=float32)
-    except UnverifiableError as error:
-        verdict = Verdict.of_unverifiable(file, error)
-    if signature is None and (others := file.other_signatures):
+        result = {"path": str(path), **facts.of_description(file.description()), "file_bytes": path.stat().st_size}
+    if signature is None and (others := verdict.other_signatures):
         verdict.notes.append(f"only the first signature is judged; --signature picks another: {', '.join(others)}")
     content = facts.content(
         "verify",
         target=consumer.name if consumer else None,
         source=facts.of_source(model),
-        result={"path": str(path), **facts.of_description(file.description())},
+        result=result,
         stages={"verify": time.perf_counter() - start},
         notes=verdict.notes,
-        verification=of_verdict(verdict, _in_words(data)),
+        verification=of_verdict(verdict),
     )
     return publish(content, report)
+
+
+@contextmanager
+def _flatbuffer_in(path: Path) -> Iterator[Path]:
+    """Give the file itself, or a temporary copy of the model in a bundle, since the runtimes load only whole files."""
+    if not is_bundle(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
+        extract_model(path, flatbuffer := Path(folder, "model.tflite"))
+        yield flatbuffer
 
 
 def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] | None]:
@@ -117,33 +127,26 @@ def _verify_entry(entry: Entry, file: Converted) -> Facts:
     file = file.at(entry.name) if entry.name else file
     with run.stage("verify"):
         calibration = _calibration_samples(options, model, file)
-        try:
-            verdict = (
-                judge_decoder(model, file, options.float32)
-                if options.context
-                else judge(
-                    model,
-                    file,
-                    data=calibration or options.data,
-                    channels_last=options.channels_last,
-                    by_layer=options.is_direct and not options.outputs_only,
-                    allows_float32=options.float32,
-                )
-            )
-        except UnverifiableError as error:
-            verdict = Verdict.of_unverifiable(file, error)
-            if not options.verify:
-                verdict.failure, verdict.inconclusive = None, str(error)
-                verdict.notes.append(f"the result is not verified: {error}")
+        verdict = judge(
+            model,
+            file,
+            data=calibration or options.data,
+            channels_last=options.channels_last,
+            by_layer=options.is_direct and not options.outputs_only,
+            allows_float32=options.float32,
+        )
+    if calibration:
+        verdict.inputs = "calibration data"
+    if verdict.unverifiable and not options.verify:
+        verdict.failure, verdict.inconclusive = None, verdict.unverifiable
+        verdict.notes.append(f"the result is not verified: {verdict.unverifiable}")
     for name, difference in verdict.outputs.items():
         run.log(f"output '{name}' on {verdict.runtime}: {difference.description}")
     for note in verdict.notes:
         run.note(note)
     if verdict.failure and entry.name:
         verdict.failure = f"signature '{entry.name}': {verdict.failure}"
-    if options.context:
-        return of_verdict(verdict, "the source's own text" if verdict.quantized else "seeded tokens")
-    return of_verdict(verdict, "calibration data" if calibration else _in_words(options.data))
+    return of_verdict(verdict)
 
 
 def _calibration_samples(options: Options, model: Model, file: Converted) -> list[Feeds]:
@@ -153,9 +156,3 @@ def _calibration_samples(options: Options, model: Model, file: Converted) -> lis
     inputs = [Input.declared_by(value, file.edge.image) for value in real_inputs(model.proto.graph)]
     inputs = [replace(each, is_state=each.name in (options.states or ())) for each in inputs]
     return list(islice(read_samples(options.calibration, inputs, calibrating=True), _CALIBRATION_SAMPLES))
-
-
-def _in_words(data: Data | None) -> str:
-    if isinstance(data, str | os.PathLike):
-        return os.fspath(data)
-    return "seeded inputs" if data is None else "the given inputs"

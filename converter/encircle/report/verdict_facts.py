@@ -10,30 +10,30 @@ from encircle.verification.fault_location import Layer
 from encircle.verification.verdict import Verdict
 
 
-def of_verdict(verdict: Verdict, inputs: str) -> Facts:
-    """`inputs` says in words where the inputs came from."""
+def of_verdict(verdict: Verdict) -> Facts:
+    """Return the report's entry `verification`."""
 
     def measured(tensor: str, difference: Difference) -> Facts:
         description = difference.description
-        if verdict.quantized and tensor not in verdict.decisions and math.isfinite(difference.snr):
-            description = f"SQNR {summary.decibels(difference.snr)}, {description}"
-        snr = _finite(difference.snr) if difference.is_numeric else 0.0
-        return {"error": _finite(difference.error), "snr_db": snr, "description": description}
+        if verdict.quantized and tensor not in verdict.decisions and math.isfinite(difference.sqnr):
+            description = f"SQNR {summary.decibels(difference.sqnr)}, {description}"
+        sqnr = _finite(difference.sqnr) if difference.is_numeric else 0.0
+        return {"error": _finite(difference.error), "snr_db": sqnr, "description": description}
 
     def located(layer: Layer) -> Facts:
         node = layer.node
         place = {"node": str(layer), "name": node_name(node), "op_type": node.op_type, "tensor": layer.tensor}
         return (
-            place | measured(layer.tensor, layer.difference) | {"snr_db_before": _finite(max(layer.snr_before, -100))}
+            place | measured(layer.tensor, layer.difference) | {"snr_db_before": _finite(max(layer.sqnr_before, -100))}
         )
 
     return {
         "passed": verdict.failure is None,
-        "verifiable": verdict.verifiable,
+        "verifiable": verdict.unverifiable is None,
         "failure": verdict.failure,
         "inconclusive": None if verdict.failure else verdict.inconclusive,
         "runtime": verdict.runtime,
-        "inputs": inputs,
+        "inputs": verdict.inputs,
         "samples": verdict.samples,
         "input_shapes": {name: list(shape) for name, shape in verdict.shapes.items()},
         "quantized": verdict.quantized,

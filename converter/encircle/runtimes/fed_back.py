@@ -1,74 +1,79 @@
 """Runs a model that reads in each run what it gave in the run before: a state, or a token."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from encircle.errors import StageError
 from encircle.ir.dtypes import Array
 from encircle.runtimes.process import Ending
-from encircle.runtimes.runner import RunError, Runner, Runs, Signature
-
-# Any runner, for a model that reads in each run what it gave in the run before.
+from encircle.runtimes.runner import RunError, Runner, Runs, Signature, States
 
 
-class FedBack(Runner):
-    """`states` has the place of an output for the place of each input that it feeds. Only the first run sets those.
+class _Wrapper(Runner):
+    """A runner that changes the inputs of another one, and that loads and fails as that one does."""
 
-    It yields the other outputs of each run, and after the last run the states, in the order of `states`.
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.title = runner, runner.title
+        self.reads_circle, self.reuses_outputs = runner.reads_circle, runner.reuses_outputs
+
+    def failure(self, ending: Ending) -> RunError | StageError:
+        return self.runner.failure(ending)
+
+
+class FedBack(_Wrapper):
+    """A runner that carries `states` from run to run.
+
+    It yields the other outputs of each run, and after the last run the states.
     """
 
-    def __init__(self, runner: Runner, states: Mapping[int, int]) -> None:
-        self.runner, self.states = runner, states
-        self.title, self.package, self.remark = runner.title, runner.package, runner.remark
-        self.cause_lines, self.reads_circle = runner.cause_lines, runner.reads_circle
+    def __init__(self, runner: Runner, states: States) -> None:
+        super().__init__(runner)
+        self.states = states
 
     def at(self, signature: Signature) -> Runner | None:
         runner = self.runner.at(signature)
         return runner and FedBack(runner, self.states)
 
-    def _failure(self, ending: Ending) -> RunError | StageError:
-        return self.runner._failure(ending)
-
     def run(self, model: str, runs: Runs) -> Iterator[Array]:
-        held: dict[int, Array] = {}
-        given = 0
+        states, position = self.states, 0
 
         def with_states() -> Runs:
-            nonlocal given
+            nonlocal position
             for inputs in runs:
-                given = 0
-                yield [held[self.states[at]] if held and at in self.states else x for at, x in enumerate(inputs)]
+                position = 0
+                yield states.fed_into(inputs)
 
         for result in self.runner.run(model, with_states()):
-            if given in self.states.values():
-                held[given] = result.copy()
+            if position in states.outputs:
+                states.held[position] = result.copy()
             else:
                 yield result
-            given += 1
-        yield from (held[place] for place in self.states.values())
+            position += 1
+        yield from (states.held[position] for position in states.outputs)
 
 
-# A decoder that reads in each run the token that it drew in the run before.
+class TextSampler(_Wrapper):
+    """A runner that lets a decoder continue the first run's token, by sampling from its logits.
 
+    `runner` yields the logits of one token for each run. This yields the token that was read, and then those logits.
+    """
 
-class Writer(Runner):
-    """`runner` yields the logits of one token for each run. This yields the token that was read, then those logits."""
-
-    def __init__(self, runner: Runner, place: int, count: int) -> None:
-        """`place` is that of the input for tokens, and `count` the number of runs. The first run's token is given."""
-        self.runner, self.place, self.count = runner, place, count
-        self.title, self.package = runner.title, runner.package
+    def __init__(self, runner: Runner, tokens_input: int, run_count: int) -> None:
+        super().__init__(runner)
+        self.tokens_input, self.run_count = tokens_input, run_count
 
     def run(self, model: str, runs: Runs) -> Iterator[Array]:
         rng, text = np.random.default_rng(0), list[int]()
 
-        def with_tokens() -> Runs:
-            for inputs in map(list, runs):
-                text.extend(() if text else inputs[self.place].flat)
-                inputs[self.place] = np.full_like(inputs[self.place], text[-1])
-                yield inputs
+        def with_last_token(given: Sequence[Array]) -> list[Array]:
+            inputs = list(given)
+            if not text:
+                text.append(inputs[self.tokens_input].item())
+            inputs[self.tokens_input] = np.full_like(inputs[self.tokens_input], text[-1])
+            return inputs
 
-        for _, logits in zip(range(self.count), self.runner.run(model, with_tokens()), strict=False):
+        results = self.runner.run(model, map(with_last_token, runs))
+        for _, logits in zip(range(self.run_count), results, strict=False):
             yield from (np.array(text[-1]), logits)
-            text.append(int(np.argmax(logits.ravel() + rng.gumbel(size=logits.size))))  # a draw from the softmax
+            text.append(int(np.argmax(logits.ravel() + rng.gumbel(size=logits.size))))  # This samples the softmax.

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from encircle.ir.dtypes import Array
-from encircle.runtimes.runner import Runner, Runs, Signature
+from encircle.runtimes.runner import Runner, Runs, Signature, States
 
 # LiteRT's interpreter on the CPU.
 
@@ -89,18 +89,17 @@ class Observer(LiteRT):
 
     def __init__(self, watched: Sequence[tuple[int, Statistic]], feedback: Mapping[int, int]) -> None:
         super().__init__(xnnpack=True)
-        self.watched, self.feedback = watched, feedback
+        self.watched, self.states = watched, States(feedback)
         self.threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
     def run(self, model: str, runs: Runs) -> Iterator[Any]:
         interpreter = self.load(model)
         outputs = [slot["index"] for slot in interpreter.get_output_details()]
-        state: dict[int, Array] = {}
         for inputs in runs:
-            self.invoke(interpreter, [state.get(place, array) for place, array in enumerate(inputs)])
-            for place, statistic in self.watched:
-                statistic.add(_view(interpreter, outputs[place]))
-            state = {entry: interpreter.get_tensor(outputs[exit_]) for entry, exit_ in self.feedback.items()}
+            self.invoke(interpreter, self.states.fed_into(inputs))
+            for position, statistic in self.watched:
+                statistic.add(_view(interpreter, outputs[position]))
+            self.states.held = {position: interpreter.get_tensor(outputs[position]) for position in self.states.outputs}
         yield from (statistic for _, statistic in self.watched)
 
 

@@ -50,12 +50,12 @@ class Accelerator(Runner):
         except (RuntimeError, ValueError) as error:
             raise RuntimeError(f"{_CAUSE}{error}") from None
 
-    def _failure(self, ending: Ending) -> RunError | StageError:
+    def failure(self, ending: Ending) -> RunError | StageError:
         if ending.exception == _CAUSE + _NO_ADAPTER:
             return NoAdapterError(_NO_ADAPTER)
         if ending.exception.startswith(_CAUSE):
             ending.last_lines = [ending.exception.removeprefix(_CAUSE)]
-        return super()._failure(ending)
+        return super().failure(ending)
 
 
 class Session:

@@ -6,7 +6,7 @@ import pickle
 import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,20 @@ class Signature(NamedTuple):
     name: str
     inputs: Sequence[str]
     outputs: Sequence[str]
+
+
+class States:
+    """The outputs that one run hands to the next as inputs. The first run takes those inputs from its caller."""
+
+    def __init__(self, feedback: Mapping[int, int]) -> None:
+        """`feedback` maps the index of an input to the index of the output that feeds it."""
+        self._feedback, self.outputs = feedback, list(feedback.values())
+        self.held: dict[int, Array] = {}
+
+    def fed_into(self, inputs: Sequence[Array]) -> list[Array]:
+        """Return `inputs` with the states that are `held` from the last run."""
+        carried = {index: self.held[output] for index, output in self._feedback.items() if output in self.held}
+        return [carried.get(index, array) for index, array in enumerate(inputs)]
 
 
 class RunError(VerificationError):
@@ -77,7 +91,7 @@ class Runner(ABC):
             command = [sys.executable, "-P", child.__file__, str(model), str(results)]
             ending = run_process(command, Path(folder), self._log, itertools.chain([self], contiguous))
             if ending.code:
-                raise self._failure(ending)
+                raise self.failure(ending)
             with results.open("rb") as file:
                 while file.peek(1):
                     yield pickle.load(file)
@@ -85,7 +99,7 @@ class Runner(ABC):
     def _log(self, line: str) -> None:
         logger.debug("%s: %r", self.title, line)
 
-    def _failure(self, ending: Ending) -> RunError | StageError:
+    def failure(self, ending: Ending) -> RunError | StageError:
         if ending.code == child.NOT_INSTALLED:
             return StageError(f"running the model needs {self.title}: pip install {self.package}")
         if ending.code < 0:

@@ -34,6 +34,9 @@ from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.runner import RunError, Runner, Runs, Signature
 from encircle.verification.fixed_random import file_with_fixed_draws
 
+DECODE = "decode"
+STEP_INPUTS = ["tokens", "input_pos", "mask"]
+"""Each signature of a decoder with a fixed cache takes these inputs, and then the caches."""
 _EXACT = ("DEQUANTIZE", "GATHER")
 
 
@@ -115,6 +118,14 @@ class Converted:
         other = copy.copy(self)
         other._enter(signature)
         return other
+
+    def decode_step(self) -> Self | None:
+        """Return this file at its decode step, if it has the interface that --context gives."""
+        if not (self.is_ours and DECODE in self._signatures):
+            return None
+        decode = self.at(DECODE)
+        inputs, caches = decode.inputs[: len(STEP_INPUTS)], decode.inputs[len(STEP_INPUTS) :]
+        return decode if caches and [tensor.name for tensor in inputs] == STEP_INPUTS else None
 
     def with_fixed_draws(self) -> Self:
         other = copy.copy(self)

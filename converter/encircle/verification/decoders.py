@@ -1,172 +1,138 @@
-"""--verify for a decoder: both sides read the same tokens, each with its own cache, and their logits are compared."""
+"""Supplies the trial for a decoder with a fixed cache: both sides read the same tokens, each with its own cache."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from encircle.frontend.decoder.input_roles import Ports, find_ports
-from encircle.frontend.decoder.signature import Step, lower_step
+from encircle.frontend.decoder.input_roles import find_ports
+from encircle.frontend.decoder.signature import lower_step
 from encircle.frontend.lowering.lower import lower
 from encircle.frontend.lowering.tensors import declared_type
-from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.saving import as_file
 from encircle.ir.dtypes import FLOAT32, INT32, Array
-from encircle.runtimes.fed_back import FedBack, Writer
-from encircle.runtimes.litert_gpu import NoAdapterError
+from encircle.runtimes.fed_back import FedBack, TextSampler
 from encircle.runtimes.onnx_runtime import OnnxRuntime
-from encircle.runtimes.runner import RunError, Runner
-from encircle.verification.converted_file import Converted
-from encircle.verification.difference import Difference, lack_of_signal, measure
-from encircle.verification.precisions import judge_without_gpu
-from encircle.verification.quantized_judge import LOWEST_SNR
+from encircle.runtimes.runner import RunError, Runner, States
+from encircle.verification.converted_file import DECODE, STEP_INPUTS, Converted
+from encircle.verification.difference import lack_of_signal, measure
 from encircle.verification.source_model import Source, UnverifiableError
-from encircle.verification.verdict import FLOAT16_TOLERANCE, TOLERANCE, Verdict, has_noise
+from encircle.verification.trial import Badness, Series, Trial
 
 _DECODE_STEPS = 4
 _HIDDEN = -1e30
-_BANNED = 1e4  # logits of this size rule a token out
-_LOWEST_SNR_OF_4_BITS = 3.0  # a small model keeps about 8 dB, and unrelated logits have -3
-Calls = list[tuple[str, range]]
-"""A signature, and the positions of the tokens that it reads."""
-Logits = dict[int, Array]
-"""By position."""
+_BANNED = 1e4  # A logit of this size rules its token out.
 
 
-def plan_calls(lengths: Mapping[str, int], context: int) -> list[Calls]:
-    """Texts in which each prefill is followed by decode steps. They are one text if that fits."""
-    texts: list[Calls] = [[]]
-    for name in [name for name in lengths if name != "decode"] or ["decode"]:
-        start = texts[-1][-1][1].stop if texts[-1] else 0
-        if start + lengths[name] >= context:
-            texts, start = [*texts, []], 0
-        end = start + lengths[name]
-        texts[-1].append((name, range(start, end)))
-        texts[-1] += [("decode", range(at, at + 1)) for at in range(end, min(end + _DECODE_STEPS, context))]
-    return texts
+class _Call(NamedTuple):
+    """One run of a signature, which reads the tokens at these positions."""
+
+    signature: str
+    positions: range
 
 
-def judge_decoder(model: Model, decode: Converted, float32: bool) -> Verdict:
-    """Compare a decoder with a file that has a fixed cache. `decode` is the file at its decode step."""
-    context, vocabulary = decode.inputs[2].shape[-1], decode.outputs[0].shape[-1]
-    assert context and vocabulary
-    lengths = {"decode": 1} | {name: decode.at(name).inputs[0].shape[-1] or 0 for name in decode.other_signatures}
-    ports = find_ports(lower(model, float32=float32))
-    step = lower_step(model, ports, 1, context, with_logits=True)
-    return Comparison(model, ports, step, decode).verdict(lengths, context, vocabulary)
+class DecoderTrials:
+    """One trial, whose outputs are the logits of a few decode steps after each prefill."""
 
+    are_seeded = False
 
-class Comparison:
-    def __init__(self, model: Model, ports: Ports, decode: Step, file: Converted) -> None:
-        self.source, self.ports, self.decode, self.file = Source(model), ports, decode, file
+    def __init__(self, source: Source, decode: Converted) -> None:
+        """`decode` is the file at its decode step."""
+        self.source = source
+        self.context, self.vocabulary = decode.inputs[2].shape[-1] or 0, decode.outputs[0].shape[-1] or 0
+        self.prefills = {name: decode.at(name).inputs[0].shape[-1] or 0 for name in decode.other_signatures}
+        self.ports = find_ports(lower(source.model, float32=True))
+        presents = lower_step(source.model, self.ports, 1, self.context, with_logits=True).presents
+        self.input_names = [value.name for value in source.inputs]
+        outputs = [value.name for value in source.model.proto.graph.output]
+        self.feedback = {self.input_names.index(past): outputs.index(present) for past, present in presents.items()}
 
-    def verdict(self, lengths: Mapping[str, int], context: int, vocabulary: int) -> Verdict:
-        def judge_on(runner: Runner) -> Verdict:
-            return self._verdict_on(self.file.on(runner), lengths, context, vocabulary)
+    def in_words(self, is_noisy: bool) -> str:
+        return "the source's own text" if is_noisy else "seeded tokens"
 
-        try:
-            return judge_on(self.file.runner)
-        except NoAdapterError:
-            return judge_without_gpu(judge_on)
+    def run(self, converted: Converted, tolerance: float, badness: Badness, *, is_noisy: bool) -> Series:
+        seeded = np.random.default_rng(0).integers(0, self.vocabulary, (1, self.context), INT32)
+        expected, differences, blind_spots = {}, {}, {}
+        for calls in _plan_texts(self.prefills or {DECODE: 1}, self.context):
+            tokens, wanted = self._sampled_text(calls, seeded) if is_noisy else self._given_text(calls, seeded)
+            for position, logits in self._run_file(converted, calls, tokens):
+                name = f"logits at position {position}"
+                got, want = logits.ravel(), wanted[position].ravel().astype(FLOAT32)
+                if lack := lack_of_signal(want):
+                    blind_spots[name] = f"{lack} in the source"
+                if is_noisy:
+                    got, want = _centred(got), _centred(want)
+                expected[name], differences[name] = want, measure(got, want, tolerance)
+        return Series(Trial({}, [], expected, differences), [differences], blind_spots, replay=None)
 
-    def _verdict_on(self, file: Converted, lengths: Mapping[str, int], context: int, vocabulary: int) -> Verdict:
-        source, runner = self.source, file.runner
-        is_half, is_noisy = source.has_float16(), has_noise(source, file) or runner.half
-        tolerance = max(FLOAT16_TOLERANCE if is_half else TOLERANCE, runner.tolerance)
-        verdict = Verdict(file.runtime_title, is_noisy, LOWEST_SNR if is_noisy else tolerance)
-        seeded = np.random.default_rng(0).integers(0, vocabulary, (1, context), INT32)
-        outputs, blank = {}, []
-        for calls in plan_calls(lengths, context):
-            tokens, wanted = (self._written_by_source if is_noisy else self._read_by_source)(calls, seeded)
-            try:
-                for at, got in self._by_file(file, calls, tokens, context):
-                    name = f"logits at position {at}"
-                    outputs[name] = _difference(got, wanted[at], tolerance, is_noisy)
-                    if lack_of_signal(wanted[at]):
-                        blank.append(name)
-            except RunError as error:
-                verdict.failure = f"the converted model fails: {error}"
-                return verdict
-        verdict.outputs = outputs
-        if blank:
-            steps = f"{len(blank)} of {len(outputs)} steps"
-            verdict.leave_unjudged(blank, f"the source's logits are almost zero or not finite in {steps}")
-        _decide(verdict, _LOWEST_SNR_OF_4_BITS if file.holds_4_bit_weights() else LOWEST_SNR)
-        verdict.conclude(outputs)
-        return verdict
+    def _given_text(self, calls: Sequence[_Call], tokens: Array) -> tuple[Array, dict[int, Array]]:
+        """Return `tokens`, and the source's logits at the last position of each call."""
+        steps = [call.positions for call in calls]
+        results = self._run_source(FedBack(OnnxRuntime(), States(self.feedback)), steps, tokens)
+        return tokens, {positions[-1]: logits for positions, logits in zip(steps, results, strict=False)}
 
-    def _read_by_source(self, calls: Calls, tokens: Array) -> tuple[Array, Logits]:
-        steps = [places for _, places in calls]
-        results = self._by_source(self._fed_back(), steps, tokens)
-        return tokens, {places[-1]: logits for places, logits in zip(steps, results, strict=False)}
+    def _sampled_text(self, calls: Sequence[_Call], start: Array) -> tuple[Array, dict[int, Array]]:
+        """Return a text that the source writes from the first token of `start`, and its logits at each position.
 
-    def _written_by_source(self, calls: Calls, start: Array) -> tuple[Array, Logits]:
-        """Its own text, as on tokens that are no language a little noise can change a whole prediction."""
-        length, place = calls[-1][1].stop, [each.name for each in self.source.inputs].index(self.ports.tokens)
-        steps = [range(at, at + 1) for at in range(length)]
-        results = self._by_source(Writer(self._fed_back(), place, length), steps, start)
+        A rounded model is judged on such a text, since on random tokens a little noise can change a whole prediction.
+        """
+        length, tokens_input = calls[-1].positions.stop, self.input_names.index(self.ports.tokens)
+        sampler = TextSampler(FedBack(OnnxRuntime(), States(self.feedback)), tokens_input, length)
+        results = self._run_source(sampler, [range(position, position + 1) for position in range(length)], start)
         return np.array([results[::2]], INT32), dict(enumerate(results[1::2]))
 
-    def _fed_back(self) -> FedBack:
-        inputs, presents = self.source.inputs, self.decode.presents
-        outputs = [value.name for value in self.source.model.proto.graph.output]
-        states = {at: outputs.index(presents[each.name]) for at, each in enumerate(inputs) if each.name in presents}
-        return FedBack(OnnxRuntime(), states)
-
-    def _by_source(self, runner: Runner, steps: Sequence[range], tokens: Array) -> list[Array]:
+    def _run_source(self, runner: Runner, steps: Sequence[range], tokens: Array) -> list[Array]:
         ports, inputs = self.ports, self.source.inputs
 
-        def feeds(places: range) -> list[Array]:
+        def feeds(positions: range) -> list[Array]:
             arrays = {cache.past: np.zeros(cache.shape) for cache in ports.caches}
-            arrays |= {name: np.ones((1, places.stop)) for name in ports.masks}
-            arrays |= {name: np.array(places, ndmin=rank) for name, rank in ports.positions.items()}
-            arrays[ports.tokens] = tokens[:, places]
+            arrays |= {name: np.ones((1, positions.stop)) for name in ports.masks}
+            arrays |= {name: np.array(positions, ndmin=rank) for name, rank in ports.positions.items()}
+            arrays[ports.tokens] = tokens[:, positions]
             return [arrays[each.name].astype(declared_type(each.type.tensor_type.elem_type)) for each in inputs]
 
         try:
             with as_file(self.source.model) as path:
                 return list(runner.execute(path, map(feeds, steps)))
         except RunError as error:
-            raise UnverifiableError(f"the source gives nothing to compare with: {error}") from error
+            raise UnverifiableError(f"cannot verify against the source: {error}") from error
 
-    def _by_file(self, decode: Converted, calls: Calls, tokens: Array, context: int) -> Iterator[tuple[int, Array]]:
-        """The position and the logits of each decode step."""
-        caches: Sequence[Array] = [np.zeros(cache.shape_at(context), FLOAT32) for cache in self.ports.caches]
-        for name, group in itertools.groupby(calls, key=lambda call: call[0]):
-            steps = [places for _, places in group]
-            runs = [[tokens[:, at], np.array(at, INT32), _mask(at, context), *caches] for at in steps]
-            first = len(runs[0]) - len(caches)
-            states = {first + number: number + (name == "decode") for number in range(len(caches))}
-            file = decode if name == "decode" else decode.at(name)
-            results = list(file.on(FedBack(file.runner, states)).run(runs))
-            if name == "decode":
-                yield from zip((places.start for places in steps), results, strict=False)
+    def _run_file(self, decode: Converted, calls: Sequence[_Call], tokens: Array) -> Iterator[tuple[int, Array]]:
+        """Yield the position and the logits of each decode step."""
+        first_input = len(STEP_INPUTS)
+        caches = [np.zeros([size or 0 for size in cache.shape], FLOAT32) for cache in decode.inputs[first_input:]]
+        for signature, group in itertools.groupby(calls, key=lambda call: call.signature):
+            steps = [call.positions for call in group]
+            runs = [[tokens[:, step], np.array(step, INT32), _mask(step, self.context), *caches] for step in steps]
+            first_output = 1 if signature == DECODE else 0  # Only the decode step gives logits.
+            states = States({first_input + index: first_output + index for index in range(len(caches))})
+            results = list(decode.at(signature).on(FedBack(decode.runner, states)).run(runs))
+            if signature == DECODE:
+                yield from zip((step.start for step in steps), results, strict=False)
             caches = results[-len(caches) :]
 
 
-def _difference(got: Array, want: Array, tolerance: float, is_noisy: bool) -> Difference:
-    """A softmax ignores the logits' mean. It is often so large that unrelated logits would agree to 20 dB."""
-    got, want = got.ravel(), want.ravel().astype(FLOAT32)
-    return measure(_centred(got), _centred(want), tolerance) if is_noisy else measure(got, want, tolerance)
+def _plan_texts(lengths: Mapping[str, int], context: int) -> list[list[_Call]]:
+    """Plan a call of each signature of these lengths, each followed by decode steps, in as few texts as fit."""
+    texts: list[list[_Call]] = [[]]
+    for signature, length in lengths.items():
+        start = texts[-1][-1].positions.stop if texts[-1] else 0
+        if start + length >= context:
+            texts.append([])
+            start = 0
+        end = start + length
+        texts[-1].append(_Call(signature, range(start, end)))
+        for position in range(end, min(end + _DECODE_STEPS, context)):
+            texts[-1].append(_Call(DECODE, range(position, position + 1)))
+    return texts
 
 
 def _centred(logits: Array) -> Array:
+    """Subtract the mean, which a softmax ignores. It is often so large that unrelated logits would agree to 20 dB."""
     ordinary = logits[np.abs(logits) < _BANNED]
     return np.asarray(logits - ordinary.sum() / max(ordinary.size, 1), FLOAT32)
 
 
-def _decide(verdict: Verdict, lowest_snr: float) -> None:
-    for name, difference in verdict.outputs.items():
-        if not (difference.snr >= lowest_snr if verdict.quantized else difference.agrees):
-            verdict.failure = f"the {name} differ from the source's: {difference.description}"
-            return
-    if noisy := [name for name, each in verdict.outputs.items() if verdict.quantized and each.snr < LOWEST_SNR]:
-        verdict.leave_unjudged(
-            noisy,
-            f"{len(noisy)} of {len(verdict.outputs)} steps keep less than {LOWEST_SNR:.0f} dB, which weights"
-            " of 4 bits can cause: check the model's answers, or round its weights less",
-        )
-
-
-def _mask(places: range, context: int) -> Array:
-    return np.where(np.arange(context) > np.array(places)[:, None], _HIDDEN, 0).astype(FLOAT32)[None, None]
+def _mask(positions: range, context: int) -> Array:
+    return np.where(np.arange(context) > np.array(positions)[:, None], _HIDDEN, 0).astype(FLOAT32)[None, None]

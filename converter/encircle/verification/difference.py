@@ -1,7 +1,6 @@
 """Measures how far a tensor is from the expected one, and words the notes that outputs share."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,13 +16,13 @@ _STANDS_FOR_INFINITY = 1e30  # as in attention masks; such values must not set t
 
 @dataclass(frozen=True)
 class Difference:
-    """`error` is the largest difference over the largest value, and `snr` is in decibels. Both may be infinite.
+    """`error` is the largest difference over the largest value, and `sqnr` is in decibels. Both may be infinite.
 
     `share` is the part of the values that is beyond the tolerance. Integers have no tolerance.
     """
 
     error: float
-    snr: float
+    sqnr: float
     share: float
     description: str
     has_right_shape: bool = True
@@ -63,7 +62,7 @@ def measure(got: Array, want: Array, tolerance: float) -> Difference:
     if want.dtype.kind != "f":
         wrong = np.count_nonzero(got != want)
         close = _measure_finite(got.astype(np.float64), want.astype(np.float64), tolerance)
-        return Difference(close.error, close.snr, wrong / want.size, f"{wrong:,} of {want.size:,} values differ")
+        return Difference(close.error, close.sqnr, wrong / want.size, f"{wrong:,} of {want.size:,} values differ")
     if got.dtype == want.dtype == np.float32 and (usual := _measure_usual(got.ravel(), want.ravel(), tolerance)):
         return usual
 
@@ -88,12 +87,8 @@ def _measure_usual(got: Array, want: Array, tolerance: float) -> Difference | No
         return None
     scale = max(largest, SMALLEST_SCALE)
     wrong = np.count_nonzero(distance > tolerance * scale) if farthest > tolerance * scale else 0
-    snr = 10 * math.log10(float(want @ want) / float(distance @ distance))
-    return Difference(farthest / scale, snr, wrong / want.size, _described(farthest / scale, farthest, largest))
-
-
-def _described(error: float, farthest: float, largest: float) -> str:
-    return f"error {error:.1e} (off by {farthest:.3g}, the largest value is {largest:.3g})"
+    error, signal, noise = farthest / scale, float(want @ want), float(distance @ distance)
+    return Difference(error, _sqnr(signal, noise), wrong / want.size, _described(error, farthest, largest))
 
 
 @np.errstate(all="ignore")
@@ -106,25 +101,14 @@ def _measure_finite(got: Array, want: Array, tolerance: float) -> Difference:
     errors = distance / np.maximum(size, max(largest, SMALLEST_SCALE))
     error, wrong = float(errors.max()), np.count_nonzero(errors > tolerance)
     signal, noise = (float(np.square(values[ordinary], dtype=np.float64).sum()) for values in (size, distance))
-    signal = signal or size.size * SMALLEST_SCALE**2
-    snr = 10 * float(np.log10(signal / noise)) if noise else math.inf
-    return Difference(error, snr, wrong / size.size, _described(error, distance.max(), largest))
+    sqnr = _sqnr(signal or size.size * SMALLEST_SCALE**2, noise)
+    return Difference(error, sqnr, wrong / size.size, _described(error, distance.max(), largest))
 
 
-# Notes that many outputs share, said once.
-
-_NAMES_SHOWN = 3
-
-
-def outputs_in_words(names: Sequence[str]) -> str:
-    shown = ", ".join(f"'{name}'" for name in names[:_NAMES_SHOWN])
-    rest = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return f"output {shown}" if len(names) == 1 else f"each of the outputs {shown}{rest}"
+def _sqnr(signal: float, noise: float) -> float:
+    """Return the ratio of two energies in dB."""
+    return 10 * float(np.log10(signal / noise)) if noise else math.inf
 
 
-def said_once(reasons: Mapping[str, str]) -> dict[str, list[str]]:
-    """A note for each reason, with the outputs that it holds for."""
-    outputs: dict[str, list[str]] = {}
-    for name, reason in reasons.items():
-        outputs.setdefault(reason, []).append(name)
-    return {f"{outputs_in_words(names)} {reason}": names for reason, names in outputs.items()}
+def _described(error: float, farthest: float, largest: float) -> str:
+    return f"error {error:.1e} (off by {farthest:.3g}, the largest value is {largest:.3g})"

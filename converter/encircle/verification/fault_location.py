@@ -51,8 +51,8 @@ class Layer:
         return max((parent.difference.error for parent in self.parents), default=0)
 
     @property
-    def snr_before(self) -> float:
-        return min((parent.difference.snr for parent in self.parents), default=math.inf)
+    def sqnr_before(self) -> float:
+        return min((parent.difference.sqnr for parent in self.parents), default=math.inf)
 
     @property
     def fused(self) -> list[NodeProto]:
@@ -131,7 +131,7 @@ def greatest_losses(layers: Sequence[Layer], count: int) -> list[Layer]:
     """The layers that add most noise to what they receive, relative to their signal."""
 
     def added_noise(layer: Layer) -> float:
-        return float(10 ** (-max(layer.difference.snr, -100) / 10) - 10 ** (-max(layer.snr_before, -100) / 10))
+        return float(10 ** (-max(layer.difference.sqnr, -100) / 10) - 10 ** (-max(layer.sqnr_before, -100) / 10))
 
     return sorted((layer for layer in layers if added_noise(layer) > 0), key=added_noise, reverse=True)[:count]
 
@@ -175,7 +175,7 @@ def unsound_steps(layers: Sequence[Layer], feeding: Feeding, feeds: Feeds, limit
 
 def _is_small(difference: Difference, limit: float) -> bool:
     """The noise counts too, as the error overlooks tiny tensors, which a later layer may magnify."""
-    return difference.agrees and difference.snr >= -20 * math.log10(limit)
+    return difference.agrees and difference.sqnr >= -20 * math.log10(limit)
 
 
 def _as_onnx(probe: Probe, stored: Array, want: Array) -> Array:

@@ -53,7 +53,7 @@ def is_covered(difference: Difference, spreads: Iterable[Difference]) -> bool:
     def covers(spread: Difference) -> bool:
         if not (difference.is_numeric and spread.is_numeric):
             return not (difference.has_right_shape or spread.has_right_shape)
-        return difference.error <= _FACTOR * spread.error and difference.snr >= spread.snr - _DECIBELS
+        return difference.error <= _FACTOR * spread.error and difference.sqnr >= spread.sqnr - _DECIBELS
 
     return any(map(covers, spreads))
 

@@ -1,11 +1,13 @@
 """Finding inputs that both models take, and comparing their outputs on them."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from statistics import fmean
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -41,7 +43,7 @@ class Trial:
     @property
     def noise(self) -> float:
         """One figure for all outputs, by which trials can be ranked."""
-        return -sum(min(max(each.snr, -1000), 1000) for each in self.outputs.values())
+        return -sum(min(max(each.sqnr, -1000), 1000) for each in self.outputs.values())
 
 
 Badness = Callable[[Trial], tuple[float, ...]]
@@ -67,51 +69,85 @@ class Feeding:
             yield Trial(feeds, self.inputs_for(feeds), expected, _without_random_values(outputs, self.source))
 
 
+class Replay(NamedTuple):
+    """What it takes to run both models on the samples again, with their inner tensors exposed."""
+
+    feeding: Feeding
+    runs: Callable[[], Iterable[Feeds]]
+
+
 @dataclass(frozen=True)
 class Series:
-    """All samples. `blind_spots` has the outputs that showed nothing on any of them, each with the reason."""
+    """The trials on all samples. Only the worst one keeps its arrays."""
 
     worst: Trial
     differences: list[dict[str, Difference]]
     blind_spots: dict[str, str]
-    runs: Callable[[], Iterable[Feeds]]
-    feeding: Feeding
+    """These outputs showed nothing on any sample, each for the given reason."""
+    replay: Replay | None
+    """A decoder has none, since its trial spans many runs."""
 
     def mean_share(self, output: str) -> float:
+        """Return the share of an output's values that differ, over all samples."""
         return fmean(each[output].share for each in self.differences)
 
 
-def run_trials(
-    source: Source,
-    converted: Converted,
-    data: Data | None,
-    channels_last: ChannelsLast,
-    tolerance: float,
-    badness: Badness,
-    *,
-    is_rounded: bool,
-) -> Series:
-    """Where names and shapes allow several ways to feed the file, the best way counts."""
-    found: list[Series] = []
-    failures: list[RunError | UnverifiableError | OptionError] = []
-    for way in arrangements(converted.inputs, source.inputs, channels_last, converted.edge.image):
-        try:
-            samples = (
-                _seeded(source, converted, way, is_rounded) if data is None else _given(source, converted, data, way)
-            )
-            found.append(summed_up(Feeding(source, converted, way, channels_last), samples, tolerance, badness))
-        except (RunError, UnverifiableError, OptionError) as error:
-            failures.append(error)
-            continue
-        if found[-1].worst.agrees:
-            break
-    if not found:
-        raise failures[0]
-    return min(found, key=lambda series: (not series.worst.agrees, series.worst.noise))
+class Trials(Protocol):
+    """The supplier of the trials that the judge decides on."""
+
+    @property
+    def are_seeded(self) -> bool:
+        """Whether the inputs are made up, where --data could give real ones."""
+
+    def in_words(self, is_noisy: bool) -> str:
+        """Say where the inputs come from."""
+
+    def run(self, converted: Converted, tolerance: float, badness: Badness, *, is_noisy: bool) -> Series:
+        """Run the source and the file. `is_noisy` says that the results are judged by their SQNR."""
 
 
-def summed_up(feeding: Feeding, samples: _Samples, tolerance: float, badness: Badness) -> Series:
-    """Only the worst sample's arrays are kept."""
+@dataclass(frozen=True)
+class SampleTrials:
+    """One trial for each sample of `data`, or for one seeded sample."""
+
+    source: Source
+    data: Data | None
+    channels_last: ChannelsLast
+
+    @property
+    def are_seeded(self) -> bool:
+        return self.data is None
+
+    def in_words(self, is_noisy: bool) -> str:
+        if isinstance(self.data, str | os.PathLike):
+            return os.fspath(self.data)
+        return "seeded inputs" if self.data is None else "the given inputs"
+
+    def run(self, converted: Converted, tolerance: float, badness: Badness, *, is_noisy: bool) -> Series:
+        """Try each way to feed the file that names and shapes allow, and return the best series."""
+        source = self.source
+        found: list[Series] = []
+        failures: list[RunError | UnverifiableError | OptionError] = []
+        for bindings in arrangements(converted.inputs, source.inputs, self.channels_last, converted.edge.image):
+            feeding = Feeding(source, converted, bindings, self.channels_last)
+            try:
+                if self.data is None:
+                    samples = _seeded(source, converted, bindings, is_noisy or source.has_float16())
+                else:
+                    samples = _given(source, converted, self.data, bindings)
+                found.append(run_series(feeding, samples, tolerance, badness))
+            except (RunError, UnverifiableError, OptionError) as error:
+                failures.append(error)
+                continue
+            if found[-1].worst.agrees:
+                break
+        if not found:
+            raise failures[0]
+        return min(found, key=lambda series: (not series.worst.agrees, series.worst.noise))
+
+
+def run_series(feeding: Feeding, samples: _Samples, tolerance: float, badness: Badness) -> Series:
+    """Run the file on each sample, and sum the trials up."""
     trials, source = feeding.trials(samples, tolerance), feeding.source
     worst = next(trials)
     differences, blind_spots = [worst.outputs], dict(_blind_spots(worst, source))
@@ -119,7 +155,7 @@ def summed_up(feeding: Feeding, samples: _Samples, tolerance: float, badness: Ba
         worst = max(worst, trial, key=badness)
         differences.append(trial.outputs)
         blind_spots = {name: reason for name, reason in _blind_spots(trial, source) if name in blind_spots}
-    return Series(worst, differences, blind_spots, samples[0], feeding)
+    return Series(worst, differences, blind_spots, Replay(feeding, samples[0]))
 
 
 def _blind_spots(trial: Trial, source: Source) -> Iterator[tuple[str, str]]:
@@ -135,13 +171,13 @@ def _without_random_values(outputs: dict[str, Difference], source: Source) -> di
     return {name: random if name in source.random and each.has_right_shape else each for name, each in outputs.items()}
 
 
-def _declared(source: Source, way: Sequence[Binding]) -> dict[str, Dims]:
+def _declared(source: Source, bindings: Sequence[Binding]) -> dict[str, Dims]:
     dims = {value.name: dims_of(value.type) or [] for value in source.inputs}
-    return dims | {binding.name: binding.dims for binding in way}
+    return dims | {binding.name: binding.dims for binding in bindings}
 
 
-def _given(source: Source, converted: Converted, data: Data, way: Sequence[Binding]) -> _Samples:
-    dims = _declared(source, way)
+def _given(source: Source, converted: Converted, data: Data, bindings: Sequence[Binding]) -> _Samples:
+    dims = _declared(source, bindings)
     inputs = [replace(Input.declared_by(value, converted.edge.image), dims=dims[value.name]) for value in source.inputs]
     runs = partial(read_samples, data, inputs)
 
@@ -154,12 +190,12 @@ def _given(source: Source, converted: Converted, data: Data, way: Sequence[Bindi
     return runs, expectations()
 
 
-def _seeded(source: Source, converted: Converted, way: Sequence[Binding], is_rounded: bool) -> _Samples:
+def _seeded(source: Source, converted: Converted, bindings: Sequence[Binding], is_rounded: bool) -> _Samples:
     sampler, failures = Sampler(source, converted.edge.image), []
-    bounds = {binding.name: found for binding in way if (found := converted.calibrated_range(binding.port))}
-    for shapes in guess_shapes(_declared(source, way)):
+    bounds = {binding.name: found for binding in bindings if (found := converted.calibrated_range(binding.port))}
+    for shapes in guess_shapes(_declared(source, bindings)):
         feeds = sampler.draw(shapes, bounds)
-        if is_rounded and (first := opening_shapes(_declared(source, way), shapes)):
+        if is_rounded and (first := opening_shapes(_declared(source, bindings), shapes)):
             # A seeded cache lacks the first token that attention rests on. Outliers follow, and ruin what is rounded.
             with suppress(RunError):
                 opening = sampler.draw(first, bounds)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import encircle
+from encircle.cli.main import main
 from example_decoder import TOKENS, decoder_text, example_decoder, write_example_decoder
 from helpers.checks import refusal
 from helpers.decoders import continued, engine_for, greedy, written_by
@@ -34,6 +35,29 @@ def test_litert_lm_writes_onnxruntimes_text(attention, tmp_path):
     with bundled(write_example_decoder(tmp_path, text), context=192, verify=True) as engine:
         for parts in ([TEXT[:5]], [TEXT], [TEXT[:30], TEXT[30:41]]):
             assert written_by(engine, parts, 8) == continued(example_decoder(text), "".join(parts), 8)
+
+
+def test_verify_and_inspect_read_the_model_inside(source, capsys, monkeypatch):
+    bundle = encircle.convert(source, source.with_suffix(".litertlm"), context=24).output
+    assert "verified on LiteRT" in encircle.verify(source, bundle).summary()
+    described = encircle.inspect(bundle)
+    plain = encircle.inspect(encircle.convert(source, source.with_suffix(".tflite"), context=24).output)
+    facts = described.pop("bundle")
+    assert described == plain | {"format": "litertlm", "file_bytes": bundle.stat().st_size}
+    assert {"type": "TFLiteModel", "bytes": plain["file_bytes"]} in facts["sections"]
+    assert (facts["context"], facts["stop_tokens"]) == (24, [[TOKENS.index("</s>")]])
+    monkeypatch.setattr("encircle.cli.main.set_up", lambda **_: None)
+    assert main(["inspect", str(bundle)]) == 0
+    printed = capsys.readouterr().out
+    assert "inputs of signature prefill_16:" in printed and "  context: 24" in printed
+
+
+@pytest.mark.parametrize("length", [8, 40, 20000, -50000])
+def test_a_truncated_bundle_is_refused(length, source):
+    bundle = encircle.convert(source, source.with_suffix(".litertlm"), context=4).output
+    bundle.write_bytes(bundle.read_bytes()[:length])
+    with pytest.raises(encircle.ConversionError, match="is truncated or corrupted"):
+        encircle.inspect(bundle)
 
 
 def test_a_prompt_whose_padding_passes_the_cache_fails_rather_than_overwrites(source):

@@ -1,6 +1,7 @@
 """--context: the signatures give the source's logits, and what a fixed cache would change is refused."""
 
 import json
+import re
 from pathlib import Path
 
 import jsonschema
@@ -197,12 +198,31 @@ def test_verify_goes_through_every_signature(tmp_path):
     jsonschema.validate(report, json.loads(schema.read_text(encoding="utf-8")))
 
 
+def test_verify_recognizes_a_fixed_cache_in_a_stored_file(tmp_path):
+    path = encircle.convert(example_decoder(), tmp_path / "m.tflite", context=24).output
+    report = encircle.verify(example_decoder(), path)
+    assert report.summary().startswith("verified on LiteRT against onnxruntime, with seeded tokens")
+    assert not report.notes
+    other = changed((SCORES, "twice = Add(products_0, products_0)  scores_0 = Add(twice, bias)"))
+    with pytest.raises(encircle.ConversionError, match="output 'logits at position 16' differs"):
+        encircle.verify(other, path, signature="prefill_16")
+    with pytest.raises(encircle.ConversionError, match="does not take --data"):
+        encircle.verify(example_decoder(), path, data={})
+
+
+def test_a_source_with_a_fixed_cache_of_its_own_is_verified_as_any_model(tmp_path):
+    inputs = "int32[1,1] tokens, int32[1] input_pos, float[1,1,1,4] mask, float[1,1,1,4] cache"
+    model = parse(f"({inputs}) => (y) {{ y = Add(mask, cache) }}")
+    report = encircle.convert(model, tmp_path / "m.tflite", signatures={"decode": {}}, verify=True)
+    assert "with seeded inputs" in report.summary()
+
+
 @pytest.mark.parametrize("mode", [None, "float16", "int4"])
 def test_verify_finds_a_wrong_prefill(monkeypatch, mode):
     table = proofs._table
     monkeypatch.setattr(proofs, "_table", lambda places, *rest: table(places, *rest) * (-1 if places.count > 1 else 1))
     message = refusal(changed(positions="learned"), context=24, verify=True, quantize=mode)
-    assert "the logits at position 16 differ" in message
+    assert re.search(r"output 'logits at position 1[6-9]' differs", message)
 
 
 @pytest.mark.parametrize(
@@ -210,12 +230,12 @@ def test_verify_finds_a_wrong_prefill(monkeypatch, mode):
     [("float16", 0.1, "verified on"), ("float16", 0.5, "differ"), ("int4", 0.5, "inconclusive"), ("int4", 1, "differ")],
 )
 def test_rounded_logits_are_judged_without_their_mean(mode, noise, outcome, tmp_path, monkeypatch):
-    rng, by_file = np.random.default_rng(0), decoders.Comparison._by_file
+    rng, by_file = np.random.default_rng(0), decoders.DecoderTrials._run_file
 
     def disturbed(*given):
         return ((at, row + rng.normal(100, noise * row.std(), row.shape)) for at, row in by_file(*given))
 
-    monkeypatch.setattr(decoders.Comparison, "_by_file", disturbed)
+    monkeypatch.setattr(decoders.DecoderTrials, "_run_file", disturbed)
     try:
         said = encircle.convert(
             example_decoder(), tmp_path / "m.tflite", context=8, quantize=mode, verify=True

@@ -121,13 +121,18 @@ class _Mapping(mmap.mmap):
         return super().__getitem__(span)
 
 
-def read(path: Path, schema: Schema | None = None, *, whole: bool = False) -> tuple[Schema, Table, list[Blob | None]]:
-    """A file's schema, its checked `ModelT` without buffers, and the buffers. `schema` adds to TFLite and Circle.
+def read(
+    path: Path, schema: Schema | None = None, *, whole: bool = False, span: range | None = None
+) -> tuple[Schema, Table, list[Blob | None]]:
+    """Return a file's schema, its checked `ModelT` without buffers, and the buffers.
 
-    Fields that the schema does not know are skipped, or with `whole` refused.
+    `schema` is recognized besides TFLite and Circle. Fields that the schema does not know are skipped, or with `whole`
+    refused. `span` gives the bytes that hold the model, if it lies inside a larger file.
     """
+    start, stop = (span.start, span.stop) if span else (0, None)
     try:
         with path.open("rb") as file:
+            file.seek(start)
             schema = _identify(path, file.read(64), schema)
             mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
@@ -135,11 +140,11 @@ def read(path: Path, schema: Schema | None = None, *, whole: bool = False) -> tu
 
     model_class = schema.table_class("Model")
     try:
-        root = schema.reader_class("Model").GetRootAs(mapping, 0)
+        root = schema.reader_class("Model").GetRootAs(mapping, start)
         check_counts(root, len(mapping))
         model = model_class.InitFromObj(root)
-        contents = np.frombuffer(mapping, np.uint8)
-        buffers = [_span_of(buffer, path, contents) for buffer in model.buffers or ()]
+        contents = np.frombuffer(mapping, np.uint8)[start:stop]
+        buffers = [_span_of(buffer, path, contents, start) for buffer in model.buffers or ()]
         model.buffers = None
         check_model(schema, model, [blob.nbytes if blob else 0 for blob in buffers])
         _inline_custom_options(model, contents)
@@ -162,13 +167,13 @@ def _identify(path: Path, head: bytes, given: Schema | None) -> Schema:
     raise InvalidModelError(f"{path} is not a TFLite or Circle file: {cause}")
 
 
-def _span_of(buffer: Table, path: Path, contents: np.ndarray) -> Blob | None:
+def _span_of(buffer: Table, path: Path, contents: np.ndarray, start: int) -> Blob | None:
     data = _outside(contents, getattr(buffer, "offset", 0), getattr(buffer, "size", 0))
     if data is None:
         data = buffer.data
     if data is None or not data.size:
         return None
-    return FileSpan(path, data.ctypes.data - contents.ctypes.data, data.size)
+    return FileSpan(path, start + data.ctypes.data - contents.ctypes.data, data.size)
 
 
 def _outside(contents: np.ndarray, offset: int, size: int) -> np.ndarray | None:

@@ -1,8 +1,7 @@
 """Summarizes a TFLite or Circle file and its signatures."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from encircle.backends.flatbuffer.metadata import (
     LABEL_FILE,
     RECORD,
     SOURCE_PREFIX,
+    edge_as_json,
     entries_of,
     packed_files,
     recorded_edge,
@@ -61,13 +61,13 @@ def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
 
 def described(path: Path, schema: Schema, model: Table, buffers: Sequence[Blob | None]) -> dict[str, Any]:
     """The interface, the operators of all subgraphs by falling count, and the sizes. No weight is read."""
-    edge, carried = recorded_edge(entries_of(model, buffers, RECORD)), entries_of(model, buffers, SOURCE_PREFIX)
+    record, carried = entries_of(model, buffers, RECORD), entries_of(model, buffers, SOURCE_PREFIX)
     weights = [buffers[index] for index in weight_buffers(model.subgraphs)]
     return {
         "format": _FORMATS.get(schema.identifier, schema.identifier),
         **_interface(schema, model.subgraphs[0]),
         "signatures": [
-            {"name": name, **_interface(schema, model.subgraphs[subgraph_of(signature)])}
+            {"name": name, **_interface(schema, model.subgraphs[subgraph_of(signature)]), **_for_apps(record, name)}
             for name, signature in signatures_of(model).items()
         ],
         "operators": dict(operator_counts(schema, model).most_common()),
@@ -77,9 +77,13 @@ def described(path: Path, schema: Schema, model: Table, buffers: Sequence[Blob |
         "file_bytes": path.stat().st_size,
         "metadata": {name.removeprefix(SOURCE_PREFIX): text(content) for name, content in carried.items()},
         "labels": [text(line) for line in packed_files(path).get(LABEL_FILE, b"").splitlines()],
-        "picture": edge.image and asdict(edge.image),
-        "counts": edge.counts,
+        **_for_apps(record, None),
     }
+
+
+def _for_apps(record: Mapping[str, bytes], signature: str | None) -> dict[str, Any]:
+    """Describe the image input and the padded outputs of a signature, by default the first."""
+    return edge_as_json(recorded_edge(record, signature))
 
 
 def _interface(schema: Schema, graph: Table) -> dict[str, Any]:

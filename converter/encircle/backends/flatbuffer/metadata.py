@@ -69,13 +69,14 @@ def record_of(edges: Mapping[str, Edge]) -> dict[str, bytes]:
     """Return the entry for these signatures, or none if all their inputs and outputs mean what the source's do."""
     if not any(edge.image or edge.counts for edge in edges.values()):
         return {}
-    (_, record), *others = ((name, _as_json(edge)) for name, edge in edges.items())
+    first, *others = edges
+    record = edge_as_json(edges[first])
     if others:
-        record["signatures"] = dict(others)
+        record["signatures"] = {name: edge_as_json(edges[name]) for name in others}
     return {RECORD: json.dumps(record).encode()}
 
 
-def _as_json(edge: Edge) -> dict[str, object]:
+def edge_as_json(edge: Edge) -> dict[str, object]:
     return {"picture": edge.image and dataclasses.asdict(edge.image), "counts": edge.counts}
 
 

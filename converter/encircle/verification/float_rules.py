@@ -1,14 +1,11 @@
 """The verdict on a float model, whose results may differ from the source's by rounding only."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from itertools import chain
 
 from encircle.runtimes.runner import RunError
-from encircle.verification.difference import outputs_in_words, said_once
 from encircle.verification.fault_location import (
     ROUNDING,
     Layer,
@@ -22,9 +19,8 @@ from encircle.verification.source_instability import Spreads, is_within, spreads
 from encircle.verification.source_model import Source
 from encircle.verification.tracing import in_shares
 from encircle.verification.trial import Series, Trial
-
-if TYPE_CHECKING:
-    from encircle.verification.verdict import Verdict
+from encircle.verification.verdict import Verdict
+from encircle.verification.wording import notes_by_reason, outputs_in_words
 
 _TIED_SHARE = 1e-3
 _STEP_SHARE = 0.2  # of the tolerance: what one layer may add, so that a strict one excuses less
@@ -35,7 +31,7 @@ _STEPS = (
 
 
 @dataclass(frozen=True)
-class RoundingJudge:
+class FloatRules:
     source: Source
     tolerance: float
     is_seeded: bool
@@ -47,12 +43,11 @@ class RoundingJudge:
 
     def decide(self, verdict: Verdict, series: Series) -> None:
         firsts = {name: _first_to_differ(verdict, name) for name in verdict.outputs}
-        ties = {
-            name: f"differs in a few values, where rounding tips a close call of {first}"
-            for name, first in firsts.items()
-            if first and _is_tie(first) and verdict.outputs[name].share <= _TIED_SHARE
-        }
-        verdict.notes += said_once(ties)
+        ties = {}
+        for name, first in firsts.items():
+            if first and _is_tie(first) and verdict.outputs[name].share <= _TIED_SHARE:
+                ties[name] = f"differs in a few values, where rounding tips a close call of {first}"
+        verdict.notes += notes_by_reason(ties)
         differing = [name for name, each in verdict.outputs.items() if not each.agrees and name not in ties]
         if differing:  # to excuse the worst sample says nothing about the others
             others = (name for sample in series.differences for name, each in sample.items() if not each.agrees)
@@ -77,7 +72,8 @@ class RoundingJudge:
             verdict.culprit = culprit
             verdict.failure = f"{_blame(culprit)}, though the outputs hide it on these inputs"
         elif unstable:
-            extent = f"by up to {most:.1e}" if (most := max(unstable.values())) < math.inf else "in shape"
+            most = max(unstable.values())
+            extent = f"by up to {most:.1e}" if most < math.inf else "in shape"
             changed = f"rounding alone changes {outputs_in_words(list(unstable))} {extent} in onnxruntime"
             self._excuse(verdict, series, unstable, f"{changed}, and the file differs no more than that")
         else:
@@ -98,19 +94,22 @@ class RoundingJudge:
 
     def _unstable(self, outputs: list[str], inner: list[Layer], series: Series) -> tuple[dict[str, float], list[Layer]]:
         """The outputs, with their spread, and the layers that differ about as much as the source does from itself."""
+        if series.replay is None:
+            return {}, []
+        unstable = {}
         try:
-            samples = list(spreads_of(self.source, series.runs, outputs, self.tolerance)) if outputs else []
-            unstable = {
-                name: max((spread.error for spreads in samples for spread in spreads[name]), default=0)
-                for name in outputs
-                if all(is_within(own[name], its[name]) for own, its in zip(series.differences, samples, strict=True))
-            }
+            samples = list(spreads_of(self.source, series.replay.runs, outputs, self.tolerance)) if outputs else []
+            for name in outputs:
+                spreads = [sample[name] for sample in samples]
+                differences = [sample[name] for sample in series.differences]
+                if all(map(is_within, differences, spreads)):
+                    unstable[name] = max((each.error for each in chain.from_iterable(spreads)), default=0)
             if outputs and not unstable:
                 inner = []  # it fails anyway
             names = list(dict.fromkeys(layer.tensor for layer in inner))
             found: Spreads = {}
             if names:
-                (found,) = spreads_of(self.source, [series.worst.feeds].copy, names, self.tolerance)
+                (found,) = spreads_of(self.source, lambda: [series.worst.feeds], names, self.tolerance)
         except RunError:
             return {}, []
         return unstable, [layer for layer in inner if is_within(layer.difference, found[layer.tensor])]
@@ -120,15 +119,17 @@ class RoundingJudge:
     ) -> Layer | None:
         """None if each layer on the way to `outputs` is sound by itself, on each sample that differs."""
         reached = {layer for name in outputs for layer in upstream(layers, name)}.union(suspects)
-        if not {layer.tensor for layer in reached}.issuperset(outputs):
+        if series.replay is None or not {layer.tensor for layer in reached}.issuperset(outputs):
             return origin
-        feeding, limit = series.feeding, min(ROUNDING, self.tolerance * _STEP_SHARE)
+        feeding, limit = series.replay.feeding, min(ROUNDING, self.tolerance * _STEP_SHARE)
         shares = list(in_shares([layer for layer in layers if layer in reached], feeding.converted, series.worst))
         try:
             if any(unsound_steps([origin], feeding, series.worst.feeds, limit)):  # the usual fault, found cheaply
                 return origin
-            for feeds, found in zip(series.runs(), series.differences, strict=True):
-                for share in () if all(found[name].agrees for name in outputs) else shares:
+            for feeds, found in zip(series.replay.runs(), series.differences, strict=True):
+                if all(found[name].agrees for name in outputs):
+                    continue
+                for share in shares:
                     if unsound := next(unsound_steps(share, feeding, feeds, limit), None):
                         # An output also differs if only the file with its inner tensors exposed rounds otherwise.
                         return origin if unsound.tensor in self.source.outputs else unsound
