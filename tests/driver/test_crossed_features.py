@@ -17,7 +17,7 @@ from helpers.checks import assert_same, floats, parse, run_onnx
 from helpers.gpu import need_adapter
 
 MEAN, STD = [120.0, 110.0, 100.0], [60.0, 55.0, 50.0]
-PIXELS = np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3)).astype(np.float32)
+PIXELS = np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3), np.uint8)
 NORMALIZED = np.moveaxis((PIXELS - MEAN) / STD, -1, 1).astype(np.float32)
 TEXT_HEAD = parse("(float[1,10] hidden) => (logits) { logits = MatMul(hidden, w) }", w=floats(10, 7))
 LSTM = parse("(float[4,1,3] x) => (y) { y = LSTM<hidden_size=8>(x, w, r) }", w=floats(1, 32, 3), r=floats(1, 32, 8))
@@ -139,13 +139,11 @@ def test_every_kind_of_source_gets_the_same_report(target, verify, tmp_path, mon
         verification = content["verification"] or {}
         outcome = [verification.get(key) for key in ("passed", "runtime", "inconclusive", "unjudged")]
         # A note's figures and signatures differ, and so do the operators that a delegate leaves to the CPU.
-        notes = {re.sub(r"^[\w, ]+: (?=in float16)|[\d.]+ dB", "", note) for note in report.notes}
+        notes = {re.sub(r"^\w+: (?=in float16)|[\d.]+ dB", "", note) for note in report.notes}
         seen[kind] = keys_of(content), outcome, {note for note in notes if "lacks them" not in note}
     assert seen["signatures"] == seen["plain"] == seen["decoder"]
     _, (passed, runtime, inconclusive, _), notes = seen["decoder"]
     assert passed is (True if verify else None)
     if verify and target == "gpu":
-        is_on_gpu = runtime == "LiteRT's GPU accelerator (in float32 and float16)"
-        assert is_on_gpu or (
-            lacks_adapter and inconclusive.startswith("the GPU was not tried") and inconclusive in notes
-        )
+        fell_back = lacks_adapter and inconclusive in notes and inconclusive.startswith("the GPU was not tried")
+        assert fell_back or runtime == "LiteRT's GPU accelerator (in float32 and float16)"

@@ -58,13 +58,12 @@ def entries_of(run: Run, source: Source | Model, target: Target) -> list[Entry]:
     if not run.options.signatures:
         return [_entry(None, run, source, target)]
     _check_signatures(run.options.signatures, target)
-    entries = []
+    entries: list[Entry] = []
     for name, own in run.options.signatures.items():
         run.log(f"signature {name}")
         with naming_the_signature(name):
-            own_run = run.for_signature(
-                name, replace(_with_own(run.options, own), fuse_lstm=run.options.fuse_lstm and not entries)
-            )
+            fuses = run.options.fuse_lstm and not entries  # An app cannot rely on resetting a later signature's state.
+            own_run = run.for_signature(name, replace(_with_own(run.options, own), fuse_lstm=fuses))
             entries.append(_entry(name, own_run, own.get("source", source), target))
     _leave_out_entries_without_image(entries)
     return entries

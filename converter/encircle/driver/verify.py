@@ -118,10 +118,10 @@ def verify_entries(run: Run, entries: Sequence[Entry], flatbuffer: Path, target:
         file = Converted(
             flatbuffer, schema_of(target), runner_for(target) if run.options.verify else litert_for(target)
         )
-    return [_verify_entry(entry, file) if entry.is_verified else None for entry in entries]
+    return [_verify_entry(run, entry, file) if entry.is_verified else None for entry in entries]
 
 
-def _verify_entry(entry: Entry, file: Converted) -> Facts:
+def _verify_entry(whole: Run, entry: Entry, file: Converted) -> Facts:
     """The TensorFlow routes verify even without --verify. Then a source that cannot be run is no error."""
     run, model, options = entry.run, entry.model, entry.run.options
     file = file.at(entry.name) if entry.name else file
@@ -142,8 +142,9 @@ def _verify_entry(entry: Entry, file: Converted) -> Facts:
         verdict.notes.append(f"the result is not verified: {verdict.unverifiable}")
     for name, difference in verdict.outputs.items():
         run.log(f"output '{name}' on {verdict.runtime}: {difference.description}")
+    subject = run if verdict.other_signatures else whole  # A decoder's verdict is about all its signatures.
     for note in verdict.notes:
-        run.note(note)
+        subject.note(note)
     if verdict.failure and entry.name:
         verdict.failure = f"signature '{entry.name}': {verdict.failure}"
     return of_verdict(verdict)

@@ -106,11 +106,11 @@ def _combinations(regions: Mapping[str, list[Region]]) -> Iterator[dict[str, Reg
 def _drawn(ordinary: Feeds, regions: Mapping[str, Region], number: int) -> Feeds:
     """An odd draw mirrors the one before it. Inputs without a region keep their ordinary values."""
     rng, feeds = np.random.default_rng(number // 2), dict(ordinary)
-    for name, region in regions.items():
+    for name, wanted in regions.items():
         dtype = ordinary[name].dtype
         noise = rng.normal(size=ordinary[name].shape) * (-1) ** number
-        values = region.centre + region.spread * noise
-        if region.kind is Kind.ZERO:
+        values = wanted.centre + wanted.spread * noise
+        if wanted.kind is Kind.ZERO:
             values = np.where(noise > 0, 0, ordinary[name])
         elif dtype.kind in "iu":
             limits = np.iinfo(dtype.name)
