@@ -110,7 +110,7 @@ def test_describe(tmp_path):
     assert describe(path) == {
         "format": "tflite",
         **interface,
-        "signatures": [{"name": "serving_default", **interface}],
+        "signatures": [{"name": "serving_default", **interface, "picture": None, "counts": {}}],
         "metadata": {},
         "labels": [],
         "picture": None,

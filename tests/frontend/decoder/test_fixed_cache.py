@@ -203,7 +203,7 @@ def test_verify_recognizes_a_fixed_cache_in_a_stored_file(tmp_path):
     report = encircle.verify(example_decoder(), path)
     assert report.summary().startswith("verified on LiteRT against onnxruntime, with seeded tokens")
     assert not report.notes
-    other = changed(("heads_0 = MatMul(", "heads_0 = Neg(mixed_heads)  mixed_heads = MatMul("))
+    other = changed(("logits = MatMul(", "logits = Neg(plain_logits)  plain_logits = MatMul("))
     with pytest.raises(encircle.ConversionError, match="output 'logits at position 16' differs"):
         encircle.verify(other, path, signature="prefill_16")
     with pytest.raises(encircle.ConversionError, match="does not take --data"):
