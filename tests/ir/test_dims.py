@@ -56,7 +56,7 @@ def grow(seed):
     ranges = {dims.symbol(): (0, 9), dims.symbol(): (1, 40), dims.symbol(high=5): (0, 5)}
     ranges[dims.symbol(signed=True)] = (-9, 9)
     cases = [Case(symbol, [rng.randint(*ends) for _ in range(POINTS)]) for symbol, ends in ranges.items()]
-    points = [{case.dim.atom: case.values[place] for case in cases} for place in range(POINTS)]
+    points = [{case.dim.atom: case.values[index] for case in cases} for index in range(POINTS)]
     numbers = [Case(number, [number] * POINTS) for number in (-3, -1, 0, 1, 2, 2, 3, 4, 6)]
     for _ in range(60):
         count, symbolic, plain = rng.choice(RULES)

@@ -44,6 +44,7 @@ def gaps(kind, row):
         "fuses_clamp": not row.fuses_clamp or "activation" in attributes,
         "channel_axis": (row.scales is Scales.WEIGHTED) == (row.channel_axis is not None),
         "scales": row.scales is not Scales.SHARED or row.effect in (Effect.MOVES, Effect.ORDERS),
+        "moves": row.effect is Effect.MOVES or not (row.copies or row.keeps_all),
         "random": not (row.random and row.evaluate),
         "versions": all(map(is_feature, row.versions.values())) and min(row.versions, default=2) > 1,
     }

@@ -1,4 +1,4 @@
-"""--pad-outputs: the rows in use are the source's, the others are zero, and no size is open."""
+"""--pad-outputs: the rows in use are the source's, the others are zero, and no dimension is dynamic."""
 
 import numpy as np
 import pytest
@@ -134,7 +134,7 @@ def test_a_length_without_a_bound_is_refused():
     assert "node 'culprit': the length of output 'y' has no known bound" in refusal(model, pad_outputs=True)
 
 
-def test_the_bound_follows_an_open_input(tmp_path):
+def test_the_bound_follows_a_dynamic_input(tmp_path):
     model = parse(f"(float[N,4] x) => (y) {{ {SELECTION} y = Concat<axis=0>(rows, others) }}", **CONSTANTS)
     check_padded(model, [{"x": floats(size, 4)} for size in (3, 9)], tmp_path / "m.tflite")
 
@@ -149,8 +149,8 @@ def test_a_model_of_fixed_sizes_stays_as_it_is(tmp_path):
 def detector(batch, classes):
     text = f"""(float[{batch},24,4] boxes, float[{batch},{classes},24] scores) => (picks, kept) {{
         picks = NonMaxSuppression(boxes, scores, most, overlap, least)
-        places = Gather<axis=1>(picks, two)
-        kept = Gather<axis=1>(boxes, places)
+        indices = Gather<axis=1>(picks, two)
+        kept = Gather<axis=1>(boxes, indices)
     }}"""
     model = parse(text, most=[5], overlap=np.float32([0.2]), least=np.float32([0.5]), two=2)
     boxes = floats(batch, 24, 4, low=0, high=1)

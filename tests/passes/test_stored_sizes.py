@@ -1,4 +1,4 @@
-"""A file with open sizes can be allocated before it is resized, at the smallest sizes that work."""
+"""A file with dynamic dimensions can be allocated before it is resized, at the smallest sizes that work."""
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ CONSTANTS = {
         ("A,B,C", "y = Concat<axis=2>(x, block)", [5, 7, 1]),
         ("T", "y = Reshape(x, rows)", [160]),
         ("N,T", 'y = Pad<mode="reflect">(x, margins)', [1, 4]),
-        ("N,T", "y, places = TopK(x, four)", [1, 4]),
+        ("N,T", "y, indices = TopK(x, four)", [1, 4]),
     ],
 )  # fmt: skip
 def test_allocates_and_runs_as_stored(shape, nodes, smallest, tmp_path):

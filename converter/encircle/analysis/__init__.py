@@ -1,1 +1,1 @@
-"""Facts about a graph that hold for every input. Nothing here changes a graph, or knows a target."""
+"""Finds facts about a graph. Nothing here changes a graph, or knows a target."""

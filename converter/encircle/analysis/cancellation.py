@@ -11,16 +11,16 @@ import numpy as np
 from encircle.analysis.norms import match_norm
 from encircle.ir.dtypes import Array, is_float
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators import Effect
+from encircle.ir.operators import COPYING, Effect
 from encircle.ir.roles import data_operands, effect_of
 
 
 class Rounding(Enum):
-    """What is rounded after the folding, beyond what float32 does."""
+    """Says what is quantized or rounded after the folding, beyond what float32 does."""
 
     NOTHING = auto()
     WEIGHTS = auto()
-    """The weights are, and integer kernels also round each row of their input."""
+    """The weights are quantized, and integer kernels also quantize each row of their input."""
     ALL_TENSORS = auto()
 
 
@@ -59,14 +59,17 @@ def layer_takes_input_scale(x: Value, scale: Array, rounding: Rounding) -> bool:
 
 
 def layer_takes_output_scale(scaling: Op, scale: Array, rounding: Rounding) -> bool:
-    """Each output channel is rounded by itself, so only the range of float16 matters. A batch norm restores that."""
+    """Return whether the layer before `scaling` may multiply its weights by `scale`.
+
+    Each output channel is quantized by itself, so only the range of float16 matters. A batch norm restores that range.
+    """
     if rounding is Rounding.WEIGHTS and scaling.origin.op_type != "BatchNormalization":
         return _keeps_exponents(scale, rounding)
     return bool(np.abs(scale).max(initial=0) <= 2.0**60)
 
 
 def _keeps_exponents(scale: Array, rounding: Rounding) -> bool:
-    """Weights, and the scales of their blocks, may be stored as float16."""
+    """Return whether `scale` is moderate enough for weights, or the scales of their blocks, in float16."""
     limit = 2.0**8 if rounding is Rounding.WEIGHTS else 2.0**60
     return bool(((1 / limit <= np.abs(scale)) & (np.abs(scale) <= limit)).all())
 
@@ -74,15 +77,15 @@ def _keeps_exponents(scale: Array, rounding: Rounding) -> bool:
 def _before(x: Value, kinds: tuple[str, ...]) -> Value:
     """Return the tensor from which `x` comes by moves, and by these operators with a constant."""
     for _ in range(_HORIZON):
-        op = x.made_by("RESHAPE", "TRANSPOSE", "REVERSE_V2", "STRIDED_SLICE", *kinds)
-        if op is None or op.attrs.get("activation") or not all(each.is_constant for each in op.inputs[1:]):
+        op = x.made_by(*COPYING, *kinds, unfused=True)
+        if op is None or not all(each.is_constant for each in op.inputs[1:]):
             break
         x = op.inputs[0]
     return x
 
 
 def _holds_pixels(x: Value) -> bool:
-    """Their own step is 1/255 of their range, so no shift brings out finer digits."""
+    """Return whether `x` holds 8-bit values. They are 1/255 of their range apart, so no shift reveals finer digits."""
     if cast := x.made_by("CAST"):
         return cast.inputs[0].dtype.itemsize == 1
     image = x.graph.edge.image if x.graph and not x.producer else None
@@ -107,7 +110,10 @@ def _is_rounded(x: Value, horizon: int) -> bool:
 
 
 def _is_rounded_anyway(x: Value, rounding: Rounding) -> bool:
-    """A calibrated model rounds all that it computes to one scale. A normalized row fills its scale in any mode."""
+    """Return whether quantization costs `x` as many digits as the folding would.
+
+    A calibrated model quantizes all that it computes, and a normalized row fills its range in any mode.
+    """
     if rounding is Rounding.ALL_TENSORS:
         return _before(x, _AFFINE).producer is not None
     op = _before(x, _SCALING).producer
@@ -115,5 +121,5 @@ def _is_rounded_anyway(x: Value, rounding: Rounding) -> bool:
 
 
 def _is_centred_by_statistics(shifting: Op, shift: Array) -> bool:
-    """A batch norm's shift is the mean in units of the deviation that training has measured."""
+    """Return whether this is a batch norm's small shift, which is the mean in units of the measured deviation."""
     return shifting.origin.op_type == "BatchNormalization" and bool(np.abs(shift).max() <= _LARGEST_GAIN)

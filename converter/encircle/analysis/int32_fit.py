@@ -10,19 +10,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from encircle.analysis.intervals import UNBOUNDED, Interval, Intervals
+from encircle.analysis.reach import looking_through
 from encircle.ir import dims
 from encircle.ir.dims import INT32_MAX
 from encircle.ir.dtypes import INT32, INT64, UINT32, UINT64, highest, is_integer, lowest
 from encircle.ir.graph import Graph, Op, Origin, Value
-from encircle.ir.operators import Effect
+from encircle.ir.operators import KEEPING_ALL, Effect
 from encircle.ir.operators.elementwise import COMPARISONS
 from encircle.ir.roles import data_operands, effect_of, index_operands
 
 WIDE = (INT64, UINT32, UINT64)
 _ANY_INT32 = Interval(-INT32_MAX - 1, INT32_MAX)
 _BITS = Interval(0, 1)
-_KEEPING_ALL = ("BROADCAST_TO", "CONCATENATION", "PAD", "PADV2", "RESHAPE", "REVERSE_V2", "TILE", "TRANSPOSE")
-"""Every element of their data is in their result."""
 
 
 class Int32Fit:
@@ -51,16 +50,17 @@ class Int32Fit:
             self._settle(intervals, value, interval)
         for op in graph.ops:
             results = self._follow_subgraphs(op, intervals) if op.graphs else None
-            for place, value in enumerate(op.outputs):
+            for position, value in enumerate(op.outputs):
                 if value.dtype in WIDE:
-                    self._settle(intervals, value, results[place] if results else intervals.of(value))
+                    self._settle(intervals, value, results[position] if results else intervals.of(value))
             if any(value.dtype in WIDE for value in (*op.inputs, *op.outputs)):
                 self._verdicts[op.origin] = self._verdicts.get(op.origin, True) and self._is_exact(op)
         return [intervals.of(value) if value.dtype in WIDE else _whole_type(value) for value in graph.outputs]
 
     def _settle(self, intervals: Intervals, value: Value, found: Interval) -> None:
         if is_integer(value.dtype):
-            found = found.clamped(*self._uses.bounds.get(value, _ANY_INT32 if value in self._uses.serving else found))
+            limits = _ANY_INT32 if value in self._uses.serving else found
+            found = found.clamped(*self._uses.bounds.get(value, limits))
             intervals.assume(value, found)
             if found.fits(INT32):
                 self._fitting.add(value)
@@ -82,7 +82,7 @@ class Int32Fit:
         return [_whole_type(value) for value in op.outputs]
 
     def _is_exact(self, op: Op) -> bool:
-        """The low bits of a modular result depend only on the low bits of its operands, so those need not fit."""
+        """Return whether `op` gives the same results in int32. The operands of a modular one need not fit for that."""
         operands = [] if effect_of(op) in (Effect.MOVES, Effect.MODULAR) else data_operands(op)
         if effect_of(op) is Effect.ORDERS:  # A constant there is only a limit.
             operands = [value for value in operands if not value.constant]
@@ -99,7 +99,9 @@ class _Uses:
         self.serving: set[Value] = set()
         """These values serve only as indices or sizes."""
         loops = [op for op in graph.all_ops() if op.kind == "WHILE"]
-        self._handed_on = {x for op in loops for place, x in enumerate(op.graphs[1].inputs) if _is_captured(op, place)}
+        self._handed_on = {
+            x for op in loops for position, x in enumerate(op.graphs[1].inputs) if _is_captured(op, position)
+        }
         """A loop's body gives these inputs back only so that its next step can read them."""
         for each in reversed(list(graph.walk())):
             for value in (*(value for op in reversed(each.ops) for value in op.outputs), *each.inputs):
@@ -108,7 +110,8 @@ class _Uses:
             self.bounds |= {x: _BITS for x in each.inputs if is_integer(x.dtype) and self._is_mask(x, each)}
 
     def _judge(self, value: Value) -> None:
-        if bounds := [bound for user in value.users if (bound := self._bound(value, user))]:
+        bounds = list(filter(None, (self._bound(value, user) for user in value.users)))
+        if bounds:
             self.bounds[value] = min(bounds, key=lambda bound: bound.magnitude)
         uses = [user for user in self._readers(value) if not self._is_neutral(value, user)]
         if uses and all(self._serves(value, user) for user in uses):
@@ -125,9 +128,9 @@ class _Uses:
         if _is_cast_of_indices(user):
             wraps = [self.proven.of(op.inputs[1]) for op in user.output.users if _wraps_indices(op, user)]
             return Interval.symmetric(wraps[0].magnitude) if wraps else after or _ANY_INT32
-        if after is None or (user.kind in _KEEPING_ALL and value not in data_operands(user)):
+        if after is None or (user.kind in KEEPING_ALL and value not in data_operands(user)):
             return None
-        if user.kind in _KEEPING_ALL or (user.kind == "CAST" and user.output.dtype.itemsize >= value.dtype.itemsize):
+        if user.kind in KEEPING_ALL or (user.kind == "CAST" and user.output.dtype.itemsize >= value.dtype.itemsize):
             return after
         if user.kind in ("ADD", "SUB"):
             other = user.inputs[1] if value is user.inputs[0] else user.inputs[0]
@@ -159,7 +162,7 @@ class _Uses:
         return value in self.serving or value in self.bounds
 
     def _is_neutral(self, value: Value, user: Op) -> bool:
-        """Indices are often tested for their sign, or for a special value such as the id of padding."""
+        """Return whether `user` only tests the sign or a special value such as the id of padding, as for indices."""
         if user.kind not in COMPARISONS:
             return False
         other = user.inputs[1] if value is user.inputs[0] else user.inputs[0]
@@ -168,7 +171,7 @@ class _Uses:
         return other.scalar == 0 or (user.kind in ("EQUAL", "NOT_EQUAL") and abs(other.scalar) <= INT32_MAX)
 
     def _is_mask(self, x: Value, graph: Graph) -> bool:
-        """A mask is tested as a truth value somewhere, and is otherwise only moved, cast, counted or multiplied in."""
+        """Return whether `x` is tested as a truth value, and otherwise only moved, cast, counted or multiplied in."""
         copies, is_tested = {x}, False
         for op in graph.ops:
             others = [value for value in op.inputs if value not in copies]
@@ -190,7 +193,10 @@ class _Uses:
         return is_tested and copies.isdisjoint(set(graph.outputs) - self._handed_on)
 
     def _tests_truth(self, op: Op, others: Sequence[Value]) -> bool:
-        """Exporters write `mask != 0`, `mask == 1`, `1 - mask`, `(mask - 1) * fill` and `causal + mask == 0`."""
+        """Return whether `op` tests a mask.
+
+        Exporters write `mask != 0`, `mask == 1`, `1 - mask`, `(mask - 1) * fill` and `causal + mask == 0`.
+        """
         if len(others) != 1:
             return False
         if op.kind == "ADD":
@@ -210,20 +216,19 @@ def _has_large_factor(product: Op) -> bool:
 
 
 def _is_cast_of_indices(op: Op) -> bool:
-    """A lowering casts to int32 what ONNX defines as indices or sizes. The source's own cast may drop bits."""
+    """Return whether a lowering has cast ONNX's indices or sizes to int32. The source's own cast may drop bits."""
     narrows = op.kind == "CAST" and (op.inputs[0].dtype, op.output.dtype) == (INT64, INT32)
     return narrows and op.origin.op_type not in ("", "Cast", "CastLike", "Pow")
 
 
 def _wraps_indices(op: Op, cast: Op) -> bool:
-    """A lowering turns negative indices into positive ones by their remainder."""
+    """Return whether `op` is the remainder by which a lowering turns negative indices into positive ones."""
     return op.kind == "FLOOR_MOD" and op.origin == cast.origin and op.inputs[0] is cast.output
 
 
 def _holds_positions(x: Value) -> bool:
     """Return whether `x` counts 0, 1, 2 and so on. What is compared with that is a length or an index."""
-    while moved := x.made_by("BROADCAST_TO", "CAST", "RESHAPE", "TILE", "TRANSPOSE"):
-        x = moved.inputs[0]
+    x = looking_through(x, "BROADCAST_TO", "CAST", "RESHAPE", "TILE", "TRANSPOSE")
     if counted := x.made_by("RANGE"):
         return counted.inputs[0].scalar == 0 and counted.inputs[2].scalar == 1
     if not x.is_constant:
@@ -235,15 +240,15 @@ def _holds_positions(x: Value) -> bool:
 def _passed_in(value: Value, op: Op) -> Iterator[Value | None]:
     """Yield what stands for `value` in the subgraphs of `op`, and None where it starts a loop's changing state."""
     passed = op.inputs[1:] if op.kind == "IF" else op.inputs
-    for place in (place for place, each in enumerate(passed) if each is value):
-        if op.kind == "WHILE" and not _is_captured(op, place):
+    for position in (position for position, each in enumerate(passed) if each is value):
+        if op.kind == "WHILE" and not _is_captured(op, position):
             yield None
-        yield from (graph.inputs[place] for graph in op.graphs)
+        yield from (graph.inputs[position] for graph in op.graphs)
 
 
-def _is_captured(loop: Op, place: int) -> bool:
+def _is_captured(loop: Op, position: int) -> bool:
     body = loop.graphs[1]
-    return body.outputs[place] is body.inputs[place] and not loop.outputs[place].users
+    return body.outputs[position] is body.inputs[position] and not loop.outputs[position].users
 
 
 def _assumed_state(start: Interval, before: Value, after: Value) -> Interval:

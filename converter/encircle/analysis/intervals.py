@@ -1,9 +1,10 @@
-"""The least and the greatest number that a tensor can hold, as far as the graph proves it for every input.
+"""Finds the least and the greatest number that a tensor can hold, as far as the graph proves it for every input.
 
 An integer's interval is exact, and lies within its type. A float's holds up to rounding and says nothing of NaN; an
 infinite end means that nothing is proven on that side.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -12,10 +13,10 @@ import numpy as np
 
 from encircle.analysis.norms import base_of, match_norm
 from encircle.ir import dims
-from encircle.ir.dims import INT32_MAX, Dim
-from encircle.ir.dtypes import BOOL, FLOAT32, DType, highest, is_float, is_integer, lowest
+from encircle.ir.dims import INT32_MAX, Atom, Dim, Expr
+from encircle.ir.dtypes import BOOL, FLOAT32, INT32, DType, highest, is_float, is_integer, lowest
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators import Effect, Role
+from encircle.ir.operators import LAYERS, Effect, Role
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.ir.roles import data_operands, effect_of, results_with
 
@@ -67,6 +68,29 @@ class Interval(NamedTuple):
 
 
 UNBOUNDED = Interval(-math.inf, math.inf)
+_SWISH_MINIMUM = -0.2785
+_FIXED = {
+    **dict.fromkeys(("COS", "ERF", "SIGN", "SIN", "TANH"), Interval(-1, 1)),
+    **dict.fromkeys(("LOGISTIC", "RANDOM_UNIFORM", "SOFTMAX"), Interval(0, 1)),
+    "ATAN2": Interval.symmetric(math.pi),
+    "LOG_SOFTMAX": Interval(-math.inf, 0),
+}
+_MINIMA = {"ELU": -1, "GELU": -0.171, "HARD_SWISH": -0.375}
+"""These activations never exceed a positive operand, and never fall below this."""
+_RISING: dict[str, Callable[[float], float]] = {
+    "CEIL": np.ceil,
+    "EXP": np.exp,
+    "FLOOR": np.floor,
+    "LOG": lambda x: np.log(max(x, 0)),
+    "ROUND": np.round,
+    "SQRT": lambda x: np.sqrt(max(x, 0)),
+}
+
+Span = tuple[Dim, Dim]
+"""A span has a lower and an upper bound, which may depend on the dimensions of inputs but never on the data."""
+_ANY_SPAN: Span = (-INT32_MAX, INT32_MAX)
+_SPAN_HORIZON = 8
+_KEEPS_VALUES = ("RESHAPE", "STRIDED_SLICE", "GATHER", "REDUCE_MAX")
 
 
 def interval_of(value: Value) -> Interval:
@@ -121,7 +145,7 @@ class Intervals:
 
     def of_result(self, op: Op, horizon: int = _HORIZON) -> Interval:
         """Return the interval of the operator's data, before it wraps around in its type."""
-        limits = Interval(*CLAMPS.get(op.attrs.get("activation") or op.kind, UNBOUNDED))
+        limits = Interval(*CLAMPS.get(op.activation or op.kind, UNBOUNDED))
         if limits.magnitude < math.inf:  # Looking further back would read weights for little gain.
             return limits
         if op.kind in _FIXED and is_float(op.output.dtype):
@@ -129,7 +153,7 @@ class Intervals:
         return self._before_activation(op, horizon).clamped(*limits)
 
     def _before_activation(self, op: Op, horizon: int) -> Interval:
-        if op.kind in _LAYERS:
+        if op.kind in LAYERS:
             return self._of_layer(op, horizon)
         if (norm := match_norm(op)) and norm.epsilon > 0:
             count = _count_along(norm.x, norm.reduction.attrs["axes"]).high if norm.reduction.kind == "MEAN" else 1
@@ -147,10 +171,10 @@ class Intervals:
         return found
 
     def _of_layer(self, op: Op, horizon: int) -> Interval:
-        """The weights are read only if the input is bounded."""
+        """Return the interval of a layer's result. The weights are read only if the input is bounded."""
         x, weights, *bias = data_operands(op)
-        reach = self.of(x, horizon).magnitude
-        if reach == math.inf:
+        largest = self.of(x, horizon).magnitude
+        if largest == math.inf:
             return UNBOUNDED
         if weights.is_constant and is_float(weights.dtype) and weights.size and self._may_read(weights):
             channel_axis = 3 if op.kind == "DEPTHWISE_CONV_2D" else 0
@@ -160,31 +184,96 @@ class Intervals:
             gain = self.of(weights, horizon).magnitude * _up_to(weights.size // op.output.shape[-1]).high
         if not gain < math.inf:
             return UNBOUNDED
-        return Interval.symmetric(reach * gain + sum(self.of(each, horizon).magnitude for each in bias))
+        return Interval.symmetric(largest * gain + sum(self.of(each, horizon).magnitude for each in bias))
 
 
-_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
-_SWISH_MINIMUM = -0.2785
-_FIXED = {
-    **dict.fromkeys(("COS", "ERF", "SIGN", "SIN", "TANH"), Interval(-1, 1)),
-    **dict.fromkeys(("LOGISTIC", "RANDOM_UNIFORM", "SOFTMAX"), Interval(0, 1)),
-    "ATAN2": Interval.symmetric(math.pi),
-    "LOG_SOFTMAX": Interval(-math.inf, 0),
-}
-_MINIMA = {"ELU": -1, "GELU": -0.171, "HARD_SWISH": -0.375}
-"""These activations never exceed a positive operand, and never fall below this."""
-_RISING: dict[str, Callable[[float], float]] = {
-    "CEIL": np.ceil,
-    "EXP": np.exp,
-    "FLOOR": np.floor,
-    "LOG": lambda x: np.log(max(x, 0)),
-    "ROUND": np.round,
-    "SQRT": lambda x: np.sqrt(max(x, 0)),
-}
+class Spans:
+    """Bounds lengths that depend on the data. Unlike the ends of an interval, its bounds may be dynamic dimensions.
+
+    A length is counted if it depends on a symbol that was given to `assume`. A subgraph starts from its `outer`.
+    """
+
+    def __init__(self, outer: "Spans | None" = None) -> None:
+        self._spans: dict[Dim, Span] = dict(outer._spans) if outer else {}
+
+    def assume(self, symbol: Dim, span: Span) -> None:
+        self._spans[symbol] = span
+
+    def limit(self, dim: Dim, most: Dim) -> None:
+        """Record that the model fails where `dim` is negative or above `most`, so that from here on it is neither."""
+        if self.is_counted(dim):
+            self._spans[dim] = 0, dims.minimum(self.span(dim)[1], most)
+
+    def is_counted(self, attribute: object) -> bool:
+        """Return whether a dimension, or any in tuples at any depth, is a counted length."""
+        if isinstance(attribute, tuple):
+            return any(map(self.is_counted, attribute))
+        return isinstance(attribute, Expr) and any(dims.of(atom) in self._spans for atom in dims.symbols(attribute))
+
+    def span(self, dim: Dim) -> Span:
+        if not self.is_counted(dim):
+            return dim, dim
+        if dim not in self._spans:
+            products = [
+                functools.reduce(_times, [self.span(factor), *map(self._span_of_atom, monomial)])
+                for monomial, factor in dims.terms(dim)
+            ]
+            return sum(low for low, _ in products), sum(high for _, high in products)
+        return self._spans[dim]
+
+    def _span_of_atom(self, atom: Atom) -> Span:
+        if (whole := dims.of(atom)) in self._spans or not self.is_counted(whole):
+            return self.span(whole)
+        spans = [self.span(argument) for argument in atom.arguments]
+        match atom.function, atom.arguments:
+            case "min", _:
+                return _least(spans)
+            case "max", _:
+                return _greatest(spans)
+            case "broadcast", _:
+                return _hull(spans)
+            case "if_negative", _:
+                return _hull(spans[1:])
+            case "floordiv", (_, int(divisor)):
+                return spans[0][0] // divisor, spans[0][1] // divisor
+        return atom.low, atom.high
+
+    def span_of_elements(self, x: Value) -> Span:
+        """Return the span of the integers `x`, as far as the last few operators that lead to them prove it."""
+        return _hull(self._spans_of_parts(x, _SPAN_HORIZON))
+
+    def _spans_of_parts(self, x: Value, depth: int) -> list[Span]:
+        """Return spans such that each element of `x` lies in one of them, and each of them holds an element."""
+        if x.constant and x.constant.small and x.size != 0 and is_integer(x.dtype):
+            return [self.span(element) for element in x.array.ravel().tolist()]
+        op = x.producer
+        if not (op and depth and is_integer(x.dtype) and x.dtype.itemsize >= INT32.itemsize):
+            return [(0, 1) if x.dtype == BOOL else _ANY_SPAN]
+        operands = [self._spans_of_parts(value, depth - 1) for value in op.inputs]
+        hulls = [_hull(parts) for parts in operands]
+        match op.kind:
+            case "CONCATENATION" if all(value.is_static for value in op.inputs):
+                return [span for parts in operands for span in parts]
+            case "CAST":
+                return operands[0]
+            case "REDUCE_MIN" if x.size == 1:
+                return [_least(operands[0])]
+            case "MINIMUM" | "MAXIMUM":
+                return [(_least if op.kind == "MINIMUM" else _greatest)(hulls)]
+            case "SUM":
+                return [_times(hulls[0], (0, self.span(op.inputs[0].size)[1]))]
+            case "NON_MAX_SUPPRESSION_V4" if x is op.outputs[1]:
+                return [(0, self.span(op.attrs["limit"])[1])]
+        return [hulls[0] if op.kind in _KEEPS_VALUES else _ANY_SPAN]
+
+
+def _first_two(operands: list[Interval]) -> tuple[Interval, Interval]:
+    """Return the first two intervals, or the only one twice."""
+    return operands[0], operands[1 if len(operands) > 1 else 0]
 
 
 def _of_any_type(op: Op, operands: list[Interval]) -> Interval | None:
-    x, y = operands[0], operands[:2][-1]
+    x, y = _first_two(operands)
     match op.kind:
         case "MAXIMUM":
             return Interval(max(x.low, y.low), max(x.high, y.high))
@@ -225,7 +314,7 @@ def _of_any_type(op: Op, operands: list[Interval]) -> Interval | None:
 
 
 def _of_integers(op: Op, operands: list[Interval]) -> Interval:
-    x, y = operands[0], operands[:2][-1]
+    x, y = _first_two(operands)
     match op.kind:
         case "SIGN":
             return Interval(-1, 1)
@@ -239,7 +328,7 @@ def _of_integers(op: Op, operands: list[Interval]) -> Interval:
 
 
 def _of_floats(op: Op, operands: list[Interval]) -> Interval:
-    x, y = operands[0], operands[:2][-1]
+    x, y = _first_two(operands)
     if op.kind in _MINIMA:
         return Interval(_MINIMA[op.kind], max(x.high, 0))
     if op.kind in _RISING:
@@ -280,7 +369,7 @@ def _swish_operand(op: Op) -> Value | None:
 
 
 def _saturated(found: Interval, dtype: DType) -> Interval:
-    """An end beyond the type's largest float overflows, or else stops at that float."""
+    """Fit an interval to a float type. An end beyond its largest float overflows, or else stops at that float."""
     largest = float(np.finfo(dtype).max)
     low = -math.inf if found.low < -largest else min(found.low, largest)
     high = math.inf if found.high > largest else max(found.high, -largest)
@@ -312,3 +401,21 @@ def _of_dim(dim: Dim) -> Interval:
     """Dynamic dimensions are computed in int32."""
     low, high = dims.bounds(dim)
     return Interval(low, high) if isinstance(dim, int) else Interval(max(low, -INT32_MAX), min(high, INT32_MAX))
+
+
+def _least(spans: Iterable[Span]) -> Span:
+    lows, highs = zip(*spans, strict=True)
+    return functools.reduce(dims.minimum, lows), functools.reduce(dims.minimum, highs)
+
+
+def _greatest(spans: Iterable[Span]) -> Span:
+    lows, highs = zip(*spans, strict=True)
+    return functools.reduce(dims.maximum, lows), functools.reduce(dims.maximum, highs)
+
+
+def _hull(spans: list[Span]) -> Span:
+    return _least(spans)[0], _greatest(spans)[1]
+
+
+def _times(one: Span, other: Span) -> Span:
+    return _hull([(x * y, x * y) for x in one for y in other])

@@ -19,22 +19,22 @@ class Radicand(NamedTuple):
     squares: Value
     """Nothing proves that these are squares. `x` says whether they are spelled as one."""
     reduction: Op | None
-    """A MEAN, a SUM or an AVERAGE_POOL_2D."""
+    """This is a MEAN, a SUM or an AVERAGE_POOL_2D."""
     factor: float
     guard: Op | None
-    """An ADD or a MAXIMUM with the constant `epsilon`."""
+    """This is an ADD or a MAXIMUM with the constant `epsilon`."""
     epsilon: float
     moves: tuple[Op, ...]
     """These operators rearrange the sum on its way to the root, in this order."""
 
     @property
     def x(self) -> Value | None:
-        """The tensor that is squared."""
+        """This is the tensor that is squared."""
         return base_of(self.squares, 2)
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is just a MEAN or a SUM of a square, to which an epsilon may be added."""
+        """The radicand is just a MEAN or a SUM of a square, to which an epsilon may be added."""
         is_reduced = self.reduction is not None and self.reduction.kind != "AVERAGE_POOL_2D"
         is_added = self.guard is None or self.guard.kind == "ADD"
         return is_reduced and is_added and self.factor == 1 and not self.moves and self.x is not None
@@ -49,7 +49,7 @@ class Norm(NamedTuple):
 
     @property
     def uncentred(self) -> Value | None:
-        """The tensor of which `x` holds the deviations from the mean along the same axes, as in a layer norm."""
+        """If `x` holds the deviations from a mean along the same axes, as in a layer norm, this is their source."""
         mean = match_centring(self.x.producer)
         return mean.inputs[0] if mean and mean.attrs == self.reduction.attrs else None
 

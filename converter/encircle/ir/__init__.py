@@ -1,1 +1,1 @@
-"""The graph of TFLite-level operators that lowerings build, passes rewrite and backends write."""
+"""Defines the graph of TFLite-level operators that lowerings build, passes rewrite and backends write."""

@@ -1,11 +1,11 @@
-"""How much one model may ask for, so that a small file cannot take hours or fill a disk. See docs/limits.md."""
+"""Limits what one model may ask for, so that a small file cannot take hours or fill a disk. See docs/limits.md."""
 
 from collections.abc import Hashable
 
 from encircle.errors import UnsupportedError
 
 FOLDED_BYTES = 256 << 20
-"""The bytes that the results of all folds may take together, in a model without weights."""
+"""In a model without weights, the results of all folds may take this many bytes together."""
 FOLDED_PER_STORED_BYTE = 64
 WORK_PER_FOLDED_BYTE = 8
 """Work is counted in bytes read and written."""
@@ -19,7 +19,7 @@ def folded_bytes_limit(stored_bytes: int) -> int:
 
 
 class Allowance:
-    """Shared by a graph and its subgraphs. `stored_bytes` is the size of the source's weights."""
+    """Tracks what a graph and its subgraphs may still use. `stored_bytes` is the size of the source's weights."""
 
     def __init__(self, stored_bytes: int = 0) -> None:
         self._bytes = folded_bytes_limit(stored_bytes)
@@ -29,7 +29,7 @@ class Allowance:
         self.denied_a_fold = False
 
     def pay_for_fold(self, nbytes: int, work: int, recipe: Hashable = None) -> bool:
-        """Charges for a fold, if enough is left. A `recipe` is paid for once, as its result is written once."""
+        """Charge for a fold, and return whether enough was left. A `recipe` is charged once, as it is written once."""
         if recipe in self._paid:
             return True
         if nbytes > self._bytes or work > self._work:

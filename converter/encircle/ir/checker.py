@@ -1,4 +1,4 @@
-"""Holds a graph against the rules of the IR. The tests run it after every pass; a conversion does not pay for it."""
+"""Checks a graph against the rules of the IR. The tests run this after every pass, and a conversion never does."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,7 @@ from encircle.ir.operators import OPERATORS
 
 
 class Checker:
-    """Made from the graph as it was lowered, where each name stands on its ONNX tensor."""
+    """Remembers the shape of each named tensor in the graph as it was lowered, and checks later stages by that."""
 
     def __init__(self, lowered: Graph) -> None:
         self._shapes: dict[str, list[Shape]] = {}
@@ -42,19 +42,19 @@ def _values(graph: Graph) -> dict[Value, None]:
 
 
 def _link_faults(graph: Graph) -> Iterator[str]:
-    """Each value is defined before it is read, and knows its producer and exactly its users."""
+    """Check that each value is defined before it is read, and knows its producer and exactly its users."""
     defined, live = set(graph.inputs), {*graph.ops, graph.sink}
     for op in (*graph.ops, graph.sink):
-        place = f"{op.kind} of {op.origin}"
+        where = f"{op.kind} of {op.origin}"
         if op.erased:
-            yield f"{place} is erased"
+            yield f"{where} is erased"
         for value in op.inputs:
             if not value.constant and value not in defined:
-                yield f"{place} reads {value}, which is not defined before it in its graph"
+                yield f"{where} reads {value}, which is not defined before it in its graph"
             if op not in value.users:
-                yield f"{place} is not among the users of {value}"
+                yield f"{where} is not among the users of {value}"
         if any(value.producer is not op or value.graph is not graph or value in defined for value in op.outputs):
-            yield f"{place} is not the one producer of its results"
+            yield f"{where} is not the one producer of its results"
         defined.update(op.outputs)
     for value in defined:
         for user in value.users:
@@ -63,7 +63,7 @@ def _link_faults(graph: Graph) -> Iterator[str]:
 
 
 def _type_faults(op: Op) -> Iterator[str]:
-    """The results are what the operator table infers, and subgraphs take and give what their operator does."""
+    """Check that the results are what the operator table infers, and that subgraphs fit their operator."""
     try:
         inferred = OPERATORS[op.kind].infer(*op.inputs[: len(op.inputs) - len(op.computed)], **op.attrs)
     except ConversionError as error:
@@ -77,7 +77,7 @@ def _type_faults(op: Op) -> Iterator[str]:
             yield f"its result is {value}, not {dtype}{list(shape)}"
     for inner in op.graphs:
         is_condition = op.kind == "WHILE" and inner is op.graphs[0]
-        if not _are_alike(inner.inputs, op.inputs[op.kind == "IF" :]):
+        if not _are_alike(inner.inputs, op.inputs[1:] if op.kind == "IF" else op.inputs):
             yield f"a subgraph takes {inner.inputs}, and is given {op.inputs}"
         if not is_condition and not _are_alike(inner.outputs, op.outputs):
             yield f"a subgraph gives {inner.outputs} for {op.outputs}"

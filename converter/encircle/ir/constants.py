@@ -1,4 +1,4 @@
-"""Constant contents. Large ones are recipes, so that only the weight being written is in memory."""
+"""Holds the contents of constants. Large ones are recipes, so that only the weight being written is in memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TILE_COLUMNS = 128
 
 
 class Constant:
-    """An array that is made on demand, in `cost` steps that touch `work` bytes. A `symbolic` one holds dimensions."""
+    """Makes an array on demand, in `cost` steps that touch `work` bytes. A `symbolic` one holds dimensions."""
 
     __slots__ = (
         "_array",
@@ -56,17 +56,17 @@ class Constant:
         self.work = work or self.nbytes
         self.symbolic = False
         self.ends: Callable[[], bytes] | None = None
-        """Reads just the first and the last element, which no transpose changes, if that is cheap."""
+        """This reads just the first and the last element, which no transpose changes, if that is cheap."""
         self.transposes: tuple[Constant, tuple[int, ...]] | None = None
-        """The constant that this one is a transpose of, and the permutation."""
+        """If this constant is the transpose of another, these are that one and the permutation."""
         self.compact: Codes | Halves | None = None
-        """The fewer bits that these floats were made of."""
+        """These floats were widened from this form of fewer bits."""
         self._make, self._key = make, None if self.small else key
         self._array: Array | None = None
 
     @classmethod
     def of(cls, array: Array, dtype: DType | None = None) -> Constant:
-        """Contents that are in memory. An object array needs the `dtype` that its dimensions stand for."""
+        """Wrap an array that is in memory. An object array needs the `dtype` that its dimensions stand for."""
         symbolic = array.dtype == object and not all(isinstance(item, int | np.generic) for item in array.flat)
         if dtype is not None and not symbolic and dtype != array.dtype:
             with np.errstate(all="ignore"):
@@ -84,7 +84,10 @@ class Constant:
         *arguments: Hashable,
         tag: Hashable = None,
     ) -> Constant:
-        """`rule` of the arguments, of which the constants are loaded. Equal recipes with equal tags have equal keys."""
+        """Return the constant `rule(*arguments)`, for which constants among the arguments are loaded on demand.
+
+        Equal recipes with equal tags have equal keys.
+        """
         sources = [each for each in arguments if isinstance(each, Constant)]
         return cls(
             dtype,
@@ -96,7 +99,7 @@ class Constant:
         )
 
     def load(self) -> Array:
-        """The contents, which the caller must not change."""
+        """Return the contents, which the caller must not change."""
         if self._array is not None:
             return self._array
         array = self._make()
@@ -140,7 +143,7 @@ class _Contents:
             return True
         if other.constant in self.verdicts:
             return self.verdicts[other.constant]
-        if self.verdicts or other.verdicts:  # among many rivals, digests spare reading each pair
+        if self.verdicts or other.verdicts:  # Among many candidates, digests spare reading each pair.
             return self.digest == other.digest
         pairs = zip(contiguous_slabs(self.constant.load()), contiguous_slabs(other.constant.load()), strict=True)
         same = all(own.tobytes() == theirs.tobytes() for own, theirs in pairs)
@@ -149,7 +152,7 @@ class _Contents:
 
 
 def contiguous_slabs(array: Array) -> Iterator[Array]:
-    """Contiguous runs of rows that fit the cache, so that a transposed array is never copied whole."""
+    """Yield contiguous runs of rows that fit the cache, so that a transposed array is never copied whole."""
     rows = max(1, _SLAB_BYTES * len(array) // array.nbytes)
     for start in range(0, len(array), rows):
         part = array[start : start + rows]

@@ -1,4 +1,4 @@
-"""Builds IF and WHILE, and counted loops on top of them, from functions that fill their subgraphs."""
+"""Builds IF, WHILE and counted loops from functions that fill their subgraphs, and may read enclosing graphs."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,19 +12,32 @@ from encircle.ir.dtypes import BOOL, INT32
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators.table import Result
 
-# Building IF and WHILE from functions that fill their subgraphs, and may read values of any enclosing graph.
-
 Block = Callable[..., Sequence[Value]]
-"""Takes a builder, then the loop's state if there is one."""
+"""Fills a subgraph. It takes a builder, and then the loop's state if there is one."""
+
+
+class Turn(NamedTuple):
+    """Holds what one step of a counted loop gives. `proceed` is None if the step never ends the loop."""
+
+    state: Sequence[Value]
+    rows: Sequence[Value] = ()
+    proceed: Value | None = None
+
+
+Step = Callable[[Builder, Value, Sequence[Value]], Turn]
+"""Fills a counted loop's body. It takes the step's index, as a constant of one int32 dimension, and the state."""
+Finish = Callable[[Sequence[Value]], Value]
+"""Makes a result from the loop's last state."""
 
 
 def branch(b: Builder, condition: Value, then: Block, otherwise: Block) -> list[Value]:
+    """Emit an IF, and return its results."""
     arms = b.nested(), b.nested()
     return join(b, condition, arms, [block(arm) for arm, block in zip(arms, (then, otherwise), strict=True)])
 
 
 def join(b: Builder, condition: Value, arms: Sequence[Builder], results: Sequence[Sequence[Value]]) -> list[Value]:
-    """The IF of two nested builders that are filled already."""
+    """Emit the IF of two nested builders that are filled already, and return its results."""
     may_fail = any(arm.failures for arm in arms)
     if may_fail:
         results = [[*values, any_failure(arm)] for arm, values in zip(arms, results, strict=True)]
@@ -40,6 +53,7 @@ def join(b: Builder, condition: Value, arms: Sequence[Builder], results: Sequenc
 
 
 def any_failure(b: Builder) -> Value:
+    """Return a boolean scalar that is true if any of the builder's failures occurs."""
     if not b.failures:
         return b.constant(False, BOOL)
     return functools.reduce(functools.partial(b.binary, "LOGICAL_OR"), b.failures)
@@ -64,14 +78,14 @@ def discard(nested: Builder) -> None:
 def loop(
     b: Builder, state: Sequence[Value], proceed: Callable[..., Value], step: Block, *, longest: Dim | None = None
 ) -> list[Value]:
-    """The last state of `while proceed(state): state = step(state)`."""
+    """Emit `while proceed(state): state = step(state)`, and return the last state."""
     return Loop(b, state, step, longest).close(proceed)
 
 
 class Loop:
-    """A WHILE whose body is filled, and which can take more state until it is closed.
+    """Builds a WHILE whose body is filled, and which can take more state until it is closed.
 
-    Sizes that a step changes are left open, and never pass `longest` if that is given. What `step` returns beyond
+    Dimensions that a step changes become dynamic, and never pass `longest` if that is given. What `step` returns beyond
     the next state is in `extras`.
     """
 
@@ -91,7 +105,7 @@ class Loop:
             discard(self.body)
 
     def carry(self, initial: Value, advance: Callable[[Value], Value], *, grows: bool = False) -> int:
-        """Add to the state, and say at which place. What `grows` may change any of its sizes."""
+        """Add a tensor to the state, and return its position. One that `grows` may change any of its dimensions."""
         self._initial.append(initial)
         self._forms.append((initial.dtype, (None,) * initial.rank if grows else initial.shape))
         self.before.append(_state_input(self.body, self._forms[-1]))
@@ -99,7 +113,7 @@ class Loop:
         return len(self._after) - 1
 
     def close(self, proceed: Callable[..., Value]) -> list[Value]:
-        """The last state. `proceed` takes a builder and the state."""
+        """Emit the WHILE, and return the last state. `proceed` takes a builder and the state."""
         body, test = self.body, self.outer.nested()
         may_fail = bool(body.failures)
         if may_fail:
@@ -138,7 +152,7 @@ def _state_input(b: Builder, form: Result, longest: Dim | None = None) -> Value:
 
 
 def _cover(form: Result, value: Value) -> Result:
-    """`form`, with the sizes left open in which `value` may differ from it."""
+    """Return `form`, with None for the dimensions in which `value` may differ from it."""
     dtype, sizes = form
     if (dtype, len(sizes)) != (value.dtype, value.rank):
         raise UnsupportedError(
@@ -157,27 +171,10 @@ def _share_captures(builders: Sequence[Builder], own_inputs: Sequence[Sequence[V
     return outer
 
 
-# Counted loops that stack a row from each step: what Loop, Scan and the recurrent layers have in common.
-
-
-class Turn(NamedTuple):
-    """What one step gives. `proceed` is None where the step never ends the loop."""
-
-    state: Sequence[Value]
-    rows: Sequence[Value] = ()
-    proceed: Value | None = None
-
-
-Step = Callable[[Builder, Value, Sequence[Value]], Turn]
-"""Takes the step's index, as a constant of one int32 dimension, and the state."""
-Finish = Callable[[Sequence[Value]], Value]
-"""Makes a result from the loop's last state."""
-
-
 def iterate(
     b: Builder, count: Dim, state: Sequence[Value], step: Step, *, proceed: Value | None = None, reverse: bool = False
 ) -> tuple[list[Value], list[Value]]:
-    """The last state and the stacked rows of up to `count` steps.
+    """Emit a loop of up to `count` steps, and return its last state and the stacked rows of all steps.
 
     A `reverse` loop must not end early, and the shape of its rows must be known before it.
     """
@@ -220,7 +217,7 @@ def _true(b: Builder) -> Value:
 
 
 def _name(b: Builder, sizes: Value, high: int = INT32_MAX) -> Shape:
-    """Symbols for the elements of an int32 tensor that lie between 0 and `high`."""
+    """Return symbols for the elements of an int32 tensor, which must lie between 0 and `high`."""
     assert isinstance(sizes.size, int)
     names = tuple(dims.symbol(high=high) for _ in range(sizes.size))
     b.emit_all("NAME_VALUES", sizes, names=names)
@@ -228,25 +225,25 @@ def _name(b: Builder, sizes: Value, high: int = INT32_MAX) -> Shape:
 
 
 def _write(loop: Loop, row: Value, count: Dim) -> Finish:
-    """Rows go into a tensor of the final size, so that no shape in the body changes."""
+    """Write each row into a tensor of the final size, so that no shape in the body changes."""
     b, body = loop.outer, loop.body
     begin = body.mul(loop.before[0], body.sizes([1] + [0] * row.rank))
-    room = b.full((dims.maximum(count, 1), *row.shape), 0, row.dtype)  # a row must fit even if no step runs
-    place = loop.carry(room, lambda rows: body.emit("DYNAMIC_UPDATE_SLICE", rows, body.unsqueeze(row, 0), begin))
-    return lambda last: b.slice(last[place], 0, 0, count)
+    room = b.full((dims.maximum(count, 1), *row.shape), 0, row.dtype)  # A row must fit even if no step runs.
+    position = loop.carry(room, lambda rows: body.emit("DYNAMIC_UPDATE_SLICE", rows, body.unsqueeze(row, 0), begin))
+    return lambda last: b.slice(last[position], 0, 0, count)
 
 
 def _append(loop: Loop, row: Value, start: dims.Moment) -> Finish:
-    """For rows whose number or shape is not known before the loop: joins them flat, and reshapes them after it."""
+    """Join flattened rows, and reshape them after the loop. Their number or shape is not known before it."""
     b, body = loop.outer, loop.body
     flat = body.reshape(row, [row.size])
-    place = loop.carry(b.constant([], row.dtype), lambda rows: body.concat([rows, flat], 0), grows=True)
+    position = loop.carry(b.constant([], row.dtype), lambda rows: body.concat([rows, flat], 0), grows=True)
     found = [size for size in row.shape if not start.knows(size)]
-    sizes_place = loop.carry(b.sizes([0] * len(found)), lambda _: body.sizes(found)) if found else None
+    sizes_position = loop.carry(b.sizes([0] * len(found)), lambda _: body.sizes(found)) if found else None
 
     def finish(last: Sequence[Value]) -> Value:
-        sizes = iter(() if sizes_place is None else _name(b, last[sizes_place]))
+        sizes = iter(() if sizes_position is None else _name(b, last[sizes_position]))
         shape = [size if start.knows(size) else next(sizes) for size in row.shape]
-        return b.reshape(last[place], [*_name(b, last[0]), *shape])
+        return b.reshape(last[position], [*_name(b, last[0]), *shape])
 
     return finish

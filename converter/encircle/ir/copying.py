@@ -1,4 +1,4 @@
-"""A second graph like the first, on which passes can be tried. The two share the contents of their constants."""
+"""Copies a graph, so that passes can be tried on it. The two graphs share the contents of their constants."""
 
 import copy
 from typing import TypeVar, cast
@@ -9,16 +9,16 @@ Part = TypeVar("Part", Op, Value)
 
 
 class GraphCopy:
-    """`graph` is the copy. Called with an operator or a value of the original, it gives the copy's."""
+    """Holds the copy as `graph`. Called with an operator or a value of the original, it returns that of the copy."""
 
     def __init__(self, original: Graph) -> None:
-        self._twins: dict[Op | Value, Op | Value] = {}
+        self._copies: dict[Op | Value, Op | Value] = {}
         self.graph = self._copy(original, Graph({}, copy.copy(original.allowance)))
 
     def __call__(self, part: Part) -> Part:
-        if isinstance(part, Value) and part not in self._twins:  # a constant, at its first use
+        if isinstance(part, Value) and part not in self._copies:  # A constant is copied at its first use.
             self._value(part, None, None)
-        return cast(Part, self._twins[part])
+        return cast(Part, self._copies[part])
 
     def _copy(self, original: Graph, graph: Graph) -> Graph:
         graph.inputs = [self._value(value, graph, None) for value in original.inputs]
@@ -29,15 +29,18 @@ class GraphCopy:
         return graph
 
     def _op(self, op: Op, graph: Graph) -> Op:
-        twin = self._twins[op] = Op(op.kind, [self(value) for value in op.inputs], op.attrs, op.origin)
-        twin.outputs, twin.computed = [self._value(value, graph, twin) for value in op.outputs], op.computed
-        twin.tags = op.tags
+        duplicate = self._copies[op] = Op(op.kind, [self(value) for value in op.inputs], op.attrs, op.origin)
+        duplicate.outputs, duplicate.computed = (
+            [self._value(value, graph, duplicate) for value in op.outputs],
+            op.computed,
+        )
+        duplicate.tags = op.tags
         if op.graphs:
-            twin.adopt(tuple(self._copy(inner, Graph(graph.notes, graph.allowance)) for inner in op.graphs))
-            twin.attrs = op.attrs | {"graphs": twin.graphs}
-        return twin
+            duplicate.adopt(tuple(self._copy(inner, Graph(graph.notes, graph.allowance)) for inner in op.graphs))
+            duplicate.attrs = op.attrs | {"graphs": duplicate.graphs}
+        return duplicate
 
     def _value(self, value: Value, graph: Graph | None, producer: Op | None) -> Value:
-        twin = self._twins[value] = copy.copy(value)
-        twin.graph, twin.producer, twin.users = graph, producer, {}
-        return twin
+        duplicate = self._copies[value] = copy.copy(value)
+        duplicate.graph, duplicate.producer, duplicate.users = graph, producer, {}
+        return duplicate

@@ -1,4 +1,7 @@
-"""A dimension is an int, or a canonical polynomial over dynamic dimensions, which are known only at run time."""
+"""Does arithmetic on dimensions, which are ints or canonical polynomials over sizes known only at run time.
+
+Equal expressions are equal sizes. Unequal expressions may be equal sizes too, so use `differ`, not `!=`, as a proof.
+"""
 
 from __future__ import annotations
 
@@ -8,21 +11,25 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
-# Dimensions: an int, or a canonical polynomial over sizes that are known only at run time.
-#
-# Equal expressions are equal sizes. Unequal expressions may be equal sizes too, so use `differ`, not `!=`, as a proof.
-
 INT32_MAX = 2**31 - 1
 _PROOF_DEPTH = 4
 _LARGEST_PRODUCT = 256
 """A product that would hold more atoms is not multiplied out, so that expressions cannot grow exponentially."""
 _LARGEST_BROADCAST = 64
 """A broadcast of more sizes is nested, not listed flat, so that a sum of many inputs takes linear time."""
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "broadcast": lambda *sizes: max(sizes) if min(sizes) else 0,
+    "floordiv": lambda a, b: a // b if b else 0,
+    "if_negative": lambda test, then, otherwise: then if test < 0 else otherwise,
+    "max": max,
+    "min": min,
+    "mul": lambda a, b: a * b,
+}
 _ages = itertools.count()
 
 
 class Atom:
-    """A variable of a polynomial: a symbol, or a call of `function` on `arguments`. Equal atoms are the same object."""
+    """Stands for a symbol, or for a call of `function` on `arguments`. Equal atoms are the same object."""
 
     __slots__ = ("age", "arguments", "derived", "function", "high", "low", "name", "stored")
 
@@ -31,9 +38,9 @@ class Atom:
         self.age = next(_ages)
         self.derived: dict[tuple[str, Shape], Atom] = {}
         self.name = ""
-        """What the ONNX model calls it. Only for people: equal names prove nothing."""
+        """The ONNX model calls it so. The name is only for people, as equal names prove nothing."""
         self.stored: int | None = None
-        """The size that the file states in its place, once that is chosen."""
+        """The file states this size for it, once that is chosen."""
 
     def __lt__(self, other: Atom) -> bool:
         return self.age < other.age
@@ -43,7 +50,7 @@ class Atom:
 
 
 class Expr:
-    """A sum of products of atoms, leading term first. It is never constant: arithmetic gives an int then."""
+    """Holds a sum of products of atoms, leading term first. It is never constant, as arithmetic gives an int then."""
 
     __slots__ = ("terms",)
 
@@ -52,7 +59,7 @@ class Expr:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom, if this expression is a single atom and nothing else."""
+        """This is the atom, if the expression is a single atom and nothing else."""
         (monomial, factor), *rest = self.terms
         return monomial[0] if len(monomial) == 1 and factor == 1 and not rest else None
 
@@ -65,12 +72,12 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if isinstance(other, Expr):
             return _sum(self.terms + other.terms)
-        monomial, factor = self.terms[-1]  # a constant term comes last
+        monomial, factor = self.terms[-1]  # A constant term comes last.
         rest, number = (self.terms, int(other)) if monomial else (self.terms[:-1], factor + int(other))
         return Expr((*rest, ((), number)) if number else rest)
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, Expr):  # a number keeps the order of the terms
+        if not isinstance(other, Expr):  # A number keeps the order of the terms.
             if (number := int(other)) == 1:
                 return self
             return Expr(tuple([(monomial, factor * number) for monomial, factor in self.terms])) if number else 0
@@ -116,7 +123,7 @@ def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
 
 
 class Moment:
-    """A point in time. It knows the symbols made before it, and not later ones such as those of a loop's body."""
+    """Marks a point in time. It knows the symbols made before it, and not later ones such as those of a loop's body."""
 
     def __init__(self) -> None:
         self._age = next(_ages)
@@ -126,7 +133,7 @@ class Moment:
 
 
 def symbol(name: str = "", *, signed: bool = False, high: int = INT32_MAX) -> Expr:
-    """A new unknown: a size, or any int32 if `signed`."""
+    """Return a new unknown, which is a size, or any int32 if it is `signed`."""
     atom = Atom("symbol", (), -INT32_MAX if signed else 0, high)
     atom.name = name
     return of(atom)
@@ -137,22 +144,22 @@ def is_static(dims: Iterable[Dim]) -> bool:
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    """The same as `sum`, which would sort the terms again after each addition."""
+    """Return the sum. The builtin `sum` would sort the terms again after each addition."""
     return _sum(term for dim in dims for term in terms(dim))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    number, open_sizes = 1, []
+    number, dynamic = 1, []
     for dim in dims:
         if isinstance(dim, Expr):
-            open_sizes.append(dim)
+            dynamic.append(dim)
         else:
             number *= dim
-    return math.prod(open_sizes, start=number)
+    return math.prod(dynamic, start=number)
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
-    """The least and the greatest that `dim` can be."""
+    """Return the least and the greatest value that `dim` can have."""
     if not isinstance(dim, Expr):
         return dim, dim
     low = high = 0
@@ -165,12 +172,12 @@ def bounds(dim: Dim) -> tuple[int, int]:
 
 
 def at_least(a: Dim, b: Dim) -> bool:
-    """Whether it can be proven that a >= b at every size."""
+    """Return whether a >= b is proven for all sizes."""
     return a == b or _never_negative(a - b, _PROOF_DEPTH)
 
 
 def differ(a: Dim, b: Dim) -> bool:
-    """Whether it can be proven that a != b at every size."""
+    """Return whether a != b is proven for all sizes."""
     return a != b and (at_least(a, b + 1) or at_least(b, a + 1))
 
 
@@ -183,14 +190,14 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 def minimum(a: Dim, b: Dim) -> Dim:
     for larger, smaller in ((a, b), (b, a)):
-        # Open sizes are int32, so a bound beyond that only means "to the end".
+        # Dynamic dimensions are int32, so a bound beyond that only means "to the end".
         if at_least(larger, smaller) or (isinstance(smaller, Expr) and at_least(larger, INT32_MAX)):
             return smaller
     return _call("min", _unordered([a, b]), *map(min, bounds(a), bounds(b)))
 
 
 def if_negative(test: Dim, then: Dim, otherwise: Dim) -> Dim:
-    """`then` where `test` is below zero, else `otherwise`."""
+    """Return the dimension that is `then` where `test` is below zero, and else `otherwise`."""
     if then == otherwise or at_least(test, 0):
         return otherwise
     if at_least(-1, test):
@@ -204,7 +211,7 @@ def if_equal(a: Dim, b: Dim, then: Dim, otherwise: Dim) -> Dim:
 
 
 def slice_bound(index: Dim, size: Dim) -> Dim:
-    """Where a slice begins or ends, by Python's rules: negative counts from the end, and nothing lies outside."""
+    """Return where a slice begins or ends. As in Python, a negative index counts from the end, and all are clamped."""
     if index == 0 or at_least(-INT32_MAX, index):
         return 0
     return if_negative(index, maximum(index + size, 0), minimum(index, size))
@@ -215,7 +222,7 @@ def ceil_divide(a: Dim, b: Dim) -> Dim:
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
-    """The size that two axes broadcast to, given that they do."""
+    """Return the size that two axes broadcast to, given that they do."""
     if a == b or b == 1:
         return a
     if a == 1 or isinstance(b, int):
@@ -230,7 +237,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
-    """a / b, if b is a factor of a as a polynomial."""
+    """Return a / b if b is a factor of a as a polynomial, and else None."""
     if b == 0:
         return None
     lead, lead_factor = terms(b)[0]
@@ -249,7 +256,7 @@ def atoms(dim: Dim) -> list[Atom]:
 
 
 def symbols(dim: Dim) -> set[Atom]:
-    """The symbols that `dim` depends on, at any depth."""
+    """Return the symbols that `dim` depends on, at any depth."""
     seen: set[Atom] = set()
     pending = atoms(dim)
     while pending:
@@ -260,12 +267,12 @@ def symbols(dim: Dim) -> set[Atom]:
 
 
 def is_data(dim: Dim) -> bool:
-    """Whether `dim` depends on the elements of a tensor, rather than on sizes alone."""
+    """Return whether `dim` depends on the elements of a tensor, rather than on sizes alone."""
     return any(atom.low < 0 for atom in symbols(dim))
 
 
 def parts(dim: Dim, function: str) -> Shape:
-    """The arguments, if `dim` is a call of `function`."""
+    """Return the arguments if `dim` is a call of `function`, and else nothing."""
     atom = dim.atom if isinstance(dim, Expr) else None
     return atom.arguments if atom and atom.function == function else ()
 
@@ -343,24 +350,15 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
     return whole + (low // b if low // b == high // b else _call("floordiv", (rest, b), low // b, high // b))
 
 
-# The number that a dimension is at given sizes of its symbols.
-
-_FUNCTIONS: dict[str, Callable[..., int]] = {
-    "broadcast": lambda *sizes: max(sizes) if min(sizes) else 0,
-    "floordiv": lambda a, b: a // b if b else 0,
-    "if_negative": lambda test, then, otherwise: then if test < 0 else otherwise,
-    "max": max,
-    "min": min,
-    "mul": lambda a, b: a * b,
-}
-
-
 def evaluate(dim: Dim, known: dict[Atom, int | None]) -> int | None:
-    """None if it depends on a symbol that is not `known`. The atoms that it works out are added to those."""
+    """Return the value of `dim`, or None if it depends on a symbol that is not `known`.
+
+    The atoms that are worked out on the way are added to `known`.
+    """
     if (size := _total(dim, known.get)) is not None:
         return size
     pending = [atom for atom in atoms(dim) if atom not in known]
-    while pending:  # not by recursion, since a deep network nests its sizes as deeply
+    while pending:  # A deep network nests its sizes too deeply for recursion.
         atom = pending[-1]
         if missing := [inner for part in atom.arguments for inner in atoms(part) if inner not in known]:
             pending += missing
@@ -371,7 +369,7 @@ def evaluate(dim: Dim, known: dict[Atom, int | None]) -> int | None:
 
 
 def stored_size(dim: Dim) -> int:
-    """What a file states for `dim`. An open size is 1 unless a larger one was chosen."""
+    """Return what a file states for `dim`. A dynamic dimension is 1 unless a larger size was chosen."""
     if isinstance(dim, int):
         return dim
     size = _total(dim, lambda atom: atom.stored)

@@ -1,4 +1,4 @@
-"""Element types, which are NumPy's."""
+"""Names the element types, which are NumPy's, and states their limits."""
 
 import functools
 from typing import Any, TypeAlias
@@ -22,12 +22,12 @@ FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
-"""Types of weights, from `ml_dtypes`, whose elements take a byte each in memory and so many bits in a file."""
+"""These types of weights, from `ml_dtypes`, take a byte an element in memory and so many bits in a file."""
 
 
 @functools.cache
 def name_of(dtype: DType) -> str:
-    """`dtype.name`, for what is asked of every operator: NumPy works it out anew each time, in Python."""
+    """Return `dtype.name` from a cache, since NumPy works it out anew each time, in Python."""
     return dtype.name
 
 
@@ -40,16 +40,20 @@ def is_float(dtype: DType) -> bool:
 
 
 def lowest(dtype: DType) -> float:
-    """The lowest element of a type, which is where a running maximum starts."""
-    return -np.inf if is_float(dtype) else 0 if dtype == BOOL else np.iinfo(dtype).min
+    """Return the lowest element of a type, which is where a running maximum starts."""
+    if is_float(dtype):
+        return -np.inf
+    return 0 if dtype == BOOL else np.iinfo(dtype).min
 
 
 def highest(dtype: DType) -> float:
-    return np.inf if is_float(dtype) else 1 if dtype == BOOL else np.iinfo(dtype).max
+    if is_float(dtype):
+        return np.inf
+    return 1 if dtype == BOOL else np.iinfo(dtype).max
 
 
 def holds(wide: DType, narrow: DType) -> bool:
-    """Whether every value of `narrow` survives a cast to `wide`."""
+    """Return whether every value of `narrow` survives a cast to `wide`."""
     if is_float(wide) and is_integer(narrow):
         return wide.itemsize > narrow.itemsize
     return bool(np.can_cast(narrow, wide))

@@ -1,4 +1,4 @@
-"""Constant folding: the results of an operator whose inputs are all known."""
+"""Folds constants: works out the results of an operator whose inputs are all known."""
 
 import functools
 import math
@@ -23,12 +23,14 @@ RECIPE_LIMIT = 48
 FREE_BYTES = 512
 """Folds as small as this are always made: they are the arithmetic of shapes."""
 MAX_TERMS = 64
-"""A longer sum of open sizes is left to the runtime, since each step on it costs as much as all its terms."""
-_PYTHON_WORK = 256  # open dimensions and math.erf go through Python, which is that much slower than NumPy
+"""A longer sum of dynamic dimensions is left to the runtime, since each step on it costs as much as all its terms."""
+_PYTHON_WORK = 256
+"""Dynamic dimensions and math.erf go through Python, which is this much slower than NumPy."""
 
 
-def holds_symbols(setting: object) -> bool:
-    return isinstance(setting, Expr) or (isinstance(setting, tuple) and any(map(holds_symbols, setting)))
+def holds_symbols(attribute: object) -> bool:
+    """Return whether an attribute has a dynamic dimension, at any depth of tuples."""
+    return isinstance(attribute, Expr) or (isinstance(attribute, tuple) and any(map(holds_symbols, attribute)))
 
 
 def fold(
@@ -39,7 +41,7 @@ def fold(
     origin: Origin,
     allowance: Allowance,
 ) -> list[Constant] | None:
-    """None leaves the operator to the runtime."""
+    """Return the operator's results as constants, or None to leave it to the runtime."""
     if kind == "TRANSPOSE" and not inputs[0].small:
         return _transposed(inputs[0], attrs["perm"], allowance)
     symbolic = any(constant.symbolic for constant in inputs)
@@ -66,15 +68,15 @@ def fold(
         except UndecidedError:
             return None
 
-    def make(place: int) -> Array:
-        return Constant.of(run()[place], forms[place][0]).load()
+    def make(position: int) -> Array:
+        return Constant.of(run()[position], forms[position][0]).load()
 
     recipe = (kind, *attrs.items(), *(constant.key for constant in inputs))
-    if not allowance.pay_for_fold(nbytes, work * len(forms), recipe):  # each result runs the whole recipe
+    if not allowance.pay_for_fold(nbytes, work * len(forms), recipe):  # Each result runs the whole recipe.
         return None
     return [
-        Constant(dtype, shape, functools.partial(make, place), cost=cost, work=work, key=(recipe, place))
-        for place, (dtype, shape) in enumerate(forms)
+        Constant(dtype, shape, functools.partial(make, position), cost=cost, work=work, key=(recipe, position))
+        for position, (dtype, shape) in enumerate(forms)
     ]
 
 
@@ -83,7 +85,7 @@ def _has_long_sum(constant: Constant) -> bool:
 
 
 def _work_per_byte(kind: str, inputs: Sequence[Constant], attrs: Mapping[str, Any]) -> int:
-    """How much longer a result takes to compute than to write. NumPy multiplies matrices quickly only as floats."""
+    """Estimate how much longer a result takes to compute than to write. NumPy multiplies only floats quickly."""
     if kind == "BATCH_MATMUL":
         depth = inputs[0].shape[-2 if attrs["adj_x"] else -1]
         return 1 + depth // (128 if inputs[0].dtype.kind == "f" else 2)
@@ -91,7 +93,7 @@ def _work_per_byte(kind: str, inputs: Sequence[Constant], attrs: Mapping[str, An
 
 
 def _transposed(constant: Constant, perm: tuple[int, ...], allowance: Allowance) -> list[Constant] | None:
-    """Transposes in a row are merged, so that tied weights that come back to one order are one constant again."""
+    """Fold a transpose, merged with any before it, so that tied weights in one order are one constant again."""
     if constant.transposes:
         constant, first = constant.transposes
         perm = tuple(first[axis] for axis in perm)
@@ -121,6 +123,6 @@ def _evaluate(
             result = rule(*arrays, **attrs)
     except (IndexError, ZeroDivisionError) as error:
         raise InvalidModelError(f"{origin} cannot be computed: {error}") from error
-    except ValueError as error:  # NumPy declines some things that runtimes define, such as the maximum of nothing
+    except ValueError as error:  # NumPy declines some things that runtimes define, such as the maximum of nothing.
         raise UnsupportedError(f"{origin} cannot be computed: {error}") from error
     return [np.asarray(part, object if symbolic else None) for part in (result if type(result) is list else [result])]

@@ -1,4 +1,4 @@
-"""Values, operators and graphs, with the links from each value to its producer and its users."""
+"""Defines values, operators and graphs, with the links from each value to its producer and its users."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ wraps_indices: it is a FLOOR_MOD that only turns negative indices into positive 
 
 
 class Origin(NamedTuple):
-    """The ONNX node that an operator came from. Its first output identifies it, as names may be absent or equal."""
+    """Names the ONNX node that an operator came from. Its first output identifies it, as names may be missing."""
 
     op_type: str
     name: str
@@ -48,18 +48,18 @@ class Narrowing(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """Each run of `size` elements along the last axis has a scale of its own."""
+    """Gives each run of `size` elements along the last axis a scale of its own."""
 
     size: int
     scales: Constant
-    """Shaped like the tensor, with the last axis divided by `size`. As a constant they stay out of memory."""
+    """The scales have the tensor's shape, with the last axis divided by `size`. They are loaded on demand."""
     ggml: bool = False
-    """Whether the file has each scale before its block, as GGML does, rather than in a tensor of their own."""
+    """The file has each scale before its block, as GGML does, rather than in a tensor of their own."""
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """real = scale * (stored - zero_point), with one pair for the tensor or one for each index along `axis`.
+    """Holds the parameters of real = scale * (stored - zero_point), for the tensor or for each index along `axis`.
 
     With `blocks`, the scales are theirs and the zero point is 0, so both tuples are empty.
     """
@@ -71,7 +71,7 @@ class Quantization:
 
 
 class Value:
-    """A tensor: a constant (usable in any graph), an input of `graph`, or a result of `producer`.
+    """Stands for a tensor: a constant (usable in any graph), an input of `graph`, or a result of `producer`.
 
     A value with a `name` holds the ONNX tensor of that name, transposed by `order` if that is set.
     """
@@ -106,7 +106,7 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        """Whether the contents are numbers known now, rather than open dimensions or a result."""
+        """This is true if the contents are numbers known now, and not dynamic dimensions or a result."""
         return self.constant is not None and not self.constant.symbolic
 
     @property
@@ -116,7 +116,7 @@ class Value:
 
     @property
     def scalar(self) -> float | None:
-        """The one number that fills a small constant, else None."""
+        """This is the one number that fills a small constant, and None for any other value."""
         if not (self.constant and self.constant.small and self.constant.nbytes and self.is_constant):
             return None
         array = self.array
@@ -150,10 +150,10 @@ class Value:
 
 
 class Op:
-    """One operator of the table in `ir.operators`.
+    """Applies one operator of the table in `ir.operators`.
 
-    Settings that TFLite passes as tensors (a shape, a permutation, axes) are in `attrs` here, and may hold open
-    dimensions. The last pass computes those, appends them to `inputs` and lists their names in `computed`.
+    What TFLite passes as tensors (a shape, a permutation, axes) is in `attrs` here, and may hold dynamic dimensions.
+    The last pass computes those, appends them to `inputs` and lists their names in `computed`.
     """
 
     __slots__ = ("attrs", "computed", "erased", "graphs", "inputs", "kind", "origin", "outputs", "owner", "tags")
@@ -176,7 +176,7 @@ class Op:
 
     @property
     def activation(self) -> str | None:
-        """The kind of the activation that is fused into this operator, if there is one."""
+        """This is the kind of the activation that is fused into this operator, if there is one."""
         return self.attrs.get("activation")
 
     def add_tags(self, *tags: Tag) -> None:
@@ -212,7 +212,7 @@ class Op:
 
     @property
     def is_unused(self) -> bool:
-        """Operators without results only name sizes, and stay until the last pass has read them."""
+        """Nothing reads its results. An operator that has none only names sizes, and stays until the last pass."""
         for value in self.outputs:
             if value.users:
                 return False
@@ -223,7 +223,7 @@ class Op:
 
 
 class Graph:
-    """Operators in execution order. A subgraph is closed: it reads only constants and its own inputs.
+    """Lists operators in execution order. A subgraph is closed: it reads only constants and its own inputs.
 
     The outputs are the inputs of `sink`, so that they count as uses. Subgraphs share `notes` and `allowance`.
     """
@@ -280,7 +280,7 @@ class Graph:
         self.ops = [op for op in self.ops if not op.erased]
 
     def walk(self) -> Iterator[Graph]:
-        """This graph, then its subgraphs at any depth. The caller may rewrite each as it comes."""
+        """Yield this graph, and then its subgraphs at any depth. The caller may rewrite each as it comes."""
         yield self
         for graph in [graph for op in self.ops for graph in op.graphs]:
             yield from graph.walk()
@@ -291,13 +291,13 @@ class Graph:
 
 @dataclass(frozen=True)
 class Module:
-    """The graphs of one file that an app can call, by the names of their signatures. They may share constants."""
+    """Holds the graphs of one file that an app can call, by the names of their signatures. They may share constants."""
 
     entries: Mapping[str, Graph]
     metadata: Mapping[str, bytes] = field(default_factory=dict)
-    """Named entries for the tools that read the file. The writer adds `min_runtime_version`."""
+    """These entries are for the tools that read the file. The writer adds `min_runtime_version`."""
 
     def graphs(self) -> list[Graph]:
-        """The entries, then their subgraphs at any depth."""
+        """Return the entries, and then their subgraphs at any depth."""
         entries = self.entries.values()
         return list(dict.fromkeys([*entries, *(graph for entry in entries for graph in entry.walk())]))

@@ -11,11 +11,13 @@ from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS
 
-# TFLite's own ways to say "the rest", "from the end" and "at most". They spare computing sizes at run time.
-
 
 def spelled_settings(op: Op) -> dict[str, Any]:
-    """The attributes as a file states them, with numbers in the place of as many open sizes as can be."""
+    """Return the attributes as a file states them.
+
+    TFLite has numbers for "the rest", "from the end" and "at most", which spare computing some dynamic dimensions at
+    run time.
+    """
     attrs = dict(op.attrs)
     if op.kind == "RESHAPE":
         attrs["shape"] = _with_rest(attrs["shape"])
@@ -31,27 +33,27 @@ def spelled_settings(op: Op) -> dict[str, Any]:
 
 
 def _with_rest(shape: Shape) -> Shape:
-    """-1 for the one open size. Beside another open size, which may be 0, only a quotient by that one becomes -1."""
-    open_axes = [axis for axis, size in enumerate(shape) if isinstance(size, Expr)]
-    if len(open_axes) > 1:
-        open_axes = [axis for axis in open_axes if _divides_by_open_size(shape[axis])]
-    if len(open_axes) != 1 or 0 in shape:
+    """Write the one dynamic dimension as -1. Beside another, which may be 0, only a quotient by that one becomes -1."""
+    dynamic_axes = [axis for axis, size in enumerate(shape) if isinstance(size, Expr)]
+    if len(dynamic_axes) > 1:
+        dynamic_axes = [axis for axis in dynamic_axes if _divides_by_dynamic_size(shape[axis])]
+    if len(dynamic_axes) != 1 or 0 in shape:
         return shape
-    return tuple(-1 if axis in open_axes else size for axis, size in enumerate(shape))
+    return tuple(-1 if axis in dynamic_axes else size for axis, size in enumerate(shape))
 
 
-def _divides_by_open_size(dim: Dim) -> bool:
+def _divides_by_dynamic_size(dim: Dim) -> bool:
     return not dims.is_static(dims.parts(dim, "floordiv")[1:]) and not dims.is_data(dim)
 
 
 def _unraised(end: Dim, begin: Dim) -> Dim:
-    """An end need not be raised to the beginning, since the kernel gives an empty slice either way."""
+    """Undo `max(end, begin)`, since the kernel gives an empty slice either way."""
     others = [part for part in dims.parts(end, "max") if part != begin]
     return others[0] if len(others) == 1 and dims.at_least(others[0], 0) else end
 
 
 def _slice_bound(bound: Dim, size: Dim) -> Dim:
-    """The kernel clamps a bound to the axis, and counts a negative one from the end."""
+    """Simplify a bound of a slice. The kernel clamps it to the axis, and counts a negative one from the end."""
     if not isinstance(bound, Expr):
         return bound
     if bound == size:
@@ -66,19 +68,17 @@ def _slice_bound(bound: Dim, size: Dim) -> Dim:
     return bound
 
 
-# An operator's inputs as TFLite lists them, with its settings as int32 tensors among them.
-
-
 def operands(op: Op) -> list[Value]:
-    """For backends, so only after the pass that computes open sizes."""
+    """Return the operator's inputs in TFLite's order. The dynamic dimensions must have been computed already."""
     order = OPERATORS[op.kind].operands
     if not order:
         return op.inputs
-    settings = spelled_settings(op)
+    attrs = spelled_settings(op)
     computed = dict(zip(reversed(op.computed), reversed(op.inputs), strict=False))
-    return [
-        op.inputs[place]
-        if isinstance(place, int)
-        else computed.get(place) or Value.holding(Constant.of(np.array(settings[place], INT32)))
-        for place in order
-    ]
+
+    def operand(key: int | str) -> Value:
+        if isinstance(key, int):
+            return op.inputs[key]
+        return computed.get(key) or Value.holding(Constant.of(np.array(attrs[key], INT32)))
+
+    return list(map(operand, order))

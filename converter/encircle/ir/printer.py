@@ -1,4 +1,4 @@
-"""A graph as text, for people to read: one line for each operator, with the ONNX node that it came from.
+"""Prints a graph for people to read: one line for each operator, with the ONNX node that it came from.
 
 ```text
 graph(%0 'x': float32[batch,4]):
@@ -32,7 +32,7 @@ class _Printer:
         self._definitions: list[str] = []
 
     def lines(self, graph: Graph) -> list[str]:
-        """Sizes that are computed from others are defined at the end, once each."""
+        """Return the lines of the graph, and then one definition for each size that is computed from others."""
         return [*self._graph(graph, "graph"), *self._definitions]
 
     def _graph(self, graph: Graph, title: str) -> Iterator[str]:
@@ -46,7 +46,7 @@ class _Printer:
 
     def _op(self, op: Op) -> str:
         shown = {name: each for name, each in op.attrs.items() if name not in _SHOWN_ELSEWHERE and each is not None}
-        arguments = [*map(self._use, op.inputs), *(f"{name}={self._setting(each)}" for name, each in shown.items())]
+        arguments = [*map(self._use, op.inputs), *(f"{name}={self._attribute(each)}" for name, each in shown.items())]
         results = ", ".join(map(self._define, op.outputs))
         return f"{results}{results and ' = '}{op.kind}({', '.join(arguments)})  # {op.origin}"
 
@@ -59,32 +59,32 @@ class _Printer:
         if not value.constant:
             return self._values.get(value, "%undefined")
         is_short = isinstance(value.size, int) and value.size <= _SHOWN_ELEMENTS
-        contents = f" {self._setting(tuple(value.array.ravel().tolist()))}" if is_short else ""
+        contents = f" {self._attribute(tuple(value.array.ravel().tolist()))}" if is_short else ""
         return f"{self._name(value)} {self._type(value)}{contents}".lstrip()
 
     def _name(self, value: Value) -> str:
-        order = f"@{self._setting(value.order)}" if value.order else ""
+        order = f"@{self._attribute(value.order)}" if value.order else ""
         return f"'{value.name}'{order}" if value.name else ""
 
     def _type(self, value: Value) -> str:
-        quantization = f" {self._setting(value.quantization)}" if value.quantization else ""
-        return f"{value.dtype}{self._setting(value.shape)}{quantization}"
+        quantization = f" {self._attribute(value.quantization)}" if value.quantization else ""
+        return f"{value.dtype}{self._attribute(value.shape)}{quantization}"
 
-    def _setting(self, setting: object) -> str:
-        match setting:
-            case Quantization() if setting.blocks:
+    def _attribute(self, attribute: object) -> str:
+        match attribute:
+            case Quantization() if attribute.blocks:
                 return "<a scale for each block>"
             case Quantization(axis=None):
-                return f"<scale {setting.scales[0]:.6g}, zero {setting.zero_points[0]}>"
+                return f"<scale {attribute.scales[0]:.6g}, zero {attribute.zero_points[0]}>"
             case Quantization():
-                return f"<scales {min(setting.scales):.6g} to {max(setting.scales):.6g} on axis {setting.axis}>"
+                return f"<scales {min(attribute.scales):.6g} to {max(attribute.scales):.6g} on axis {attribute.axis}>"
             case tuple():
-                return f"[{','.join(map(self._setting, setting))}]"
+                return f"[{','.join(map(self._attribute, attribute))}]"
             case Expr():
-                return self._dim(setting)
+                return self._dim(attribute)
             case float():
-                return f"{setting:.6g}"
-        return str(setting)
+                return f"{attribute:.6g}"
+        return str(attribute)
 
     def _dim(self, dim: Dim) -> str:
         products = (
@@ -94,7 +94,7 @@ class _Printer:
         return "+".join(products).replace("+-", "-")
 
     def _atom(self, atom: Atom) -> str:
-        """An open size keeps its ONNX name, with a number if another size has the same."""
+        """Name a dynamic dimension as ONNX does, with a number if another has the same name."""
         if atom not in self._sizes:
             arguments = ", ".join(map(self._dim, atom.arguments))
             name = atom.name if atom.name and atom.name not in self._taken else f"{atom.name}?{len(self._sizes)}"

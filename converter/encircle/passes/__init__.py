@@ -1,1 +1,1 @@
-"""Rewrites of a graph that keep its results. None knows ONNX or the target."""
+"""Rewrites a graph in ways that keep its results. No pass knows ONNX or the target."""

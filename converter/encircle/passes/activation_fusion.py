@@ -21,17 +21,21 @@ _FUSING = [kind for kind, row in OPERATORS.items() if row.fuses_clamp]
 _DEPTH = 8
 """No spelling of an activation nests deeper."""
 _ROOT = math.sqrt(2 / math.pi)
-# x * (offset + gate(polynomial of x)) * factor, by gate: offset, polynomial, factor, operator and its attributes.
 _GATED = {
     "ERF": (1, (0, math.sqrt(0.5)), 1 / 2, "GELU", {"approximate": False}),
     "TANH": (1, (0, _ROOT, 0, 0.044715 * _ROOT), 1 / 2, "GELU", {"approximate": True}),
     "RELU6": (0, (3, 1), 1 / 6, "HARD_SWISH", {}),
     "RELU_0_TO_1": (0, (1 / 2, 1 / 6), 1, "HARD_SWISH", {}),
 }
+"""Each gate forms an activation `x * (offset + gate(polynomial of x)) * factor`.
+
+The entries are the offset, the polynomial, the factor, and the activation's kind and attributes.
+"""
 
 
 @recognize.on("MAXIMUM", "MINIMUM")
 def clamp(b: Builder, op: Op) -> Replacement:
+    """Replace a MAXIMUM or MINIMUM with a constant, or two in a row, by the RELU variant with the same limits."""
     if op.output.dtype != FLOAT32:
         return None
     outer = _limits(op)
@@ -45,6 +49,7 @@ def clamp(b: Builder, op: Op) -> Replacement:
 
 
 def _limits(op: Op | None) -> tuple[Value, float, float] | None:
+    """Return the operand of a clamp, and its lower and upper limit."""
     if op and op.kind in CLAMPS:
         return op.inputs[0], *CLAMPS[op.kind]
     if op and op.kind in ("MAXIMUM", "MINIMUM") and (found := with_scalar(op)):
@@ -54,13 +59,15 @@ def _limits(op: Op | None) -> tuple[Value, float, float] | None:
 
 @recognize.on("MUL", "DIV")
 def gated(b: Builder, op: Op) -> Replacement:
-    """GELU and hard-swish, with their factors in any order. A constant factor that is left over may cancel later."""
+    """Recognize GELU and hard-swish, with their factors in any order. A leftover constant factor may cancel later."""
     if op.output.dtype != FLOAT32:
         return None
     scale, factors = _factors(op, _DEPTH)
     if len(factors) == 1 and factors[0].made_by("GELU", "HARD_SWISH") and _close([scale], [1]):
         return factors[0]
-    for x, other in (factors, factors[::-1]) if len(factors) == 2 else ():
+    if len(factors) != 2:
+        return None
+    for x, other in (factors, factors[::-1]):
         gate = _gate_under(other)
         if gate is None or x.shape != op.output.shape:
             continue
@@ -75,10 +82,12 @@ def gated(b: Builder, op: Op) -> Replacement:
 
 
 def _factors(op: Op, depth: int) -> tuple[float, list[Value]]:
-    """A product as a number and the other factors. It looks into the factors that nothing else uses."""
+    """Split a product into a number and its other factors, looking into those that nothing else uses."""
     if found := with_scalar(op):
-        scale, parts = found[1] if op.kind == "MUL" else 1 / (found[1] or math.nan), [found[0]]
-    elif op.kind == "MUL" and not op.attrs.get("activation"):
+        x, number = found
+        scale = number if op.kind == "MUL" else 1 / (number or math.nan)
+        parts = [x]
+    elif op.kind == "MUL" and not op.activation:
         scale, parts = 1, op.inputs
     else:
         return 1, [op.output]
@@ -100,11 +109,11 @@ def _gate_under(value: Value) -> Op | None:
 
 
 def _polynomial(value: Value, x: Value, depth: int) -> Array | None:
-    """The coefficients of `value` as a polynomial in `x`, lowest first."""
+    """Return the coefficients of `value` as a polynomial in `x`, lowest first, or None if it is none."""
     if value is x or value.scalar is not None:
         return np.array([0.0, 1.0] if value is x else [value.scalar])
-    op = value.made_by("ADD", "MUL", "DIV", "POW", "SQUARE")
-    if op is None or not depth or op.attrs.get("activation"):
+    op = value.made_by("ADD", "MUL", "DIV", "POW", "SQUARE", unfused=True)
+    if op is None or not depth:
         return None
     first, second = (_polynomial(part, x, depth - 1) for part in (op.inputs[0], op.inputs[-1]))
     if first is None or second is None:
@@ -120,7 +129,7 @@ def _polynomial(value: Value, x: Value, depth: int) -> Array | None:
 
 
 def _close(found: Array | list[float], wanted: tuple[float, ...] | list[float]) -> bool:
-    """Equal within float32's rounding and the seven digits that exporters print."""
+    """Return whether the numbers are equal within float32's rounding and the seven digits that exporters print."""
     return len(found) == len(wanted) and all(
         math.isclose(a, b, rel_tol=3e-6) for a, b in zip(found, wanted, strict=True)
     )
@@ -128,7 +137,7 @@ def _close(found: Array | list[float], wanted: tuple[float, ...] | list[float]) 
 
 @fuse.on("RELU_0_TO_1")
 def split_for_fusing(b: Builder, op: Op) -> Replacement:
-    """RELU_0_TO_1 cannot be fused, and XNNPACK leaves it. A fused RELU and a MINIMUM are as few operators."""
+    """Split RELU_0_TO_1, which cannot be fused and which XNNPACK lacks, into a fusable RELU and a MINIMUM."""
     quantized = any(user.kind == "QUANTIZE" for user in op.output.users)
     return b.minimum(b.emit("RELU", *op.inputs), 1) if _fusing_producer(op) and not quantized else None
 
@@ -143,5 +152,4 @@ def into_producer(b: Builder, op: Op) -> Replacement:
 
 
 def _fusing_producer(op: Op) -> Op | None:
-    producer = op.inputs[0].made_only_by(*_FUSING)
-    return producer if producer and not producer.attrs.get("activation") and op.output.dtype == FLOAT32 else None
+    return op.inputs[0].made_only_by(*_FUSING, unfused=True) if op.output.dtype == FLOAT32 else None

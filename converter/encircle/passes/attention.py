@@ -9,23 +9,24 @@ from encircle.ir.graph import Op, Value
 from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules
 
-# The NaN guard of attention, `where(isnan(p), 0, p)`, decided from the mask instead of from the probabilities.
-#
-# PyTorch exports the guard for rows that the mask hides in full. It costs two operators on each layer's largest
-# tensor, which delegates often lack. If queries, keys and values are projected from one tensor, a NaN in that tensor
-# reaches the result through the values, guard or not. If nothing after the projections can make a NaN, the guard then
-# changes only the hidden rows.
-
 guard_rules = Rules()
+head_rules = Rules()
 _DIVIDING = ("DIV", "FLOOR_DIV", "FLOOR_MOD")
 _PARTIAL = ("EXP", "LOG", "POW", "RSQRT", "SQRT", *_DIVIDING)
 """These give an infinity or a NaN for some finite operands."""
 _REACH = 12
-"""How far back from the products the projections are looked for."""
+"""The projections are looked for this many operators before the products."""
 
 
 @guard_rules.on("BATCH_MATMUL")
 def guard_rows(b: Builder, op: Op) -> Replacement:
+    """Decide the guard `where(isnan(p), 0, p)` of attention from the mask, and not from the probabilities `p`.
+
+    PyTorch exports the guard for rows that the mask hides in full. It costs two operators on each layer's largest
+    tensor, which delegates often lack. If queries, keys and values are projected from one tensor, a NaN in that tensor
+    reaches the result through the values, guard or not. If nothing after the projections can make a NaN, the guard then
+    changes only the hidden rows.
+    """
     guarded, values = op.inputs
     softmax = _guarded_softmax(guarded)
     if softmax is None:
@@ -58,7 +59,7 @@ def _guarded_softmax(guarded: Value) -> Op | None:
 
 
 def _entries(mask: Value) -> np.ndarray | None:
-    """Every number that the mask can hold, if it is a constant or a choice between two."""
+    """Return every number that the mask can hold, if it is a constant or a choice between two."""
     if mask.is_constant:
         return mask.array
     choice = mask.made_by("SELECT_V2")
@@ -91,15 +92,13 @@ def _may_make_nan(op: Op) -> bool:
     return not (operand.low > 0 or (op.kind == "SQRT" and operand.low == 0))
 
 
-# Attention whose keys and values are repeated for several heads of queries, without the copies. Exporters spell
-# `repeat_kv` with an Expand, which then takes most of a decoder's time. The heads that share keys can as well be more
-# rows of one matrix.
-
-head_rules = Rules()
-
-
 @head_rules.on("BATCH_MATMUL")
 def group_the_queries(b: Builder, op: Op) -> Replacement:
+    """Multiply by keys or values that are repeated for several heads of queries, without making the copies.
+
+    Exporters spell `repeat_kv` with an Expand, which then takes most of a decoder's time. The heads that share keys can
+    as well be more rows of one matrix.
+    """
     (x, y), adj_y, factor = op.inputs, op.attrs["adj_y"], 1.0
     if x.dtype != FLOAT32 or op.attrs["adj_x"] or x.rank != y.rank or x.rank < 3:
         return None
@@ -118,7 +117,7 @@ def group_the_queries(b: Builder, op: Op) -> Replacement:
 
 
 def _unrepeated(b: Builder, y: Value) -> Value | None:
-    """The [..., groups, rows, columns] of which `y` has each group several times in a row."""
+    """Return the tensor [..., groups, rows, columns] of which `y` has each group several times in a row."""
     merge = y.made_by("RESHAPE")
     repeat = merge and merge.inputs[0].made_by("BROADCAST_TO", "TILE")
     if not repeat or not repeat.inputs[0].rank == repeat.output.rank == y.rank + 1:

@@ -1,4 +1,4 @@
-"""Replaces operators by ones that compute the same with less work, or that the layout pass sees through."""
+"""Renumbers operators by ones that compute the same with less work, or that the layout pass sees through."""
 
 import numpy as np
 
@@ -16,7 +16,10 @@ rules = Rules()
 
 @rules.on("BATCH_MATMUL")
 def fully_connected(b: Builder, op: Op) -> Replacement:
-    """Query, key and value stay three layers: as one and a split, they ran 4 to 8% slower in XNNPACK."""
+    """Turn a product with weights into FULLY_CONNECTED.
+
+    Query, key and value stay three layers, since one layer and a split run 4 to 8% slower in XNNPACK.
+    """
     x, y = op.inputs
     adj_x, adj_y = op.attrs["adj_x"], op.attrs["adj_y"]
     if x.dtype != FLOAT32:
@@ -28,7 +31,7 @@ def fully_connected(b: Builder, op: Op) -> Replacement:
         return b.reshape(product, op.output.shape)
     if is_weight(x) and x.shape[:-2] == (1,) * (x.rank - 2):
         return b.move_axis(b.matmul(y, x, adj_x=not adj_y, adj_y=not adj_x), -1, -2)
-    if adj_x:  # XNNPACK lacks it, and the layout pass may cancel the transpose
+    if adj_x:  # XNNPACK lacks it, and the layout pass may cancel the transpose.
         return b.matmul(b.move_axis(x, -1, -2), y, adj_y=adj_y)
     return None
 
@@ -39,17 +42,17 @@ def slice_evenly_spaced(b: Builder, op: Op) -> Replacement:
     size = x.shape[axis]
     if not indices.is_constant or not isinstance(size, int) or indices.size == 0:
         return None
-    places = indices.array.ravel()
-    first, last = int(places[0]), int(places[-1])
-    step = int(places[1]) - first if len(places) > 1 else 1
-    if step <= 0 or first < 0 or last >= size or (np.diff(places) != step).any():
+    numbers = indices.array.ravel()
+    first, last = int(numbers[0]), int(numbers[-1])
+    step = int(numbers[1]) - first if len(numbers) > 1 else 1
+    if step <= 0 or first < 0 or last >= size or (np.diff(numbers) != step).any():
         return None
     return b.reshape(b.slice(x, axis, first, last + 1, step), op.output.shape)
 
 
 @rules.on("SPLIT", "SPLIT_V")
 def slice_one_part(b: Builder, op: Op) -> Replacement:
-    used = [place for place, part in enumerate(op.outputs) if part.users]
+    used = [position for position, part in enumerate(op.outputs) if part.users]
     if len(used) != 1:
         return None
     axis = op.attrs["axis"]
@@ -59,16 +62,21 @@ def slice_one_part(b: Builder, op: Op) -> Replacement:
 
 @rules.on(*ARITHMETIC - {"ATAN2", "PRELU"}, *COMPARISONS, "SELECT_V2")
 def broadcast_in_place(b: Builder, op: Op) -> Replacement:
-    """These operators broadcast by themselves."""
-    inputs = [wide.inputs[0] if (wide := x.made_by("BROADCAST_TO")) else x for x in op.inputs]
+    """Drop a BROADCAST_TO before an operator that broadcasts by itself."""
+    inputs = [*map(_unbroadcast, op.inputs)]
     if inputs != op.inputs and broadcast_shapes(*(x.shape for x in inputs)) == op.output.shape:
         return b.redo(op, *inputs)
     return None
 
 
+def _unbroadcast(x: Value) -> Value:
+    broadcast = x.made_by("BROADCAST_TO")
+    return broadcast.inputs[0] if broadcast else x
+
+
 @rules.on("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")
 def shrink_constant(b: Builder, op: Op) -> Replacement:
-    """Exporters store masks and scales expanded to the size of the tensor that they meet."""
+    """Store a constant once along the axes that repeat it. Exporters expand masks and scales to the full shape."""
     found = with_constant(op)
     if not found or is_per_channel(found[1]) or found[1].size == 0:
         return None
@@ -90,7 +98,7 @@ def skip_lossless_cast(b: Builder, op: Op) -> Replacement:
 
 @rules.on("DIV")
 def multiply_by_rsqrt(b: Builder, op: Op) -> Replacement:
-    """A normalization divides many elements by few roots. XNNPACK's RSQRT of 0 is NaN, so 0 must be ruled out."""
+    """Multiply by RSQRT where many elements share a root. XNNPACK's RSQRT of 0 is NaN, so 0 must be ruled out."""
     x, divisor = op.inputs
     root = divisor.made_only_by("SQRT")
     if root is None or not _is_positive(root.inputs[0]):

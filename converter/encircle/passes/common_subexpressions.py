@@ -1,4 +1,4 @@
-"""Common subexpressions and duplicate constants: each is kept once."""
+"""Keeps each common subexpression and each duplicate constant once."""
 
 from collections.abc import Hashable
 
@@ -29,6 +29,6 @@ def merge_duplicates(graph: Graph) -> None:
 
 
 def _merge_constant(op: Op, value: Value, first: Value) -> None:
-    """Changes only this user, since a constant that is also an output must keep a tensor of its own."""
+    """Change only this user, since a constant that is also an output must keep a tensor of its own."""
     if first is not value:
         op.replace_input(value, first)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +19,11 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operands import spelled_settings
 from encircle.ir.operators import OPERATORS
 
-# Drops the operators that only give a size which nothing needs any more, such as the count of a NonZero.
+_KINDS = {"floordiv": "FLOOR_DIV", "min": "MINIMUM", "mul": "MUL"}
 
 
 def drop_unused_sizes(graph: Graph) -> None:
+    """Drop the operators that only give a size which nothing needs any more, such as the count of a NonZero."""
     if all(op.outputs for op in graph.ops):
         return
     needed = set(_symbols_of(graph.sink))
@@ -42,25 +43,25 @@ def _symbols_of(op: Op) -> Iterator[Atom]:
         yield from _symbols_of(inner)
 
 
-def _symbols_in(setting: object) -> Iterator[Atom]:
-    if isinstance(setting, Expr):
-        yield from dims.symbols(setting)
-    elif isinstance(setting, tuple):
-        for item in setting:
+def _symbols_in(attribute: object) -> Iterator[Atom]:
+    if isinstance(attribute, Expr):
+        yield from dims.symbols(attribute)
+    elif isinstance(attribute, tuple):
+        for item in attribute:
             yield from _symbols_in(item)
 
 
-# Open dimensions in settings and constants become operators that compute them at run time. This runs after the graph is
-# fitted to its target, so it keeps to int32 operators that every target with open sizes has: SHAPE, STRIDED_SLICE,
-# GATHER, CONCATENATION, RESHAPE, CAST, ADD, SUB, MUL, FLOOR_DIV and MINIMUM.
-
-
 def compute_sizes(graph: Graph) -> None:
+    """Emit the operators that compute the dynamic dimensions in attributes and constants.
+
+    This runs after the graph is fitted to its target, so it keeps to int32 operators that every target with dynamic
+    dimensions has: SHAPE, STRIDED_SLICE, GATHER, CONCATENATION, RESHAPE, CAST, ADD, SUB, MUL, FLOOR_DIV and MINIMUM.
+    """
     _Sizes(graph).run()
 
 
 class _Source(NamedTuple):
-    """A tensor whose shape, or else whose elements, are `names`."""
+    """Says that the shape of a tensor, or else its elements, are the dimensions `names`."""
 
     value: Value
     names: Shape
@@ -68,14 +69,14 @@ class _Source(NamedTuple):
 
 
 class _Sizes:
-    """Sizes are int32 vectors. Each is read from the first tensor that has it, and computed only if none has.
+    """Emits sizes as int32 vectors. Each is read from the first tensor that has it, and computed only if none has.
 
     A subgraph gets the symbols that it cannot read as further inputs.
     """
 
     def __init__(self, graph: Graph, outer: tuple[_Sizes, Op] | None = None) -> None:
         self.b, self.outer = Builder(graph), outer
-        self.places: dict[Dim, tuple[_Source, int]] = {}
+        self.positions: dict[Dim, tuple[_Source, int]] = {}
         self.wholes: dict[Shape, _Source] = {}
         self.known: dict[Hashable, Value] = {}
         self.measures: dict[Op | None, list[Op]] = {}
@@ -100,7 +101,9 @@ class _Sizes:
             for value in op.outputs:
                 self._learn(_Source(value, value.shape, True))
         self._compute_inputs(graph.sink)
-        graph.ops = [each for op in (None, *graph.ops) for each in (op, *self.measures.get(op, ())) if each]
+        graph.ops[:0] = self.measures.get(None, ())
+        for op in graph.sweep():
+            graph.ops += self.measures.get(op, ())
         for op in ops:
             if not op.outputs:
                 op.erase()
@@ -109,18 +112,18 @@ class _Sizes:
     def _learn(self, source: _Source) -> None:
         if not dims.is_static(source.names):
             self.wholes.setdefault(source.names, source)
-            for place, name in enumerate(source.names):
+            for position, name in enumerate(source.names):
                 if isinstance(name, Expr):
-                    self.places.setdefault(name, (source, place))
+                    self.positions.setdefault(name, (source, position))
 
     def _settle(self, op: Op) -> None:
         self._compute_inputs(op)
         if not holds_symbols(tuple(op.attrs.values())):
             return
-        settings = spelled_settings(op)
+        attrs = spelled_settings(op)
         names = [name for name in OPERATORS[op.kind].operands if isinstance(name, str)]
-        op.computed = tuple(name for name in names if holds_symbols(settings[name]))
-        op.set_inputs([*op.inputs, *(self._tensor(np.array(settings[name], object), INT32) for name in op.computed)])
+        op.computed = tuple(name for name in names if holds_symbols(attrs[name]))
+        op.set_inputs([*op.inputs, *(self._tensor(np.array(attrs[name], object), INT32) for name in op.computed)])
 
     def _compute_inputs(self, op: Op) -> None:
         inputs, taken = {value: value for value in op.inputs}, set(op.inputs)
@@ -128,7 +131,7 @@ class _Sizes:
             if value.constant and value.constant.symbolic:
                 computed = self._tensor(value.array, value.dtype)
                 if op.kind == "RETURN" and (computed in taken or not computed.producer):
-                    computed = self.b.emit("RESHAPE", computed, shape=computed.shape)  # each output has its own tensor
+                    computed = self.b.emit("RESHAPE", computed, shape=computed.shape)  # Each output has its own tensor.
                 inputs[value] = computed
                 taken.add(computed)
         op.set_inputs([inputs[value] for value in op.inputs])
@@ -146,9 +149,9 @@ class _Sizes:
         if shape:
             return self.b.reshape(self._vector(sizes), shape)
         # One GATHER gives a scalar, where a slice would need a RESHAPE too.
-        if sizes[0] in self.places:
-            source, place = self.places[sizes[0]]
-            return self.b.gather(self._read(source), place, 0)
+        if sizes[0] in self.positions:
+            source, position = self.positions[sizes[0]]
+            return self.b.gather(self._read(source), position, 0)
         return self.b.gather(self._vector(sizes), 0, 0)
 
     def _vector(self, sizes: Shape) -> Value:
@@ -169,20 +172,23 @@ class _Sizes:
             start += len(runs[-1])
         if len(runs) > 1:
             return self.b.concat([self._vector(run) for run in runs], 0)
-        if sizes[0] in self.places:
-            source, place = self.places[sizes[0]]
-            return self.b.slice(self._read(source), 0, place, place + len(sizes))
-        return self._compute(sizes[0])
+        if sizes[0] in self.positions:
+            source, position = self.positions[sizes[0]]
+            return self.b.slice(self._read(source), 0, position, position + len(sizes))
+        [dim] = sizes
+        if isinstance(dim, Expr) and dim.atom and not dim.atom.arguments:
+            return self._from_outside(dim)
+        return emit_dim(self.b, dim, self._size)
 
     def _run_length(self, sizes: Shape, start: int) -> int:
-        """How many of `sizes` from `start` on are all numbers, or are open and lie side by side in one source."""
+        """Count the `sizes` from `start` on that are all static, or are dynamic and lie side by side in one source."""
         end = start + 1
         if not isinstance(sizes[start], Expr):
             while end < len(sizes) and not isinstance(sizes[end], Expr):
                 end += 1
-        elif sizes[start] in self.places:
-            source, place = self.places[sizes[start]]
-            for name in source.names[place + 1 :]:
+        elif sizes[start] in self.positions:
+            source, position = self.positions[sizes[start]]
+            for name in source.names[position + 1 :]:
                 if not isinstance(name, Expr) or sizes[end : end + 1] != (name,):
                     break
                 end += 1
@@ -201,26 +207,6 @@ class _Sizes:
     def _size(self, dim: Dim) -> Value:
         return self._vector((dim,))
 
-    def _compute(self, dim: Dim) -> Value:
-        if isinstance(dim, Expr) and dim.atom:
-            return self._call(dim.atom) if dim.atom.arguments else self._from_outside(dim)
-        total = None
-        for monomial, factor in sorted(dims.terms(dim), key=lambda term: term[1] < 0):
-            scale = factor if total is None else abs(factor)
-            factors: list[Dim] = [*map(dims.of, monomial), *([] if scale == 1 and monomial else [scale])]
-            term = functools.reduce(self.b.mul, map(self._size, factors))
-            total = term if total is None else self.b.binary("SUB" if factor < 0 else "ADD", total, term)
-        assert total
-        return total
-
-    def _call(self, atom: Atom) -> Value:
-        b, arguments = self.b, [self._size(argument) for argument in atom.arguments]
-        if atom.function == "if_negative":
-            test, then, otherwise = arguments
-            negative = b.minimum(b.sub(0, b.minimum(test, 0)), 1)
-            return b.add(otherwise, b.mul(negative, b.sub(then, otherwise)))
-        return functools.reduce(functools.partial(_combine, b, atom.function), arguments)
-
     def _from_outside(self, symbol: Expr) -> Value:
         assert self.outer, "every symbol is named before it is used"
         sizes, op = self.outer
@@ -228,12 +214,44 @@ class _Sizes:
         return self.b.graph.inputs[-1]
 
 
-def _combine(b: Builder, function: str, one: Value, other: Value) -> Value:
-    if function in ("floordiv", "mul"):
-        return b.binary("MUL" if function == "mul" else "FLOOR_DIV", one, other)
+def emit_dim(b: Builder, dim: Dim, tensor_of: Callable[[Dim], Value], *, may_compare: bool = False) -> Value:
+    """Emit the outermost operation of `dim`, on the int32 vectors that `tensor_of` gives for its parts.
+
+    Unless it `may_compare`, it does without MAXIMUM, comparisons and SELECT_V2, which a target may lack for int32.
+    """
+    atom = dim.atom if isinstance(dim, Expr) else None
+    if atom is None:
+        return _emit_polynomial(b, dim, tensor_of)
+    arguments = [tensor_of(argument) for argument in atom.arguments]
+    if atom.function != "if_negative":
+        return functools.reduce(functools.partial(_emit_pair, b, atom.function, may_compare), arguments)
+    test, then, otherwise = arguments
+    if may_compare:
+        return b.select(b.less(test, 0), then, otherwise)
+    is_negative = b.minimum(b.sub(0, b.minimum(test, 0)), 1)
+    return b.add(otherwise, b.mul(is_negative, b.sub(then, otherwise)))
+
+
+def _emit_polynomial(b: Builder, dim: Dim, tensor_of: Callable[[Dim], Value]) -> Value:
+    """Emit a sum of products. Positive terms come first, so that the negative ones can be subtracted."""
+    total = None
+    for monomial, factor in sorted(dims.terms(dim), key=lambda term: term[1] < 0):
+        scale = factor if total is None else abs(factor)
+        factors: list[Dim] = list(map(dims.of, monomial))
+        if scale != 1 or not factors:
+            factors.append(scale)
+        term = functools.reduce(b.mul, map(tensor_of, factors))
+        total = term if total is None else b.binary("SUB" if factor < 0 else "ADD", total, term)
+    assert total
+    return total
+
+
+def _emit_pair(b: Builder, function: str, may_compare: bool, one: Value, other: Value) -> Value:
+    if function in _KINDS:
+        return b.binary(_KINDS[function], one, other)
+    if may_compare:
+        return b.maximum(one, other) if function == "max" else b.select(b.equal(one, 1), other, one)
     least = b.minimum(one, other)
-    if function == "min":
-        return least
     most = b.sub(other if one.scalar == 0 else b.add(one, other), least)
     # Sizes broadcast to the larger, unless one is zero.
     return b.mul(most, b.minimum(least, 1)) if function == "broadcast" else most

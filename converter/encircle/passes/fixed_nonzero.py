@@ -1,4 +1,4 @@
-"""What WHERE finds, in tensors of a fixed length."""
+"""Computes what WHERE finds, in tensors of a fixed length."""
 
 from encircle.ir import dims
 from encircle.ir.builder import Builder
@@ -8,15 +8,15 @@ from encircle.ir.graph import Value
 
 
 def true_places_first(b: Builder, condition: Value) -> tuple[Value, Value]:
-    """The flat place of every element, those of the true ones first, and how many these are."""
+    """Return the flat index of every element, those of the true ones first, and the number of true ones."""
     marks = b.cast(b.cast(b.reshape(condition, [condition.size]), BOOL), INT32)
     # TOPK_V2 keeps equal elements in order.
     return b.emit_all("TOPK_V2", b.cast(marks, FLOAT32), k=marks.size)[1], b.reduce("SUM", marks, [0])
 
 
-def coordinates(b: Builder, places: Value, shape: Shape) -> Value:
-    """A row of int64 indices for each flat place."""
-    column = b.unsqueeze(places, 1)
+def coordinates(b: Builder, indices: Value, shape: Shape) -> Value:
+    """Return a row of int64 coordinates for each flat index into `shape`."""
+    column = b.unsqueeze(indices, 1)
     if len(shape) > 1:
         strides = b.sizes([dims.product(shape[axis + 1 :]) for axis in range(len(shape))])
         column = b.binary("FLOOR_MOD", b.binary("FLOOR_DIV", column, strides), b.sizes(shape))

@@ -10,20 +10,24 @@ from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT8, DType, is_float
 from encircle.ir.edge import ImageInput, channels_come_first
 from encircle.ir.graph import Graph, Origin, Value
 
-# Changes at the model's edge: layout and type of inputs and outputs, and a tensor of its own for each output.
-
 
 def move_channels_last(graph: Graph, names: Collection[str] | None) -> None:
-    """Without `names`, every input and output of four or five axes: those that are surely images or volumes."""
-    edge = {value.name: value for value in graph.inputs} | dict(zip(graph.output_names, graph.outputs, strict=True))
+    """Move the channels of the named inputs and outputs last.
+
+    Without `names` this applies to all of four or five axes, which are surely images or volumes.
+    """
+    tensors = {value.name: value for value in graph.inputs} | dict(zip(graph.output_names, graph.outputs, strict=True))
     for name in names or ():
-        if name not in edge:
-            raise OptionError(f"--channels-last: '{name}' is none of the inputs and outputs {list(edge)}")
-        if edge[name].rank < 3:
-            raise OptionError(f"--channels-last: '{name}' has {edge[name].rank} axes, and so no channel axis to move")
+        if name not in tensors:
+            raise OptionError(f"--channels-last: '{name}' is none of the inputs and outputs {list(tensors)}")
+        if tensors[name].rank < 3:
+            raise OptionError(
+                f"--channels-last: '{name}' has {tensors[name].rank} axes, and so no channel axis to move"
+            )
 
     def order(name: str, value: Value) -> tuple[int, ...] | None:
-        return (0, *range(2, value.rank), 1) if (value.rank in (4, 5) if names is None else name in names) else None
+        is_moved = value.rank in (4, 5) if names is None else name in names
+        return (0, *range(2, value.rank), 1) if is_moved else None
 
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
         if (perm := order(name, old)) and not (graph.edge.image and graph.edge.image.name == name):
@@ -37,6 +41,8 @@ def move_channels_last(graph: Graph, names: Collection[str] | None) -> None:
 
 
 def narrow_to_int32(graph: Graph) -> None:
+    """Give int32 to the inputs and outputs that have int64."""
+
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
         new = Value(INT32, old.shape, graph)
         return (new, b.cast(new, INT64)) if old.dtype == INT64 else None
@@ -45,7 +51,7 @@ def narrow_to_int32(graph: Graph) -> None:
         if value.dtype != INT64:
             return value
         if value.is_constant and not np.array_equal(value.array, value.array.astype(INT32)):
-            raise UnsupportedError(f"output '{name}' holds values beyond int32; convert without --int32")
+            raise UnsupportedError(f"output '{name}' holds values beyond int32", hint="convert without --int32")
         return b.cast(value, INT32)
 
     change_inputs(graph, enter)
@@ -65,7 +71,7 @@ def floats_as_float32(graph: Graph, *, inputs: Collection[DType], outputs: Colle
 
 
 def separate_outputs(graph: Graph) -> None:
-    """A tensor has one name, so a value that is an output under a second name is copied."""
+    """Copy each value that is an output under a second name, since a tensor has one name."""
     names = {value: value.name for value in graph.inputs}
 
     def leave(b: Builder, name: str, value: Value) -> Value:
@@ -79,23 +85,19 @@ def separate_outputs(graph: Graph) -> None:
 
 
 def change_inputs(graph: Graph, enter: Callable[[Builder, str, Value], tuple[Value, Value] | None]) -> None:
-    """`enter` gives the new input, and the value computed from it that replaces the old input."""
-    ops, graph.ops = graph.ops, []
-    for place, old in enumerate(graph.inputs):
-        if changed := enter(Builder(graph, Origin("", "", old.name or "")), old.name or "", old):
-            graph.inputs[place], computed = changed
-            graph.inputs[place].name, old.name = old.name, None
-            old.replace_with(computed)
-    graph.ops += ops
+    """Replace inputs. `enter` returns the new input and what is computed from it for the old one's users, or None."""
+    with graph.inserting():
+        for position, old in enumerate(graph.inputs):
+            if changed := enter(Builder(graph, Origin("", "", old.name or "")), old.name or "", old):
+                graph.inputs[position], computed = changed
+                graph.inputs[position].name, old.name = old.name, None
+                old.replace_with(computed)
     graph.prune()
 
 
 def _change_outputs(graph: Graph, leave: Callable[[Builder, str, Value], Value]) -> None:
     named = zip(graph.output_names, graph.outputs, strict=True)
     graph.sink.set_inputs([leave(Builder(graph, Origin("", "", name)), name, value) for name, value in named])
-
-
-# --image-mean and --image-std: the image input takes raw pixels. Later passes fold the steps into weights.
 
 
 def take_pixels(
@@ -108,15 +110,14 @@ def take_pixels(
     bgr: bool,
     letterbox: bool,
 ) -> None:
+    """Let the image input take raw pixels, and normalize them in the graph. Later passes fold that into weights."""
     source = _image_input(graph, name)
     image = graph.edge.image = _described(source, mean, std, {"bgr": bgr, "letterbox": letterbox})
     if max(image.std) < 1:
-        graph.notes["--image-mean and --image-std are in pixel units: multiply those for pixels of 0 to 1 by 255"] = (
-            None
-        )
+        graph.note("--image-mean and --image-std are in pixel units: multiply those for pixels of 0 to 1 by 255")
     if source.shape[-3] in (1, 3) and source.shape[-1] in (1, 3):
-        place = "first" if image.channels_first else "last"
-        graph.notes[f"input '{image.name}' fits both layouts of an image, and was read as channels {place}"] = None
+        where = "first" if image.channels_first else "last"
+        graph.note(f"input '{image.name}' fits both layouts of an image, and was read as channels {where}")
     order = image.in_file_order(range(source.rank))
 
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
@@ -127,7 +128,7 @@ def take_pixels(
         x = _normalized(b, new, image) if is_float(old.dtype) else new
         x = b.transpose(b.reverse(x, -1) if image.bgr else x, inverse(order))
         for widening in [user for user in old.users if user.kind == "CAST" and user.output.dtype == x.dtype]:
-            widening.output.replace_with(x)  # a float16 source would round what the first layer can take exactly
+            widening.output.replace_with(x)  # A float16 source would round what the first layer can take exactly.
         return new, b.cast(x, old.dtype)
 
     change_inputs(graph, enter)
@@ -159,8 +160,8 @@ def _image_input(graph: Graph, name: str | None) -> Value:
 def _described(source: Value, mean: Sequence[float], std: Sequence[float], switches: dict[str, bool]) -> ImageInput:
     name, channels_first = source.name or "", channels_come_first(source.shape)
     if channels_first is None or not (is_float(source.dtype) or source.dtype == UINT8):
-        advice = "" if source.is_static else "; fix its sizes with --input-shape"
-        raise OptionError(f"--image-mean: input '{name}' is {source}, which is no image of 1 or 3 channels{advice}")
+        hint = "" if source.is_static else "fix its sizes with --input-shape"
+        raise OptionError(f"--image-mean: input '{name}' is {source}, which is no image of 1 or 3 channels", hint=hint)
     channels = source.shape[-3 if channels_first else -1]
     assert isinstance(channels, int)
     for flag, numbers in (("--image-mean", mean), ("--image-std", std)):

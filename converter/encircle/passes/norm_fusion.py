@@ -18,11 +18,11 @@ from encircle.passes.patterns import with_constant
 from encircle.passes.rewriting import Replacement, rewrite
 
 _DEPTH = 4
-"""How many constant factors and terms may follow a normalization."""
+"""This many constant factors and terms may follow a normalization."""
 
 
 class _Norm(NamedTuple):
-    """(x - mean) / sqrt(variance + epsilon) * gamma + beta. Unless it is `centred`, the mean is taken as 0."""
+    """Describes `(x - mean) / sqrt(variance + epsilon) * gamma + beta`. Unless it is `centred`, the mean is 0."""
 
     x: Value
     axes: tuple[int, ...]
@@ -49,7 +49,7 @@ def _fused(b: Builder, op: Op, kinds: Collection[str]) -> Replacement:
     norm = _fusable(op)
     if norm is None or norm.kind not in kinds:
         return None
-    if len(op.output.users) == 1 and any(map(_fusable, op.output.users)):  # that one takes this in
+    if len(op.output.users) == 1 and any(map(_fusable, op.output.users)):  # That user's fusion includes this operator.
         return None
     x, count = norm.x, norm.x.shape[norm.channel_axis]
     gamma, beta = (b.broadcast_to(b.constant(each.ravel(), FLOAT32), [count]) for each in (norm.gamma, norm.beta))
@@ -63,7 +63,7 @@ def _fused(b: Builder, op: Op, kinds: Collection[str]) -> Replacement:
     pixels = dims.product(x.shape[axis] for axis in norm.axes)
     if norm.channel_axis != 1:
         return b.reshape(normalized(x if x.rank == 4 else b.reshape(x, (x.shape[0], 1, pixels, count))), x.shape)
-    if x.rank == 4 and not x.made_by("RESHAPE"):  # an image, whose transposes cancel with its neighbours'
+    if x.rank == 4 and not x.made_by("RESHAPE"):  # The transposes of an image cancel with its neighbours'.
         return b.move_axis(normalized(b.move_axis(x, 1, 3)), 3, 1)
     return b.reshape(normalized(b.reshape(x, (x.shape[0], count, pixels))), x.shape)
 
@@ -72,12 +72,11 @@ def _fusable(op: Op) -> _Norm | None:
     norm = _with_affine(op, _DEPTH)
     if norm is None or norm.x.dtype != FLOAT32 or norm.x.shape != op.output.shape:
         return None
-    if not norm.x.is_static or 0 in norm.x.shape:  # no consumer of the fused operators takes open sizes
+    if not norm.x.is_static or 0 in norm.x.shape:  # No consumer of the fused operators takes dynamic dimensions.
         return None
     rank, channels = norm.x.rank, norm.channel_axis
-    varying = {
-        rank - each.ndim + axis for each in (norm.gamma, norm.beta) for axis in np.flatnonzero(np.array(each.shape) > 1)
-    }
+    shapes = [(1,) * (rank - each.ndim) + each.shape for each in (norm.gamma, norm.beta)]
+    varying = {axis for shape in shapes for axis, size in enumerate(shape) if size > 1}
     if varying - {channels}:
         return None
     if not norm.centred:
@@ -88,7 +87,7 @@ def _fusable(op: Op) -> _Norm | None:
 
 
 def _with_affine(op: Op | None, depth: int) -> _Norm | None:
-    if op is None or op.kind not in ("MUL", "ADD") or op.attrs.get("activation") or not depth:
+    if op is None or op.kind not in ("MUL", "ADD") or op.activation or not depth:
         return None
     if found := with_constant(op):
         norm = _with_affine(found[0].made_only_by("MUL", "ADD"), depth - 1)
@@ -114,7 +113,7 @@ def _as_product(deviations: Value, factor: Value) -> _Norm | None:
 
 
 def _as_scale_and_shift(scaled: Value, shift: Value) -> _Norm | None:
-    """x * factor + (beta - mean * factor), as TensorFlow writes it."""
+    """Match `x * factor + (beta - mean * factor)`, as TensorFlow writes a normalization."""
     product, difference = _operands(scaled, "MUL"), _operands(shift, "SUB")
     moved = _operands(difference[1], "MUL") if difference and difference[0].is_constant else None
     if not (product and difference and moved) or product[1] is not moved[1]:
@@ -127,5 +126,5 @@ def _as_scale_and_shift(scaled: Value, shift: Value) -> _Norm | None:
 
 
 def _operands(value: Value, kind: str) -> tuple[Value, Value] | None:
-    op = value.made_by(kind)
-    return (op.inputs[0], op.inputs[1]) if op and not op.attrs.get("activation") else None
+    op = value.made_by(kind, unfused=True)
+    return (op.inputs[0], op.inputs[1]) if op else None

@@ -19,7 +19,10 @@ def merge_pads(b: Builder, op: Op) -> Replacement:
 
 @rules.on("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D")
 def pad_as_same(b: Builder, op: Op) -> Replacement:
-    """The padding at the start must be SAME's. That at the end may differ, as long as the result has the same size."""
+    """Replace a PAD by SAME padding.
+
+    The amounts at the start must be SAME's, and those at the end may differ if the result keeps its shape.
+    """
     pad = op.inputs[0].made_by("PAD")
     if pad is None or op.attrs["padding"] != "VALID":
         return None

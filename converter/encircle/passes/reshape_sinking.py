@@ -3,17 +3,16 @@
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators import Axes, kinds_with
+from encircle.ir.operators import ELEMENTWISE
 from encircle.passes.patterns import is_per_channel
 from encircle.passes.rewriting import Replacement, Rules
 
 rules = Rules()
-_ELEMENTWISE = kinds_with(Axes.ELEMENTWISE)
 _PLAIN_RANK = 4
 """Every kernel takes this many axes, so no operator is moved to more."""
 
 
-@rules.on(*_ELEMENTWISE)
+@rules.on(*ELEMENTWISE)
 def sink_through_elementwise(b: Builder, op: Op) -> Replacement:
     sources = {x: _source(x) or _gated_source(x, op) for x in op.inputs if not x.constant}
     first = next(iter(sources.values()), None)
@@ -29,11 +28,11 @@ def sink_through_elementwise(b: Builder, op: Op) -> Replacement:
 
 @rules.on("FULLY_CONNECTED")
 def sink_through_fully_connected(b: Builder, op: Op) -> Replacement:
-    """Exporters flatten the leading axes for Gemm and restore them after it. FULLY_CONNECTED needs neither."""
+    """Drop the flattening that exporters put around Gemm, since FULLY_CONNECTED keeps the leading axes."""
     source = _source(op.inputs[0])
     if source is None or source.rank < 2 or source.shape[-1] != op.inputs[0].shape[-1]:
         return None
-    if not all(user.kind in ("RESHAPE", *_ELEMENTWISE) for user in op.output.users):
+    if not all(user.kind == "RESHAPE" or user.kind in ELEMENTWISE for user in op.output.users):
         return None
     return b.reshape(b.redo(op, source, *op.inputs[1:])[0], op.output.shape)
 
@@ -50,14 +49,14 @@ def join_reshape_before_fully_connected(b: Builder, op: Op) -> Replacement:
 
 @rules.on("FULLY_CONNECTED")
 def permute_weights(b: Builder, op: Op) -> Replacement:
-    """A transpose before a flatten only orders the features, and the weights can take that order instead."""
+    """Move a transpose before a flatten into the weights, since it only reorders the features."""
     flat, weights, *bias = op.inputs
     flatten = flat.made_only_by("RESHAPE")
     transpose = flatten and flatten.inputs[0].made_only_by("TRANSPOSE")
     if not transpose or not weights.is_constant or len(weights.users) > 1:
         return None
     perm, shape = transpose.attrs["perm"], transpose.output.shape
-    kept = next(place for place, axis in enumerate(perm) if place != axis)
+    kept = next(position for position, axis in enumerate(perm) if position != axis)
     features = next((at for at in range(kept + 1) if dims.product(shape[at:]) == flat.shape[-1]), None)
     if features is None:
         return None
@@ -68,7 +67,7 @@ def permute_weights(b: Builder, op: Op) -> Replacement:
 
 
 def _gated_source(x: Value, gate: Op) -> Value | None:
-    """In `x * gate(x)` the reshape has two users. It is moved past the gate first, and then past the product."""
+    """Return the `x` of `x * gate(x)` before its reshape, which moves past the gate and then past the product."""
     reshape, others = x.made_by("RESHAPE"), [user for user in x.users if user is not gate]
     is_gated = len(others) == 1 and others[0].kind == "MUL" and list(gate.output.users) == others
     return reshape.inputs[0] if reshape and is_gated and reshape.inputs[0].rank <= _PLAIN_RANK else None

@@ -1,4 +1,4 @@
-"""The engine of most passes: rules indexed by the last operator of their pattern, applied in one sweep."""
+"""Applies rewrite rules in one sweep. The rules are indexed by the last operator of their pattern."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -9,12 +9,12 @@ from encircle.ir.graph import Graph, Op, Value
 
 Replacement = Value | Sequence[Value] | None
 Rule = Callable[[Builder, Op], Replacement]
-"""Gives what replaces the operator's results, or None to leave it. What it emits meets the rules in its turn."""
+"""A rule returns what replaces the operator's results, or None to leave it. What it emits meets the rules in turn."""
 SomeRule = TypeVar("SomeRule", bound=Rule)
 
 
 class Rules:
-    """A set of rules, and itself a rule: the first one that gives a replacement wins."""
+    """Holds a set of rules, and is itself a rule: the first one that returns a replacement wins."""
 
     def __init__(self, *others: "Rules") -> None:
         self._by_kind: dict[str, list[Rule]] = {}
@@ -38,13 +38,13 @@ class Rules:
 
 
 def rewrite(graph: Graph, rule: Rule) -> None:
-    """Apply `rule` to every operator, in subgraphs too, until it has no more to say."""
+    """Apply `rule` to every operator, in subgraphs too, until it replaces nothing more."""
     for each in graph.walk():
         _sweep(each, rule)
 
 
 def reemitted(graph: Graph) -> Iterator[Op]:
-    """Each operator in turn, for changes in place. What the caller emits meanwhile goes in before it."""
+    """Yield each operator in turn. What the caller emits meanwhile goes right before it, unlike in `Graph.sweep`."""
     ops, graph.ops = graph.ops, []
     for op in ops:
         yield op
@@ -67,10 +67,9 @@ def _sweep(graph: Graph, rule: Rule) -> None:
         if replacement is None:
             kept.append(op)
         else:
-            for old, new in zip(
-                op.outputs, [replacement] if isinstance(replacement, Value) else replacement, strict=True
-            ):
-                if old.users:  # a rule may give any value for an unused result, and that must not take its name
+            results = [replacement] if isinstance(replacement, Value) else replacement
+            for old, new in zip(op.outputs, results, strict=True):
+                if old.users:  # A rule may give any value for an unused result, and that must not take its name.
                     old.replace_with(new)
             op.erase()
         for fresh in reversed(emitted):

@@ -6,6 +6,8 @@ from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import holds
 from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.operators import REORDERING
+from encircle.ir.operators.movement import axis_after_reshape
 from encircle.passes.common_subexpressions import merge_duplicates
 from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules, rewrite
@@ -14,7 +16,7 @@ rules = Rules()
 
 
 def simplify(graph: Graph) -> None:
-    """For a graph that has been fitted or quantized: the operators of quantized values are left as they are."""
+    """Simplify a graph that has been fitted or quantized. Operators on quantized tensors are left as they are."""
     rewrite(graph, lambda b, op: None if any(v.quantization for v in op.inputs + op.outputs) else rules(b, op))
     merge_duplicates(graph)
 
@@ -54,12 +56,13 @@ def merge_slices(b: Builder, op: Op) -> Replacement:
 @rules.on("CONCATENATION")
 def undo_split(b: Builder, op: Op) -> Replacement:
     split = op.inputs[0].made_by("SPLIT", "SPLIT_V")
-    return split.inputs[0] if split and split.outputs == op.inputs and split.attrs["axis"] == op.attrs["axis"] else None
+    is_undone = split and split.outputs == op.inputs and split.attrs["axis"] == op.attrs["axis"]
+    return split.inputs[0] if split and is_undone else None
 
 
 @rules.on("CAST")
 def merge_casts(b: Builder, op: Op) -> Replacement:
-    """Removes only a cast there and back. Merging other pairs could need a cast that the target lacks."""
+    """Remove a cast there and back. Merging other casts could need one that the target lacks."""
     inner = op.inputs[0].made_by("CAST")
     if inner and inner.inputs[0].dtype == op.output.dtype and holds(inner.output.dtype, op.output.dtype):
         return inner.inputs[0]
@@ -100,13 +103,13 @@ def decide_select(b: Builder, op: Op) -> Replacement:
     condition, x, y = op.inputs
     if negation := condition.made_by("LOGICAL_NOT"):
         return b.select(negation.inputs[0], y, x)
-    chosen = None if condition.scalar is None else x if condition.scalar else y
-    return chosen if chosen and chosen.shape == op.output.shape else None
+    chosen = x if condition.scalar else y
+    return chosen if condition.scalar is not None and chosen.shape == op.output.shape else None
 
 
-@rules.on("TRANSPOSE", "RESHAPE")
+@rules.on(*REORDERING)
 def move_quantized_weights(b: Builder, op: Op) -> Replacement:
-    """Moves quantized weights before their DEQUANTIZE, where that folds. The axis of the scales follows."""
+    """Move quantized weights before their DEQUANTIZE, where that folds. The axis of the scales follows."""
     dequantize = op.inputs[0].made_by("DEQUANTIZE")
     if not dequantize or not dequantize.inputs[0].is_constant or not op.output.is_static:
         return None
@@ -117,7 +120,7 @@ def move_quantized_weights(b: Builder, op: Op) -> Replacement:
             return None
         quantization = dataclasses.replace(quantization, axis=axis)
     assert stored.constant
-    [moved] = b.redo(op, Value.holding(stored.constant))  # as plain integers, which fold
+    [moved] = b.redo(op, Value.holding(stored.constant))  # Plain integers fold.
     moved.quantization = stored.quantization and quantization
     return b.redo(dequantize, moved, quantization=quantization)
 
@@ -125,6 +128,4 @@ def move_quantized_weights(b: Builder, op: Op) -> Replacement:
 def _axis_after(op: Op, x: Value, axis: int) -> int | None:
     if op.kind == "TRANSPOSE":
         return int(op.attrs["perm"].index(axis))
-    shape, before = op.output.shape, dims.product(x.shape[:axis])
-    matches = (at for at, size in enumerate(shape) if size == x.shape[axis] and dims.product(shape[:at]) == before)
-    return next(matches, None)
+    return axis_after_reshape(x.shape, op.output.shape, axis)

@@ -1,4 +1,4 @@
-"""Chooses the sizes that a file stores for its open dimensions: the smallest at which every operator fits.
+"""Chooses the sizes that a file stores for its dynamic dimensions: the smallest at which every operator fits.
 
 An app may allocate a model before it resizes it, and that fails if a window is larger than the stored image. Sizes
 start at 1, and those of an operator that does not fit are raised until its shape rule accepts them.
@@ -17,9 +17,9 @@ from encircle.ir.operators import OPERATORS
 
 Sizes = dict[Atom, int]
 _ROUNDS = 8
-"""To raise a size for one operator may unsettle an earlier one."""
+"""Raising a size for one operator may break an earlier one, so there are several rounds."""
 _TRIALS = 20_000
-"""Beyond this many, a model that fits at no small size keeps those that it has reached."""
+"""After this many trials, a model that fits at no small size keeps the sizes that it has reached."""
 _RISES = sorted({step * 4**power for power in range(8) for step in range(1, 17)})
 
 
@@ -40,7 +40,7 @@ def choose_stored_sizes(graph: Graph) -> None:
 
 
 def _prepared_ops(graph: Graph) -> Iterator[Op]:
-    """A branch is left out, since it may be meant for other sizes than its twin."""
+    """Yield the operators that must fit. Branches are left out, since each may be meant for other sizes."""
     for op in graph.ops:
         yield op
         if op.kind == "WHILE":
@@ -51,7 +51,7 @@ class _Search:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes, self.trials = sizes, _TRIALS
         self.known: dict[Atom, int | None] = dict(sizes)
-        """Also the sizes that have been computed from those."""
+        """This also holds the sizes that have been computed from the chosen ones."""
 
     def evaluate(self, size: Dim) -> int | None:
         return evaluate(size, self.known)
@@ -79,7 +79,7 @@ class _Search:
         return self.trials > 0 and _fits(op, dict(sizes))
 
     def _lowest(self, op: Op, sizes: Sizes, atom: Atom) -> int:
-        """By bisection between the size that it had and one that fits."""
+        """Find the lowest size of `atom` that fits, by bisection between the one that it had and that in `sizes`."""
         low, high = self.sizes[atom], sizes[atom]
         if low == high or self._tries(op, sizes | {atom: low}):
             return low
@@ -90,7 +90,7 @@ class _Search:
 
 
 def _candidates(start: Sizes, seen: Sequence[int]) -> Iterator[Sizes]:
-    """Sizes that the operator's tensors have, since one must often equal another, then ever larger ones."""
+    """Yield the sizes that the operator's tensors have, since one must often equal another, and then larger ones."""
     choices = [[size, *(other for other in seen if other > size)] for size in start.values()]
     for choice in itertools.islice(itertools.product(*choices), 256):
         yield dict(zip(start, choice, strict=True))
@@ -100,25 +100,25 @@ def _candidates(start: Sizes, seen: Sequence[int]) -> Iterator[Sizes]:
 
 
 def _fits(op: Op, known: dict[Atom, int | None]) -> bool:
-    """True also if the sizes depend on the data, since nothing is allocated for those in advance."""
+    """Return whether `op` accepts the `known` sizes. Sizes that depend on the data fit, as they are allocated later."""
 
-    def number(setting: Any) -> Any:
-        if isinstance(setting, tuple):
-            return tuple([part if isinstance(part, int) else number(part) for part in setting])
-        if isinstance(setting, Expr) and (setting := evaluate(setting, known)) is None:
+    def number(attribute: Any) -> Any:
+        if isinstance(attribute, tuple):
+            return tuple([part if isinstance(part, int) else number(part) for part in attribute])
+        if isinstance(attribute, Expr) and (attribute := evaluate(attribute, known)) is None:
             raise LookupError
-        return setting
+        return attribute
 
     if all(value.is_static for value in (*op.inputs, *op.outputs)):
         return True
     try:
         inputs = [Value(value.dtype, number(value.shape)) for value in op.inputs]
-        settings = {name: number(setting) for name, setting in op.attrs.items()}
+        attrs = {name: number(attribute) for name, attribute in op.attrs.items()}
         sizes = [size for value in op.outputs for size in number(value.shape)]
     except LookupError:
         return True
     try:
-        OPERATORS[op.kind].infer(*inputs, **settings)
+        OPERATORS[op.kind].infer(*inputs, **attrs)
     except (ConversionError, ZeroDivisionError):
         return False
     return min(sizes, default=0) >= 0

@@ -16,16 +16,15 @@ from encircle.ir.builder import Builder
 from encircle.ir.compact_weights import compact_of
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators import Scales, kinds_with
+from encircle.ir.operators import LAYERS
 from encircle.passes.patterns import is_per_channel, is_weight, with_constant
 from encircle.passes.rewriting import Replacement, Rules
 
-LINEAR = kinds_with(Scales.WEIGHTED)
 _ABSORBING = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _LARGEST_HALF = 2**15
 """A shift that is moved before a small scale must still fit float16, in which GPUs compute."""
 _REACH = 6
-"""How many operators a scalar factor is carried back through, in search of weights."""
+"""A scalar factor is carried back through this many operators, in search of weights."""
 
 
 def after_layers(rounding: Rounding) -> Rules:
@@ -54,7 +53,7 @@ def shift_into_bias(b: Builder, op: Op, rounding: Rounding) -> Replacement:
     if addend.is_constant and bias.is_constant:
         bias = b.binary(op.kind, bias, _vector(b, addend))
     elif bias.scalar == 0 and op.kind == "ADD" and addend.size == bias.size:
-        bias = _vector(b, addend)  # a quantized bias stays quantized
+        bias = _vector(b, addend)  # A quantized bias stays quantized.
     else:
         return None
     b.origin = layer.origin
@@ -72,28 +71,28 @@ def scale_into_weights(b: Builder, op: Op, rounding: Rounding) -> Replacement:
     return _scaled(b, *found, _REACH)
 
 
-def _scaled(b: Builder, x: Value, scale: Value, reach: int) -> Value | None:
-    """x * scale at no cost, if there are weights to take the scale."""
+def _scaled(b: Builder, x: Value, scale: Value, depth: int) -> Value | None:
+    """Return `x * scale` at no cost, or None if there are no weights to take the scale."""
     if (layer := _plain_layer(x)) and _owns_weights(layer):
         source, weights, *bias = layer.inputs
         along = scale if layer.kind == "DEPTHWISE_CONV_2D" else b.unsqueeze(scale, *range(1, weights.rank))
         b.origin = layer.origin
         return b.redo(layer, source, b.mul(weights, along), *(b.mul(part, scale) for part in bias))[0]
-    if not reach or scale.size != 1:
+    if not depth or scale.size != 1:
         return None
     if (shift := x.made_only_by("ADD")) and (found := with_constant(shift)):
-        scaled = _scaled(b, found[0], scale, reach - 1)
+        scaled = _scaled(b, found[0], scale, depth - 1)
         return scaled and b.add(scaled, b.mul(found[1], b.reshape(scale, ())))
     if op := x.made_only_by("RESHAPE", "TRANSPOSE", "STRIDED_SLICE", "BATCH_MATMUL"):
-        for place, operand in enumerate(op.inputs):
-            if op.inputs.count(operand) == 1 and (scaled := _scaled(b, operand, scale, reach - 1)):
+        for position, operand in enumerate(op.inputs):
+            if op.inputs.count(operand) == 1 and (scaled := _scaled(b, operand, scale, depth - 1)):
                 b.origin = op.origin
-                return b.redo(op, *op.inputs[:place], scaled, *op.inputs[place + 1 :])[0]
+                return b.redo(op, *op.inputs[:position], scaled, *op.inputs[position + 1 :])[0]
     return None
 
 
 def absorb_input(b: Builder, op: Op, rounding: Rounding) -> Replacement:
-    """Takes a scale or shift of the input into the layer, if all its users can: only then does its operator go."""
+    """Take a scale or shift of the input into the layer, if all its users can. Only then does its operator go."""
     pad = op.inputs[0].made_only_by("PAD")
     x, (weights, *bias) = (pad or op).inputs[0], op.inputs[1:]
     affine = x.made_by("ADD", "SUB", "MUL", "DIV")
@@ -125,7 +124,7 @@ def absorb_input(b: Builder, op: Op, rounding: Rounding) -> Replacement:
 
 
 def absorb_reversal(b: Builder, op: Op) -> Replacement:
-    """Channels in the opposite order, as from RGB to BGR, are weights in the opposite order."""
+    """Reverse the weights in place of the input's channels, as from RGB to BGR."""
     pad = op.inputs[0].made_only_by("PAD")
     reversal = (pad or op).inputs[0].made_only_by("REVERSE_V2")
     if not (reversal and reversal.attrs["axes"] == (op.inputs[0].rank - 1,) and _can_absorb(op)):
@@ -137,7 +136,7 @@ def absorb_reversal(b: Builder, op: Op) -> Replacement:
 
 
 def hoist_above_affine(b: Builder, op: Op) -> Replacement:
-    """Brings the scale and shift of an input's channels next to the first layer."""
+    """Transpose before the scale and shift of an input's channels, which brings those next to the first layer."""
     affine = op.inputs[0].made_only_by("ADD", "SUB", "MUL", "DIV")
     if not affine or not (found := with_constant(affine)):
         return None
@@ -150,7 +149,7 @@ def hoist_above_affine(b: Builder, op: Op) -> Replacement:
 
 
 def _response(b: Builder, layer: Op, shift: Value) -> Value:
-    """What each output channel gains when `shift` is added to the input channels."""
+    """Return what each output channel gains when `shift` is added to the input channels."""
     weights = layer.inputs[1]
     if layer.kind == "DEPTHWISE_CONV_2D":
         return b.mul(b.reduce("SUM", weights, (0, 1, 2), keep_dims=False), shift)
@@ -159,7 +158,7 @@ def _response(b: Builder, layer: Op, shift: Value) -> Value:
 
 
 def _can_absorb(op: Op) -> bool:
-    """The last axis of the weights must have an index for each input channel, which rules out grouped layers."""
+    """Return whether `op` is a layer whose weights may change and have an index for each input channel (no groups)."""
     return op.kind in _ABSORBING and _owns_weights(op) and op.inputs[1].shape[-1] == op.inputs[0].shape[-1]
 
 
@@ -168,24 +167,23 @@ def _takes_shift(op: Op) -> bool:
 
 
 def _takes_scale(op: Op) -> bool:
-    """A layer, or a shift that is about to go into the layers after it."""
+    """Return whether `op` is such a layer, or a shift that is about to go into the layers after it."""
     shifts = op.kind in ("ADD", "SUB") and with_constant(op)
     return all(map(_takes_shift, op.output.users)) if shifts else _can_absorb(op)
 
 
 def _plain_layer(x: Value) -> Op | None:
-    layer = x.made_only_by(*LINEAR)
-    return layer if layer and x.dtype == FLOAT32 and not layer.attrs.get("activation") else None
+    return x.made_only_by(*LAYERS, unfused=True) if x.dtype == FLOAT32 else None
 
 
 def _owns_weights(layer: Op) -> bool:
-    """Whether the weights may change. Changing shared ones would store them twice, and compact ones as floats."""
+    """Return whether the weights may change. Shared ones would then be stored twice, and compact ones as floats."""
     weights = layer.inputs[1]
     return all(x.is_constant for x in layer.inputs[1:]) and len(weights.users) == 1 and not compact_of(weights)
 
 
 def _scaling(b: Builder, op: Op) -> tuple[Value, Value] | None:
-    """The tensor that `op` scales, and the factors as a vector."""
+    """Return the tensor that `op` scales, and the factors as a vector."""
     found = with_constant(op)
     if not found or op.kind not in ("MUL", "DIV") or not _is_finite_vector(found[1]):
         return None

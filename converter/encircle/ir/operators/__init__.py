@@ -1,4 +1,4 @@
-"""The operator table: TFLite's builtins under their own names, and a few that no target has and all rewrite."""
+"""Holds the operator table: TFLite's builtins under their own names, and a few that every target rewrites."""
 
 from encircle.ir.operators import (  # noqa: F401
     elementwise,
@@ -8,8 +8,7 @@ from encircle.ir.operators import (  # noqa: F401
     reductions,
     special,
 )
-from encircle.ir.operators.table import OPERATORS, Row, kinds_with, version_of
-from encircle.ir.operators.traits import Axes, Effect, Role, Scales
+from encircle.ir.operators.table import OPERATORS, Axes, Effect, Role, Row, Scales, kinds_with, version_of
 
 __all__ = ["OPERATORS", "Axes", "Effect", "Role", "Row", "Scales", "kinds_with", "version_of"]
 

@@ -11,8 +11,17 @@ from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.dtypes import BOOL, FLOAT32, INT16, UINT32, DType
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators.table import OPERATORS, Result, ValueRule, broadcast_shapes, operator
-from encircle.ir.operators.traits import Axes, Effect, Role, Scales
+from encircle.ir.operators.table import (
+    OPERATORS,
+    Axes,
+    Effect,
+    Result,
+    Role,
+    Scales,
+    ValueRule,
+    broadcast_shapes,
+    operator,
+)
 from encircle.ir.operators.value_rules import (
     activated,
     at_least_dims,
@@ -33,8 +42,6 @@ from encircle.ir.operators.versions import (
     has_many_scales,
     plain_int16,
 )
-
-# Operators that work on each element, with NumPy's broadcasting.
 
 
 def unary(x: Value, **_: object) -> Result:
@@ -58,7 +65,7 @@ def _declare(
     effect: Effect = Effect.COMPUTES,
     **traits: Any,
 ) -> None:
-    """`on_dims` takes one dimension for each input."""
+    """Add an elementwise row. `on_dims` folds it on one dimension of each input."""
     evaluate_dims = on_dims and np.vectorize(on_dims, otypes=[object])
     operator(kind, Axes.ELEMENTWISE, effect, evaluate=evaluate, evaluate_dims=evaluate_dims, **traits)(infer)
 
@@ -67,10 +74,10 @@ _unary = partial(_declare, unary)
 _unary("CEIL", np.ceil)
 _unary("COS", np.cos, options="Cos")
 _unary("ELU", lambda x: np.where(x > 0, x, np.expm1(x)), scales=Scales.FREE)
-_unary("ERF", np.vectorize(math.erf, otypes=[float]))  # no target has it; GELU is recognized before it is rewritten
+_unary("ERF", np.vectorize(math.erf, otypes=[float]))  # No target has it. GELU is recognized before it is rewritten.
 _unary("EXP", np.exp, scales=Scales.FREE, options="Exp", versions={2: "int8 int16"})
 _unary("FLOOR", np.floor)
-# Attribute: approximate. The int16 kernel came without a version of its own, so it takes the next.
+# GELU has the attribute `approximate`. Its int16 kernel has no version of its own, so it takes the next.
 _unary("GELU", None, scales=Scales.FREE, options="Gelu", versions={2: "int8 uint8", 3: "int16"})
 _unary("HARD_SWISH", lambda x: x * np.clip(x / 6 + 0.5, 0, 1), scales=Scales.FREE, options="HardSwish")
 _unary("LEAKY_RELU", leaky_relu, scales=Scales.FREE, options="LeakyRelu", versions={2: "int16"})
@@ -188,9 +195,6 @@ def select(condition: Value, x: Value, y: Value) -> Result:
     return arithmetic(x, y)[0], broadcast_shapes(condition.shape, x.shape, y.shape)
 
 
-# Operators that change the type of each element.
-
-
 @operator(
     "CAST",
     Axes.ELEMENTWISE,
@@ -233,5 +237,5 @@ def quantize(x: Value, *, dtype: DType, quantization: object) -> Result:
     versions={2: "int8", 3: "int16 float16", 5: lambda op: has_many_scales(op.inputs[0]), 6: "int4"},
 )
 def dequantize(x: Value, *, quantization: object = None) -> Result:
-    """Never folded, so that weights stay small. Without `quantization` it widens float16."""
+    """It is never folded, so that weights stay small. Without `quantization` it widens float16."""
     return FLOAT32, x.shape

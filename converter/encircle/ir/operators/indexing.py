@@ -1,4 +1,4 @@
-"""Operators whose places, or whose result's length, come from the data. Indices are never negative."""
+"""Declares the operators whose indices, or whose result's length, come from the data. Indices are never negative."""
 
 from functools import partial
 
@@ -9,8 +9,7 @@ from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array, is_integer
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import Result, UndecidedError, operator, replaced
-from encircle.ir.operators.traits import Axes, Effect, Role, Scales
+from encircle.ir.operators.table import Axes, Effect, Result, Role, Scales, UndecidedError, operator, replaced
 from encircle.ir.operators.versions import (
     INT8_THEN_INT16,
     has_many_scales,
@@ -20,7 +19,7 @@ from encircle.ir.operators.versions import (
 _INDEXED = (Role.DATA, Role.INDICES)
 
 
-def _places(indices: Array) -> Array:
+def _static_indices(indices: Array) -> Array:
     if indices.dtype == object and not dims.is_static(indices.flat):
         raise UndecidedError
     return indices.astype(INT64, copy=False)
@@ -36,7 +35,7 @@ def _scatter(indices: Array, updates: Array, shape: tuple[int, ...]) -> Array:
     "GATHER",
     Axes.GATHERED,
     Effect.MOVES,
-    moves=lambda x, indices, axis: np.take(x, _places(indices), axis),
+    moves=lambda x, indices, axis: np.take(x, _static_indices(indices), axis),
     inputs=_INDEXED,
     copies=True,
     scales=Scales.SHARED,
@@ -57,7 +56,7 @@ def gather(x: Value, indices: Value, *, axis: int) -> Result:
     versions={4: lambda op: has_many_scales(op.inputs[1])},
 )
 def embedding_lookup(indices: Value, table: Value) -> Result:
-    """The rows of a table of small weights, as floats. The indices are a vector."""
+    """The result holds the rows of a quantized table as floats. The indices are a vector."""
     return FLOAT32, (*indices.shape, *table.shape[1:])
 
 
@@ -71,7 +70,7 @@ def embedding_lookup(indices: Value, table: Value) -> Result:
     options="ScatterNd",
 )
 def scatter_nd(indices: Value, updates: Value, *, shape: Shape) -> Result:
-    """Adds the updates into zeros."""
+    """The updates are added into zeros."""
     return updates.dtype, shape
 
 
@@ -141,6 +140,6 @@ def top_k(x: Value, *, k: Dim) -> list[Result]:
     options="NonMaxSuppressionV4",
 )
 def non_max_suppression(boxes: Value, scores: Value, iou: Value, least_score: Value, *, limit: Dim) -> list[Result]:
-    """The indices of the chosen boxes, padded to `limit`, and how many were chosen."""
+    """The results are the indices of the chosen boxes, padded to `limit`, and their number."""
     invalid_unless(boxes.dtype == scores.dtype == FLOAT32, "boxes and scores must be float")
     return [(INT32, (limit,)), (INT32, ())]

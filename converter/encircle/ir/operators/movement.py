@@ -1,4 +1,4 @@
-"""Operators that move elements to places known from shapes alone. Axes are never negative."""
+"""Declares the operators that move elements to positions known from shapes alone. Axes are never negative."""
 
 import functools
 import itertools
@@ -11,8 +11,7 @@ from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import Array
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import Result, broadcast_shapes, common_size, operator, replaced
-from encircle.ir.operators.traits import Axes, Effect, Scales
+from encircle.ir.operators.table import Axes, Effect, Result, Scales, broadcast_shapes, common_size, operator, replaced
 from encircle.ir.operators.versions import (
     INT8_THEN_INT16,
     always,
@@ -23,6 +22,12 @@ Paddings = tuple[tuple[Dim, Dim], ...]
 _mover = functools.partial(operator, effect=Effect.MOVES, scales=Scales.SHARED)
 _copier = functools.partial(_mover, copies=True)
 _rearranger = functools.partial(_copier, keeps_all=True)
+
+
+def axis_after_reshape(old: Shape, new: Shape, axis: int) -> int | None:
+    """Return the axis of the shape `new` that `axis` of `old` becomes, or None if the reshape splits or merges it."""
+    before = dims.product(old[:axis])
+    return next((at for at, size in enumerate(new) if size == old[axis] and dims.product(new[:at]) == before), None)
 
 
 def _expect_sizes(shape: Shape) -> None:
@@ -40,7 +45,7 @@ def reshape(x: Value, *, shape: Shape) -> Result:
 
 @operator("SQUEEZE", Axes.FIXED, Effect.MOVES, moves=lambda x: x.squeeze(), options="Squeeze")
 def squeeze(x: Value) -> Result:
-    """Only for targets that cannot RESHAPE to a scalar."""
+    """This serves only targets that cannot RESHAPE to a scalar."""
     return x.dtype, [size for size in x.shape if size != 1]
 
 
@@ -69,8 +74,10 @@ def concatenation(*parts: Value, axis: int) -> Result:
     alike = len({(part.dtype, part.rank) for part in parts}) == 1
     invalid_unless(alike, "cannot join tensors of different types or ranks: {}", parts[:4])
     return parts[0].dtype, [
-        dims.total(sizes) if place == axis else functools.reduce(lambda a, b: common_size(a, b, "sizes to join"), sizes)
-        for place, sizes in enumerate(zip(*(part.shape for part in parts), strict=True))
+        dims.total(sizes)
+        if position == axis
+        else functools.reduce(lambda a, b: common_size(a, b, "sizes to join"), sizes)
+        for position, sizes in enumerate(zip(*(part.shape for part in parts), strict=True))
     ]
 
 
@@ -165,7 +172,7 @@ def tile(x: Value, *, multiples: Shape) -> Result:
     moves=lambda x, shape: np.broadcast_to(x, shape),
     operands=(0, "shape"),
     options="BroadcastTo",
-    versions={2: always, 3: "int8 int16"},  # version 1 was withdrawn
+    versions={2: always, 3: "int8 int16"},  # Version 1 was withdrawn.
 )
 def broadcast_to(x: Value, *, shape: Shape) -> Result:
     _expect_sizes(shape)

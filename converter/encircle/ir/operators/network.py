@@ -1,4 +1,7 @@
-"""Declares convolutions, pools, resizing, matrix products, normalizations and the LSTM."""
+"""Declares convolutions, pools, resizing, matrix products, normalizations and the LSTM.
+
+Images are channels-last, and `padding` is SAME or VALID.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,19 +13,16 @@ from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import INT16, Array
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators.table import Result, broadcast_shapes, common_size, operator
-from encircle.ir.operators.traits import Axes, Effect, Scales
+from encircle.ir.operators.table import Axes, Effect, Result, Scales, broadcast_shapes, common_size, operator
 from encircle.ir.operators.versions import (
     INT8_THEN_INT16,
     always,
+    has_attribute,
     has_many_scales,
     hybrid,
     hybrid_per_channel,
     input_of,
-    setting,
 )
-
-# Convolutions, pools, resizing and matrix products. Images are channels-last; `padding` is SAME or VALID.
 
 Ints = tuple[int, ...]
 _layer = partial(operator, effect=Effect.COMPUTES, fuses_clamp=True, scales=Scales.WEIGHTED, channel_axis=0)
@@ -30,12 +30,12 @@ _int4_weights = input_of(1, "int4")
 
 
 def span(kernel: Dim, dilation: int) -> Dim:
-    """How far a dilated kernel reaches."""
+    """Return how many elements a dilated kernel spans."""
     return (kernel - 1) * dilation + 1
 
 
 def same_padding(size: Dim, reach: Dim, stride: int) -> tuple[Dim, Dim]:
-    """What SAME adds before and after an axis: the odd element goes to the end."""
+    """Return what SAME adds before and after an axis. The odd element goes to the end."""
     total = dims.maximum((dims.ceil_divide(size, stride) - 1) * stride + reach - size, 0)
     return total // 2, total - total // 2
 
@@ -119,8 +119,8 @@ def conv_3d(x: Value, weights: Value, bias: Value, *, padding: str, strides: Int
     Axes.FIXED,
     operands=("shape", 1, 0, 2),
     options="TransposeConv",
-    versions={3: always},  # 3 brought the bias
-    fuses_clamp=False,  # OpenVINO and OpenCV drop it without a word, and the GPU and ONE's calibration refuse it
+    versions={3: always},  # Version 3 brought the bias.
+    fuses_clamp=False,  # OpenVINO and OpenCV drop it silently, and the GPU and ONE's calibration refuse it.
 )
 @operator("CONV_3D_TRANSPOSE", Axes.FIXED, Effect.COMPUTES, operands=("shape", 1, 0, 2), options="Conv3D")
 def transposed_conv(x: Value, weights: Value, bias: Value, *, shape: Shape, padding: str, strides: Ints) -> Result:
@@ -147,7 +147,7 @@ def pool(x: Value, *, window: Ints, padding: str, strides: Ints, activation: str
     scales=Scales.DICTATED,
     operands=(0, "size"),
     options="ResizeBilinear",
-    versions={2: "int8", 3: setting("half_pixel_centers"), 4: "int16"},
+    versions={2: "int8", 3: has_attribute("half_pixel_centers"), 4: "int16"},
 )
 @operator(
     "RESIZE_NEAREST_NEIGHBOR",
@@ -156,7 +156,7 @@ def pool(x: Value, *, window: Ints, padding: str, strides: Ints, activation: str
     scales=Scales.SHARED,
     operands=(0, "size"),
     options="ResizeNearestNeighbor",
-    versions={2: "int8", 3: setting("half_pixel_centers", "align_corners"), 4: "int16"},
+    versions={2: "int8", 3: has_attribute("half_pixel_centers", "align_corners"), 4: "int16"},
 )
 def resize(x: Value, *, size: Shape, align_corners: bool, half_pixel_centers: bool) -> Result:
     return x.dtype, (x.shape[0], *size, x.shape[3])
@@ -167,7 +167,7 @@ def _keeps_axes(op: Op) -> bool:
 
 
 def _needs_later_channel_scales(op: Op) -> bool:
-    """int16 got them without a version of its own, and older kernels take the first scale for all."""
+    """Per-channel scales for int16 came without a version of their own, and older kernels take the first for all."""
     return hybrid_per_channel(op) or (op.inputs[0].dtype == INT16 and has_many_scales(op.inputs[1]))
 
 
@@ -181,7 +181,7 @@ def _needs_later_channel_scales(op: Op) -> bool:
         4: "int8",
         5: _keeps_axes,
         7: "int16",
-        9: setting("asymmetric_quantize_inputs"),
+        9: has_attribute("asymmetric_quantize_inputs"),
         10: _int4_weights,
         12: _needs_later_channel_scales,
         13: lambda op: _int4_weights(op) and op.output.dtype == INT16,
@@ -218,7 +218,7 @@ def _matmul(x: Array, y: Array, adj_x: bool, adj_y: bool) -> Array:
     versions=INT8_THEN_INT16,
 )
 def batch_matmul(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Result:
-    """Both have two axes or more."""
+    """Both operands have two axes or more."""
     invalid_unless(x.dtype == y.dtype, "operands have different types: {} and {}", x.dtype, y.dtype)
     rows, inner_x = x.shape[:-3:-1] if adj_x else x.shape[-2:]
     inner_y, columns = y.shape[:-3:-1] if adj_y else y.shape[-2:]
@@ -226,21 +226,21 @@ def batch_matmul(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Result:
     return x.dtype, (*broadcast_shapes(x.shape[:-2], y.shape[:-2]), rows, columns)
 
 
-# Normalizations that Circle has as one operator. `gamma` and `beta` are vectors with an entry for each channel.
-
-
 @operator("INSTANCE_NORM", Axes.FIXED, Effect.COMPUTES, options="InstanceNorm")
 def instance_norm(x: Value, gamma: Value, beta: Value, *, epsilon: float) -> Result:
-    """`x` is [batch, height, width, channels], or [batch, channels, length]."""
+    """Only Circle has it.
+
+    `x` is [batch, height, width, channels], or [batch, channels, length]. `gamma` and `beta` have an entry for each
+    channel.
+    """
     return x.dtype, x.shape
 
 
 @operator("RMS_NORM", Axes.LAST, Effect.COMPUTES, options="RmsNorm")
 def rms_norm(x: Value, gamma: Value, *, epsilon: float) -> Result:
+    """Only Circle has it. `gamma` has an entry for each index of the last axis."""
     return x.dtype, x.shape
 
-
-# A whole LSTM layer as one operator.
 
 SEQUENCE_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 GATES = 4

@@ -1,4 +1,4 @@
-"""Operators that combine the elements along some axes. Axes are never negative."""
+"""Declares the operators that combine the elements along some axes. Axes are never negative."""
 
 from functools import partial
 from typing import Any
@@ -7,8 +7,7 @@ import numpy as np
 
 from encircle.ir.dtypes import INT32, Array, highest, lowest
 from encircle.ir.graph import Value
-from encircle.ir.operators.table import Result, ValueRule, kinds_with, operator, replaced
-from encircle.ir.operators.traits import Axes, Effect, Role, Scales
+from encircle.ir.operators.table import Axes, Effect, Result, Role, Scales, ValueRule, kinds_with, operator, replaced
 from encircle.ir.operators.versions import INT8_THEN_INT16
 
 
@@ -24,12 +23,12 @@ def _reduction(kind: str, function: ValueRule, effect: Effect, *, on_dims: bool 
     operator(kind, Axes.REDUCED, effect, operands=(0, "axes"), options="Reducer", **traits)(reduction)
 
 
-def _maximum(x: Array, **where: Any) -> Any:
-    return np.max(x, initial=lowest(x.dtype), **where)
+def _maximum(x: Array, **keywords: Any) -> Any:
+    return np.max(x, initial=lowest(x.dtype), **keywords)
 
 
-def _minimum(x: Array, **where: Any) -> Any:
-    return np.min(x, initial=highest(x.dtype), **where)
+def _minimum(x: Array, **keywords: Any) -> Any:
+    return np.min(x, initial=highest(x.dtype), **keywords)
 
 
 _reduction("SUM", np.sum, Effect.MODULAR, on_dims=True, scales=Scales.FREE, versions={2: "int8"})

@@ -1,12 +1,11 @@
-"""Control flow, sizes at run time, random numbers and custom operators."""
+"""Declares control flow, sizes at run time, random numbers and custom operators."""
 
 from functools import partial
 
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Graph, Value
-from encircle.ir.operators.table import Result, operator
-from encircle.ir.operators.traits import Axes, Effect, Role
+from encircle.ir.operators.table import Axes, Effect, Result, Role, operator
 
 
 @operator(
@@ -31,16 +30,16 @@ def control_flow(*inputs: Value, graphs: tuple[Graph, Graph], results: list[Resu
 
 @operator("FAIL_IF", Axes.FIXED, Effect.COMPUTES, inputs=(Role.OTHER,), results=(Role.OTHER,))
 def fail_if(condition: Value) -> Result:
-    """Stops the run if a scalar holds, and is 0 otherwise. `fit` writes it as an error that the target reports."""
+    """It stops the run if a scalar is true, and is 0 otherwise. `fit` writes it as an error that the target reports."""
     return INT32, ()
 
 
 @operator("NAME_SHAPE", Axes.FIXED, Effect.COMPUTES)
 @operator("NAME_VALUES", Axes.FIXED, Effect.COMPUTES)
 def name_sizes(x: Value, *, names: Shape, longest: Dim | None = None) -> list[Result]:
-    """Says which symbols stand for the shape, or the int32 elements, of `x`. The last pass reads and removes it.
+    """It says which symbols stand for the shape, or the int32 elements, of `x`. The last pass reads and removes it.
 
-    `longest` bounds the open sizes of a loop's state.
+    `longest` bounds the dynamic dimensions of a loop's state.
     """
     return []
 
@@ -75,5 +74,5 @@ def multinomial(logits: Value, *, count: Dim, seed: int, seed2: int) -> Result:
 
 @operator("CUSTOM", Axes.FIXED, Effect.OPAQUE, random=True)
 def custom(*inputs: Value, name: str, payload: bytes, results: tuple[Result, ...]) -> list[Result]:
-    """A kernel that the app registers under `name`, and that reads its settings from `payload`. It may keep state."""
+    """The app registers this kernel under `name`. It reads its attributes from `payload`, and may keep state."""
     return list(results)

@@ -1,4 +1,4 @@
-"""How elementwise operators are folded, where NumPy has no function for it: on arrays and on open dimensions."""
+"""Folds the elementwise operators for which NumPy has no function, on arrays and on dynamic dimensions."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from encircle.ir.dtypes import INT32, INT64, Array, DType, is_integer
 from encircle.ir.operators.table import UndecidedError, ValueRule
 
 CLAMPS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
-"""The lower and upper limit of each."""
+"""Each of these activations clamps to this lower and upper limit."""
 
 
 def clamp(kind: str) -> ValueRule:

@@ -1,4 +1,4 @@
-"""The features that new versions of TFLite's kernels brought, as the rows of the operator table name them.
+"""Tests for the features that new versions of TFLite's kernels brought. The operator table's rows name them.
 
 A file states for each operator the oldest version that has all the features it uses. A runtime that is too old then
 says so, rather than compute something else. The numbers are those of TensorFlow's op_version.cc.
@@ -12,7 +12,7 @@ from encircle.ir.graph import Op, Value
 
 Test: TypeAlias = Callable[[Op], object]
 Versions: TypeAlias = Mapping[int, str | Test]
-"""What each version brought: types of the first input, as names with spaces between, or what a test finds."""
+"""This maps each version to its feature: type names of the first input with spaces between, or a test."""
 
 INT8_THEN_INT16: Versions = {2: "int8", 3: "int16"}
 
@@ -22,7 +22,7 @@ def oldest_version(op: Op, versions: Versions) -> int:
 
 
 def oldest_version_for(dtype: DType, versions: Versions) -> int:
-    """What this type of input asks for by itself."""
+    """Return the version that this type of input needs by itself."""
     named = (version for version, types in versions.items() if isinstance(types, str) and dtype.name in types.split())
     return max(named, default=1)
 
@@ -35,7 +35,7 @@ def always(op: Op) -> bool:
     return True
 
 
-def setting(*names: str) -> Test:
+def has_attribute(*names: str) -> Test:
     return lambda op: any(map(op.attrs.get, names))
 
 
@@ -43,8 +43,8 @@ def rank_above(rank: int) -> Test:
     return lambda op: op.inputs[0].rank > rank
 
 
-def input_of(place: int, dtype: str) -> Test:
-    return lambda op: name_of(op.inputs[place].dtype) == dtype
+def input_of(position: int, dtype: str) -> Test:
+    return lambda op: name_of(op.inputs[position].dtype) == dtype
 
 
 def from_or_to(*dtypes: str) -> Test:
@@ -65,7 +65,7 @@ def has_many_scales(value: Value) -> bool:
 
 
 def hybrid(op: Op) -> bool:
-    """A layer with a float input and integer weights."""
+    """Return whether `op` is a layer with a float input and quantized weights."""
     return op.inputs[0].dtype == FLOAT32 and op.inputs[1].quantization is not None
 
 

@@ -1,4 +1,4 @@
-"""The layout pass, which chooses the axis order in which each tensor is stored.
+"""Chooses the axis order in which each tensor is stored.
 
 A backward sweep notes for each value its wishes: the orders that its users could take for free. A forward sweep then
 runs each operator in the order that moves the fewest elements. A TRANSPOSE only changes how a stored tensor is read,
@@ -15,13 +15,13 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.layout.plans import Order, Plan, as_it_stands, broadcasts, essence, identity, pick, planner_of
 from encircle.passes.patterns import is_weight
 
-_OPEN_SIZE = 32
-"""What an open dimension counts as, in costs."""
+_DYNAMIC_SIZE = 32
+"""A dynamic dimension counts as this size in costs."""
 _CALL_COST = 64
-"""The fixed cost of running an operator, counted in elements moved."""
+"""Running an operator costs as much as moving this many elements."""
 _MOST_WISHES = 4
 _MOST_COPIES = 8
-"""How many stored copies of one tensor are considered. The time grows with the square of this."""
+"""This many stored copies of one tensor are considered. The time grows with the square of it."""
 
 
 def choose_layouts(graph: Graph) -> None:
@@ -50,16 +50,16 @@ def _wishes(graph: Graph) -> dict[Value, list[Order]]:
 
 
 def _size(value: Value) -> int:
-    return math.prod(size if isinstance(size, int) else _OPEN_SIZE for size in value.shape) + _CALL_COST
+    return math.prod(size if isinstance(size, int) else _DYNAMIC_SIZE for size in value.shape) + _CALL_COST
 
 
 class _Sweep:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.b, self.wishes = graph, Builder(graph), _wishes(graph)
         self.views: dict[Value, tuple[Value, Order]] = {}
-        """For the result of a TRANSPOSE: the value at the start of the chain of transposes, and their joint order."""
+        """This maps the result of a TRANSPOSE to the start of its chain of transposes, and their joint order."""
         self.copies: dict[Value, dict[Order, Value]] = {}
-        """For other values: the stored tensors that hold them. By default a value holds itself."""
+        """This maps other values to the stored tensors that hold them. By default a value holds itself."""
 
     def run(self) -> None:
         ops, self.graph.ops, replaced = self.graph.ops, [], []
@@ -67,7 +67,7 @@ class _Sweep:
             self.b.origin = op.origin
             if op.kind == "TRANSPOSE":
                 self._view(op)
-            elif self._place(op):
+            elif self._emit_cheapest(op):
                 continue
             replaced.append(op)
         self.graph.sink.set_inputs([self._fetch(value, identity(value.rank)) for value in self.graph.outputs])
@@ -81,8 +81,8 @@ class _Sweep:
         for order, stored in self._held(op.output).items():
             _label(stored, op.output, order)
 
-    def _place(self, op: Op) -> bool:
-        """Run `op` by its cheapest plan. Returns whether it stays as it is."""
+    def _emit_cheapest(self, op: Op) -> bool:
+        """Run `op` by its cheapest plan, and return whether it stays as it is."""
         plain = plan = as_it_stands(op)
         if planner := planner_of(op):
             held = list({order: None for x in op.inputs if not is_weight(x) for order in self._held(x)})
@@ -102,11 +102,11 @@ class _Sweep:
         return False
 
     def _aligned(self, x: Value, order: Order) -> Value:
-        """Gives an operand with fewer axes than the result those axes of size 1 that are no longer in front."""
-        missing = [place for place, axis in enumerate(order) if axis < len(order) - x.rank]
+        """Give an operand with fewer axes than the result those axes of size 1 that are no longer in front."""
+        missing = [position for position, axis in enumerate(order) if axis < len(order) - x.rank]
         shape = list(x.shape)
-        for place in missing:
-            shape.insert(place, 1)
+        for position in missing:
+            shape.insert(position, 1)
         while len(shape) > max(x.rank, 1) and shape[0] == 1:
             del shape[0]
         return self.b.reshape(x, shape) if x.rank else x
@@ -120,7 +120,7 @@ class _Sweep:
         return min(costed, key=lambda pair: pair[0])[1]
 
     def _cost(self, op: Op, plan: Plan) -> tuple[float, float]:
-        """The elements moved in all, and those moved now. A result in an order that no user wishes is moved later."""
+        """Count the elements moved in all, and those moved now. A result in an unwished order moves later."""
         needed = {(x, order) for x, order in zip(op.inputs, plan.inputs, strict=True) if not is_weight(x)}
         now = sum(_move_cost(x, order, self._held(x)) for x, order in needed)
         later = sum(_move_cost(y, plan.result, self.wishes[y]) for y in op.outputs if self.wishes.get(y))
@@ -130,6 +130,7 @@ class _Sweep:
         return self.views.get(value) or (value, identity(value.rank))
 
     def _held(self, value: Value) -> dict[Order, Value]:
+        """Return the stored tensors that hold `value`, by their orders."""
         root, perm = self._root(value)
         copies = self.copies.get(root) or {identity(root.rank): root}
         if root is value and len(copies) <= _MOST_COPIES:
@@ -138,6 +139,7 @@ class _Sweep:
         return {pick(back, order): stored for order, stored in itertools.islice(copies.items(), _MOST_COPIES)}
 
     def _fetch(self, value: Value, order: Order) -> Value:
+        """Return `value` stored in `order`, and emit a reshape or a transpose if no such tensor exists yet."""
         if value not in self.views and value not in self.copies and order == identity(value.rank):
             return value
         held = self._held(value)

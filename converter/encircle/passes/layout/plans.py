@@ -1,4 +1,7 @@
-"""Lists the ways to run an operator on tensors that are stored in other axis orders."""
+"""Lists the ways to run an operator on tensors that are stored in other axis orders.
+
+A tensor `x` that is stored in an order is stored as `x.transpose(order)`.
+"""
 
 import dataclasses
 import functools
@@ -10,10 +13,23 @@ from encircle.ir.dims import Shape
 from encircle.ir.graph import Op
 from encircle.ir.operators import OPERATORS, Axes
 
-# Axis orders. A tensor `x` that is stored in an order is stored as `x.transpose(order)`.
-
 Order = tuple[int, ...]
 T = TypeVar("T")
+
+
+class Plan(NamedTuple):
+    """Holds the orders of the inputs and of the results, and the attributes that change."""
+
+    inputs: Sequence[Order]
+    result: Order
+    changes: dict[str, Any]
+
+
+Planner = Callable[[Op, Sequence[Order], Sequence[Order]], Iterator[Plan]]
+"""A planner takes the orders in which the inputs are stored, and those in which users would like the result."""
+_PLANNERS: dict[Axes, Planner] = {}
+_AXIS_LISTS = ("begin", "end", "strides", "size", "paddings", "multiples", "shape")
+"""These attributes hold an entry for each axis."""
 
 
 @functools.cache
@@ -22,30 +38,30 @@ def identity(rank: int) -> Order:
 
 
 def pick(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
-    """`items`, one for each axis, in `order`."""
+    """Return `items`, of which there is one for each axis, in `order`."""
     return tuple([items[axis] for axis in order])
 
 
 def essence(order: Order, shape: Shape) -> Order:
-    """The order without its axes of size 1. If two orders agree in this, a reshape turns one into the other."""
+    """Return the order without its axes of size 1. If two orders agree in this, a reshape turns one into the other."""
     return tuple([axis for axis in order if shape[axis] != 1])
 
 
 def completed(part: Sequence[int], rank: int) -> Order:
-    """`part` with the missing axes, each at its own place."""
+    """Return the order `part` with the missing axes added, each at its own position."""
     rest = iter(part)
     return tuple(next(rest) if axis in part else axis for axis in range(rank))
 
 
 @functools.lru_cache(256)
 def without(order: Order, axes: Sequence[int]) -> Order:
-    """The order of what is left when `axes` are removed."""
+    """Return the order of what is left when `axes` are removed."""
     return tuple(axis - sum(gone < axis for gone in axes) for axis in order if axis not in axes)
 
 
-@functools.lru_cache(256)  # the layers of a model repeat their shapes
+@functools.lru_cache(256)  # The layers of a model repeat their shapes.
 def across_reshape(order: Order, source: Shape, target: Shape) -> Order | None:
-    """The order of the reshaped tensor, if no element has to move: axes that merge must be stored side by side."""
+    """Return the order of the reshaped tensor, if no element has to move. Merging axes must lie side by side."""
     groups = _groups(source, target)
     if groups is None:
         return None
@@ -61,7 +77,7 @@ def across_reshape(order: Order, source: Shape, target: Shape) -> Order | None:
 
 
 def _groups(source: Shape, target: Shape) -> dict[int, tuple[Order, Order]] | None:
-    """Runs of axes with equal products, by their first source axis."""
+    """Pair the runs of axes that have equal products, and return them by their first source axis."""
     left, right = (list(reversed(essence(identity(len(shape)), shape))) for shape in (source, target))
     groups = {}
     while left and right:
@@ -74,24 +90,6 @@ def _groups(source: Shape, target: Shape) -> dict[int, tuple[Order, Order]] | No
             run.append(rest.pop())
         groups[merged[0]] = tuple(merged), tuple(made)
     return None if left or right else groups
-
-
-# The ways to run an operator on tensors that are stored in other axis orders, by how it treats its axes.
-
-
-class Plan(NamedTuple):
-    """The orders of the inputs and of the results, and the attributes that change."""
-
-    inputs: Sequence[Order]
-    result: Order
-    changes: dict[str, Any]
-
-
-Planner = Callable[[Op, Sequence[Order], Sequence[Order]], Iterator[Plan]]
-"""Takes the orders in which the inputs are stored already, and those in which users would like the result."""
-_PLANNERS: dict[Axes, Planner] = {}
-# Attributes that hold an entry for each axis.
-_AXIS_LISTS = ("begin", "end", "strides", "size", "paddings", "multiples", "shape")
 
 
 def _plans(*behaviours: Axes) -> Callable[[Planner], Planner]:
@@ -126,7 +124,7 @@ def _remapped(op: Op, order: Order) -> dict[str, Any]:
 
 
 def _trailing(order: Order, rank: int) -> Order:
-    """The order of an operand with fewer axes, which broadcasting aligns at the end."""
+    """Return the order of an operand with fewer axes, which broadcasting aligns at the end."""
     return order if rank == len(order) else without(order, range(len(order) - rank))
 
 
@@ -139,7 +137,7 @@ def any_order(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterato
 
 @_plans(Axes.REDUCED, Axes.SEARCHED)
 def reduction(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
-    """Ignores wishes: the result is small and cheap to transpose, so it should not decide the order of the input."""
+    """Ignore wishes: the result is small and cheap to transpose, so it should not decide the order of the input."""
     axes = () if op.attrs.get("keep_dims") else op.attrs.get("axes") or (op.attrs["axis"],)
     for order in held:
         yield Plan([order], without(order, axes), _remapped(op, order))
@@ -156,7 +154,7 @@ def last_axis_last(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> It
 
 @_plans(Axes.MATRICES)
 def batch_matmul(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
-    """Any order of the batch axes. The right operand may also come with its last two swapped.
+    """Allow any order of the batch axes. The right operand may also come with its last two swapped.
 
     That can save a TRANSPOSE, but no time: XNNPACK is no faster with `adj_y`.
     """
@@ -173,13 +171,14 @@ def batch_matmul(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iter
 @_plans(Axes.GATHERED)
 def gather(op: Op, held: Sequence[Order], wished: Sequence[Order]) -> Iterator[Plan]:
     (x, indices), axis = op.inputs, op.attrs["axis"]
-    for order in () if x.constant else (*held, *(wished if indices.rank == 1 else ())):
+    if x.constant:
+        return
+    for order in (*held, *wished) if indices.rank == 1 else held:
         if len(order) == x.rank:
-            runs = [
-                range(axis, axis + indices.rank) if at == axis else [at if at < axis else at + indices.rank - 1]
-                for at in order
-            ]
-            yield Plan([order, identity(indices.rank)], tuple(at for run in runs for at in run), _remapped(op, order))
+            result = [at if at < axis else at + indices.rank - 1 for at in order]
+            position = order.index(axis)
+            result[position : position + 1] = range(axis, axis + indices.rank)
+            yield Plan([order, identity(indices.rank)], tuple(result), _remapped(op, order))
 
 
 @_plans(Axes.RESHAPED)

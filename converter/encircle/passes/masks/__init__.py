@@ -1,1 +1,1 @@
-"""Masks without huge numbers, which ruin a quantizer's ranges and overflow in float16."""
+"""Takes the huge numbers out of masks, since they ruin a quantizer's ranges and overflow in float16."""

@@ -4,7 +4,7 @@ A masked tensor is exactly the sum of ordinary scores and of fills. Each fill ge
 the operators that combine the masks combine the heights.
 
 Fills of different sizes must keep their order whatever the scores are. Only the smallest may be so small that a score
-can make up for it; `finite.py` lets such a score through.
+can make up for it; `refill.py` lets such a score through.
 """
 
 import itertools
@@ -15,11 +15,11 @@ import numpy as np
 
 from encircle.analysis.intervals import Intervals, interval_of
 from encircle.analysis.masks import INFINITE, LARGEST_BIAS, SMALLEST_FILL
+from encircle.analysis.reach import looking_through
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import BOOL, FLOAT32, Array
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators import Effect
-from encircle.ir.operators.table import kinds_with
+from encircle.ir.operators import MOVES
 from encircle.passes.patterns import with_scalar
 
 STEP = 8
@@ -27,29 +27,28 @@ STEP = 8
 _MOST_SIZES = 4
 _HORIZON = 24
 """A mask is looked for this many operators back, which keeps the work linear."""
-_MOVING = kinds_with(Effect.MOVES)
 
 
 class Parts(NamedTuple):
-    """Either may be smaller than the tensor, and broadcast to it."""
+    """Holds a masked tensor's scores and the heights of its fills. Either may be smaller, and broadcast to it."""
 
     scores: Value
     heights: Value
 
 
 class Mask:
-    """The fills that reach `value`."""
+    """Describes the fills that reach `value`."""
 
     def __init__(self, b: Builder, value: Value) -> None:
         self._b, self.value = b, value
         self.sizes: set[float] = set()
-        """The magnitudes of the fills, as the constants hold them."""
+        """These are the magnitudes of the fills, as the constants hold them."""
         self.is_plain = True
-        """Whether elements are only ever chosen, so that each holds one negative fill or none."""
+        """Elements are only ever chosen, so that each holds one negative fill or none."""
         self._scales: dict[Value, float | None] = {}
-        """The factor by which temperatures have changed a tensor's fills, or None if it has no fills."""
+        """Temperatures have changed a tensor's fills by this factor, which is None if it has no fills."""
         self._switches: dict[Op, tuple[Value, Value]] = {}
-        """For a product: the masked operand, and the one that turns its fills on and off."""
+        """This maps a product to its masked operand, and the one that turns its fills on and off."""
         self._extremes: list[Op] = []
         self._parts: dict[Value, Parts] = {}
         self.scale = self._search(value, _HORIZON) or 0.0
@@ -120,11 +119,11 @@ class Mask:
         return True
 
     def _scale_of_result(self, op: Op, horizon: int) -> float | None:
-        if op.attrs.get("activation") or len(op.outputs) > 1:
+        if op.activation or len(op.outputs) > 1:
             return None
         if op.kind in ("MUL", "DIV"):
             return self._scale_of_product(op, horizon)
-        if op.kind not in ("ADD", "SUB", "MAXIMUM", "MINIMUM", *_MOVING):
+        if op.kind not in ("ADD", "SUB", "MAXIMUM", "MINIMUM", *MOVES):
             return None
         scales = [self._search(value, horizon) for value in op.inputs]
         found = {scale for scale in scales if scale}
@@ -143,7 +142,9 @@ class Mask:
             x, temperature = found
             scale = self._search(x, horizon)
             return scale and (scale * temperature if op.kind == "MUL" else scale / temperature)
-        for x, switch in (op.inputs, op.inputs[::-1]) if op.kind == "MUL" else ():
+        if op.kind != "MUL":
+            return None
+        for x, switch in (op.inputs, op.inputs[::-1]):
             hides = INFINITE <= abs(x.scalar or 0) < math.inf or _is_switch(switch, horizon)
             if hides and switch.scalar is None and (scale := self._search(x, horizon)):
                 cast = switch.made_by("CAST")
@@ -207,22 +208,22 @@ def _is_switch(x: Value, horizon: int) -> bool:
         return x.dtype != FLOAT32
     if op.kind == "SUB" and op.inputs[0].scalar == 1 and _is_input(op.inputs[1]):
         return True
-    keeps_whole = op.kind in ("CAST", "ADD", "SUB", "MUL", "NEG", *_MOVING)
+    keeps_whole = op.kind in ("CAST", "ADD", "SUB", "MUL", "NEG", *MOVES)
     return keeps_whole and all(_is_switch(value, horizon // len(op.inputs) - 1) for value in op.inputs)
 
 
 def _is_input(x: Value) -> bool:
-    while moved := x.made_by("RESHAPE", "BROADCAST_TO"):
-        x = moved.inputs[0]
-    return x.producer is None
+    return looking_through(x, "RESHAPE", "BROADCAST_TO").producer is None
 
 
 def _summed(b: Builder, kind: str, x: Value, y: Value) -> Value:
-    return x if y.scalar == 0 else y if x.scalar == 0 and kind == "ADD" else b.binary(kind, x, y)
+    if y.scalar == 0:
+        return x
+    return y if x.scalar == 0 and kind == "ADD" else b.binary(kind, x, y)
 
 
 def _extreme_scores(b: Builder, kind: str, scores: tuple[Value, ...], heights: tuple[Value, ...]) -> Value:
-    """The heights decide, and the scores where those are equal."""
+    """Return the scores of a MAXIMUM or MINIMUM. The heights decide, and the scores do where those are equal."""
     if all(each.scalar == 0 for each in scores):
         return scores[0]
     first_wins = b.less(*(heights if kind == "MINIMUM" else heights[::-1]))

@@ -1,10 +1,12 @@
 """Answers a model's own questions about its masks from their heights, so that the fills can go."""
 
 import math
+from collections.abc import Container
 from functools import partial
 
 from encircle.analysis.intervals import interval_of
 from encircle.analysis.masks import INFINITE
+from encircle.analysis.reach import upstream
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
@@ -24,26 +26,26 @@ def rewrite_guards(graph: Graph) -> None:
 def masked_operand(op: Op) -> Value:
     """Return what a SOFTMAX or ARG_MAX reads. Some models take each row's maximum from it, which changes nothing."""
     x = op.inputs[0]
-    shift = x.made_by("SUB")
-    if shift is None or shift.attrs.get("activation"):
+    shift = x.made_by("SUB", unfused=True)
+    if shift is None:
         return x
     scores, largest = shift.inputs[0], shift.inputs[1].made_by("REDUCE_MAX")
     along_rows = {"axes": (op.attrs.get("axis", x.rank - 1),), "keep_dims": True}
     return scores if largest and largest.inputs == [scores] and largest.attrs == along_rows else x
 
 
-def watched_for_nan(graph: Graph) -> set[Value]:
+def watched_for_nan(graph: Graph) -> Container[Value]:
     """Return the values whose NaN a later test would see. A softmax's own guard looks no further back."""
-    watched: set[Value] = set()
-    for op in reversed(list(graph.all_ops())):
-        if (_tests_for_nan(op) and not op.inputs[0].made_by("SOFTMAX")) or not watched.isdisjoint(op.outputs):
-            watched.update(op.inputs)
-    return watched
+    tested = [op.inputs[0] for op in graph.all_ops() if _tests_for_nan(op)]
+    return upstream(x for x in tested if not x.made_by("SOFTMAX"))
 
 
 @_comparisons.on("EQUAL")
 def _decide_equality(b: Builder, op: Op) -> Replacement:
-    """Decoders join two masks by `causal + padding == 0`, and find hidden rows by `mask == lowest`."""
+    """Decide an EQUAL on a mask from its heights.
+
+    Decoders join two masks by `causal + padding == 0`, and find hidden rows by `mask == lowest`.
+    """
     number = op.inputs[1].scalar
     mask = None if number is None else Mask.of(b, op.inputs[0])
     if number is None or not mask or mask.scale != 1 or len(mask.sizes) > 1:
@@ -67,7 +69,7 @@ def _stays_apart(scores: Value, number: float, mask: Mask) -> bool:
 
 @_comparisons.on("LESS")
 def _decide_visibility(b: Builder, op: Op) -> Replacement:
-    """`-inf < mask`, or the same for the largest of each row, asks the heights instead."""
+    """Decide `-inf < mask`, or the same for the largest of each row, from the heights."""
     if op.inputs[0].scalar != -math.inf or op.inputs[1].shape != op.output.shape:
         return None
     largest = op.inputs[1].made_by("REDUCE_MAX")
@@ -79,7 +81,7 @@ def _decide_visibility(b: Builder, op: Op) -> Replacement:
 
 
 def _extend_guard(b: Builder, op: Op, *, tests: set[Op]) -> Replacement:
-    """A test of a softmax for NaN must still find the rows that -inf hides whole."""
+    """Extend a test of a softmax for NaN, so that it still finds the rows that -inf hides whole."""
     softmax = op.inputs[0].made_by("SOFTMAX") if op in tests else None
     mask = softmax and Mask.of(b, masked_operand(softmax))
     if not mask or max(mask.sizes) < INFINITE or (mask.is_plain and math.inf not in mask.sizes):

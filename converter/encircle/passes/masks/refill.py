@@ -10,11 +10,11 @@ from collections.abc import Callable, Container
 from functools import partial
 
 from encircle.analysis.masks import INFINITE, SMALLEST_FILL, SWALLOWING_FILL
+from encircle.analysis.reach import downstream, users_of
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
-from encircle.ir.operators import Effect
-from encircle.ir.roles import effect_of
+from encircle.ir.operators import MOVES
 from encircle.passes.masks.fills import STEP, Mask
 from encircle.passes.masks.guards import masked_operand, rewrite_guards, watched_for_nan
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
@@ -30,7 +30,10 @@ _MARGIN = 1 + 2**-8
 
 
 def make_masks_finite(graph: Graph, measure: Measure | None = None) -> None:
-    """One ADD of a fixed fill serves where `measure` shows small scores, since their integers saturate there."""
+    """Replace the fills of masks by moderate numbers.
+
+    One ADD of a fixed fill serves where `measure` shows small scores, since their quantized values saturate there.
+    """
     if not any(op.kind in ("SOFTMAX", "ARG_MAX") for op in graph.all_ops()):
         return
     rewrite_guards(graph)
@@ -45,13 +48,14 @@ def make_masks_finite(graph: Graph, measure: Measure | None = None) -> None:
 def _only_weighs_sums(shares: Value) -> bool:
     """Return whether nothing but matrix products reads these shares, as in attention. Tests for NaN do not count."""
 
-    def is_harmless(op: Op) -> bool:
-        if op.kind in _PRODUCTS or (op.kind in ("EQUAL", "NOT_EQUAL") and op.inputs[0] is op.inputs[1]):
-            return True
-        passes_them_on = op.outputs and (op.kind in ("MUL", "SELECT_V2") or effect_of(op) is Effect.MOVES)
-        return bool(passes_them_on) and all(map(_only_weighs_sums, op.outputs))
+    def passes_them_on(op: Op) -> bool:
+        return op.kind == "MUL" or op.kind in MOVES
 
-    return all(map(is_harmless, shares.users))
+    def is_harmless(op: Op) -> bool:
+        is_test = op.kind in ("EQUAL", "NOT_EQUAL") and op.inputs[0] is op.inputs[1]
+        return is_test or op.kind in _PRODUCTS or passes_them_on(op)
+
+    return all(map(is_harmless, users_of(downstream([shares], passes_them_on, subgraphs=False))))
 
 
 def _with_small_scores(graph: Graph, readers: Container[Op], measure: Measure) -> set[Op]:
@@ -90,7 +94,7 @@ def _refill(
 
 
 def _without_hidden_shares(b: Builder, shares: Value, refilled: Value, reach: Value) -> Value:
-    """Hidden elements lie at `-reach` or lower. In a row that is hidden whole, the highest keep their shares."""
+    """Zero the shares of hidden elements, which lie at `-reach` or lower. A row hidden whole keeps its highest."""
     # Half the margin and half the depth lie on either side of this, so no rounding carries an element across.
     midway = b.add(b.mul(reach, -(_MARGIN**-0.5)), _DEPTH / 2)
     lowest_kept = b.minimum(b.reduce("REDUCE_MAX", refilled, [-1]), midway)
@@ -98,7 +102,7 @@ def _without_hidden_shares(b: Builder, shares: Value, refilled: Value, reach: Va
 
 
 def _with_fixed_fill(b: Builder, mask: Mask, scores: Value, heights: Value, axis: int) -> Value:
-    """Calibration cuts the fill to the scores' range, so a row that stays hidden whole gets equal shares."""
+    """Add a fixed fill. Calibration cuts it to the scores' range, so a row that is hidden whole gets equal shares."""
     if mask.smallest < SWALLOWING_FILL:
         top = b.reduce("REDUCE_MAX", heights, [axis])
         heights = b.sub(heights, top if len(mask.sizes) == 1 else b.maximum(top, 1 - STEP / 2))
@@ -108,7 +112,7 @@ def _with_fixed_fill(b: Builder, mask: Mask, scores: Value, heights: Value, axis
 def _below_own_scores(
     b: Builder, mask: Mask, scores: Value, heights: Value, axis: int, largest: Value, reach: Value
 ) -> Value:
-    """`largest` is the greatest magnitude in each row, and `-reach` lies safely below the row."""
+    """Put the hidden elements at `-reach`, safely below their row, whose greatest magnitude is `largest`."""
     if mask.is_plain and len(mask.sizes) == 1 and mask.smallest == math.inf:
         return b.minimum(scores, b.mul(reach, b.add(b.mul(heights, 2), 1)))
     top = b.reduce("REDUCE_MAX", heights, [axis])

@@ -1,1 +1,1 @@
-"""--pad-outputs: a tensor whose length depends on the data gets its largest length, and a count of the rows in use."""
+"""Gives each tensor whose length depends on the data its largest length, and counts the rows in use (--pad-outputs)."""
