@@ -1,1 +1,1 @@
-"""From an ONNX file to the IR: reading and editing ONNX, lowering it, and giving a decoder a fixed cache."""
+"""The frontend reads and edits ONNX, lowers it to the IR, and gives a decoder a cache of fixed size."""

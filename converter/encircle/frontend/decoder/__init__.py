@@ -1,1 +1,1 @@
-"""Decoders of language models: a cache of fixed size, and the bundle that LiteRT-LM runs."""
+"""This package turns a language model's decoder into the fixed-cache signatures that LiteRT-LM runs."""

@@ -1,7 +1,7 @@
-"""Copies a decoder's graph so that each axis of all tokens so far becomes one of `context` places.
+"""Copies a decoder's graph so that each axis over all tokens so far gets the fixed length `context`.
 
-The places beyond the last token hold leftovers. Only operators that keep places apart may touch such an axis, until
-the mask gives the leftovers a weight of zero and the product with the values sums the axis away.
+The positions after the last token hold stale data. Only operators that keep positions apart may touch such an axis,
+until the mask gives the stale positions a weight of zero and the product with the values sums the axis away.
 """
 
 from enum import Enum, auto
@@ -21,16 +21,19 @@ _POSITIONS = Origin("", "", "input_pos")
 
 
 class Spare(Enum):
-    """What a tensor has in the places beyond the last token."""
+    """Says what a tensor holds at the positions after the last token."""
 
     LEFTOVERS = auto()
     MASKED = auto()
-    """Leftovers in scores from which the source has hidden the future. The softmax adds the new mask instead."""
+    """The tensor is stale scores to which the source has applied its causal mask. The softmax adds the new mask."""
     ZEROS = auto()
 
 
 class FixedCache:
-    """`rooms` has the new input for each past of the source, and `written` gets what it holds after the step."""
+    """Builds the graph with a fixed cache from the source's graph.
+
+    `buffers` maps each past of the source to its new input, and `written` maps it to the buffer after the step.
+    """
 
     def __init__(self, b: Builder, places: Places, positions: Value, mask: Value, rooms: dict[Value, Value]) -> None:
         self.b, self.places, self.positions, self.mask, self.rooms = b, places, positions, mask, rooms
@@ -79,7 +82,7 @@ class FixedCache:
         self._spare[op.output] = Spare.LEFTOVERS
 
     def _picks(self, op: Op, join: Op) -> bool:
-        """GroupQueryAttention grows its cache by a lookup in a row of zeros, the new rows and the past."""
+        """Return whether the GATHER `op` appends to a cache, as GroupQueryAttention does from [zeros, new, past]."""
         axis, sources, count = op.attrs["axis"], op.inputs[1], self.places.count
         if [value in self.rooms for value in join.inputs] != [False, False, True] or join.attrs["axis"] != axis:
             return False
@@ -104,7 +107,7 @@ class FixedCache:
         elif op.kind == "SOFTMAX":
             self._softmax(op, x)
         elif op.kind == "NOT_EQUAL" and op.inputs == [x, x] and spare is Spare.ZEROS:
-            # PyTorch's guard against rows that are hidden in full. Every token sees itself, so there are none.
+            # This is PyTorch's guard against fully masked rows. Every token sees itself, so there are none.
             self._twins[op.output], self._spare[op.output] = b.constant(False, op.output.dtype), Spare.ZEROS
         elif op.kind == "SELECT_V2" and op.inputs[0] is x and x.made_by("NOT_EQUAL") and op.inputs[2] in long:
             self._pass_on(op, op.inputs[2], self._spare[op.inputs[2]])
@@ -139,7 +142,7 @@ class FixedCache:
         return x.rank > 1 and self._long_axis(x) == x.rank - 1 and self.places.fixed(x.shape[-2]) == self.places.count
 
     def _keep_masked(self, op: Op, x: Value) -> None:
-        """Between the mask and the softmax, nothing may bring a hidden score back."""
+        """Copy an operator between the mask and the softmax, or refuse it if it could unmask a score."""
         floor = op.inputs[-1].scalar if op.kind == "MAXIMUM" else None
         if floor is not None and floor <= HIDES:
             self._pass_on(op, x, Spare.MASKED)
@@ -179,7 +182,7 @@ class FixedCache:
         return True
 
     def _pass_on(self, op: Op, x: Value, spare: Spare) -> None:
-        """`op` is left out."""
+        """Leave `op` out, and let `x` stand for its result."""
         shape = self._sized(op.output.shape, op, is_long=True)
         self._set(op, [self.b.broadcast_to(self._twins[x], shape)], spare)
 
@@ -209,7 +212,7 @@ class FixedCache:
         return all(self.places.fixed(size) is not None for size in value.shape)
 
     def _long_axis(self, value: Value) -> int | None:
-        """The axis of all tokens so far, if no other one changes."""
+        """Return the axis over all tokens so far, or None unless it is the only dynamic one."""
         changing = [axis for axis, size in enumerate(value.shape) if self.places.fixed(size) is None]
         return changing[0] if len(changing) == 1 and self.places.is_total(value.shape[changing[0]]) else None
 

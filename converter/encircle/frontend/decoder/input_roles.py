@@ -1,4 +1,4 @@
-"""What each input of a decoder is for, judged by what reads it."""
+"""Finds the role of each input of a decoder (tokens, positions, mask or cache) from the operators that read it."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _USES = ("GATHER", "COS", "SIN", "SOFTMAX", *_SUMS)
 
 
 class Cache(NamedTuple):
-    """The keys or the values of one layer. `shape` has 0 on the `axis` that grows."""
+    """Describes the keys or the values of one layer. `shape` has 0 on the `axis` that grows."""
 
     past: str
     name: str
@@ -25,7 +25,7 @@ class Cache(NamedTuple):
 
 
 class Ports(NamedTuple):
-    """The source's inputs by their names. `positions` has the rank of each."""
+    """Names the source's inputs by role. `positions` maps each name to the input's rank."""
 
     tokens: str
     positions: dict[str, int]
@@ -34,7 +34,7 @@ class Ports(NamedTuple):
 
 
 def find_ports(graph: Graph) -> Ports:
-    """`graph` is the source as it is lowered, with open sizes."""
+    """Return the roles of the inputs of `graph`, which is the source lowered with its dynamic dimensions."""
     joins = {value: _join_of(value) for value in graph.inputs if value.rank == 4 and is_float(value.dtype)}
     if not any(joins.values()):
         is_merged = any(op.kind == "IF" for op in graph.ops)
@@ -71,7 +71,7 @@ def _join_of(past: Value) -> Op | None:
 
 
 def _first_readers(start: Value, is_end: Callable[[Op, Value], bool]) -> Iterator[Op]:
-    """The operators at which the ways from `start` end. Truth values lead nowhere."""
+    """Yield the first operator on each path from `start` for which `is_end` holds. Paths stop at booleans."""
     pending, seen = [start], {start}
     while pending:
         value = pending.pop()
@@ -85,7 +85,7 @@ def _first_readers(start: Value, is_end: Callable[[Op, Value], bool]) -> Iterato
 
 
 def _uses(value: Value) -> list[Op]:
-    """Where the numbers are summed, looked up in a table or taken for angles, before the first attention."""
+    """Return the first operators that sum `value`, index a table with it, take it as an angle or apply a softmax."""
 
     def is_end(op: Op, operand: Value) -> bool:
         return op.kind in _USES and not (op.kind == "GATHER" and operand is op.inputs[0])
@@ -94,13 +94,13 @@ def _uses(value: Value) -> list[Op]:
 
 
 def _counts(value: Value) -> bool:
-    """Tokens and positions pick rows or give angles. A mask does so only once it is summed."""
+    """Return whether `value` holds tokens or positions: it picks rows or gives angles, and is not summed."""
     kinds = {op.kind for op in _uses(value)}
     return value.dtype.kind in "iu" and kinds.isdisjoint(_SUMS) and not kinds.isdisjoint(("GATHER", "COS", "SIN"))
 
 
 def _tokens(graph: Graph, candidates: list[Value]) -> Value:
-    """They pick from a table with a row for each logit, or else from the longest."""
+    """Return the input that indexes a table with a row for each logit, or else the one with the longest table."""
     widths = {value.shape[-1] for value in graph.outputs if value.rank in (2, 3)}
 
     def claim(value: Value) -> tuple[bool, int]:
@@ -109,7 +109,7 @@ def _tokens(graph: Graph, candidates: list[Value]) -> Value:
 
     best = max(map(claim, candidates), default=(False, 0))
     found = [value for value in candidates if claim(value) == best and best[1]]
-    if len(found) > 1:  # two tables of one length: only the names are left to go by
+    if len(found) > 1:  # With two tables of one length, only the names can tell.
         found = [value for value in found if "pos" not in _name(value).lower()]
     if len(found) != 1:
         raise UnsupportedError("--context cannot tell which input holds the tokens that the embedding looks up")
@@ -117,7 +117,7 @@ def _tokens(graph: Graph, candidates: list[Value]) -> Value:
 
 
 def _caches(graph: Graph, joins: dict[Value, Op]) -> list[Cache]:
-    """Layer by layer, the product with the keys comes before that with the values."""
+    """Return the caches in the order of their first products, which in each layer is keys and then values."""
     order = {op: place for place, op in enumerate(graph.ops)}
 
     def first_product(past: Value) -> int:

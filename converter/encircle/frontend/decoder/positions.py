@@ -1,4 +1,7 @@
-"""Evaluates what depends only on the number of earlier tokens, and checks the masks against it."""
+"""Evaluates the part of a decoder that depends only on the length of the past: masks, angles, learned positions.
+
+Exporters spell that part in many ways. So it is not matched against patterns, but computed for every length.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -15,13 +18,9 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
 from encircle.ir.operators.table import ValueRule
 
-# The part of a decoder that depends only on how many tokens came before: masks, angles, learned positions.
-#
-# Exporters spell it in many ways. So it is not matched against patterns, but computed for every length of the past.
-
 
 class Places:
-    """`graph` reads `count` tokens after `past` earlier ones, and all of them fit into `context` places."""
+    """Evaluates a `graph` that reads `count` tokens after `past` earlier ones, for each past that fits `context`."""
 
     def __init__(self, graph: Graph, past: Expr, count: int, context: int) -> None:
         assert past.atom
@@ -38,17 +37,17 @@ class Places:
                     known.update(zip((name.atom for name in op.attrs["names"]), array.ravel().tolist(), strict=True))
 
     def decide(self, value: Value) -> bool:
-        """Whether neither the tokens nor the cache have a part in `value`."""
+        """Return whether `value` depends on neither the tokens nor the cache."""
         return value not in self._fed
 
     def fixed(self, dim: Dim) -> int | None:
-        """The size, if it is the same after any past."""
+        """Return the size of `dim` if it is the same for every length of the past, else None."""
         if isinstance(dim, int):
             return dim
         return sizes[0] if len(set(sizes := self._sizes_of(dim))) == 1 else None
 
     def is_total(self, dim: Dim) -> bool:
-        """Whether it is the number of all tokens so far."""
+        """Return whether `dim` is the number of all tokens so far."""
         return self._sizes_of(dim) == list(range(self.count, self.context + 1))
 
     def _sizes_of(self, dim: Dim) -> list[int | None]:
@@ -57,7 +56,7 @@ class Places:
         return self._sizes[dim]
 
     def arrays(self, *values: Value) -> Iterator[list[Array]]:
-        """What `values` hold after a past of 0 tokens, of 1, and so on."""
+        """Yield the contents of `values` after a past of 0 tokens, of 1 token, and so on."""
         ops = self._ops_behind(values)
         operands = [*values, *(value for op in ops for value in op.inputs)]
         loaded = {value: value.array for value in operands if value.constant}
@@ -75,7 +74,7 @@ class Places:
             yield [held[value] for value in values]
 
     def refusal(self, cause: str, past: int) -> UnsupportedError:
-        """For what first goes wrong after `past` tokens."""
+        """Return the error for a fault that first shows after `past` tokens."""
         advice = f"; --context {past} is the largest that works" if past > 1 and self.count == 1 else ""
         return UnsupportedError(f"--context {self.context}: {cause}{advice}")
 
@@ -92,7 +91,7 @@ class Places:
 
 
 def _rule(op: Op) -> ValueRule | None:
-    """Many exporters put the padding into the mask by a ScatterND, whose lowering sorts its integer places."""
+    """Return the operator's value rule. TOPK_V2 needs one here, as the ScatterND in many masks sorts its indices."""
     if op.kind == "TOPK_V2" and op.output.dtype == INT32:
         return _largest
     return OPERATORS[op.kind].evaluate
@@ -107,7 +106,7 @@ def _results(op: Op, arrays: list[Array], known: dict[Atom, int | None]) -> list
     rule = _rule(op)
     assert rule
     if op.kind == "FLOOR_MOD" and op.origin.op_type.startswith("Gather") and (arrays[0] >= arrays[1]).any():
-        raise IndexError  # it is there for negative indices, and would hide one beyond the table
+        raise IndexError  # The remainder wraps negative indices, and would hide one beyond the table.
     with np.errstate(all="ignore"):
         result = rule(*arrays, **{name: _at(setting, known) for name, setting in op.attrs.items()})
     parts = result if isinstance(result, list) else [result]
@@ -124,14 +123,12 @@ def _at(setting: Any, known: dict[Atom, int | None]) -> Any:
     return size
 
 
-# What a fixed cache needs to know of masks and positions. Each fact is checked after every length of the past.
-
 HIDES = -1e4
-"""The weakest fill that exporters use. Beside a score that is not filled, it leaves a weight of exactly zero."""
+"""A mask hides a score if it adds this or less. Beside an unmasked score, that leaves a weight of exactly zero."""
 
 
 def hides_the_future(places: Places, op: Op, scores: Value) -> bool:
-    """Whether the ADD or SELECT_V2 `op` hides the later tokens. If not, it hides none: all else is refused."""
+    """Return True if the ADD or SELECT_V2 `op` is a causal mask and False if it hides nothing. Refuse any other."""
     given = [value for value in op.inputs if value is not scores]
     causal = plain = True
     for past, arrays in enumerate(places.arrays(*given)):
@@ -153,7 +150,7 @@ def hides_the_future(places: Places, op: Op, scores: Value) -> bool:
 
 
 def appends(places: Places, sources: Value, past_at: int, new_at: int) -> bool:
-    """Whether `sources` pick all of the past and then the new rows, from a tensor that has them at these places."""
+    """Return whether `sources` index the whole past, which starts at `past_at`, and then the new rows at `new_at`."""
     return all(
         np.array_equal(picked, np.r_[past_at : past_at + past, new_at : new_at + places.count])
         for past, [picked] in enumerate(places.arrays(sources))
@@ -161,7 +158,7 @@ def appends(places: Places, sources: Value, past_at: int, new_at: int) -> bool:
 
 
 def looked_up(b: Builder, places: Places, value: Value, positions: Value, reader: Op) -> Value:
-    """`value` as a constant, or as rows of a table that has one for each position."""
+    """Return `value` as a constant, or as a lookup in a table with a row for each position."""
     first, *_ = next(places.arrays(value))
     if all(np.array_equal(array, first) for [array] in places.arrays(value)):
         return b.constant(first, value.dtype)
@@ -170,7 +167,8 @@ def looked_up(b: Builder, places: Places, value: Value, positions: Value, reader
     for axis in (axis for axis, size in enumerate(spread.shape) if size == count):
         table = _table(places, value, axis)
         if len(table) == places.context:
-            key = table.dtype, table.shape, hashlib.blake2b(table.data).digest()  # so that the signatures share it
+            # Equal keys let the signatures share the table.
+            key = table.dtype, table.shape, hashlib.blake2b(table.data).digest()
             rows = b.gather(Value.holding(Constant(table.dtype, table.shape, table.view, key=key)), positions, 0)
             moved = b.move_axis(b.reshape(rows, np.moveaxis(spread, axis, 0).shape), 0, axis)
             return b.reshape(moved, first.shape)
@@ -181,7 +179,7 @@ def looked_up(b: Builder, places: Places, value: Value, positions: Value, reader
 
 
 def _table(places: Places, value: Value, axis: int) -> Array:
-    """The rows along `axis`, up to where one first differs from what the same position had before."""
+    """Return a row of `value` along `axis` for each position, up to the first whose row changes with the past."""
     parts: list[Array] = []
     before = None
     for [array] in places.arrays(value):

@@ -1,4 +1,4 @@
-"""One step of a decoder as a graph without open sizes, in the form that LiteRT-LM calls."""
+"""Lowers one step of a decoder to a graph of static shapes, with the inputs and outputs that LiteRT-LM expects."""
 
 from typing import NamedTuple
 
@@ -20,18 +20,18 @@ from encircle.ir.operators.table import replaced
 from encircle.passes.common_subexpressions import merge_duplicates
 
 _PREFILL_LENGTHS = (16, 64)
-"""LiteRT-LM pads the end of a prompt to one of these, and the padding takes time and must fit the cache."""
+"""LiteRT-LM pads the end of a prompt to one of these lengths. The padding takes time and must fit the cache."""
 
 
 class Step(NamedTuple):
-    """`presents` names the source's output for each of its pasts."""
+    """Holds the graph of one signature. `presents` maps each past input of the source to its present output."""
 
     graph: Graph
     presents: dict[str, str]
 
 
 def step_lengths(context: int) -> dict[str, int]:
-    """The tokens that each signature reads."""
+    """Return the number of tokens that each signature reads, by its name."""
     lengths = [length for length in _PREFILL_LENGTHS if length < context] or [context // 2]
     return {"decode": 1} | {f"prefill_{length}": length for length in lengths}
 
@@ -44,7 +44,7 @@ def lower_step(model: Model, ports: Ports, count: int, context: int, *, with_log
 
     source = lower(model, enter=enter)
     _read_pasts_unrounded(source)
-    merge_duplicates(source)  # so that a mask is proven once, not for each layer
+    merge_duplicates(source)  # A mask is then proven once, not for each layer.
     graph = Graph(source.notes, source.allowance)
     tokens, positions, mask = (
         _named(graph.add_input(dtype, shape), name)
@@ -74,7 +74,7 @@ def lower_step(model: Model, ports: Ports, count: int, context: int, *, with_log
 
 
 def _source_input(b: Builder, declared: ValueInfoProto, ports: Ports, past: dims.Expr, count: int) -> Value:
-    """Only the tokens and the caches stay inputs. No token is padding, and the positions follow the past."""
+    """Return the value for a source input. Only tokens and caches stay inputs: masks are ones, positions count on."""
     name, dtype = declared.name, working_type(declared_type(declared.type.tensor_type.elem_type))
     if name == ports.tokens:
         value = b.cast(_named(b.graph.add_input(INT32, (1, count)), name), dtype)
@@ -97,7 +97,7 @@ def _named(value: Value, name: str) -> Value:
 
 
 def _read_pasts_unrounded(source: Graph) -> None:
-    """A float16 model with a float32 interface rounds its whole past in each step. The fixed cache keeps float32."""
+    """Drop the casts of each past to float16 and back, since the fixed cache keeps float32."""
     for past in source.inputs:
         halves = [op.output for op in past.users if op.kind == "CAST" and op.output.dtype == FLOAT16]
         for op in [op for half in halves for op in half.users if op.kind == "CAST"]:
@@ -107,7 +107,7 @@ def _read_pasts_unrounded(source: Graph) -> None:
 
 
 def _uncast(value: Value) -> Value:
-    """The outputs of a float16 model are float32 here."""
+    """Return the float32 tensor behind an output that a float16 model casts down."""
     cast = value.made_by("CAST")
     return cast.inputs[0] if cast and is_float(value.dtype) and cast.inputs[0].dtype == FLOAT32 else value
 

@@ -1,4 +1,4 @@
-"""The tokenizer, stop tokens and chat template, from the files that exporters leave beside a model."""
+"""Reads the tokenizer, stop tokens and chat template from the files that exporters leave beside a model."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ _PLAIN_MESSAGES = (
 
 
 class Tokenizer(NamedTuple):
-    """`start` is the token that goes before every text, and `size` is one more than the largest token."""
+    """Describes a tokenizer. `start` is the token before every text, and `size` is one more than the largest token."""
 
     path: Path
     size: int
@@ -29,7 +29,7 @@ class Tokenizer(NamedTuple):
 
 
 def read_tokenizer(given: Path | None, model: Path | None) -> Tokenizer:
-    """`given` is a tokenizer.json or its folder. The other files are looked for beside it, then beside the model."""
+    """Read `given`, a tokenizer.json or its folder, and the config files beside it or else beside the model."""
     path = given or (model and model.parent)
     path = path / "tokenizer.json" if path and path.is_dir() else path
     if path is None or not path.exists():
@@ -59,7 +59,7 @@ def read_tokenizer(given: Path | None, model: Path | None) -> Tokenizer:
 
 
 def _preamble(special: dict[str, str]) -> str:
-    """LiteRT-LM gives a template no special tokens, and puts the start token before the text itself."""
+    """Return template code that defines the special tokens, which LiteRT-LM does not, and flattens the messages."""
     settings = (f"{{%- set {key} = {json.dumps(text, ensure_ascii=False)} %}}" for key, text in special.items())
     return "".join(settings) + _PLAIN_MESSAGES
 
@@ -92,7 +92,7 @@ def _is_token(number: object) -> bool:
 
 
 def _tokens(description: dict[str, Any], path: Path) -> dict[str, int]:
-    """A Unigram model lists its pieces in order, and the others number them."""
+    """Return the id of each token. A Unigram model lists its pieces in order, and the others number them."""
     try:
         listed = description["model"]["vocab"]
         tokens = dict(listed) if isinstance(listed, dict) else {piece: at for at, (piece, _) in enumerate(listed)}
@@ -116,7 +116,7 @@ def _content(given: object, key: str, path: Path) -> str:
 
 def _stops(path: Path, size: int) -> list[int]:
     settings = _object(path)
-    inner = settings.get("model")  # as onnxruntime-genai has it
+    inner = settings.get("model")  # onnxruntime-genai nests its keys under "model".
     given = (inner if isinstance(inner, dict) else settings).get("eos_token_id")
     stops = given if isinstance(given, list) else [] if given is None else [given]
     if not all(_is_token(stop) and stop < size for stop in stops):
@@ -134,7 +134,7 @@ def _adds_start(processor: object, token: str) -> bool:
 
 
 def _template(given: object, path: Path) -> str | None:
-    """Of several templates, the one named "default"."""
+    """Return the chat template, or of several the one named "default"."""
     if isinstance(given, list):
         named = (each.get("template") for each in given if isinstance(each, dict) and each.get("name") == "default")
         given = next(named, None)

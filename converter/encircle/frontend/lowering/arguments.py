@@ -1,4 +1,4 @@
-"""Reads a node's attributes and indices, which ONNX spells differently from one opset to the next."""
+"""Reads a node's arguments, which ONNX gives as attributes at one opset and as inputs at another."""
 
 from collections.abc import Sequence
 from typing import TypeAlias, cast
@@ -12,13 +12,12 @@ from encircle.ir.dims import Dim, Shape, differ, is_static
 from encircle.ir.dtypes import BOOL, INT32, Array, is_integer
 from encircle.ir.graph import Value
 
-# Reading a node's settings, which ONNX gives as attributes at one opset and as inputs at another.
 
 IntList: TypeAlias = Value | Sequence[int]
 
 
 def known(value: Value, what: str) -> Array:
-    """The contents of an input that has to be constant."""
+    """Return the contents of an input that must be constant. `what` names it in the refusal."""
     if value.constant and value.constant.symbolic:
         raise needs_fixed_sizes(f"{what} must be constant")
     unsupported_unless(value.is_constant, f"{what} must be constant")
@@ -34,30 +33,30 @@ def one_int(value: Value, what: str) -> int:
 
 
 def one_size(b: Builder, value: Value, what: str) -> Dim:
-    """An integer that may be known only at run time."""
+    """Return a single integer as a dimension, which may be dynamic."""
     return b.as_dims(single(value, what))[0]
 
 
 def single(value: Value, what: str) -> Value:
-    """Exporters give one number in any rank."""
+    """Return `value` after checking that it has one element. Exporters give such a number in any rank."""
     invalid_unless(not differ(value.size, 1), "{} is {}, but must be one number", what, value)
     return value
 
 
 def sizes(b: Builder, setting: IntList) -> Shape:
-    """A list of integers that may be known only at run time."""
+    """Return a list of integers as dimensions, which may be dynamic."""
     return b.as_dims(setting) if isinstance(setting, Value) else tuple(setting)
 
 
 def fixed(shape: Sequence[Dim], what: str) -> tuple[int, ...]:
-    """Sizes that a lowering cannot leave open."""
+    """Return `shape` as integers, or refuse it if a dimension is dynamic."""
     if not is_static(shape):
         raise needs_fixed_sizes(f"{what} must be known")
     return cast(tuple[int, ...], tuple(shape))
 
 
 def shaped(b: Builder, x: Value, what: str, *shape: Dim | None) -> Value:
-    """`x` with its open sizes in terms of `shape`, in which None is any size. A wrong shape is refused."""
+    """Check `x` against `shape`, in which None is any size, and return it with the dynamic dimensions of `shape`."""
     wanted = [found if size is None else size for size, found in zip(shape, x.shape, strict=False)]
     fits = x.rank == len(shape) and not any(map(differ, x.shape, wanted))
     invalid_unless(fits, "{} is {}, but must have shape {}", what, x, str(list(shape)).replace("None", "?"))
@@ -66,15 +65,16 @@ def shaped(b: Builder, x: Value, what: str, *shape: Dim | None) -> Value:
     )
 
 
-# ONNX's indices, which may count from the end, as TFLite's, which may not.
-
 _POSITIONS = ("ARG_MAX", "ARG_MIN", "WHERE", "NON_MAX_SUPPRESSION_V4")
 _MOVERS = ("RESHAPE", "TRANSPOSE", "STRIDED_SLICE", "GATHER", "BROADCAST_TO", "TILE", "SPLIT", "SPLIT_V", "REVERSE_V2")
 _SEARCH_DEPTH = 6
 
 
 def wrap_indices(b: Builder, indices: Value, size: Dim) -> Value:
-    """`indices` into an axis of `size`, none negative. Constant ones come back as int32, and are checked."""
+    """Return `indices` into an axis of `size` without negative ones, which TFLite does not take.
+
+    Constant indices are checked against the axis, and come back as int32.
+    """
     invalid_unless(is_integer(indices.dtype), "indices are {}, not integers", indices.dtype)
     if indices.is_constant and indices.size != 0:
         least, most = int(indices.array.min()), int(indices.array.max())
@@ -89,7 +89,7 @@ def wrap_indices(b: Builder, indices: Value, size: Dim) -> Value:
 
 
 def never_negative(x: Value, depth: int = _SEARCH_DEPTH) -> bool:
-    """Whether the last few operators that lead to the integers `x` prove it."""
+    """Return whether the graph proves that no element of `x` is negative."""
     if x.dtype == BOOL or x.dtype.kind == "u":
         return True
     if x.constant:

@@ -1,5 +1,3 @@
-"""What all attention operators share. Heads are [batch, heads, sequence, width]."""
-
 import math
 from typing import NamedTuple
 
@@ -13,7 +11,7 @@ from encircle.ir.graph import Value
 
 
 class Attended(NamedTuple):
-    """The result of attention, and the stages of the scores that some operators give out."""
+    """Holds the result of attention, and the stages of the scores that some operators give as outputs."""
 
     heads: Value
     products: Value
@@ -23,7 +21,7 @@ class Attended(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """A cache of `before` rows, of which each batch has filled `kept`. Zeros bring the result to `after` rows."""
+    """Describes a cache of `before` rows, of which each batch has filled `kept`. Zeros pad the result to `after`."""
 
     kept: Value
     before: Dim
@@ -31,7 +29,7 @@ class Buffer(NamedTuple):
 
 
 def split_heads(b: Builder, x: Value, heads: Dim) -> Value:
-    """From [batch, sequence, heads * width], unless `x` has its heads already."""
+    """Split [batch, sequence, heads * width] into heads, unless `x` has four axes already."""
     if x.rank == 4:
         return x
     invalid_unless(x.rank == 3, "{} must have three or four axes", x)
@@ -50,7 +48,10 @@ def scaled(b: Builder, queries: Value, scale: float | None) -> Value:
 
 
 def product_by_groups(b: Builder, x: Value, shared: Value, *, adj_y: bool = False) -> Value:
-    """The heads of `x` that share one of `shared` become more rows of one matrix, so that nothing is repeated."""
+    """Multiply each head of `x` by its group's head of `shared`.
+
+    A group's heads become rows, so nothing is repeated.
+    """
     batch, heads, count, width = x.shape
     groups = shared.shape[1]
     invalid_unless(groups != 0, "there are no heads of keys and values")
@@ -70,9 +71,10 @@ def attend(
     sink: Value | None = None,
     may_hide_all: bool = False,
 ) -> Attended:
-    """`sink` is the score of one more key, whose value is zero.
+    """Compute scaled dot-product attention.
 
-    With `may_hide_all`, a query whose whole `bias` is minus infinity gets zeros, not NaN.
+    `sink` is the score of one more key, whose value is zero. With `may_hide_all`, a query whose whole `bias` is minus
+    infinity gets zeros, not NaN.
     """
     products = product_by_groups(b, scaled(b, queries, scale), keys, adj_y=True)
     capped = b.mul(b.emit("TANH", b.div(products, softcap)), softcap) if softcap > 0 else products
@@ -94,7 +96,7 @@ def _softmax(b: Builder, scores: Value, sink: Value | None) -> Value:
 
 
 def grown(b: Builder, past: Value | None, new: Value, buffer: Buffer | None = None) -> Value:
-    """The cache after this step: `past`, then `new`. Every attention operator's cache grows here."""
+    """Return the cache after this step: `past`, then `new`. Every attention operator's cache grows here."""
     if buffer is None:
         return b.concat([past, new], 2) if past else new
     batch, heads, count, width = new.shape
@@ -111,7 +113,7 @@ def grown(b: Builder, past: Value | None, new: Value, buffer: Buffer | None = No
 
 
 def rotated(b: Builder, heads: Value, cos: Value, sin: Value, *, interleaved: int, turned: Dim) -> Value:
-    """The first `turned` elements of each head, turned in pairs. The tables are [batch, sequence, pairs]."""
+    """Rotate the first `turned` elements of each head in pairs. The tables are [batch, sequence, pairs]."""
     *leading, width = heads.shape
     cos, sin = (b.unsqueeze(b.slice(table, -1, 0, turned // 2), 1) for table in (cos, sin))
     if interleaved:

@@ -1,4 +1,4 @@
-"""The two paths from a condition that is known only at run time, and how they come together again.
+"""Lowers the two branches of a condition that is known only at run time, and joins their results.
 
 An IF needs results of one rank. Where the branches do not give that, each path takes in the nodes that follow, until
 their results agree or one path is proven impossible. That path is dropped, and the file fails where it would be taken.
@@ -17,13 +17,13 @@ from encircle.ir.builder import Builder
 from encircle.ir.graph import Origin, Value
 
 Item: TypeAlias = Value | list[Value] | None
-"""A tensor, a sequence, or an optional that is empty."""
+"""An ONNX value is lowered to a tensor, a list for a sequence, or None for an empty optional."""
 _BRANCHES = ("then", "else")
 
 
 @dataclass(frozen=True)
 class Fork:
-    """Paths whose results differ in rank, in the length of a sequence, or in whether an optional is empty."""
+    """Holds two paths whose results differ in rank, in the length of a sequence, or in whether an optional is empty."""
 
     condition: Value
     paths: Sequence[Path]
@@ -40,7 +40,7 @@ Rest: TypeAlias = Callable[[Builder, list[Item]], Outcome]
 
 
 def choose(b: Builder, condition: Value, paths: Sequence[Path]) -> Outcome:
-    """The results of the first path where `condition` holds, else of the second."""
+    """Return the results of the first path if `condition` holds and else of the second, or a `Fork` if they differ."""
     origin, arms = b.origin, [b.nested(), b.nested()]
     outcomes: dict[int, list[Item]] = {}
     faults: list[ImpossibleNodeError] = []
@@ -80,7 +80,7 @@ def settled(outcome: Outcome) -> list[Item]:
 
 
 def guarded(b: Builder, outputs: Sequence[Value]) -> list[Value]:
-    """The model's outputs, of which one now depends on a check that no dropped branch was asked for."""
+    """Return the model's outputs, with one made to depend on a check that no dropped branch was taken."""
     results = list(outputs)
     if not b.failures:
         return results

@@ -1,11 +1,3 @@
-"""Finds the five nodes into which onnxruntime's dynamic quantization turns a layer, and makes one node of them.
-
-    q, s, z = DynamicQuantizeLinear(x)
-    y = Mul(Cast(MatMulInteger(q, w, z, w_zero)), Mul(s, w_scale))
-
-ConvInteger may stand for MatMulInteger. The new node keeps that name, in a domain of ours.
-"""
-
 import itertools
 from collections.abc import Mapping
 
@@ -18,7 +10,12 @@ DOMAIN = "encircle"
 
 
 def fuse_dynamic_products(model: Model) -> Model:
-    """The nodes in between stay, and are lowered only if something else reads them."""
+    """Return the model with each layer that onnxruntime's dynamic quantization has split into five nodes as one node.
+
+    The pattern is `q, s, z = DynamicQuantizeLinear(x)` and `Mul(Cast(MatMulInteger(q, w, z, w_zero)), Mul(s,
+    w_scale))`, or the same with ConvInteger. The new node keeps that name, in `DOMAIN`. The nodes in between stay, and
+    are lowered only if something else reads them.
+    """
     if not any(is_op(node, "DynamicQuantizeLinear") for each in all_graphs(model.proto.graph) for node in each.node):
         return model
     model = model.edit()

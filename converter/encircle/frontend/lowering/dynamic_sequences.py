@@ -1,4 +1,4 @@
-"""Sequences whose length, or whose order, is known only at run time. Two tensors stand for each of them."""
+"""Represents a sequence whose length or order is known only at run time by two tensors."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from encircle.ir.operators.table import replaced
 
 
 class Form(NamedTuple):
-    """What the tensors of a sequence have in common. A size in which they may differ is None."""
+    """Holds what the tensors of a sequence have in common. A size in which they may differ is None."""
 
     dtype: DType
     sizes: tuple[Dim | None, ...]
@@ -32,7 +32,7 @@ class Form(NamedTuple):
 
 
 class DynamicSequence(list[Value]):
-    """`elements` holds all tensors, flat. `table` has a row for each tensor: its number of elements, then its shape.
+    """Holds a sequence as its flat `elements` and a `table` with each tensor's number of elements and shape.
 
     It is a list only to count as a sequence. Whatever asks for its tensors one by one is refused.
     """
@@ -87,7 +87,7 @@ class DynamicSequence(list[Value]):
         return tuple(dims.maximum(own, 0) if size is None else size for size, own in zip(sizes, found, strict=True))
 
     def _start(self, b: Builder, place: Dim) -> Dim:
-        """Return the number of elements in the tensors before `place`."""
+        """Return the number of elements in the tensors before `index`."""
         if place == self.length:
             return self.elements.size
         if None not in self.form.sizes:
@@ -163,7 +163,7 @@ def split_by_sizes(b: Builder, x: Value, axis: int, sizes: Value) -> DynamicSequ
 
 
 Step = Callable[[Builder, Value, Sequence[Item]], tuple[Sequence[Item], Sequence[Value], Value | None]]
-"""Takes the step's index and the state. It returns the next state, the rows, and whether to go on, as in `Turn`."""
+"""A step takes its index and the state. It returns the next state, the rows, and whether to go on, as in `Turn`."""
 
 
 def iterate_sequences(b: Builder, count: Dim, state: Sequence[Item], step: Step, proceed: Value | None) -> list[Item]:
@@ -192,7 +192,7 @@ def iterate_sequences(b: Builder, count: Dim, state: Sequence[Item], step: Step,
 
 
 def _widened(before: Item, after: Item, form: Form | None, start: dims.Moment) -> Form | None:
-    """A size that a step works out may differ in the next step."""
+    """Return the form after a step. A size that the step computes may differ in the next one, and becomes None."""
     is_alike = any(isinstance(before, kind) and isinstance(after, kind) for kind in (Value, list))
     unsupported_unless(is_alike, "a loop that carries an empty optional needs a known number of steps")
     form = _form_of(after, form) if isinstance(after, list) else None

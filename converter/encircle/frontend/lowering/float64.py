@@ -22,7 +22,7 @@ from encircle.ir.dtypes import BOOL, FLOAT32, FLOAT64, is_integer
 from encircle.ir.graph import Value
 
 Lower = Callable[[Builder, list[Item], dict[str, Any]], Sequence[Any]]
-"""Lowers the node at hand with the given inputs and attributes."""
+"""Such a function lowers the current node with the given inputs and attributes."""
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype")
 _CASTS = ("Cast", "CastLike")
 _ROUNDS_SECOND_UP = {"Less": True, "GreaterOrEqual": True, "Greater": False, "LessOrEqual": False}
@@ -41,7 +41,7 @@ class _Double(NamedTuple):
 
 
 class Float64Tensors:
-    """Knows them by name, since a cast gives one value two types. If `may_lose`, no node is refused."""
+    """Tracks float64 tensors by name, since a cast gives one value two types. If `may_lose`, no node is refused."""
 
     def __init__(self, model: Model, *, may_lose: bool) -> None:
         self._model, self._may_lose = model, may_lose
@@ -58,7 +58,7 @@ class Float64Tensors:
         if not (self._doubles or attributes):
             return lower(b, inputs, attributes)
         doubles = [self._find(name, item) for name, item in zip(node.input, inputs, strict=True)]
-        if node.op_type == "ATen" and not any(doubles[:1]):  # PyTorch gives settings such as eps as float64 scalars.
+        if node.op_type == "ATen" and not any(doubles[:1]):  # PyTorch gives arguments such as eps as float64 scalars.
             doubles = [None if double and _is_setting(double.item) else double for double in doubles]
         stored = _float64_attribute(node) if node.op_type in ("Constant", "ConstantOfShape") else None
         if stored is not None or any(doubles) or _requested_type(attributes) == TensorProto.DOUBLE:
@@ -70,7 +70,10 @@ class Float64Tensors:
         return results
 
     def _find(self, name: str, item: Item) -> _Double | None:
-        """Sibling graphs may use one name for different tensors."""
+        """Return the record of `name` if it belongs to `item`.
+
+        Sibling graphs may use one name for different tensors.
+        """
         double = self._doubles.get(name)
         return double if double and double.item is item else None
 

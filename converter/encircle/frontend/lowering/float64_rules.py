@@ -39,14 +39,14 @@ _FLATTENING = frozenset({"Asinh", "Atan", "Erf", "Softsign", "Tanh"})
 """The relative error of these functions is at most that of their operand."""
 _MODERATE = frozenset({"Acos", "Acosh", "Asin", "Atanh", "Cos", "Log", "Sin", "Tan"})
 _STEEP = frozenset({"Cosh", "Exp", "Sigmoid", "Sinh", "Softmax", "Softplus"})
-"""These two kinds need exact operands, and the steep ones may also leave float32's range."""
+"""Moderate and steep functions need exact operands, and the steep ones may also leave float32's range."""
 
 
 class Precision(NamedTuple):
     """Says how well the float32 tensor that is computed stands for the float64 tensor of the source."""
 
     is_exact: bool = False
-    """If they are not equal, they differ only by float32's rounding."""
+    """If the two tensors are not equal, they differ only by float32's rounding."""
     unit: float = 0
     """Every element is a multiple of this power of two, unless it is 0."""
     magnitude: float = math.inf

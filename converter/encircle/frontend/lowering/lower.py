@@ -1,4 +1,4 @@
-"""From an ONNX model to a graph with the same inputs and outputs."""
+"""Lowers an ONNX model to a graph of the IR with the same inputs and outputs."""
 
 from collections.abc import Callable
 
@@ -30,9 +30,10 @@ def lower(
     float32: bool = True,
     enter: Callable[[Builder, onnx.ValueInfoProto], Value] | None = None,
 ) -> Graph:
-    """`model` has no local functions left (see `prepare`). `enter` gives what stands for each of its inputs.
+    """Return the graph of `model`, whose local functions `prepare` has inlined.
 
-    Without `float32`, a float64 node is refused if its result could differ beyond float32's rounding.
+    `unrolled` names the operators to lower without loops, and `enter` makes the value for each input. Without
+    `float32`, a float64 node is refused if its result could differ beyond float32's rounding.
     """
     source, b = model.proto.graph, Builder(Graph(allowance=Allowance(model.stored_bytes)))
     try:
@@ -48,7 +49,7 @@ def lower(
     b.graph.sink.set_inputs([_output(b, *pair) for pair in zip(source.output, tensors, strict=True)])
     b.graph.output_names = [declared.name for declared in source.output]
     b.graph.prune()
-    b.graph.allowance.admit_nodes(sum(1 for _ in b.graph.all_ops()))  # the passes emit each operator again
+    b.graph.allowance.admit_nodes(sum(1 for _ in b.graph.all_ops()))  # The passes emit each operator again.
     return b.graph
 
 

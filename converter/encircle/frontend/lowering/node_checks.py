@@ -1,4 +1,4 @@
-"""Holds a node against its operator's definition, and decides whether a failure is the model's or ours."""
+"""Checks a node against its operator's definition, and decides whether a failure is the model's fault or ours."""
 
 import functools
 import inspect
@@ -29,7 +29,6 @@ from encircle.frontend.onnx.walk import all_graphs, is_op, subgraphs
 from encircle.ir.dtypes import DType
 from encircle.ir.graph import Origin, Value
 
-# Decides whose fault it is when a lowering raises: the model's, or ours. ONNX's own inference is the witness.
 
 logger = logging.getLogger("encircle")
 _NEEDS_NO_WITNESS = ("Gather", "Reshape", "Transpose")
@@ -37,7 +36,10 @@ _NEEDS_NO_WITNESS = ("Gather", "Reshape", "Transpose")
 
 
 def blame(error: Exception, node: NodeProto, opset: int, inputs: Sequence[Item], in_subgraph: bool) -> ConversionError:
-    """The refusal to raise for `error`, which the lowering of `node` raised."""
+    """Return the refusal for `error`, which the lowering of `node` raised.
+
+    ONNX's inference decides whose fault it is.
+    """
     origin = origin_of(node)
     if isinstance(error, MemoryError):
         return UnsupportedError("it needs more memory than there is", node=origin)
@@ -52,7 +54,7 @@ def blame(error: Exception, node: NodeProto, opset: int, inputs: Sequence[Item],
         return error
     if is_op(node, "If"):
         is_proven = isinstance(error, ImpossibleNodeError)
-    else:  # a loop has no witness, which is right: its body may never run
+    else:  # A loop is never proven to fail, which is right: its body may never run.
         is_proven = in_subgraph and (is_op(node, *_NEEDS_NO_WITNESS) or bool(_objection(node, opset, inputs)))
     refusal = ImpossibleNodeError(error.reason) if is_proven else InvalidModelError(error.reason)
     refusal.nodes = error.nodes
@@ -60,7 +62,7 @@ def blame(error: Exception, node: NodeProto, opset: int, inputs: Sequence[Item],
 
 
 def _objection(node: NodeProto, opset: int, inputs: Sequence[Item]) -> str:
-    """What ONNX finds wrong with the node on these inputs. Empty if it finds nothing, or cannot judge."""
+    """Return what ONNX finds wrong with the node on these inputs, or "" if it finds nothing or cannot judge."""
     # Exporters use operators before the opset that brings them.
     schema = schema_of(node, opset) or schema_of(node, onnx.defs.onnx_opset_version())
     given = {name: item for name, item in zip(node.input, inputs, strict=False) if name}
@@ -80,7 +82,7 @@ def _objection(node: NodeProto, opset: int, inputs: Sequence[Item]) -> str:
         reason = str(error).strip().partition("\n")[0].rpartition("Error] ")[2]
         return f"{reason} (its inputs are {', '.join(map(str, tensors.values()))})"
     except (onnx.checker.ValidationError, ValueError, IndexError, RuntimeError):
-        pass  # these concern types, of which runtimes take more than ONNX lists, or are faults of the inference
+        pass  # These concern types, of which runtimes take more than ONNX lists, or are faults of the inference.
     return ""
 
 
@@ -93,18 +95,16 @@ def _is_short_constant(value: Value) -> bool:
     return value.constant is not None and value.is_constant and value.constant.nbytes <= SHAPE_BYTES
 
 
-# Holds a node against ONNX's definition of its operator, so that a lowering can rely on it.
-
 _FLAGS = frozenset({
     "align_corners", "allowzero", "antialias", "ceil_mode", "center_point_box", "count_include_pad", "exclude_outside",
     "exclusive", "fmod", "input_forget", "interleaved", "inverse", "is_causal", "keepdims", "largest", "new_axis",
     "noop_with_empty_axes", "onesided", "periodic", "reverse", "select_last_index", "sorted", "storage_order", "upper",
 })  # fmt: skip
-"""Attributes that mean yes or no. Runtimes disagree on what any number but 0 and 1 means."""
+"""These attributes are booleans. Runtimes disagree on what any number but 0 and 1 means."""
 
 
 class _Definition(NamedTuple):
-    """What is checked at every node, copied out of the schema, which is slow to ask."""
+    """Holds what is checked at every node, copied out of the schema, which is slow to query."""
 
     required_inputs: dict[int, str]
     is_variadic: bool
@@ -123,7 +123,7 @@ def check_graph(graph: GraphProto, opset: int) -> None:
     refuse_dangling_names(graph)
     graphs = all_graphs(graph)
     for inner in graphs[1:]:
-        ordered_nodes(inner)  # refuses cycles
+        ordered_nodes(inner)  # This refuses cycles.
     for node in (node for each in graphs for node in each.node):
         try:
             _check_node(node, opset)
@@ -158,7 +158,7 @@ def _check_node(node: NodeProto, opset: int) -> None:
     if missing := definition.required_attributes - given.keys():
         raise InvalidModelError(f"its attribute '{min(missing)}' is missing")
     for graph in subgraphs(node) if given else ():
-        count = len(graph.output) - (node.op_type == "Loop")  # a Loop's body first gives its condition
+        count = len(graph.output) - (node.op_type == "Loop")  # A Loop's body first gives its condition.
         invalid_unless(count == len(node.output), "it has {} outputs, and its subgraph {}", len(node.output), count)
 
 
@@ -186,14 +186,14 @@ def check_types(node: NodeProto, opset: int, inputs: Sequence[Item]) -> None:
     schema = schema_of(node, opset)
     parameters = _parameters(schema) if schema else ()
     for place, item in enumerate(inputs if parameters else ()):
-        name, types = parameters[min(place, len(parameters) - 1)]  # a variadic last parameter covers the rest
+        name, types = parameters[min(place, len(parameters) - 1)]  # A variadic last parameter covers the rest.
         if item is not None and (item.dtype if isinstance(item, Value) else list) not in types:
             raise InvalidModelError(f"its input '{name}' cannot be {item if isinstance(item, Value) else 'a sequence'}")
 
 
 @functools.cache
 def _parameters(schema: OpSchema) -> list[tuple[str, set[DType | type]]]:
-    """Each input's name and types. Exporters often use a type that only a later opset allows, so those count too."""
+    """Return each input's name and types. Exporters often use a type that only a later opset allows, so those count."""
     newest = onnx.defs.get_schema(schema.name)
     later = {parameter.name: types_of(newest, parameter) for parameter in newest.inputs}
     return [
@@ -204,18 +204,15 @@ def _parameters(schema: OpSchema) -> list[tuple[str, set[DType | type]]]:
 
 @functools.cache
 def _item_type(spelling: str) -> DType | type:
-    """What stands for a type such as `optional(tensor(float))` while lowering."""
+    """Return the element type, or `list`, to which a type such as `optional(tensor(float))` is lowered."""
     if "seq(" in spelling or "map(" in spelling:
         return list
     name = spelling.rpartition("(")[2].rstrip(")")
     return working_type(declared_type(onnx.TensorProto.DataType.Value(name.upper())))
 
 
-# Holds a node that ONNX does not define against its lowering's signature, which then is the definition.
-
-
 def check_call(function: Callable[..., Any], inputs: Sequence[object], attributes: Mapping[str, object]) -> None:
-    """Refuse missing or surplus inputs, missing attributes, and either of the wrong kind."""
+    """Check a node that ONNX does not define against the signature of its lowering, which serves as the definition."""
     remaining, parameters = list(inputs), _signature(function).parameters
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
         unknown = attributes.keys() - parameters.keys()

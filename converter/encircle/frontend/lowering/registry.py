@@ -1,7 +1,7 @@
-"""Which function lowers which ONNX operator, at which opsets.
+"""Records which function lowers which ONNX operator at which opsets.
 
-A lowering takes the builder, the node's inputs by position (None for an omitted one) and its attributes as keywords.
-A parameter named `node` gets the `Node`. It returns a value, or a tuple for several outputs; a sequence is a list.
+A lowering takes the builder, the node's inputs by position (None for an omitted one) and its attributes as keywords. A
+parameter named `node` gets the `Node`. It returns a value, or a tuple for several outputs; a sequence is a list.
 """
 
 import functools
@@ -31,7 +31,7 @@ class Lowering:
     function: Callable[..., Any]
     since: int
     limits: str
-    """What it refuses, for the table of operators."""
+    """This says what the lowering refuses, for docs/operators.md."""
 
     @functools.cached_property
     def parameters(self) -> tuple[str, ...]:
@@ -40,7 +40,7 @@ class Lowering:
 
     @property
     def takes_any(self) -> bool:
-        """Whether it has `**attributes`, to hand on to a lowering that checks them."""
+        """Return whether the function has `**attributes`, to hand on to a lowering that checks them."""
         return bool(self.function.__code__.co_flags & inspect.CO_VARKEYWORDS)
 
 
@@ -114,7 +114,7 @@ def _may_have_changed(op_type: str, opset: int) -> bool:
 
 
 def unsupported(model: Model) -> dict[str, list[onnx.NodeProto]]:
-    """The nodes that the outputs need and that have no lowering, by operator."""
+    """Return the nodes that the outputs need and that have no lowering, by operator."""
     found: dict[str, list[onnx.NodeProto]] = {}
     opset = model.opset
     for node in _needed_nodes(model.proto.graph):
@@ -124,7 +124,7 @@ def unsupported(model: Model) -> dict[str, list[onnx.NodeProto]]:
 
 
 def refuse_unsupported(model: Model) -> None:
-    """One error that lists every such operator, so that the user need not meet them one by one."""
+    """Raise one error that lists every operator without a lowering, so that the user need not meet them one by one."""
     found, entries, may_be_supplied = unsupported(model), [], False
     for op_type, nodes in found.items():
         reason = REFUSALS.get(op_type) or REFUSALS.get(_whole_domain(op_type))

@@ -1,4 +1,7 @@
-"""Reads an image between its pixels: along one axis as Resize does, or at computed coordinates."""
+"""Reads an image between its pixels: along one axis as Resize does, or at computed coordinates.
+
+The graph computes the coordinates in float32, in onnxruntime's order. With static shapes they fold to constants.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,9 +15,6 @@ from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, FLOAT64, INT32
 from encircle.ir.graph import Value
 
-# Resizing one axis in any of ONNX's ways: gather the neighbours of each coordinate, and weigh them.
-#
-# Coordinates are computed by the graph, in onnxruntime's float32 steps. With known sizes they fold to constants.
 
 CROP = "tf_crop_and_resize"
 _TIE = 1e-6
@@ -22,7 +22,7 @@ _TIE = 1e-6
 
 
 class Method(NamedTuple):
-    """Resize's attributes. Before opset 11 `rounding` is "simple": down when enlarging, else up."""
+    """Holds Resize's attributes. Before opset 11 `rounding` is "simple": down when enlarging, else up."""
 
     mode: str
     transformation: str
@@ -34,7 +34,7 @@ class Method(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """What happens to one axis. `fills` says that `scale` is exactly `resized / size`."""
+    """Describes how one axis is resized. `fills` says that `scale` is exactly `resized / size`."""
 
     axis: int
     size: Dim
@@ -57,7 +57,7 @@ def float_range(b: Builder, length: Dim) -> Value:
 
 
 def cubic_weight(b: Builder, distance: Value, a: float) -> Value:
-    """Keys' kernel, for distances that are not negative. Each piece is zero where the other one holds."""
+    """Return Keys' cubic kernel at distances that are not negative. Each piece is zero where the other one holds."""
     near, far = b.minimum(distance, 1), b.clip(distance, 1, 2)
     inner = b.mul(b.sub(near, 1), b.sub(b.mul(b.sub(b.mul(near, a + 2), 1), near), 1))
     outer = b.mul(b.mul(b.sub(far, 1), a), b.binary("SQUARED_DIFFERENCE", far, 2))
@@ -99,7 +99,7 @@ def nearest_places(b: Builder, stretch: Stretch, method: Method) -> Value:
 
 
 def _coordinates(b: Builder, stretch: Stretch, method: Method) -> Value:
-    """Where on the input each element of the result lies."""
+    """Return the coordinate on the input of each element of the result."""
     places, scale, last = float_range(b, stretch.resized), stretch.scale, stretch.size - 1
     steps = dims.maximum(stretch.resized - 1, 1)
     several = dims.if_equal(stretch.resized, 1, 0, 1)
@@ -127,7 +127,7 @@ def _coordinates(b: Builder, stretch: Stretch, method: Method) -> Value:
 
 
 def _shifted_centres(b: Builder, places: Value, scale: Value, offset: Value, *, exactly: bool) -> Value:
-    """The middle element is a tie that onnxruntime breaks in float64. We can match that only for constants."""
+    """Return half-pixel coordinates plus `offset`. `exactly` breaks the middle tie in float64, as onnxruntime does."""
     if exactly:
         if not offset.is_constant:
             raise needs_fixed_sizes("nearest with half_pixel_symmetric needs known sizes")
@@ -136,7 +136,7 @@ def _shifted_centres(b: Builder, places: Value, scale: Value, offset: Value, *, 
 
 
 def _neighbours(b: Builder, stretch: Stretch, method: Method) -> tuple[Value, Value]:
-    """The places that make each element of the result, and their weights: both [resized, taps]."""
+    """Return the indices that make each element of the result and their weights, both as [resized, taps]."""
     support = 1 if method.mode == "linear" else 2
     sharpness = b.minimum(stretch.scale, 1) if method.antialias else as_float(b, 1)
     [radius] = b.as_dims(b.cast(b.emit("CEIL", b.div(support, sharpness)), INT32))
@@ -157,11 +157,8 @@ def _neighbours(b: Builder, stretch: Stretch, method: Method) -> tuple[Value, Va
     return b.cast(clipped, INT32), weights
 
 
-# Reading an image at coordinates that the graph computes.
-
-
 class Tap(NamedTuple):
-    """A neighbour of each coordinate along one axis. The places are whole numbers, held as floats."""
+    """Holds one neighbour of each coordinate along one axis. The indices are whole numbers, held as floats."""
 
     places: Value
     weights: Value
@@ -183,7 +180,7 @@ def framed(b: Builder, x: Value) -> Value:
 
 
 def in_frame(b: Builder, tap: Tap, size: Dim) -> Tap:
-    """Return the tap for the framed image. Any place outside the image lands on the frame."""
+    """Return the tap for the framed image. Any index outside the image lands on the frame."""
     return Tap(b.clip(b.add(tap.places, 1), 0, size + 1), tap.weights)
 
 
@@ -194,7 +191,7 @@ def sample(
     taps: Sequence[Sequence[Tap]],
     combine: Callable[[Value, Value], Value] | None = None,
 ) -> Value:
-    """The sum of the weighted neighbours, channels last. `images` are places in the batch, shaped as the taps."""
+    """Return the sum of the weighted neighbours, channels last. `images` are batch indices, shaped as the taps."""
     batch, channels, *sizes = x.shape
     pixels = b.reshape(channels_last(b, x), (batch * dims.product(sizes), channels))
     corners: list[tuple[Value, list[Value]]] = [(images, [])]

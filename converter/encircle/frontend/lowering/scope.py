@@ -27,11 +27,12 @@ from encircle.ir.constants import Constant
 from encircle.ir.dtypes import is_integer
 from encircle.ir.graph import Value
 
-# Exporters spell out the same arithmetic on shapes in every layer. Each such node is lowered only once.
-
 
 def twin_key(node: NodeProto, inputs: Sequence[object]) -> Hashable | None:
-    """Equal for nodes that do the same to the same short lists of integers. None for a node that reads more."""
+    """Return a key that is equal for nodes that do the same to the same small integer constants, or None for others.
+
+    Exporters repeat the same shape arithmetic in every layer, and each such node is lowered only once.
+    """
     constants = short_integers(inputs)
     if constants is None or subgraphs(node):
         return None
@@ -40,7 +41,7 @@ def twin_key(node: NodeProto, inputs: Sequence[object]) -> Hashable | None:
 
 
 def short_integers(items: Sequence[object]) -> list[Constant] | None:
-    """Their contents, if that is what all of them are."""
+    """Return the constants of `items` if all are small integer constants, else None."""
     constants = []
     for item in items:
         if not (isinstance(item, Value) and item.constant and item.constant.small and is_integer(item.dtype)):
@@ -49,16 +50,14 @@ def short_integers(items: Sequence[object]) -> list[Constant] | None:
     return constants
 
 
-# Lowering the nodes of one ONNX graph in order, each through its registered function.
-
 Observer: TypeAlias = Callable[[str, Value], None]
-"""Is called with the name and value of each ONNX tensor as it is made, in subgraphs too."""
-_GRAPH_COST = 4  # entering a graph takes about as long as lowering this many nodes
+"""An observer is called with the name and value of each ONNX tensor as it is made, in subgraphs too."""
+_GRAPH_COST = 4  # Entering a graph takes about as long as lowering this many nodes.
 
 
 @dataclass(frozen=True)
 class Scope:
-    """What the nodes of a graph can see. `unrolled` are the operators that the user wants without loops."""
+    """Holds what the nodes of a graph can see. `unrolled` names the operators that the user wants without loops."""
 
     model: Model
     opset: int
@@ -69,13 +68,13 @@ class Scope:
     items: ChainMap[str, Item] = field(default_factory=ChainMap)
     budget: Budget = field(default_factory=Budget)
     shared: dict[Hashable, Any] = field(default_factory=dict)
-    """What a lowering remembers for the next node of its kind."""
+    """A lowering may leave something here for later nodes."""
     _stored: dict[int, tuple[object, Value]] = field(default_factory=dict)
     _twins: dict[Hashable, list[Constant]] = field(default_factory=dict)
 
     @property
     def depth(self) -> int:
-        """1 in the main graph."""
+        """Return the nesting depth of the graph, which is 1 for the main graph."""
         return len(self.items.maps) - 1
 
     def enter(self, names: Mapping[str, Item]) -> Scope:
@@ -124,7 +123,7 @@ class Scope:
         b: Builder,
         items: list[Item],
     ) -> Outcome:
-        """The rest of the graph, on one path of a fork at `node`."""
+        """Lower the rest of the graph on one path of a fork at `node`."""
         self.float64.record(node, items)
         return self.enter(dict(zip(node.output, items, strict=False)))._follow(b, rest, outputs)
 
@@ -143,7 +142,7 @@ class Scope:
                         if self.observe:
                             self.observe(name, item)
         except RecursionError:
-            raise  # it is reported where the stack has room again
+            raise  # It is reported where the stack has room again.
         except Exception as error:
             raise blame(error, proto, self.opset, inputs, in_subgraph=self.depth > 1) from error
         return None
@@ -160,13 +159,13 @@ class Scope:
         return results
 
     def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
-        """One value for each stored tensor, however often its graph is lowered, so that weights are written once."""
+        """Return one value for each stored tensor, however often its graph is lowered, so that it is written once."""
         if id(tensor) not in self._stored:
             if isinstance(tensor, onnx.TensorProto):
                 value = stored_value(self.model, tensor)
             else:
                 value = array_value(self.model.dense(tensor), tensor.values.name)
-            self._stored[id(tensor)] = tensor, value  # holding the message stops Python from reusing its id
+            self._stored[id(tensor)] = tensor, value  # Holding the message stops Python from reusing its id.
         return self._stored[id(tensor)][1]
 
     def _attribute(self, attribute: AttributeProto) -> object:
@@ -185,7 +184,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class Body:
-    """A graph attribute. Calling it lowers it anew into the builder, with the outer names in sight."""
+    """Stands for a graph attribute. Calling it lowers the graph anew into the builder, with the outer names visible."""
 
     graph: onnx.GraphProto
     scope: Scope
@@ -199,7 +198,7 @@ class Body:
 
 
 class Node(NamedTuple):
-    """What a lowering may ask about its node, beyond inputs and attributes. An omitted output's name is empty."""
+    """Tells a lowering about its node, beyond inputs and attributes. An omitted output has an empty name."""
 
     op_type: str
     outputs: tuple[str, ...]
@@ -213,14 +212,14 @@ class Node(NamedTuple):
         return output < len(self.outputs) and bool(self.outputs[output])
 
     def lower(self, b: Builder, inputs: list[Item], attributes: dict[str, Any]) -> tuple[Any, ...]:
-        """The items that the node gives, or a `Fork` alone."""
+        """Call the node's lowering, and return its results or a single `Fork`."""
         lowering = find(self.op_type, self.opset)
         if lowering is None:
             raise UnsupportedError(f"{self.op_type} is not supported")
         inputs, attributes = list(inputs), dict(attributes)
         while inputs and inputs[-1] is None:
             inputs.pop()
-        attributes.pop("consumed_inputs", None)  # a hint about memory, before opset 6
+        attributes.pop("consumed_inputs", None)  # Before opset 6, this was a hint about memory.
         if self.op_type.startswith("ATen::"):
             attributes = {name: setting for name, setting in attributes.items() if name not in ATEN_NAMING}
         if not lowering.takes_any and (unknown := attributes.keys() - lowering.parameters):

@@ -1,5 +1,3 @@
-"""Scatters that overwrite one box of a tensor, as a step does to a cache: they are one DYNAMIC_UPDATE_SLICE."""
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,19 +13,20 @@ _SEARCH_DEPTH = 8
 
 
 def written(b: Builder, x: Value, slab: Value, corner: Sequence[Value | int]) -> Value:
-    """`corner` has the slab's first index on the leading axes. On the others it is 0."""
+    """Overwrite one box of `x` with `slab`. `corner` is its first index on the leading axes, and 0 on the others."""
     starts = [b.constant(each, INT32) if isinstance(each, int) else b.cast(each, INT32) for each in corner]
     begin = b.concat([*(b.reshape(each, [1]) for each in starts), b.full([x.rank - len(corner)], 0, INT32)], 0)
     return b.emit("DYNAMIC_UPDATE_SLICE", x, slab, begin)
 
 
 def scattered_slab(b: Builder, x: Value, indices: Value, updates: Value) -> Value | None:
-    """ScatterND, if its index tuples provably walk through a box in order."""
+    """Return ScatterND as one DYNAMIC_UPDATE_SLICE if its indices provably walk through a box in order, else None."""
     fits = x.is_static and isinstance(indices.size, int) and 0 < indices.size <= MAX_TABLE and x.size != 0
     depth = indices.shape[-1] if fits and indices.rank and is_integer(indices.dtype) else None
     if not isinstance(depth, int) or depth > x.rank or updates.shape != indices.shape[:-1] + x.shape[depth:]:
         return None
-    if updates.dtype != x.dtype or all(each.constant for each in (x, indices, updates)):  # the general form folds
+    # For constants, the general form folds.
+    if updates.dtype != x.dtype or all(each.constant for each in (x, indices, updates)):
         return None
     corner: list[Value | int] = []
     steps = []
@@ -39,7 +38,8 @@ def scattered_slab(b: Builder, x: Value, indices: Value, updates: Value) -> Valu
         first, last = int(grid.min()), int(grid.max())
         if first < 0 or not dims.at_least(size, last + 1):
             return None
-        if offset and first < last and not never_negative(offset):  # it could start at the end, and go on at the start
+        # The box could start at the end of the axis and wrap around to its start.
+        if offset and first < last and not never_negative(offset):
             return None
         corner.append(wrap_indices(b, b.add(offset, first) if first else offset, size) if offset else first)
         steps.append(grid.ravel() - first)
@@ -59,7 +59,7 @@ def _columns(b: Builder, indices: Value) -> list[Value]:
 
 
 def _offset_and_grid(x: Value, depth: int) -> tuple[Value | None, Array] | None:
-    """`x` as the sum of one number that is known only at run time, and of a constant."""
+    """Split `x` into the sum of one number that is known only at run time and a constant, or return None."""
     if x.is_constant:
         return None, x.array.astype(INT64)
     shape = [size for size in x.shape if isinstance(size, int)]

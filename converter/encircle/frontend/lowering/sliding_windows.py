@@ -1,4 +1,4 @@
-"""The sliding windows of convolutions and pools, one spatial axis at a time. Tensors are [batch, channel, ...]."""
+"""Describes the sliding windows of convolutions and pools, one axis at a time. Tensors are [batch, channel, ...]."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ SAME_LIMIT = "no SAME padding where the stride leaves two or more elements unrea
 
 @dataclass(frozen=True)
 class Window:
-    """`before` and `after` are the padding. The default window leaves its axis as it is."""
+    """Describes the window on one axis, with the padding `before` and `after`. The default leaves its axis as it is."""
 
     taps: int = 1
     stride: int = 1
@@ -31,26 +31,26 @@ class Window:
         return span(self.taps, self.dilation)
 
     def count(self, size: Dim) -> Dim:
-        """How many windows an axis holds."""
+        """Return how many windows fit an axis of `size`."""
         return (self.before + size + self.after - self.reach) // self.stride + 1
 
     def extent(self, count: Dim) -> Dim:
-        """How many elements `count` windows cover, padding included."""
+        """Return how many elements `count` windows cover, padding included."""
         return (count - 1) * self.stride + self.reach
 
     def is_same(self, size: Dim) -> bool:
-        """Whether TFLite's SAME padding gives these very windows."""
+        """Return whether TFLite's SAME padding gives exactly these windows."""
         before, _ = same_padding(size, self.reach, self.stride)
         return self.before == before and self.count(size) == dims.ceil_divide(size, self.stride)
 
     def padded_by(self, total: Dim, auto_pad: str) -> "Window":
-        """The odd element goes to the end for SAME_UPPER, else to the start."""
+        """Return the window with `total` padding. An odd element goes to the end for SAME_UPPER, else to the start."""
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         return replace(self, before=before, after=total - before)
 
 
 def explicit_windows(kernel: Ints, strides: Ints = (), dilations: Ints = (), pads: Ints = ()) -> list[Window]:
-    """From ONNX's attributes, of which the absent ones are empty."""
+    """Return the windows for ONNX's attributes, of which the absent ones are empty."""
     rank = len(kernel)
     strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or (0,) * 2 * rank
     invalid_unless(min(kernel + strides + dilations) > 0, "the kernel, strides and dilations must be positive")
@@ -85,7 +85,7 @@ def is_explicit(auto_pad: str) -> bool:
 
 
 def pad_or_crop(b: Builder, x: Value, margins: Sequence[tuple[Dim, Dim]], fill: Operand = 0) -> Value:
-    """A pair for each of the last axes. Negative amounts cut."""
+    """Pad the last axes of `x` by one pair of `margins` each. Negative amounts crop."""
     margins = [(0, 0)] * (x.rank - len(margins)) + list(margins)
     x = b.pad(x, [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in margins], fill)
     for axis, (before, after) in enumerate(margins):
@@ -98,14 +98,14 @@ def pad_for(b: Builder, x: Value, windows: Sequence[Window], fill: Operand = 0) 
 
 
 def taps_along(b: Builder, padded: Value, axis: int, window: Window) -> list[Value]:
-    """What each tap sees in all the windows."""
+    """Return for each tap the elements that it sees in all windows along `axis`."""
     size = padded.shape[axis]
     starts = range(0, window.taps * window.dilation, window.dilation)
     return [b.slice(padded, axis, start, start + size - window.reach + 1, window.stride) for start in starts]
 
 
 def tap_places(b: Builder, window: Window, count: Dim) -> Value:
-    """[count, taps]: where each tap of each window lies on the axis without its padding."""
+    """Return the index of each tap of each window on the unpadded axis, as [count, taps]."""
     starts = b.sub(b.mul(b.arange(count), window.stride), window.before)
     return b.add(b.unsqueeze(starts, 1), b.mul(b.arange(window.taps), window.dilation))
 
@@ -119,5 +119,5 @@ def channels_first(b: Builder, x: Value) -> Value:
 
 
 def per_channel(b: Builder, vector: Value, rank: int) -> Value:
-    """Shaped to broadcast along axis 1 of a tensor of `rank` axes."""
+    """Reshape `vector` to broadcast along axis 1 of a tensor of `rank` axes."""
     return b.reshape(vector, vector.shape + (1,) * (rank - 1 - vector.rank))

@@ -1,4 +1,4 @@
-"""Weights of 8 bits or fewer as compact constants, and the products that round their input while they run."""
+"""Keeps quantized weights of 8 bits or fewer as compact constants, which are dequantized only when they are read."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from encircle.ir.operators.table import replaced
 from encircle.ir.quantize_in_float import limits
 
 COARSE_BITS = 4
-"""Weights of at most so many bits are far noisier than an input that a kernel rounds to 8."""
+"""Weights of at most this many bits are far noisier than an input that a kernel quantizes to 8."""
 _BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
 
 
@@ -32,7 +32,10 @@ def coded_weights(
     bits: int | None = None,
     rounds_input: bool = False,
 ) -> Value:
-    """DequantizeLinear of what `are_codes`. Codes that came packed in bytes have their `bits` given."""
+    """Dequantize `codes`, for which `are_codes` holds, to a compact constant.
+
+    Give `bits` if they came packed in bytes.
+    """
     assert codes.constant
     shape, bits = codes.constant.shape, bits or _BITS[codes.dtype.name]
     middle = 0 if limits(codes.dtype)[0] else 2 ** (bits - 1)
@@ -54,7 +57,8 @@ def coded_weights(
     zero_points = laid_out(zero_point or b.constant(0, FLOAT32), middle) if has_zero_points else None
     signed = Constant.derived(INT8, shape, _signed, codes.constant, middle)
     weights = Codes(signed, laid_out(scale, 0), zero_points, block, bits, rounds_input or bits <= COARSE_BITS).widened()
-    if weights.small and not rounds_input and (block_size or bits < 8):  # floats are exact, and cost next to nothing
+    # Small weights stay floats, which are exact and cost next to nothing.
+    if weights.small and not rounds_input and (block_size or bits < 8):
         weights.compact = None
     return Value.holding(weights)
 
@@ -72,7 +76,7 @@ def _signed(codes: Array, middle: int) -> Array:
 
 
 def unpacked(packed: Value, bits: int, length: int) -> Value:
-    """The first `length` unsigned numbers in each row of bytes, whose lowest bits come first."""
+    """Return the first `length` unsigned numbers of `bits` bits in each row of bytes, lowest bits first."""
     assert packed.constant
     *rows, width = packed.constant.shape
     invalid_unless(packed.dtype == UINT8, "packed numbers are {}, not uint8", packed.dtype)

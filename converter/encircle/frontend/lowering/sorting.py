@@ -1,4 +1,4 @@
-"""Sorting, searching and running totals, which several families build on."""
+"""Builds the sorts, index ranges and running totals that several families need."""
 
 from collections.abc import Callable
 
@@ -14,32 +14,32 @@ Combine = Callable[[Builder, Value, Value], Value]
 
 
 def mirrored(b: Builder, x: Value) -> Value:
-    """Reverses the order of values, and undoes itself. Integers have their bits flipped, so that none overflows."""
+    """Map `x` so that its order is reversed; doing so twice gives `x`. Integers flip their bits, so none overflows."""
     if is_float(x.dtype):
         return b.emit("NEG", x)
     return b.sub(highest(x.dtype) if x.dtype.kind == "u" else -1, x)
 
 
 def ascending_order(b: Builder, x: Value) -> Value:
-    """The places that sort a vector. Equal elements keep their order."""
+    """Return the indices that sort a vector. Equal elements keep their order."""
     keys = b.cast(x, INT32) if x.dtype == BOOL else x
     return b.emit_all("TOPK_V2", mirrored(b, keys), k=x.shape[0])[1]
 
 
 def true_places(b: Builder, x: Value) -> Value:
-    """One row of int64 coordinates for each true element."""
+    """Return one row of int64 coordinates for each true element."""
     return b.constant(np.argwhere(x.array), INT64) if x.is_constant else b.emit("WHERE", x)
 
 
 def positions(b: Builder, length: Dim, axis: int, rank: int) -> Value:
-    """0, 1, ... along one of `rank` axes, ready to broadcast."""
+    """Return 0, 1, ... along one of `rank` axes, shaped to broadcast."""
     return b.reshape(b.arange(length), [length if place == axis else 1 for place in range(rank)])
 
 
 def running(b: Builder, combine: Combine, x: Value, axis: int, runs: Value | None = None) -> Value:
-    """Each element combined with all before it, or with those that have its number in the sorted vector `runs`.
+    """Combine each element with all before it, or only with those that have its number in the sorted vector `runs`.
 
-    Every round doubles the reach of each element, so there are log2(length) rounds: in a loop if the length is open.
+    Every round doubles the reach of each element, so there are log2(length) rounds: in a loop if the length is dynamic.
     """
     length = x.shape[axis]
 

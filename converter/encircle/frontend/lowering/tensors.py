@@ -1,4 +1,4 @@
-"""ONNX's element types and stored tensors, as the IR sees them."""
+"""Turns ONNX's element types and stored tensors into the IR's types and constants."""
 
 import functools
 
@@ -22,7 +22,7 @@ def declared_type(code: int) -> DType:
 
 
 def working_type(dtype: DType) -> DType:
-    """Inside the graph every float of 16 bits or more is a float32. The declared type is kept at the model's edge."""
+    """Return the type in which `dtype` is computed: float32 for floats of 16 bits or more, else `dtype` itself."""
     return FLOAT32 if name_of(dtype) in ("float16", "bfloat16", "float64") else dtype
 
 
@@ -66,7 +66,7 @@ def _working_array(array: Array, name: str) -> Array:
 
 
 def _narrowed(array: Array, name: str) -> Array:
-    """The largest float64, which masks and open bounds use, saturates. Nothing else may overflow, or vanish whole."""
+    """Cast float64 to float32. The largest float64, as in masks, saturates; other overflow or underflow is refused."""
     single, sizes = np.finfo(FLOAT32), np.abs(array)
     sentinel = sizes == np.finfo(FLOAT64).max
     largest = sizes.max(initial=0, where=np.isfinite(array) & ~sentinel)

@@ -1,4 +1,4 @@
-"""Bounds on the work that lowerings can make of a small file. docs/limits.md states them."""
+"""Limits the work that lowerings can make of a small file. docs/limits.md states the limits."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,15 +7,15 @@ from encircle.errors import unsupported_unless
 from encircle.frontend.onnx.recurrent_layers import MAX_UNROLLED_STEPS
 
 MAX_NESTING = 48
-"""Subgraphs inside one another. An If whose branches differ in rank nests the rest of its graph."""
+"""Subgraphs may nest this deep. An If whose branches differ in rank nests the rest of its graph."""
 MAX_SUBGRAPH_NODES = 300_000
-"""Nodes of subgraphs and of unrolled layers, each counted as often as it is lowered."""
+"""This limits the nodes of subgraphs and of unrolled layers, each counted as often as it is lowered."""
 MAX_TABLE = 4 << 20
-"""Elements of a constant that a lowering builds in NumPy, where the limits on folding do not reach."""
+"""This limits the elements of a constant that a lowering builds in NumPy, where the limits on folding do not reach."""
 
 
 class Budget:
-    """What one conversion has used of `MAX_SUBGRAPH_NODES`."""
+    """Counts how much of `MAX_SUBGRAPH_NODES` one conversion has used."""
 
     def __init__(self) -> None:
         self.spent = 0

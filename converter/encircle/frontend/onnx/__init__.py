@@ -1,1 +1,1 @@
-"""Reading, rewriting and writing ONNX models. Nothing here knows of TFLite or Circle."""
+"""This package reads, rewrites and writes ONNX models. Nothing here knows of TFLite or Circle."""

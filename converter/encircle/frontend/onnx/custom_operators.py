@@ -31,13 +31,12 @@ from encircle.frontend.onnx.walk import (
 )
 from encircle.options import Definition
 
-# `--keep-custom`: nodes that become custom operators, whose kernels the app registers.
 
 MAX_TENSOR_BYTES = 1 << 20
 
 
 def mark_custom(model: Model, op_types: Sequence[str], sizes: Mapping[str, int]) -> None:
-    """Move their nodes to `CUSTOM_DOMAIN`, with two attributes: the kernel's options and the declared results.
+    """Move the nodes of `op_types` to `CUSTOM_DOMAIN`, with their options and declared results as attributes.
 
     `sizes` are the dimensions whose names are known to stand for a number.
     """
@@ -67,7 +66,7 @@ def _result(node: NodeProto, declared: TypeProto | None, name: str, sizes: Mappi
 
 
 def _options(model: Model, node: NodeProto) -> bytes:
-    """A flexbuffer map of the attributes. A tensor is nested vectors."""
+    """Return the node's attributes as a flexbuffer map, in which a tensor is nested vectors."""
     settings = {}
     for attribute in node.attribute:
         value = helper.get_attribute_value(attribute)
@@ -90,15 +89,13 @@ def _options(model: Model, node: NodeProto) -> bytes:
         raise UnsupportedError(f"{label(node)}: its attributes do not fit a flexbuffer: {error}") from error
 
 
-# `--define`: ONNX functions from the user, which say what operators of other domains compute.
-
 MAX_TEXT_BYTES = 1 << 20
 MAX_TEXT_DEPTH = 100
-"""Of brackets. ONNX's parser calls itself for each, and has no limit of its own."""
+"""Brackets may nest this deep. ONNX's parser recurses for each, and has no limit of its own."""
 
 
 def add_definitions(model: ModelProto, definitions: Sequence[Definition]) -> None:
-    """Make them functions of `model`. They take the place of its own functions, and of encircle's lowerings."""
+    """Add the functions in `definitions` to `model`. They replace its own functions and encircle's lowerings."""
     given = {(each.domain, each.name, each.overload): each for source in definitions for each in _functions(source)}
     for node in all_nodes(model.graph):
         domain, _, name = qualified_type(node).rpartition("::")
@@ -117,7 +114,7 @@ def add_definitions(model: ModelProto, definitions: Sequence[Definition]) -> Non
 
 
 def _check_call(call: onnx.NodeProto, function: FunctionProto, model: ModelProto) -> None:
-    """An attribute that the function does not take would be dropped without a word."""
+    """Refuse a call with an attribute that the function would silently drop, or a function for another opset."""
     taken = {*function.attribute, *(attribute.name for attribute in function.attribute_proto)}
     if unknown := {attribute.name for attribute in call.attribute} - taken:
         raise OptionError(f"--define: function '{function.name}' lacks the attribute '{min(unknown)}' of {label(call)}")
@@ -144,7 +141,7 @@ def _functions(source: Definition) -> Sequence[FunctionProto]:
 
 
 def _parsed(path: Path) -> ModelProto:
-    """ONNX's text syntax: a model with functions, or functions alone."""
+    """Parse a file in ONNX's text syntax, which holds a model with functions or functions alone."""
     with tensor_storage.reading(path):
         if not path.is_file() or path.stat().st_size > MAX_TEXT_BYTES:
             raise InvalidModelError(f"{path} is no file of at most {MAX_TEXT_BYTES >> 20} MiB")

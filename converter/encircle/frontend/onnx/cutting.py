@@ -29,7 +29,10 @@ def prepare(
     outputs: Sequence[str] | None = None,
     annotate: Annotator | None = None,
 ) -> Model:
-    """`model` itself if there is nothing to do. `input_shapes` may name inputs of the whole model and of the cut."""
+    """Return the model that the options ask for, which is `model` itself if they ask for nothing.
+
+    `input_shapes` may name inputs of the whole model and of the cut.
+    """
     shapes = dict(input_shapes or {})
     if not (model.proto.functions or shapes or sizes or constants or definitions or keep_custom or inputs or outputs):
         return model
@@ -100,7 +103,7 @@ def _cut(
 
 
 def _ending_at(model: Model, names: Sequence[str]) -> Model:
-    """A copy in which these are inner tensors, without what follows them, as that may be what cannot be converted."""
+    """Return a copy that ends just after `names`, since what follows them may be impossible to convert."""
     part = model.edit()
     graph, fresh = part.proto.graph, Names(part.proto).fresh
     ends = [helper.make_node("Identity", [name], [fresh(name)]) for name in names]
@@ -116,7 +119,7 @@ def _feed(graph: GraphProto, values: list[ValueInfoProto]) -> None:
     taken = defined_names(graph).union(captured_names(graph))
     for node in graph.node:
         for position, name in enumerate(node.output):
-            if name in names:  # the node may still be needed for another of its outputs
+            if name in names:  # The node may still be needed for another of its outputs.
                 while node.output[position] in taken:
                     node.output[position] += "_unused"
                 taken.add(node.output[position])

@@ -13,14 +13,16 @@ from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorPro
 from encircle.frontend.onnx.node_order import ordered_nodes
 from encircle.frontend.onnx.walk import Body, all_bodies, all_graphs, defined_names, is_op, nested_graphs, used_names
 
-# The constants of a graph, whether they are initializers or Constant nodes.
 
 Stored = TensorProto | SparseTensorProto
 LITERAL_TYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
 
 
 def constant_value(node: NodeProto) -> Stored | None:
-    """The tensor of a Constant node. Numbers and lists come as a new tensor, the others as part of the node."""
+    """Return the tensor of a Constant node, or None.
+
+    Numbers and lists come as a new tensor, others as part of the node.
+    """
     if not is_op(node, "Constant") or len(node.attribute) != 1 or len(node.output) != 1:
         return None
     attribute = node.attribute[0]
@@ -44,7 +46,7 @@ def constants(body: Body) -> Iterator[tuple[str, Stored]]:
 
 
 def sparse_initializers_to_nodes(graph: GraphProto) -> None:
-    """Runtimes read a sparse initializer as a dense tensor. ONNX's checker does so only for a Constant node."""
+    """Turn sparse initializers into Constant nodes, the only form in which ONNX's checker takes them as dense."""
     for inner in reversed(all_graphs(graph)):
         if held := {sparse.values.name: sparse for sparse in inner.sparse_initializer}:
             nodes = [helper.make_node("Constant", [], [name], sparse_value=sparse) for name, sparse in held.items()]
@@ -54,11 +56,9 @@ def sparse_initializers_to_nodes(graph: GraphProto) -> None:
 
 
 def elements(stored: Stored) -> TensorProto:
-    """The tensor that holds the elements: a sparse one's values, or the tensor itself."""
+    """Return the tensor that holds the elements: a sparse one's values, or the tensor itself."""
     return stored.values if isinstance(stored, SparseTensorProto) else stored
 
-
-# Small edits that the rewrites share.
 
 Entry = TypeVar("Entry", bound=Message)
 
@@ -90,7 +90,7 @@ def assign(field: "RepeatedCompositeFieldContainer[Entry]", entries: Iterable[En
 
 
 def keep(field: "RepeatedCompositeFieldContainer[Entry]", wanted: Callable[[Entry], bool]) -> None:
-    """Drop the other entries without copying those that stay, as they may hold weights."""
+    """Drop the entries that are not `wanted`, without copying the others, as they may hold weights."""
     count = sum(map(wanted, field))
     field.sort(key=lambda entry: not wanted(entry))
     del field[count:]
@@ -133,7 +133,7 @@ def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
 
 
 def make_names_unique(model: ModelProto) -> None:
-    """Subgraphs may reuse a name. Afterwards each name means one tensor, and the main graph's are as they were."""
+    """Rename tensors in subgraphs until each name means one tensor. The main graph keeps its names."""
     inner_graphs = list(nested_graphs(model.graph))
     if not inner_graphs:
         return

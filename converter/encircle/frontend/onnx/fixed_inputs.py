@@ -1,4 +1,4 @@
-"""Fixing what a model leaves open at its inputs: a shape, a named dimension, or a whole value."""
+"""Applies `--input-shape`, `--size` and `--constant`, which fix an input's shape, a named dimension or a value."""
 
 import math
 import shlex
@@ -19,8 +19,8 @@ from encircle.frontend.onnx.walk import real_inputs
 Shapes = Mapping[str, Sequence[int | None]]
 """None leaves a dimension as it is."""
 MAX_FILLED = 4 << 20
-"""Elements of a constant that is given as one number."""
-_ANONYMOUS = ("", "?", "None")  # what exporters write for any size
+"""One number may fill a constant of at most this many elements."""
+_ANONYMOUS = ("", "?", "None")  # Exporters write these names for any size.
 
 
 def _spelled(dims: Sequence[int | str | None], separator: str = ",") -> str:
@@ -51,12 +51,12 @@ def fix_shape(value: ValueInfoProto, shape: Sequence[int | None]) -> None:
 
 
 def _terms(name: str) -> list[str]:
-    """Exporters name the length of a decoder's mask by a sum, such as `past_length + 1`."""
+    """Split a dimension's name into its terms. Exporters name a decoder's mask length like `past_length + 1`."""
     return [term.strip() for term in name.split("+")]
 
 
 def fix_sizes(graph: GraphProto, sizes: Mapping[str, int]) -> None:
-    """Fix each open dimension of an input that has one of these names, or is named as a sum of them."""
+    """Fix each dynamic dimension of an input that has one of these names, or is named as a sum of them."""
     dims = [dim for value in real_inputs(graph) for dim in value.type.tensor_type.shape.dim if dim.dim_param]
     known = {name for dim in dims for name in (dim.dim_param, *_terms(dim.dim_param)) if not name.isdecimal()}
     for name, size in sizes.items():
@@ -71,7 +71,7 @@ def fix_sizes(graph: GraphProto, sizes: Mapping[str, int]) -> None:
 
 
 def named_sizes(before: Mapping[str, Dims | None], inputs: Mapping[str, ValueInfoProto]) -> dict[str, int]:
-    """The names of dimensions that have become one and the same number in all inputs."""
+    """Return the size of each named dimension that has become the same number in all inputs."""
     found: dict[str, set[int | str | None]] = {}
     for name, value in inputs.items():
         for old, new in zip(before[name] or (), dims_of(value.type) or (), strict=False):
@@ -120,7 +120,7 @@ def _constant(value: ValueInfoProto, given: ArrayLike) -> np.ndarray:
 
 
 def flags_that_fix(graph: GraphProto) -> str:
-    """The fewest flags that leave no size of an input open, with N for each number."""
+    """Return the fewest flags that fix every dynamic dimension of the inputs, with N for each number."""
     shapes = {value.name: dims_of(value.type) or [] for value in real_inputs(graph)}
     shapes = {name: dims for name, dims in shapes.items() if not all(isinstance(dim, int) for dim in dims)}
 

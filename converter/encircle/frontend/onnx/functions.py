@@ -1,4 +1,4 @@
-"""Model-local functions."""
+"""Checks and inlines a model's local functions."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ MAX_INLINED_NODES = 300_000
 MAX_INLINED_BYTES = 128 << 20
 MAX_CALL_DEPTH = 64
 FunctionId = tuple[str, str, str]
-"""What holds functions from the user."""
+"""A function is identified by its domain, name and overload."""
 
 
 def callee(node: NodeProto) -> FunctionId:
@@ -55,10 +55,9 @@ def check_calls(model: ModelProto) -> None:
 
 
 def inline_functions(model: ModelProto, spared: Collection[str] = ()) -> None:
-    """Replace each call by the function's nodes. A function stays if its operators mean something else in the model.
+    """Replace each call by the function's nodes. ONNX's own inliner will not do: it loses the defaults of attributes.
 
-    So does one that is `spared`, as `domain::Name`.
-    ONNX's own inliner will not do: it loses the defaults of attributes.
+    A function stays if its operators mean something else at the model's opset, or if `spared` has its `domain::Name`.
     """
     check_calls(model)
     functions = {
@@ -77,7 +76,7 @@ def inline_functions(model: ModelProto, spared: Collection[str] = ()) -> None:
 
 
 def bind_attributes(body: GraphProto, function: FunctionProto, call: NodeProto) -> None:
-    """In `body`, a copy of the function's nodes, put what `call` gives or the default in place of each reference."""
+    """Replace each attribute reference in `body`, a copy of the function's nodes, by its value in `call`."""
     given = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
     for node in all_nodes(body):
         if any(attribute.ref_attr_name for attribute in node.attribute):
@@ -90,7 +89,7 @@ def bind_attributes(body: GraphProto, function: FunctionProto, call: NodeProto) 
 
 
 def changed_operators(function: FunctionProto, model: ModelProto) -> list[str]:
-    """The function's operators that changed between its opset and the model's."""
+    """Return the function's operators whose definition differs between its opset and the model's."""
     own, wanted = default_opset(function), default_opset(model)
 
     def version(node: NodeProto, opset: int) -> int | None:
@@ -102,7 +101,7 @@ def changed_operators(function: FunctionProto, model: ModelProto) -> list[str]:
 
 @dataclass
 class _Inliner:
-    """Counts the bytes that it copies, which only show once a call's attributes are in place."""
+    """Inlines calls and counts the bytes that it copies, which are known only once a call's attributes are bound."""
 
     functions: Mapping[FunctionId, FunctionProto]
     names: Names
@@ -126,7 +125,7 @@ class _Inliner:
 
 
 def _instance(function: FunctionProto, call: NodeProto, names: Names) -> GraphProto:
-    """The function's nodes, wired to the inputs and outputs of `call`."""
+    """Return a copy of the function's nodes, wired to the inputs and outputs of `call`."""
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
         raise InvalidModelError(f"{label(call)} has more inputs or outputs than its function")
     body = GraphProto(node=function.node)

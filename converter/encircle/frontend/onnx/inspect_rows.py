@@ -1,4 +1,4 @@
-"""A model as a table: one row for each input, initializer, node, intermediate result and output."""
+"""Lists a model for `encircle inspect`, with a row for each input, initializer, node, result and output."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
@@ -31,7 +31,7 @@ COLUMNS = (
 
 
 def type_name(declared: TypeProto) -> str | None:
-    """As NumPy spells it, such as `float32` or `sequence(int64)`."""
+    """Return the type in NumPy's spelling, such as `float32` or `sequence(int64)`."""
     match kind := declared.WhichOneof("value"):
         case "tensor_type" | "sparse_tensor_type":
             return element_name(getattr(declared, kind).elem_type)
@@ -49,7 +49,7 @@ def element_name(data_type: int) -> str | None:
 
 
 def describe_tensor(stored: Stored) -> Row:
-    """`external` is the name of its data file, if it has one."""
+    """Return the cells that describe a stored tensor. `external` is the name of its data file, if it has one."""
     parts = [stored] if isinstance(stored, TensorProto) else [stored.values, stored.indices]
     return {
         "type": element_name(elements(stored).data_type),
@@ -64,7 +64,7 @@ def stored_tensors(model: ModelProto) -> list[Row]:
 
 
 def rows(model: Model) -> list[Row]:
-    """A function is listed after its first call, and again for each call with other input types."""
+    """Return the model's rows. A function is listed after its first call, and again for each call with other types."""
     check_calls(model.proto)
     return list(_Table(model).all_rows())
 
@@ -126,7 +126,7 @@ class _Table:
     def _function(
         self, function: FunctionProto, call: NodeProto, types: Mapping[str, TypeProto], level: int
     ) -> Iterator[Row]:
-        """Shapes are inferred in a model whose graph is the function, as `call` would run it."""
+        """Yield the rows of `function`, with the shapes that it has when `call` runs it."""
         actual = dict(zip(function.input, call.input, strict=False))
         inputs = [ValueInfoProto(name=name, type=types.get(actual.get(name, ""))) for name in function.input]
         outputs = [ValueInfoProto(name=name) for name in function.output]

@@ -1,4 +1,4 @@
-"""An ONNX model whose weights may still be on disk."""
+"""Holds an ONNX model whose weights may still be on disk."""
 
 import math
 from dataclasses import dataclass, field
@@ -18,42 +18,42 @@ from encircle.ir.budget import folded_bytes_limit
 
 @dataclass(eq=False)
 class Model:
-    """Tensors in `proto` may be references to files: get their values from `array`, and write the model with `save`.
+    """Holds a model whose tensors may refer to files: get their values from `array`, and write it with `save`.
 
-    `proto` may belong to the caller, so whoever wants to change it takes `edit()` first.
+    `proto` may belong to the caller, so whoever wants to change it calls `edit()` first.
     """
 
     proto: onnx.ModelProto
     path: Path | None = None
     edited: bool = False
     stored_bytes: int = 0
-    """The size of the tensors that were read. The limits on folding grow with it."""
+    """This is the size of the tensors that were read. The limits on folding grow with it."""
     _data_files: dict[str, Path] = field(default_factory=dict, repr=False)
     _dense_bytes: int = 0
 
     @property
     def opset(self) -> int:
-        """The version of the default domain."""
+        """Return the version of the default domain."""
         return default_opset(self.proto)
 
     @property
     def files(self) -> list[Path]:
-        """The model file and its data files, which no output may overwrite."""
+        """Return the model file and its data files, which no output may overwrite."""
         return list(dict.fromkeys([self.path, *self._data_files.values()])) if self.path else []
 
     @property
     def metadata(self) -> dict[str, str]:
-        """The `metadata_props`, where exporters put class names and strides."""
+        """Return the `metadata_props`, where exporters put class names and strides."""
         return {_text(entry.key): _text(entry.value) for entry in self.proto.metadata_props}
 
     def edit(self) -> "Model":
-        """A copy that may be changed. Weights on disk stay there."""
+        """Return a copy that may be changed. Weights on disk stay there."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
         return Model(proto, self.path, True, self.stored_bytes, self._data_files)
 
     def span(self, tensor: TensorProto, name: str | None = None) -> tensor_storage.Span:
-        """Where the data of a tensor on disk lies. Refuses unless all of it is there."""
+        """Return where the data of a tensor lies on disk, or refuse unless all of it is there."""
         name = name or tensor.name
         reference = tensor_storage.reference(tensor)
         location = reference.get("location", "")
@@ -82,9 +82,9 @@ class Model:
         return tensor_storage.Span(path, offset, length)
 
     def array(self, tensor: TensorProto, *, briefly: bool = False) -> NDArray[Any]:
-        """The tensor's value, read anew at each call so that memory follows the largest tensor, not the model.
+        """Return the tensor's value, read anew at each call so that memory follows the largest tensor, not the model.
 
-        One that is only read, and `briefly`, may be a view of the file.
+        With `briefly`, the caller promises to read it only and to drop it soon, so it may be a view of the file.
         """
         tensor_storage.check_header(tensor.name, tensor)
         try:
@@ -99,7 +99,7 @@ class Model:
             raise InvalidModelError(f"the data of tensor '{tensor.name}' does not fit shape {tensor.dims}") from error
 
     def dense(self, sparse: onnx.SparseTensorProto) -> NDArray[Any]:
-        """The value of a sparse tensor, with its zeros."""
+        """Return the value of a sparse tensor as a dense array."""
         values, indices = self.array(sparse.values), self.array(sparse.indices)
         name, limit = sparse.values.name, folded_bytes_limit(self.stored_bytes)
         self._dense_bytes += math.prod(sparse.dims) * values.itemsize
@@ -121,7 +121,7 @@ class Model:
         tensor_storage.drop_reference(tensor)
 
     def loaded(self, *, external_data: bool = True) -> onnx.ModelProto:
-        """`proto`, after loading into it all that is on disk, or only what was left in the model file."""
+        """Return `proto` after loading its data from disk. Without `external_data`, data files stay unread."""
         for name, tensor in all_tensors(self.proto):
             if tensor_storage.on_disk(tensor) and (external_data or tensor_storage.external_location(tensor) is None):
                 self.load(tensor, name)
@@ -129,5 +129,5 @@ class Model:
 
 
 def _text(field: str | bytes) -> str:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """Decode a string field, which protobuf gives as bytes if it is not UTF-8."""
     return field if isinstance(field, str) else field.decode(errors="replace")

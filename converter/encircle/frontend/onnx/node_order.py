@@ -7,11 +7,9 @@ from onnx import GraphProto, NodeProto
 from encircle.errors import InvalidModelError
 from encircle.frontend.onnx.walk import all_nodes, initializer_names, label, real_inputs, subgraphs, used_names
 
-# Puts nodes in an order in which they can run.
-
 
 def ordered_nodes(graph: GraphProto, wanted: Iterable[str] | None = None) -> list[NodeProto]:
-    """The nodes needed for `wanted` (by default the outputs), each after those it reads from, else in the file's order.
+    """Return the nodes that `wanted` (by default the outputs) needs, each after its producers and else in file order.
 
     Names that no node produces are taken as given.
     """
@@ -63,11 +61,8 @@ def _parents_first(parents: dict[int, list[int]], nodes: list[NodeProto]) -> lis
     return list(placed)
 
 
-# Where a model could end, so that some nodes are left out.
-
-
 def outputs_before(graph: GraphProto, is_unwanted: Callable[[NodeProto], bool]) -> list[str]:
-    """The outputs that need no unwanted node, then the computed tensors that flow into the first such nodes."""
+    """Return the outputs that need no unwanted node, then the computed tensors that flow into the first such nodes."""
     inputs = {value.name for value in real_inputs(graph)}
     computed: set[str] = set()
     lost: set[str] = set()

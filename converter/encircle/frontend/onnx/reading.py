@@ -19,7 +19,7 @@ from encircle.frontend.onnx.walk import all_tensors
 
 LARGE_BYTES = 8192
 MAX_DIMENSION = 2**31 - 1
-SYNTAX_FIELD = 12  # of a FileDescriptorProto
+SYNTAX_FIELD = 12  # This is the number of the field `syntax` in a FileDescriptorProto.
 LOOKALIKES = (
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model: fetch it with `git lfs pull`"),
     (
@@ -38,7 +38,7 @@ LOOKALIKES = (
 
 
 def read(source: StrPath | onnx.ModelProto, *, need_data: bool = True) -> Model:
-    """Without `need_data`, external data files are not looked at."""
+    """Read and check a model. Without `need_data`, external data files are not looked at."""
     if isinstance(source, onnx.ModelProto):
         model = Model(source)
     else:
@@ -54,7 +54,10 @@ def read(source: StrPath | onnx.ModelProto, *, need_data: bool = True) -> Model:
 
 
 def check_tensors(model: Model, *, need_data: bool = True) -> int:
-    """Refuse a tensor whose data is missing or does not fit its shape. No data is read. Returns the bytes of all."""
+    """Return the bytes of all tensors, and refuse one whose data is missing or does not fit its shape.
+
+    No data is read.
+    """
     total = 0
     for name, tensor in all_tensors(model.proto):
         tensor_storage.check_header(name, tensor)
@@ -67,7 +70,7 @@ def check_tensors(model: Model, *, need_data: bool = True) -> int:
 
 
 def read_existing(path: Path) -> onnx.ModelProto:
-    """The file without its large weights, and unchecked. It does not become a source, so it may still be replaced."""
+    """Parse a file without its large weights and without checks. It is not noted as a source, so it may be replaced."""
     with tensor_storage.reading(path):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -85,7 +88,7 @@ def read_existing(path: Path) -> onnx.ModelProto:
 
 @cache
 def _strict_model_class() -> type[Message]:
-    """ModelProto under the rules of proto3, which refuse a name that is not UTF-8. Those of proto2 hand out bytes."""
+    """Return ModelProto under the rules of proto3, which refuse a name that is not UTF-8 where proto2 gives bytes."""
     schema = (
         onnx.ModelProto.DESCRIPTOR.file.serialized_pb + wire_format.header(SYNTAX_FIELD, len(b"proto3")) + b"proto3"
     )
@@ -99,7 +102,7 @@ def _what_else(start: bytes) -> str:
 
 
 def _without_large_weights(content: wire_format.Buffer) -> bytes:
-    """The serialized model, with references into `content` in place of large data."""
+    """Return the serialized model, with references into `content` in place of large data."""
 
     def leave_data(start: int, end: int) -> list[bytes]:
         numbers = (TensorProto.RAW_DATA_FIELD_NUMBER, TensorProto.FLOAT_DATA_FIELD_NUMBER)
@@ -119,7 +122,7 @@ def _without_large_weights(content: wire_format.Buffer) -> bytes:
 
 def _check_declaration(value: onnx.ValueInfoProto) -> None:
     for dim in value.type.tensor_type.shape.dim:
-        if not -1 <= dim.dim_value <= MAX_DIMENSION:  # some exporters write -1 for an open dimension
+        if not -1 <= dim.dim_value <= MAX_DIMENSION:  # Some exporters write -1 for a dynamic dimension.
             kind = InvalidModelError if dim.dim_value < 0 else UnsupportedError
             raise kind(f"input '{value.name}' has the impossible dimension {dim.dim_value}")
 

@@ -1,4 +1,7 @@
-"""Spells one direction of an RNN, GRU or LSTM, once for both the lowering and the legalizer."""
+"""Spells an RNN, GRU or LSTM in simpler ONNX operators, once for both the lowering and the legalizer.
+
+A `Layer` handles a node's attributes, directions and layout. A `Cell` computes one direction, through an `Emitter`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,12 +13,11 @@ from numpy.typing import NDArray
 
 from encircle.errors import InvalidModelError
 
-# The language in which recurrent cells are written: ONNX operators, on tensors of any kind.
 
 T = TypeVar("T")
 Attribute = int | float | Sequence[int]
 
-# The last opset in which axes, bounds and sizes are plain attributes.
+# This is the last opset in which axes, bounds and sizes are plain attributes.
 EMITTER_OPSET = 9
 
 
@@ -23,18 +25,16 @@ class Emitter(Protocol[T]):
     """Makes operators as `EMITTER_OPSET` defines them."""
 
     def __call__(self, op_type: str, *inputs: T, **attributes: Attribute) -> T:
-        """An operator with one output."""
+        """Emit an operator with one output."""
 
     def split(self, tensor: T, parts: int | Sequence[int], axis: int) -> Sequence[T]:
-        """Split into so many equal parts, or into parts of these sizes."""
+        """Split `tensor` into that many equal parts, or into parts of these sizes."""
 
     def constant(self, value: NDArray[Any]) -> T:
-        """A tensor with the type, shape and content of `value`."""
+        """Return a tensor with the type, shape and content of `value`."""
 
 
-# The activation functions that a recurrent layer can name.
-
-# The parameters that each function takes, with their defaults.
+# A layer can name these activations, which take these parameters with these defaults.
 PARAMETERS: dict[str, dict[str, float]] = {
     "Relu": {},
     "Tanh": {},
@@ -74,7 +74,7 @@ class Activation:
 def parse_activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], dtype: np.dtype[Any]
 ) -> list[Activation]:
-    """Alphas and betas are handed out in order, to those functions that take one."""
+    """Return the named activations. Alphas and betas are handed out in order, to those functions that take one."""
     given = {"alpha": iter(alphas), "beta": iter(betas)}
     activations = []
     for written in names:
@@ -86,12 +86,9 @@ def parse_activations(
     return activations
 
 
-# One direction of an RNN, GRU or LSTM: the work that is done once, and the step. Loops and unrolling share it.
-
-
 @dataclass(frozen=True)
 class Settings:
-    """What the directions of a layer have in common."""
+    """Holds the attributes that the directions of a layer have in common."""
 
     hidden: int
     dtype: np.dtype[Any]
@@ -102,7 +99,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Operands(Generic[T]):
-    """One direction's share of the layer's inputs."""
+    """Holds one direction's share of the layer's inputs."""
 
     x: T  # [steps, batch, features]
     weights: T  # [gates * hidden, features]
@@ -114,7 +111,10 @@ class Operands(Generic[T]):
 
 
 class Cell(ABC, Generic[T]):
-    """Call `step` with each row of `projected`, last row first if `reverse`, starting from the state `initial`."""
+    """Computes one direction.
+
+    Call `step` with each row of `projected`, backward if `reverse`, from the state `initial`.
+    """
 
     gates: ClassVar[int]
     default_activations: ClassVar[tuple[str, ...]]
@@ -135,7 +135,10 @@ class Cell(ABC, Generic[T]):
         self._prepare(emit, operands)
 
     def step(self, emit: Emitter[T], row: T, time: T | None, state: Sequence[T]) -> tuple[T, list[T]]:
-        """The output and the next state. `time` is the row's index as an int32 scalar; only `lengths` needs it."""
+        """Return the output and the next state.
+
+        `time` is the row's index as an int32 scalar; only `lengths` needs it.
+        """
         advanced = self._advance(emit, row, *state)
         if self.lengths is None or time is None:
             return advanced[0], advanced
@@ -145,7 +148,7 @@ class Cell(ABC, Generic[T]):
         return emit("Where", live, advanced[0], self._number(emit, 0)), kept
 
     def _input_bias(self, emit: Emitter[T], of_input: T, of_recurrence: T) -> T:
-        """All the bias that can be added to the projection, once for all steps."""
+        """Return the part of the bias that can be added to the projection, once for all steps."""
         return emit("Add", of_input, of_recurrence)
 
     def _prepare(self, emit: Emitter[T], operands: Operands[T]) -> None:
@@ -153,7 +156,7 @@ class Cell(ABC, Generic[T]):
 
     @abstractmethod
     def _advance(self, emit: Emitter[T], row: T, *state: T) -> list[T]:
-        """The next state, the hidden one first."""
+        """Return the next state, the hidden one first."""
 
     def _activate(self, emit: Emitter[T], index: int, x: T) -> T:
         if self.settings.clip is not None:
@@ -173,14 +176,14 @@ class RNN(Cell[T]):
 
 
 class GRU(Cell[T]):
-    """The gates are stored as update, reset, candidate."""
+    """Computes a GRU, whose gates are stored as update, reset, candidate."""
 
     gates = 3
     default_activations = ("Sigmoid", "Tanh")
     _candidate_bias: T | None = None
 
     def _input_bias(self, emit: Emitter[T], of_input: T, of_recurrence: T) -> T:
-        if self.settings.linear_before_reset:  # the reset gate scales the candidate's recurrent bias too
+        if self.settings.linear_before_reset:  # The reset gate scales the candidate's recurrent bias too.
             of_gates, self._candidate_bias = self._gates_and_candidate(emit, of_recurrence, axis=0)
             nothing = emit.constant(np.zeros(self.settings.hidden, self.settings.dtype))
             of_recurrence = emit("Concat", of_gates, nothing, axis=0)
@@ -215,7 +218,10 @@ class GRU(Cell[T]):
 
 
 class LSTM(Cell[T]):
-    """The gates are stored as input, output, forget, candidate; the peepholes as input, output, forget."""
+    """Computes an LSTM.
+
+    Its gates are stored as input, output, forget, candidate, and its peepholes as the first three.
+    """
 
     gates = 4
     default_activations = ("Sigmoid", "Tanh", "Tanh")

@@ -1,5 +1,3 @@
-"""A whole RNN, GRU or LSTM node: its attributes, directions and layout, around the cells that do the work."""
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
@@ -24,7 +22,10 @@ REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True
 
 
 class Layer(Generic[T]):
-    """`inputs` are the node's, with None for omitted ones; the keywords are its attributes, text already decoded."""
+    """Computes a whole node.
+
+    `inputs` has None for omitted ones, and the keywords are its attributes, with text decoded.
+    """
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class Layer(Generic[T]):
         clip: float | None = None,
         input_forget: int = 0,
         linear_before_reset: int = 0,
-        output_sequence: int = 0,  # before opset 7: only says whether Y is asked for
+        output_sequence: int = 0,  # Before opset 7, this only says whether Y is asked for.
     ) -> None:
         x, weights, recurrence, bias, lengths, initial_h, initial_c, peepholes = [*inputs, *[None] * 8][:8]
         if x is None or weights is None or recurrence is None:
@@ -75,7 +76,7 @@ class Layer(Generic[T]):
     def outputs(
         self, run: Callable[[Cell[T], bool], tuple[T | None, Sequence[T]]], wanted: Sequence[bool]
     ) -> list[T | None]:
-        """Y, Y_h and Y_c as far as they are `wanted`.
+        """Return Y, Y_h and Y_c as far as they are `wanted`.
 
         `run(cell, keep_rows)` takes one cell through all steps. It returns the outputs as [steps, batch, hidden], or
         None without `keep_rows`, and the last state.
@@ -93,7 +94,7 @@ class Layer(Generic[T]):
         return outputs
 
     def unrolled(self, steps: int, wanted: Sequence[bool]) -> list[T | None]:
-        """The outputs without a loop, for a sequence of one or more `steps`."""
+        """Return the outputs without a loop, for a sequence of one or more `steps`."""
         emit = self._emit
 
         def run(cell: Cell[T], keep_rows: bool) -> tuple[T | None, Sequence[T]]:
@@ -113,16 +114,16 @@ class Layer(Generic[T]):
     def _functions(
         self, kind: type[Cell[T]], names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
     ) -> list[list[Activation]]:
-        """The activations of each direction."""
+        """Return the activations of each direction."""
         each = len(kind.default_activations)
         names = names or kind.default_activations * self._count
-        if len(names) not in (each * self._count, each * 2):  # RNN's default names two, whatever the direction
+        if len(names) not in (each * self._count, each * 2):  # RNN's default names two, whatever the direction.
             raise InvalidModelError(f"expected {each * self._count} activations, found {len(names)}")
         functions = parse_activations(names, alphas, betas, self._settings.dtype)
         return [functions[:each], functions[each:]]
 
     def _each(self, tensor: T, axis: int = 0) -> list[T]:
-        """The layer's inputs, split by direction."""
+        """Split an input of the layer by direction."""
         shares = self._emit.split(tensor, self._count, axis) if self._count > 1 else [tensor]
         return [self._emit("Squeeze", share, axes=[axis]) for share in shares]
 
@@ -136,7 +137,7 @@ class Layer(Generic[T]):
         return emit("Tile", emit.constant(np.zeros((1, 1), self._settings.dtype)), repeats)
 
     def _zero_if_empty(self, state: T) -> T:
-        """As in onnxruntime, a sequence of length 0 ends in zeros, not in its initial state."""
+        """Return `state`, with zeros for a sequence of length 0. onnxruntime does not give the initial state there."""
         emit, lengths = self._emit, self.cells[0].lengths
         if lengths is None or self._starts_at_zero:
             return state

@@ -15,7 +15,7 @@ from encircle.frontend.onnx.reading import read_existing
 from encircle.frontend.onnx.walk import all_tensors
 
 EXTERNAL_THRESHOLD = 1024
-MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
+MAX_FILE_BYTES = 2**31 - 1  # This is protobuf's limit.
 ALIGNMENT = 64
 
 
@@ -48,13 +48,13 @@ def save(
             elif tensor_storage.on_disk(tensor):
                 model.load(tensor, name)
         file.write(model.proto.SerializeToString())
-        file.flush()  # a full disk must show before either file is replaced
+        file.flush()  # A full disk must show before either file is replaced.
     return [path, data_path]
 
 
 @contextmanager
 def as_file(model: Model) -> Iterator[Path]:
-    """A file that onnxruntime or another process can load while the block lasts: the source itself, if that will do."""
+    """Yield a file that another runtime can load while the block lasts, which is the source itself if that will do."""
     finds_data = all(is_utf8(model.files[0].name) and not path.is_symlink() for path in model.files[1:])
     if model.path and not model.edited and finds_data:
         yield model.path
@@ -66,17 +66,17 @@ def as_file(model: Model) -> Iterator[Path]:
 
 
 def _location_for(path: Path) -> str:
-    """The name of the data file. ONNX stores it in UTF-8, so other bytes are spelled as in a URL."""
+    """Return the name of the data file. ONNX stores it in UTF-8, so other bytes are spelled as in a URL."""
     return os.fsencode(path.name).decode(errors="backslashreplace").replace("\\x", "%") + ".data"
 
 
 def _refers_to(path: Path, location: str) -> bool:
-    """Whether the model at `path` keeps its data there. That file then belongs to the output that is being replaced."""
+    """Return whether the model at `path` keeps its data at `location`, which may then be replaced along with it."""
     return any(tensor_storage.external_location(tensor) == location for _, tensor in all_tensors(read_existing(path)))
 
 
 def _pieces(model: Model) -> list[bytes | tensor_storage.Span]:
-    """The model as one file, in which the data of each tensor on disk takes the place of its reference."""
+    """Return the pieces of the model as one file, in which the data of each tensor on disk replaces its reference."""
     light = model.proto.SerializeToString()
 
     def embed(start: int, end: int) -> list[bytes | tensor_storage.Span]:

@@ -24,17 +24,16 @@ from encircle.frontend.onnx.walk import (
     label,
 )
 
-# The types and shapes that ONNX's own inference finds.
 
-FALLBACK_OPSET = 13  # for the nodes that a rewrite adds to a model made of other domains only
-SHAPE_BYTES = 1024  # a larger tensor does not decide a shape
+FALLBACK_OPSET = 13  # A model made only of other domains gets this opset for the nodes that a rewrite adds.
+SHAPE_BYTES = 1024  # A larger tensor does not decide a shape.
 Dims = list[int | str | None]
-# Writes into a model's declarations what it knows beyond ONNX's inference, and drops the branches that cannot run.
+# An annotator declares the shapes that it knows beyond ONNX's inference, and drops the branches that cannot run.
 Annotator = Callable[[Model], None]
 
 
 def weightless(model: Model, *, need_data: bool = True) -> onnx.ModelProto:
-    """A copy as ONNX's own tools need it: sorted, with all data that may decide a shape, and without the rest.
+    """Return a copy for ONNX's own tools: sorted, with all data that may decide a shape, and without the rest.
 
     Without `need_data`, external tensors stay as they are, even the smallest.
     """
@@ -51,14 +50,14 @@ def weightless(model: Model, *, need_data: bool = True) -> onnx.ModelProto:
 
 
 def inferred(model: Model, *, need_data: bool = True) -> onnx.ModelProto:
-    """A weightless copy in which each graph declares all that is known of its tensors."""
+    """Return a copy without weights, in which each graph declares all that is known of its tensors."""
     light = weightless(model, need_data=need_data)
     with onnx_rules():
         return onnx.shape_inference.infer_shapes(light, data_prop=True)
 
 
 def all_types(model: Model) -> dict[str, TypeProto]:
-    """The known types at every depth, of a model whose names are unique."""
+    """Return the known types in all graphs of a model whose names are unique."""
     graphs = reversed(all_graphs(inferred(model).graph))
     return {name: declared for graph in graphs for name, declared in declared_types(graph).items()}
 
@@ -95,7 +94,7 @@ def tidy(model: onnx.ModelProto) -> None:
 
 
 def _spell_out_defaults(node: NodeProto, opset: int) -> None:
-    """ONNX infers some operators through a function body, and forgets their defaults on the way."""
+    """Give the node its default attributes, which ONNX forgets where it infers shapes through a function body."""
     schema = schema_of(node, opset)
     if schema and not schema.has_type_and_shape_inference_function:
         given = {attribute.name for attribute in node.attribute}
@@ -104,7 +103,7 @@ def _spell_out_defaults(node: NodeProto, opset: int) -> None:
 
 
 def schema_of(node: NodeProto, opset: int) -> onnx.defs.OpSchema | None:
-    """None for an operator outside the default domain, or one that ONNX does not know."""
+    """Return the node's schema, or None for an operator outside the default domain or unknown to ONNX."""
     return _schema(node.op_type, opset) if node.domain in DEFAULT_DOMAINS else None
 
 
@@ -117,7 +116,7 @@ def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 
 
 def types_of(schema: onnx.defs.OpSchema, parameter: onnx.defs.OpSchema.FormalParameter) -> set[str]:
-    """The types, such as "tensor(int32)", of an input or output. `parameter.types` would raise in onnx 1.20."""
+    """Return the types, such as "tensor(int32)", of an input or output. `parameter.types` would raise in onnx 1.20."""
     constraints = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     return set(constraints.get(parameter.type_str, [parameter.type_str]))
 
@@ -125,12 +124,12 @@ def types_of(schema: onnx.defs.OpSchema, parameter: onnx.defs.OpSchema.FormalPar
 def allowed_types(
     schema: onnx.defs.OpSchema, parameters: Sequence[onnx.defs.OpSchema.FormalParameter], position: int
 ) -> set[str]:
-    """The types of the input or output at `position`. The last parameter stands for all after it."""
+    """Return the types of the input or output at `position`. The last parameter stands for all after it."""
     return types_of(schema, parameters[min(position, len(parameters) - 1)]) if parameters else set()
 
 
 def declared_types(graph: GraphProto) -> dict[str, TypeProto]:
-    """The types of the graph's own tensors, as far as it declares them."""
+    """Return the types of the graph's own tensors, as far as it declares them."""
     types = {value.name: value.type for value in (*graph.value_info, *graph.output) if value.type.WhichOneof("value")}
     for tensor in graph.initializer:
         types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
@@ -140,7 +139,7 @@ def declared_types(graph: GraphProto) -> dict[str, TypeProto]:
 
 
 def dims_of(declared: TypeProto) -> Dims | None:
-    """Each dimension as a size, a name or None; None if even the rank is open."""
+    """Return each dimension as a size, a name or None. Return None if even the rank is unknown."""
     if not declared.tensor_type.HasField("shape"):
         return None
     dims = declared.tensor_type.shape.dim
@@ -155,7 +154,7 @@ def is_static(declared: TypeProto) -> bool:
 
 
 def derived_declarations(model: onnx.ModelProto) -> Iterator[ValueInfoProto]:
-    """All declarations but those of the model's inputs: what follows from them, and may be out of date."""
+    """Yield all declarations but those of the model's inputs, from which they follow. They may be out of date."""
     for body in all_bodies(model):
         yield from body.value_info
         if isinstance(body, GraphProto):
@@ -169,9 +168,6 @@ def forget_sizes(model: onnx.ModelProto) -> None:
     for value in derived_declarations(model):
         for dim in value.type.tensor_type.shape.dim:
             dim.ClearField("dim_value")
-
-
-# Makes sure that a rewritten model passes ONNX's full check.
 
 
 def refuse_dangling_names(graph: onnx.GraphProto) -> None:
@@ -202,5 +198,5 @@ def _check(model: Model) -> None:
         light = onnx.shape_inference.infer_shapes(light, check_type=True, strict_mode=True)
         for value in (*light.graph.input, *light.graph.output):
             if value.type.HasField("tensor_type"):
-                value.type.tensor_type.shape.SetInParent()  # the checker wants a rank; runtimes do without
+                value.type.tensor_type.shape.SetInParent()  # The checker wants a rank, though runtimes do without.
         onnx.checker.check_model(light)

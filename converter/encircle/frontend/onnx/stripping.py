@@ -27,13 +27,12 @@ from encircle.frontend.onnx.walk import (
     subgraphs,
 )
 
-# Finds the constants that decide shapes, indices or control flow, and so cannot be replaced by filler.
 
-# A tensor's name, with the function that it is in.
+# A key is the function that holds a tensor, and the tensor's name.
 Key = tuple[FunctionId | None, str]
 
 INDEX_TYPES = {"tensor(int32)", "tensor(int64)"}
-# Inputs that decide the model's structure, although ONNX allows them types other than indices.
+# These inputs decide the model's structure, although ONNX allows them types other than indices.
 DECISIVE_INPUTS = {
     "Compress": (1,),
     "If": (0,),
@@ -52,14 +51,17 @@ DISCRETE = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 
 
 def scopes(model: ModelProto) -> Iterator[tuple[FunctionId | None, int, list[Body]]]:
-    """The main graph and each function: its id, its opset, and its bodies, outer ones first."""
+    """Yield the id, the opset and the bodies, outer ones first, of the main graph and of each function."""
     yield None, default_opset(model), [model.graph, *nested_graphs(model.graph)]
     for key, function in functions_of(model).items():
         yield key, default_opset(function), [function, *nested_graphs(function)]
 
 
 def decisive_constants(model: ModelProto) -> set[Key]:
-    """Floats count as structural only along constant tensors, so the weights before a NonZero or TopK do not."""
+    """Return the constants that decide shapes, indices or control flow, and so cannot be replaced by filler.
+
+    Floats count only along constant tensors, so the weights before a NonZero or TopK do not.
+    """
     functions = functions_of(model)
     sources: dict[Key, list[Key]] = defaultdict(list)
     decisive: list[Key] = []
@@ -96,7 +98,7 @@ def _decisive_inputs(node: NodeProto, opset: int, scope: FunctionId | None, type
 
 
 def _flow(scope: FunctionId | None, node: NodeProto) -> Iterator[tuple[Key, Key]]:
-    """Pairs of a tensor and a source of its values. Routing all through the first result keeps them few."""
+    """Yield pairs of a tensor and a source of its values. Routing all through the first result keeps them few."""
     if is_op(node, *BARRIERS):
         return
     graphs: list[GraphProto] = subgraphs(node)
@@ -125,8 +127,6 @@ def _reach(start: Iterable[Key], edges: dict[Key, list[Key]]) -> set[Key]:
     return reached
 
 
-# Replaces a model's weights by operators that make filler of the same type and shape.
-
 THRESHOLD = 128
 FIRST_OPSET = 9
 # Filler for these inputs is 0: runtimes and converters take no other zero point for weights and biases.
@@ -144,12 +144,12 @@ ZERO_POINTS = {
 class Stripped:
     model: Model
     replaced: int = 0
-    # Describes each tensor above the threshold that keeps its real values.
+    # This describes each tensor above the threshold that keeps its real values.
     kept: list[str] = field(default_factory=list)
 
 
 def stripped(source: Model, threshold: int = THRESHOLD, op_type: str = "ConstantOfShape", domain: str = "") -> Stripped:
-    """A new model in which `op_type` takes the place of each constant of more than `threshold` elements."""
+    """Return a new model in which `op_type` replaces each constant of more than `threshold` elements."""
     if threshold < 0:
         raise OptionError(f"--threshold must be 0 or more, not {threshold}")
     if source.opset < FIRST_OPSET:
@@ -205,7 +205,7 @@ class _Filler:
         if data_type in (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128):
             element = constant_node(self.names.fresh(f"{name}_element"), numpy_helper.to_array(value))
             return [shape, element, helper.make_node("Expand", [*element.output, *shape.output], [name])]
-        # A number type that ConstantOfShape learned in a later opset, or a packed one, which onnxruntime cannot fill.
+        # ConstantOfShape learned this type in a later opset, or it is packed, which onnxruntime cannot fill.
         fill.output[0] = self.names.fresh(f"{name}_float")
         fill.attribute[0].t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(value).astype(np.float32)))
         return [shape, fill, helper.make_node("Cast", fill.output, [name], to=data_type)]
@@ -235,7 +235,7 @@ def _zero_points(root: Body) -> set[str]:
 
 
 def _holds_weights(holder: NodeProto | FunctionProto, threshold: int) -> bool:
-    """Whether there are many numbers among the attributes of a node that is no Constant, or a function's defaults."""
+    """Return whether a function's defaults, or the attributes of a node that is no constant, hold many numbers."""
     if isinstance(holder, NodeProto) and is_op(holder, "Constant", "ConstantOfShape"):
         return False
     attributes = holder.attribute if isinstance(holder, NodeProto) else holder.attribute_proto
@@ -245,7 +245,7 @@ def _holds_weights(holder: NodeProto | FunctionProto, threshold: int) -> bool:
 
 
 def _passes_weights_to_functions(model: Model, threshold: int) -> bool:
-    """Such weights become Constant nodes, which can be replaced, once the functions are inlined."""
+    """Return whether a call passes weights as attributes. Inlining makes them Constant nodes, which can be replaced."""
     functions = functions_of(model.proto)
     calls = [node for body in all_bodies(model.proto) for node in body.node if callee(node) in functions]
     holders: list[NodeProto | FunctionProto] = [*calls, *functions.values()]

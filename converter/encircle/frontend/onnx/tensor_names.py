@@ -1,5 +1,3 @@
-"""Names that the user gives for parts of a model."""
-
 from collections.abc import Collection
 
 from encircle.errors import OptionError

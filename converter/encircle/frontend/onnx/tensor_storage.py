@@ -1,4 +1,4 @@
-"""Where the bytes of a tensor lie on disk, and how many there must be."""
+"""Finds where the bytes of a tensor lie on disk, and how many there must be."""
 
 import math
 import os
@@ -15,12 +15,12 @@ from onnx import TensorProto, helper
 from encircle.errors import InvalidModelError
 from encircle.files import file_name, note_read
 
-# The location of data that was left in the model file. ONNX's checker looks for no file when a location starts with #.
+# This location marks data that was left in the model file. ONNX's checker looks for no file if it starts with #.
 EMBEDDED = "#embedded"
 MAX_ELEMENTS = 2**48
 COPY_BYTES = 4 << 20
 _MAPPED_BYTES = 16 << 20
-"""A mapping holds a file descriptor, and mapping from 1 MiB on converts no faster."""
+"""Smaller spans are read, since a mapping holds a file descriptor and mapping from 1 MiB on converts no faster."""
 PACKED_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 BITS = {
     code: PACKED_BITS.get(TensorProto.DataType.Name(code), 8 * helper.tensor_dtype_to_np_dtype(code).itemsize)
@@ -39,7 +39,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Span:
-    """A stretch of a file."""
+    """Names a range of bytes in a file."""
 
     path: Path
     offset: int
@@ -56,7 +56,7 @@ class Span:
         return data
 
     def mapped(self) -> NDArray[np.uint8]:
-        """As `read`, but a long stretch stays in the system's cache, which spares filling as much new memory."""
+        """Return the bytes as `read` does, but map a long span, which spares filling as much new memory."""
         if self.length < _MAPPED_BYTES:
             return self.read()
         with reading(self.path):
@@ -68,7 +68,7 @@ class Span:
 
 
 def byte_size(tensor: TensorProto) -> int:
-    """The bytes that the tensor's type and shape call for."""
+    """Return the number of bytes that the tensor's type and shape call for."""
     if tensor.data_type == TensorProto.STRING:
         return sum(map(len, tensor.string_data))
     return (math.prod(tensor.dims[:]) * BITS[tensor.data_type] + 7) // 8
@@ -91,7 +91,7 @@ def reference(tensor: TensorProto) -> dict[str, str]:
 
 
 def external_location(tensor: TensorProto) -> str | None:
-    """The data file that the tensor names, or None if its data is part of the model."""
+    """Return the data file that the tensor names, or None if its data is part of the model."""
     location = reference(tensor).get("location", "") if on_disk(tensor) else EMBEDDED
     return None if location == EMBEDDED else location
 
@@ -110,7 +110,7 @@ def drop_reference(tensor: TensorProto) -> None:
 
 
 def data_file(model_path: Path, location: str, name: str) -> Path:
-    """The file that holds tensor `name`. A model must not be able to pull just any file into its output."""
+    """Return the file that holds tensor `name`. A model must not be able to pull just any file into its output."""
     if location == EMBEDDED:
         return model_path
     if not location or "\0" in location:

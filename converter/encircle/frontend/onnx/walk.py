@@ -1,4 +1,4 @@
-"""Ways through a model: its graphs, nodes and tensors at every depth.
+"""Walks a model's graphs, nodes, tensors and names at every depth.
 
 The walks that every conversion makes go through `field[:]`, since protobuf's own iteration takes half as long again.
 """
@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 ATEN_NAMING = ("operator", "overload_name")
-"""The attributes that say which operator an ATen node holds."""
+"""These attributes say which operator an ATen node holds."""
 CUSTOM_DOMAIN = "encircle.custom"
-"""Where `--keep-custom` moves its nodes."""
+"""`--keep-custom` moves its nodes to this domain."""
 DEFAULT_DOMAINS = ("", "ai.onnx")
 Body = GraphProto | FunctionProto
 
@@ -20,19 +20,19 @@ def is_op(node: NodeProto, *op_types: str) -> bool:
 
 
 def node_name(node: NodeProto) -> str:
-    """A node without a name goes by its first output."""
+    """Return the node's name, or else the name of its first output."""
     return node.name or next(filter(None, node.output), "")
 
 
 def qualified_type(node: NodeProto) -> str:
-    """`Conv`, `com.microsoft::Gelu`, or `ATen::layer_norm` for the PyTorch operator that an ATen node holds."""
+    """Return a name such as `Conv` or `com.microsoft::Gelu`, or `ATen::layer_norm` for what an ATen node holds."""
     if node.op_type == "ATen" and (names := [entry.s for entry in node.attribute if entry.name == "operator"]):
         return f"ATen::{names[0].decode(errors='replace').removeprefix('aten::')}"
     return node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}::{node.op_type}"
 
 
 def label(node: NodeProto) -> str:
-    """How messages name a node."""
+    """Return the words by which messages name a node."""
     return f"{node.op_type} node '{node_name(node)}'"
 
 
@@ -51,7 +51,7 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def nested_graphs(body: Body) -> Iterator[GraphProto]:
-    """The graphs inside `body` at any depth, outer ones first."""
+    """Yield the graphs inside `body` at any depth, outer ones first."""
     for node in body.node:
         for graph in subgraphs(node):
             yield graph
@@ -59,7 +59,10 @@ def nested_graphs(body: Body) -> Iterator[GraphProto]:
 
 
 def all_graphs(graph: GraphProto) -> list[GraphProto]:
-    """`graph`, then the graphs inside it. To replace nodes, go in reverse: copying a node copies its subgraphs."""
+    """Return `graph`, then the graphs inside it.
+
+    To replace nodes, go in reverse: copying a node copies its subgraphs.
+    """
     return [graph, *nested_graphs(graph)]
 
 
@@ -68,7 +71,7 @@ def all_nodes(body: Body) -> list[NodeProto]:
 
 
 def all_bodies(model: ModelProto) -> Iterator[Body]:
-    """Everything that holds nodes: the main graph, the functions and their subgraphs."""
+    """Yield everything that holds nodes: the main graph, the functions and their subgraphs."""
     roots: list[Body] = [model.graph, *model.functions]
     for root in roots:
         yield root
@@ -76,7 +79,7 @@ def all_bodies(model: ModelProto) -> Iterator[Body]:
 
 
 def all_tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
-    """Each stored tensor with the name that a user knows it by. A sparse one comes as its two parts."""
+    """Yield each stored tensor with the name that a user knows it by. A sparse one comes as its two parts."""
     for body in all_bodies(model):
         if isinstance(body, GraphProto):
             for tensor in body.initializer:
@@ -103,13 +106,13 @@ def initializer_names(graph: GraphProto) -> set[str]:
 
 
 def real_inputs(graph: GraphProto) -> list[ValueInfoProto]:
-    """The inputs that must be fed. Old exporters list their weights as inputs too."""
+    """Return the inputs that must be fed. Old exporters list their weights as inputs too."""
     weights = initializer_names(graph)
     return [value for value in graph.input if value.name not in weights]
 
 
 def defined_names(body: Body) -> set[str]:
-    """The names that `body` itself gives a value."""
+    """Return the names that `body` itself gives a value."""
     names = {name for node in body.node for name in node.output[:] if name}
     if isinstance(body, FunctionProto):
         return names.union(body.input)
@@ -117,14 +120,14 @@ def defined_names(body: Body) -> set[str]:
 
 
 def captured_names(graph: GraphProto) -> list[str]:
-    """The names that `graph` takes from the graphs around it, in order of use."""
+    """Return the names that `graph` takes from the graphs around it, in order of use."""
     used = [name for node in graph.node for name in used_names(node)] + [value.name for value in graph.output]
     own = defined_names(graph)
     return [name for name in dict.fromkeys(used) if name not in own]
 
 
 def used_names(node: NodeProto) -> list[str]:
-    """The node's inputs and what its subgraphs capture."""
+    """Return the node's inputs and the names that its subgraphs capture."""
     names = [name for name in node.input[:] if name]
     for graph in subgraphs(node):
         names += captured_names(graph)

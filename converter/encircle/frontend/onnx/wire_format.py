@@ -8,9 +8,9 @@ from google.protobuf.message import DecodeError
 
 Buffer = bytes | mmap
 VARINT, FIXED_64, DELIMITED, FIXED_32 = 0, 1, 2, 5
-MAX_DEPTH = 100  # protobuf's own limit
+MAX_DEPTH = 100  # This is protobuf's own limit.
 
-# For each kind of message, the numbers of the fields through which a tensor can be reached.
+# For each kind of message, these are the numbers of the fields through which a tensor can be reached.
 WAYS_TO_TENSORS = {
     "model": {7: "graph", 25: "function"},
     "function": {7: "node"},
@@ -33,7 +33,7 @@ class Field(NamedTuple):
 
 
 def read_varint(buffer: Buffer, position: int, end: int) -> tuple[int, int]:
-    """The number at `position`, and the position after it."""
+    """Return the number at `position`, and the position after it."""
     value = shift = 0
     while position < end and shift < 70:
         byte = buffer[position]
@@ -55,12 +55,12 @@ def varint(value: int) -> bytes:
 
 
 def header(number: int, length: int) -> bytes:
-    """What comes before `length` bytes of field `number`."""
+    """Return the tag and length that come before `length` bytes of field `number`."""
     return varint(number << 3 | DELIMITED) + varint(length)
 
 
 def fields(buffer: Buffer, position: int, end: int) -> Iterator[Field]:
-    """Where the fields of one message lie: each one's tag, and the start and end of its content."""
+    """Yield where each field of one message lies: its tag, and the start and end of its content."""
     while position < end:
         key, start = read_varint(buffer, position, end)
         wire_type = key & 7
@@ -87,7 +87,7 @@ class TensorSwap(NamedTuple, Generic[Piece]):
     swap: Callable[[int, int], list[bytes | Piece]]
 
     def pieces(self) -> list[bytes | Piece]:
-        """The new model, to be joined or written in order."""
+        """Return the pieces of the new model, to be joined or written in order."""
         return self._rewrite("model", 0, len(self.buffer), depth=0)
 
     def _rewrite(self, kind: str, start: int, end: int, depth: int) -> list[bytes | Piece]:

@@ -1,1 +1,1 @@
-"""Operators that are not in ONNX's default set. They are imported only for a model that has one."""
+"""This package lowers the operators outside ONNX's default set. Importing it registers all of them."""

@@ -1,6 +1,6 @@
-"""PyTorch's own operators, which its exporter falls back to. A node of type ATen goes by `ATen::operator`.
+"""Lowers the PyTorch operators that its exporter falls back to. A node of type ATen goes by `ATen::operator`.
 
-Settings come as attributes where the exporter knew the operator, and else as inputs in PyTorch's order.
+Arguments come as attributes where the exporter knew the operator, and else as inputs in PyTorch's order.
 """
 
 from encircle.errors import invalid_unless, unsupported_unless

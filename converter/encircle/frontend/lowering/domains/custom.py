@@ -1,4 +1,4 @@
-"""The nodes that `--keep-custom` has marked."""
+"""Lowers the nodes that `--keep-custom` has marked to custom operators."""
 
 from onnx import TypeProto
 
@@ -14,7 +14,7 @@ from encircle.ir.graph import Value
 
 @lowering(f"{CUSTOM_DOMAIN}::*")
 def custom(b: Builder, *inputs: Value, node: Node, options: Value, results: tuple[TypeProto, ...]) -> tuple[Value, ...]:
-    """A size that is not declared is whatever the kernel makes it."""
+    """Emit a custom operator. Its kernel decides any size that the model does not declare."""
     unsupported_unless(all(node.outputs[: len(results)]), "a custom operator cannot omit an output before another")
     name = node.op_type.rpartition("::")[2]
     declared = tuple(

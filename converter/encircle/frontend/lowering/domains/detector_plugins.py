@@ -1,4 +1,4 @@
-"""The plugins that detectors are exported with for TensorRT and by mmdeploy."""
+"""Lowers the TensorRT and mmdeploy plugins that detectors are exported with."""
 
 import math
 from collections.abc import Sequence
@@ -17,14 +17,14 @@ from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
 
 _CANDIDATES = 5000
-"""TensorRT looks at so many of the best scores, and at fewer on small GPUs."""
+"""TensorRT considers this many of the best scores, and fewer on small GPUs."""
 
 
 @lowering("mmdeploy::grid_sampler", limits="floats only")
 def grid_sampler(
     b: Builder, x: Value, grid: Value, *, align_corners: int = 0, interpolation_mode: int = 0, padding_mode: int = 0
 ) -> Value:
-    """The modes have PyTorch's numbers."""
+    """Lower GridSample with its modes numbered as in PyTorch."""
     invalid_unless({interpolation_mode, padding_mode} <= {0, 1, 2}, "its modes must be 0, 1 or 2")
     invalid_unless(x.rank > 2, "{} is no image", x)
     grid = shaped(b, grid, "the grid", *[None] * (x.rank - 1), x.rank - 2)
@@ -49,7 +49,7 @@ def efficient_nms(
     plugin_version: str = "1",
     score_activation: int = 0,
 ) -> tuple[Value, Value, Value, Value]:
-    """The number of detections, then their corners, scores and classes, best first and filled up with zeros."""
+    """Return the number of detections, then their corners, scores and classes, best first and padded with zeros."""
     invalid_unless(max_output_boxes > 0, "max_output_boxes must be positive")
     batch, count, classes = shaped(b, scores, "scores", None, None, None).shape
     boxes = shaped(b, b.unsqueeze(boxes, 2) if boxes.rank == 3 else boxes, "boxes", batch, count, None, 4)
@@ -95,9 +95,9 @@ def _area(b: Builder, low: Value, high: Value) -> Value:
 
 
 def _greedy(b: Builder, candidates: Value, count: int, threshold: float, *, by_class: bool) -> Value:
-    """Each turn takes the first candidate that is left, and drops those that it overlaps. All sizes stay fixed.
+    """Pick `count` candidates in a loop of static shapes: take the best that is left, and drop those that it overlaps.
 
-    A candidate is its corners, its score, its class, and 1 if it passes.
+    A candidate is a row of its corners, its score, its class, and 1 if it passes the threshold.
     """
     batch, kept, width = candidates.shape
     corners, _, labels, passes = b.split(candidates, 2, (4, 1, 1, 1))

@@ -1,4 +1,4 @@
-"""The experimental operators that ONNX removed, as onnxruntime still runs them."""
+"""Lowers the experimental operators that ONNX removed, as onnxruntime still runs them."""
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def parametric_softplus(b: Builder, x: Value, *, alpha: float, beta: float) -> V
 
 @lowering("Crop")
 def crop(b: Builder, x: Value, *, border: Ints, scale: Ints = ()) -> Value:
-    """`border` is left, top, right, bottom. `scale` is the height and width of the result."""
+    """Crop an image. `border` is left, top, right, bottom, and `scale` is the height and width of the result."""
     invalid_unless(x.rank == len(border) == 4 and len(scale) in (0, 2), "it needs an image, 4 borders and 0 or 2 sizes")
     for axis, before, after in ((2, border[1], border[3]), (3, border[0], border[2])):
         end = before + scale[axis - 2] if scale else x.shape[axis] - after

@@ -1,4 +1,4 @@
-"""The attention of BERT and GPT-2, as onnxruntime's optimizer fuses it."""
+"""Lowers the attention of BERT and GPT-2, as onnxruntime's optimizer fuses it."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ LIMITS = "no do_rotary, past_present_share_buffer or mask of four axes, which on
 
 
 def require_flags(**flags: int) -> None:
-    """onnxruntime's kernels differ in whether a number other than 0 and 1 means yes."""
+    """Refuse a flag other than 0 and 1, since onnxruntime's kernels differ on what it means."""
     for name, flag in flags.items():
         unsupported_unless(flag in (0, 1), f"attribute '{name}' is {flag}, not 0 or 1")
 
@@ -99,7 +99,7 @@ def multi_head_attention(
 
 
 def _unpacked(b: Builder, x: Value) -> list[Value]:
-    """The tensors in [batch, sequence, heads, 2 or 3, width], each as [batch, sequence, heads * width]."""
+    """Unpack [batch, sequence, heads, 2 or 3, width] into tensors of [batch, sequence, heads * width]."""
     if x.rank != 5:
         return [x]
     batch, length, heads, count, width = x.shape
@@ -120,7 +120,7 @@ def _attend(
     filtered: float,
     scale: float,
 ) -> Attended:
-    """A masked key only loses `filtered`, so a query whose keys are all masked still attends to them."""
+    """Attend with onnxruntime's masks. They only add `filtered`, so a fully masked query still attends to its keys."""
     require_flags(unidirectional=causal)
     batch, _, count, _ = queries.shape
     total, zero = keys.shape[2], b.constant(0, FLOAT32)
@@ -128,7 +128,7 @@ def _attend(
     if causal and count != 1:
         places = positions(b, count, 0, 2)
         last = b.add(places, past)
-        if total != past + count:  # the last query sees every key, also where there are more keys than queries
+        if total != past + count:  # The last query sees every key, also where there are more keys than queries.
             last = b.select(b.equal(places, count - 1), total, last)
         bias = b.select(b.less(last, b.arange(total)), LOWEST, bias or zero)
     if attention_bias:
@@ -138,7 +138,7 @@ def _attend(
 
 
 def _unmasked(b: Builder, mask: Value, batch: Dim, total: Dim) -> Value:
-    """A mask has a flag for each key, or for each query and key, or is a vector of ends and then perhaps starts."""
+    """Return which keys are visible. `mask` has a flag per key or per query and key, or lists ends and maybe starts."""
     unsupported_unless(1 <= mask.rank <= 3, f"a mask of {mask.rank} axes is not supported")
     mask = b.cast(mask, INT32)
     if mask.rank > 1:
@@ -147,7 +147,7 @@ def _unmasked(b: Builder, mask: Value, batch: Dim, total: Dim) -> Value:
     seen = b.less(b.arange(total), ends)
     if dims.differ(mask.size, 2 * batch) or mask.size == batch:
         return seen
-    # With open sizes only the run tells whether there are starts.
+    # With dynamic dimensions, only the run tells whether there are starts.
     listed = b.gather(mask, b.minimum(b.add(positions(b, batch, 0, 4), batch), mask.size - 1), 0)
     starts = b.mul(listed, dims.if_equal(mask.size, 2 * batch, 1, 0))
     return b.binary("LOGICAL_AND", seen, b.binary("GREATER_EQUAL", b.arange(total), starts))

@@ -16,8 +16,6 @@ from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Value
 
-# Normalizations that are fused with the sum before them.
-
 
 @lowering("SimplifiedLayerNormalization")
 def simplified(
@@ -53,7 +51,7 @@ def skip_simplified(
 
 
 def _sum(b: Builder, x: Value, bias: Value | None, skip: Value) -> Value:
-    """The bias comes first, so that it can join the layer that made `x`."""
+    """Add `bias` and `skip` to `x`. The bias comes first, so that it can be fused into the layer that made `x`."""
     return b.add(b.add(x, bias) if bias else x, skip)
 
 
@@ -86,8 +84,6 @@ def embed(
     return layer_normalization(b, total, gamma, beta, epsilon=epsilon)[0], b.reshape(lengths, [batch]), total
 
 
-# Layers that are fused with a bias, an activation or a transpose, and older twins of standard operators.
-
 _ACTIVATIONS = {
     "Elu": ("alpha",),
     "HardSigmoid": ("alpha", "beta"),
@@ -103,7 +99,7 @@ _ACTIVATIONS = {
     "Tanh": (),
     "ThresholdedRelu": ("alpha",),
 }
-"""What can be fused, and its attributes."""
+"""These activations can be fused, and take these attributes."""
 
 refuse(
     "com.microsoft.nchwc::*",

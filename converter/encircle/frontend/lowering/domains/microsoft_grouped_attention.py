@@ -1,4 +1,4 @@
-"""The attention of decoders: GroupQueryAttention and RotaryEmbedding."""
+"""Lowers onnxruntime's attention for decoders: GroupQueryAttention and RotaryEmbedding."""
 
 import math
 
@@ -33,7 +33,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    """A single position is that of the first token."""
+    """Rotate `x` by position. If `position_ids` is a single number, it is the position of the first token."""
     unsupported_unless(scale == 1, "scale is not supported: onnxruntime's kernels ignore it")
     require_flags(interleaved=interleaved)
     invalid_unless(x.rank > 2 and cos.rank == 2 and cos.size != 0, "{} cannot be turned by the table {}", x, cos)
@@ -55,7 +55,7 @@ def _rotated(b: Builder, heads: Value, cos: Value, sin: Value, places: Value, in
 
 
 def _rows_of_width(b: Builder, table: Value, width: Dim) -> Value:
-    """onnxruntime's kernels step through a table by the number of turned pairs, even if its rows are wider."""
+    """Return `table` with rows of `width`, since onnxruntime's kernels use that stride even if the rows are wider."""
     rows = table.shape[0]
     if table.shape[1] == width:
         return table
@@ -102,7 +102,7 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> tuple[Value, Value, Value, Value]:
-    """The cache may be longer than what it holds: `seqlens_k` is the place of each batch's last token."""
+    """Attend to a cache that may be longer than its contents. `seqlens_k` is the index of each batch's last token."""
     is_plain = k_quant_type == v_quant_type == "NONE" and not (k_scale or v_scale or kv_cache_bit_width)
     unsupported_unless(is_plain, f"a quantized cache ({_QUANTIZED_CACHE}) is not supported")
     unsupported_unless(not sliding_window_cache, "sliding_window_cache is not supported")
@@ -116,7 +116,7 @@ def group_query_attention(
     batch, _, count, _ = queries.shape
     [total] = b.as_dims(b.reshape(total_sequence_length, [1]))
     ends = b.add(b.reshape(b.cast(seqlens_k, INT32), (batch, 1)), 1)
-    kept = b.maximum(b.sub(ends, count), 0)  # a first prompt may be padded at its end
+    kept = b.maximum(b.sub(ends, count), 0)  # A first prompt may be padded at its end.
     places = b.add(kept, b.arange(count))
 
     if q_norm_weight and k_norm_weight:
@@ -162,14 +162,14 @@ def _heads(b: Builder, query: Value, key: Value | None, value: Value | None, hea
 
 
 def _turns(b: Builder, position_ids: Value, count: Dim, total: Dim) -> Value:
-    """The rows of the rotary tables. In a first prompt only the first of `position_ids` counts."""
+    """Return the row of the rotary tables for each token. In a first prompt only the first of `position_ids` counts."""
     given = b.cast(position_ids, INT32)
     from_first = b.add(b.slice(b.reshape(given, [given.size]), 0, 0, 1), positions(b, count, 1, 2))
     return b.select(b.equal(b.sizes([total]), count), from_first, given)
 
 
 def _capacity(b: Builder, node: Node, seqlens_k: Value, past: Value | None) -> Dim:
-    """The length of the past. If it is open, the first layer's stands for all, so that they share one mask."""
+    """Return the length of the past. A dynamic one is taken from the first layer, so that all layers share one mask."""
     if past is None:
         return 0
     length = shaped(b, past, "past_key", None, None, None, None).shape[2]

@@ -18,11 +18,10 @@ from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import FLOAT32, UINT8
 from encircle.ir.graph import Value
 
-# Weights of few bits, with a scale for each block.
 
 _CONSTANT = "the weights, their scales and their zero points are constants"
 _INT8_ACCURACY = 4
-"""The `accuracy_level` that lets the input be rounded to 8 bits."""
+"""This `accuracy_level` allows the input to be quantized to 8 bits."""
 
 
 @lowering("com.microsoft::MatMulNBits", limits=_CONSTANT)
@@ -43,7 +42,7 @@ def matmul(
     weight_prepacked: int = 0,
     node: Node,
 ) -> Value:
-    """`groups` names the block of each column, for weights whose columns were rounded in another order."""
+    """Multiply by block-quantized weights. `groups` names the block of each column if the columns were reordered."""
     invalid_unless(min(K, N, block_size) > 0 and 1 < bits <= 8, "K, N, block_size or bits is out of range")
     unsupported_unless(not weight_prepacked, "weight_prepacked is not supported: it lays the weights out for one GPU")
     known = all(each is None or each.is_constant for each in (packed, scales, zero_points, groups))
@@ -87,7 +86,10 @@ def gather(
     bits: int = 4,
     node: Node,
 ) -> Value:
-    """Bytes hold unsigned codes, packed along the last axis, whose zero point is by default the middle."""
+    """Gather from a block-quantized table.
+
+    Bytes hold unsigned values packed along the last axis, centred by default.
+    """
     unsupported_unless(are_codes(table, scales, zero_points), "its table is no constant matrix of integers")
     invalid_unless(block_size > 0 and bits in (2, 4, 8) and scales.rank, "block_size, bits or the scales do not fit")
     axis, is_packed = axis_of(quantize_axis, table.rank), table.dtype == UINT8
@@ -97,9 +99,6 @@ def gather(
         zero_points = unpacked(zero_points, bits, count) if zero_points else b.constant(2 ** (bits - 1), FLOAT32)
     weights = coded_weights(b, table, scales, zero_points, axis, block_size, bits=bits if is_packed else None)
     return in_float(b, node, "Gather", weights, indices, axis=gather_axis)
-
-
-# What onnxruntime's dynamic quantizer makes of fused embeddings, attention and LSTM.
 
 
 @lowering("com.microsoft::QAttention", limits=LIMITS)
@@ -131,7 +130,10 @@ def quantized_attention(
 def quantized_embed(
     b: Builder, input_ids: Value, segment_ids: Value | None, *rest: Value | None, epsilon: float = 1e-12
 ) -> tuple[Value, Value]:
-    """`rest` are three tables, gamma and beta, then the mask, then the five scales and the five zero points."""
+    """Lower the quantized embedding.
+
+    `rest` is three tables, gamma, beta, the mask, five scales and five zero points.
+    """
     invalid_unless(len(rest) == 16, "it has {} inputs, not 18", len(rest) + 2)
     words, places, segments, gamma, beta = (
         _real(b, *parts) for parts in zip(rest[:5], rest[6:11], rest[11:], strict=True)
@@ -165,7 +167,7 @@ def quantized_lstm(
     direction: str = "forward",
     input_forget: int = 0,
 ) -> tuple[Value | None, ...]:
-    """`rest` are LSTM's five optional inputs, then the scale and zero point of each of the two matrices."""
+    """Lower the quantized LSTM. `rest` is LSTM's five optional inputs, then the scale and zero point of each matrix."""
     invalid_unless(len(rest) == 9, "it has {} inputs, not 12", len(rest) + 3)
     b.note(FINER_ROUNDING)
     matrices = _gates(b, weights, *rest[5:7]), _gates(b, recurrence, *rest[7:])
@@ -175,7 +177,7 @@ def quantized_lstm(
 
 
 def _gates(b: Builder, codes: Value, scale: Value | None, zero_point: Value | None) -> Value:
-    """From [directions, inputs, gates] to LSTM's order, with each row of the result as a block."""
+    """Dequantize [directions, inputs, gates] into LSTM's layout, with each row of the result as one block."""
     invalid_unless(scale and zero_point and codes.rank == 3, "its weights lack an axis, a scale or a zero point")
     assert scale and zero_point
     unsupported_unless(are_codes(codes, scale, zero_point), "its weights must be constant and of 8 bits")

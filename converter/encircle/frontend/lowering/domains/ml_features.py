@@ -1,4 +1,4 @@
-"""Preparing features and looking up labels."""
+"""Lowers the `ai.onnx.ml` operators that prepare features and look up labels."""
 
 import math
 
@@ -24,7 +24,10 @@ refuse("ai.onnx.ml::ZipMap", because="it only pairs the scores with their labels
 
 
 def _per_feature(x: Value, numbers: Floats, what: str) -> Array:
-    """onnxruntime counts the features on the second axis, but applies their numbers along the last."""
+    """Return one number for each feature.
+
+    onnxruntime counts features on the second axis but applies them on the last.
+    """
     if len(numbers) == 1:
         return np.array(numbers[0])
     fits = x.rank and not any(dims.differ(size, len(numbers)) for size in (*x.shape[1:2], x.shape[-1]))
@@ -88,7 +91,7 @@ def array_feature_extractor(b: Builder, x: Value, indices: Value) -> Value:
 
 @lowering("ai.onnx.ml::FeatureVectorizer")
 def feature_vectorizer(b: Builder, *inputs: Value, inputdimensions: Ints) -> Value:
-    """Each input is cut or padded to its number of features."""
+    """Concatenate the inputs, each cut or padded to its number of features."""
     fits = len(inputs) == len(inputdimensions) > 0 and min(inputdimensions) >= 0
     invalid_unless(fits, "inputdimensions do not fit its {} inputs", len(inputs))
     parts = []

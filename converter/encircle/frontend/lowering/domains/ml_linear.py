@@ -1,4 +1,4 @@
-"""Linear models and support vector machines."""
+"""Lowers the linear models and support vector machines of `ai.onnx.ml`."""
 
 import functools
 import itertools
@@ -27,7 +27,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, FLOAT64, INT32, Array
 from encircle.ir.graph import Value
 
-# libsvm's bounds on a pair's probability, on the error at which its coupling stops, and on the rounds of that.
+# These are libsvm's bounds on a pair's probability, on the error at which its coupling stops, and on its rounds.
 _LEAST_PROBABILITY, _COUPLING_ERROR, _MOST_ROUNDS = 1e-7, 0.005, 100
 
 
@@ -71,12 +71,12 @@ def linear_classifier(
 
 
 def _kernels(b: Builder, x: Value, vectors: Value, kernel: str, parameters: Floats) -> Value:
-    """[samples, support vectors]"""
+    """Return the kernel function of each sample and support vector, as [samples, support vectors]."""
     invalid_unless(kernel in ("POLY", "RBF", "SIGMOID"), "'{}' is no kernel_type", kernel)
     invalid_unless(len(parameters) in (0, 3), "kernel_params must be three numbers")
     gamma, offset, degree = parameters or (0, 0, 0)
     if kernel == "RBF":
-        # Not through a matrix product, in which features far from zero would cancel.
+        # A matrix product would be faster, but features far from zero would cancel in it.
         apart = b.sub(b.unsqueeze(rows_of(b, x), 1), vectors)
         return b.emit("EXP", b.mul(b.reduce("SUM", b.mul(apart, apart), [2], keep_dims=False), -gamma))
     products = b.matmul(rows_of(b, x), vectors, adj_y=True)
@@ -90,7 +90,7 @@ def _decisions(
     b: Builder, x: Value, vectors: Value, weights: Array, rho: Floats, kernel: str, settings: Floats
 ) -> Value:
     invalid_unless(weights.shape[1] == vectors.shape[0], "the coefficients do not fit the support vectors")
-    if kernel == "LINEAR":  # the support vectors are not needed one by one
+    if kernel == "LINEAR":  # The support vectors fold into one matrix.
         return _affine(b, x, b.constant(weights.astype(FLOAT64) @ vectors.array, FLOAT32), rho)
     return _affine(b, _kernels(b, x, vectors, kernel, settings), b.constant(weights, FLOAT32), rho)
 
@@ -136,7 +136,7 @@ def svm_classifier(
     support_vectors: Floats = (),
     vectors_per_class: Ints = (),
 ) -> tuple[Value, Value]:
-    """Each pair of classes has a score, which votes for the first of them if it is positive."""
+    """Classify by votes: each pair of classes has a score, which votes for the first of them if it is positive."""
     labels = integer_labels(classlabels_ints, classlabels_strings)
     unsupported_unless(support_vectors, "without support vectors it is a LinearClassifier; export it as that")
     count = len(labels)
@@ -165,9 +165,10 @@ def svm_classifier(
 
 
 def _coupled(b: Builder, odds: Value, count: int) -> Value:
-    """The probabilities of the classes from those of the pairs, by the second method of Wu, Lin and Weng (2004).
+    """Return class probabilities from pairwise ones, by the second method of Wu, Lin and Weng (2004).
 
-    libsvm stops it early, at an error that shows, so each sample takes just the rounds that it takes there.
+    libsvm stops the iteration early, at an error that shows, so each sample takes exactly as many rounds as it does
+    there.
     """
     samples, pairs = odds.shape[0], count * (count - 1) // 2
     places = np.full((count, count), 2 * pairs)

@@ -1,4 +1,4 @@
-"""What the classical models share: rows of features in, and transformed scores and labels out.
+"""Reads the features and makes the scores and labels for all models of `ai.onnx.ml`.
 
 ONNX says little about models of two classes that compute one score. There, onnxruntime's kernels decide.
 """
@@ -17,14 +17,14 @@ from encircle.ir.graph import Value
 Floats: TypeAlias = tuple[float, ...]
 Texts: TypeAlias = tuple[str, ...]
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
-"""In the order of TreeEnsemble's numbers for them."""
+"""TreeEnsemble numbers the transforms in this order."""
 INTEGER_LABELS = "the labels are integers"
-_WINITZKI = 0.147  # of the approximate inverse of erf that ONNX's reference and onnxruntime both use
+_WINITZKI = 0.147  # ONNX's reference and onnxruntime both use this constant to approximate the inverse of erf.
 _ZERO = 1e-7
 
 
 def rows_of(b: Builder, x: Value) -> Value:
-    """[samples, features] as floats. A vector is one sample."""
+    """Return `x` as floats of shape [samples, features]. A vector is one sample."""
     invalid_unless(x.rank in (1, 2), "{} must have one or two axes", x)
     return b.with_rank(b.cast(x, FLOAT32), 2)
 
@@ -41,7 +41,7 @@ def integer_labels(labels: Sequence[int], texts: Texts) -> Sequence[int]:
 
 
 def label_at(b: Builder, labels: Sequence[int], places: Value) -> Value:
-    """`places` are a column or a vector, of indices or truth values."""
+    """Return the labels at `indices`, which are a column or a vector of integers or booleans."""
     places = b.reshape(places, places.shape[:1])
     if list(labels) == list(range(len(labels))):
         return b.cast(places, INT64)

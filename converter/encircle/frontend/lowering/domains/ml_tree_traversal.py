@@ -1,5 +1,3 @@
-"""Walking all trees of an ensemble at once: a few lookups for each level, and no loop."""
-
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,26 +21,29 @@ COMPARISONS = {
     "BRANCH_EQ": "EQUAL",
     "BRANCH_NEQ": "NOT_EQUAL",
 }
-"""In the order of TreeEnsemble's numbers for them. The next number tests for membership."""
+"""TreeEnsemble numbers the comparisons in this order. The next number tests for membership."""
 MEMBER = len(COMPARISONS)
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 MAX_DEPTH = 1000
 _SPARSENESS = 32
-"""The table of the leaves may have so many entries for each vote before the limit on tables counts."""
+"""The table of the leaves may have this many entries for each vote before the limit on tables applies."""
 
 
 @dataclass(frozen=True)
 class Forest:
-    """The branches are numbered first, then the leaves. The first six fields have a row for each branch."""
+    """Holds all trees as tables.
+
+    Branches are numbered before leaves, and the first six fields have a row per branch.
+    """
 
     features: Array
     thresholds: Array
     modes: Array
     nan_is_true: Array
     children: Array
-    """Where false and true lead."""
+    """Each row names the nodes that false and true lead to."""
     members: Array
-    """The set of a test for membership, filled up with NaN."""
+    """Each row is the set of a membership test, padded with NaN."""
     roots: Array
     leaves: int
 
@@ -58,7 +59,7 @@ class Forest:
 
 
 def reached_leaves(b: Builder, rows: Value, forest: Forest) -> Value:
-    """[samples, trees]: the number of the leaf in which each sample ends."""
+    """Return the number of the leaf in which each sample ends, as [samples, trees]."""
     samples, width = rows.shape
     branches = len(forest.features)
     invalid_unless(forest.roots.size, "it has no trees")
@@ -97,7 +98,7 @@ def reached_leaves(b: Builder, rows: Value, forest: Forest) -> Value:
 
 
 class Votes(NamedTuple):
-    """A leaf gives a weight to a target. A leaf may have several votes, or none."""
+    """Lists the weights that leaves give to targets. A leaf may have several votes, or none."""
 
     leaves: Array
     targets: Array
@@ -105,7 +106,7 @@ class Votes(NamedTuple):
 
 
 def aggregated(b: Builder, reached: Value, forest: Forest, votes: Votes, targets: int, aggregate: str) -> Value:
-    """[samples, targets]. A target without a vote gets 0."""
+    """Return the aggregated votes as [samples, targets]. A target without a vote gets 0."""
     invalid_unless(aggregate in AGGREGATES, "'{}' is no aggregate_function", aggregate)
     is_inside = votes.targets.min(initial=0) >= 0 and votes.targets.max(initial=0) < targets
     invalid_unless(is_inside, "a leaf names a target beyond the {} that there are", targets)
@@ -120,7 +121,7 @@ def aggregated(b: Builder, reached: Value, forest: Forest, votes: Votes, targets
 
 
 def where_voted(b: Builder, reached: Value, forest: Forest, votes: Votes, scores: Value, otherwise: float) -> Value:
-    """In onnxruntime, a target for which no tree votes gets no base value, and cannot be the label."""
+    """Return `scores`, with `otherwise` where no tree votes. onnxruntime gives such a target no base value or label."""
     [targets] = fixed(scores.shape[1:], "the number of targets")
     if np.unique(votes.leaves * targets + votes.targets).size == forest.leaves * targets:
         return scores

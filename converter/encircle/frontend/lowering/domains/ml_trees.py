@@ -1,4 +1,4 @@
-"""Tree ensembles, in the two forms that ONNX has for them."""
+"""Lowers tree ensembles, in both forms that ONNX has. All trees are walked at once, with a few lookups per level."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -61,7 +61,7 @@ def _listed_forest(
     nodes_values: Floats = (),
     nodes_values_as_tensor: Value | None = None,
 ) -> tuple[Forest, Votes]:
-    """The older form: nodes and `votes` are known by their tree and their number in it. A tree's root comes first."""
+    """Read the older form, in which nodes and `votes` are named by tree and node id, and a tree's root comes first."""
     thresholds = _numbers(nodes_values, nodes_values_as_tensor)
     nan_is_true = nodes_missing_value_tracks_true or (0,) * len(nodes_modes)
     columns = nodes_featureids, thresholds, nan_is_true, nodes_falsenodeids, nodes_truenodeids
@@ -89,7 +89,7 @@ def _listed_forest(
         roots=np.argsort(order)[firsts],
         leaves=len(order) - len(branches),
     )
-    counted = voters >= 0  # some exporters give weights to branches too
+    counted = voters >= 0  # Some exporters give weights to branches too.
     return forest, Votes(voters[counted], np.array(votes[2], INT64)[counted], np.array(votes[3], FLOAT32)[counted])
 
 
@@ -225,7 +225,7 @@ def ensemble(
 
 
 def _sets(has_set: Array, listed: Array) -> Array:
-    """A row for each branch. In `listed`, each set ends with a NaN."""
+    """Return each branch's membership set as a row. In `listed`, each set ends with a NaN."""
     sets = np.split(listed, np.flatnonzero(np.isnan(listed)) + 1)[:-1]
     invalid_unless(len(sets) == has_set.sum(), "membership_values has {} sets for {} nodes", len(sets), has_set.sum())
     width = max(map(len, sets), default=0)

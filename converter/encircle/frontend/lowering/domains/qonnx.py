@@ -1,4 +1,4 @@
-"""QONNX's operators, with which Brevitas and QKeras export rounding to any number of bits."""
+"""Lowers QONNX's operators, with which Brevitas and QKeras export fake quantization to any number of bits."""
 
 from collections.abc import Callable
 
@@ -64,7 +64,7 @@ def _rounded(b: Builder, x: Value, mode: str) -> Value:
 
 
 def _scaled(b: Builder, codes: Value, scale: Value) -> Value:
-    """Weights stay a byte each where that is exact."""
+    """Return `codes * scale`. Constant weights are stored as int8 where that is exact."""
     varying = [axis for axis, size in enumerate(scale.shape, codes.rank - scale.rank) if size != 1]
     is_weight = codes.is_constant and scale.is_constant and codes.rank > 1 and len(varying) < 2
     if is_weight and np.array_equal(codes.array, np.clip(np.round(codes.array), -128, 127)):

@@ -1,4 +1,4 @@
-"""The lowerings, a file for each family of operators. The registry imports files until it finds an operator."""
+"""This package lowers ONNX's default operators, with a file for each family. `supported.py` imports them."""
 
 USUAL = (
     "arithmetic",
@@ -19,4 +19,3 @@ USUAL = (
     "control_flow",
     "recurrent",
 )
-"""These are tried first, in this order, so that most models never pay for importing the others."""

@@ -1,4 +1,4 @@
-"""Activation functions."""
+"""Lowers the activation functions."""
 
 from encircle.errors import invalid_unless
 from encircle.frontend.lowering.families.transcendental import expm1
@@ -8,7 +8,7 @@ from encircle.ir.dtypes import FLOAT32, is_float
 from encircle.ir.graph import Value
 
 _ATANH_FIT = (1.2393345, 0.115286884, 1.04937501, 1.37954863)
-"""2 * atanh(s) / s = c0 + c1 * s * s + c2 / (c3 - s * s), within 2e-8 for |s| <= 1/3."""
+"""With these as c, 2 * atanh(s) / s = c0 + c1 * s * s + c2 / (c3 - s * s), within 2e-8 for |s| <= 1/3."""
 
 
 @lowering("Relu")
@@ -32,7 +32,7 @@ def prelu(b: Builder, x: Value, slope: Value) -> Value:
 
 @lowering("PRelu")
 def prelu_by_channel(b: Builder, x: Value, slope: Value) -> Value:
-    """Before opset 7 there was no broadcasting, and a vector held one slope for each channel."""
+    """Lower PRelu before opset 7, which had no broadcasting and took a vector as one slope for each channel."""
     return prelu(b, x, b.reshape(slope, slope.shape + (1,) * (x.rank - 2)) if slope.rank == 1 else slope)
 
 
@@ -65,7 +65,7 @@ def hard_swish(b: Builder, x: Value) -> Value:
 
 @lowering("Softplus")
 def softplus(b: Builder, x: Value) -> Value:
-    """relu(x) + softplus(-|x|), so that nothing overflows, even in float16.
+    """Compute relu(x) + softplus(-|x|), so that nothing overflows, even in float16.
 
     log(1 + g) would round a small result to zero, so it is computed as 2 * atanh(g / (g + 2)).
     """
@@ -84,7 +84,7 @@ def softsign(b: Builder, x: Value) -> Value:
 
 @lowering("Mish")
 def mish(b: Builder, x: Value) -> Value:
-    """tanh(softplus(x)) is q / (2 - q), where q = p * (2 - p) and p = sigmoid(x)."""
+    """Compute x * tanh(softplus(x)) as x * q / (2 - q), where q = p * (2 - p) and p = sigmoid(x)."""
     p = b.emit("LOGISTIC", x)
     q = b.mul(p, b.sub(2, p))
     return b.mul(x, b.div(q, b.sub(2, q)))

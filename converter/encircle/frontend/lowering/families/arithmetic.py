@@ -1,4 +1,4 @@
-"""Lowers arithmetic, comparisons and choices on each element, with broadcasting."""
+"""Lowers elementwise arithmetic, comparisons and selections, with broadcasting."""
 
 import functools
 import math
@@ -10,9 +10,8 @@ from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import BOOL, FLOAT32, is_float
 from encircle.ir.graph import Value
 
-# Arithmetic on each element, with broadcasting.
 
-# ONNX operators that are one operator of the IR.
+# Each of these ONNX operators is one operator of the IR.
 UNARY = {
     "Abs": "ABS",
     "Ceil": "CEIL",
@@ -47,7 +46,7 @@ BINARY = {
 
 
 def aligned(b: Builder, y: Value, x: Value, axis: int | None) -> Value:
-    """Before opset 7, `axis` says where the axes of `y` start among those of `x`."""
+    """Reshape `y` to broadcast as before opset 7, where `axis` says at which axis of `x` the axes of `y` start."""
     if axis is None or y.size == 1:
         return y
     return b.reshape(y, y.shape + (1,) * (x.rank - axis_of(axis, x.rank) - y.rank))
@@ -85,7 +84,7 @@ def reciprocal(b: Builder, x: Value) -> Value:
 
 @lowering("Mod")
 def mod(b: Builder, x: Value, y: Value, *, fmod: int = 0) -> Value:
-    """The result has the sign of `y`, or with `fmod` that of `x`."""
+    """Return the remainder with the sign of `y`, or with `fmod` the sign of `x`."""
     if not fmod or x.dtype.kind == "u":
         return b.binary("FLOOR_MOD", x, y)
     if not is_float(x.dtype):
@@ -109,7 +108,7 @@ def power(b: Builder, x: Value, y: Value, *, broadcast: int = 0, axis: int | Non
 
 
 def _constant_power(b: Builder, x: Value, exponent: float) -> Value | None:
-    """Forms that are many times as fast as POW."""
+    """Return the power without POW, which is many times slower, or None if the exponent has no such form."""
     match exponent, is_float(x.dtype):
         case 1, _:
             return x
@@ -127,14 +126,12 @@ def _constant_power(b: Builder, x: Value, exponent: float) -> Value | None:
 
 
 def _integer_power(b: Builder, x: Value, y: Value) -> Value:
-    """POW fails on a negative exponent, whose result is truncated to 0 unless the base is 1 or -1."""
+    """Raise integers to a power. POW fails on a negative exponent, whose result is 0 unless the base is 1 or -1."""
     if y.is_constant and (y.array >= 0).all():
         return b.binary("POW", x, y)
     vanishes = b.binary("LOGICAL_AND", b.less(y, 0), b.less(1, b.emit("ABS", x)))
     return b.select(vanishes, 0, b.binary("POW", x, b.emit("ABS", y)))
 
-
-# Operators that test each element, or choose between values.
 
 FLOAT32_MAX = float.fromhex("0x1.fffffep127")
 
@@ -160,7 +157,7 @@ def is_inf(b: Builder, x: Value, *, detect_negative: int = 1, detect_positive: i
 
 @lowering("Clip", since=11)
 def clip(b: Builder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    """Where the limits cross, the upper one wins."""
+    """Clip `x`. Where the limits cross, the upper one wins."""
     if low:
         x = b.maximum(x, b.reshape(low, ()))
     return b.minimum(x, b.reshape(high, ())) if high else x

@@ -1,4 +1,7 @@
-"""Lowers scaled dot-product attention, linear attention and rotary embeddings."""
+"""Lowers scaled dot-product attention, linear attention and rotary embeddings.
+
+The attention operators of other domains are built from the same parts. Heads are [batch, heads, sequence, width].
+"""
 
 import functools
 import math
@@ -26,7 +29,6 @@ from encircle.ir.dims import Dim
 from encircle.ir.dtypes import BOOL, FLOAT32, INT32
 from encircle.ir.graph import Value
 
-# Scaled dot-product attention and rotary embeddings. Heads are [batch, heads, sequence, width].
 
 refuse("ai.onnx.preview::FlexAttention", because="its definition is a preview that may still change")
 
@@ -69,7 +71,7 @@ def attention(
 
 
 def _require_one_meaning(mode: int, *, masked: bool, capped: bool) -> None:
-    """In onnx 1.20 the mask came before the softcap. Later releases swapped these stages without a new opset."""
+    """Refuse a stage whose meaning changed: onnx 1.20 masks before the softcap, and later releases after it."""
     disputed = (masked or capped) if mode == 1 else (mode > 1 and masked and capped)
     unsupported_unless(
         not disputed, f"ONNX releases disagree on what qk_matmul_output holds in mode {mode}; remove that output"
@@ -79,7 +81,7 @@ def _require_one_meaning(mode: int, *, masked: bool, capped: bool) -> None:
 def _visible(
     b: Builder, count: Dim, total: Dim, past: Dim, lengths: Value | None, left: int, right: int
 ) -> list[Value]:
-    """The conditions, beside the mask, under which a query sees a key."""
+    """Return the conditions, beside the mask, under which a query sees a key."""
     keys, conditions = b.arange(total), []
     offset = b.sizes([past])
     if lengths:
@@ -95,7 +97,7 @@ def _visible(
 
 
 def _bias(b: Builder, mask: Value | None, visible: list[Value], total: Dim) -> Value | None:
-    """What is added to the scores: minus infinity hides a key."""
+    """Return what is added to the scores, in which minus infinity hides a key."""
     if mask:
         if mask.dtype == BOOL:
             mask = b.select(mask, b.constant(0, FLOAT32), -math.inf)
@@ -125,10 +127,8 @@ def rotary_embedding(
     return y if x.rank == 4 else join_heads(b, y)
 
 
-# Linear attention: a matrix of state for each head, updated token by token.
-
 _RULES = {(False, False): "linear", (True, False): "gated", (False, True): "delta", (True, True): "gated_delta"}
-"""By whether they take a decay and a beta."""
+"""The key says whether the update rule takes a decay, and whether it takes a beta."""
 
 
 @lowering("LinearAttention", limits="the last size of beta is known")
@@ -174,7 +174,7 @@ def linear_attention(
 
     batch, length, _ = query.shape
     first = [past or b.full((batch, heads, keys.shape[3], values.shape[3]), 0, query.dtype)]
-    if length == 1:  # decoding needs no loop
+    if length == 1:  # Decoding needs no loop.
         turn = step(b, b.constant(0, INT32), first)
         last, stacks = list(turn.state), [b.unsqueeze(row, 0) for row in turn.rows]
     else:

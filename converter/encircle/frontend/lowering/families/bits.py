@@ -1,4 +1,7 @@
-"""Lowers the operators on the bits of integers, and those that pack codes into words."""
+"""Lowers the bitwise operators, and those that pack small integers into words.
+
+They are built from arithmetic, since TFLite has only XOR and a right shift, and ONE has neither.
+"""
 
 import numpy as np
 from onnx import TensorProto
@@ -14,7 +17,6 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT8, UINT64, Array, DType, is_float
 from encircle.ir.graph import Value
 
-# Operators on the bits of integers, built from arithmetic: TFLite has only XOR and a right shift, and ONE neither.
 
 ON_BITS = {"BitwiseAnd": "LOGICAL_AND", "BitwiseOr": "LOGICAL_OR", "BitwiseXor": "NOT_EQUAL"}
 
@@ -59,7 +61,7 @@ def bit_cast(b: Builder, x: Value, *, to: int) -> Value:
 
 
 def _modulus_of_mask(mask: Value) -> int | None:
-    """2**n, if the mask keeps the n lowest bits and its type holds that number."""
+    """Return 2**n if `mask` keeps the n lowest bits and its type can hold that number, else None."""
     if mask.scalar is None or mask.dtype == UINT64 or not 0 <= mask.scalar < np.iinfo(mask.dtype).max:
         return None
     modulus = int(mask.scalar) + 1
@@ -71,12 +73,12 @@ def _carrier(dtype: DType) -> DType:
 
 
 def _place_values(dtype: DType) -> Array:
-    """What each bit is worth, the lowest first. The sign bit's worth is negative."""
+    """Return the value of each bit, the lowest first. That of the sign bit is negative."""
     return np.array([1 << bit for bit in range(8 * dtype.itemsize)], UINT64).astype(dtype)
 
 
 def _bits(b: Builder, x: Value) -> Value:
-    """Booleans along a new last axis. A product that wraps around moves each bit into the sign's place."""
+    """Return the bits of `x` as booleans on a new last axis. A wrapping product moves each bit to the sign bit."""
     carrier = _carrier(x.dtype)
     factors = _place_values(carrier)[::-1][: 8 * x.dtype.itemsize]
     return b.less(b.mul(b.unsqueeze(b.cast(x, carrier), -1), factors), 0)
@@ -85,8 +87,6 @@ def _bits(b: Builder, x: Value) -> Value:
 def _total(b: Builder, bits: Value, worths: Value, dtype: DType) -> Value:
     return b.cast(b.reduce("SUM", b.mul(b.cast(bits, worths.dtype), worths), [-1], keep_dims=False), dtype)
 
-
-# Codes of a few bits, packed into words. Both directions spell numbers out as digits, and regroup the digits.
 
 _LIMITS = "a group of codes takes at most 31 bits"
 
@@ -123,7 +123,7 @@ def unpack(
 
 
 def _octets(b: Builder, words: Value) -> Value:
-    """As int32, the lowest of each word first."""
+    """Return the bytes of `words` as int32, the lowest of each word first."""
     if words.dtype == UINT8:
         return b.cast(words, INT32)
     # Rounding down gives a negative number the digits of its two's complement.
@@ -138,13 +138,13 @@ def _width(radix: int, group_size: int) -> int:
 
 
 def _digits(b: Builder, x: Value, base: int, count: int) -> Value:
-    """Each number along the last axis as `count` digits, the lowest first."""
+    """Expand each number along the last axis into `count` digits, the lowest first."""
     shifted = b.binary("FLOOR_DIV", b.unsqueeze(x, -1), _powers(b, base, count, x.dtype))
     return b.reshape(b.binary("FLOOR_MOD", shifted, base), (*x.shape[:-1], x.shape[-1] * count))
 
 
 def _numbers(b: Builder, digits: Value, base: int, count: int) -> Value:
-    """Joins digits into numbers again. Zeros fill up the last number."""
+    """Join each `count` digits along the last axis into a number. The last number is padded with zeros."""
     *rows, length = digits.shape
     numbers = dims.ceil_divide(length, count)
     filled = b.pad(digits, [*[(0, 0)] * len(rows), (0, numbers * count - length)])

@@ -1,4 +1,4 @@
-"""Changes of element type."""
+"""Lowers Cast and CastLike."""
 
 from encircle.errors import unsupported_unless
 from encircle.frontend.lowering.registry import lowering
@@ -11,7 +11,7 @@ LIMITS = "not to strings, nor to types of under 8 bits or floats of 8"
 
 
 def convert(b: Builder, x: Value, dtype: DType) -> Value:
-    """`x` with the values that it has as a `dtype`, held in the working type of that."""
+    """Cast `x` to `dtype` as ONNX does, and return the result in the working type of `dtype`."""
     has_kernel = dtype.name == "bfloat16" or (dtype.kind in "biuf" and not dtype.name.startswith("float8"))
     unsupported_unless(
         has_kernel or x.dtype == dtype, f"TFLite cannot cast to {'string' if dtype.kind == 'O' else dtype}"
@@ -25,7 +25,7 @@ def convert(b: Builder, x: Value, dtype: DType) -> Value:
 
 @lowering("Cast", since=6, limits=LIMITS)
 def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` concern only floats of 8 bits."""
+    """Lower Cast. `saturate` and `round_mode` concern only 8-bit floats, which are refused."""
     return convert(b, x, declared_type(to))
 
 

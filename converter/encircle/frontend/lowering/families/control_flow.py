@@ -1,4 +1,4 @@
-"""If, Loop and Scan."""
+"""Lowers If, Loop and Scan."""
 
 from collections.abc import Callable, Sequence
 
@@ -21,7 +21,7 @@ from encircle.ir.graph import Value
 from encircle.ir.operators.table import common_size
 
 Step = Callable[[Builder, Value, Sequence[Item]], list[Item]]
-"""From the step's index and the state to a Loop body's results: whether to go on, the next state, and the rows."""
+"""A step takes its index and the state. It returns, as a Loop body does, whether to go on, the state and the rows."""
 
 
 @lowering("If", limits="branches of different rank must agree again, or one be invalid, by the end of their graph")
@@ -84,7 +84,7 @@ def batched_scan(
     directions: Sequence[int] = (),
     node: Node,
 ) -> tuple[Value, ...]:
-    """A scan over the batch, of scans over each sequence. Beyond its length a sequence gives zeros."""
+    """Lower Scan of opset 8 as a scan over the batch of scans over each sequence, padded with zeros."""
 
     def one_sequence(b: Builder, *given: Value) -> list[Value]:
         state, scanned = _state_and_scanned(given[: len(inputs)], num_scan_inputs)
@@ -132,7 +132,7 @@ def _scan(
 def _run(
     b: Builder, node: Node, count: Dim, state: Sequence[Item], step: Step, proceed: Value | None = None
 ) -> list[Item]:
-    """The last state, then the stacked rows."""
+    """Lower a loop, unrolled or as a WHILE, and return its last state and then its stacked rows."""
     if proceed:
         invalid_unless(not dims.differ(proceed.size, 1), "the condition is {}, not one value", proceed)
     if proceed and proceed.is_constant:
@@ -164,7 +164,7 @@ def _run(
 
 
 def _unroll(b: Builder, node: Node, count: int, state: Sequence[Item], step: Step) -> list[Item] | None:
-    """None if the data decide when the loop ends."""
+    """Unroll a loop, or return None if the data decide when it ends."""
     rows = []
     for index in range(count):
         limit_steps(index + 1)

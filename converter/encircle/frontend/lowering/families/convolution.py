@@ -1,4 +1,4 @@
-"""Convolutions over any number of axes."""
+"""Lowers convolutions and transposed convolutions over any number of axes."""
 
 import functools
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def conv(
 
 
 def with_kernel(b: Builder, weights: Value, kernel_shape: Ints) -> Value:
-    """Computed weights may have open sizes. They take those of `kernel_shape`."""
+    """Return `weights` with the sizes of `kernel_shape`, since computed weights may have dynamic dimensions."""
     invalid_unless(len(kernel_shape) in (0, weights.rank - 2), "kernel_shape does not suit weights of {}", weights)
     pairs = zip(weights.shape[2:], kernel_shape or weights.shape[2:], strict=True)
     kernel = [common_size(size, taps, "the weights and kernel_shape") for size, taps in pairs]
@@ -60,7 +60,7 @@ def bias_or_zeros(b: Builder, bias: Value | None, like: Value, channels: int) ->
 def convolve(
     b: Builder, x: Value, weights: Value, bias: Value | None, windows: Sequence[Window], group: int = 1
 ) -> Value:
-    """`weights` are [out, in / group, *kernel]."""
+    """Convolve `x` with `weights` of shape [out, in / group, *kernel]."""
     outputs, depth = fixed(weights.shape[:2], "the shape of the weights")
     invalid_unless(group > 0 and outputs % group == 0, "{} output channels do not make {} groups", outputs, group)
     channels = common_size(x.shape[1], depth * group, "the channels of the input and of the weights")
@@ -94,7 +94,7 @@ def _builtin(b: Builder, kind: str, x: Value, filters: Value, bias: Value, windo
 def _by_planes(
     b: Builder, x: Value, weights: Value, bias: Value | None, windows: Sequence[Window], group: int
 ) -> Value:
-    """A sum of convolutions with an axis fewer: one for each tap of the first axis, which joins the batch."""
+    """Sum convolutions with one axis fewer, one for each tap of the first axis, which joins the batch."""
     first, *others = windows
     padded = pad_for(b, x, [first, *[Window()] * len(others)])
     batch, count = x.shape[0], first.count(x.shape[2])

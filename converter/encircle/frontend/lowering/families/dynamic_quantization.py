@@ -1,4 +1,7 @@
-"""Layers with 8-bit weights whose input the source rounds in each run. The kernels do that themselves, more finely."""
+"""Lowers layers with 8-bit weights whose input the source quantizes in each run.
+
+The input stays float here, since TFLite's hybrid kernels quantize it themselves, and more finely.
+"""
 
 from encircle.frontend.lowering.families.qlinear import in_float
 from encircle.frontend.lowering.families.quantize import dequantize, unrounded
@@ -13,7 +16,7 @@ FINER_ROUNDING = "the source rounds a layer's whole input to one 8-bit scale; th
 
 
 def dynamic_weights(b: Builder, w: Value, scale: Value, zero_point: Value | None, axis: int, node: Node) -> Value:
-    """The floats that `w` stands for, for a layer whose input the source rounds, and which gets it unrounded."""
+    """Return the dequantized `w` of a dynamically quantized layer, marked so that a hybrid kernel may take it."""
     b.note(FINER_ROUNDING)
     if are_codes(w, scale, zero_point):
         return coded_weights(b, w, scale, zero_point, axis % w.rank, rounds_input=True)
@@ -62,7 +65,7 @@ def scaled_matmul(
     *,
     node: Node,
 ) -> Value:
-    """onnxruntime also takes the two scales in each other's place."""
+    """Lower MatMulIntegerToFloat, whose two scales onnxruntime takes in either order."""
     for own, other in ((x_scale, scale), (scale, x_scale)):
         if real := unrounded(node, x, own, x_zero):
             return dynamic_matmul(b, real, w, other, zero_point, bias, node=node)

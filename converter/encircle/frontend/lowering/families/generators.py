@@ -18,8 +18,6 @@ from encircle.ir.dims import INT32_MAX, Dim, Shape
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, is_integer
 from encircle.ir.graph import Value
 
-# Nodes that hold a value or pass one on.
-
 
 @lowering("Constant", limits="no strings")
 def constant(
@@ -39,9 +37,6 @@ def constant(
 @lowering("Identity")
 def identity(b: Builder, x: Item = None) -> Item:
     return x
-
-
-# Tensors made from a few numbers.
 
 
 @lowering("ConstantOfShape", limits="the length of the shape must be known")
@@ -65,7 +60,7 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: 
 
 
 def _length(start: Value, limit: Value, delta: Value) -> Dim | None:
-    """None if it depends on the data."""
+    """Return the number of elements of a Range, or None if it depends on the data."""
     first, last, step = map(_whole_number, (start, limit, delta))
     if first is not None and last is not None and step is not None:
         return dims.maximum(-((first - last) // step), 0)
@@ -75,7 +70,7 @@ def _length(start: Value, limit: Value, delta: Value) -> Dim | None:
 
 
 def _whole_number(x: Value) -> Dim | None:
-    """A scalar as a dimension, also where a model counts to a size in floats."""
+    """Return a scalar as a dimension, also where the model counts in floats, or None if it is not one."""
     if (cast := x.made_by("CAST")) and cast.inputs[0].constant:
         x = cast.inputs[0]
     if not x.constant:
@@ -85,16 +80,14 @@ def _whole_number(x: Value) -> Dim | None:
 
 
 def _reachable(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
-    """TFLite fails on a limit that lies behind the start, where ONNX gives no elements."""
+    """Return `limit`, clamped to `start`. TFLite fails on a limit behind the start, where ONNX gives no elements."""
     if delta.scalar is not None:
         return b.maximum(start, limit) if delta.scalar > 0 else b.minimum(start, limit)
     return b.select(b.less(delta, 0), b.minimum(start, limit), b.maximum(start, limit))
 
 
-# Tensors whose elements depend on their own coordinates.
-
 FARTHEST_DIAGONAL = 2**30
-"""Beyond every matrix, and still clear of overflow when a row's number is added."""
+"""This lies beyond every matrix, and still does not overflow when a row's index is added."""
 
 
 @lowering("Trilu")
@@ -112,7 +105,7 @@ def eye_like(b: Builder, x: Value, *, k: int = 0, dtype: int | None = None) -> V
 
 
 def _against_diagonal(b: Builder, comparison: str, shape: Shape, k: Dim) -> Value:
-    """Compares each column's number with that of the column in which diagonal `k` crosses the row."""
+    """Compare each column's index with that of the column in which diagonal `k` crosses the row."""
     rows, columns = shape
     k = dims.minimum(dims.maximum(k, -FARTHEST_DIAGONAL), FARTHEST_DIAGONAL)
     return b.binary(comparison, b.arange(columns), b.add(positions(b, rows, 0, 2), k))
@@ -120,7 +113,7 @@ def _against_diagonal(b: Builder, comparison: str, shape: Shape, k: Dim) -> Valu
 
 @lowering("OneHot")
 def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
-    """An index outside the depth matches no place."""
+    """Lower OneHot. An index outside the depth gives a row with no hot element."""
     count, rank = one_size(b, b.cast(depth, INT64), "the depth"), indices.rank + 1
     places = indices if indices.dtype == INT32 else b.cast(indices, INT64)
     if not never_negative(places):
@@ -129,11 +122,11 @@ def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: in
     return b.select(hot, b.slice(values, 0, 1, 2), b.slice(values, 0, 0, 1))
 
 
-# Random numbers. A seed makes them repeatable, but they are not the numbers that another runtime draws.
-
-
 def _seeds(seed: float | None) -> dict[str, int]:
-    """TFLite's two seeds. If both are zero, it picks a seed of its own."""
+    """Return TFLite's two seeds, which make a run repeatable but do not give another runtime's numbers.
+
+    If both are zero, TFLite picks a seed of its own.
+    """
     return {"seed": 0, "seed2": 0} if seed is None else {"seed": int(np.float32(seed).view(np.uint32)), "seed2": 1}
 
 

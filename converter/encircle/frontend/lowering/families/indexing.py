@@ -1,4 +1,4 @@
-"""Reading and writing at places given by the data. The indexed axes are merged, so that a place is one number."""
+"""Lowers the gathers and scatters by index tensors. The indexed axes are merged, so that an index is one number."""
 
 import functools
 
@@ -49,7 +49,7 @@ def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reductio
 
 
 def _mask_behind(indices: Value, x: Value) -> Value | None:
-    """The mask of `x[mask] = fill`, which PyTorch's dynamo exporter writes as NonZero and ScatterND."""
+    """Return the mask of `x[mask] = fill`, which PyTorch's dynamo exporter writes as NonZero and ScatterND."""
     outer = indices.made_by("TRANSPOSE")
     inner = outer and outer.inputs[0].made_by("TRANSPOSE")
     search = inner and inner.inputs[0].made_by("WHERE")
@@ -58,7 +58,7 @@ def _mask_behind(indices: Value, x: Value) -> Value | None:
 
 
 def _repeated(b: Builder, x: Value) -> Value | None:
-    """The scalar of which `x` holds only copies."""
+    """Return the scalar of which `x` holds only copies, or None."""
     while x.size != 1 and (copying := x.made_by("RESHAPE", "BROADCAST_TO")):
         x = copying.inputs[0]
     return b.reshape(x, ()) if x.size == 1 else None
@@ -89,12 +89,12 @@ def tensor_scatter(
 
 
 def _rows(b: Builder, x: Value, depth: int) -> Value:
-    """The first `depth` axes as one."""
+    """Merge the first `depth` axes of `x` into one."""
     return b.reshape(x, (dims.product(x.shape[:depth]), *x.shape[depth:]))
 
 
 def _merged(b: Builder, coordinates: list[Value], shape: Shape) -> Value:
-    """Row-major places in `shape`. Constant terms are added first, so that they fold."""
+    """Return the row-major indices of `coordinates` in `shape`. Constant terms are added first, so that they fold."""
     terms = [b.mul(along, dims.product(shape[axis + 1 :])) for axis, along in enumerate(coordinates)]
     return functools.reduce(b.add, sorted(terms, key=lambda term: not term.is_constant), b.constant(0, INT32))
 
@@ -108,7 +108,7 @@ def _element_places(b: Builder, x: Value, indices: Value, axis: int) -> Value:
 
 
 def _tuple_places(b: Builder, x: Value, indices: Value, batch_dims: int) -> tuple[Value, int]:
-    """The places that index tuples name, and the number of axes that those span."""
+    """Return the flat indices that the index tuples name, and the number of axes that they span."""
     [length], shape = fixed(indices.shape[-1:], "the length of an index tuple"), indices.shape[:-1]
     depth = batch_dims + length
     invalid_unless(depth <= x.rank, "{} indices for {} axes", depth, x.rank)
@@ -152,7 +152,7 @@ def _means(b: Builder, rows: Value, places: Value, updates: Value) -> Value:
 
 
 def _overwritten(b: Builder, rows: Value, places: Value, updates: Value, combine: Combine | None) -> Value:
-    """SCATTER_ND can only add. So scatter the number of the last update for each row, and gather by that."""
+    """Overwrite rows. SCATTER_ND can only add, so scatter the number of the last update of each row, and gather."""
     count = places.shape[0]
     places, order = b.emit_all("TOPK_V2", places, k=count)
     if combine:

@@ -1,4 +1,4 @@
-"""Normalizations, softmax and dropout."""
+"""Lowers normalizations, softmax and dropout."""
 
 from collections.abc import Callable, Iterable
 
@@ -26,7 +26,7 @@ def p_root(b: Builder, x: Value, p: float) -> Value:
 
 
 def _moments(b: Builder, x: Value, axes: Iterable[int]) -> tuple[Value, Value, Value]:
-    """The mean, the deviations from it, and the variance. With SQUARED_DIFFERENCE a layer norm is about 35% slower."""
+    """Return the mean, the deviations from it, and the variance. SQUARED_DIFFERENCE would slow a layer norm by 35%."""
     mean = b.reduce("MEAN", x, axes)
     deviations = b.sub(x, mean)
     return mean, deviations, b.reduce("MEAN", b.mul(deviations, deviations), axes)
@@ -52,7 +52,7 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> tuple[Value, ...]:
-    """Without `spatial` the statistics have more axes, which broadcasting covers."""
+    """Lower BatchNormalization. Without `spatial` the statistics have more axes, which broadcasting covers."""
     running = []
     if training_mode:
         batch_mean, _, batch_variance = _moments(b, x, [0, *range(2, x.rank)])
@@ -89,7 +89,8 @@ def group_normalization(
     batch, channels, *image = x.shape
     depth = channels // num_groups
     _, deviations, variance = _moments(b, b.reshape(x, (batch, num_groups, depth, dims.product(image))), [2, 3])
-    each = (num_groups, depth if node.opset >= 21 else 1, 1)  # earlier opsets have one scale and bias for each group
+    # Before opset 21 there is one scale and bias for each group.
+    each = (num_groups, depth if node.opset >= 21 else 1, 1)
     factor = b.mul(_inverse_root(b, variance, epsilon), b.reshape(scale, each))
     return b.reshape(b.add(b.mul(deviations, factor), b.reshape(bias, each)), x.shape)
 
@@ -127,7 +128,7 @@ def mean_variance_normalization(b: Builder, x: Value, *, axes: Ints = (0, 2, 3),
 
 @lowering("LpNormalization")
 def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    """Not L2_NORMALIZATION, which takes any norm below 1e-6 for 1e-6. Here only zeros stay zeros."""
+    """Divide by the norm unless it is zero. L2_NORMALIZATION will not do, as it raises any norm below 1e-6 to 1e-6."""
     norm = p_root(b, b.reduce("SUM", power_of_magnitude(b, x, p), [axis]), p)
     return b.div(x, b.select(b.equal(norm, 0), 1, norm))
 

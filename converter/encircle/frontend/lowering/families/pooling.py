@@ -1,4 +1,4 @@
-"""Pools over any number of axes. A window is a box, so its axes can be pooled one after another."""
+"""Lowers pools over any number of axes. A window is a box, so its axes can be pooled one after another."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ from encircle.ir.graph import Value
 
 MAX, AVERAGE = "MAX_POOL_2D", "AVERAGE_POOL_2D"
 LOWEST = float(np.finfo(np.float32).min)
-"""Where a running maximum starts, in onnxruntime and in TFLite."""
+"""A running maximum starts here, both in onnxruntime and in TFLite."""
 
 
 @lowering("GlobalAveragePool")
@@ -65,12 +65,12 @@ def max_pool(
     strides: Ints = (),
 ) -> tuple[Value, ...]:
     windows = _rounded(x, windows_over(x, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
-    if node.wants(1):  # in floats, where no integer ties with the padding
+    if node.wants(1):  # This computes in floats, where no integer ties with the padding.
         largest, places = _largest_with_places(b, b.cast(x, FLOAT32), windows, storage_order)
         return b.cast(largest, x.dtype), b.cast(places, INT64)
     fill = max(lowest(x.dtype), LOWEST)
     if x.made_by("RELU", "RELU6") and all(window.dilation == 1 for window in windows):
-        fill = 0  # XNNPACK pads only with zeros, which serve as well where nothing is negative
+        fill = 0  # XNNPACK pads only with zeros, which serve as well where nothing is negative.
     return (_same_pool(b, MAX, x, windows) or _pool(b, MAX, pad_for(b, x, windows, fill), windows),)
 
 
@@ -89,7 +89,7 @@ def average_pool(
 ) -> Value:
     given = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad)
     windows = _rounded(x, given, ceil_mode)
-    if count_include_pad:  # the padding that was asked for counts, but not what ceil_mode adds
+    if count_include_pad:  # The explicit padding counts, but not what ceil_mode adds.
         x = pad_for(b, x, given)
         windows = [replace(w, before=0, after=w.after - asked.after) for w, asked in zip(windows, given, strict=True)]
     if average := _same_pool(b, AVERAGE, x, windows):
@@ -122,7 +122,7 @@ def lp_pool(
 
 
 def _rounded(x: Value, windows: list[Window], ceil_mode: int) -> list[Window]:
-    """`ceil_mode` as padding: a last, partial window is kept if it starts before the input ends."""
+    """Return the windows with `ceil_mode` as padding: a partial last one is kept if it starts in the input."""
     if not ceil_mode:
         return windows
     rounded = []
@@ -134,14 +134,14 @@ def _rounded(x: Value, windows: list[Window], ceil_mode: int) -> list[Window]:
 
 
 def _correction(b: Builder, window: Window, size: Dim) -> Value:
-    """For each window, the factor that takes the padding out of its average."""
+    """Return for each window the factor that takes the padding out of its average."""
     places = tap_places(b, window, window.count(size))
     inside = b.cast(b.equal(places, b.clip(places, 0, size - 1)), FLOAT32)
     return b.div(window.taps, b.maximum(b.reduce("SUM", inside, [1]), 1))
 
 
 def _same_pool(b: Builder, kind: str, x: Value, windows: Sequence[Window]) -> Value | None:
-    """One builtin pool that does the padding itself, if there is such."""
+    """Return one builtin pool with SAME padding if that gives these windows, else None."""
     padded = any((window.before, window.after) != (0, 0) for window in windows)
     plain = len(windows) <= 2 and all(window.dilation == 1 for window in windows)
     same = padded and plain and all(map(Window.is_same, windows, x.shape[2:]))
@@ -182,7 +182,7 @@ def _by_planes(b: Builder, kind: str, x: Value, windows: Sequence[Window]) -> Va
 
 
 def _largest_with_places(b: Builder, x: Value, windows: Sequence[Window], column_major: int) -> tuple[Value, Value]:
-    """The last axis goes first, so that a tie is won by the element that comes first in the window."""
+    """Return each window's maximum and its index. The last axis goes first, so that the first element wins a tie."""
     order = (0, 1, *range(x.rank - 1, 1, -1)) if column_major else range(x.rank)
     places = b.transpose(b.reshape(b.arange(x.size), [x.shape[axis] for axis in order]), order)
     x, places = pad_for(b, x, windows, LOWEST), pad_for(b, places, windows)
@@ -209,7 +209,7 @@ def max_unpool(
     if output_shape:
         shape = sizes(b, output_shape)
         invalid_unless(len(shape) == x.rank, "output_shape has {} sizes for {} axes", len(shape), x.rank)
-    # Windows that overlap can name one place twice. The last of them wins, where a scatter would add them up.
+    # Overlapping windows can name one index twice. The last of them wins, where a scatter would add them up.
     places = b.reshape(b.cast(indices, INT32), [x.size])
     writers = b.emit("UNSORTED_SEGMENT_MAX", b.add(b.arange(x.size), 1), places, count=dims.product(shape))
     values = b.pad(b.reshape(x, [x.size]), [(1, 0)])

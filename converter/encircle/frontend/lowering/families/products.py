@@ -14,12 +14,10 @@ from encircle.ir.dtypes import INT32, is_float
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import common_size
 
-# Matrix products and determinants.
-
 
 @lowering("MatMul")
 def matmul(b: Builder, x: Value, y: Value) -> Value:
-    """As NumPy's: a vector is a row on the left and a column on the right."""
+    """Multiply as NumPy does: a vector is a row on the left and a column on the right."""
     invalid_unless(x.rank and y.rank, "a scalar is no matrix")
     if y.rank == 1:
         return b.squeeze(matmul(b, x, b.unsqueeze(y, 1)), -1)
@@ -72,7 +70,7 @@ def grouped_matmul(
 
 @lowering("Det", limits="the matrices have a known size")
 def determinant(b: Builder, x: Value) -> Value:
-    """Gaussian elimination with partial pivoting. Each step takes away a row and a column."""
+    """Compute determinants by Gaussian elimination with partial pivoting. Each step removes a row and a column."""
     [order] = fixed([common_size(x.shape[-2], x.shape[-1], "the sides of the matrix")], "the size of the matrix")
     rest = b.reshape(x, (dims.product(x.shape[:-2]), order, order))
     result = b.full((rest.shape[0], 1, 1), 1, x.dtype)
@@ -87,17 +85,14 @@ def determinant(b: Builder, x: Value) -> Value:
     return b.reshape(b.mul(result, rest) if order else result, x.shape[:-2])
 
 
-# Einsum, as a chain of matrix products.
-
-
 class _Term(NamedTuple):
-    """A tensor, with a label for each axis."""
+    """Holds an operand of Einsum, with a label for each axis."""
 
     value: Value
     labels: list[str]
 
     def sizes(self, labels: Sequence[str]) -> Shape:
-        """An absent label has size 1."""
+        """Return the size of each label's axis, and 1 for an absent label."""
         return tuple(self.value.shape[self.labels.index(label)] if label in self.labels else 1 for label in labels)
 
     def arranged(self, b: Builder, labels: Sequence[str]) -> Value:
@@ -118,7 +113,7 @@ def einsum(b: Builder, *operands: Value, equation: str) -> Value:
 
 
 def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
-    """The labels of each operand and of the result. The axes under an ellipsis are numbered from its end."""
+    """Return the labels of each operand and of the result. The axes under an ellipsis are numbered from its end."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     spellings = left.split(",")
     invalid_unless(len(spellings) == len(ranks), "'{}' does not have {} operands", equation, len(ranks))

@@ -1,4 +1,7 @@
-"""Lowers the operators on quantized tensors, and products of 8-bit integers."""
+"""Lowers the QLinear operators, as the QDQ that they abbreviate, and the products of 8-bit integers.
+
+No kernel gives such a product in int32, so it is computed exactly in floats.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,10 +18,9 @@ from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
 from encircle.ir.quantize_in_float import limits
 
-# Products of 8-bit integers with exact int32 results. No kernel gives those, so they are float products.
 
 _EXACT = 2**24
-"""Up to here float32 holds every integer."""
+"""float32 holds every integer up to this."""
 _LIMITS = "the number of terms in a sum must be known, and at most 32,768"
 
 
@@ -55,12 +57,12 @@ def conv_integer(
 
 
 def _centred(b: Builder, x: Value, zero_point: Value | None, axis: int) -> Value:
-    """x - zero_point as floats. Weights stay one byte each in the file."""
+    """Return x - zero_point as floats. Weights stay one byte each in the file."""
     return dequantize(b, x, b.full(zero_point.shape if zero_point else (), 1, FLOAT32), zero_point, axis=axis)
 
 
 def _reach(x: Value, zero_point: Value | None) -> int:
-    """The largest magnitude of x - zero_point."""
+    """Return the largest possible magnitude of x - zero_point."""
     low, high = limits(x.dtype)
     if zero_point and not zero_point.is_constant:
         return high - low
@@ -69,12 +71,15 @@ def _reach(x: Value, zero_point: Value | None) -> int:
 
 
 def _gain(terms: Shape, w: Value, zero_point: Value | None) -> int:
-    """By how much a sum of products with these weights can exceed its largest input."""
+    """Return the factor by which a sum of products with these weights can exceed its largest input."""
     return math.prod(fixed(terms, "the number of terms in a sum")) * _reach(w, zero_point)
 
 
 def _exactly(b: Builder, product: Callable[[Value], Value], x: Value, reach: int, gain: int) -> Value:
-    """A linear function of `x`, applied to digits of `x` that are so small that no sum is rounded."""
+    """Return the linear function `product` of `x` in int32.
+
+    `x` is split into digits so small that no sum is rounded.
+    """
     if reach * gain <= _EXACT:
         return b.cast(product(x), INT32)
     unsupported_unless(2 * gain <= _EXACT, "its sums have too many terms to be exact in float32")
@@ -84,15 +89,16 @@ def _exactly(b: Builder, product: Callable[[Value], Value], x: Value, reach: int
     return b.add(lowest_digit, b.mul(_exactly(b, product, upper, math.ceil(reach / base), gain), base))
 
 
-# Operators on quantized tensors, as what they abbreviate: dequantize, compute in float, quantize.
-
 Ints = tuple[int, ...]
 _OPSET = 17
-"""Of the float operators whose attributes these share."""
+"""`lower_as` reads attributes as this opset defines them, unless it is given another."""
 
 
 def in_float(b: Builder, node: Node, op_type: str, *inputs: Value | None, **attributes: object) -> Value:
-    """The result of a standard operator. An attribute that is None takes its default."""
+    """Lower a standard operator as part of `node`, and return its result.
+
+    An attribute that is None takes its default.
+    """
     given = {name: setting for name, setting in attributes.items() if setting is not None}
     opset = given.pop("opset", _OPSET)
     assert isinstance(opset, int)
@@ -102,7 +108,7 @@ def in_float(b: Builder, node: Node, op_type: str, *inputs: Value | None, **attr
 
 
 def _finish(b: Builder, y: Value, scale: Value, zero_point: Value | None, like: Value, axis: int = 1) -> Value:
-    """Without a zero point, the result has the type of `like`."""
+    """Quantize the result `y`. Without a zero point, it gets the type of `like`."""
     return quantize(b, y, scale, zero_point or b.constant(0, like.dtype), axis=axis)
 
 
@@ -196,7 +202,7 @@ def where(b: Builder, condition: Value, *inputs: Value) -> Value:
 
 
 def _dequantize_each(b: Builder, triples: Sequence[Value]) -> list[Value]:
-    """`triples` are a tensor, its scale and its zero point, and so on."""
+    """Dequantize each tensor in `triples`, which lists a tensor, its scale and its zero point, and so on."""
     return [dequantize(b, *triples[start : start + 3]) for start in range(0, len(triples), 3)]
 
 

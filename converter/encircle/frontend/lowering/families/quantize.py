@@ -1,7 +1,7 @@
-"""Between real numbers and integers.
+"""Lowers QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear.
 
-What an integer kernel could use becomes QUANTIZE or DEQUANTIZE: constant parameters, one pair for an activation, and
-one pair or one for each channel for weights. All else is arithmetic from the start.
+What an integer kernel could use becomes QUANTIZE or DEQUANTIZE: constant quantization parameters, per tensor for an
+activation, and per tensor or per channel for weights. All else is lowered to arithmetic.
 """
 
 import ml_dtypes
@@ -70,7 +70,7 @@ def dequantize_node(
     output_dtype: int = 0,
     node: Node,
 ) -> Value:
-    """Weights that no integer kernel can use are compact constants, also where their rows are looked up first."""
+    """Lower DequantizeLinear. Weights that no integer kernel can use become compact constants, also behind a Gather."""
     lookup = x.made_by("GATHER") if scale.size == 1 else None
     codes = lookup.inputs[0] if lookup else x
     if are_codes(codes, scale, zero_point) and (block_size or _rounds_only_weights(node)):
@@ -121,12 +121,12 @@ def quantize_dynamically(b: Builder, x: Value, *, node: Node) -> tuple[Value, Va
 
 
 def unrounded(node: Node, x: Value, scale: Value, zero_point: Value | None) -> Value | None:
-    """The floats of which a DynamicQuantizeLinear has made these three."""
+    """Return the float tensor from which a DynamicQuantizeLinear made these three, or None."""
     return node.scope.shared.get((x, scale, zero_point))
 
 
 def spread(b: Builder, parameter: Value | None, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or zero point as floats that broadcast over `x`. An absent one is 0."""
+    """Return a scale or zero point as floats that broadcast over `x`. An absent one is 0."""
     if parameter is None:
         return b.constant(0, FLOAT32)
     parameter = b.cast(parameter, FLOAT32)
@@ -139,7 +139,7 @@ def spread(b: Builder, parameter: Value | None, x: Value, axis: int, block_size:
 
 
 def _parameters(scale: Value, zero_point: Value | None, axis: int | None = None) -> Quantization | None:
-    """None unless they are known, and the scales are what kernels accept: normal and positive."""
+    """Return the quantization parameters, or None unless they are constant and the scales are normal and positive."""
     if not scale.is_constant or scale.rank > 1 or (zero_point and not zero_point.is_constant):
         return None
     scales = scale.array.ravel()

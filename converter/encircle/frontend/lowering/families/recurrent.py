@@ -21,17 +21,19 @@ from encircle.ir.dtypes import FLOAT32, Array
 from encircle.ir.graph import Value
 from encircle.ir.operators.network import GATES, SEQUENCE_LSTM
 
-# An LSTM as one UNIDIRECTIONAL_SEQUENCE_LSTM for each direction, where the user asks for that.
 
 _ONNX_PLACES = (0, 2, 3, 1)
-"""Of the input, forget, cell and output gates."""
+"""ONNX stores the input, forget, cell and output gates at these indices."""
 _ACTIVATIONS = ["sigmoid", "tanh", "tanh"]
 
 
 def fused_lstm(
     b: Builder, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
 ) -> tuple[Value, Value, Value] | None:
-    """Y and Y_h, and a stand-in for Y_c, which nothing reads. If the kernel cannot do it, a note says why."""
+    """Lower an LSTM to one UNIDIRECTIONAL_SEQUENCE_LSTM for each direction, or note why not and return None.
+
+    The results are Y, Y_h, and a stand-in for Y_c, which nothing reads.
+    """
     if obstacle := _obstacle(node, [*inputs, *[None] * 8][:8], attributes):
         b.note(f"{b.origin} is not fused, since {obstacle}")
         return None
@@ -80,15 +82,13 @@ def _is_zero(x: Value | None) -> bool:
     return x is None or (x.is_constant and not x.array.any())
 
 
-# RNN, GRU and LSTM, from the cells that the legalizer uses too.
-
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-_NODES_PER_STEP = 12  # about what an LSTM takes
+_NODES_PER_STEP = 12  # An LSTM takes about this many.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Emitter:
-    """Lowers each operator of a cell as it is named."""
+    """Emits the ONNX operators of a cell by lowering each at once."""
 
     b: Builder
     scope: Scope
@@ -108,7 +108,7 @@ class _Emitter:
 def recurrent(
     b: Builder, x: Value, weights: Value, recurrence: Value, *optional: Value | None, node: Node, **attributes: Any
 ) -> tuple[Value | None, ...]:
-    """The attributes are passed on to `Layer`, which checks them."""
+    """Lower a recurrent layer. `Layer` checks the attributes."""
     attributes.setdefault("hidden_size", *fixed(recurrence.shape[-1:], "the hidden size"))
     inputs = _shaped(b, node.op_type, x, [x, weights, recurrence, *optional], attributes)
     steps = x.shape[1 if attributes.get("layout") else 0]
@@ -138,7 +138,7 @@ def recurrent(
 def _shaped(
     b: Builder, op_type: str, x: Value, inputs: Sequence[Value | None], attributes: dict[str, Any]
 ) -> list[Value | None]:
-    """The inputs with their open sizes in terms of those of `x`, so that the state provably keeps its shape.
+    """Return the inputs with the dynamic dimensions of `x`, so that the state provably keeps its shape.
 
     A wrong shape is refused here, as the cell would broadcast some.
     """

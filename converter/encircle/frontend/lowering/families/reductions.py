@@ -16,12 +16,10 @@ from encircle.ir.builder import Builder, axes_of, axis_of
 from encircle.ir.dtypes import BOOL, FLOAT32, INT64, highest, is_float, lowest
 from encircle.ir.graph import Value
 
-# Reductions over axes, and the places of extremes.
-
 
 @dataclass(frozen=True)
 class Reducer:
-    """The ways to reduce a tensor over some axes, or over none."""
+    """Reduces tensors over `axes`, which may be none, in each of ONNX's ways."""
 
     b: Builder
     axes: tuple[int, ...]
@@ -66,7 +64,7 @@ class Reducer:
         return self.b.emit("LOG", self.b.cast(self.sum(x), FLOAT32))
 
     def log_sum_exp(self, x: Value) -> Value:
-        """The largest element is taken out, so that exp cannot overflow. It is kept finite, as inf - inf is NaN."""
+        """Subtract the largest element first, so that exp cannot overflow. It is kept finite, as inf - inf is NaN."""
         b, real = self.b, self.b.cast(x, FLOAT32)
         peak = b.clip(Reducer(b, self.axes, keep_dims=True).maximum(real), -FLOAT32_MAX, FLOAT32_MAX)
         rest = self.log_sum(b.emit("EXP", b.sub(real, peak)))
@@ -108,9 +106,6 @@ def place_of_extreme(
     return b.cast(b.unsqueeze(place, axis) if keepdims else place, INT64)
 
 
-# Running sums and products along an axis.
-
-
 @lowering("CumSum", limits="constant axis")
 def cumulative_sum(b: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
     along = axis_of(one_int(axis, "the axis"), x.rank)
@@ -136,11 +131,8 @@ def log_cumulative_sum_exp(b: Builder, x: Value, *, axis: int = 0) -> Value:
 def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
     gap = b.select(
         b.equal(x, y), 0, b.emit("NEG", b.emit("ABS", b.sub(x, y)))
-    )  # subtracting equal infinities gives NaN
+    )  # Subtracting equal infinities would give NaN.
     return b.add(b.maximum(x, y), softplus(b, gap))
-
-
-# Classification losses.
 
 
 @lowering("NegativeLogLikelihoodLoss")

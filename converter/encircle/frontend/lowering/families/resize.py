@@ -1,4 +1,4 @@
-"""Resize and Upsample: their settings, and the cases that TFLite's two resize operators compute."""
+"""Lowers Resize and Upsample, to one of TFLite's two resize operators where that gives ONNX's values."""
 
 from collections.abc import Sequence
 
@@ -76,7 +76,7 @@ def resize(
 
 
 def _elements(b: Builder, vector: Value, count: int) -> list[Value]:
-    """Exporters join constants for the batch and channels to computed numbers; those stay constants here."""
+    """Split `vector` into its elements. Constants that an exporter concatenated to computed numbers stay constants."""
     invalid_unless(not dims.differ(vector.size, count), "{} numbers are given where {} are needed", vector.size, count)
     joined = vector.made_by("CONCATENATION")
     if not (joined and vector.is_static):
@@ -94,7 +94,7 @@ def _by_scales(b: Builder, x: Value, axes: Sequence[int], scales: Value) -> list
     for axis, scale in zip(axes, _elements(b, scales, len(axes)), strict=True):
         size, factor = x.shape[axis], scale.scalar
         invalid_unless(factor is None or factor > 0, "scales must be positive")
-        if factor is not None and float(factor).as_integer_ratio()[1] <= 64:  # so that float32 has the exact product
+        if factor is not None and float(factor).as_integer_ratio()[1] <= 64:  # float32 then holds the exact product.
             numerator, denominator = float(factor).as_integer_ratio()
             resized = size * numerator // denominator
             stretches.append(Stretch(axis, size, resized, scale, resized * denominator == size * numerator))
@@ -141,7 +141,7 @@ def _resize(b: Builder, x: Value, stretches: list[Stretch], method: Method) -> V
 
 
 def _idle_if_no_size_changes(b: Builder, group: list[Stretch]) -> list[Stretch]:
-    """As in onnxruntime and PyTorch, scales a little over 1 that add no element leave the values alone."""
+    """Set scales a little over 1 to 1 if they add no element, since onnxruntime and PyTorch then copy the input."""
     scales = [stretch.scale.scalar for stretch in group]
     if all(stretch.fills for stretch in group) or any(scale and not 1 <= scale < 2 for scale in scales):
         return group
@@ -151,7 +151,7 @@ def _idle_if_no_size_changes(b: Builder, group: list[Stretch]) -> list[Stretch]:
 
 
 def _builtin(b: Builder, x: Value, changed: list[Stretch], method: Method) -> Value | None:
-    """One resize operator, if at most two axes change and it gives ONNX's values on them."""
+    """Return one resize operator if at most two axes change and it gives ONNX's values on them, else None."""
     if x.rank not in (3, 4) or not 0 < len(changed) <= 2 or changed[0].axis == 0 or x.dtype != FLOAT32:
         return None
     corners_and_centers = {"nearest": _nearest_flags, "linear": _linear_flags}.get(method.mode)
@@ -159,7 +159,7 @@ def _builtin(b: Builder, x: Value, changed: list[Stretch], method: Method) -> Va
         return None
     resized = {stretch.axis: stretch.resized for stretch in changed}
     if method.mode == "linear" and method.transformation == "pytorch_half_pixel":
-        for stretch in changed:  # a result of one element is the first, not the middle one
+        for stretch in changed:  # A result of one element is the first, not the middle one.
             x = b.slice(x, stretch.axis, 0, dims.if_equal(stretch.resized, 1, 1, stretch.size))
     image = x if x.rank == 4 else b.unsqueeze(x, 3)
     channel = min({1, 2, 3} - resized.keys())
@@ -181,18 +181,18 @@ _FLAGS = {
     "pytorch_half_pixel": (False, True),
     "half_pixel_symmetric": (False, True),
 }
-"""TFLite's align_corners and half_pixel_centers for a transformation."""
+"""These are TFLite's align_corners and half_pixel_centers for each transformation."""
 
 
 def _linear_flags(b: Builder, changed: list[Stretch], method: Method) -> tuple[bool, bool] | None:
-    """The flags that make the kernel match ONNX, given that it derives its scale from the two sizes."""
+    """Return the flags that make the bilinear kernel match ONNX, given that it derives its scale from the two sizes."""
     smoothed = method.antialias and not all(dims.at_least(stretch.resized, stretch.size) for stretch in changed)
     same_scale = method.transformation == "align_corners" or all(stretch.fills for stretch in changed)
     return _FLAGS.get(method.transformation) if same_scale and not smoothed else None
 
 
 def _nearest_flags(b: Builder, changed: list[Stretch], method: Method) -> tuple[bool, bool] | None:
-    """Rounding decides between neighbours, so with known sizes the two choices are compared place by place."""
+    """Return the flags with which the nearest-neighbour kernel picks the same elements as ONNX, if there are any."""
     for flags in dict.fromkeys(_FLAGS.values()):
         if all(_picks_alike(b, stretch, method, *flags) for stretch in changed):
             return flags
@@ -219,7 +219,7 @@ def _picks_alike(b: Builder, stretch: Stretch, method: Method, corners: bool, ce
 
 
 def _kernel_places(size: int, resized: int, corners: bool, centers: bool) -> Array:
-    """What RESIZE_NEAREST_NEIGHBOR picks, in its own float32 steps."""
+    """Return the indices that RESIZE_NEAREST_NEIGHBOR picks, computed in float32 as it does."""
     ends = int(corners and resized > 1)
     scale = np.float32(size - ends) / np.float32(max(resized - ends, 1))
     coordinates = (np.arange(resized, dtype=np.float32) + np.float32(0.5 * centers)) * scale

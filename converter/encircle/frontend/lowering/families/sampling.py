@@ -24,8 +24,6 @@ from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT32, is_float
 from encircle.ir.graph import Value
 
-# Pools over regions of interest. All bins take as many samples as the largest needs; the extra ones are idle.
-
 
 @lowering("RoiAlign")
 def roi_align(
@@ -53,7 +51,10 @@ def roi_align(
 
 
 def _aligned_taps(b: Builder, start: Value, width: Value, size: Dim, bins: int, ratio: int, mode: str) -> list[Tap]:
-    """Taps of [regions, bins, samples], for bins of `width`."""
+    """Return the taps for bins of `width`, as [regions, bins, samples].
+
+    All bins take as many samples as the largest needs, and the extra ones have no effect.
+    """
     counts = b.constant([[[ratio]]], FLOAT32) if ratio > 0 else b.emit("CEIL", width)
     numbers, divisor = _sample_numbers(b, counts), b.maximum(counts, 1)
     steps = b.add(b.minimum(numbers, b.sub(divisor, 1)), 0.5)
@@ -82,24 +83,24 @@ def max_roi_pool(b: Builder, x: Value, rois: Value, *, pooled_shape: Ints, spati
 
 
 def _round_half_away(b: Builder, x: Value) -> Value:
-    """Adds the float just below a half, since a whole half would also lift that float to 1."""
+    """Round halves away from zero. The float just below 0.5 is added, as 0.5 itself would also lift that float to 1."""
     almost_half = 0.5 - 2**-25
     return b.select(b.less(x, 0), b.emit("CEIL", b.sub(x, almost_half)), b.emit("FLOOR", b.add(x, almost_half)))
 
 
 def _columns(b: Builder, rois: Value, count: int) -> list[Value]:
-    """Each is [regions, 1, 1]."""
+    """Split `rois` into its columns, each of shape [regions, 1, 1]."""
     return b.split(b.unsqueeze(rois, 2), 1, [1] * count)
 
 
 def _sample_numbers(b: Builder, counts: Value) -> Value:
-    """0, 1, ... up to the largest of `counts`."""
+    """Return 0, 1, ... below the largest of `counts`, as floats."""
     [most] = b.as_dims(b.cast(b.maximum(b.reduce("REDUCE_MAX", counts, range(3)), 1), INT32))
     return float_range(b, dims.maximum(most, 1))
 
 
 def _pooled(b: Builder, x: Value, images: Value, taps: list[list[Tap]], reduction: str) -> Value:
-    """Combine taps of [regions, bins, samples] for the rows with such for the columns."""
+    """Pool each bin from the taps for its rows and those for its columns, which are [regions, bins, samples]."""
     rows, columns = (
         [Tap(*(b.unsqueeze(part, *others) for part in tap)) for tap in axis]
         for axis, others in zip(taps, [(3, 4), (1, 2)], strict=True)
@@ -110,9 +111,6 @@ def _pooled(b: Builder, x: Value, images: Value, taps: list[list[Tap]], reductio
     combine = b.add if reduction == "SUM" else b.maximum
     samples = sample(b, x, b.reshape(b.cast(images, INT32), (images.size, 1, 1, 1, 1)), [rows, columns], combine)
     return channels_first(b, b.reduce(reduction, samples, [2, 4], keep_dims=False))
-
-
-# Operators that read an image at coordinates which are data: grids and deformable convolution.
 
 
 @lowering("GridSample", limits="floats only")
@@ -145,7 +143,7 @@ def _neighbours(b: Builder, coordinates: Value, mode: str) -> list[Tap]:
 
 
 def _reflected(b: Builder, places: Value, size: Dim, align_corners: int) -> Value:
-    """The mirrors stand on the centres of the outer pixels with `align_corners`, else on their outer edges."""
+    """Reflect `indices` at the centres of the outer pixels with `align_corners`, else at their outer edges."""
     period = dims.maximum(2 * size - 2, 1) if align_corners else 2 * size
     wrapped = b.binary("FLOOR_MOD", places, period)
     return b.minimum(wrapped, b.sub(period if align_corners else period - 1, wrapped))

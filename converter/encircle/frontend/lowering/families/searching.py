@@ -16,14 +16,12 @@ from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import replaced
 
-# Operators that pick elements by their values, so that most results have a length that depends on the data.
-
 
 @lowering("TopK")
 def top_k(
     b: Builder, x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    """The result is always sorted. Ties go to the lower index."""
+    """Lower TopK. The result is always sorted, and ties go to the lower index."""
     axis, count = axis_of(axis, x.rank), one_size(b, k, "k") if isinstance(k, Value) else k
     impossible = dims.at_least(count, x.shape[axis] + 1) or dims.at_least(-1, count)
     invalid_unless(not impossible, "cannot take {} of {} elements", count, x.shape[axis])
@@ -37,7 +35,7 @@ def top_k(
 
 @lowering("NonZero")
 def non_zero(b: Builder, x: Value) -> Value:
-    """A scalar counts as a vector, as in onnxruntime."""
+    """Lower NonZero. A scalar counts as a vector, as in onnxruntime."""
     return b.transpose(true_places(b, convert(b, b.with_rank(x, max(x.rank, 1)), BOOL)), (1, 0))
 
 
@@ -52,7 +50,10 @@ def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None)
 
 @lowering("Unique")
 def unique(b: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
-    """Sorting puts equal items in runs. Each run gives one item, its first place and its count."""
+    """Lower Unique by sorting, which puts equal items in runs.
+
+    Each run gives one item, its first index and its count.
+    """
     if axis is None:
         x, axis = b.reshape(x, [x.size]), 0
     items = b.move_axis(x, axis, 0)
@@ -81,7 +82,7 @@ def unique(b: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) ->
 
 
 def _lexical_order(b: Builder, rows: Value) -> Value:
-    """A stable sort by each column in turn, from the last to the first."""
+    """Return the indices that sort `rows`, by a stable sort on each column in turn from the last to the first."""
     count, width = rows.shape
     if width == 1:
         return ascending_order(b, b.squeeze(rows, 1))
@@ -92,9 +93,6 @@ def _lexical_order(b: Builder, rows: Value) -> Value:
 
     state = [b.arange(count), b.constant(width - 1, INT32)]
     return b.reshape(control_flow.loop(b, state, lambda b, _, column: b.less(-1, column), sort_by)[0], [count])
-
-
-# Counting n-grams of integer tokens.
 
 
 @lowering("TfIdfVectorizer", limits="integer tokens; every n-gram is compared with every place in the text")

@@ -1,4 +1,4 @@
-"""Sequences and optionals, which exist only during lowering.
+"""Lowers the operators on sequences and optionals, which exist only during lowering.
 
 A sequence is a list, or a `DynamicSequence` if only the run tells what it holds. An empty optional is None.
 """

@@ -1,4 +1,4 @@
-"""Lowers the operators that read a tensor's shape, or give its elements another."""
+"""Lowers the operators that read a tensor's shape or rearrange its elements."""
 
 import math
 from dataclasses import replace
@@ -16,8 +16,6 @@ from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT64, is_float
 from encircle.ir.graph import Value
-
-# Reading a tensor's shape, and giving its elements another.
 
 
 @lowering("Shape")
@@ -47,7 +45,10 @@ def reshape(b: Builder, x: Value, shape: IntList = (), *, allowzero: int = 0) ->
 
 
 def _may_be_code(size: Dim) -> bool:
-    """Whether `size` may be Reshape's special 0 or -1. A size computed from other shapes is assumed not to be."""
+    """Return whether `size` may be Reshape's special 0 or -1.
+
+    A size computed from other shapes is assumed not to be.
+    """
     return isinstance(size, int) or dims.is_data(size)
 
 
@@ -93,9 +94,6 @@ def tile(b: Builder, x: Value, repeats: Value) -> Value:
     return x if multiples == (1,) * x.rank else b.emit("TILE", x, multiples=multiples)
 
 
-# Moving blocks of pixels between the image axes and the channels.
-
-
 @lowering("DepthToSpace")
 def depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     if _is_builtin_order(mode):
@@ -132,7 +130,7 @@ def columns_to_image(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    """A transposed convolution whose kernel puts each element of a block in its place."""
+    """Lower Col2Im as a transposed convolution whose kernel moves each element of a block to its position."""
     unsupported_unless(is_float(x.dtype), f"{x.dtype} is not supported")
     block, image = ints(block_shape, "block_shape"), b.as_dims(image_shape)
     windows = explicit_windows(block, strides, dilations, pads)

@@ -1,4 +1,4 @@
-"""Lowers the operators that take parts of a tensor, or grow it at its borders."""
+"""Lowers the operators that slice, split, gather or pad a tensor along its axes."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,10 +13,9 @@ from encircle.ir.dims import INT32_MAX, Dim
 from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Value
 
-# Taking parts of a tensor along its axes.
 
-_LONGEST_STRIDE = 2**30  # kernels add the stride to an int32 index
-_TO_THE_END = (INT32_MAX, 2**63 - 1)  # onnxruntime takes these for the end in either direction
+_LONGEST_STRIDE = 2**30  # Kernels add the stride to an int32 index.
+_TO_THE_END = (INT32_MAX, 2**63 - 1)  # onnxruntime takes these for the end in either direction.
 
 
 @lowering("Slice", limits="constant axes")
@@ -55,7 +54,10 @@ def _forward_span(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
 
 
 def _backward_span(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
-    """The span of the reversed axis, where place i is -1 - i. A start before the axis still takes one element."""
+    """Return the span on the reversed axis, where index i is -1 - i.
+
+    A start before the axis still takes one element.
+    """
     begin = dims.minimum(dims.slice_bound(-1 - start, size), dims.maximum(size - 1, 0))
     return _span(begin, size if end in _TO_THE_END else dims.slice_bound(-1 - end, size), size)
 
@@ -82,7 +84,7 @@ def split(
 
 
 def cut(b: Builder, x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
-    """Parts of open length are slices, whose bounds can often be spelled as constants."""
+    """Split `x` into parts of `lengths`. Dynamic ones become slices, whose bounds can often be constants."""
     if lengths and dims.is_static(lengths):
         return b.split(x, axis, lengths)
     return [b.slice(x, axis, *span) for span in itertools.pairwise([0, *itertools.accumulate(lengths)])]
@@ -99,10 +101,8 @@ def reverse_sequence(b: Builder, x: Value, lengths: Value, *, batch_axis: int = 
     return b.emit("REVERSE_SEQUENCE", x, b.cast(lengths, INT32), seq_dim=time_axis, batch_dim=batch_axis)
 
 
-# Growing and cropping a tensor at its borders.
-
 Margins = Sequence[tuple[Dim, Dim]]
-"""What each axis gains before and after. Negative amounts crop."""
+"""Margins say what each axis gains before and after. Negative amounts crop."""
 
 
 @lowering("Pad", since=2, limits="constant axes")
@@ -173,7 +173,7 @@ def _repeat(b: Builder, x: Value, gains: Margins, mode: str) -> Value:
 
 
 def _sources(b: Builder, places: Value, size: Dim, mode: str) -> Value:
-    """For each place of the padded axis, the index of the element that it repeats."""
+    """Return for each position on the padded axis the index of the element that it repeats."""
     if mode == "edge":
         return b.clip(places, 0, size - 1)
     if mode == "wrap":

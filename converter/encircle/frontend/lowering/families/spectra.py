@@ -1,4 +1,4 @@
-"""Fourier transforms, windows and mel filters. A complex number is a last axis of two: real, then imaginary."""
+"""Lowers Fourier transforms, windows and mel filters. A complex number is a last axis of two: real, imaginary."""
 
 import math
 
@@ -52,7 +52,7 @@ def dft(
 def stft(
     b: Builder, x: Value, step: Value, window: Value | None = None, length: Value | None = None, *, onesided: int = 1
 ) -> Value:
-    signal = b.unsqueeze(x, -1) if x.rank == 2 else x  # as PyTorch exports it
+    signal = b.unsqueeze(x, -1) if x.rank == 2 else x  # PyTorch exports a real signal without the last axis.
     count = one_size(b, length, "the length") if length else window.shape[0] if window else signal.shape[1]
     frames = _frames(b, signal, count, one_size(b, step, "the step"))
     if window:
@@ -61,7 +61,7 @@ def stft(
 
 
 def _frames(b: Builder, signal: Value, length: Dim, step: Dim) -> Value:
-    """Samples are gathered in the largest blocks that frames are made of, which keeps the table of places small."""
+    """Cut `signal` into frames. Samples are gathered in the largest possible blocks, which keeps the indices few."""
     batch, samples, parts = signal.shape
     block = math.gcd(length, step) if isinstance(length, int) and isinstance(step, int) else 1
     count, whole = (samples - length) // step + 1, samples // block
@@ -71,13 +71,13 @@ def _frames(b: Builder, signal: Value, length: Dim, step: Dim) -> Value:
 
 
 def _resized(b: Builder, signal: Value, length: Dim) -> Value:
-    """Cut short, or padded with zeros."""
+    """Cut `signal` to `length`, or pad it with zeros."""
     kept = dims.minimum(signal.shape[-2], length)
     return b.pad(b.slice(signal, -2, 0, kept), [*[(0, 0)] * (signal.rank - 2), (0, length - kept), (0, 0)])
 
 
 def _real_inverse(b: Builder, spectrum: Value, length: Dim) -> Value:
-    """Each bin counts twice, for itself and its mirror image, unless the two are the same bin."""
+    """Invert a one-sided spectrum. Each bin counts twice, for itself and its mirror image, unless they are one bin."""
     bins = positions(b, length // 2 + 1, 0, 2)
     own_mirror = b.equal(b.binary("FLOOR_MOD", b.add(bins, bins), length), 0)
     weights = b.div(b.sub(2, b.cast(own_mirror, FLOAT32)), length)
@@ -86,7 +86,7 @@ def _real_inverse(b: Builder, spectrum: Value, length: Dim) -> Value:
 
 
 def _transform(b: Builder, signal: Value, bins: Dim, inverse: bool) -> Value:
-    """The first `bins` of the unscaled transform along the last axis but one."""
+    """Return the first `bins` of the unscaled transform along the last axis but one."""
     *batch, length, parts = signal.shape
     rows, factor = dims.product(batch), _middle_factor(length)
     if factor == 1:
@@ -94,7 +94,7 @@ def _transform(b: Builder, signal: Value, bins: Dim, inverse: bool) -> Value:
         matrix = b.stack([b.stack([cos, sin], -1), b.stack([b.emit("NEG", sin), cos], -1)], 1)
         matrix = b.reshape(b.slice(matrix, 1, 0, parts), (length * parts, bins * 2))
         return b.reshape(b.matmul(b.reshape(signal, (rows, length * parts)), matrix), (*batch, bins, 2))
-    # One step of Cooley and Tukey: transform the columns of a grid, rotate, and transform its rows.
+    # This is one step of Cooley-Tukey: transform the columns of a grid, rotate, and transform its rows.
     other, swap = length // factor, (0, 2, 1, 3)
     grid = _transform(b, b.transpose(b.reshape(signal, (rows, factor, other, parts)), swap), factor, inverse)
     cos, sin = _rotations(b, other, factor, length, inverse)
@@ -114,7 +114,7 @@ def _middle_factor(length: Dim) -> int:
 
 
 def _rotations(b: Builder, rows: Dim, columns: Dim, length: Dim, inverse: bool) -> tuple[Value, Value]:
-    """The parts of exp(-2 pi i * row * column / length). Whole turns are dropped exactly, among integers."""
+    """Return the real and imaginary parts of exp(-2 pi i * row * column / length), reduced exactly in integers."""
     steps = b.mul(b.cast(positions(b, rows, 0, 2), INT64), b.cast(b.arange(columns), INT64))
     turns = b.div(b.cast(b.binary("FLOOR_MOD", steps, length), FLOAT32), length)
     angles = b.mul(turns, math.tau if inverse else -math.tau)
@@ -144,7 +144,7 @@ def cosine_window(
 
 @lowering("MelWeightMatrix")
 def mel_weight_matrix(b: Builder, *settings: Value, output_datatype: int = TensorProto.FLOAT) -> Value:
-    """Triangles that rise from one edge to the next, and fall to the third."""
+    """Return triangular filters, each of which rises from one band edge to the next and falls to the third."""
     [bands], [length] = map(b.as_dims, settings[:2])
     # An edge is rounded down to a bin, so constants are worked out in the precision that onnxruntime uses.
     dtype = FLOAT64 if all(setting.is_constant for setting in settings) else FLOAT32

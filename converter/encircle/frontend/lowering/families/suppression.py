@@ -1,4 +1,4 @@
-"""Non-maximum suppression, on TFLite's kernel for one batch and one class."""
+"""Lowers NonMaxSuppression to TFLite's kernel, which handles one batch and one class."""
 
 import math
 
@@ -16,7 +16,7 @@ ONE_STEP = 1.25 * 2.0**-24
 """Adding this share of a positive float32 rounds to the next one."""
 LEAST_OVERLAP = 1e-37
 FAR = 2.0**100
-"""A coordinate that no real box reaches."""
+"""No real box reaches this coordinate."""
 
 
 @lowering("NonMaxSuppression")
@@ -60,7 +60,10 @@ def _corners(b: Builder, boxes: Value) -> Value:
 
 
 def _picks(b: Builder, boxes: Value, scores: Value, limit: Dim, overlap: Value, least_score: Value | None) -> Value:
-    """TFLite breaks ties in no set order, and ONNX by index. So the candidates are sorted, and scored by their rank."""
+    """Return the indices of the selected boxes of one class.
+
+    TFLite breaks ties in no set order, and ONNX by index. So the candidates are sorted, and scored by their rank.
+    """
     count = scores.shape[0]
     if least_score:
         passes = b.cast(b.less(b.reshape(least_score, ()), scores), INT32)
@@ -75,7 +78,7 @@ def _picks(b: Builder, boxes: Value, scores: Value, limit: Dim, overlap: Value, 
 
 
 def _with_area(b: Builder, boxes: Value, ranks: Value, overlap: Value) -> Value:
-    """Boxes that can suppress nothing give way to strips of area 1, far off and side by side.
+    """Replace the boxes that can suppress nothing by strips of area 1, far off and side by side.
 
     That is every box if the threshold is 1, and any box without area: TFLite would pick that one again and again.
     """

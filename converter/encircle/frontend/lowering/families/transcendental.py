@@ -1,4 +1,4 @@
-"""Functions that TFLite lacks, in forms that keep float32's relative accuracy near zero and do not overflow early."""
+"""Lowers the functions that TFLite lacks, in forms that stay accurate near zero and do not overflow early."""
 
 import math
 
@@ -16,14 +16,14 @@ def log1p(b: Builder, x: Value) -> Value:
 
 
 def _finite_log1p(b: Builder, x: Value) -> Value:
-    """Near zero, log(1 + x) has lost its low digits. A step of Newton's on tanh(y / 2) = x / (x + 2) restores them."""
+    """Return log(1 + x). One Newton step on tanh(y / 2) = x / (x + 2) restores the digits that are lost near zero."""
     rough = b.emit("LOG", b.add(x, 1))
     miss = b.sub(b.div(x, b.add(x, 2)), b.emit("TANH", b.mul(rough, 0.5)))
     return b.add(rough, b.add(miss, miss))
 
 
 def _keeping_infinity(b: Builder, x: Value, result: Value) -> Value:
-    """The test is of `x` itself, since kernels may saturate what is computed from it."""
+    """Return `result`, or infinity where `x` is infinite. Kernels may saturate what is computed from `x`."""
     return b.select(b.equal(x, math.inf), x, result)
 
 
@@ -34,7 +34,7 @@ def expm1(b: Builder, x: Value) -> Value:
 
 @lowering("Cosh")
 def cosh(b: Builder, x: Value) -> Value:
-    """exp(|x|) / (1 + tanh(|x|)), from the root of the exponential, which overflows later."""
+    """Compute exp(|x|) / (1 + tanh(|x|)) from the root of the exponential, which overflows later."""
     size = b.emit("ABS", x)
     root = b.emit("EXP", b.mul(size, 0.5))
     return b.mul(b.div(root, b.add(b.emit("TANH", size), 1)), root)
@@ -87,12 +87,12 @@ def acos(b: Builder, x: Value) -> Value:
 
 
 def _other_leg(b: Builder, x: Value) -> Value:
-    """sqrt(1 - x * x), without cancellation near 1."""
+    """Return sqrt(1 - x * x), without cancellation near 1."""
     return b.emit("SQRT", b.mul(b.sub(1, x), b.add(x, 1)))
 
 
 def _area(b: Builder, x: Value, excess: Value) -> Value:
-    """log(1 + excess), where the excess tends to 2 * x and may overflow."""
+    """Return log(1 + excess), where `excess` tends to 2 * x and may have overflowed."""
     is_huge = b.less(HUGE, x)
     result = _finite_log1p(b, b.select(is_huge, b.sub(x, 1), excess))
     return _keeping_infinity(b, x, b.select(is_huge, b.add(result, math.log(2)), result))

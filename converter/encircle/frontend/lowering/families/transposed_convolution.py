@@ -1,5 +1,3 @@
-"""Transposed convolutions. Their windows slide over the result, so the padding is cut from it."""
-
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -51,7 +49,10 @@ def conv_transpose(
 def convolve_transposed(
     b: Builder, x: Value, weights: Value, bias: Value | None, windows: Sequence[Window], group: int = 1
 ) -> Value:
-    """`weights` are [in, out / group, *kernel]."""
+    """Apply a transposed convolution with `weights` of shape [in, out / group, *kernel].
+
+    The windows slide over the result, so their padding is cut from it.
+    """
     if group > 1 or len(windows) > 3 or any(window.reach != window.taps for window in windows):
         return _as_convolution(b, x, weights, bias, windows, group)
     if len(windows) == 1:
@@ -60,7 +61,7 @@ def convolve_transposed(
 
 
 def _with_margins(window: Window, size: Dim, extra: int, wanted: int | None, auto_pad: str) -> Window:
-    """The window with what is cut from each end of the full result. `after` is negative where the result is longer."""
+    """Return `window` with what is cut from each end of the full result. A negative `after` lengthens the result."""
     full = window.extent(size)
     if wanted is not None:
         window = window.padded_by(dims.maximum(full + extra - wanted, 0), auto_pad)
@@ -104,7 +105,7 @@ def _cuts_as_same(window: Window) -> bool:
 def _as_convolution(
     b: Builder, x: Value, weights: Value, bias: Value | None, windows: Sequence[Window], group: int
 ) -> Value:
-    """The mirrored kernel, over the input with zeros between its elements."""
+    """Compute a transposed convolution with the mirrored kernel, over the input with zeros between its elements."""
     inputs, depth, *kernel = fixed(weights.shape, "the shape of the weights")
     invalid_unless(inputs % group == 0, "{} input channels do not make {} groups", inputs, group)
     grouped = b.reshape(weights, (group, inputs // group, depth, *kernel))
@@ -118,7 +119,7 @@ def _as_convolution(
 
 
 def _spread(b: Builder, x: Value, axis: int, stride: int) -> Value:
-    """Each element is followed by `stride - 1` zeros."""
+    """Insert `stride - 1` zeros after each element along `axis`."""
     if stride == 1:
         return x
     paddings = [(0, stride - 1 if place == axis + 1 else 0) for place in range(x.rank + 1)]

@@ -1,1 +1,1 @@
-"""The legalizer, which rewrites ONNX into ONNX that simpler consumers take."""
+"""This package is the legalizer, which rewrites ONNX into ONNX that simpler consumers take."""

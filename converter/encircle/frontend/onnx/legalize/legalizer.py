@@ -18,11 +18,9 @@ from encircle.frontend.onnx.node_order import ordered_nodes
 from encircle.frontend.onnx.shape_inference import Annotator, make_valid, refuse_dangling_names, tidy
 from encircle.frontend.onnx.walk import all_graphs, all_nodes, defined_names, initializer_names, is_op, label, subgraphs
 
-# Numbers inputs and outputs, for tools that sort them by name.
-
 
 def number_inputs_and_outputs(model: ModelProto) -> None:
-    """Prefix each with its position: `0001_a`. A weight listed as an input takes a number, but keeps its name."""
+    """Prefix each input and output with its position, as in `0001_a`. A weight among the inputs keeps its name."""
     make_names_unique(model)
     graph = model.graph
     digits = max(4, len(str(max(len(graph.input), len(graph.output)))))
@@ -48,14 +46,15 @@ def number_inputs_and_outputs(model: ModelProto) -> None:
             value.name = new
 
 
-# Replaces an If that can only go one way by the branch that runs.
-
 logger = logging.getLogger("encircle")
 BRANCHES = {True: "then_branch", False: "else_branch"}
 
 
 def take_branches(model: Model, conditions: Mapping[str, bool], impossible: Collection[str]) -> None:
-    """`impossible` are tensors that cannot be computed for the model's input shapes. Names must be unique."""
+    """Replace each If that can go only one way by the branch that runs. The model's names must be unique.
+
+    `conditions` are the known ones, and `impossible` are tensors that cannot be computed for the model's input shapes.
+    """
     _Chooser(conditions, impossible, model.opset, Names(model.proto)).rewrite(model.proto.graph)
 
 
@@ -67,7 +66,7 @@ class _Chooser:
     names: Names
 
     def rewrite(self, graph: GraphProto) -> None:
-        """Loop bodies are left alone, as a condition can change from one turn to the next."""
+        """Replace the If nodes of `graph`. Loop bodies are left alone, as a condition can change between steps."""
         nodes: list[NodeProto] = []
         for node in ordered_nodes(graph):
             nodes += self._replacement(node, graph) if is_op(node, "If") else [node]
@@ -110,9 +109,6 @@ class _Chooser:
         return emit.finish(guarded)
 
 
-# The legalizer: rewrites ONNX into ONNX that simpler consumers take, and that computes the same.
-
-
 def legalized(
     source: Model,
     *,
@@ -122,7 +118,7 @@ def legalized(
     keep_io_order: bool = False,
     annotate: Annotator | None = None,
 ) -> Model:
-    """A new, valid model. `unrolled` names the operators to unroll."""
+    """Return a new, valid model with the requested rewrites. `unrolled` names the operators to unroll."""
     model = prepare(source, input_shapes=input_shapes)
     model = model.edit() if model is source else model
     refuse_dangling_names(model.proto.graph)
@@ -130,7 +126,7 @@ def legalized(
     make_names_unique(model.proto)
     sparse_initializers_to_nodes(model.proto.graph)
     if annotate and input_shapes and any(is_op(node, "If") for node in all_nodes(model.proto.graph)):
-        annotate(model)  # runtimes check fixed shapes even in the branches that those shapes rule out
+        annotate(model)  # Runtimes check fixed shapes even in the branches that those shapes rule out.
     make_valid(model)
 
     unroll_layers(model, unrolled, annotate)

@@ -15,13 +15,12 @@ from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import all_types, allowed_types, schema_of
 from encircle.frontend.onnx.walk import all_graphs, all_nodes, is_op, subgraphs
 
-# Decides whether the int64 constants of a model can become int32 without changing a result.
 
 INT32 = np.iinfo(np.int32)
 SMALL_ELEMENTS = 1024
-# Operators that only move the elements of their first input; Concat moves those of all.
+# These operators only move the elements of their first input, and Concat those of all.
 MOVERS = ("Identity", "Unsqueeze", "Squeeze", "Reshape", "Flatten", "Expand", "Gather", "Slice", "Split", "Concat")
-# The inputs at which a value too high, or too low, for int32 means "no bound".
+# At these inputs, a value too high or too low for int32 means "no bound".
 NO_UPPER_BOUND = {"Slice": (1, 2, 4), "Loop": (0,), "Clip": (2,), "Min": (0, 1)}
 NO_LOWER_BOUND = {"Slice": (1, 2, 4), "Clip": (1,), "Max": (0, 1)}
 ARITHMETIC: dict[str, Callable[..., NDArray[Any]]] = {
@@ -50,7 +49,10 @@ class Range:
                     self._readers[name].append((node, position))
 
     def narrow(self, name: str, values: NDArray[Any]) -> NDArray[np.int32]:
-        """The values of tensor `name` as int32. One that does not fit is clamped only if it serves as a bound."""
+        """Return the values of tensor `name` as int32.
+
+        One that does not fit is clamped if it is a bound, else refused.
+        """
         highest, lowest = values.max(initial=0), values.min(initial=0)
         if highest > INT32.max and not self._is_only_bound(name, NO_UPPER_BOUND):
             raise _too_wide(name, highest)
@@ -108,8 +110,6 @@ def _too_wide(name: str, value: float) -> UnsupportedError:
     return UnsupportedError(f"--int32: tensor '{name}' holds {int(value)}, which does not fit in int32")
 
 
-# Turns int64 tensors into int32, with a Cast wherever an operator has only an int64 form.
-
 # ONNX's definitions allow int32 in these operators and inputs, but its shape inference or onnxruntime fails on it.
 INT64_OPERATORS = ("CenterCropPad", "OneHot", "Unique")
 INT64_INPUTS = {("Pad", 3)}
@@ -117,14 +117,17 @@ CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
 def narrow_to_int32(model: Model) -> None:
-    """The model must be valid and sorted, with unique names and no sparse initializer."""
+    """Turn the model's int64 tensors into int32, with a Cast wherever an operator has only an int64 form.
+
+    The model must be valid and sorted, with unique names and no sparse initializer.
+    """
     _Narrowing(model).run()
 
 
 class _Narrowing:
-    """Each place that gives or takes an int64 tensor is *narrow*, and gets int32, or *wide*, and keeps int64.
+    """Sorts each use of an int64 tensor into *narrow*, which gets int32, and *wide*, which keeps int64.
 
-    A tensor that meets both kinds keeps its name as int32 and gets an int64 twin.
+    A tensor with both kinds of use keeps its name as int32, and gets an int64 copy.
     """
 
     def __init__(self, model: Model) -> None:
@@ -158,7 +161,7 @@ class _Narrowing:
             self._add_casts(graph, constant_twins)
 
     def _is_opaque(self, node: NodeProto) -> bool:
-        """Whether to leave the node alone, because some input or output may not be a plain tensor."""
+        """Return whether to leave the node alone, because some input or output may not be a plain tensor."""
         if is_op(node, *INT64_OPERATORS) or schema_of(node, self._model.opset) is None:
             return True
         if is_op(node, *CONTROL_FLOW):
@@ -166,12 +169,12 @@ class _Narrowing:
         if subgraphs(node):
             return True
         if is_op(node, "Range") and not self._stored.issuperset(node.input):
-            return True  # onnxruntime folds a limit that comes from a shape to int64, whatever its type
+            return True  # onnxruntime folds a limit that comes from a shape to int64, whatever its type.
         kinds = (self._types.get(name) for name in (*node.input, *node.output) if name)
         return not all(kind is not None and kind.HasField("tensor_type") for kind in kinds)
 
     def _places(self, node: NodeProto, outputs: bool) -> Iterator[tuple[int, str, bool]]:
-        """The position and name of each int64 input or output, and whether it is wide."""
+        """Yield the position and name of each int64 input or output, and whether it is wide."""
         names = node.output if outputs else node.input
         if not self._integers.isdisjoint(names):
             schema = None if self._is_opaque(node) else schema_of(node, self._model.opset)
@@ -191,11 +194,12 @@ class _Narrowing:
                 self._given_wide.update(inputs)
                 self._taken_wide.update(outputs)
             else:
-                self._given_wide.update(inputs[:1] if node.op_type == "Loop" else ())  # the iteration number
+                # A Loop's iteration number is always int64.
+                self._given_wide.update(inputs[:1] if node.op_type == "Loop" else ())
                 self._taken_narrow.update(outputs)
 
     def _narrow_values(self, graph: GraphProto) -> dict[str, NodeProto]:
-        """Narrow the stored tensors. A small one keeps an int64 twin that is a constant, for shape inference."""
+        """Narrow the stored tensors. A small one keeps a constant int64 copy, for shape inference."""
         twins = {}
         for name, stored in constants(graph):
             if name in self._narrowed and name not in self._given_wide:
@@ -222,7 +226,7 @@ class _Narrowing:
             assign(node.attribute, [helper.make_attribute("value", narrow)])
 
     def _connect(self, node: NodeProto) -> None:
-        """Make the inputs that must stay int64 read the tensor's int64 twin."""
+        """Make the inputs that must stay int64 read the tensor's int64 copy."""
         if subgraphs(node) and self._is_opaque(node):
             for value in (value for graph in subgraphs(node) for value in graph.output):
                 value.name = self._twins.get(value.name, value.name)

@@ -15,9 +15,8 @@ from encircle.frontend.onnx.recurrent_layers import MAX_UNROLLED_STEPS, Layer
 from encircle.frontend.onnx.shape_inference import Annotator, all_types, dims_of, inferred, onnx_rules
 from encircle.frontend.onnx.walk import all_graphs, all_nodes, is_op, label
 
-# An emitter that writes ONNX nodes, spelled as the model's own opset wants them.
 
-# The opset from which these attributes are inputs.
+# From these opsets on, these attributes are inputs.
 BECAME_INPUTS = {
     "Clip": (11, ("min", "max")),
     "Split": (13, ("split",)),
@@ -27,7 +26,7 @@ BECAME_INPUTS = {
 
 
 class NodeWriter:
-    """Collects nodes whose tensors are named after `scope`. `dtype` is that of the floats they work on."""
+    """Emits ONNX nodes as `opset` spells them, named after `scope`. `dtype` is that of the floats they work on."""
 
     def __init__(self, opset: int, names: Names, scope: str, dtype: np.dtype[Any]) -> None:
         self._nodes: list[NodeProto] = []
@@ -40,7 +39,7 @@ class NodeWriter:
     def __call__(self, op_type: str, *inputs: str, **attributes: Attribute) -> str:
         if self._opset < 9 and op_type == "Where":
             return self._blend(*inputs)
-        if self._opset < 9 and op_type == "Less":  # takes only floats
+        if self._opset < 9 and op_type == "Less":  # Before opset 9, Less takes only floats.
             inputs = tuple(self("Cast", name, to=TensorProto.FLOAT) for name in inputs)
         return self._add(op_type, inputs, attributes)[0]
 
@@ -53,7 +52,7 @@ class NodeWriter:
     def constant(self, value: NDArray[Any]) -> str:
         key = (value.dtype.name, value.shape, value.tobytes())
         if key not in self._constants:
-            if self._opset < 9 and value.dtype.kind == "i":  # Constant holds only floats
+            if self._opset < 9 and value.dtype.kind == "i":  # Before opset 9, a Constant holds only floats.
                 name = self(
                     "Cast", self.constant(value.astype(np.float64)), to=helper.np_dtype_to_tensor_dtype(value.dtype)
                 )
@@ -64,7 +63,7 @@ class NodeWriter:
         return self._constants[key]
 
     def finish(self, outputs: Mapping[str, str]) -> list[NodeProto]:
-        """The nodes, with the tensors that are keys of `outputs`, which no node reads, under their final names."""
+        """Return the nodes, after renaming the tensors that are keys of `outputs`. No node may read those tensors."""
         for node in self._nodes:
             if node.output[0] in outputs:
                 node.output[0] = outputs[node.output[0]]
@@ -83,16 +82,14 @@ class NodeWriter:
         return outputs
 
     def _blend(self, condition: str, chosen: str, other: str) -> str:
-        """Computes what ONNX's Where does, with arithmetic only."""
+        """Compute ONNX's Where with arithmetic only."""
         mask = self("Cast", condition, to=helper.np_dtype_to_tensor_dtype(self._dtype))
         inverse = self("Sub", self.constant(np.array(1, self._dtype)), mask)
         return self("Add", self("Mul", chosen, mask), self("Mul", inverse, other))
 
 
-# Replaces RNN, GRU and LSTM nodes by one copy of their cell for each step.
-
-FIRST_OPSET = 7  # the cells need its broadcasting
-MAX_STEPS_IN_ALL = 25_000  # about as many nodes as a conversion unrolls
+FIRST_OPSET = 7  # The cells need the broadcasting of this opset.
+MAX_STEPS_IN_ALL = 25_000  # This makes about as many nodes as a conversion unrolls.
 Types = Mapping[str, TypeProto]
 
 
@@ -123,7 +120,7 @@ def unroll_layers(model: Model, op_types: Collection[str], annotate: Annotator |
 
 
 def _raise_opset(model: Model) -> None:
-    """ONNX's converter has no rule for recurrent layers, which need none, so they pass it in another domain."""
+    """Raise the model to `FIRST_OPSET`. ONNX's converter fails on recurrent layers, so they hide in another domain."""
     from onnx import version_converter
 
     def move_layers(proto: ModelProto, old: str, new: str) -> None:
