@@ -17,13 +17,13 @@ with atheris.instrument_imports(include=["encircle"]):
     from encircle.cli.onecc.config import read_section
     from encircle.cli.onecc.flags import parse_shapes
     from encircle.frontend.lowering.lower import lower
-    from encircle.frontend.lowering.registry import load_families
+    from encircle.frontend.lowering.supported import register_all
     from encircle.frontend.onnx import reading as reader
     from encircle.targets.loading import load_target
     from helpers.checks import parse
     from helpers.robustness.originals import TEXTS, original
 
-    load_families()
+    register_all()
 
 PRODUCT = parse('(float[2,3,3] a, float[3,2] b) => (float[] y) { y = Einsum<equation="...ij,jk">(a, b) }')
 

@@ -3,8 +3,9 @@
 
 from pathlib import Path
 
-from encircle.frontend.lowering import dynamic_quantization_patterns
-from encircle.frontend.lowering.registry import LOWERINGS, NEWEST_OPSET, REFUSALS, load_families
+from encircle.frontend.lowering.engine.registry import LOWERINGS, NEWEST_OPSET, REFUSALS
+from encircle.frontend.lowering.families import dynamic_quantization
+from encircle.frontend.lowering.supported import register_all
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 HEAD = f"""\
@@ -20,7 +21,7 @@ Inputs and outputs keep their declared type. Inside the graph, float16, bfloat16
 (the summary says so for float64), and small or unsigned integers in a wider type with ONNX's wrap-around. Strings,
 complex numbers, sequences and optionals cannot be inputs or outputs.
 
-## The ends of float32
+## The extremes of float32
 
 Exp, Log, Sqrt and Sigmoid are one operator each, so the runtime decides their extremes. With XNNPACK, LiteRT 2.3 takes
 subnormal numbers for zero, gives finite results for the Exp of NaN and the Log of NaN and infinity, and is inexact for
@@ -34,11 +35,11 @@ input outside that range becomes infinite or zero.
 
 
 def page() -> str:
-    load_families()
+    register_all()
     limits = {
         name: "; ".join(dict.fromkeys(limit for form in forms if form.limits for limit in form.limits.split("; ")))
         for name, forms in sorted(LOWERINGS.items())
-        if not name.startswith(f"{dynamic_quantization_patterns.DOMAIN}::")
+        if not name.startswith(f"{dynamic_quantization.DOMAIN}::")
         if not name.endswith("*")
     }
     reasons: dict[str, list[str]] = {}

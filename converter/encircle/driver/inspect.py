@@ -8,7 +8,7 @@ import onnx
 
 from encircle.driver.boundary import public
 from encircle.files import StrPath
-from encircle.frontend.lowering.registry import unsupported
+from encircle.frontend.lowering.supported import unsupported
 from encircle.frontend.onnx import tensor_storage
 from encircle.frontend.onnx.cutting import prepare
 from encircle.frontend.onnx.inspect_rows import rows, stored_tensors

@@ -17,8 +17,7 @@ from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.reading import check_tensors, read
 from encircle.frontend.onnx.saving import EXTERNAL_THRESHOLD, save
 from encircle.frontend.onnx.stripping import THRESHOLD, Stripped, stripped
-from encircle.frontend.onnx.tensor_names import require_name
-from encircle.frontend.onnx.walk import all_tensors
+from encircle.frontend.onnx.walk import all_tensors, require_name
 from encircle.options import Options
 
 logger = logging.getLogger("encircle")

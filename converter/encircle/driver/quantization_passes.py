@@ -62,7 +62,7 @@ def round_small_weights(
         found = rounded.origin.op_type
         raise OptionError(f"the model is quantized already (it has {found}); convert it without --quantize")
     kept = nodes_named(options.keep_float, graph, nodes)
-    kept |= {op.origin for op in graph.ops if op.kind == "GATHER" and not op.origin.op_type}  # our tables of positions
+    kept |= {op.origin for op in graph.ops if "position_table" in op.tags}
     if options.calibration is not None:
         from encircle.quantization.weights.gptq_blocks import round_blocks_for_inputs
 

@@ -1,9 +1,22 @@
-"""The registry imports files of lowerings only until it has found an operator."""
+"""The rare families and the other domains are imported only for a model that needs them."""
 
-from encircle.frontend.lowering.registry import LOWERINGS, load_families
+import subprocess
+import sys
+
+LATE_IMPORTS = """
+from encircle.frontend.lowering import supported
+from encircle.frontend.lowering.engine.registry import LOWERINGS
+
+assert "Conv" in LOWERINGS and "LSTM" not in LOWERINGS
+for register in (supported._register_rare_families, supported.register_all):
+    before = {op_type: list(forms) for op_type, forms in LOWERINGS.items()}
+    register()
+    assert len(LOWERINGS) > len(before)
+    assert [op_type for op_type in before if LOWERINGS[op_type] != before[op_type]] == []
+"""
 
 
-def test_all_lowerings_of_an_operator_stand_in_one_file():
-    load_families()
-    files = {op_type: {each.function.__module__ for each in forms} for op_type, forms in LOWERINGS.items()}
-    assert {op_type: names for op_type, names in files.items() if len(names) != 1} == {}
+def test_a_late_import_adds_operators_and_changes_none():
+    """Otherwise a node's lowering would depend on the other nodes of its model."""
+    result = subprocess.run([sys.executable, "-c", LATE_IMPORTS], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

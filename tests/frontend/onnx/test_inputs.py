@@ -64,7 +64,7 @@ def test_a_constant_may_be_a_whole_tensor(tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"sizes": {"bacth": 1}}, "no open dimension 'bacth'; nearest: 'batch'"),
+        ({"sizes": {"bacth": 1}}, "no dynamic dimension 'bacth'; nearest: 'batch'"),
         ({"sizes": {"batch": -1}}, "whole number"),
         ({"sizes": {"past": 2**31 - 1, "new": 5}}, "whole number"),
         ({"sizes": {"batch": 1}, "input_shapes": {"x": [2, 1, 4]}}, "fixes dimension 0 at 1"),

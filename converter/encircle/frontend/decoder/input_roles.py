@@ -39,12 +39,12 @@ def find_ports(graph: Graph) -> Ports:
     if not any(joins.values()):
         is_merged = any(op.kind == "IF" for op in graph.ops)
         advice = "choose that branch with --constant" if is_merged else "export it with its past keys and values"
-        raise UnsupportedError(f"--context needs a decoder whose cache grows; {advice}")
+        raise UnsupportedError("--context needs a decoder whose cache grows", hint=advice)
     others = [value for value in graph.inputs if not joins.get(value)]
     for value in others:
         if value.rank not in (1, 2):
             raise _unknown(value)
-    counting = [value for value in others if _counts(value)]
+    counting = [value for value in others if _is_index(value)]
     tokens = _tokens(graph, [value for value in counting if value.rank == 2])
     positions = [value for value in counting if value is not tokens]
     masks = [value for value in others if value not in counting]
@@ -60,8 +60,8 @@ def _name(value: Value) -> str:
 
 def _unknown(value: Value) -> UnsupportedError:
     return UnsupportedError(
-        f"--context: input '{value.name}' is none of tokens, positions, a mask and a cache that grows;"
-        " give it a value with --constant"
+        f"--context: input '{value.name}' is none of tokens, positions, a mask and a cache that grows",
+        hint="give it a value with --constant",
     )
 
 
@@ -93,7 +93,7 @@ def _uses(value: Value) -> list[Op]:
     return list(_first_readers(value, is_end))
 
 
-def _counts(value: Value) -> bool:
+def _is_index(value: Value) -> bool:
     """Return whether `value` holds tokens or positions: it picks rows or gives angles, and is not summed."""
     kinds = {op.kind for op in _uses(value)}
     return value.dtype.kind in "iu" and kinds.isdisjoint(_SUMS) and not kinds.isdisjoint(("GATHER", "COS", "SIN"))
@@ -118,7 +118,7 @@ def _tokens(graph: Graph, candidates: list[Value]) -> Value:
 
 def _caches(graph: Graph, joins: dict[Value, Op]) -> list[Cache]:
     """Return the caches in the order of their first products, which in each layer is keys and then values."""
-    order = {op: place for place, op in enumerate(graph.ops)}
+    order = {op: index for index, op in enumerate(graph.ops)}
 
     def first_product(past: Value) -> int:
         products = _first_readers(past, lambda op, _: op.kind == "BATCH_MATMUL")
@@ -129,8 +129,9 @@ def _caches(graph: Graph, joins: dict[Value, Op]) -> list[Cache]:
         join = joins[past]
         axis = join.attrs["axis"]
         if isinstance(past.shape[axis], int):
-            raise UnsupportedError(f"--context needs the length of '{past.name}' open, but it is {past.shape[axis]}")
-        shape = [0 if place == axis else size if place else 1 for place, size in enumerate(join.output.shape)]
+            raise UnsupportedError(f"--context needs a dynamic length of '{past.name}', but it is {past.shape[axis]}")
+        shape = [1, *join.output.shape[1:]]
+        shape[axis] = 0
         if not axis or not dims.is_static(shape) or dims.differ(past.shape[0], 1):
             raise UnsupportedError(f"--context needs a batch of 1 and known heads, but '{past.name}' is {past}")
         sizes = tuple(size for size in shape if isinstance(size, int))

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from encircle.analysis.masks import SMALLEST_FILL
+from encircle.analysis.reach import downstream, producers_of, upstream
 from encircle.errors import UnsupportedError
 from encircle.ir.builder import Builder
 from encircle.ir.constants import Constant
@@ -19,7 +21,7 @@ from encircle.ir.operators import OPERATORS
 from encircle.ir.operators.table import ValueRule
 
 
-class Places:
+class Evaluator:
     """Evaluates a `graph` that reads `count` tokens after `past` earlier ones, for each past that fits `context`."""
 
     def __init__(self, graph: Graph, past: Expr, count: int, context: int) -> None:
@@ -27,16 +29,15 @@ class Places:
         self.count, self.context = count, context
         self._known: list[dict[Atom, int | None]] = [{past.atom: each} for each in range(context - count + 1)]
         self._sizes: dict[Dim, list[int | None]] = {}
-        self._order = {op: place for place, op in enumerate(graph.ops)}
-        self._fed = set(graph.inputs)
+        self._order = {op: index for index, op in enumerate(graph.ops)}
+        random = [value for op in graph.ops if OPERATORS[op.kind].random for value in op.outputs]
+        self._fed = downstream([*graph.inputs, *random], subgraphs=False)
         for op in graph.ops:
-            if not self._fed.isdisjoint(op.inputs) or OPERATORS[op.kind].random:
-                self._fed.update(op.outputs)
-            elif op.kind == "NAME_VALUES":
+            if op.kind == "NAME_VALUES" and all(map(self.is_positional, op.inputs)):
                 for known, [array] in zip(self._known, self.arrays(*op.inputs), strict=True):
                     known.update(zip((name.atom for name in op.attrs["names"]), array.ravel().tolist(), strict=True))
 
-    def decide(self, value: Value) -> bool:
+    def is_positional(self, value: Value) -> bool:
         """Return whether `value` depends on neither the tokens nor the cache."""
         return value not in self._fed
 
@@ -44,7 +45,8 @@ class Places:
         """Return the size of `dim` if it is the same for every length of the past, else None."""
         if isinstance(dim, int):
             return dim
-        return sizes[0] if len(set(sizes := self._sizes_of(dim))) == 1 else None
+        sizes = self._sizes_of(dim)
+        return sizes[0] if len(set(sizes)) == 1 else None
 
     def is_total(self, dim: Dim) -> bool:
         """Return whether `dim` is the number of all tokens so far."""
@@ -75,19 +77,15 @@ class Places:
 
     def refusal(self, cause: str, past: int) -> UnsupportedError:
         """Return the error for a fault that first shows after `past` tokens."""
-        advice = f"; --context {past} is the largest that works" if past > 1 and self.count == 1 else ""
-        return UnsupportedError(f"--context {self.context}: {cause}{advice}")
+        hint = f"--context {past} is the largest that works" if past > 1 and self.count == 1 else ""
+        return UnsupportedError(f"--context {self.context}: {cause}", hint=hint)
 
     def _ops_behind(self, values: tuple[Value, ...]) -> list[Op]:
-        found: set[Op] = set()
-        pending = list(values)
-        while pending:
-            if (op := pending.pop().producer) and op not in found:
-                if not _rule(op) or any(value.quantization for value in op.inputs):
-                    raise UnsupportedError(f"--context cannot work out what {op.origin} gives at each position")
-                found.add(op)
-                pending += op.inputs
-        return sorted(found, key=self._order.__getitem__)
+        ops = sorted(producers_of(upstream(values, subgraphs=False)), key=self._order.__getitem__)
+        for op in reversed(ops):
+            if not _rule(op) or any(value.quantization for value in op.inputs):
+                raise UnsupportedError(f"--context cannot work out what {op.origin} gives at each position")
+        return ops
 
 
 def _rule(op: Op) -> ValueRule | None:
@@ -105,85 +103,86 @@ def _largest(x: Array, k: int) -> list[Array]:
 def _results(op: Op, arrays: list[Array], known: dict[Atom, int | None]) -> list[Array]:
     rule = _rule(op)
     assert rule
-    if op.kind == "FLOOR_MOD" and op.origin.op_type.startswith("Gather") and (arrays[0] >= arrays[1]).any():
+    if op.kind == "FLOOR_MOD" and "wraps_indices" in op.tags and (arrays[0] >= arrays[1]).any():
         raise IndexError  # The remainder wraps negative indices, and would hide one beyond the table.
     with np.errstate(all="ignore"):
-        result = rule(*arrays, **{name: _at(setting, known) for name, setting in op.attrs.items()})
+        result = rule(*arrays, **{name: _at(attribute, known) for name, attribute in op.attrs.items()})
     parts = result if isinstance(result, list) else [result]
     return [np.asarray(part, value.dtype) for part, value in zip(parts, op.outputs, strict=True)]
 
 
-def _at(setting: Any, known: dict[Atom, int | None]) -> Any:
-    if isinstance(setting, tuple):
-        return tuple(_at(each, known) for each in setting)
-    if not isinstance(setting, Expr):
-        return setting
-    if (size := evaluate(setting, known)) is None:
+def _at(attribute: Any, known: dict[Atom, int | None]) -> Any:
+    if isinstance(attribute, tuple):
+        return tuple(_at(each, known) for each in attribute)
+    if not isinstance(attribute, Expr):
+        return attribute
+    if (size := evaluate(attribute, known)) is None:
         raise UnsupportedError("--context needs sizes that follow from the number of tokens, not from their values")
     return size
 
 
-HIDES = -1e4
-"""A mask hides a score if it adds this or less. Beside an unmasked score, that leaves a weight of exactly zero."""
-
-
-def hides_the_future(places: Places, op: Op, scores: Value) -> bool:
+def hides_the_future(evaluator: Evaluator, op: Op, scores: Value) -> bool:
     """Return True if the ADD or SELECT_V2 `op` is a causal mask and False if it hides nothing. Refuse any other."""
     given = [value for value in op.inputs if value is not scores]
     causal = plain = True
-    for past, arrays in enumerate(places.arrays(*given)):
+    for past, arrays in enumerate(evaluator.arrays(*given)):
         if op.kind == "ADD":
-            seen, hidden = arrays[0] == 0, arrays[0] <= HIDES
+            seen, hidden = arrays[0] == 0, arrays[0] <= -SMALLEST_FILL
         else:
             seen = arrays[0] == (scores is op.inputs[1])
-            hidden = ~seen & (arrays[1] <= HIDES)
-        total = past + places.count
+            hidden = ~seen & (arrays[1] <= -SMALLEST_FILL)
+        total = past + evaluator.count
         future = np.arange(total) > np.arange(past, total)[:, None]
         if not (seen | hidden).all():
-            raise places.refusal(f"{op.origin} biases the scores by position, as ALiBi does", 0)
+            raise evaluator.refusal(f"{op.origin} biases the scores by position, as ALiBi does", 0)
         if (hidden & ~future).any():
-            raise places.refusal(f"{op.origin} hides earlier tokens, as a sliding window does", past)
+            raise evaluator.refusal(f"{op.origin} hides earlier tokens, as a sliding window does", past)
         causal, plain = causal and bool((hidden == future).all()), plain and bool(seen.all())
     if not (causal or plain):
-        raise places.refusal(f"{op.origin} lets a token see some of the later ones", 0)
+        raise evaluator.refusal(f"{op.origin} lets a token see some of the later ones", 0)
     return causal
 
 
-def appends(places: Places, sources: Value, past_at: int, new_at: int) -> bool:
+def appends(evaluator: Evaluator, sources: Value, past_at: int, new_at: int) -> bool:
     """Return whether `sources` index the whole past, which starts at `past_at`, and then the new rows at `new_at`."""
     return all(
-        np.array_equal(picked, np.r_[past_at : past_at + past, new_at : new_at + places.count])
-        for past, [picked] in enumerate(places.arrays(sources))
+        np.array_equal(picked, np.r_[past_at : past_at + past, new_at : new_at + evaluator.count])
+        for past, [picked] in enumerate(evaluator.arrays(sources))
     )
 
 
-def looked_up(b: Builder, places: Places, value: Value, positions: Value, reader: Op) -> Value:
+def looked_up(b: Builder, evaluator: Evaluator, value: Value, positions: Value, reader: Op) -> Value:
     """Return `value` as a constant, or as a lookup in a table with a row for each position."""
-    first, *_ = next(places.arrays(value))
-    if all(np.array_equal(array, first) for [array] in places.arrays(value)):
+    first, *_ = next(evaluator.arrays(value))
+    if all(np.array_equal(array, first) for [array] in evaluator.arrays(value)):
         return b.constant(first, value.dtype)
-    count, longest = places.count, 0
+    count, longest = evaluator.count, 0
     spread = first[None] if count == 1 else first
     for axis in (axis for axis, size in enumerate(spread.shape) if size == count):
-        table = _table(places, value, axis)
-        if len(table) == places.context:
+        table = _table(evaluator, value, axis)
+        if len(table) == evaluator.context:
             # Equal keys let the signatures share the table.
             key = table.dtype, table.shape, hashlib.blake2b(table.data).digest()
             rows = b.gather(Value.holding(Constant(table.dtype, table.shape, table.view, key=key)), positions, 0)
+            b.tagged(rows, "position_table")
             moved = b.move_axis(b.reshape(rows, np.moveaxis(spread, axis, 0).shape), 0, axis)
             return b.reshape(moved, first.shape)
         longest = max(longest, len(table))
     cause = f"what {reader.origin} reads for a token depends on the text's length, as with a rescaled rotary embedding"
-    advice = f"; try --context {longest}" if longest > count else ""
-    raise places.refusal(cause + advice, 0)
+    error = evaluator.refusal(cause, 0)
+    if longest > count:
+        error.hints.append(f"try --context {longest}")
+    raise error
 
 
-def _table(places: Places, value: Value, axis: int) -> Array:
+def _table(evaluator: Evaluator, value: Value, axis: int) -> Array:
     """Return a row of `value` along `axis` for each position, up to the first whose row changes with the past."""
     parts: list[Array] = []
     before = None
-    for [array] in places.arrays(value):
-        rows = array.reshape(1, -1) if places.count == 1 else np.moveaxis(array, axis, 0).reshape(places.count, -1)
+    for [array] in evaluator.arrays(value):
+        rows = (
+            array.reshape(1, -1) if evaluator.count == 1 else np.moveaxis(array, axis, 0).reshape(evaluator.count, -1)
+        )
         if before is not None and not np.array_equal(rows[:-1], before[1:]):
             break
         parts.append(rows if before is None else rows[-1:].copy())

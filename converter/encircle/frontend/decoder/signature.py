@@ -7,7 +7,7 @@ from onnx import ValueInfoProto
 from encircle.errors import UnsupportedError
 from encircle.frontend.decoder.fixed_cache import FixedCache
 from encircle.frontend.decoder.input_roles import Cache, Ports
-from encircle.frontend.decoder.positions import Places
+from encircle.frontend.decoder.positions import Evaluator
 from encircle.frontend.lowering.lower import lower
 from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.frontend.onnx.model import Model
@@ -56,12 +56,12 @@ def lower_step(model: Model, ports: Ports, count: int, context: int, *, with_log
     )
     inputs = {value.name: value for value in source.inputs}
     pasts = {cache: inputs[cache.past] for cache in ports.caches}
-    rooms = {old: _named(graph.add_input(FLOAT32, each.shape_at(context)), each.name) for each, old in pasts.items()}
-    fixed = FixedCache(Builder(graph), Places(source, past, count, context), positions, mask, rooms)
+    buffers = {old: _named(graph.add_input(FLOAT32, each.shape_at(context)), each.name) for each, old in pasts.items()}
+    fixed = FixedCache(Builder(graph), Evaluator(source, past, count, context), positions, mask, buffers)
     fixed.copy(source, {inputs[ports.tokens]: tokens})
 
     named = zip(source.output_names, source.outputs, strict=True)
-    results = {name: fixed.twin_of(_uncast(value)) for name, value in named}
+    results = {name: fixed.copy_of(_uncast(value)) for name, value in named}
     presents = {cache.past: _present(cache, fixed.written.get(old), results) for cache, old in pasts.items()}
     outputs = {cache.name: results[presents[cache.past]] for cache in ports.caches}
     logits = _logits({name: value for name, value in results.items() if name not in presents.values()})
@@ -87,7 +87,7 @@ def _source_input(b: Builder, declared: ValueInfoProto, ports: Ports, past: dims
         return _named(b.graph.add_input(FLOAT32, replaced(cache.shape, cache.axis, past)), name)
     for stated, size in zip(dims_of(declared.type) or (), value.shape, strict=False):
         if isinstance(stated, int) and stated != size:
-            raise UnsupportedError(f"--context needs a batch of 1 and an open length, but '{name}' has size {stated}")
+            raise UnsupportedError(f"--context needs a batch of 1 and a dynamic length, but '{name}' has size {stated}")
     return value
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from encircle.errors import OptionError
 
 _MOST_BYTES = 128 << 20
-_SETTINGS = ("generation_config.json", "genai_config.json", "config.json")
+_CONFIG_FILES = ("generation_config.json", "genai_config.json", "config.json")
 _PLAIN_MESSAGES = (
     "{%- set plain = namespace(messages=[]) %}{%- for each in messages %}"
     "{%- set text = each.content if each.content is string else (each.content or []) | map(attribute='text') | join %}"
@@ -34,9 +34,9 @@ def read_tokenizer(given: Path | None, model: Path | None) -> Tokenizer:
     path = path / "tokenizer.json" if path and path.is_dir() else path
     if path is None or not path.exists():
         missing = f"there is no {path}" if path else "the model has no folder"
-        raise OptionError(f"a .litertlm needs the model's tokenizer, and {missing}; give it with --tokenizer")
+        raise OptionError(f"a .litertlm needs the model's tokenizer, and {missing}", hint="give it with --tokenizer")
     folders = [path.parent, *([model.parent] if model else [])]
-    names = (*_SETTINGS, "tokenizer_config.json", "chat_template.jinja")
+    names = (*_CONFIG_FILES, "tokenizer_config.json", "chat_template.jinja")
     files = {name: folder / name for folder in reversed(folders) for name in names if (folder / name).exists()}
     description = _object(path)
     tokens = _tokens(description, path)
@@ -45,7 +45,7 @@ def read_tokenizer(given: Path | None, model: Path | None) -> Tokenizer:
     special = {key: _content(config.get(key), key, config_path) for key in ("bos_token", "eos_token")}
     size = max(tokens.values()) + 1
 
-    stops = [stop for name in _SETTINGS if name in files for stop in _stops(files[name], size)]
+    stops = [stop for name in _CONFIG_FILES if name in files for stop in _stops(files[name], size)]
     stops += [tokens[name] for name in [special["eos_token"]] if name in tokens]
     if not stops:
         raise OptionError(f"no stop token is named beside {path}: give eos_token_id in a generation_config.json")
@@ -60,8 +60,8 @@ def read_tokenizer(given: Path | None, model: Path | None) -> Tokenizer:
 
 def _preamble(special: dict[str, str]) -> str:
     """Return template code that defines the special tokens, which LiteRT-LM does not, and flattens the messages."""
-    settings = (f"{{%- set {key} = {json.dumps(text, ensure_ascii=False)} %}}" for key, text in special.items())
-    return "".join(settings) + _PLAIN_MESSAGES
+    lines = (f"{{%- set {key} = {json.dumps(text, ensure_ascii=False)} %}}" for key, text in special.items())
+    return "".join(lines) + _PLAIN_MESSAGES
 
 
 def _text(path: Path) -> str:
@@ -111,14 +111,18 @@ def _string(given: object, key: str, path: Path) -> str:
 
 
 def _content(given: object, key: str, path: Path) -> str:
-    return _string(given.get("content") if isinstance(given, dict) else "" if given is None else given, key, path)
+    if given is None:
+        return ""
+    return _string(given.get("content") if isinstance(given, dict) else given, key, path)
 
 
 def _stops(path: Path, size: int) -> list[int]:
-    settings = _object(path)
-    inner = settings.get("model")  # onnxruntime-genai nests its keys under "model".
-    given = (inner if isinstance(inner, dict) else settings).get("eos_token_id")
-    stops = given if isinstance(given, list) else [] if given is None else [given]
+    config = _object(path)
+    inner = config.get("model")  # onnxruntime-genai nests its keys under "model".
+    given = (inner if isinstance(inner, dict) else config).get("eos_token_id")
+    if given is None:
+        return []
+    stops = given if isinstance(given, list) else [given]
     if not all(_is_token(stop) and stop < size for stop in stops):
         raise OptionError(f"{path}: eos_token_id must be one or more of the tokenizer's {size:,} tokens")
     return stops

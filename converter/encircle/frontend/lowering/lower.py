@@ -5,12 +5,10 @@ from collections.abc import Callable
 import onnx
 
 from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
-from encircle.frontend.lowering.branch_joining import guarded
-from encircle.frontend.lowering.dynamic_quantization_patterns import fuse_dynamic_products
-from encircle.frontend.lowering.float64 import Float64Tensors
-from encircle.frontend.lowering.node_checks import check_graph
-from encircle.frontend.lowering.registry import refuse_unsupported
-from encircle.frontend.lowering.scope import Item, Observer, Scope
+from encircle.frontend.lowering.engine.branch_joining import guarded
+from encircle.frontend.lowering.engine.node_checks import check_graph
+from encircle.frontend.lowering.engine.scope import Item, Observer, Scope
+from encircle.frontend.lowering.supported import refuse_unsupported, register_for
 from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import dims_of
@@ -38,9 +36,13 @@ def lower(
     source, b = model.proto.graph, Builder(Graph(allowance=Allowance(model.stored_bytes)))
     try:
         check_graph(source, model.opset)
-        fused = fuse_dynamic_products(model)
+        fused = model
+        if "DynamicQuantizeLinear" in register_for(model):
+            from encircle.frontend.lowering.families.dynamic_quantization import fuse_dynamic_products
+
+            fused = fuse_dynamic_products(model)
         inputs = [(enter or _input)(b, declared) for declared in real_inputs(source)]
-        scope = Scope(fused, model.opset, unrolled, Float64Tensors(fused, may_lose=float32), observe, fuse_lstm)
+        scope = Scope(fused, unrolled, observe, fuses_lstm=fuse_lstm, float32=float32)
         results = scope.lower_graph(b, fused.proto.graph, *inputs)
     except ConversionError:
         refuse_unsupported(model)
@@ -59,7 +61,7 @@ def _input(b: Builder, declared: onnx.ValueInfoProto) -> Value:
         raise UnsupportedError(f"input '{name}' is not a tensor")
     sizes = dims_of(declared.type)
     if sizes is None:
-        raise UnsupportedError(f"input '{name}' has no declared rank; give it with --input-shape {name}=...")
+        raise UnsupportedError(f"input '{name}' has no declared rank", hint=f"give it with --input-shape {name}=...")
     if not declared.type.tensor_type.elem_type:
         raise InvalidModelError(f"input '{name}' has no element type")
     # Equal names are no proof of equal sizes: exporters write "?" or "None" for any, and onnxruntime does not check.

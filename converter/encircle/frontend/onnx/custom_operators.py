@@ -18,7 +18,6 @@ from encircle.frontend.onnx.functions import callee, changed_operators, function
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.reading import check_tensors, read
 from encircle.frontend.onnx.shape_inference import declared_types, dims_of
-from encircle.frontend.onnx.tensor_names import require_name
 from encircle.frontend.onnx.walk import (
     ATEN_NAMING,
     CUSTOM_DOMAIN,
@@ -28,11 +27,14 @@ from encircle.frontend.onnx.walk import (
     default_opset,
     label,
     qualified_type,
+    require_name,
 )
 from encircle.options import Definition
 
-
 MAX_TENSOR_BYTES = 1 << 20
+MAX_TEXT_BYTES = 1 << 20
+MAX_TEXT_DEPTH = 100
+"""Brackets may nest this deep. ONNX's parser recurses for each, and has no limit of its own."""
 
 
 def mark_custom(model: Model, op_types: Sequence[str], sizes: Mapping[str, int]) -> None:
@@ -60,14 +62,16 @@ def mark_custom(model: Model, op_types: Sequence[str], sizes: Mapping[str, int])
 def _result(node: NodeProto, declared: TypeProto | None, name: str, sizes: Mapping[str, int]) -> TypeProto:
     dims = dims_of(declared) if declared else None
     if declared is None or dims is None or not declared.tensor_type.elem_type:
-        raise UnsupportedError(f"{label(node)}: --keep-custom needs the type and shape of '{name}' in the value_info")
+        raise UnsupportedError(
+            f"--keep-custom needs the type and shape of '{name}' in the value_info", node=label(node)
+        )
     shape = [sizes.get(dim) if isinstance(dim, str) else dim for dim in dims]
     return helper.make_tensor_type_proto(declared.tensor_type.elem_type, shape)
 
 
 def _options(model: Model, node: NodeProto) -> bytes:
     """Return the node's attributes as a flexbuffer map, in which a tensor is nested vectors."""
-    settings = {}
+    attributes = {}
     for attribute in node.attribute:
         value = helper.get_attribute_value(attribute)
         match attribute.type:
@@ -80,18 +84,15 @@ def _options(model: Model, node: NodeProto) -> bytes:
             case AttributeProto.INT | AttributeProto.INTS | AttributeProto.FLOAT | AttributeProto.FLOATS:
                 pass
             case _:
-                raise UnsupportedError(f"{label(node)}: a custom operator cannot hold its attribute '{attribute.name}'")
+                raise UnsupportedError(
+                    f"a custom operator cannot hold its attribute '{attribute.name}'", node=label(node)
+                )
         if node.op_type != "ATen" or attribute.name not in ATEN_NAMING:
-            settings[attribute.name] = value
+            attributes[attribute.name] = value
     try:
-        return bytes(flexbuffers.Dumps(settings))
+        return bytes(flexbuffers.Dumps(attributes))
     except (TypeError, ValueError) as error:
-        raise UnsupportedError(f"{label(node)}: its attributes do not fit a flexbuffer: {error}") from error
-
-
-MAX_TEXT_BYTES = 1 << 20
-MAX_TEXT_DEPTH = 100
-"""Brackets may nest this deep. ONNX's parser recurses for each, and has no limit of its own."""
+        raise UnsupportedError(f"its attributes do not fit a flexbuffer: {error}", node=label(node)) from error
 
 
 def add_definitions(model: ModelProto, definitions: Sequence[Definition]) -> None:

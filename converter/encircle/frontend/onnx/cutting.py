@@ -12,8 +12,7 @@ from encircle.frontend.onnx.fixed_inputs import Shapes, fix_shape, fix_sizes, fi
 from encircle.frontend.onnx.functions import inline_functions
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import Annotator, declared_types, dims_of, forget_sizes, inferred, is_static
-from encircle.frontend.onnx.tensor_names import require_name
-from encircle.frontend.onnx.walk import captured_names, defined_names, real_inputs, used_names
+from encircle.frontend.onnx.walk import captured_names, defined_names, real_inputs, require_name, used_names
 from encircle.options import Definition
 
 
@@ -90,7 +89,7 @@ def _cut(
         if value.name in shapes:
             fix_shape(value, shapes[value.name])
         elif value.type.HasField("tensor_type") and dims_of(value.type) is None:
-            raise OptionError(f"cannot cut at '{value.name}': its shape is unknown; give it with --input-shape")
+            raise OptionError(f"cannot cut at '{value.name}': its shape is unknown", hint="give it with --input-shape")
 
     _feed(graph, new_inputs)
     assign(graph.output, [ValueInfoProto(name=name, type=types[name]) for name in outputs])
@@ -103,12 +102,12 @@ def _cut(
 
 
 def _ending_at(model: Model, names: Sequence[str]) -> Model:
-    """Return a copy that ends just after `names`, since what follows them may be impossible to convert."""
+    """Return a copy that identities just after `names`, since what follows them may be impossible to convert."""
     part = model.edit()
     graph, fresh = part.proto.graph, Names(part.proto).fresh
-    ends = [helper.make_node("Identity", [name], [fresh(name)]) for name in names]
-    graph.node.extend(ends)
-    assign(graph.output, [ValueInfoProto(name=node.output[0]) for node in ends])
+    identities = [helper.make_node("Identity", [name], [fresh(name)]) for name in names]
+    graph.node.extend(identities)
+    assign(graph.output, [ValueInfoProto(name=node.output[0]) for node in identities])
     prune(graph)
     return part
 

@@ -13,9 +13,9 @@ from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorPro
 from encircle.frontend.onnx.node_order import ordered_nodes
 from encircle.frontend.onnx.walk import Body, all_bodies, all_graphs, defined_names, is_op, nested_graphs, used_names
 
-
 Stored = TensorProto | SparseTensorProto
 LITERAL_TYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
+Entry = TypeVar("Entry", bound=Message)
 
 
 def constant_value(node: NodeProto) -> Stored | None:
@@ -58,9 +58,6 @@ def sparse_initializers_to_nodes(graph: GraphProto) -> None:
 def elements(stored: Stored) -> TensorProto:
     """Return the tensor that holds the elements: a sparse one's values, or the tensor itself."""
     return stored.values if isinstance(stored, SparseTensorProto) else stored
-
-
-Entry = TypeVar("Entry", bound=Message)
 
 
 class Names:

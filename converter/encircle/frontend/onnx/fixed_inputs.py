@@ -13,8 +13,7 @@ from encircle.errors import OptionError
 from encircle.frontend.onnx.editing import keep
 from encircle.frontend.onnx.reading import MAX_DIMENSION
 from encircle.frontend.onnx.shape_inference import Dims, dims_of
-from encircle.frontend.onnx.tensor_names import require_name
-from encircle.frontend.onnx.walk import real_inputs
+from encircle.frontend.onnx.walk import real_inputs, require_name
 
 Shapes = Mapping[str, Sequence[int | None]]
 """None leaves a dimension as it is."""
@@ -60,7 +59,7 @@ def fix_sizes(graph: GraphProto, sizes: Mapping[str, int]) -> None:
     dims = [dim for value in real_inputs(graph) for dim in value.type.tensor_type.shape.dim if dim.dim_param]
     known = {name for dim in dims for name in (dim.dim_param, *_terms(dim.dim_param)) if not name.isdecimal()}
     for name, size in sizes.items():
-        require_name(name, known, "--size", "open dimension")
+        require_name(name, known, "--size", "dynamic dimension")
         _require_sizes([size], f"--size {name}={size}")
     for dim in dims:
         terms = [dim.dim_param] if dim.dim_param in sizes else _terms(dim.dim_param)
@@ -114,8 +113,8 @@ def _constant(value: ValueInfoProto, given: ArrayLike) -> np.ndarray:
         return np.full(shape, array)
     clashes = any(isinstance(dim, int) and dim != size for dim, size in zip(dims, array.shape, strict=False))
     if array.ndim != len(dims) or clashes:
-        hint = f"; one number fills only a fixed shape of at most {MAX_FILLED:,} elements" if array.ndim == 0 else ""
-        raise OptionError(f"{asked}: the input has shape [{_spelled(dims, ', ')}], not {list(array.shape)}{hint}")
+        hint = f"one number fills only a fixed shape of at most {MAX_FILLED:,} elements" if array.ndim == 0 else ""
+        raise OptionError(f"{asked}: the input has shape [{_spelled(dims, ', ')}], not {list(array.shape)}", hint=hint)
     return array
 
 

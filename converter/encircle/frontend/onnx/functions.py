@@ -1,7 +1,6 @@
 """Checks and inlines a model's local functions."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import zip_longest
 
@@ -99,13 +98,11 @@ def changed_operators(function: FunctionProto, model: ModelProto) -> list[str]:
     return [node.op_type for node in all_nodes(function) if version(node, own) != version(node, wanted)]
 
 
-@dataclass
 class _Inliner:
     """Inlines calls and counts the bytes that it copies, which are known only once a call's attributes are bound."""
 
-    functions: Mapping[FunctionId, FunctionProto]
-    names: Names
-    copied: int = 0
+    def __init__(self, functions: Mapping[FunctionId, FunctionProto], names: Names) -> None:
+        self.functions, self.names, self.copied = functions, names, 0
 
     def inline(self, graph: GraphProto) -> None:
         assign(graph.node, self._expanded(graph))

@@ -82,14 +82,14 @@ class _Table:
             if key not in called:
                 yield from self._function(function, NodeProto(), {}, 1)
 
-    def _root(self, model: Model, place: str, level: int) -> Iterator[Row]:
-        yield from self._graph(inferred(model, need_data=False).graph, ChainMap(), place, level)
+    def _root(self, model: Model, path: str, level: int) -> Iterator[Row]:
+        yield from self._graph(inferred(model, need_data=False).graph, ChainMap(), path, level)
 
-    def _graph(self, graph: GraphProto, outer: ChainMap[str, TypeProto], place: str, level: int) -> Iterator[Row]:
+    def _graph(self, graph: GraphProto, outer: ChainMap[str, TypeProto], path: str, level: int) -> Iterator[Row]:
         types = outer.new_child(declared_types(graph))
 
         def row(kind: str, name: str, **cells: object) -> Row:
-            return dict.fromkeys(COLUMNS) | {"kind": kind, "name": name, "level": level, "graph": place, **cells}
+            return dict.fromkeys(COLUMNS) | {"kind": kind, "name": name, "level": level, "graph": path, **cells}
 
         def value_row(kind: str, name: str) -> Row:
             declared = types.get(name, TypeProto())
@@ -111,7 +111,7 @@ class _Table:
             yield row("node", node.name, **wiring, **({} if stored is None else describe_tensor(stored)))
             for attribute in node.attribute:
                 for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    yield from self._graph(inner, types, f"{place}/{node_name(node)}/{attribute.name}", level + 1)
+                    yield from self._graph(inner, types, f"{path}/{node_name(node)}/{attribute.name}", level + 1)
             yield from self._call(node, types, level + 1)
             yield from (value_row("result", name) for name in node.output if name and name not in outputs)
         yield from (value_row("output", value.name) for value in graph.output)

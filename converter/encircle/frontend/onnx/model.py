@@ -1,7 +1,6 @@
 """Holds an ONNX model whose weights may still be on disk."""
 
 import math
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +15,18 @@ from encircle.frontend.onnx.walk import all_tensors, default_opset
 from encircle.ir.budget import folded_bytes_limit
 
 
-@dataclass(eq=False)
 class Model:
     """Holds a model whose tensors may refer to files: get their values from `array`, and write it with `save`.
 
     `proto` may belong to the caller, so whoever wants to change it calls `edit()` first.
     """
 
-    proto: onnx.ModelProto
-    path: Path | None = None
-    edited: bool = False
-    stored_bytes: int = 0
-    """This is the size of the tensors that were read. The limits on folding grow with it."""
-    _data_files: dict[str, Path] = field(default_factory=dict, repr=False)
-    _dense_bytes: int = 0
+    def __init__(self, proto: onnx.ModelProto, path: Path | None = None) -> None:
+        self.proto, self.path, self.edited = proto, path, False
+        self.stored_bytes = 0
+        """This is the size of the tensors that were read. The limits on folding grow with it."""
+        self._data_files: dict[str, Path] = {}
+        self._dense_bytes = 0
 
     @property
     def opset(self) -> int:
@@ -48,9 +45,10 @@ class Model:
 
     def edit(self) -> "Model":
         """Return a copy that may be changed. Weights on disk stay there."""
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self.proto)
-        return Model(proto, self.path, True, self.stored_bytes, self._data_files)
+        copy = Model(onnx.ModelProto(), self.path)
+        copy.proto.CopyFrom(self.proto)
+        copy.edited, copy.stored_bytes, copy._data_files = True, self.stored_bytes, self._data_files
+        return copy
 
     def span(self, tensor: TensorProto, name: str | None = None) -> tensor_storage.Span:
         """Return where the data of a tensor lies on disk, or refuse unless all of it is there."""

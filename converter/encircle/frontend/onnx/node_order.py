@@ -1,6 +1,8 @@
 """Orders the nodes of an ONNX graph, and finds where it could end to leave some of them out."""
 
+import heapq
 from collections.abc import Callable, Iterable
+from graphlib import CycleError, TopologicalSorter
 
 from onnx import GraphProto, NodeProto
 
@@ -41,24 +43,19 @@ def _producers(graph: GraphProto, nodes: list[NodeProto]) -> dict[str, int]:
 
 
 def _parents_first(parents: dict[int, list[int]], nodes: list[NodeProto]) -> list[int]:
-    placed: dict[int, None] = {}
-    for root in sorted(parents):
-        if root in placed:
-            continue
-        trail = [(root, iter(parents[root]))]
-        entered = {root}
-        while trail:
-            index, remaining = trail[-1]
-            parent = next((parent for parent in remaining if parent not in placed), None)
-            if parent is None:
-                placed[index] = None
-                trail.pop()
-            elif parent in entered:
-                raise InvalidModelError(f"the graph has a cycle through {label(nodes[parent])}")
-            else:
-                entered.add(parent)
-                trail.append((parent, iter(parents[parent])))
-    return list(placed)
+    sorter = TopologicalSorter(parents)
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise InvalidModelError(f"the graph has a cycle through {label(nodes[error.args[1][0]])}") from error
+    order: list[int] = []
+    ready: list[int] = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+    return order
 
 
 def outputs_before(graph: GraphProto, is_unwanted: Callable[[NodeProto], bool]) -> list[str]:
@@ -66,14 +63,14 @@ def outputs_before(graph: GraphProto, is_unwanted: Callable[[NodeProto], bool]) 
     inputs = {value.name for value in real_inputs(graph)}
     computed: set[str] = set()
     lost: set[str] = set()
-    ends: list[str] = []
+    last_tensors: list[str] = []
     for node in ordered_nodes(graph):
         used = list(used_names(node))
         if not lost.isdisjoint(used):
             lost.update(filter(None, node.output))
         elif is_unwanted(node) or any(is_unwanted(inner) for body in subgraphs(node) for inner in all_nodes(body)):
             lost.update(filter(None, node.output))
-            ends += [name for name in used if name in computed]
+            last_tensors += [name for name in used if name in computed]
         elif any(name in inputs or name in computed for name in used):
             computed.update(filter(None, node.output))
-    return list(dict.fromkeys([value.name for value in graph.output if value.name in computed] + ends))
+    return list(dict.fromkeys([value.name for value in graph.output if value.name in computed] + last_tensors))

@@ -1,6 +1,6 @@
 """Runs ONNX's own inference of types and shapes, and its full check."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -23,7 +23,6 @@ from encircle.frontend.onnx.walk import (
     default_opset,
     label,
 )
-
 
 FALLBACK_OPSET = 13  # A model made only of other domains gets this opset for the nodes that a rewrite adds.
 SHAPE_BYTES = 1024  # A larger tensor does not decide a shape.
@@ -121,10 +120,9 @@ def types_of(schema: onnx.defs.OpSchema, parameter: onnx.defs.OpSchema.FormalPar
     return set(constraints.get(parameter.type_str, [parameter.type_str]))
 
 
-def allowed_types(
-    schema: onnx.defs.OpSchema, parameters: Sequence[onnx.defs.OpSchema.FormalParameter], position: int
-) -> set[str]:
+def allowed_types(schema: onnx.defs.OpSchema, position: int, *, of_output: bool = False) -> set[str]:
     """Return the types of the input or output at `position`. The last parameter stands for all after it."""
+    parameters = schema.outputs if of_output else schema.inputs
     return types_of(schema, parameters[min(position, len(parameters) - 1)]) if parameters else set()
 
 

@@ -27,7 +27,6 @@ from encircle.frontend.onnx.walk import (
     subgraphs,
 )
 
-
 # A key is the function that holds a tensor, and the tensor's name.
 Key = tuple[FunctionId | None, str]
 
@@ -48,6 +47,17 @@ DECISIVE_INPUTS = {
 # These give valid sizes and indices, or plain numbers, whatever values they get.
 BARRIERS = ("Shape", "Size", "DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger")
 DISCRETE = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
+THRESHOLD = 128
+FIRST_OPSET = 9
+# Filler for these inputs is 0: runtimes and converters take no other zero point for weights and biases.
+ZERO_POINTS = {
+    "QuantizeLinear": (2,),
+    "DequantizeLinear": (2,),
+    "QLinearConv": (2, 5, 7),
+    "QLinearMatMul": (2, 5, 7),
+    "ConvInteger": (2, 3),
+    "MatMulInteger": (2, 3),
+}
 
 
 def scopes(model: ModelProto) -> Iterator[tuple[FunctionId | None, int, list[Body]]]:
@@ -91,7 +101,7 @@ def _decisive_inputs(node: NodeProto, opset: int, scope: FunctionId | None, type
         if schema is None:
             decides = types.get((scope, name)) == TensorProto.INT64
         else:
-            is_index = allowed_types(schema, schema.inputs, position) <= INDEX_TYPES and node.op_type not in BARRIERS
+            is_index = allowed_types(schema, position) <= INDEX_TYPES and node.op_type not in BARRIERS
             decides = is_index or position in DECISIVE_INPUTS.get(node.op_type, ())
         if decides and name:
             yield name
@@ -125,19 +135,6 @@ def _reach(start: Iterable[Key], edges: dict[Key, list[Key]]) -> set[Key]:
         reached |= new
         pending += new
     return reached
-
-
-THRESHOLD = 128
-FIRST_OPSET = 9
-# Filler for these inputs is 0: runtimes and converters take no other zero point for weights and biases.
-ZERO_POINTS = {
-    "QuantizeLinear": (2,),
-    "DequantizeLinear": (2,),
-    "QLinearConv": (2, 5, 7),
-    "QLinearMatMul": (2, 5, 7),
-    "ConvInteger": (2, 3),
-    "MatMulInteger": (2, 3),
-}
 
 
 @dataclass
@@ -176,10 +173,10 @@ def stripped(source: Model, threshold: int = THRESHOLD, op_type: str = "Constant
             _replace(body, weights, filler)
             result.replaced += len(weights)
 
-    owners = (model.proto.opset_import, *(function.opset_import for function in model.proto.functions))
-    for imports in owners if domain not in DEFAULT_DOMAINS else ():
-        if all(entry.domain != domain for entry in imports):
-            imports.add(domain=domain, version=1)
+    if domain not in DEFAULT_DOMAINS:
+        for imports in (model.proto.opset_import, *(function.opset_import for function in model.proto.functions)):
+            if all(entry.domain != domain for entry in imports):
+                imports.add(domain=domain, version=1)
     return result
 
 
@@ -199,7 +196,7 @@ class _Filler:
         schema = schema_of(fill, self.opset)
         type_name = TensorProto.DataType.Name(data_type).lower()
         if schema is None or (
-            f"tensor({type_name})" in allowed_types(schema, schema.outputs, 0) and BITS[data_type] >= 8
+            f"tensor({type_name})" in allowed_types(schema, 0, of_output=True) and BITS[data_type] >= 8
         ):
             return [shape, fill]
         if data_type in (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128):
@@ -215,7 +212,8 @@ class _Filler:
             return TensorProto(data_type=data_type, dims=[1], string_data=[b""])
         dtype = helper.tensor_dtype_to_np_dtype(data_type)
         is_float = "float" in dtype.name or "complex" in dtype.name
-        return numpy_helper.from_array(np.array([0 if name in self.zero_points else 0.5 if is_float else 1], dtype))
+        filler = 0.5 if is_float else 1
+        return numpy_helper.from_array(np.array([0 if name in self.zero_points else filler], dtype))
 
 
 def _replace(body: Body, weights: dict[str, Stored], filler: _Filler) -> None:
@@ -230,8 +228,8 @@ def _replace(body: Body, weights: dict[str, Stored], filler: _Filler) -> None:
 
 
 def _zero_points(root: Body) -> set[str]:
-    places = ((node, ZERO_POINTS.get(node.op_type, ())) for node in all_nodes(root))
-    return {name for node, positions in places for position, name in enumerate(node.input) if position in positions}
+    candidates = ((node, ZERO_POINTS.get(node.op_type, ())) for node in all_nodes(root))
+    return {name for node, positions in candidates for position, name in enumerate(node.input) if position in positions}
 
 
 def _holds_weights(holder: NodeProto | FunctionProto, threshold: int) -> bool:

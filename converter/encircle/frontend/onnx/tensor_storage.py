@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -37,13 +36,11 @@ def reading(path: Path) -> Iterator[None]:
         raise InvalidModelError(f"cannot read {path}: {error.strerror or error}") from error
 
 
-@dataclass(frozen=True)
 class Span:
     """Names a range of bytes in a file."""
 
-    path: Path
-    offset: int
-    length: int
+    def __init__(self, path: Path, offset: int, length: int) -> None:
+        self.path, self.offset, self.length = path, offset, length
 
     def __len__(self) -> int:
         return self.length

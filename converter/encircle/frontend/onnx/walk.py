@@ -3,9 +3,11 @@
 The walks that every conversion makes go through `field[:]`, since protobuf's own iteration takes half as long again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
+from encircle.errors import OptionError
 
 ATEN_NAMING = ("operator", "overload_name")
 """These attributes say which operator an ATen node holds."""
@@ -132,3 +134,12 @@ def used_names(node: NodeProto) -> list[str]:
     for graph in subgraphs(node):
         names += captured_names(graph)
     return names
+
+
+def require_name(name: str, known: Collection[str], flag: str, kind: str) -> None:
+    """Refuse a name that is not among `known`, and offer the nearest that are."""
+    if name not in known:
+        import difflib
+
+        nearest = ", ".join(f"'{match}'" for match in difflib.get_close_matches(name, sorted(set(known)), 3, cutoff=0))
+        raise OptionError(f"{flag}: the model has no {kind} '{name}'", hint=nearest and f"nearest: {nearest}")

@@ -5,7 +5,8 @@ import pytest
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from encircle.frontend.lowering.registry import LOWERINGS, load_families
+from encircle.frontend.lowering.engine.registry import LOWERINGS
+from encircle.frontend.lowering.supported import register_all
 from helpers.checks import assert_same, refusal, run_onnx
 from helpers.foreign_models import converted_results
 from helpers.operator_cases import GENERATORS, drawn_case
@@ -49,7 +50,7 @@ WITHOUT_CPU_KERNEL = {
 """The other files of this folder compare these with the standard operators that they stand for."""
 ONLY_FOR_TEXT = {"default_string"}
 
-load_families()
+register_all()
 SCHEMAS = {
     f"{schema.domain}::{schema.name}": schema
     for schema in sorted(get_all_operator_schema(), key=lambda schema: schema.since_version)

@@ -4,24 +4,23 @@ Arguments come as attributes where the exporter knew the operator, and else as i
 """
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import ints, known, single
-from encircle.frontend.lowering.domains import microsoft_fused
 from encircle.frontend.lowering.domains.detector_plugins import grid_sampler
+from encircle.frontend.lowering.domains.microsoft_fused import triangle
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node, lower_as
 from encircle.frontend.lowering.families.normalization import layer_normalization
-from encircle.frontend.lowering.families.qlinear import in_float
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.sliding_windows import Ints
-from encircle.frontend.lowering.sorting import positions
+from encircle.frontend.lowering.helpers.arguments import ints, known, single
+from encircle.frontend.lowering.helpers.sliding_windows import Ints
+from encircle.frontend.lowering.helpers.sorting import positions
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
 
 
-def _number(setting: Value | None, what: str) -> float:
-    invalid_unless(setting and setting.size == 1, "{} must be one number", what)
-    assert setting
-    return float(known(single(setting, what), what).item())
+def _number(argument: Value | None, what: str) -> float:
+    invalid_unless(argument and argument.size == 1, "{} must be one number", what)
+    assert argument
+    return float(known(single(argument, what), what).item())
 
 
 @lowering("ATen::layer_norm")
@@ -54,7 +53,7 @@ def group_norm(
         num_groups, eps = int(_number(first, "num_groups")), _number(fourth, "eps")
     invalid_unless(x.rank > 1 and num_groups > 0, "{} does not make {} groups", x, num_groups)
     weight, bias = weight or b.full(x.shape[1:2], 1, FLOAT32), bias or b.full(x.shape[1:2], 0, FLOAT32)
-    return in_float(b, node, "GroupNormalization", x, weight, bias, num_groups=num_groups, epsilon=eps, opset=21)
+    return lower_as(b, node, "GroupNormalization", x, weight, bias, num_groups=num_groups, epsilon=eps, opset=21)
 
 
 @lowering("ATen::grid_sampler", "ATen::grid_sampler_2d", limits="floats only")
@@ -64,13 +63,13 @@ def sampler(b: Builder, x: Value, grid: Value, interpolation: Value, padding: Va
 
 
 @lowering("ATen::triu", "ATen::tril")
-def triangle(b: Builder, x: Value, diagonal: Value | None = None, *, node: Node) -> Value:
-    return microsoft_fused.triangle(b, x, diagonal, upper=node.op_type.endswith("triu"))
+def triu_or_tril(b: Builder, x: Value, diagonal: Value | None = None, *, node: Node) -> Value:
+    return triangle(b, x, diagonal, upper=node.op_type.endswith("triu"))
 
 
 @lowering("ATen::cumsum")
 def cumsum(b: Builder, x: Value, axis: Value | None = None, *, node: Node, dim: int = 0) -> Value:
-    return in_float(b, node, "CumSum", x, axis or b.constant(dim, INT32))
+    return lower_as(b, node, "CumSum", x, axis or b.constant(dim, INT32))
 
 
 @lowering("ATen::embedding")
@@ -78,10 +77,10 @@ def embedding(b: Builder, table: Value, indices: Value, *for_training: Value | N
     return b.gather(table, indices, 0)
 
 
-@lowering("ATen::unfold", limits="constant settings")
-def unfold(b: Builder, x: Value, *settings: Value, dimension: int = 0, size: int = 0, step: int = 0) -> Value:
-    if len(settings) == 3:
-        dimension, size, step = (int(_number(setting, "a setting")) for setting in settings)
+@lowering("ATen::unfold", limits="constant arguments")
+def unfold(b: Builder, x: Value, *arguments: Value, dimension: int = 0, size: int = 0, step: int = 0) -> Value:
+    if len(arguments) == 3:
+        dimension, size, step = (int(_number(argument, "an argument")) for argument in arguments)
     invalid_unless(size > 0 and step > 0, "size and step must be positive")
     axis = axis_of(dimension, x.rank)
     starts = b.mul(positions(b, (x.shape[axis] - size) // step + 1, 0, 2), step)

@@ -3,8 +3,8 @@
 from onnx import TypeProto
 
 from encircle.errors import unsupported_unless
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.frontend.onnx.shape_inference import dims_of
 from encircle.frontend.onnx.walk import CUSTOM_DOMAIN

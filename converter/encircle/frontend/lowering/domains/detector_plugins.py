@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from encircle.errors import invalid_unless
-from encircle.frontend.lowering.arguments import shaped
+from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.families.sampling import grid_sample
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.sorting import positions
+from encircle.frontend.lowering.helpers.arguments import shaped
+from encircle.frontend.lowering.helpers.sorting import positions
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.control_flow import Turn, iterate
@@ -59,12 +59,12 @@ def efficient_nms(
         scores = b.select(b.equal(b.arange(classes), min(background_class, dims.INT32_MAX)), -math.inf, scores)
 
     kept = dims.minimum(count * classes, _CANDIDATES)
-    best, places = b.emit_all("TOPK_V2", b.reshape(scores, (batch, count * classes)), k=kept)
+    best, indices = b.emit_all("TOPK_V2", b.reshape(scores, (batch, count * classes)), k=kept)
     passes = b.less(-math.inf, best)
     best = b.emit("LOGISTIC", best) if score_activation else best
     passes = b.binary("LOGICAL_AND", passes, b.binary("GREATER_EQUAL", best, score_threshold))
-    labels, each = b.cast(b.binary("FLOOR_MOD", places, classes), FLOAT32), count * corners.shape[2]
-    rows = b.add(b.binary("FLOOR_DIV", places, classes // corners.shape[2]), b.mul(positions(b, batch, 0, 2), each))
+    labels, each = b.cast(b.binary("FLOOR_MOD", indices, classes), FLOAT32), count * corners.shape[2]
+    rows = b.add(b.binary("FLOOR_DIV", indices, classes // corners.shape[2]), b.mul(positions(b, batch, 0, 2), each))
     chosen = b.gather(b.reshape(corners, (batch * each, 4)), rows, 0)
 
     candidates = b.concat([chosen, b.stack([best, labels, b.cast(passes, FLOAT32)], 2)], 2)
@@ -108,8 +108,8 @@ def _greedy(b: Builder, candidates: Value, count: int, threshold: float, *, by_c
     def turn(b: Builder, _: Value, state: Sequence[Value]) -> Turn:
         [left] = state
         top = b.reduce("REDUCE_MAX", left, [1])
-        place = b.minimum(b.sub(kept, b.cast(b.squeeze(top, 2), INT32)), kept - 1)
-        row = b.select(b.less(0, top), b.gather(flat, b.add(place, b.mul(positions(b, batch, 0, 2), kept)), 0), 0)
+        index = b.minimum(b.sub(kept, b.cast(b.squeeze(top, 2), INT32)), kept - 1)
+        row = b.select(b.less(0, top), b.gather(flat, b.add(index, b.mul(positions(b, batch, 0, 2), kept)), 0), 0)
         own_low, own_high = _ordered(b, b.slice(row, 2, 0, 4))
         common = _area(b, b.maximum(low, own_low), b.minimum(high, own_high))
         union = b.maximum(b.sub(b.add(areas, _area(b, own_low, own_high)), common), np.finfo(FLOAT32).tiny.item())

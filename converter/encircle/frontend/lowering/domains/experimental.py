@@ -3,14 +3,15 @@
 import numpy as np
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import shaped
+from encircle.frontend.lowering.engine.registry import lowering, refuse
 from encircle.frontend.lowering.families.activations import softplus
 from encircle.frontend.lowering.families.slicing import slice_
-from encircle.frontend.lowering.registry import lowering, refuse
-from encircle.frontend.lowering.sliding_windows import Ints
+from encircle.frontend.lowering.helpers.arguments import shaped
+from encircle.frontend.lowering.helpers.sliding_windows import Ints
 from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.ir import dims
 from encircle.ir.builder import Builder
+from encircle.ir.dims import Shape
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Value
 
@@ -78,5 +79,7 @@ def constant_fill(
     value: float = 0.0,
 ) -> Value:
     unsupported_unless(not (x and shape), "a shape from both an input and an attribute is not supported")
-    sizes = shape if x is None else b.as_dims(x) if input_as_shape else x.shape
+    sizes: Shape = shape
+    if x:
+        sizes = b.as_dims(x) if input_as_shape else x.shape
     return b.full((*sizes, *extra_shape), value, working_type(declared_type(dtype)))

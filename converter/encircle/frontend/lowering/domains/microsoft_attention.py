@@ -3,12 +3,12 @@
 import numpy as np
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import shaped
-from encircle.frontend.lowering.attention_heads import Attended, attend, grown, join_heads, split_heads
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.families.attention import Attended, attend, grown, join_heads, split_heads
 from encircle.frontend.lowering.families.products import matmul
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.sliding_windows import Ints
-from encircle.frontend.lowering.sorting import positions
+from encircle.frontend.lowering.helpers.arguments import shaped
+from encircle.frontend.lowering.helpers.sliding_windows import Ints
+from encircle.frontend.lowering.helpers.sorting import positions
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
@@ -126,10 +126,10 @@ def _attend(
     total, zero = keys.shape[2], b.constant(0, FLOAT32)
     bias = mask and b.select(_unmasked(b, mask, batch, total), zero, filtered)
     if causal and count != 1:
-        places = positions(b, count, 0, 2)
-        last = b.add(places, past)
+        query_positions = positions(b, count, 0, 2)
+        last = b.add(query_positions, past)
         if total != past + count:  # The last query sees every key, also where there are more keys than queries.
-            last = b.select(b.equal(places, count - 1), total, last)
+            last = b.select(b.equal(query_positions, count - 1), total, last)
         bias = b.select(b.less(last, b.arange(total)), LOWEST, bias or zero)
     if attention_bias:
         attention_bias = shaped(b, attention_bias, "attention_bias", None, None, None, None)

@@ -1,20 +1,45 @@
 """Lowers onnxruntime's layers and normalizations that are fused with a bias, a sum or an activation."""
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import shaped
+from encircle.frontend.lowering.engine.registry import lowering, refuse
+from encircle.frontend.lowering.engine.scope import Node, lower_as
 from encircle.frontend.lowering.families.activations import gelu, swish
 from encircle.frontend.lowering.families.convolution import conv
 from encircle.frontend.lowering.families.generators import trilu
 from encircle.frontend.lowering.families.normalization import layer_normalization
 from encircle.frontend.lowering.families.products import gemm, matmul
-from encircle.frontend.lowering.families.qlinear import in_float
 from encircle.frontend.lowering.families.sampling import grid_sample
-from encircle.frontend.lowering.registry import lowering, refuse
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.sliding_windows import Ints
+from encircle.frontend.lowering.helpers.arguments import shaped
+from encircle.frontend.lowering.helpers.sliding_windows import Ints
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Value
+
+_ACTIVATIONS = {
+    "Elu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "HardSwish": (),
+    "LeakyRelu": ("alpha",),
+    "ParametricSoftplus": ("alpha", "beta"),
+    "Relu": (),
+    "ScaledTanh": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Sigmoid": (),
+    "Softplus": (),
+    "Softsign": (),
+    "Tanh": (),
+    "ThresholdedRelu": ("alpha",),
+}
+"""These activations can be fused, and take these attributes."""
+refuse(
+    "com.microsoft.nchwc::*",
+    because="onnxruntime laid this file out for one machine's CPU; convert the original model instead",
+)
+refuse(
+    *(f"com.microsoft::{name}" for name in ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")),
+    because="the search for tokens is the app's part; convert the decoder inside it",
+)
+lowering("com.microsoft::GridSample", limits="floats only")(grid_sample)
 
 
 @lowering("SimplifiedLayerNormalization")
@@ -61,7 +86,7 @@ def embed(
     input_ids: Value,
     segment_ids: Value | None,
     words: Value,
-    places: Value,
+    position_table: Value,
     segments: Value | None,
     gamma: Value,
     beta: Value,
@@ -73,7 +98,7 @@ def embed(
 ) -> tuple[Value, Value, Value]:
     batch, count = shaped(b, input_ids, "input_ids", None, None).shape
     invalid_unless(bool(segment_ids) == bool(segments), "segment_ids and their table come together")
-    total = b.add(b.gather(words, input_ids, 0), b.gather(places, position_ids or b.arange(count), 0))
+    total = b.add(b.gather(words, input_ids, 0), b.gather(position_table, position_ids or b.arange(count), 0))
     if segment_ids and segments:
         total = b.add(total, b.gather(segments, segment_ids, 0))
     total = shaped(b, total, "the sum of the embeddings", batch, count, None)
@@ -84,37 +109,9 @@ def embed(
     return layer_normalization(b, total, gamma, beta, epsilon=epsilon)[0], b.reshape(lengths, [batch]), total
 
 
-_ACTIVATIONS = {
-    "Elu": ("alpha",),
-    "HardSigmoid": ("alpha", "beta"),
-    "HardSwish": (),
-    "LeakyRelu": ("alpha",),
-    "ParametricSoftplus": ("alpha", "beta"),
-    "Relu": (),
-    "ScaledTanh": ("alpha", "beta"),
-    "Selu": ("alpha", "gamma"),
-    "Sigmoid": (),
-    "Softplus": (),
-    "Softsign": (),
-    "Tanh": (),
-    "ThresholdedRelu": ("alpha",),
-}
-"""These activations can be fused, and take these attributes."""
-
-refuse(
-    "com.microsoft.nchwc::*",
-    because="onnxruntime laid this file out for one machine's CPU; convert the original model instead",
-)
-refuse(
-    *(f"com.microsoft::{name}" for name in ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")),
-    because="the search for tokens is the app's part; convert the decoder inside it",
-)
-lowering("com.microsoft::GridSample", limits="floats only")(grid_sample)
-
-
-def _activated(b: Builder, node: Node, x: Value, activation: str, settings: dict[str, float | None]) -> Value:
+def _activated(b: Builder, node: Node, x: Value, activation: str, attributes: dict[str, float | None]) -> Value:
     unsupported_unless(not activation or activation in _ACTIVATIONS, f"the activation '{activation}' is not supported")
-    return in_float(b, node, activation, x, **settings) if activation else x
+    return lower_as(b, node, activation, x, **attributes) if activation else x
 
 
 @lowering("com.microsoft::FusedConv", limits="the weights have a known shape")
@@ -231,4 +228,4 @@ def triangle(b: Builder, x: Value, k: Value | None = None, *, upper: int = 1) ->
 
 @lowering("com.microsoft::NhwcMaxPool")
 def max_pool_channels_last(b: Builder, x: Value, *, node: Node, **attributes: object) -> Value:
-    return b.move_axis(in_float(b, node, "MaxPool", b.move_axis(x, -1, 1), **attributes), 1, -1)
+    return b.move_axis(lower_as(b, node, "MaxPool", b.move_axis(x, -1, 1), **attributes), 1, -1)

@@ -3,13 +3,13 @@
 import math
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import shaped
-from encircle.frontend.lowering.attention_heads import Buffer, attend, grown, join_heads, rotated, split_heads
 from encircle.frontend.lowering.domains.microsoft_attention import LOWEST, require_flags
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node
+from encircle.frontend.lowering.families.attention import Buffer, attend, grown, join_heads, rotated, split_heads
 from encircle.frontend.lowering.families.normalization import rms_normalization
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.sorting import positions
+from encircle.frontend.lowering.helpers.arguments import shaped
+from encircle.frontend.lowering.helpers.sorting import positions
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
@@ -46,11 +46,13 @@ def rotary_embedding(
     return y if x.rank == 4 else join_heads(b, y)
 
 
-def _rotated(b: Builder, heads: Value, cos: Value, sin: Value, places: Value, interleaved: int, turned: Dim) -> Value:
+def _rotated(
+    b: Builder, heads: Value, cos: Value, sin: Value, token_positions: Value, interleaved: int, turned: Dim
+) -> Value:
     too_wide = dims.at_least(turned, dims.minimum(heads.shape[3], 2 * cos.shape[1]) + 1)
-    fits = not too_wide and places.rank == sin.rank == 2
+    fits = not too_wide and token_positions.rank == sin.rank == 2
     invalid_unless(fits, "the tables {} and {} and the positions do not fit {}", cos, sin, heads)
-    cos, sin = (b.gather(_rows_of_width(b, table, turned // 2), places, 0) for table in (cos, sin))
+    cos, sin = (b.gather(_rows_of_width(b, table, turned // 2), token_positions, 0) for table in (cos, sin))
     return rotated(b, heads, cos, sin, interleaved=interleaved, turned=turned)
 
 
@@ -117,7 +119,7 @@ def group_query_attention(
     [total] = b.as_dims(b.reshape(total_sequence_length, [1]))
     ends = b.add(b.reshape(b.cast(seqlens_k, INT32), (batch, 1)), 1)
     kept = b.maximum(b.sub(ends, count), 0)  # A first prompt may be padded at its end.
-    places = b.add(kept, b.arange(count))
+    token_positions = b.add(kept, b.arange(count))
 
     if q_norm_weight and k_norm_weight:
         queries = rms_normalization(b, queries, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
@@ -125,7 +127,7 @@ def group_query_attention(
     if do_rotary:
         invalid_unless(cos and sin and cos.rank == 2, "do_rotary needs two tables of two axes")
         assert cos and sin
-        turns = _turns(b, position_ids, count, total) if position_ids else places
+        turns = _turns(b, position_ids, count, total) if position_ids else token_positions
         queries, keys = (_rotated(b, x, cos, sin, turns, rotary_interleaved, 2 * cos.shape[1]) for x in (queries, keys))
 
     capacity = _capacity(b, node, seqlens_k, past_key)
@@ -138,7 +140,7 @@ def group_query_attention(
     # lowest float for minus infinity, and gives zeros to a query that sees no key.
     is_usual_kernel = not (softcap or sink or node.wants(3))
     moves_on = is_usual_kernel and has_window and not dims.at_least(local_window_size, count)
-    bias = _mask(b, places, ends, length, causal, local_window_size, moves_on)
+    bias = _mask(b, token_positions, ends, length, causal, local_window_size, moves_on)
     if attention_bias:
         given = shaped(b, attention_bias, "attention_bias", None, None, count, None)
         bias = b.add(bias, b.pad(b.slice(given, 3, 0, total), [(0, 0)] * 3 + [(0, length - total)]))
@@ -176,11 +178,13 @@ def _capacity(b: Builder, node: Node, seqlens_k: Value, past: Value | None) -> D
     return length if isinstance(length, int) else node.scope.shared.setdefault((b.graph, seqlens_k), length)
 
 
-def _mask(b: Builder, places: Value, ends: Value, length: Dim, causal: int, window: int, moves_on: bool) -> Value:
+def _mask(
+    b: Builder, token_positions: Value, ends: Value, length: Dim, causal: int, window: int, moves_on: bool
+) -> Value:
     """Return minus infinity for the keys that a query does not see."""
-    stops = b.unsqueeze(b.minimum(b.add(places, 1), ends) if causal else ends, 1, 3)
+    stops = b.unsqueeze(b.minimum(b.add(token_positions, 1), ends) if causal else ends, 1, 3)
     seen = b.less(b.arange(length), stops)
     if window >= 0:
-        starts = b.sub(b.unsqueeze(b.add(places, 1), 1, 3) if moves_on else stops, window)
+        starts = b.sub(b.unsqueeze(b.add(token_positions, 1), 1, 3) if moves_on else stops, window)
         seen = b.binary("LOGICAL_AND", seen, b.binary("GREATER_EQUAL", b.arange(length), starts))
     return b.select(seen, b.constant(0, FLOAT32), -math.inf)

@@ -5,19 +5,17 @@ from typing import Any
 import numpy as np
 
 from encircle.errors import InvalidModelError, invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import fixed
 from encircle.frontend.lowering.domains.microsoft_attention import LIMITS
 from encircle.frontend.lowering.domains.microsoft_fused import embed
-from encircle.frontend.lowering.families.dynamic_quantization import FINER_ROUNDING, dynamic_weights
-from encircle.frontend.lowering.families.qlinear import in_float
-from encircle.frontend.lowering.families.quantize import dequantize, unrounded
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.small_weights import are_codes, coded_weights, unpacked
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node, lower_as
+from encircle.frontend.lowering.families.dynamic_quantization import FINER_ROUNDING, dynamic_weights, float_source
+from encircle.frontend.lowering.families.quantize import dequantize
+from encircle.frontend.lowering.helpers.arguments import fixed
+from encircle.frontend.lowering.helpers.quantized_weights import compact_weights, is_quantized_constant, unpacked
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import FLOAT32, UINT8
 from encircle.ir.graph import Value
-
 
 _CONSTANT = "the weights, their scales and their zero points are constants"
 _INT8_ACCURACY = 4
@@ -52,17 +50,18 @@ def matmul(
     zero_points = _rows(b, zero_points, N) if zero_points else b.constant(2 ** (bits - 1), FLOAT32)
     if zero_points.dtype == UINT8:
         zero_points = unpacked(zero_points, bits, count)
-    if groups and not np.array_equal(places := groups.array.ravel()[:K], in_order := np.arange(K) // block_size):
-        invalid_unless(len(places) == K and 0 <= places.min() <= places.max() < count, "g_idx names no blocks")
-        order = np.argsort(places, kind="stable")
-        if np.array_equal(places[order], in_order):
+    if groups and not np.array_equal(groups.array.ravel()[:K], np.arange(K) // block_size):
+        blocks = groups.array.ravel()[:K]
+        invalid_unless(len(blocks) == K and 0 <= blocks.min() <= blocks.max() < count, "g_idx names no blocks")
+        order = np.argsort(blocks, kind="stable")
+        if np.array_equal(blocks[order], np.arange(K) // block_size):
             x, codes = b.gather(x, order, -1), b.gather(codes, order, 1)
         else:
-            scales, block_size = b.gather(scales, places, 1), 1
-            zero_points = b.gather(zero_points, places, 1) if zero_points.rank else zero_points
+            scales, block_size = b.gather(scales, blocks, 1), 1
+            zero_points = b.gather(zero_points, blocks, 1) if zero_points.rank else zero_points
     rounds_input = accuracy_level == _INT8_ACCURACY
-    weights = coded_weights(b, codes, scales, zero_points, 1, block_size, bits=bits, rounds_input=rounds_input)
-    y = in_float(b, node, "MatMul", x, b.transpose(weights, (1, 0)))
+    weights = compact_weights(b, codes, scales, zero_points, 1, block_size, bits=bits, rounds_input=rounds_input)
+    y = lower_as(b, node, "MatMul", x, b.transpose(weights, (1, 0)))
     return b.add(y, bias) if bias else y
 
 
@@ -90,15 +89,15 @@ def gather(
 
     Bytes hold unsigned values packed along the last axis, centred by default.
     """
-    unsupported_unless(are_codes(table, scales, zero_points), "its table is no constant matrix of integers")
+    unsupported_unless(is_quantized_constant(table, scales, zero_points), "its table is no constant matrix of integers")
     invalid_unless(block_size > 0 and bits in (2, 4, 8) and scales.rank, "block_size, bits or the scales do not fit")
     axis, is_packed = axis_of(quantize_axis, table.rank), table.dtype == UINT8
     if is_packed:
         width, count = fixed([table.shape[-1], scales.shape[-1]], "the size of the table")
         table = unpacked(table, bits, width * 8 // bits)
         zero_points = unpacked(zero_points, bits, count) if zero_points else b.constant(2 ** (bits - 1), FLOAT32)
-    weights = coded_weights(b, table, scales, zero_points, axis, block_size, bits=bits if is_packed else None)
-    return in_float(b, node, "Gather", weights, indices, axis=gather_axis)
+    weights = compact_weights(b, table, scales, zero_points, axis, block_size, bits=bits if is_packed else None)
+    return lower_as(b, node, "Gather", weights, indices, axis=gather_axis)
 
 
 @lowering("com.microsoft::QAttention", limits=LIMITS)
@@ -117,7 +116,7 @@ def quantized_attention(
     node: Node,
     **attributes: Any,
 ) -> tuple[Value | None, ...]:
-    if real := unrounded(node, x, x_scale, x_zero):
+    if real := float_source(node, x, x_scale, x_zero):
         matrix = dynamic_weights(b, weights, weight_scale, zero_point, -1, node)
     else:
         real, matrix = dequantize(b, x, x_scale, x_zero), dequantize(b, weights, weight_scale, zero_point, axis=-1)
@@ -135,19 +134,19 @@ def quantized_embed(
     `rest` is three tables, gamma, beta, the mask, five scales and five zero points.
     """
     invalid_unless(len(rest) == 16, "it has {} inputs, not 18", len(rest) + 2)
-    words, places, segments, gamma, beta = (
+    words, position_table, segments, gamma, beta = (
         _real(b, *parts) for parts in zip(rest[:5], rest[6:11], rest[11:], strict=True)
     )
-    if not (words and places and gamma and beta):
+    if not (words and position_table and gamma and beta):
         raise InvalidModelError("a table, gamma, beta or one of their scales is missing")
-    return embed(b, input_ids, segment_ids, words, places, segments, gamma, beta, rest[5], epsilon=epsilon)[:2]
+    return embed(b, input_ids, segment_ids, words, position_table, segments, gamma, beta, rest[5], epsilon=epsilon)[:2]
 
 
 def _real(b: Builder, codes: Value | None, scale: Value | None, zero_point: Value | None) -> Value | None:
     if not (codes and scale):
         return None
-    if are_codes(codes, scale, zero_point):
-        return coded_weights(b, codes, scale, zero_point, 0)
+    if is_quantized_constant(codes, scale, zero_point):
+        return compact_weights(b, codes, scale, zero_point, 0)
     return dequantize(b, codes, scale, zero_point)
 
 
@@ -171,19 +170,19 @@ def quantized_lstm(
     invalid_unless(len(rest) == 9, "it has {} inputs, not 12", len(rest) + 3)
     b.note(FINER_ROUNDING)
     matrices = _gates(b, weights, *rest[5:7]), _gates(b, recurrence, *rest[7:])
-    attributes = {"activation_alpha": activation_alpha, "activation_beta": activation_beta, "activations": activations}
-    settings = {"clip": clip, "direction": direction, "hidden_size": hidden_size, "input_forget": input_forget}
-    return Node("LSTM", node.outputs, node.scope).lower(b, [x, *matrices, *rest[:5]], attributes | settings)
+    functions = {"activation_alpha": activation_alpha, "activation_beta": activation_beta, "activations": activations}
+    attributes = {"clip": clip, "direction": direction, "hidden_size": hidden_size, "input_forget": input_forget}
+    return Node("LSTM", node.outputs, node.scope).lower(b, [x, *matrices, *rest[:5]], functions | attributes)
 
 
 def _gates(b: Builder, codes: Value, scale: Value | None, zero_point: Value | None) -> Value:
     """Dequantize [directions, inputs, gates] into LSTM's layout, with each row of the result as one block."""
     invalid_unless(scale and zero_point and codes.rank == 3, "its weights lack an axis, a scale or a zero point")
     assert scale and zero_point
-    unsupported_unless(are_codes(codes, scale, zero_point), "its weights must be constant and of 8 bits")
+    unsupported_unless(is_quantized_constant(codes, scale, zero_point), "its weights must be constant and of 8 bits")
     directions, depth, gates = fixed(codes.shape, "the shape of the weights")
     scale, zero_point = (
         b.broadcast_to(b.reshape(each, (directions, each.size // directions, 1)), (directions, gates, 1))
         for each in (scale, zero_point)
     )
-    return coded_weights(b, b.transpose(codes, (0, 2, 1)), scale, zero_point, 2, depth, rounds_input=True)
+    return compact_weights(b, b.transpose(codes, (0, 2, 1)), scale, zero_point, 2, depth, rounds_input=True)

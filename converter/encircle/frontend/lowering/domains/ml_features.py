@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import wrap_indices
 from encircle.frontend.lowering.domains.ml_scores import Floats, Texts, rows_of
+from encircle.frontend.lowering.engine.registry import lowering, refuse
+from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.families.normalization import lp_normalization
-from encircle.frontend.lowering.registry import lowering, refuse
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.sliding_windows import Ints
+from encircle.frontend.lowering.helpers.arguments import wrap_indices
+from encircle.frontend.lowering.helpers.sliding_windows import Ints
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, Array, is_float
@@ -85,8 +85,8 @@ def one_hot_encoder(b: Builder, x: Value, *, cats_int64s: Ints = (), cats_string
 @lowering("ai.onnx.ml::ArrayFeatureExtractor")
 def array_feature_extractor(b: Builder, x: Value, indices: Value) -> Value:
     invalid_unless(x.rank, "a scalar has no features")
-    places = wrap_indices(b, b.reshape(indices, [indices.size]), x.shape[-1])
-    return b.with_rank(b.gather(x, places, -1), max(x.rank, 2))
+    flat_indices = wrap_indices(b, b.reshape(indices, [indices.size]), x.shape[-1])
+    return b.with_rank(b.gather(x, flat_indices, -1), max(x.rank, 2))
 
 
 @lowering("ai.onnx.ml::FeatureVectorizer")
@@ -139,5 +139,5 @@ def label_encoder(
         matches = b.binary("LOGICAL_OR", matches, both_nan)
     # The default is the first entry of the table.
     numbered = b.mul(b.cast(matches, FLOAT32), np.arange(1, keys.size + 1))
-    places = b.cast(b.reduce("REDUCE_MAX", numbered, [-1], keep_dims=False), INT32)
-    return b.gather(b.concat([b.reshape(default, [1]), values], 0), places, 0)
+    indices = b.cast(b.reduce("REDUCE_MAX", numbered, [-1], keep_dims=False), INT32)
+    return b.gather(b.concat([b.reshape(default, [1]), values], 0), indices, 0)

@@ -19,9 +19,9 @@ from encircle.frontend.lowering.domains.ml_scores import (
     rows_of,
     transformed,
 )
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.sliding_windows import Ints
-from encircle.frontend.lowering.work_limits import limit_table
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.helpers.sliding_windows import Ints
+from encircle.frontend.onnx.work_limits import limit_table
 from encircle.ir import control_flow
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, FLOAT64, INT32, Array
@@ -87,12 +87,12 @@ def _kernels(b: Builder, x: Value, vectors: Value, kernel: str, parameters: Floa
 
 
 def _decisions(
-    b: Builder, x: Value, vectors: Value, weights: Array, rho: Floats, kernel: str, settings: Floats
+    b: Builder, x: Value, vectors: Value, weights: Array, rho: Floats, kernel: str, parameters: Floats
 ) -> Value:
     invalid_unless(weights.shape[1] == vectors.shape[0], "the coefficients do not fit the support vectors")
     if kernel == "LINEAR":  # The support vectors fold into one matrix.
         return _affine(b, x, b.constant(weights.astype(FLOAT64) @ vectors.array, FLOAT32), rho)
-    return _affine(b, _kernels(b, x, vectors, kernel, settings), b.constant(weights, FLOAT32), rho)
+    return _affine(b, _kernels(b, x, vectors, kernel, parameters), b.constant(weights, FLOAT32), rho)
 
 
 @lowering("ai.onnx.ml::SVMRegressor", limits="no post_transform")
@@ -171,10 +171,10 @@ def _coupled(b: Builder, odds: Value, count: int) -> Value:
     there.
     """
     samples, pairs = odds.shape[0], count * (count - 1) // 2
-    places = np.full((count, count), 2 * pairs)
-    places[np.triu_indices(count, 1)] = np.arange(pairs)
-    places.T[np.triu_indices(count, 1)] = np.arange(pairs) + pairs
-    beats = b.gather(b.pad(b.concat([odds, b.sub(1, odds)], 1), [(0, 0), (0, 1)]), places, 1)
+    indices = np.full((count, count), 2 * pairs)
+    indices[np.triu_indices(count, 1)] = np.arange(pairs)
+    indices.T[np.triu_indices(count, 1)] = np.arange(pairs) + pairs
+    beats = b.gather(b.pad(b.concat([odds, b.sub(1, odds)], 1), [(0, 0), (0, 1)]), indices, 1)
     loses, identity = b.transpose(beats, (0, 2, 1)), np.eye(count)
     diagonal = b.reduce("SUM", b.mul(loses, loses), [2], keep_dims=False)
     q = b.sub(b.mul(b.unsqueeze(diagonal, 2), identity), b.mul(beats, loses))

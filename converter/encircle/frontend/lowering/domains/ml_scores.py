@@ -40,12 +40,12 @@ def integer_labels(labels: Sequence[int], texts: Texts) -> Sequence[int]:
     return labels
 
 
-def label_at(b: Builder, labels: Sequence[int], places: Value) -> Value:
+def label_at(b: Builder, labels: Sequence[int], indices: Value) -> Value:
     """Return the labels at `indices`, which are a column or a vector of integers or booleans."""
-    places = b.reshape(places, places.shape[:1])
+    indices = b.reshape(indices, indices.shape[:1])
     if list(labels) == list(range(len(labels))):
-        return b.cast(places, INT64)
-    return b.gather(b.constant(labels, INT64), b.cast(places, INT32), 0)
+        return b.cast(indices, INT64)
+    return b.gather(b.constant(labels, INT64), b.cast(indices, INT32), 0)
 
 
 def best_label(b: Builder, labels: Sequence[int], scores: Value) -> Value:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import known
+from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.families.quantize import dequantize
-from encircle.frontend.lowering.registry import lowering
+from encircle.frontend.lowering.helpers.arguments import known
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT8
 from encircle.ir.graph import Value
@@ -38,12 +38,12 @@ def quant(
     unsupported_unless(widths.size == 1, "it has more than one bit width")
     bits, zero_point = float(widths[0]), b.cast(zero_point, FLOAT32)
     invalid_unless(1 <= bits <= 64, "{} is no bit width", bits)
-    steps = b.add(b.div(x, scale), zero_point)
+    scaled = b.add(b.div(x, scale), zero_point)
     if signed and bits == 1:
-        codes = _sign(b, steps)
+        codes = _sign(b, scaled)
     else:
         low, high = (narrow - 2 ** (bits - 1), 2 ** (bits - 1) - 1) if signed else (0, 2**bits - 1 - narrow)
-        codes = _rounded(b, b.clip(steps, low, high), rounding_mode.upper())
+        codes = _rounded(b, b.clip(scaled, low, high), rounding_mode.upper())
     return _scaled(b, b.sub(codes, zero_point), scale)
 
 

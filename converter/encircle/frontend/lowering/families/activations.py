@@ -1,8 +1,8 @@
 """Lowers the activation functions."""
 
 from encircle.errors import invalid_unless
+from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.families.transcendental import expm1
-from encircle.frontend.lowering.registry import lowering
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, is_float
 from encircle.ir.graph import Value

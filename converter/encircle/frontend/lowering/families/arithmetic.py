@@ -3,13 +3,12 @@
 import functools
 import math
 
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.families.transcendental import with_sign_of
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import BOOL, FLOAT32, is_float
 from encircle.ir.graph import Value
-
 
 # Each of these ONNX operators is one operator of the IR.
 UNARY = {
@@ -43,6 +42,7 @@ BINARY = {
     "Or": "LOGICAL_OR",
     "Xor": "NOT_EQUAL",
 }
+FLOAT32_MAX = float.fromhex("0x1.fffffep127")
 
 
 def aligned(b: Builder, y: Value, x: Value, axis: int | None) -> Value:
@@ -131,9 +131,6 @@ def _integer_power(b: Builder, x: Value, y: Value) -> Value:
         return b.binary("POW", x, y)
     vanishes = b.binary("LOGICAL_AND", b.less(y, 0), b.less(1, b.emit("ABS", x)))
     return b.select(vanishes, 0, b.binary("POW", x, b.emit("ABS", y)))
-
-
-FLOAT32_MAX = float.fromhex("0x1.fffffep127")
 
 
 @lowering("Where")

@@ -7,18 +7,19 @@ import numpy as np
 from onnx import TensorProto
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import one_size
-from encircle.frontend.lowering.registry import lowering, refuse
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.sorting import mirrored
+from encircle.frontend.lowering.engine.registry import lowering, refuse
+from encircle.frontend.lowering.engine.scope import Node
+from encircle.frontend.lowering.helpers.arguments import one_size
+from encircle.frontend.lowering.helpers.sorting import mirrored
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT8, UINT64, Array, DType, is_float
 from encircle.ir.graph import Value
 
-
 ON_BITS = {"BitwiseAnd": "LOGICAL_AND", "BitwiseOr": "LOGICAL_OR", "BitwiseXor": "NOT_EQUAL"}
+_LIMITS = "a group of codes takes at most 31 bits"
+refuse("DequantizePacked", because="no kernel reads GGUF blocks; store the weights for DequantizeLinear instead")
 
 
 @lowering("BitwiseNot")
@@ -31,7 +32,7 @@ def bitwise(b: Builder, x: Value, y: Value, *, node: Node) -> Value:
     if node.op_type == "BitwiseAnd" and (modulus := _modulus_of_mask(y)):
         return b.broadcast_to(b.binary("FLOOR_MOD", x, modulus), y.shape)
     bits = b.binary(ON_BITS[node.op_type], _bits(b, x), _bits(b, y))
-    return _total(b, bits, b.constant(_place_values(x.dtype), _carrier(x.dtype)), x.dtype)
+    return _total(b, bits, b.constant(_bit_values(x.dtype), _carrier(x.dtype)), x.dtype)
 
 
 @lowering("BitShift")
@@ -44,10 +45,10 @@ def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
     amount = b.cast(y, carrier)
     amount = b.cast(b.select(b.less(amount, 0), width, b.minimum(amount, width)), INT32)
     if direction == "LEFT":
-        factors = b.constant(np.append(_place_values(x.dtype), np.zeros(1, x.dtype)), carrier)
+        factors = b.constant(np.append(_bit_values(x.dtype), np.zeros(1, x.dtype)), carrier)
         return b.cast(b.mul(b.cast(x, carrier), b.gather(factors, amount, 0)), x.dtype)
-    shifted_places = _place_values(x.dtype) >> np.arange(width + 1, dtype=x.dtype)[:, None]
-    return _total(b, _bits(b, x), b.gather(b.constant(shifted_places, carrier), amount, 0), x.dtype)
+    shifted_values = _bit_values(x.dtype) >> np.arange(width + 1, dtype=x.dtype)[:, None]
+    return _total(b, _bits(b, x), b.gather(b.constant(shifted_values, carrier), amount, 0), x.dtype)
 
 
 @lowering("BitCast", limits="between integers, bool and float32")
@@ -72,7 +73,7 @@ def _carrier(dtype: DType) -> DType:
     return INT64 if dtype.itemsize == 8 else INT32
 
 
-def _place_values(dtype: DType) -> Array:
+def _bit_values(dtype: DType) -> Array:
     """Return the value of each bit, the lowest first. That of the sign bit is negative."""
     return np.array([1 << bit for bit in range(8 * dtype.itemsize)], UINT64).astype(dtype)
 
@@ -80,17 +81,12 @@ def _place_values(dtype: DType) -> Array:
 def _bits(b: Builder, x: Value) -> Value:
     """Return the bits of `x` as booleans on a new last axis. A wrapping product moves each bit to the sign bit."""
     carrier = _carrier(x.dtype)
-    factors = _place_values(carrier)[::-1][: 8 * x.dtype.itemsize]
+    factors = _bit_values(carrier)[::-1][: 8 * x.dtype.itemsize]
     return b.less(b.mul(b.unsqueeze(b.cast(x, carrier), -1), factors), 0)
 
 
 def _total(b: Builder, bits: Value, worths: Value, dtype: DType) -> Value:
     return b.cast(b.reduce("SUM", b.mul(b.cast(bits, worths.dtype), worths), [-1], keep_dims=False), dtype)
-
-
-_LIMITS = "a group of codes takes at most 31 bits"
-
-refuse("DequantizePacked", because="no kernel reads GGUF blocks; store the weights for DequantizeLinear instead")
 
 
 @lowering("Pack", limits=_LIMITS)
@@ -153,4 +149,4 @@ def _numbers(b: Builder, digits: Value, base: int, count: int) -> Value:
 
 
 def _powers(b: Builder, base: int, count: int, dtype: DType) -> Value:
-    return b.constant([base**place for place in range(count)], dtype)
+    return b.constant([base**index for index in range(count)], dtype)

@@ -1,7 +1,7 @@
 """Lowers Cast and CastLike."""
 
 from encircle.errors import unsupported_unless
-from encircle.frontend.lowering.registry import lowering
+from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import BOOL, DType

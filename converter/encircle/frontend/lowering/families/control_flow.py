@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from encircle.errors import invalid_unless
-from encircle.frontend.lowering.arguments import one_size
-from encircle.frontend.lowering.branch_joining import Fork, Item, choose
-from encircle.frontend.lowering.dynamic_sequences import iterate_sequences
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Body, Node
-from encircle.frontend.lowering.work_limits import Budget, limit_steps
-from encircle.frontend.onnx.recurrent_layers import MAX_UNROLLED_STEPS
+from encircle.frontend.lowering.engine.branch_joining import Fork, Item, choose
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Body, Node
+from encircle.frontend.lowering.helpers.arguments import one_size
+from encircle.frontend.lowering.helpers.dynamic_sequences import iterate_sequences
 from encircle.frontend.onnx.walk import real_inputs
+from encircle.frontend.onnx.work_limits import MAX_UNROLLED_STEPS, Budget, limit_steps
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.constants import SMALL_BYTES
@@ -108,9 +107,11 @@ def _state_and_scanned(inputs: Sequence[Value], count: int) -> tuple[Sequence[Va
     return inputs[:-count], inputs[-count:]
 
 
-def _one_each(settings: Sequence[int], stacks: Sequence[Value]) -> Sequence[int]:
-    invalid_unless(len(settings) in (0, len(stacks)), "{} settings for {} scanned tensors", len(settings), len(stacks))
-    return settings or [0] * len(stacks)
+def _one_each(given: Sequence[int], stacks: Sequence[Value]) -> Sequence[int]:
+    invalid_unless(
+        len(given) in (0, len(stacks)), "{} axes or directions for {} scanned tensors", len(given), len(stacks)
+    )
+    return given or [0] * len(stacks)
 
 
 def _directed(b: Builder, stacks: Sequence[Value], directions: Sequence[int]) -> list[Value]:

@@ -1,26 +1,88 @@
-"""Lowers layers with 8-bit weights whose input the source quantizes in each run.
+"""Lowers DynamicQuantizeLinear, and the layers with 8-bit weights whose input it quantizes in each run.
 
-The input stays float here, since TFLite's hybrid kernels quantize it themselves, and more finely.
+Such an input stays float here, since TFLite's hybrid kernels quantize it themselves, and more finely.
 """
 
-from encircle.frontend.lowering.families.qlinear import in_float
-from encircle.frontend.lowering.families.quantize import dequantize, unrounded
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.small_weights import are_codes, coded_weights
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Value
+import itertools
+from collections.abc import Mapping
 
+from onnx import NodeProto, TensorProto, helper
+
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node, lower_as
+from encircle.frontend.lowering.families.quantize import dequantize
+from encircle.frontend.lowering.helpers.quantized_weights import compact_weights, is_quantized_constant
+from encircle.frontend.onnx.model import Model
+from encircle.frontend.onnx.walk import all_graphs, is_op
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32, UINT8
+from encircle.ir.graph import Value
+from encircle.ir.quantize_in_float import to_steps
+
+DOMAIN = "encircle"
 FINER_ROUNDING = "the source rounds a layer's whole input to one 8-bit scale; this file rounds it as finely or more so"
+
+
+def fuse_dynamic_products(model: Model) -> Model:
+    """Return the model with each layer that onnxruntime's dynamic quantization has split into five nodes as one node.
+
+    The pattern is `q, s, z = DynamicQuantizeLinear(x)` and `Mul(Cast(MatMulInteger(q, w, z, w_zero)), Mul(s,
+    w_scale))`, or the same with ConvInteger. The new node keeps that name, in `DOMAIN`. The nodes in between stay, and
+    are lowered only if something else reads them.
+    """
+    model = model.edit()
+    for graph in all_graphs(model.proto.graph):
+        makers = {name: node for node in graph.node for name in node.output if name}
+        for node in graph.node:
+            if is_op(node, "Mul") and (fused := _fused(node, makers)):
+                node.CopyFrom(fused)
+    return model
+
+
+def _fused(last: NodeProto, makers: Mapping[str, NodeProto]) -> NodeProto | None:
+    def maker(name: str, *op_types: str) -> NodeProto | None:
+        return makers[name] if name in makers and is_op(makers[name], *op_types) else None
+
+    for sums, scales in itertools.permutations(last.input):
+        cast, factors = maker(sums, "Cast"), maker(scales, "Mul")
+        product = cast and maker(cast.input[0], "MatMulInteger", "ConvInteger")
+        rounding = product and maker(product.input[0], "DynamicQuantizeLinear")
+        if not (cast and factors and product and rounding):
+            continue
+        codes, scale, zero = rounding.output
+        given, weights, given_zero, *weights_zero = [*product.input, ""]
+        is_float = any(each.name == "to" and each.i == TensorProto.FLOAT for each in cast.attribute)
+        if is_float and zero and (given, given_zero) == (codes, zero) and scale in factors.input:
+            weights_scale = factors.input[1] if factors.input[0] == scale else factors.input[0]
+            inputs = [rounding.input[0], weights, weights_scale, *weights_zero]
+            fused = helper.make_node(product.op_type, inputs, last.output, product.name, domain=DOMAIN)
+            fused.attribute.extend(product.attribute)
+            return fused
+    return None
+
+
+@lowering("DynamicQuantizeLinear")
+def quantize_dynamically(b: Builder, x: Value, *, node: Node) -> tuple[Value, Value, Value]:
+    low = b.minimum(b.reduce("REDUCE_MIN", x, range(x.rank), keep_dims=False), 0)
+    high = b.maximum(b.reduce("REDUCE_MAX", x, range(x.rank), keep_dims=False), 0)
+    scale = b.select(b.equal(low, high), 1, b.div(b.sub(high, low), 255))
+    zero_point = to_steps(b, b.emit("NEG", low), scale, 0, UINT8)
+    results = b.cast(to_steps(b, x, scale, zero_point, UINT8), UINT8), scale, b.cast(zero_point, UINT8)
+    node.scope.shared[results] = x
+    return results
+
+
+def float_source(node: Node, x: Value, scale: Value, zero_point: Value | None) -> Value | None:
+    """Return the float tensor from which a DynamicQuantizeLinear made these three, or None."""
+    return node.scope.shared.get((x, scale, zero_point))
 
 
 def dynamic_weights(b: Builder, w: Value, scale: Value, zero_point: Value | None, axis: int, node: Node) -> Value:
     """Return the dequantized `w` of a dynamically quantized layer, marked so that a hybrid kernel may take it."""
     b.note(FINER_ROUNDING)
-    if are_codes(w, scale, zero_point):
-        return coded_weights(b, w, scale, zero_point, axis % w.rank, rounds_input=True)
-    return unrounded(node, w, scale, zero_point) or dequantize(b, w, scale, zero_point, axis=axis)
+    if is_quantized_constant(w, scale, zero_point):
+        return compact_weights(b, w, scale, zero_point, axis % w.rank, rounds_input=True)
+    return float_source(node, w, scale, zero_point) or dequantize(b, w, scale, zero_point, axis=axis)
 
 
 @lowering("encircle::MatMulInteger", "com.microsoft::DynamicQuantizeMatMul")
@@ -36,7 +98,7 @@ def dynamic_matmul(
 ) -> Value:
     is_of_columns = scale.shape in ((), (1,), w.shape[-1:]) and w.rank > 1
     weights = dynamic_weights(b, w, scale if is_of_columns else b.constant(1, FLOAT32), zero_point, -1, node)
-    y = in_float(b, node, "MatMul", x, weights)
+    y = lower_as(b, node, "MatMul", x, weights)
     y = y if is_of_columns else b.mul(y, scale)
     return b.add(y, bias) if bias else y
 
@@ -48,7 +110,7 @@ def dynamic_conv(
     channels = (1, w.shape[0]) + (1,) * (w.rank - 2)
     is_of_channels = scale.rank <= w.rank and (scale.size == 1 or scale.shape in (channels, channels[1:]))
     factors = b.reshape(scale, [scale.size]) if is_of_channels else b.constant(1, FLOAT32)
-    y = in_float(b, node, "Conv", x, dynamic_weights(b, w, factors, zero_point, 0, node), **attributes)
+    y = lower_as(b, node, "Conv", x, dynamic_weights(b, w, factors, zero_point, 0, node), **attributes)
     return y if is_of_channels else b.mul(y, scale)
 
 
@@ -67,10 +129,10 @@ def scaled_matmul(
 ) -> Value:
     """Lower MatMulIntegerToFloat, whose two scales onnxruntime takes in either order."""
     for own, other in ((x_scale, scale), (scale, x_scale)):
-        if real := unrounded(node, x, own, x_zero):
+        if real := float_source(node, x, own, x_zero):
             return dynamic_matmul(b, real, w, other, zero_point, bias, node=node)
     steps = (dequantize(b, each, _ones(b, zero), zero, axis=-1) for each, zero in ((x, x_zero), (w, zero_point)))
-    y = b.mul(in_float(b, node, "MatMul", *steps), b.mul(x_scale, scale))
+    y = b.mul(lower_as(b, node, "MatMul", *steps), b.mul(x_scale, scale))
     return b.add(y, bias) if bias else y
 
 

@@ -6,17 +6,20 @@ import numpy as np
 from onnx import TensorProto
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import never_negative, one_size, sizes
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Item
 from encircle.frontend.lowering.families.casts import convert
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Item
-from encircle.frontend.lowering.sorting import positions
+from encircle.frontend.lowering.helpers.arguments import never_negative, one_size, sizes
+from encircle.frontend.lowering.helpers.sorting import positions
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import INT32_MAX, Dim, Shape
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, is_integer
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, is_float
 from encircle.ir.graph import Value
+
+FARTHEST_DIAGONAL = 2**30
+"""This lies beyond every matrix, and still does not overflow when a row's index is added."""
 
 
 @lowering("Constant", limits="no strings")
@@ -76,7 +79,10 @@ def _whole_number(x: Value) -> Dim | None:
     if not x.constant:
         return None
     number = x.array.item()
-    return number if is_integer(x.dtype) else int(number) if number.is_integer() else None
+    if is_float(x.dtype):
+        return int(number) if number.is_integer() else None
+    size: Dim = number
+    return size
 
 
 def _reachable(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
@@ -84,10 +90,6 @@ def _reachable(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
     if delta.scalar is not None:
         return b.maximum(start, limit) if delta.scalar > 0 else b.minimum(start, limit)
     return b.select(b.less(delta, 0), b.minimum(start, limit), b.maximum(start, limit))
-
-
-FARTHEST_DIAGONAL = 2**30
-"""This lies beyond every matrix, and still does not overflow when a row's index is added."""
 
 
 @lowering("Trilu")
@@ -115,10 +117,12 @@ def _against_diagonal(b: Builder, comparison: str, shape: Shape, k: Dim) -> Valu
 def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     """Lower OneHot. An index outside the depth gives a row with no hot element."""
     count, rank = one_size(b, b.cast(depth, INT64), "the depth"), indices.rank + 1
-    places = indices if indices.dtype == INT32 else b.cast(indices, INT64)
-    if not never_negative(places):
-        places = b.select(b.less(places, 0), b.add(places, count), places)
-    hot = b.equal(b.unsqueeze(places, axis), b.cast(positions(b, count, axis_of(axis, rank), rank), places.dtype))
+    flat_indices = indices if indices.dtype == INT32 else b.cast(indices, INT64)
+    if not never_negative(flat_indices):
+        flat_indices = b.select(b.less(flat_indices, 0), b.add(flat_indices, count), flat_indices)
+    hot = b.equal(
+        b.unsqueeze(flat_indices, axis), b.cast(positions(b, count, axis_of(axis, rank), rank), flat_indices.dtype)
+    )
     return b.select(hot, b.slice(values, 0, 1, 2), b.slice(values, 0, 0, 1))
 
 

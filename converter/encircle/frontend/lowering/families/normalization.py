@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import known
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.sliding_windows import Ints, channels_first, channels_last, per_channel
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node
+from encircle.frontend.lowering.helpers.arguments import known
+from encircle.frontend.lowering.helpers.sliding_windows import Ints, channels_first, channels_last, per_channel
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import BOOL, FLOAT32
@@ -139,8 +139,8 @@ def local_response_normalization(
 ) -> Value:
     invalid_unless(size > 0, "size must be positive")
     if x.rank == 4 and size % 2:
-        settings = {"radius": size // 2, "bias": bias, "alpha": alpha / size, "beta": beta}
-        return channels_first(b, b.emit("LOCAL_RESPONSE_NORMALIZATION", channels_last(b, x), **settings))
+        attributes = {"radius": size // 2, "bias": bias, "alpha": alpha / size, "beta": beta}
+        return channels_first(b, b.emit("LOCAL_RESPONSE_NORMALIZATION", channels_last(b, x), **attributes))
     squares = b.pad(b.mul(x, x), [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.rank)])
     total = b.slice(squares, 1, 0, x.shape[1])
     for start in range(1, size):

@@ -3,16 +3,15 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from encircle.errors import invalid_unless
-from encircle.frontend.lowering.arguments import sizes
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.families.normalization import p_root, power_of_magnitude
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.sliding_windows import (
+from encircle.frontend.lowering.helpers.arguments import sizes
+from encircle.frontend.lowering.helpers.sliding_windows import (
     SAME_LIMIT,
     Ints,
     Window,
@@ -20,7 +19,7 @@ from encircle.frontend.lowering.sliding_windows import (
     channels_last,
     explicit_windows,
     pad_for,
-    tap_places,
+    tap_indices,
     taps_along,
     windows_over,
 )
@@ -66,8 +65,8 @@ def max_pool(
 ) -> tuple[Value, ...]:
     windows = _rounded(x, windows_over(x, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
     if node.wants(1):  # This computes in floats, where no integer ties with the padding.
-        largest, places = _largest_with_places(b, b.cast(x, FLOAT32), windows, storage_order)
-        return b.cast(largest, x.dtype), b.cast(places, INT64)
+        largest, indices = _largest_with_indices(b, b.cast(x, FLOAT32), windows, storage_order)
+        return b.cast(largest, x.dtype), b.cast(indices, INT64)
     fill = max(lowest(x.dtype), LOWEST)
     if x.made_by("RELU", "RELU6") and all(window.dilation == 1 for window in windows):
         fill = 0  # XNNPACK pads only with zeros, which serve as well where nothing is negative.
@@ -91,7 +90,7 @@ def average_pool(
     windows = _rounded(x, given, ceil_mode)
     if count_include_pad:  # The explicit padding counts, but not what ceil_mode adds.
         x = pad_for(b, x, given)
-        windows = [replace(w, before=0, after=w.after - asked.after) for w, asked in zip(windows, given, strict=True)]
+        windows = [w._replace(before=0, after=w.after - asked.after) for w, asked in zip(windows, given, strict=True)]
     if average := _same_pool(b, AVERAGE, x, windows):
         return average
     average = _pool(b, AVERAGE, pad_for(b, x, windows), windows)
@@ -128,15 +127,15 @@ def _rounded(x: Value, windows: list[Window], ceil_mode: int) -> list[Window]:
     rounded = []
     for window, size in zip(windows, x.shape[2:], strict=True):
         room = dims.minimum(window.after + window.stride - 1, window.reach - 1)
-        longer = replace(window, after=room)
-        rounded.append(window if longer.count(size) == window.count(size) else longer)
+        longer = window._replace(after=room)
+        rounded.append(window if longer.count_on(size) == window.count_on(size) else longer)
     return rounded
 
 
 def _correction(b: Builder, window: Window, size: Dim) -> Value:
     """Return for each window the factor that takes the padding out of its average."""
-    places = tap_places(b, window, window.count(size))
-    inside = b.cast(b.equal(places, b.clip(places, 0, size - 1)), FLOAT32)
+    indices = tap_indices(b, window, window.count_on(size))
+    inside = b.cast(b.equal(indices, b.clip(indices, 0, size - 1)), FLOAT32)
     return b.div(window.taps, b.maximum(b.reduce("SUM", inside, [1]), 1))
 
 
@@ -181,16 +180,16 @@ def _by_planes(b: Builder, kind: str, x: Value, windows: Sequence[Window]) -> Va
     return b.reshape(rows, (*rows.shape[:3], *area))
 
 
-def _largest_with_places(b: Builder, x: Value, windows: Sequence[Window], column_major: int) -> tuple[Value, Value]:
+def _largest_with_indices(b: Builder, x: Value, windows: Sequence[Window], column_major: int) -> tuple[Value, Value]:
     """Return each window's maximum and its index. The last axis goes first, so that the first element wins a tie."""
     order = (0, 1, *range(x.rank - 1, 1, -1)) if column_major else range(x.rank)
-    places = b.transpose(b.reshape(b.arange(x.size), [x.shape[axis] for axis in order]), order)
-    x, places = pad_for(b, x, windows, LOWEST), pad_for(b, places, windows)
+    indices = b.transpose(b.reshape(b.arange(x.size), [x.shape[axis] for axis in order]), order)
+    x, indices = pad_for(b, x, windows, LOWEST), pad_for(b, indices, windows)
     for axis, window in reversed(list(enumerate(windows, 2))):
-        (x, places), *rivals = zip(taps_along(b, x, axis, window), taps_along(b, places, axis, window), strict=True)
-        for rival, rival_places in rivals:
-            x, places = b.maximum(x, rival), b.select(b.less(x, rival), rival_places, places)
-    return x, places
+        (x, indices), *rivals = zip(taps_along(b, x, axis, window), taps_along(b, indices, axis, window), strict=True)
+        for rival, rival_indices in rivals:
+            x, indices = b.maximum(x, rival), b.select(b.less(x, rival), rival_indices, indices)
+    return x, indices
 
 
 @lowering("MaxUnpool")
@@ -210,7 +209,7 @@ def max_unpool(
         shape = sizes(b, output_shape)
         invalid_unless(len(shape) == x.rank, "output_shape has {} sizes for {} axes", len(shape), x.rank)
     # Overlapping windows can name one index twice. The last of them wins, where a scatter would add them up.
-    places = b.reshape(b.cast(indices, INT32), [x.size])
-    writers = b.emit("UNSORTED_SEGMENT_MAX", b.add(b.arange(x.size), 1), places, count=dims.product(shape))
+    flat_indices = b.reshape(b.cast(indices, INT32), [x.size])
+    writers = b.emit("UNSORTED_SEGMENT_MAX", b.add(b.arange(x.size), 1), flat_indices, count=dims.product(shape))
     values = b.pad(b.reshape(x, [x.size]), [(1, 0)])
     return b.reshape(b.gather(values, b.maximum(writers, 0), 0), shape)

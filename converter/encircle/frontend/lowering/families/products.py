@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import fixed
-from encircle.frontend.lowering.registry import lowering
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.helpers.arguments import fixed
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Shape
@@ -130,7 +130,7 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[s
 
 def _labels(spelling: str, hidden: int) -> list[str]:
     before, ellipsis, after = spelling.partition("...")
-    return [*before, *(f"#{place}" for place in range(hidden, 0, -1) if ellipsis), *after]
+    return [*before, *(f"#{index}" for index in range(hidden, 0, -1) if ellipsis), *after]
 
 
 def _distinct(b: Builder, x: Value, labels: list[str]) -> _Term:

@@ -5,19 +5,18 @@ No kernel gives such a product in int32, so it is computed exactly in floats.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from encircle.errors import unsupported_unless
-from encircle.frontend.lowering.arguments import fixed
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node, lower_as
 from encircle.frontend.lowering.families.quantize import dequantize, quantize
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
+from encircle.frontend.lowering.helpers.arguments import fixed
+from encircle.frontend.lowering.helpers.sliding_windows import Ints
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Shape
 from encircle.ir.dtypes import FLOAT32, INT32
 from encircle.ir.graph import Value
 from encircle.ir.quantize_in_float import limits
-
 
 _EXACT = 2**24
 """float32 holds every integer up to this."""
@@ -32,7 +31,7 @@ def matmul_integer(
     terms = w.shape[-2:-1] or w.shape
 
     def product(digits: Value) -> Value:
-        return in_float(b, node, "MatMul", digits, weights)
+        return lower_as(b, node, "MatMul", digits, weights)
 
     return _exactly(b, product, _centred(b, x, x_zero, axis=-2), _reach(x, x_zero), _gain(terms, w, w_zero))
 
@@ -51,7 +50,7 @@ def conv_integer(
     weights = _centred(b, w, w_zero, axis=0)
 
     def product(digits: Value) -> Value:
-        return in_float(b, node, "Conv", digits, weights, **attributes)
+        return lower_as(b, node, "Conv", digits, weights, **attributes)
 
     return _exactly(b, product, _centred(b, x, x_zero, axis=1), _reach(x, x_zero), _gain(w.shape[1:], w, w_zero))
 
@@ -89,24 +88,6 @@ def _exactly(b: Builder, product: Callable[[Value], Value], x: Value, reach: int
     return b.add(lowest_digit, b.mul(_exactly(b, product, upper, math.ceil(reach / base), gain), base))
 
 
-Ints = tuple[int, ...]
-_OPSET = 17
-"""`lower_as` reads attributes as this opset defines them, unless it is given another."""
-
-
-def in_float(b: Builder, node: Node, op_type: str, *inputs: Value | None, **attributes: object) -> Value:
-    """Lower a standard operator as part of `node`, and return its result.
-
-    An attribute that is None takes its default.
-    """
-    given = {name: setting for name, setting in attributes.items() if setting is not None}
-    opset = given.pop("opset", _OPSET)
-    assert isinstance(opset, int)
-    result = Node(op_type, node.outputs, replace(node.scope, opset=opset)).lower(b, list(inputs), given)[0]
-    assert isinstance(result, Value)
-    return result
-
-
 def _finish(b: Builder, y: Value, scale: Value, zero_point: Value | None, like: Value, axis: int = 1) -> Value:
     """Quantize the result `y`. Without a zero point, it gets the type of `like`."""
     return quantize(b, y, scale, zero_point or b.constant(0, like.dtype), axis=axis)
@@ -134,7 +115,7 @@ def conv(
     image = b.move_axis(dequantize(b, x, x_scale, x_zero), -1 if channels_last else 1, 1)
     operands = image, dequantize(b, w, w_scale, w_zero, axis=0), _real_bias(b, bias, x_scale, w_scale)
     window = {"auto_pad": auto_pad, "dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
-    y = in_float(b, node, "Conv", *operands, group=group, strides=strides, **window)
+    y = lower_as(b, node, "Conv", *operands, group=group, strides=strides, **window)
     return _finish(b, b.move_axis(y, 1, -1 if channels_last else 1), y_scale, y_zero, x)
 
 
@@ -142,7 +123,7 @@ def conv(
 def matmul(b: Builder, *inputs: Value, node: Node) -> Value:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero = inputs
     operands = dequantize(b, x, x_scale, x_zero, axis=-2), dequantize(b, w, w_scale, w_zero, axis=-1)
-    return _finish(b, in_float(b, node, "MatMul", *operands), y_scale, y_zero, x, axis=-2)
+    return _finish(b, lower_as(b, node, "MatMul", *operands), y_scale, y_zero, x, axis=-2)
 
 
 @lowering("com.microsoft::QGemm")
@@ -151,7 +132,7 @@ def gemm(b: Builder, *inputs: Value | None, alpha: float = 1, transA: int = 0, t
     assert x and x_scale and w and w_scale
     w_scale = b.mul(w_scale, alpha)
     operands = dequantize(b, x, x_scale, x_zero), dequantize(b, w, w_scale, w_zero, axis=0 if transB else 1)
-    y = in_float(b, node, "Gemm", *operands, _real_bias(b, bias, x_scale, w_scale), transA=transA, transB=transB)
+    y = lower_as(b, node, "Gemm", *operands, _real_bias(b, bias, x_scale, w_scale), transA=transA, transB=transB)
     return _finish(b, y, y_scale, y_zero, x) if y_scale else y
 
 
@@ -160,7 +141,7 @@ def binary(b: Builder, *inputs: Value | None, node: Node) -> Value:
     x, x_scale, x_zero, y, y_scale, y_zero, scale, zero_point = (*inputs, None)[:8]
     assert x and x_scale and y and y_scale and scale
     operands = dequantize(b, x, x_scale, x_zero), dequantize(b, y, y_scale, y_zero)
-    return _finish(b, in_float(b, node, _float_type(node), *operands), scale, zero_point, x)
+    return _finish(b, lower_as(b, node, _float_type(node), *operands), scale, zero_point, x)
 
 
 @lowering(
@@ -186,7 +167,7 @@ def unary(
     real = dequantize(b, x, x_scale, x_zero)
     if _float_type(node) == "Softmax":  # Its default axis is the last, whichever opset it names.
         attributes.setdefault("axis", -1)
-    y = in_float(b, node, _float_type(node), b.move_axis(real, -1, 1) if channels_last else real, **attributes)
+    y = lower_as(b, node, _float_type(node), b.move_axis(real, -1, 1) if channels_last else real, **attributes)
     return _finish(b, b.move_axis(y, 1, -1) if channels_last else y, y_scale, y_zero, x)
 
 

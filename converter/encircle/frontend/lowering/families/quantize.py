@@ -1,4 +1,4 @@
-"""Lowers QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear.
+"""Lowers QuantizeLinear and DequantizeLinear.
 
 What an integer kernel could use becomes QUANTIZE or DEQUANTIZE: constant quantization parameters, per tensor for an
 activation, and per tensor or per channel for weights. All else is lowered to arithmetic.
@@ -6,11 +6,12 @@ activation, and per tensor or per channel for weights. All else is lowered to ar
 
 import ml_dtypes
 import numpy as np
+from onnx import TensorProto
 
 from encircle.errors import InvalidModelError, invalid_unless, unsupported_unless
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.small_weights import are_codes, coded_weights
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node
+from encircle.frontend.lowering.helpers.quantized_weights import compact_weights, is_quantized_constant
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.frontend.onnx.walk import all_nodes
 from encircle.ir.builder import Builder, axis_of
@@ -40,7 +41,7 @@ def quantize(
     saturate: int = 1,
     precision: int = 0,
 ) -> Value:
-    dtype = zero_point.dtype if zero_point else declared_type(output_dtype) if output_dtype else UINT8
+    dtype = zero_point.dtype if zero_point else declared_type(output_dtype or TensorProto.UINT8)
     x, scale = b.cast(x, FLOAT32), b.cast(scale, FLOAT32)
     if dtype in KERNEL_TYPES and scale.size == 1 and not x.constant and (known := _parameters(scale, zero_point)):
         return b.emit("QUANTIZE", x, dtype=dtype, quantization=known)
@@ -73,23 +74,23 @@ def dequantize_node(
     """Lower DequantizeLinear. Weights that no integer kernel can use become compact constants, also behind a Gather."""
     lookup = x.made_by("GATHER") if scale.size == 1 else None
     codes = lookup.inputs[0] if lookup else x
-    if are_codes(codes, scale, zero_point) and (block_size or _rounds_only_weights(node)):
+    if is_quantized_constant(codes, scale, zero_point) and (block_size or _quantizes_only_weights(node)):
         invalid_unless(block_size >= 0, "block_size is {}", block_size)
         along = axis_of(axis, codes.rank) if scale.size != 1 or block_size else 0
-        weights = coded_weights(b, codes, scale, zero_point, along, 0 if scale.size == 1 else block_size)
+        weights = compact_weights(b, codes, scale, zero_point, along, 0 if scale.size == 1 else block_size)
         if compact_of(weights):
             return b.redo(lookup, weights, lookup.inputs[1])[0] if lookup else weights
     return dequantize(b, x, scale, zero_point, axis=axis, block_size=block_size)
 
 
-def _rounds_only_weights(node: Node) -> bool:
+def _quantizes_only_weights(node: Node) -> bool:
     shared = node.scope.shared
-    if _rounds_only_weights not in shared:
+    if _quantizes_only_weights not in shared:
         kinds = {each.op_type for each in all_nodes(node.scope.model.proto.graph)}
-        shared[_rounds_only_weights] = not any(
+        shared[_quantizes_only_weights] = not any(
             kind.startswith(("QuantizeLinear", "QLinear", "QGemm")) for kind in kinds
         )
-    return bool(shared[_rounds_only_weights])
+    return bool(shared[_quantizes_only_weights])
 
 
 def dequantize(
@@ -107,22 +108,6 @@ def dequantize(
         invalid_unless(fits, "{} scales do not fit axis {} of {}", scale.size, axis, x)
         return b.emit("DEQUANTIZE", x, quantization=known)
     return from_steps(b, x, *(spread(b, each, x, axis, block_size) for each in (scale, zero_point)))
-
-
-@lowering("DynamicQuantizeLinear")
-def quantize_dynamically(b: Builder, x: Value, *, node: Node) -> tuple[Value, Value, Value]:
-    low = b.minimum(b.reduce("REDUCE_MIN", x, range(x.rank), keep_dims=False), 0)
-    high = b.maximum(b.reduce("REDUCE_MAX", x, range(x.rank), keep_dims=False), 0)
-    scale = b.select(b.equal(low, high), 1, b.div(b.sub(high, low), 255))
-    zero_point = to_steps(b, b.emit("NEG", low), scale, 0, UINT8)
-    results = b.cast(to_steps(b, x, scale, zero_point, UINT8), UINT8), scale, b.cast(zero_point, UINT8)
-    node.scope.shared[results] = x
-    return results
-
-
-def unrounded(node: Node, x: Value, scale: Value, zero_point: Value | None) -> Value | None:
-    """Return the float tensor from which a DynamicQuantizeLinear made these three, or None."""
-    return node.scope.shared.get((x, scale, zero_point))
 
 
 def spread(b: Builder, parameter: Value | None, x: Value, axis: int, block_size: int = 0) -> Value:

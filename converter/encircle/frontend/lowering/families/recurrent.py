@@ -1,18 +1,17 @@
-"""Lowers RNN, GRU and LSTM, from the cells that the legalizer uses too or as one fused operator."""
+"""Lowers RNN, GRU and LSTM through the cells of `onnx/recurrent.py`, or an LSTM to one fused operator."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from encircle.analysis.reach import looking_through
 from encircle.errors import invalid_unless
-from encircle.frontend.lowering.arguments import fixed
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node, Scope
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node, Scope
+from encircle.frontend.lowering.helpers.arguments import fixed
 from encircle.frontend.lowering.tensors import array_value
-from encircle.frontend.lowering.work_limits import limit_steps
-from encircle.frontend.onnx.recurrent_cells import CELLS, EMITTER_OPSET, Attribute, Cell
-from encircle.frontend.onnx.recurrent_layers import REVERSED, Layer
+from encircle.frontend.onnx.recurrent import CELLS, EMITTER_OPSET, REVERSED, Attribute, Cell, Layer
 from encircle.frontend.onnx.walk import all_nodes
+from encircle.frontend.onnx.work_limits import limit_steps
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.control_flow import Turn, iterate
@@ -21,10 +20,11 @@ from encircle.ir.dtypes import FLOAT32, Array
 from encircle.ir.graph import Value
 from encircle.ir.operators.network import GATES, SEQUENCE_LSTM
 
-
-_ONNX_PLACES = (0, 2, 3, 1)
+_GATE_ORDER = (0, 2, 3, 1)
 """ONNX stores the input, forget, cell and output gates at these indices."""
 _ACTIVATIONS = ["sigmoid", "tanh", "tanh"]
+_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_NODES_PER_STEP = 12  # An LSTM takes about this many.
 
 
 def fused_lstm(
@@ -47,7 +47,7 @@ def fused_lstm(
     sequences, lasts = [], []
     for direction, is_reversed in enumerate(REVERSED[attributes.get("direction", "forward")]):
         own = [b.gather(stack, direction, 0) for stack in (weights, recurrence, bias)]
-        gates = [b.slice(each, 0, at * hidden, (at + 1) * hidden) for each in own for at in _ONNX_PLACES]
+        gates = [b.slice(each, 0, at * hidden, (at + 1) * hidden) for each in own for at in _GATE_ORDER]
         rows = b.emit(SEQUENCE_LSTM, b.reverse(x, 0) if is_reversed else x, *gates)
         sequences.append(b.reverse(rows, 0) if is_reversed else rows)
         lasts.append(b.slice(rows, 0, steps - 1, steps))
@@ -64,7 +64,7 @@ def _obstacle(node: Node, inputs: Sequence[Value | None], attributes: Mapping[st
     read = {name for each in all_nodes(source) for name in each.input} | {y.name for y in source.output}
     obstacles = {
         "it lies in a loop or a branch": node.scope.depth > 1,
-        "its sizes are not known": not x.is_static or 0 in x.shape,
+        "its shape is dynamic": not x.is_static or 0 in x.shape,
         "its weights are not constant": any(each and not each.is_constant for each in (weights, recurrence, bias)),
         "its sequences may differ in length": lengths and lengths.scalar != x.shape[attributes.get("layout", 0)],
         "its state does not start at zero": not (_is_zero(initial_h) and _is_zero(initial_c)),
@@ -77,17 +77,13 @@ def _obstacle(node: Node, inputs: Sequence[Value | None], attributes: Mapping[st
 
 
 def _is_zero(x: Value | None) -> bool:
-    while x and (move := x.made_by("RESHAPE", "BROADCAST_TO", "TILE", "STRIDED_SLICE")):
-        x = move.inputs[0]
-    return x is None or (x.is_constant and not x.array.any())
+    if x is None:
+        return True
+    source = looking_through(x, "RESHAPE", "BROADCAST_TO", "TILE", "STRIDED_SLICE")
+    return source.is_constant and not source.array.any()
 
 
-_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-_NODES_PER_STEP = 12  # An LSTM takes about this many.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Emitter:
+class _Emitter(NamedTuple):
     """Emits the ONNX operators of a cell by lowering each at once."""
 
     b: Builder
@@ -112,7 +108,7 @@ def recurrent(
     attributes.setdefault("hidden_size", *fixed(recurrence.shape[-1:], "the hidden size"))
     inputs = _shaped(b, node.op_type, x, [x, weights, recurrence, *optional], attributes)
     steps = x.shape[1 if attributes.get("layout") else 0]
-    scope = dataclasses.replace(node.scope, opset=EMITTER_OPSET)
+    scope = node.scope.at_opset(EMITTER_OPSET)
     layer = Layer(_Emitter(b, scope), node.op_type, inputs, x.dtype, **attributes)
     wanted = [bool(name) for name in node.outputs]
 

@@ -1,24 +1,23 @@
 """Lowers reductions, running sums and products, and classification losses."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from encircle.errors import invalid_unless
-from encircle.frontend.lowering.arguments import IntList, ints, one_int
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.families.activations import softplus
 from encircle.frontend.lowering.families.arithmetic import FLOAT32_MAX
 from encircle.frontend.lowering.families.indexing import gather_elements
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.sorting import running
+from encircle.frontend.lowering.helpers.arguments import IntList, ints, one_int
+from encircle.frontend.lowering.helpers.sorting import running
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axes_of, axis_of
 from encircle.ir.dtypes import BOOL, FLOAT32, INT64, highest, is_float, lowest
 from encircle.ir.graph import Value
 
 
-@dataclass(frozen=True)
-class Reducer:
+class Reducer(NamedTuple):
     """Reduces tensors over `axes`, which may be none, in each of ONNX's ways."""
 
     b: Builder
@@ -95,15 +94,15 @@ def reduce(
 
 
 @lowering("ArgMax", "ArgMin")
-def place_of_extreme(
+def arg_extreme(
     b: Builder, x: Value, *, node: Node, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value:
     kind, axis = "ARG_MAX" if node.op_type == "ArgMax" else "ARG_MIN", axis_of(axis, x.rank)
     if select_last_index:
-        place = b.sub(x.shape[axis] - 1, b.emit(kind, b.reverse(x, axis), axis=axis))
+        index = b.sub(x.shape[axis] - 1, b.emit(kind, b.reverse(x, axis), axis=axis))
     else:
-        place = b.emit(kind, x, axis=axis)
-    return b.cast(b.unsqueeze(place, axis) if keepdims else place, INT64)
+        index = b.emit(kind, x, axis=axis)
+    return b.cast(b.unsqueeze(index, axis) if keepdims else index, INT64)
 
 
 @lowering("CumSum", limits="constant axis")
@@ -117,7 +116,7 @@ def cumulative_product(b: Builder, x: Value, axis: Value, *, exclusive: int = 0,
     along = axis_of(one_int(axis, "the axis"), x.rank)
     factors = b.reverse(x, along) if reverse else x
     if exclusive:
-        padded = b.pad(factors, [(int(place == along), 0) for place in range(x.rank)], 1)
+        padded = b.pad(factors, [(int(index == along), 0) for index in range(x.rank)], 1)
         factors = b.slice(padded, along, 0, x.shape[along])
     products = running(b, Builder.mul, factors, along)
     return b.reverse(products, along) if reverse else products
@@ -129,9 +128,8 @@ def log_cumulative_sum_exp(b: Builder, x: Value, *, axis: int = 0) -> Value:
 
 
 def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
-    gap = b.select(
-        b.equal(x, y), 0, b.emit("NEG", b.emit("ABS", b.sub(x, y)))
-    )  # Subtracting equal infinities would give NaN.
+    # Subtracting equal infinities would give NaN.
+    gap = b.select(b.equal(x, y), 0, b.emit("NEG", b.emit("ABS", b.sub(x, y))))
     return b.add(b.maximum(x, y), softplus(b, gap))
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import fixed
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.resampling import CROP, Method, Stretch, as_float, nearest_places, resample
-from encircle.frontend.lowering.sliding_windows import Ints
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.helpers.arguments import fixed
+from encircle.frontend.lowering.helpers.resampling import CROP, Method, Stretch, as_float, nearest_indices, resample
+from encircle.frontend.lowering.helpers.sliding_windows import Ints
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim
@@ -16,6 +16,14 @@ from encircle.ir.dtypes import FLOAT32, INT32, Array, is_float
 from encircle.ir.graph import Value
 
 LIMITS = "integers only in mode nearest"
+_FLAGS = {
+    "asymmetric": (False, False),
+    "half_pixel": (False, True),
+    "align_corners": (True, False),
+    "pytorch_half_pixel": (False, True),
+    "half_pixel_symmetric": (False, True),
+}
+"""These are TFLite's align_corners and half_pixel_centers for each transformation."""
 
 
 @lowering("Upsample", "Resize", limits=LIMITS)
@@ -80,7 +88,7 @@ def _elements(b: Builder, vector: Value, count: int) -> list[Value]:
     invalid_unless(not dims.differ(vector.size, count), "{} numbers are given where {} are needed", vector.size, count)
     joined = vector.made_by("CONCATENATION")
     if not (joined and vector.is_static):
-        return [b.slice(vector, 0, place, place + 1) for place in range(count)]
+        return [b.slice(vector, 0, index, index + 1) for index in range(count)]
     return [element for part in joined.inputs for element in _elements(b, part, *fixed(part.shape, "a length"))]
 
 
@@ -174,16 +182,6 @@ def _builtin(b: Builder, x: Value, changed: list[Stretch], method: Method) -> Va
     return y if x.rank == 4 else b.squeeze(y, 3)
 
 
-_FLAGS = {
-    "asymmetric": (False, False),
-    "half_pixel": (False, True),
-    "align_corners": (True, False),
-    "pytorch_half_pixel": (False, True),
-    "half_pixel_symmetric": (False, True),
-}
-"""These are TFLite's align_corners and half_pixel_centers for each transformation."""
-
-
 def _linear_flags(b: Builder, changed: list[Stretch], method: Method) -> tuple[bool, bool] | None:
     """Return the flags that make the bilinear kernel match ONNX, given that it derives its scale from the two sizes."""
     smoothed = method.antialias and not all(dims.at_least(stretch.resized, stretch.size) for stretch in changed)
@@ -203,9 +201,9 @@ def _picks_alike(b: Builder, stretch: Stretch, method: Method, corners: bool, ce
     if method.transformation == CROP:
         return False
     if isinstance(stretch.size, int) and isinstance(stretch.resized, int):
-        places = nearest_places(b, stretch, method)
-        return places.is_constant and np.array_equal(
-            places.array, _kernel_places(stretch.size, stretch.resized, corners, centers)
+        indices = nearest_indices(b, stretch, method)
+        return indices.is_constant and np.array_equal(
+            indices.array, _kernel_indices(stretch.size, stretch.resized, corners, centers)
         )
     # At any size, both repeat each element if the factor is whole and no coordinate is near a tie.
     factor = stretch.scale.scalar
@@ -218,10 +216,10 @@ def _picks_alike(b: Builder, stretch: Stretch, method: Method, corners: bool, ce
     return repeats and (centers or int(factor).bit_count() == 1)
 
 
-def _kernel_places(size: int, resized: int, corners: bool, centers: bool) -> Array:
+def _kernel_indices(size: int, resized: int, corners: bool, centers: bool) -> Array:
     """Return the indices that RESIZE_NEAREST_NEIGHBOR picks, computed in float32 as it does."""
     ends = int(corners and resized > 1)
     scale = np.float32(size - ends) / np.float32(max(resized - ends, 1))
     coordinates = (np.arange(resized, dtype=np.float32) + np.float32(0.5 * centers)) * scale
-    places: Array = np.minimum(np.floor(coordinates.astype(np.float64) + 0.5 * corners), size - 1)
-    return places
+    indices: Array = np.minimum(np.floor(coordinates.astype(np.float64) + 0.5 * corners), size - 1)
+    return indices

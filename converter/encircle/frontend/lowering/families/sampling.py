@@ -3,9 +3,10 @@
 import itertools
 
 from encircle.errors import invalid_unless, unsupported_unless
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.families.convolution import convolve, kernel_of, with_kernel
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.resampling import (
+from encircle.frontend.lowering.helpers.resampling import (
     Tap,
     clamped,
     cubic_weight,
@@ -15,9 +16,8 @@ from encircle.frontend.lowering.resampling import (
     linear_taps,
     sample,
 )
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.sliding_windows import Ints, Window, channels_first, tap_places, windows_over
-from encircle.frontend.lowering.sorting import positions
+from encircle.frontend.lowering.helpers.sliding_windows import Ints, Window, channels_first, tap_indices, windows_over
+from encircle.frontend.lowering.helpers.sorting import positions
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
@@ -64,7 +64,7 @@ def _aligned_taps(b: Builder, start: Value, width: Value, size: Dim, bins: int, 
     near = b.cast(b.equal(coordinates, b.clip(coordinates, -1, size)), FLOAT32)
     share = b.mul(near, b.div(counted, divisor) if mode == "avg" else counted)
     taps = linear_taps(b, b.clip(coordinates, 0, size - 1))
-    return [clamped(b, Tap(tap.places, b.mul(tap.weights, share)), size) for tap in taps]
+    return [clamped(b, Tap(tap.indices, b.mul(tap.weights, share)), size) for tap in taps]
 
 
 @lowering("MaxRoiPool")
@@ -77,8 +77,8 @@ def max_roi_pool(b: Builder, x: Value, rois: Value, *, pooled_shape: Ints, spati
         numbers = b.unsqueeze(float_range(b, bins), 1)
         first = b.clip(b.add(b.emit("FLOOR", b.mul(numbers, width)), start), 0, size)
         stop = b.clip(b.add(b.emit("CEIL", b.mul(b.add(numbers, 1), width)), start), 0, size)
-        places = b.minimum(b.add(first, _sample_numbers(b, b.sub(stop, first))), b.sub(stop, 1))
-        taps.append([clamped(b, Tap(places, b.cast(b.less(first, stop), FLOAT32)), size)])
+        indices = b.minimum(b.add(first, _sample_numbers(b, b.sub(stop, first))), b.sub(stop, 1))
+        taps.append([clamped(b, Tap(indices, b.cast(b.less(first, stop), FLOAT32)), size)])
     return _pooled(b, x, images, taps, "REDUCE_MAX")
 
 
@@ -125,7 +125,7 @@ def grid_sample(
         doubled = b.mul(shifted, size - 1) if align_corners else b.sub(b.mul(shifted, size), 1)
         neighbours = _neighbours(b, b.mul(doubled, 0.5), mode)
         if padding_mode == "reflection":
-            neighbours = [Tap(_reflected(b, tap.places, size, align_corners), tap.weights) for tap in neighbours]
+            neighbours = [Tap(_reflected(b, tap.indices, size, align_corners), tap.weights) for tap in neighbours]
         taps.append([(in_frame if padding_mode == "zeros" else clamped)(b, tap, size) for tap in neighbours])
     images = framed(b, x) if padding_mode == "zeros" else x
     return channels_first(b, sample(b, images, positions(b, x.shape[0], 0, grid.rank - 1), taps))
@@ -138,14 +138,14 @@ def _neighbours(b: Builder, coordinates: Value, mode: str) -> list[Tap]:
         return linear_taps(b, coordinates)
     invalid_unless(mode in ("cubic", "bicubic"), "'{}' is not a mode", mode)
     below = b.emit("FLOOR", coordinates)
-    places = [b.add(below, step) for step in (-1, 0, 1, 2)]
-    return [Tap(place, cubic_weight(b, b.emit("ABS", b.sub(place, coordinates)), -0.75)) for place in places]
+    indices = [b.add(below, step) for step in (-1, 0, 1, 2)]
+    return [Tap(index, cubic_weight(b, b.emit("ABS", b.sub(index, coordinates)), -0.75)) for index in indices]
 
 
-def _reflected(b: Builder, places: Value, size: Dim, align_corners: int) -> Value:
+def _reflected(b: Builder, indices: Value, size: Dim, align_corners: int) -> Value:
     """Reflect `indices` at the centres of the outer pixels with `align_corners`, else at their outer edges."""
     period = dims.maximum(2 * size - 2, 1) if align_corners else 2 * size
-    wrapped = b.binary("FLOOR_MOD", places, period)
+    wrapped = b.binary("FLOOR_MOD", indices, period)
     return b.minimum(wrapped, b.sub(period if align_corners else period - 1, wrapped))
 
 
@@ -155,8 +155,8 @@ def affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: int = 0
     columns = []
     for axis, length in enumerate(image):
         extent = dims.maximum(length - 1, 1) if align_corners else length
-        places = b.cast(positions(b, length, axis, len(image)), FLOAT32)
-        from_end = b.sub(length - 1, places) if align_corners else b.sub(length, b.add(places, 0.5))
+        indices = b.cast(positions(b, length, axis, len(image)), FLOAT32)
+        from_end = b.sub(length - 1, indices) if align_corners else b.sub(length, b.add(indices, 0.5))
         columns.append(b.broadcast_to(b.sub(1, b.div(b.mul(from_end, 2), extent)), image))
     points = b.stack([*reversed(columns), b.full(image, 1, FLOAT32)], -1)
     moved = b.matmul(b.reshape(points, (1, dims.product(image), len(image) + 1)), theta, adj_y=True)
@@ -184,14 +184,14 @@ def deform_conv(
     kernel = kernel_of(weights)
     windows = windows_over(x, kernel, strides, dilations, pads)
     batch, channels, *image = x.shape
-    counts = list(map(Window.count, windows, image))
+    counts = list(map(Window.count_on, windows, image))
     tap_numbers = list(itertools.product(*map(range, kernel)))
     points = (batch * offset_group, len(tap_numbers), *counts)
     shifts = b.reshape(offset, (*points[:2], len(kernel), *counts))
     taps = []
     for axis, (window, size, count) in enumerate(zip(windows, image, counts, strict=True)):
-        places = b.gather(b.transpose(tap_places(b, window, count), (1, 0)), [tap[axis] for tap in tap_numbers], 0)
-        regular = b.unsqueeze(b.cast(places, FLOAT32), *(other + 1 for other in range(len(kernel)) if other != axis))
+        indices = b.gather(b.transpose(tap_indices(b, window, count), (1, 0)), [tap[axis] for tap in tap_numbers], 0)
+        regular = b.unsqueeze(b.cast(indices, FLOAT32), *(other + 1 for other in range(len(kernel)) if other != axis))
         coordinates = b.add(b.gather(shifts, axis, 2), regular)
         taps.append([in_frame(b, tap, size) for tap in linear_taps(b, coordinates)])
     images = b.reshape(x, (points[0], channels // offset_group, *image))

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 
 from encircle.errors import invalid_unless
-from encircle.frontend.lowering.arguments import one_size, shaped
+from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.families.casts import convert
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.sorting import ascending_order, mirrored, positions, true_places
-from encircle.frontend.lowering.work_limits import limit_table
+from encircle.frontend.lowering.helpers.arguments import one_size, shaped
+from encircle.frontend.lowering.helpers.sorting import ascending_order, mirrored, positions, true_indices
+from encircle.frontend.onnx.work_limits import limit_table
 from encircle.ir import control_flow, dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array
@@ -28,15 +28,15 @@ def top_k(
     if 0 in (shape := replaced(x.shape, axis, count)):
         return b.full(shape, 0, x.dtype), b.full(shape, 0, INT64)
     rows = b.move_axis(x, axis, -1)
-    values, places = b.emit_all("TOPK_V2", rows if largest else mirrored(b, rows), k=count)
+    values, indices = b.emit_all("TOPK_V2", rows if largest else mirrored(b, rows), k=count)
     values = values if largest else mirrored(b, values)
-    return b.move_axis(values, -1, axis), b.cast(b.move_axis(places, -1, axis), INT64)
+    return b.move_axis(values, -1, axis), b.cast(b.move_axis(indices, -1, axis), INT64)
 
 
 @lowering("NonZero")
 def non_zero(b: Builder, x: Value) -> Value:
     """Lower NonZero. A scalar counts as a vector, as in onnxruntime."""
-    return b.transpose(true_places(b, convert(b, b.with_rank(x, max(x.rank, 1)), BOOL)), (1, 0))
+    return b.transpose(true_indices(b, convert(b, b.with_rank(x, max(x.rank, 1)), BOOL)), (1, 0))
 
 
 @lowering("Compress")
@@ -45,7 +45,7 @@ def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None)
     if axis is None:
         x, axis = b.reshape(x, [x.size]), 0
     within = b.slice(condition, 0, 0, dims.minimum(condition.shape[0], x.shape[axis_of(axis, x.rank)]))
-    return b.gather(x, b.squeeze(true_places(b, within), 1), axis)
+    return b.gather(x, b.squeeze(true_indices(b, within), 1), axis)
 
 
 @lowering("Unique")
@@ -65,7 +65,7 @@ def unique(b: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) ->
     previous = b.gather(order, b.maximum(b.sub(ranks, 1), 0), 0)
     differs = b.binary("NOT_EQUAL", b.gather(items, order, 0), b.gather(items, previous, 0))
     is_start = b.binary("LOGICAL_OR", b.reduce("REDUCE_ANY", differs, [1], keep_dims=False), b.equal(ranks, 0))
-    starts = b.cast(b.squeeze(true_places(b, is_start), 1), INT32)
+    starts = b.cast(b.squeeze(true_indices(b, is_start), 1), INT32)
     ends = b.slice(b.concat([starts, b.sizes([count])], 0), 0, 1, starts.size + 1)
     runs = b.sub(b.emit("CUMSUM", b.cast(is_start, INT32), axis=0, exclusive=False, reverse=False), 1)
 
@@ -95,7 +95,7 @@ def _lexical_order(b: Builder, rows: Value) -> Value:
     return b.reshape(control_flow.loop(b, state, lambda b, _, column: b.less(-1, column), sort_by)[0], [count])
 
 
-@lowering("TfIdfVectorizer", limits="integer tokens; every n-gram is compared with every place in the text")
+@lowering("TfIdfVectorizer", limits="integer tokens; every n-gram is compared with every position in the text")
 def tf_idf(
     b: Builder,
     tokens: Value,

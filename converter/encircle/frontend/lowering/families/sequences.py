@@ -6,18 +6,18 @@ A sequence is a list, or a `DynamicSequence` if only the run tells what it holds
 from collections.abc import Sequence
 
 from encircle.errors import invalid_unless
-from encircle.frontend.lowering.arguments import one_int, one_size, sizes, wrap_indices
-from encircle.frontend.lowering.dynamic_sequences import (
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Body, Item, Node
+from encircle.frontend.lowering.families.slicing import cut
+from encircle.frontend.lowering.helpers.arguments import one_int, one_size, sizes, wrap_indices
+from encircle.frontend.lowering.helpers.dynamic_sequences import (
     DynamicSequence,
     iterate_sequences,
     packed,
     split_by_sizes,
     split_evenly,
 )
-from encircle.frontend.lowering.families.slicing import cut
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Body, Item, Node
-from encircle.frontend.lowering.work_limits import limit_steps
+from encircle.frontend.onnx.work_limits import limit_steps
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim
@@ -47,45 +47,45 @@ def sequence_at(b: Builder, sequence: list[Value], position: Value) -> Value:
     length = _length(sequence)
     if not isinstance(sequence, DynamicSequence):
         if position.is_constant:
-            return sequence[_fixed_place(position, len(sequence), len(sequence) - 1)]
+            return sequence[_constant_index(position, len(sequence), len(sequence) - 1)]
         if len({x.shape for x in sequence}) == 1:
             return b.gather(b.stack(sequence, 0), wrap_indices(b, b.reshape(position, ()), length), 0)
-    return packed(b, sequence).at(b, _place(b, position, length))
+    return packed(b, sequence).at(b, _index(b, position, length))
 
 
 @lowering("SequenceInsert", limits=_ONE_RANK)
 def sequence_insert(b: Builder, sequence: list[Value], x: Value, position: Value | None = None) -> list[Value]:
     position = position or b.constant(_length(sequence), INT64)
     if isinstance(sequence, DynamicSequence) or (sequence and not position.is_constant):
-        place = _place(b, position, _length(sequence))
-        return packed(b, sequence).spliced(b, place, place, [x])
-    place = _fixed_place(position, len(sequence), len(sequence)) if position.is_constant else 0
-    return [*sequence[:place], x, *sequence[place:]]
+        index = _index(b, position, _length(sequence))
+        return packed(b, sequence).spliced(b, index, index, [x])
+    index = _constant_index(position, len(sequence), len(sequence)) if position.is_constant else 0
+    return [*sequence[:index], x, *sequence[index:]]
 
 
 @lowering("SequenceErase", limits=_ONE_RANK)
 def sequence_erase(b: Builder, sequence: list[Value], position: Value | None = None) -> list[Value]:
     position = position or b.constant(-1, INT64)
     if isinstance(sequence, DynamicSequence) or not position.is_constant:
-        place = _place(b, position, _length(sequence))
-        return packed(b, sequence).spliced(b, place, place + 1, [])
-    place = _fixed_place(position, len(sequence), len(sequence) - 1)
-    return [*sequence[:place], *sequence[place + 1 :]]
+        index = _index(b, position, _length(sequence))
+        return packed(b, sequence).spliced(b, index, index + 1, [])
+    index = _constant_index(position, len(sequence), len(sequence) - 1)
+    return [*sequence[:index], *sequence[index + 1 :]]
 
 
 def _length(sequence: list[Value]) -> Dim:
     return sequence.length if isinstance(sequence, DynamicSequence) else len(sequence)
 
 
-def _place(b: Builder, position: Value, length: Dim) -> Dim:
-    place = one_size(b, position, "the position")
-    return dims.if_negative(place, place + length, place)
+def _index(b: Builder, position: Value, length: Dim) -> Dim:
+    index = one_size(b, position, "the position")
+    return dims.if_negative(index, index + length, index)
 
 
-def _fixed_place(position: Value, length: int, last: int) -> int:
-    place = one_int(position, "the position")
-    invalid_unless(-length <= place <= last, "position {} is outside a sequence of {}", place, length)
-    return place + length if place < 0 else place
+def _constant_index(position: Value, length: int, last: int) -> int:
+    index = one_int(position, "the position")
+    invalid_unless(-length <= index <= last, "position {} is outside a sequence of {}", index, length)
+    return index + length if index < 0 else index
 
 
 @lowering("SplitToSequence")
@@ -100,7 +100,7 @@ def split_to_sequence(
     count, keep_axis = dims.ceil_divide(size, most), bool(split or keepdims)
     if isinstance(count, int):
         limit_steps(count)
-        parts = cut(b, x, axis, [most if place < count - 1 else size - most * place for place in range(count)])
+        parts = cut(b, x, axis, [most if index < count - 1 else size - most * index for index in range(count)])
         return parts if keep_axis else [b.squeeze(part, axis) for part in parts]
     if size % most == 0:
         return split_evenly(b, x, axis, most, keep_axis=keep_axis)
@@ -141,8 +141,8 @@ def sequence_map(b: Builder, sequence: list[Value], *others: Item, body: Body, n
     if isinstance(sequence, DynamicSequence):
         return tuple(iterate_sequences(b, sequence.length, empty, step, None))
     mapped: Sequence[Item] = empty
-    for place in range(len(sequence)):
-        mapped = step(b, b.constant(place, INT64), mapped)[0]
+    for position in range(len(sequence)):
+        mapped = step(b, b.constant(position, INT64), mapped)[0]
     return tuple(mapped)
 
 

@@ -1,16 +1,21 @@
 """Lowers the operators that read a tensor's shape or rearrange its elements."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import IntList, fixed, ints, sizes
-from encircle.frontend.lowering.families.transposed_convolution import convolve_transposed
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.sliding_windows import Ints, Window, channels_first, channels_last, explicit_windows
-from encircle.frontend.lowering.work_limits import limit_table
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.families.convolution import convolve_transposed
+from encircle.frontend.lowering.helpers.arguments import IntList, fixed, ints, sizes
+from encircle.frontend.lowering.helpers.sliding_windows import (
+    Ints,
+    Window,
+    channels_first,
+    channels_last,
+    explicit_windows,
+)
+from encircle.frontend.onnx.work_limits import limit_table
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.dims import Dim
@@ -134,10 +139,10 @@ def columns_to_image(
     unsupported_unless(is_float(x.dtype), f"{x.dtype} is not supported")
     block, image = ints(block_shape, "block_shape"), b.as_dims(image_shape)
     windows = explicit_windows(block, strides, dilations, pads)
-    counts, area = list(map(Window.count, windows, image)), math.prod(block)
+    counts, area = list(map(Window.count_on, windows, image)), math.prod(block)
     batch, channels = x.shape[0], x.shape[1] // area
     trimmed = [
-        replace(window, after=window.extent(count) - window.before - size)
+        window._replace(after=window.extent(count) - window.before - size)
         for window, count, size in zip(windows, counts, image, strict=True)
     ]
     limit_table(area**2)

@@ -4,18 +4,19 @@ import itertools
 from collections.abc import Sequence
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import IntList, ints, sizes, wrap_indices
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node
+from encircle.frontend.lowering.helpers.arguments import IntList, ints, sizes, wrap_indices
 from encircle.ir import dims
 from encircle.ir.builder import Builder, Operand, axis_of
 from encircle.ir.dims import INT32_MAX, Dim
 from encircle.ir.dtypes import INT32
 from encircle.ir.graph import Value
 
-
 _LONGEST_STRIDE = 2**30  # Kernels add the stride to an int32 index.
 _TO_THE_END = (INT32_MAX, 2**63 - 1)  # onnxruntime takes these for the end in either direction.
+Margins = Sequence[tuple[Dim, Dim]]
+"""Margins say what each axis gains before and after. Negative amounts crop."""
 
 
 @lowering("Slice", limits="constant axes")
@@ -23,10 +24,10 @@ def slice_(
     b: Builder, x: Value, starts: IntList, ends: IntList, axes: IntList | None = None, steps: IntList | None = None
 ) -> Value:
     firsts = sizes(b, starts)
-    places = [axis_of(axis, x.rank) for axis in (range(len(firsts)) if axes is None else ints(axes, "axes"))]
-    invalid_unless(len(set(places)) == len(places), "axes {} repeat", places)
+    named = _axes(x, range(len(firsts)) if axes is None else axes)
+    invalid_unless(len(set(named)) == len(named), "axes {} repeat", named)
     strides = [1] * len(firsts) if steps is None else sizes(b, steps)
-    for axis, start, end, step in zip(places, firsts, sizes(b, ends), strides, strict=True):
+    for axis, start, end, step in zip(named, firsts, sizes(b, ends), strides, strict=True):
         invalid_unless(step != 0, "a step is 0")
         x = _slice_axis(b, x, axis, start, end, step)
     return x
@@ -101,10 +102,6 @@ def reverse_sequence(b: Builder, x: Value, lengths: Value, *, batch_axis: int = 
     return b.emit("REVERSE_SEQUENCE", x, b.cast(lengths, INT32), seq_dim=time_axis, batch_dim=batch_axis)
 
 
-Margins = Sequence[tuple[Dim, Dim]]
-"""Margins say what each axis gains before and after. Negative amounts crop."""
-
-
 @lowering("Pad", since=2, limits="constant axes")
 def pad(
     b: Builder,
@@ -116,9 +113,9 @@ def pad(
     mode: str = "constant",
 ) -> Value:
     invalid_unless(mode in ("constant", "reflect", "edge", "wrap"), "'{}' is no mode", mode)
-    amounts, places = sizes(b, pads), _places(x, axes)
-    invalid_unless(len(amounts) == 2 * len(places), "{} pads for {} axes", len(amounts), len(places))
-    given = dict(zip(places, zip(amounts, amounts[len(places) :], strict=False), strict=True))
+    amounts, named = sizes(b, pads), _axes(x, axes)
+    invalid_unless(len(amounts) == 2 * len(named), "{} pads for {} axes", len(amounts), len(named))
+    given = dict(zip(named, zip(amounts, amounts[len(named) :], strict=False), strict=True))
     margins = [given.get(axis, (0, 0)) for axis in range(x.rank)]
     if mode == "constant":
         return _fill(b, x, margins, value or 0)
@@ -128,15 +125,16 @@ def pad(
 @lowering("CenterCropPad")
 def center_crop_pad(b: Builder, x: Value, shape: Value, *, axes: tuple[int, ...] | None = None) -> Value:
     margins: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
-    for axis, size in zip(_places(x, axes), sizes(b, shape), strict=True):
+    for axis, size in zip(_axes(x, axes), sizes(b, shape), strict=True):
         gain = size - x.shape[axis]
         before = dims.if_negative(gain, -(-gain // 2), gain // 2)
         margins[axis] = before, gain - before
     return _fill(b, x, margins, 0)
 
 
-def _places(x: Value, axes: IntList | None) -> list[int]:
-    return [axis_of(axis, x.rank) for axis in (range(x.rank) if axes is None else ints(axes, "axes"))]
+def _axes(x: Value, axes: IntList | None) -> list[int]:
+    given = range(x.rank) if axes is None else ints(axes, "axes")
+    return [axis_of(axis, x.rank) for axis in given]
 
 
 def _gains(margins: Margins) -> Margins:
@@ -167,17 +165,17 @@ def _repeat(b: Builder, x: Value, gains: Margins, mode: str) -> Value:
         return b.emit("MIRROR_PAD", x, paddings=tuple(gains), mode="SYMMETRIC")
     for axis, ((before, after), size) in enumerate(zip(gains, x.shape, strict=True)):
         if (before, after) != (0, 0):
-            places = b.sub(b.arange(before + size + after), before)
-            x = b.gather(x, _sources(b, places, size, mode), axis)
+            indices = b.sub(b.arange(before + size + after), before)
+            x = b.gather(x, _sources(b, indices, size, mode), axis)
     return x
 
 
-def _sources(b: Builder, places: Value, size: Dim, mode: str) -> Value:
+def _sources(b: Builder, indices: Value, size: Dim, mode: str) -> Value:
     """Return for each position on the padded axis the index of the element that it repeats."""
     if mode == "edge":
-        return b.clip(places, 0, size - 1)
+        return b.clip(indices, 0, size - 1)
     if mode == "wrap":
-        return b.binary("FLOOR_MOD", places, size)
+        return b.binary("FLOOR_MOD", indices, size)
     period = dims.maximum(2 * size - 2, 1)
-    phase = b.binary("FLOOR_MOD", places, period)
+    phase = b.binary("FLOOR_MOD", indices, period)
     return b.minimum(phase, b.sub(period, phase))

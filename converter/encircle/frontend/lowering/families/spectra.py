@@ -5,11 +5,11 @@ import math
 from onnx import TensorProto
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.frontend.lowering.arguments import one_int, one_size
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.families.casts import convert
-from encircle.frontend.lowering.registry import lowering
-from encircle.frontend.lowering.scope import Node
-from encircle.frontend.lowering.sorting import positions
+from encircle.frontend.lowering.helpers.arguments import one_int, one_size
+from encircle.frontend.lowering.helpers.sorting import positions
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.ir import dims
 from encircle.ir.builder import Builder, axis_of
@@ -20,7 +20,7 @@ from encircle.ir.graph import Value
 DIRECT_LENGTH = 512
 """Up to this length a transform is one matrix product. A longer one is split by its factors."""
 LONGEST_PRIME = 8192
-LIMITS = f"no prime factor of the length above {LONGEST_PRIME}; an open length takes memory of its square"
+LIMITS = f"no prime factor of the length above {LONGEST_PRIME}; a dynamic length takes memory of its square"
 
 
 @lowering("DFT", limits=f"constant axis; {LIMITS}")
@@ -53,7 +53,9 @@ def stft(
     b: Builder, x: Value, step: Value, window: Value | None = None, length: Value | None = None, *, onesided: int = 1
 ) -> Value:
     signal = b.unsqueeze(x, -1) if x.rank == 2 else x  # PyTorch exports a real signal without the last axis.
-    count = one_size(b, length, "the length") if length else window.shape[0] if window else signal.shape[1]
+    count = window.shape[0] if window else signal.shape[1]
+    if length:
+        count = one_size(b, length, "the length")
     frames = _frames(b, signal, count, one_size(b, step, "the step"))
     if window:
         frames = b.mul(frames, b.unsqueeze(window, -1))
@@ -66,8 +68,8 @@ def _frames(b: Builder, signal: Value, length: Dim, step: Dim) -> Value:
     block = math.gcd(length, step) if isinstance(length, int) and isinstance(step, int) else 1
     count, whole = (samples - length) // step + 1, samples // block
     blocks = b.reshape(b.slice(signal, 1, 0, whole * block), (batch, whole, block * parts))
-    places = b.add(b.mul(positions(b, count, 0, 2), step // block), b.arange(length // block))
-    return b.reshape(b.gather(blocks, places, 1), (batch, count, length, parts))
+    indices = b.add(b.mul(positions(b, count, 0, 2), step // block), b.arange(length // block))
+    return b.reshape(b.gather(blocks, indices, 1), (batch, count, length, parts))
 
 
 def _resized(b: Builder, signal: Value, length: Dim) -> Value:
@@ -143,12 +145,12 @@ def cosine_window(
 
 
 @lowering("MelWeightMatrix")
-def mel_weight_matrix(b: Builder, *settings: Value, output_datatype: int = TensorProto.FLOAT) -> Value:
+def mel_weight_matrix(b: Builder, *arguments: Value, output_datatype: int = TensorProto.FLOAT) -> Value:
     """Return triangular filters, each of which rises from one band edge to the next and falls to the third."""
-    [bands], [length] = map(b.as_dims, settings[:2])
+    [bands], [length] = map(b.as_dims, arguments[:2])
     # An edge is rounded down to a bin, so constants are worked out in the precision that onnxruntime uses.
-    dtype = FLOAT64 if all(setting.is_constant for setting in settings) else FLOAT32
-    rate, low, high = (b.cast(b.reshape(setting, ()), dtype) for setting in settings[2:])
+    dtype = FLOAT64 if all(argument.is_constant for argument in arguments) else FLOAT32
+    rate, low, high = (b.cast(b.reshape(argument, ()), dtype) for argument in arguments[2:])
     low_mel, high_mel = (b.emit("LOG", b.add(b.div(hertz, 700), 1)) for hertz in (low, high))
     mels = b.add(b.mul(b.cast(b.arange(bands + 2), dtype), b.div(b.sub(high_mel, low_mel), bands + 2)), low_mel)
     hertz = b.mul(b.sub(b.emit("EXP", mels), 1), 700)

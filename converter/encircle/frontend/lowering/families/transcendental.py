@@ -2,7 +2,7 @@
 
 import math
 
-from encircle.frontend.lowering.registry import lowering
+from encircle.frontend.lowering.engine.registry import lowering
 from encircle.ir.builder import Builder
 from encircle.ir.graph import Value
 

@@ -18,6 +18,9 @@ from encircle.frontend.onnx.node_order import ordered_nodes
 from encircle.frontend.onnx.shape_inference import Annotator, make_valid, refuse_dangling_names, tidy
 from encircle.frontend.onnx.walk import all_graphs, all_nodes, defined_names, initializer_names, is_op, label, subgraphs
 
+logger = logging.getLogger("encircle")
+BRANCHES = {True: "then_branch", False: "else_branch"}
+
 
 def number_inputs_and_outputs(model: ModelProto) -> None:
     """Prefix each input and output with its position, as in `0001_a`. A weight among the inputs keeps its name."""
@@ -44,10 +47,6 @@ def number_inputs_and_outputs(model: ModelProto) -> None:
         if value.name != new:
             graph.node.append(helper.make_node("Identity", [value.name], [new]))
             value.name = new
-
-
-logger = logging.getLogger("encircle")
-BRANCHES = {True: "then_branch", False: "else_branch"}
 
 
 def take_branches(model: Model, conditions: Mapping[str, bool], impossible: Collection[str]) -> None:

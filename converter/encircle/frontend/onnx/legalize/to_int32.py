@@ -15,7 +15,6 @@ from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import all_types, allowed_types, schema_of
 from encircle.frontend.onnx.walk import all_graphs, all_nodes, is_op, subgraphs
 
-
 INT32 = np.iinfo(np.int32)
 SMALL_ELEMENTS = 1024
 # These operators only move the elements of their first input, and Concat those of all.
@@ -32,6 +31,10 @@ ARITHMETIC: dict[str, Callable[..., NDArray[Any]]] = {
     "Cast": np.positive,
     "Identity": np.positive,
 }
+# ONNX's definitions allow int32 in these operators and inputs, but its shape inference or onnxruntime fails on it.
+INT64_OPERATORS = ("CenterCropPad", "OneHot", "Unique")
+INT64_INPUTS = {("Pad", 3)}
+CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
 class Range:
@@ -110,12 +113,6 @@ def _too_wide(name: str, value: float) -> UnsupportedError:
     return UnsupportedError(f"--int32: tensor '{name}' holds {int(value)}, which does not fit in int32")
 
 
-# ONNX's definitions allow int32 in these operators and inputs, but its shape inference or onnxruntime fails on it.
-INT64_OPERATORS = ("CenterCropPad", "OneHot", "Unique")
-INT64_INPUTS = {("Pad", 3)}
-CONTROL_FLOW = ("If", "Loop", "Scan")
-
-
 def narrow_to_int32(model: Model) -> None:
     """Turn the model's int64 tensors into int32, with a Cast wherever an operator has only an int64 form.
 
@@ -140,7 +137,7 @@ class _Narrowing:
         self._taken_wide: set[str] = set()
         self._taken_narrow = {value.name for value in model.proto.graph.output}
         self._narrowed: set[str] = set()
-        self._twins: dict[str, str] = {}
+        self._wide_names: dict[str, str] = {}
 
     def run(self) -> None:
         self._range.check_arithmetic()
@@ -151,14 +148,14 @@ class _Narrowing:
         self._narrowed = self._integers - stays_wide
         names = Names(self._model.proto)
         for name in sorted(self._narrowed & (self._given_wide | self._taken_wide)):
-            self._twins[name] = names.fresh(f"{name}_int64")
+            self._wide_names[name] = names.fresh(f"{name}_int64")
 
         # Narrow the values first, since their range check looks at their readers before those are rewired.
         added = [self._narrow_values(graph) for graph in graphs]
         for node in all_nodes(graphs[0]):
             self._connect(node)
-        for graph, constant_twins in reversed(list(zip(graphs, added, strict=True))):
-            self._add_casts(graph, constant_twins)
+        for graph, wide_constants in reversed(list(zip(graphs, added, strict=True))):
+            self._add_casts(graph, wide_constants)
 
     def _is_opaque(self, node: NodeProto) -> bool:
         """Return whether to leave the node alone, because some input or output may not be a plain tensor."""
@@ -173,21 +170,20 @@ class _Narrowing:
         kinds = (self._types.get(name) for name in (*node.input, *node.output) if name)
         return not all(kind is not None and kind.HasField("tensor_type") for kind in kinds)
 
-    def _places(self, node: NodeProto, outputs: bool) -> Iterator[tuple[int, str, bool]]:
+    def _uses(self, node: NodeProto, outputs: bool) -> Iterator[tuple[int, str, bool]]:
         """Yield the position and name of each int64 input or output, and whether it is wide."""
         names = node.output if outputs else node.input
         if not self._integers.isdisjoint(names):
             schema = None if self._is_opaque(node) else schema_of(node, self._model.opset)
-            parameters = [] if schema is None else schema.outputs if outputs else schema.inputs
             for position, name in enumerate(names):
                 if name in self._integers:
-                    allowed = schema and "tensor(int32)" in allowed_types(schema, parameters, position)
+                    allowed = schema and "tensor(int32)" in allowed_types(schema, position, of_output=outputs)
                     yield position, name, not allowed or (node.op_type, position) in INT64_INPUTS
 
     def _classify(self, node: NodeProto) -> None:
-        for _, name, wide in self._places(node, outputs=False):
+        for _, name, wide in self._uses(node, outputs=False):
             (self._taken_wide if wide else self._taken_narrow).add(name)
-        self._given_wide.update(name for _, name, wide in self._places(node, outputs=True) if wide)
+        self._given_wide.update(name for _, name, wide in self._uses(node, outputs=True) if wide)
         for graph in subgraphs(node):
             inputs, outputs = ([value.name for value in values] for values in (graph.input, graph.output))
             if self._is_opaque(node):
@@ -200,18 +196,18 @@ class _Narrowing:
 
     def _narrow_values(self, graph: GraphProto) -> dict[str, NodeProto]:
         """Narrow the stored tensors. A small one keeps a constant int64 copy, for shape inference."""
-        twins = {}
+        wide_copies = {}
         for name, stored in constants(graph):
             if name in self._narrowed and name not in self._given_wide:
                 tensor = elements(stored)
                 values = self._model.array(tensor)
-                if name in self._twins and tensor is stored and self._is_small_constant(tensor):
-                    twins[name] = constant_node(self._twins[name], values)
+                if name in self._wide_names and tensor is stored and self._is_small_constant(tensor):
+                    wide_copies[name] = constant_node(self._wide_names[name], values)
                 tensor.CopyFrom(numpy_helper.from_array(self._range.narrow(name, values), tensor.name))
         for node in graph.node:
             if node.output and node.output[0] in self._narrowed and node.output[0] not in self._given_wide:
                 self._narrow_attributes(node)
-        return twins
+        return wide_copies
 
     def _is_small_constant(self, tensor: TensorProto) -> bool:
         return math.prod(tensor.dims) <= SMALL_ELEMENTS and self._model.opset >= 9
@@ -229,22 +225,22 @@ class _Narrowing:
         """Make the inputs that must stay int64 read the tensor's int64 copy."""
         if subgraphs(node) and self._is_opaque(node):
             for value in (value for graph in subgraphs(node) for value in graph.output):
-                value.name = self._twins.get(value.name, value.name)
-        for position, name, wide in list(self._places(node, outputs=False)):
+                value.name = self._wide_names.get(value.name, value.name)
+        for position, name, wide in list(self._uses(node, outputs=False)):
             if wide:
-                node.input[position] = self._twins.get(name, name)
+                node.input[position] = self._wide_names.get(name, name)
 
-    def _add_casts(self, graph: GraphProto, constant_twins: dict[str, NodeProto]) -> None:
-        nodes = list(constant_twins.values())
+    def _add_casts(self, graph: GraphProto, wide_constants: dict[str, NodeProto]) -> None:
+        nodes = list(wide_constants.values())
 
         def given(name: str) -> str:
             """Add a Cast after the producer of `name`, and return the name that the producer must now write."""
-            if name not in self._twins or name in constant_twins:
+            if name not in self._wide_names or name in wide_constants:
                 return name
             if name in self._given_wide:
-                nodes.append(helper.make_node("Cast", [self._twins[name]], [name], to=TensorProto.INT32))
-                return self._twins[name]
-            nodes.append(helper.make_node("Cast", [name], [self._twins[name]], to=TensorProto.INT64))
+                nodes.append(helper.make_node("Cast", [self._wide_names[name]], [name], to=TensorProto.INT32))
+                return self._wide_names[name]
+            nodes.append(helper.make_node("Cast", [name], [self._wide_names[name]], to=TensorProto.INT64))
             return name
 
         listed = {value.name for value in graph.input}

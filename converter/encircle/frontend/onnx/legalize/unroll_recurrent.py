@@ -10,11 +10,10 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
 from encircle.errors import InvalidModelError, OptionError, UnsupportedError
 from encircle.frontend.onnx.editing import Names, assign, constant_node, keep
 from encircle.frontend.onnx.model import Model
-from encircle.frontend.onnx.recurrent_cells import CELLS, Attribute
-from encircle.frontend.onnx.recurrent_layers import MAX_UNROLLED_STEPS, Layer
+from encircle.frontend.onnx.recurrent import CELLS, Attribute, Layer
 from encircle.frontend.onnx.shape_inference import Annotator, all_types, dims_of, inferred, onnx_rules
 from encircle.frontend.onnx.walk import all_graphs, all_nodes, is_op, label
-
+from encircle.frontend.onnx.work_limits import MAX_UNROLLED_STEPS
 
 # From these opsets on, these attributes are inputs.
 BECAME_INPUTS = {
@@ -23,6 +22,9 @@ BECAME_INPUTS = {
     "Squeeze": (13, ("axes",)),
     "Unsqueeze": (13, ("axes",)),
 }
+FIRST_OPSET = 7  # The cells need the broadcasting of this opset.
+MAX_STEPS_IN_ALL = 25_000  # This makes about as many nodes as a conversion unrolls.
+Types = Mapping[str, TypeProto]
 
 
 class NodeWriter:
@@ -86,11 +88,6 @@ class NodeWriter:
         mask = self("Cast", condition, to=helper.np_dtype_to_tensor_dtype(self._dtype))
         inverse = self("Sub", self.constant(np.array(1, self._dtype)), mask)
         return self("Add", self("Mul", chosen, mask), self("Mul", inverse, other))
-
-
-FIRST_OPSET = 7  # The cells need the broadcasting of this opset.
-MAX_STEPS_IN_ALL = 25_000  # This makes about as many nodes as a conversion unrolls.
-Types = Mapping[str, TypeProto]
 
 
 def unroll_layers(model: Model, op_types: Collection[str], annotate: Annotator | None = None) -> None:
@@ -163,7 +160,9 @@ def _steps(node: NodeProto, types: Types) -> int | None:
 def _unroll(node: NodeProto, types: Types, opset: int, names: Names) -> list[NodeProto]:
     steps = _steps(node, types)
     if steps is None:
-        raise OptionError(f"cannot unroll {label(node)}: its sequence length is unknown; fix it with --input-shape")
+        raise OptionError(
+            f"cannot unroll {label(node)}: its sequence length is unknown", hint="fix it with --input-shape"
+        )
     if not 0 < steps <= MAX_UNROLLED_STEPS:
         raise UnsupportedError(f"cannot unroll {label(node)}: it has {steps:,} steps, not 1 to {MAX_UNROLLED_STEPS:,}")
 
@@ -174,6 +173,7 @@ def _unroll(node: NodeProto, types: Types, opset: int, names: Names) -> list[Nod
     try:
         layer = Layer(writer, node.op_type, [name or None for name in node.input], dtype, **attributes)
     except InvalidModelError as error:
-        raise InvalidModelError(f"{label(node)}: {error}") from error
+        error.nodes.insert(0, label(node))
+        raise
     results = layer.unrolled(steps, [bool(name) for name in node.output])
     return writer.finish({result: name for result, name in zip(results, node.output, strict=True) if result})

@@ -26,14 +26,14 @@ def ascending_order(b: Builder, x: Value) -> Value:
     return b.emit_all("TOPK_V2", mirrored(b, keys), k=x.shape[0])[1]
 
 
-def true_places(b: Builder, x: Value) -> Value:
+def true_indices(b: Builder, x: Value) -> Value:
     """Return one row of int64 coordinates for each true element."""
     return b.constant(np.argwhere(x.array), INT64) if x.is_constant else b.emit("WHERE", x)
 
 
 def positions(b: Builder, length: Dim, axis: int, rank: int) -> Value:
     """Return 0, 1, ... along one of `rank` axes, shaped to broadcast."""
-    return b.reshape(b.arange(length), [length if place == axis else 1 for place in range(rank)])
+    return b.reshape(b.arange(length), [length if index == axis else 1 for index in range(rank)])
 
 
 def running(b: Builder, combine: Combine, x: Value, axis: int, runs: Value | None = None) -> Value:

@@ -16,12 +16,12 @@ COARSE_BITS = 4
 _BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
 
 
-def are_codes(codes: Value, *parameters: Value | None) -> bool:
+def is_quantized_constant(codes: Value, *parameters: Value | None) -> bool:
     known = all(each is None or each.is_constant for each in (codes, *parameters))
     return known and codes.dtype.name in _BITS and codes.rank > 1 and codes.size != 0
 
 
-def coded_weights(
+def compact_weights(
     b: Builder,
     codes: Value,
     scale: Value,
@@ -32,7 +32,7 @@ def coded_weights(
     bits: int | None = None,
     rounds_input: bool = False,
 ) -> Value:
-    """Dequantize `codes`, for which `are_codes` holds, to a compact constant.
+    """Dequantize `codes`, for which `is_quantized_constant` holds, to a compact constant.
 
     Give `bits` if they came packed in bytes.
     """
@@ -90,6 +90,6 @@ def _unpacked(packed: Array, bits: int, length: int) -> Array:
         digits = np.unpackbits(packed, -1, length * bits, "little").reshape(*rows, length, bits)
         return np.packbits(digits, -1, "little")[..., 0]
     numbers = np.empty((*packed.shape, 8 // bits), UINT8)
-    for place in range(8 // bits):
-        numbers[..., place] = (packed >> (place * bits)) & (2**bits - 1)
+    for index in range(8 // bits):
+        numbers[..., index] = (packed >> (index * bits)) & (2**bits - 1)
     return numbers.reshape(*rows, -1)[..., :length]

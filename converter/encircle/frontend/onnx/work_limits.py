@@ -1,11 +1,11 @@
-"""Limits the work that lowerings can make of a small file. docs/limits.md states the limits."""
+"""Limits the work that lowering or unrolling can make of a small file. docs/limits.md states the limits."""
 
 import contextlib
 from collections.abc import Iterator
 
 from encircle.errors import unsupported_unless
-from encircle.frontend.onnx.recurrent_layers import MAX_UNROLLED_STEPS
 
+MAX_UNROLLED_STEPS = 10_000
 MAX_NESTING = 48
 """Subgraphs may nest this deep. An If whose branches differ in rank nests the rest of its graph."""
 MAX_SUBGRAPH_NODES = 300_000

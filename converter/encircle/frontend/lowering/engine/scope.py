@@ -2,45 +2,51 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 from onnx import AttributeProto, NodeProto, TensorProto
 
 from encircle.errors import UnsupportedError, invalid_unless, unsupported_unless
-from encircle.frontend.lowering.branch_joining import Fork, Outcome, settled
-from encircle.frontend.lowering.branch_joining import Item as Item
-from encircle.frontend.lowering.float64 import Float64Tensors
-from encircle.frontend.lowering.node_checks import blame, check_call, check_types, origin_of
-from encircle.frontend.lowering.registry import find
+from encircle.frontend.lowering.engine.branch_joining import Fork, Outcome, settled
+from encircle.frontend.lowering.engine.branch_joining import Item as Item
+from encircle.frontend.lowering.engine.float64 import Float64Tensors
+from encircle.frontend.lowering.engine.node_checks import blame, check_call, check_types, origin_of
+from encircle.frontend.lowering.engine.registry import find
 from encircle.frontend.lowering.tensors import array_value, stored_value
-from encircle.frontend.lowering.work_limits import MAX_NESTING, Budget
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.node_order import ordered_nodes
 from encircle.frontend.onnx.walk import ATEN_NAMING, qualified_type, real_inputs, subgraphs
+from encircle.frontend.onnx.work_limits import MAX_NESTING, Budget
 from encircle.ir.builder import Builder
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import is_integer
 from encircle.ir.graph import Value
 
+Observer: TypeAlias = Callable[[str, Value], None]
+"""An observer is called with the name and value of each ONNX tensor as it is made, in subgraphs too."""
+_GRAPH_COST = 4  # Entering a graph takes about as long as lowering this many nodes.
+_STANDARD_OPSET = 17
+"""`lower_as` reads attributes as this opset defines them, unless it is given another."""
 
-def twin_key(node: NodeProto, inputs: Sequence[object]) -> Hashable | None:
+
+def _folding_key(node: NodeProto, inputs: Sequence[object]) -> Hashable | None:
     """Return a key that is equal for nodes that do the same to the same small integer constants, or None for others.
 
     Exporters repeat the same shape arithmetic in every layer, and each such node is lowered only once.
     """
-    constants = short_integers(inputs)
+    constants = _small_integers(inputs)
     if constants is None or subgraphs(node):
         return None
     attributes = [attribute.SerializeToString() for attribute in node.attribute[:]]
     return node.op_type, node.domain, tuple(map(bool, node.output[:])), *attributes, *[each.key for each in constants]
 
 
-def short_integers(items: Sequence[object]) -> list[Constant] | None:
+def _small_integers(items: Sequence[object]) -> list[Constant] | None:
     """Return the constants of `items` if all are small integer constants, else None."""
     constants = []
     for item in items:
@@ -50,27 +56,21 @@ def short_integers(items: Sequence[object]) -> list[Constant] | None:
     return constants
 
 
-Observer: TypeAlias = Callable[[str, Value], None]
-"""An observer is called with the name and value of each ONNX tensor as it is made, in subgraphs too."""
-_GRAPH_COST = 4  # Entering a graph takes about as long as lowering this many nodes.
-
-
-@dataclass(frozen=True)
 class Scope:
     """Holds what the nodes of a graph can see. `unrolled` names the operators that the user wants without loops."""
 
-    model: Model
-    opset: int
-    unrolled: frozenset[str]
-    float64: Float64Tensors
-    observe: Observer | None = None
-    fuses_lstm: bool = False
-    items: ChainMap[str, Item] = field(default_factory=ChainMap)
-    budget: Budget = field(default_factory=Budget)
-    shared: dict[Hashable, Any] = field(default_factory=dict)
-    """A lowering may leave something here for later nodes."""
-    _stored: dict[int, tuple[object, Value]] = field(default_factory=dict)
-    _twins: dict[Hashable, list[Constant]] = field(default_factory=dict)
+    def __init__(
+        self, model: Model, unrolled: frozenset[str], observe: Observer | None, *, fuses_lstm: bool, float32: bool
+    ) -> None:
+        self.model, self.opset = model, model.opset
+        self.unrolled, self.observe, self.fuses_lstm = unrolled, observe, fuses_lstm
+        self.float64 = Float64Tensors(model, may_lose=float32)
+        self.budget = Budget()
+        self.items: ChainMap[str, Item] = ChainMap()
+        self.shared: dict[Hashable, Any] = {}
+        """A lowering may leave something here for later nodes."""
+        self._stored: dict[int, tuple[object, Value]] = {}
+        self._folded: dict[Hashable, list[Constant]] = {}
 
     @property
     def depth(self) -> int:
@@ -79,7 +79,14 @@ class Scope:
 
     def enter(self, names: Mapping[str, Item]) -> Scope:
         unsupported_unless(self.depth <= MAX_NESTING, f"control flow is nested deeper than the limit of {MAX_NESTING}")
-        return replace(self, items=self.items.new_child(dict(names)))
+        inner = copy.copy(self)
+        inner.items = self.items.new_child(dict(names))
+        return inner
+
+    def at_opset(self, opset: int) -> Scope:
+        scope = copy.copy(self)
+        scope.opset = opset
+        return scope
 
     def lower_graph(self, b: Builder, graph: onnx.GraphProto, *inputs: Item) -> list[Item]:
         return settled(self.follow_graph(b, graph, *inputs))
@@ -110,9 +117,9 @@ class Scope:
     def _follow(self, b: Builder, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> Outcome:
         if self.depth > 1:
             self.budget.spend(len(nodes) + _GRAPH_COST)
-        for place, node in enumerate(nodes):
+        for index, node in enumerate(nodes):
             if fork := self._lower_node(b, node):
-                return fork.extended(b, functools.partial(self._resume, node, nodes[place + 1 :], outputs))
+                return fork.extended(b, functools.partial(self._resume, node, nodes[index + 1 :], outputs))
         return [self.items[name] for name in outputs]
 
     def _resume(
@@ -134,9 +141,9 @@ class Scope:
             results = self._results(b, proto, names, inputs)
             if results and isinstance(results[0], Fork):
                 return results[0]
-            for place, name in enumerate(names):
+            for index, name in enumerate(names):
                 if name:
-                    item = self.items[name] = results[place]
+                    item = self.items[name] = results[index]
                     if isinstance(item, Value):
                         item.name = item.name or name
                         if self.observe:
@@ -148,14 +155,14 @@ class Scope:
         return None
 
     def _results(self, b: Builder, proto: onnx.NodeProto, names: tuple[str, ...], inputs: list[Item]) -> Sequence[Any]:
-        if (key := twin_key(proto, inputs)) in self._twins:
-            return [Value.holding(constant) for constant in self._twins[key]]
+        if (key := _folding_key(proto, inputs)) in self._folded:
+            return [Value.holding(constant) for constant in self._folded[key]]
         b.origin, count = origin_of(proto), len(b.graph.ops)
         check_types(proto, self.opset, inputs)
         attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute[:]}
         results = self.float64.lower(b, proto, inputs, attributes, Node(qualified_type(proto), names, self).lower)
-        if key and len(b.graph.ops) == count and (constants := short_integers(results)):
-            self._twins[key] = constants
+        if key and len(b.graph.ops) == count and (constants := _small_integers(results)):
+            self._folded[key] = constants
         return results
 
     def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
@@ -182,18 +189,17 @@ class Scope:
         return tuple(value) if isinstance(value, list) else value
 
 
-@dataclass(frozen=True)
 class Body:
     """Stands for a graph attribute. Calling it lowers the graph anew into the builder, with the outer names visible."""
 
-    graph: onnx.GraphProto
-    scope: Scope
+    def __init__(self, graph: onnx.GraphProto, scope: Scope) -> None:
+        self.graph, self.scope = graph, scope
 
     def __call__(self, b: Builder, *inputs: Item) -> list[Item]:
         return self.scope.lower_graph(b, self.graph, *inputs)
 
     def follow(self, b: Builder) -> Outcome:
-        """Lower a branch. A `Fork` that is still open at its end is returned, for the outer graph to continue."""
+        """Lower a branch. A `Fork` that is still unresolved at its end is returned, for the outer graph to continue."""
         return self.scope.follow_graph(b, self.graph)
 
 
@@ -221,7 +227,7 @@ class Node(NamedTuple):
             inputs.pop()
         attributes.pop("consumed_inputs", None)  # Before opset 6, this was a hint about memory.
         if self.op_type.startswith("ATen::"):
-            attributes = {name: setting for name, setting in attributes.items() if name not in ATEN_NAMING}
+            attributes = {name: attribute for name, attribute in attributes.items() if name not in ATEN_NAMING}
         if not lowering.takes_any and (unknown := attributes.keys() - lowering.parameters):
             raise UnsupportedError(f"attribute '{min(unknown)}' is not supported")
         if not onnx.defs.has(self.op_type):
@@ -231,3 +237,16 @@ class Node(NamedTuple):
         b.graph.allowance.admit_nodes(1)
         result = lowering.function(b, *inputs, **attributes)
         return result if isinstance(result, tuple) else (result,)
+
+
+def lower_as(b: Builder, node: Node, op_type: str, *inputs: Value | None, **attributes: object) -> Value:
+    """Lower a standard operator as part of `node`, and return its result.
+
+    An attribute that is None takes its default.
+    """
+    given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
+    opset = given.pop("opset", _STANDARD_OPSET)
+    assert isinstance(opset, int)
+    result = Node(op_type, node.outputs, node.scope.at_opset(opset)).lower(b, list(inputs), given)[0]
+    assert isinstance(result, Value)
+    return result

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from encircle.errors import invalid_unless, needs_fixed_sizes, unsupported_unless
-from encircle.frontend.lowering.branch_joining import Item
+from encircle.frontend.lowering.engine.branch_joining import Item
 from encircle.ir import control_flow, dims
 from encircle.ir.builder import Builder, axis_of
 from encircle.ir.control_flow import Turn, iterate
@@ -14,6 +14,9 @@ from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import INT32, DType
 from encircle.ir.graph import Value
 from encircle.ir.operators.table import replaced
+
+Step = Callable[[Builder, Value, Sequence[Item]], tuple[Sequence[Item], Sequence[Value], Value | None]]
+"""A step takes its index and the state. It returns the next state, the rows, and whether to go on, as in `Turn`."""
 
 
 class Form(NamedTuple):
@@ -49,8 +52,8 @@ class DynamicSequence(list[Value]):
     def length(self) -> Dim:
         return self.table.shape[0]
 
-    def at(self, b: Builder, place: Dim) -> Value:
-        shape, start = self._shape_at(b, place), self._start(b, place)
+    def at(self, b: Builder, index: Dim) -> Value:
+        shape, start = self._shape_at(b, index), self._start(b, index)
         return self._unflattened(b, b.slice(self.elements, 0, start, start + dims.product(shape)), shape)
 
     def spliced(self, b: Builder, begin: Dim, end: Dim, tensors: Sequence[Value]) -> DynamicSequence:
@@ -81,18 +84,18 @@ class DynamicSequence(list[Value]):
         [flat], _ = iterate(b, self.length, [b.constant([], self.form.dtype)], append)
         return b.move_axis(b.reshape(flat, _leading_first(joined, axis)), 0, axis)
 
-    def _shape_at(self, b: Builder, place: Dim) -> Shape:
+    def _shape_at(self, b: Builder, index: Dim) -> Shape:
         sizes = self.form.sizes
-        found = b.as_dims(b.gather(self.table, b.constant(place, INT32), 0))[1:] if None in sizes else [0] * len(sizes)
+        found = b.as_dims(b.gather(self.table, b.constant(index, INT32), 0))[1:] if None in sizes else [0] * len(sizes)
         return tuple(dims.maximum(own, 0) if size is None else size for size, own in zip(sizes, found, strict=True))
 
-    def _start(self, b: Builder, place: Dim) -> Dim:
+    def _start(self, b: Builder, index: Dim) -> Dim:
         """Return the number of elements in the tensors before `index`."""
-        if place == self.length:
+        if index == self.length:
             return self.elements.size
         if None not in self.form.sizes:
-            return place * dims.product(self._shape_at(b, place))
-        return 0 if place == 0 else self._sum(b, 0, place)
+            return index * dims.product(self._shape_at(b, index))
+        return 0 if index == 0 else self._sum(b, 0, index)
 
     def _sum(self, b: Builder, column: int, rows: Dim) -> Dim:
         is_counted = b.cast(b.less(b.arange(self.length), rows), INT32)
@@ -155,15 +158,11 @@ def split_evenly(b: Builder, x: Value, axis: int, size: Dim, *, keep_axis: bool 
 
 def split_by_sizes(b: Builder, x: Value, axis: int, sizes: Value) -> DynamicSequence:
     others = replaced(x.shape, axis, 1)
-    per_index = b.sizes([dims.product(others), *(int(place == axis) for place in range(x.rank))])
+    per_index = b.sizes([dims.product(others), *(int(index == axis) for index in range(x.rank))])
     common = b.sizes([0, *replaced(x.shape, axis, 0)])
     table = b.add(b.mul(b.unsqueeze(b.cast(sizes, INT32), 1), per_index), common)
     form = Form(x.dtype, (*x.shape[:axis], None, *x.shape[axis + 1 :]), axis)
     return DynamicSequence(form, _flattened(b, x, axis), table)
-
-
-Step = Callable[[Builder, Value, Sequence[Item]], tuple[Sequence[Item], Sequence[Value], Value | None]]
-"""A step takes its index and the state. It returns the next state, the rows, and whether to go on, as in `Turn`."""
 
 
 def iterate_sequences(b: Builder, count: Dim, state: Sequence[Item], step: Step, proceed: Value | None) -> list[Item]:

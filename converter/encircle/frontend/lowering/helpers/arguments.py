@@ -5,13 +5,13 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
+from encircle.analysis.intervals import interval_of
 from encircle.errors import invalid_unless, needs_fixed_sizes, unsupported_unless
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim, Shape, differ, is_static
-from encircle.ir.dtypes import BOOL, INT32, Array, is_integer
+from encircle.ir.dtypes import INT32, Array, is_integer
 from encircle.ir.graph import Value
-
 
 IntList: TypeAlias = Value | Sequence[int]
 
@@ -24,8 +24,8 @@ def known(value: Value, what: str) -> Array:
     return value.array
 
 
-def ints(setting: IntList, what: str) -> tuple[int, ...]:
-    return tuple(known(setting, what).ravel().tolist() if isinstance(setting, Value) else setting)
+def ints(argument: IntList, what: str) -> tuple[int, ...]:
+    return tuple(known(argument, what).ravel().tolist() if isinstance(argument, Value) else argument)
 
 
 def one_int(value: Value, what: str) -> int:
@@ -43,9 +43,9 @@ def single(value: Value, what: str) -> Value:
     return value
 
 
-def sizes(b: Builder, setting: IntList) -> Shape:
+def sizes(b: Builder, argument: IntList) -> Shape:
     """Return a list of integers as dimensions, which may be dynamic."""
-    return b.as_dims(setting) if isinstance(setting, Value) else tuple(setting)
+    return b.as_dims(argument) if isinstance(argument, Value) else tuple(argument)
 
 
 def fixed(shape: Sequence[Dim], what: str) -> tuple[int, ...]:
@@ -65,11 +65,6 @@ def shaped(b: Builder, x: Value, what: str, *shape: Dim | None) -> Value:
     )
 
 
-_POSITIONS = ("ARG_MAX", "ARG_MIN", "WHERE", "NON_MAX_SUPPRESSION_V4")
-_MOVERS = ("RESHAPE", "TRANSPOSE", "STRIDED_SLICE", "GATHER", "BROADCAST_TO", "TILE", "SPLIT", "SPLIT_V", "REVERSE_V2")
-_SEARCH_DEPTH = 6
-
-
 def wrap_indices(b: Builder, indices: Value, size: Dim) -> Value:
     """Return `indices` into an axis of `size` without negative ones, which TFLite does not take.
 
@@ -81,28 +76,14 @@ def wrap_indices(b: Builder, indices: Value, size: Dim) -> Value:
         for index, needed in ((least, -least), (most, most + 1)):
             invalid_unless(dims.bounds(size)[1] >= needed, "index {} is outside an axis of size {}", index, size)
     if indices.constant and indices.constant.small and not never_negative(indices):
-        places = [dims.if_negative(index, index + size, index) for index in b.as_dims(indices)]
-        return b.constant(np.array(places, object).reshape(indices.constant.shape), INT32)
+        wrapped = [dims.if_negative(index, index + size, index) for index in b.as_dims(indices)]
+        return b.constant(np.array(wrapped, object).reshape(indices.constant.shape), INT32)
     if not never_negative(indices):
         indices = b.binary("FLOOR_MOD", b.cast(indices, INT32), dims.maximum(size, 1))
+        b.tagged(indices, "wraps_indices")
     return b.cast(indices, INT32) if indices.constant else indices
 
 
-def never_negative(x: Value, depth: int = _SEARCH_DEPTH) -> bool:
+def never_negative(x: Value) -> bool:
     """Return whether the graph proves that no element of `x` is negative."""
-    if x.dtype == BOOL or x.dtype.kind == "u":
-        return True
-    if x.constant:
-        return bool((x.array >= 0).all()) if x.is_constant else all(dims.at_least(dim, 0) for dim in x.array.flat)
-    op = x.producer
-    if op is None or depth == 0 or not is_integer(x.dtype):
-        return False
-    if op.kind in _POSITIONS or (op.kind == "TOPK_V2" and x is op.outputs[1]):
-        return True
-    if op.kind in _MOVERS or (op.kind == "CAST" and x.dtype.itemsize >= 4):
-        return never_negative(op.inputs[0], depth - 1)
-    if op.kind in ("ADD", "MUL", "DIV", "FLOOR_DIV", "MINIMUM", "RANGE", "CUMSUM", "SUM"):
-        return all(never_negative(value, depth - 1) for value in op.inputs)
-    if op.kind == "MAXIMUM":
-        return any(never_negative(value, depth - 1) for value in op.inputs)
-    return op.kind == "FLOOR_MOD" and never_negative(op.inputs[1], depth - 1)
+    return interval_of(x).low >= 0

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from encircle.frontend.lowering.arguments import one_size
-from encircle.frontend.lowering.registry import lowering
+from encircle.frontend.lowering.engine.registry import lowering
+from encircle.frontend.lowering.helpers.arguments import one_size
 from encircle.ir import control_flow, dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from encircle.errors import ConversionError, unsupported_unless
-from encircle.frontend.lowering import float64_rules as rules
-from encircle.frontend.lowering.branch_joining import Item
-from encircle.frontend.lowering.float64_rules import EXACT, ROUNDED, Precision
+from encircle.errors import ConversionError, UnsupportedError
+from encircle.frontend.lowering.engine import float64_rules as rules
+from encircle.frontend.lowering.engine.branch_joining import Item
+from encircle.frontend.lowering.engine.float64_rules import EXACT, ROUNDED, Precision
 from encircle.frontend.lowering.tensors import declared_type, rounded_value, stored_float64
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import subgraphs
@@ -59,7 +59,7 @@ class Float64Tensors:
             return lower(b, inputs, attributes)
         doubles = [self._find(name, item) for name, item in zip(node.input, inputs, strict=True)]
         if node.op_type == "ATen" and not any(doubles[:1]):  # PyTorch gives arguments such as eps as float64 scalars.
-            doubles = [None if double and _is_setting(double.item) else double for double in doubles]
+            doubles = [None if double and _is_scalar_constant(double.item) else double for double in doubles]
         stored = _float64_attribute(node) if node.op_type in ("Constant", "ConstantOfShape") else None
         if stored is not None or any(doubles) or _requested_type(attributes) == TensorProto.DOUBLE:
             results, known = self._lower_float64(b, node, inputs, doubles, stored, attributes, lower)
@@ -150,11 +150,9 @@ class Float64Tensors:
 
     def _judged(self, b: Builder, precision: Precision | None) -> Precision:
         if precision is None:
-            unsupported_unless(
-                self._may_lose,
-                "it computes in float64, and in float32 its result could differ by more than rounding;"
-                " --float32 allows that",
-            )
+            if not self._may_lose:
+                reason = "it computes in float64, and in float32 its result could differ by more than rounding"
+                raise UnsupportedError(reason, hint="--float32 allows that")
             b.note("float64 is computed in float32")
         return precision or ROUNDED
 
@@ -167,7 +165,7 @@ def _float64_attribute(node: NodeProto) -> TensorProto | None:
     return next((each.t for each in node.attribute if each.t.data_type == TensorProto.DOUBLE), None)
 
 
-def _is_setting(item: Item) -> bool:
+def _is_scalar_constant(item: Item) -> bool:
     return isinstance(item, Value) and item.is_constant and item.rank == 0
 
 
@@ -194,12 +192,12 @@ def _with_exact_limits(
 ) -> tuple[list[Item], list[Precision]]:
     """Replace a constant that is compared with exact values by the float32 that gives the same answers."""
     inputs, operands = list(inputs), list(operands)
-    for place, limit in enumerate(wide):
-        if isinstance(limit, Value) and operands[1 - place].is_exact and not operands[place].is_exact:
-            rounds_up = _ROUNDS_SECOND_UP[op_type] == (place == 1)
+    for index, limit in enumerate(wide):
+        if isinstance(limit, Value) and operands[1 - index].is_exact and not operands[index].is_exact:
+            rounds_up = _ROUNDS_SECOND_UP[op_type] == (index == 1)
             with np.errstate(over="ignore"):
                 nearest = limit.array.astype(FLOAT32)
                 neighbour = np.nextafter(nearest, np.float32(np.inf if rounds_up else -np.inf))
             is_wrong_side = nearest < limit.array if rounds_up else nearest > limit.array
-            inputs[place], operands[place] = b.constant(np.where(is_wrong_side, neighbour, nearest), FLOAT32), EXACT
+            inputs[index], operands[index] = b.constant(np.where(is_wrong_side, neighbour, nearest), FLOAT32), EXACT
     return inputs, operands

@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from encircle.errors import InvalidModelError, needs_fixed_sizes
-from encircle.frontend.lowering.sliding_windows import channels_last
+from encircle.frontend.lowering.helpers.sliding_windows import channels_last
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, FLOAT64, INT32
 from encircle.ir.graph import Value
-
 
 CROP = "tf_crop_and_resize"
 _TIE = 1e-6
@@ -67,10 +66,10 @@ def cubic_weight(b: Builder, distance: Value, a: float) -> Value:
 def resample(b: Builder, x: Value, stretch: Stretch, method: Method) -> Value:
     trailing = (1,) * (x.rank - 1 - stretch.axis)
     if method.mode == "nearest":
-        y = b.gather(x, nearest_places(b, stretch, method), stretch.axis)
+        y = b.gather(x, nearest_indices(b, stretch, method), stretch.axis)
     else:
-        places, weights = _neighbours(b, stretch, method)
-        weighted = b.mul(b.gather(x, places, stretch.axis), b.reshape(weights, weights.shape + trailing))
+        indices, weights = _neighbours(b, stretch, method)
+        weighted = b.mul(b.gather(x, indices, stretch.axis), b.reshape(weights, weights.shape + trailing))
         y = b.reduce("SUM", weighted, [stretch.axis + 1], keep_dims=False)
     if method.transformation != CROP:
         return y
@@ -78,7 +77,7 @@ def resample(b: Builder, x: Value, stretch: Stretch, method: Method) -> Value:
     return b.select(b.equal(coordinates, b.clip(coordinates, 0, stretch.size - 1)), y, method.extrapolation)
 
 
-def nearest_places(b: Builder, stretch: Stretch, method: Method) -> Value:
+def nearest_indices(b: Builder, stretch: Stretch, method: Method) -> Value:
     coordinates = _coordinates(b, stretch, method)
     down, up = b.emit("FLOOR", coordinates), b.emit("CEIL", coordinates)
     past_half = b.sub(b.sub(coordinates, down), 0.5)
@@ -100,39 +99,39 @@ def nearest_places(b: Builder, stretch: Stretch, method: Method) -> Value:
 
 def _coordinates(b: Builder, stretch: Stretch, method: Method) -> Value:
     """Return the coordinate on the input of each element of the result."""
-    places, scale, last = float_range(b, stretch.resized), stretch.scale, stretch.size - 1
+    indices, scale, last = float_range(b, stretch.resized), stretch.scale, stretch.size - 1
     steps = dims.maximum(stretch.resized - 1, 1)
     several = dims.if_equal(stretch.resized, 1, 0, 1)
     match method.transformation:
         case "asymmetric":
-            return b.div(places, scale)
+            return b.div(indices, scale)
         case "align_corners":
-            return b.div(b.mul(places, last), steps)
+            return b.div(b.mul(indices, last), steps)
         case "tf_half_pixel_for_nn":
-            return b.select(b.equal(scale, 1), places, b.div(b.add(places, 0.5), scale))
+            return b.select(b.equal(scale, 1), indices, b.div(b.add(indices, 0.5), scale))
         case "half_pixel":
-            return b.sub(b.div(b.add(places, 0.5), scale), 0.5)
+            return b.sub(b.div(b.add(indices, 0.5), scale), 0.5)
         case "pytorch_half_pixel":
-            return b.mul(b.sub(b.div(b.add(places, 0.5), scale), 0.5), several)
+            return b.mul(b.sub(b.div(b.add(indices, 0.5), scale), 0.5), several)
         case "half_pixel_symmetric":
             covered = b.div(stretch.resized, b.mul(scale, stretch.size))
             offset = b.mul(b.div(as_float(b, stretch.size), 2), b.sub(1, covered))
-            return _shifted_centres(b, places, scale, offset, exactly=method.mode == "nearest" and not stretch.fills)
+            return _shifted_centres(b, indices, scale, offset, exactly=method.mode == "nearest" and not stretch.fills)
         case "tf_crop_and_resize":
             start, end = stretch.region or (as_float(b, 0), as_float(b, 1))
-            spaced = b.add(b.mul(start, last), b.div(b.mul(b.mul(places, b.sub(end, start)), last), steps))
+            spaced = b.add(b.mul(start, last), b.div(b.mul(b.mul(indices, b.sub(end, start)), last), steps))
             middle = b.mul(b.mul(b.add(start, end), 0.5), last)
             return b.select(b.equal(as_float(b, several), 1), spaced, middle)
     raise InvalidModelError(f"'{method.transformation}' is not a value of coordinate_transformation_mode")
 
 
-def _shifted_centres(b: Builder, places: Value, scale: Value, offset: Value, *, exactly: bool) -> Value:
+def _shifted_centres(b: Builder, indices: Value, scale: Value, offset: Value, *, exactly: bool) -> Value:
     """Return half-pixel coordinates plus `offset`. `exactly` breaks the middle tie in float64, as onnxruntime does."""
     if exactly:
         if not offset.is_constant:
             raise needs_fixed_sizes("nearest with half_pixel_symmetric needs known sizes")
-        places, scale, offset = (b.cast(value, FLOAT64) for value in (places, scale, offset))
-    return b.cast(b.sub(b.add(offset, b.div(b.add(places, 0.5), scale)), 0.5), FLOAT32)
+        indices, scale, offset = (b.cast(value, FLOAT64) for value in (indices, scale, offset))
+    return b.cast(b.sub(b.add(offset, b.div(b.add(indices, 0.5), scale)), 0.5), FLOAT32)
 
 
 def _neighbours(b: Builder, stretch: Stretch, method: Method) -> tuple[Value, Value]:
@@ -141,16 +140,16 @@ def _neighbours(b: Builder, stretch: Stretch, method: Method) -> tuple[Value, Va
     sharpness = b.minimum(stretch.scale, 1) if method.antialias else as_float(b, 1)
     [radius] = b.as_dims(b.cast(b.emit("CEIL", b.div(support, sharpness)), INT32))
     coordinates = b.unsqueeze(_coordinates(b, stretch, method), 1)
-    places = b.add(b.emit("FLOOR", coordinates), b.sub(float_range(b, 2 * radius), radius - 1))
-    distances = b.mul(b.emit("ABS", b.sub(places, coordinates)), sharpness)
+    indices = b.add(b.emit("FLOOR", coordinates), b.sub(float_range(b, 2 * radius), radius - 1))
+    distances = b.mul(b.emit("ABS", b.sub(indices, coordinates)), sharpness)
     if method.mode == "linear":
         weights = b.maximum(b.sub(1, distances), 0)
     else:
         weights = cubic_weight(b, distances, method.cubic_a)
-    clipped = b.clip(places, 0, stretch.size - 1)
+    clipped = b.clip(indices, 0, stretch.size - 1)
     excluding = method.exclude_outside and (method.antialias or method.mode == "cubic")
     if excluding:
-        weights = b.select(b.equal(places, clipped), weights, 0)
+        weights = b.select(b.equal(indices, clipped), weights, 0)
     if excluding or method.antialias:
         total = b.reduce("SUM", weights, [1])
         weights = b.div(weights, b.select(b.equal(total, 0), 1, total))
@@ -160,7 +159,7 @@ def _neighbours(b: Builder, stretch: Stretch, method: Method) -> tuple[Value, Va
 class Tap(NamedTuple):
     """Holds one neighbour of each coordinate along one axis. The indices are whole numbers, held as floats."""
 
-    places: Value
+    indices: Value
     weights: Value
 
 
@@ -171,7 +170,7 @@ def linear_taps(b: Builder, coordinates: Value) -> list[Tap]:
 
 
 def clamped(b: Builder, tap: Tap, size: Dim) -> Tap:
-    return Tap(b.clip(tap.places, 0, size - 1), tap.weights)
+    return Tap(b.clip(tap.indices, 0, size - 1), tap.weights)
 
 
 def framed(b: Builder, x: Value) -> Value:
@@ -181,7 +180,7 @@ def framed(b: Builder, x: Value) -> Value:
 
 def in_frame(b: Builder, tap: Tap, size: Dim) -> Tap:
     """Return the tap for the framed image. Any index outside the image lands on the frame."""
-    return Tap(b.clip(b.add(tap.places, 1), 0, size + 1), tap.weights)
+    return Tap(b.clip(b.add(tap.indices, 1), 0, size + 1), tap.weights)
 
 
 def sample(
@@ -196,7 +195,7 @@ def sample(
     pixels = b.reshape(channels_last(b, x), (batch * dims.product(sizes), channels))
     corners: list[tuple[Value, list[Value]]] = [(images, [])]
     for size, neighbours in zip(sizes, taps, strict=True):
-        steps = [(b.cast(tap.places, INT32), tap.weights) for tap in neighbours]
+        steps = [(b.cast(tap.indices, INT32), tap.weights) for tap in neighbours]
         corners = [
             (b.add(b.mul(index, size), step), [*weights, weight])
             for index, weights in corners

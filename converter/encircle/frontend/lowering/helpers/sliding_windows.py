@@ -1,8 +1,7 @@
 """Describes the sliding windows of convolutions and pools, one axis at a time. Tensors are [batch, channel, ...]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from encircle.errors import invalid_unless, unsupported_unless
 from encircle.ir import dims
@@ -16,8 +15,7 @@ SAME_MODES = ("SAME_UPPER", "SAME_LOWER")
 SAME_LIMIT = "no SAME padding where the stride leaves two or more elements unread at the end"
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """Describes the window on one axis, with the padding `before` and `after`. The default leaves its axis as it is."""
 
     taps: int = 1
@@ -30,7 +28,7 @@ class Window:
     def reach(self) -> Dim:
         return span(self.taps, self.dilation)
 
-    def count(self, size: Dim) -> Dim:
+    def count_on(self, size: Dim) -> Dim:
         """Return how many windows fit an axis of `size`."""
         return (self.before + size + self.after - self.reach) // self.stride + 1
 
@@ -41,12 +39,12 @@ class Window:
     def is_same(self, size: Dim) -> bool:
         """Return whether TFLite's SAME padding gives exactly these windows."""
         before, _ = same_padding(size, self.reach, self.stride)
-        return self.before == before and self.count(size) == dims.ceil_divide(size, self.stride)
+        return self.before == before and self.count_on(size) == dims.ceil_divide(size, self.stride)
 
     def padded_by(self, total: Dim, auto_pad: str) -> "Window":
         """Return the window with `total` padding. An odd element goes to the end for SAME_UPPER, else to the start."""
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-        return replace(self, before=before, after=total - before)
+        return self._replace(before=before, after=total - before)
 
 
 def explicit_windows(kernel: Ints, strides: Ints = (), dilations: Ints = (), pads: Ints = ()) -> list[Window]:
@@ -104,7 +102,7 @@ def taps_along(b: Builder, padded: Value, axis: int, window: Window) -> list[Val
     return [b.slice(padded, axis, start, start + size - window.reach + 1, window.stride) for start in starts]
 
 
-def tap_places(b: Builder, window: Window, count: Dim) -> Value:
+def tap_indices(b: Builder, window: Window, count: Dim) -> Value:
     """Return the index of each tap of each window on the unpadded axis, as [count, taps]."""
     starts = b.sub(b.mul(b.arange(count), window.stride), window.before)
     return b.add(b.unsqueeze(starts, 1), b.mul(b.arange(window.taps), window.dilation))

@@ -21,7 +21,7 @@ from encircle.errors import (
     invalid_unless,
     unsupported_unless,
 )
-from encircle.frontend.lowering.branch_joining import Item
+from encircle.frontend.lowering.engine.branch_joining import Item
 from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.frontend.onnx.node_order import ordered_nodes
 from encircle.frontend.onnx.shape_inference import SHAPE_BYTES, refuse_dangling_names, schema_of, types_of
@@ -29,10 +29,15 @@ from encircle.frontend.onnx.walk import all_graphs, is_op, subgraphs
 from encircle.ir.dtypes import DType
 from encircle.ir.graph import Origin, Value
 
-
 logger = logging.getLogger("encircle")
 _NEEDS_NO_WITNESS = ("Gather", "Reshape", "Transpose")
 """ONNX's inference does not check indices, element counts or the length of `perm`. These lowerings check just that."""
+_FLAGS = frozenset({
+    "align_corners", "allowzero", "antialias", "ceil_mode", "center_point_box", "count_include_pad", "exclude_outside",
+    "exclusive", "fmod", "input_forget", "interleaved", "inverse", "is_causal", "keepdims", "largest", "new_axis",
+    "noop_with_empty_axes", "onesided", "periodic", "reverse", "select_last_index", "sorted", "storage_order", "upper",
+})  # fmt: skip
+"""These attributes are booleans. Runtimes disagree on what any number but 0 and 1 means."""
 
 
 def blame(error: Exception, node: NodeProto, opset: int, inputs: Sequence[Item], in_subgraph: bool) -> ConversionError:
@@ -95,14 +100,6 @@ def _is_short_constant(value: Value) -> bool:
     return value.constant is not None and value.is_constant and value.constant.nbytes <= SHAPE_BYTES
 
 
-_FLAGS = frozenset({
-    "align_corners", "allowzero", "antialias", "ceil_mode", "center_point_box", "count_include_pad", "exclude_outside",
-    "exclusive", "fmod", "input_forget", "interleaved", "inverse", "is_causal", "keepdims", "largest", "new_axis",
-    "noop_with_empty_axes", "onesided", "periodic", "reverse", "select_last_index", "sorted", "storage_order", "upper",
-})  # fmt: skip
-"""These attributes are booleans. Runtimes disagree on what any number but 0 and 1 means."""
-
-
 class _Definition(NamedTuple):
     """Holds what is checked at every node, copied out of the schema, which is slow to query."""
 
@@ -128,7 +125,8 @@ def check_graph(graph: GraphProto, opset: int) -> None:
         try:
             _check_node(node, opset)
         except (InvalidModelError, UnsupportedError) as error:
-            raise type(error)(f"{origin_of(node)}: {error}") from error
+            error.nodes.insert(0, str(origin_of(node)))
+            raise
 
 
 def _check_node(node: NodeProto, opset: int) -> None:
@@ -137,8 +135,8 @@ def _check_node(node: NodeProto, opset: int) -> None:
     if schema is None:
         return
     definition, inputs = _definition(schema), node.input[:]
-    for place, name in definition.required_inputs.items():
-        invalid_unless(place < len(inputs) and inputs[place], "its input '{}' is missing", name)
+    for index, name in definition.required_inputs.items():
+        invalid_unless(index < len(inputs) and inputs[index], "its input '{}' is missing", name)
     invalid_unless(not definition.is_variadic or all(inputs[len(schema.inputs) - 1 :]), "one of its inputs has no name")
     for what, names, most in (
         ("inputs", inputs, definition.most_inputs),
@@ -158,7 +156,7 @@ def _check_node(node: NodeProto, opset: int) -> None:
     if missing := definition.required_attributes - given.keys():
         raise InvalidModelError(f"its attribute '{min(missing)}' is missing")
     for graph in subgraphs(node) if given else ():
-        count = len(graph.output) - (node.op_type == "Loop")  # A Loop's body first gives its condition.
+        count = len(graph.output) - (1 if node.op_type == "Loop" else 0)  # A Loop's body first gives its condition.
         invalid_unless(count == len(node.output), "it has {} outputs, and its subgraph {}", len(node.output), count)
 
 
@@ -166,8 +164,8 @@ def _check_node(node: NodeProto, opset: int) -> None:
 def _definition(schema: OpSchema) -> _Definition:
     optional = OpSchema.FormalParameterOption.Optional
     required = {
-        place: parameter.name
-        for place, parameter in enumerate(schema.inputs[: schema.min_input])
+        index: parameter.name
+        for index, parameter in enumerate(schema.inputs[: schema.min_input])
         if parameter.option != optional
     }
     attributes = schema.attributes
@@ -185,8 +183,8 @@ def check_types(node: NodeProto, opset: int, inputs: Sequence[Item]) -> None:
     """Refuse an input of a type that the operator does not take."""
     schema = schema_of(node, opset)
     parameters = _parameters(schema) if schema else ()
-    for place, item in enumerate(inputs if parameters else ()):
-        name, types = parameters[min(place, len(parameters) - 1)]  # A variadic last parameter covers the rest.
+    for index, item in enumerate(inputs if parameters else ()):
+        name, types = parameters[min(index, len(parameters) - 1)]  # A variadic last parameter covers the rest.
         if item is not None and (item.dtype if isinstance(item, Value) else list) not in types:
             raise InvalidModelError(f"its input '{name}' cannot be {item if isinstance(item, Value) else 'a sequence'}")
 

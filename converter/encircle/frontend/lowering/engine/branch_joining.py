@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from encircle.errors import ImpossibleNodeError, InvalidModelError, UnsupportedError, needs_fixed_sizes
@@ -21,13 +20,11 @@ Item: TypeAlias = Value | list[Value] | None
 _BRANCHES = ("then", "else")
 
 
-@dataclass(frozen=True)
 class Fork:
     """Holds two paths whose results differ in rank, in the length of a sequence, or in whether an optional is empty."""
 
-    condition: Value
-    paths: Sequence[Path]
-    origin: Origin
+    def __init__(self, condition: Value, paths: Sequence[Path], origin: Origin) -> None:
+        self.condition, self.paths, self.origin = condition, paths, origin
 
     def extended(self, b: Builder, rest: Rest) -> Outcome:
         b.origin = self.origin
@@ -44,23 +41,23 @@ def choose(b: Builder, condition: Value, paths: Sequence[Path]) -> Outcome:
     origin, arms = b.origin, [b.nested(), b.nested()]
     outcomes: dict[int, list[Item]] = {}
     faults: list[ImpossibleNodeError] = []
-    for place, path in enumerate(paths):
+    for index, path in enumerate(paths):
         try:
-            outcomes[place] = settled(path(arms[place]))
+            outcomes[index] = settled(path(arms[index]))
         except ImpossibleNodeError as fault:
-            control_flow.discard(arms[place])
+            control_flow.discard(arms[index])
             faults.append(fault)
         except InvalidModelError as fault:
             raise UnsupportedError(
-                f"the {_BRANCHES[place]} branch has no exact form, and is not proven to fail: {fault}"
+                f"the {_BRANCHES[index]} branch has no exact form, and is not proven to fail: {fault}"
             ) from fault
     if not outcomes:
         raise faults[0]
     if faults:
-        ((place, items),) = outcomes.items()
-        b.note(f"{origin} cannot take its {_BRANCHES[1 - place]} branch, and fails if asked to: {faults[0]}")
-        control_flow.inline(b, arms[place])
-        b.failures[b.reshape(condition if place else b.emit("LOGICAL_NOT", condition), ())] = origin
+        ((index, items),) = outcomes.items()
+        b.note(f"{origin} cannot take its {_BRANCHES[1 - index]} branch, and fails if asked to: {faults[0]}")
+        control_flow.inline(b, arms[index])
+        b.failures[b.reshape(condition if index else b.emit("LOGICAL_NOT", condition), ())] = origin
         return items
     if list(map(_form, outcomes[0])) != list(map(_form, outcomes[1])):
         for arm in arms:
@@ -84,12 +81,12 @@ def guarded(b: Builder, outputs: Sequence[Value]) -> list[Value]:
     results = list(outputs)
     if not b.failures:
         return results
-    place = next((place for place, value in enumerate(outputs) if value.size != 0), None)
-    if place is None:
+    index = next((index for index, value in enumerate(outputs) if value.size != 0), None)
+    if index is None:
         raise UnsupportedError("a branch cannot run, and every output is empty, so the file could not report it")
     b.origin = next(iter(b.failures.values()))
     zero = b.emit("FAIL_IF", control_flow.any_failure(b))
-    results[place] = b.gather(b.unsqueeze(outputs[place], 0), zero, 0)
+    results[index] = b.gather(b.unsqueeze(outputs[index], 0), zero, 0)
     return results
 
 
