@@ -20,7 +20,7 @@ from helpers.checks import (
     single,
 )
 
-EDGES = np.float32([-np.inf, -3.5, -2.5, -1, -0.5, 0, 0.5, 1, 1.5, 2.5, 7e4, np.inf, np.nan])
+SPECIAL = np.float32([-np.inf, -3.5, -2.5, -1, -0.5, 0, 0.5, 1, 1.5, 2.5, 7e4, np.inf, np.nan])
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
 
 
@@ -36,12 +36,12 @@ def whole_range(dtype, *shape):
 )
 def test_unary(op):
     # XNNPACK's own kernels give numbers for the exponential of NaN, and the logarithm of NaN and infinity.
-    check_op(op, {"Exp": EDGES[:-1], "Log": EDGES[:-2]}.get(op, EDGES))
+    check_op(op, {"Exp": SPECIAL[:-1], "Log": SPECIAL[:-2]}.get(op, SPECIAL))
 
 
 @pytest.mark.parametrize("op", ["Exp", "Log"])
 def test_infinity_and_nan_without_xnnpack(op, tmp_path):
-    model, feeds = single(op, EDGES)
+    model, feeds = single(op, SPECIAL)
     encircle.convert(model, tmp_path / "m.tflite")
     assert_same(run_litert(load_litert(tmp_path / "m.tflite", xnnpack=False), feeds), run_onnx(model, feeds))
 
@@ -100,11 +100,11 @@ def test_logic(op):
 
 @pytest.mark.parametrize(("negative", "positive"), [(0, 0), (0, 1), (1, 0)])
 def test_is_inf_by_sign(negative, positive):
-    check_op("IsInf", EDGES, detect_negative=negative, detect_positive=positive)
+    check_op("IsInf", SPECIAL, detect_negative=negative, detect_positive=positive)
 
 
 def test_where_leaks_nothing_from_the_other_side():
-    check_op("Where", np.array([[True], [False]]), Fed(EDGES), np.float32(2))
+    check_op("Where", np.array([[True], [False]]), Fed(SPECIAL), np.float32(2))
 
 
 @pytest.mark.parametrize(("low", "high"), [(-1, 0.5), (None, 0.5), (0, None), (1, -1), (None, None)])
@@ -120,9 +120,9 @@ def test_clip_by_attributes():
 @pytest.mark.parametrize(
     ("x", "to"),
     [
-        (EDGES, TensorProto.BOOL),
-        (EDGES, TensorProto.FLOAT16),
-        (EDGES[1:-2], TensorProto.INT64),
+        (SPECIAL, TensorProto.BOOL),
+        (SPECIAL, TensorProto.FLOAT16),
+        (SPECIAL[1:-2], TensorProto.INT64),
         (np.int32([-129, 200, 300]), TensorProto.INT8),
         (np.int64([2**32, 0, -1]), TensorProto.BOOL),
         (np.array([True, False]), TensorProto.FLOAT16),
@@ -143,7 +143,7 @@ def test_cast_to_a_type_without_kernels_is_refused(to, name):
     assert f"cannot cast to {name}" in refusal(single("Cast", floats(2), to=to)[0])
 
 
-def test_arithmetic_on_open_sizes_folds():
+def test_arithmetic_on_dynamic_dimensions_folds():
     model = parse(
         """(float[N,6] x) => (y) {
             shape = Shape(x) wider = Mul(shape, up) narrower = Div(wider, down) kept = Max(narrower, zero)
@@ -181,7 +181,7 @@ def test_bit_shift(dtype, direction, shift, tmp_path):
 
 @pytest.mark.parametrize(
     ("x", "to"),
-    [(EDGES, TensorProto.INT32), (np.int32([1 << 30, 0]), TensorProto.FLOAT), (np.int8([-1, 5]), TensorProto.UINT8)],
+    [(SPECIAL, TensorProto.INT32), (np.int32([1 << 30, 0]), TensorProto.FLOAT), (np.int8([-1, 5]), TensorProto.UINT8)],
 )
 def test_bit_cast(x, to):
     check_op("BitCast", x, to=to, opset=26)

@@ -16,7 +16,7 @@ def model(text, opset=21):
 
 
 def either(then, otherwise, outputs="y", shape="2,3"):
-    """An If on `c`. Each branch is `(outputs) { nodes }`."""
+    """Return an If on `c`. Each branch is `(outputs) { nodes }`."""
     return model(f"""(bool c, float[{shape}] x, float[{shape}] z) => ({outputs}) {{
         {outputs} = If(c) <then_branch = t () => {then}, else_branch = e () => {otherwise}>
     }}""")
@@ -217,12 +217,12 @@ SUM_BODY = "body = b (s, p, q) => (a, r, u) {m = Mul(p, half) a = Add(s, m) r = 
 @pytest.mark.parametrize("unroll", [False, True])
 @pytest.mark.parametrize("length", [4, "N"])
 @pytest.mark.parametrize(
-    "settings",
+    "attributes",
     ["", "scan_input_directions=[1,0], scan_output_directions=[0,1], scan_output_axes=[-1,1],"],
 )
-def test_scan(settings, length, unroll):
+def test_scan(attributes, length, unroll):
     graph = model(f"""(float[3] h, float[{length},3] x, float[3,{length}] z) => (y, w, v) {{
-        y, w, v = Scan(h, x, z) <num_scan_inputs=2, scan_input_axes=[0,-1], {settings} {SUM_BODY}>
+        y, w, v = Scan(h, x, z) <num_scan_inputs=2, scan_input_axes=[0,-1], {attributes} {SUM_BODY}>
     }}""")
     operators = check(graph, *(feeds_for(graph, N=n) for n in (4, 1, 7)), unroll=unroll)
     assert operators["WHILE"] == (not unroll or length == "N")

@@ -74,7 +74,7 @@ def test_max_pool_after_relu_pads_with_zeros():
 @pytest.mark.parametrize(("stride", "shape"), [(2, ""), (1, ""), (2, ", shape")])
 def test_max_unpool_undoes_max_pool(stride, shape):
     window = f"<kernel_shape = [2, 2], strides = [{stride}, {stride}]>"
-    nodes = f"shape = Shape(x) pooled, places = MaxPool {window} (x) y = MaxUnpool {window} (pooled, places{shape})"
+    nodes = f"shape = Shape(x) pooled, indices = MaxPool {window} (x) y = MaxUnpool {window} (pooled, indices{shape})"
     check(parse(f"(float[N,2,H,W] x) => (y) {{ {nodes} }}"), {"x": floats(2, 2, 6, 4)}, {"x": floats(1, 2, 8, 8)})
 
 

@@ -1,4 +1,4 @@
-"""Sequences whose length, sizes or order only the run tells."""
+"""Sequences whose length, sizes or order are known only at run time."""
 
 import numpy as np
 import pytest
@@ -42,21 +42,21 @@ def split_model(use, axis, shape, count):
     return parse(text.replace("AXIS", str(axis)), along=[axis], **CONSTANTS)
 
 
-def split_feeds(axis, sizes, place):
+def split_feeds(axis, sizes, index):
     x = floats(sum(sizes), 3) if axis == 0 else floats(3, sum(sizes))
-    return {"x": x, "sizes": np.int64(sizes), "i": np.array(place)}
+    return {"x": x, "sizes": np.int64(sizes), "i": np.array(index)}
 
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_any_number_of_parts_of_any_sizes(axis, use):
-    feeds = [split_feeds(axis, sizes, place) for sizes, place in zip(SIZES, [1, 0, -3, -1], strict=True)]
+    feeds = [split_feeds(axis, sizes, index) for sizes, index in zip(SIZES, [1, 0, -3, -1], strict=True)]
     check(split_model(USES[use], axis, ["N,3", "M,N"][axis], "K"), *feeds)
 
 
 @pytest.mark.parametrize("use", USES)
 def test_fixed_dimensions_and_computed_sizes(use):
-    feeds = [split_feeds(1, sizes, place) for sizes, place in [([2, 1, 3], 2), ([1, 4, 1], -2), ([1, 1, 4], 0)]]
+    feeds = [split_feeds(1, sizes, index) for sizes, index in [([2, 1, 3], 2), ([1, 4, 1], -2), ([1, 1, 4], 0)]]
     check(split_model(USES[use], 1, "3,6", 3), *feeds)
 
 

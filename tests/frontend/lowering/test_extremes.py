@@ -53,7 +53,7 @@ def test_a_region_just_below_a_half_is_rounded_down():
 
 @pytest.mark.parametrize("root", ["r = Pow(x, half)", "s = Sqrt(x) r = Reciprocal(s)", "s = Sqrt(x) r = Div(ones, s)"])
 def test_the_inverse_root_of_zero_is_infinite(root):
-    """As a graph network normalizes by degree, and then zeroes the isolated nodes."""
+    """A graph network normalizes by degree, and then zeroes the isolated nodes."""
     text = f"(float[3] x) => (y) {{ {root} lone = IsInf(r) y = Where(lone, zero, r) }}"
     model = parse(text, half=np.float32(-0.5), ones=np.ones((2, 3), np.float32), zero=ZERO)
     check(model, {"x": np.float32([4, 0, 3])})

@@ -1,4 +1,4 @@
-"""float64 converts where float32 only rounds its result, and needs --float32 where it could do more harm."""
+"""float64 converts where float32 only rounds its result, and needs --float32 where it could lose more."""
 
 import numpy as np
 import pytest
@@ -81,12 +81,12 @@ def test_float64_beyond_rounding_needs_the_flag(op_type, tmp_path):
     assert "float64 is computed in float32" in encircle.convert(model, tmp_path / "m.tflite", float32=True).notes
 
 
-def test_flag_keeps_the_edges_of_a_target_with_float64():
+def test_flag_keeps_the_inputs_and_outputs_of_a_target_with_float64():
     check(parse("(double[6] x) => (y) { y = Add(x, tenth) }", **CONSTANTS), float32=True)
 
 
 @pytest.mark.parametrize(("target", "suffix"), [("micro", ".tflite"), ("onert", ".circle"), ("circle", ".circle")])
-def test_flag_gives_float32_edges_to_other_targets(target, suffix, tmp_path):
+def test_flag_gives_float32_inputs_and_outputs_to_other_targets(target, suffix, tmp_path):
     model, path = parse("(double[6] x) => (y) { y = Mul(x, tenth) }", **CONSTANTS), tmp_path / f"model{suffix}"
     assert "--float32" in refusal(model, suffix, target=target)
     report = encircle.convert(model, path, target=target, float32=True, verify=True)

@@ -31,7 +31,7 @@ def converted(folder, op, *arguments, suffix=".tflite", **attributes):
     """onnxruntime lacks the newest operators, so their results are compared with NumPy's."""
     model, feeds = single(op, *arguments, opset=29, **attributes)
     encircle.convert(model, folder / f"m{suffix}")
-    # On XNNPACK, since LiteRT's own ADD and MUL turn an infinity into the largest float.
+    # This runs on XNNPACK, since LiteRT's own ADD and MUL turn an infinity into the largest float.
     return run_litert(as_tflite(folder / "m.circle") if suffix == ".circle" else folder / "m.tflite", feeds)[0]
 
 
@@ -42,7 +42,7 @@ def test_relative_accuracy(op, suffix, tmp_path):
     result = converted(tmp_path, op, x, suffix=suffix)
     with np.errstate(all="ignore"):
         exact, beside = (EXACT[op](x.astype(np.float64) * factor) for factor in (1, 1 - 2**-23))
-        # Eight units in the last place of the result, and what one such unit of the argument is worth.
+        # Allow eight units in the last place of the result, and what one such unit of the argument is worth.
         allowed = 2**-20 * np.abs(exact) + np.abs(beside - exact) + 1e-36
         finite = np.isfinite(exact.astype(np.float32))
         np.testing.assert_array_equal(result[~finite], exact.astype(np.float32)[~finite])

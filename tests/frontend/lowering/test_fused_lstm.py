@@ -27,7 +27,7 @@ def lstm(*optional, steps=20, batch=2, outputs=2, **attributes):
     return single("LSTM", floats(steps, batch, 5), *parameters, *optional, outputs=outputs, hidden_size=6, **attributes)
 
 
-def decibels(got, want):
+def sqnr(got, want):
     return 10 * np.log10(np.sum(want**2) / np.sum((got - want) ** 2))
 
 
@@ -80,7 +80,7 @@ def test_int8(target, steps, batch, tmp_path):
     assert result["operators"] == {"QUANTIZE": 1, KIND: 1, "RESHAPE": 1, "DEQUANTIZE": 1}
     assert target == "micro" or result["vela"]["cpu_operators"] == 2
     for [got] in (run_micro(report.output, [feeds["x0"]]), run_litert(load_litert(report.output), feeds)):
-        assert decibels(got, run_onnx(model, feeds)[0]) > 30
+        assert sqnr(got, run_onnx(model, feeds)[0]) > 30
 
 
 @pytest.mark.parametrize(

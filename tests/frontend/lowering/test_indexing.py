@@ -11,21 +11,21 @@ REDUCTIONS = ["none", "add", "mul", "max", "min"]
 constant_or_fed = pytest.mark.parametrize("given", [np.asarray, Fed, lambda array: Fed(array, (0,))])
 
 
-def places(size, *shape):
-    """With negative ones and duplicates."""
+def random_indices(size, *shape):
+    """Return random indices, with negative ones and duplicates."""
     return np.random.default_rng(shape).integers(-size, size, shape)
 
 
 @constant_or_fed
 @pytest.mark.parametrize(("axis", "shape"), [(0, (5, 3, 2)), (-1, (2, 2, 7)), (1, (3, 0, 3))])
 def test_gather_elements(given, axis, shape):
-    check_op("GatherElements", Fed(floats(3, 3, 3), (1,)), given(places(3, *shape)), axis=axis)
+    check_op("GatherElements", Fed(floats(3, 3, 3), (1,)), given(random_indices(3, *shape)), axis=axis)
 
 
 @constant_or_fed
 @pytest.mark.parametrize(("batch_dims", "shape"), [(0, (2,)), (0, (4, 2, 3)), (1, (3, 5, 2)), (2, (3, 3, 1))])
 def test_gather_nd(given, batch_dims, shape):
-    indices = places(3, *shape)
+    indices = random_indices(3, *shape)
     check_op(
         "GatherND", Fed(floats(3, 3, 4, 2), (2,)), given(indices) if len(shape) > 1 else indices, batch_dims=batch_dims
     )
@@ -34,7 +34,14 @@ def test_gather_nd(given, batch_dims, shape):
 @constant_or_fed
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_scatter_elements(given, reduction):
-    check_op("ScatterElements", floats(3, 4), given(places(4, 2, 7)), given(floats(2, 7)), axis=1, reduction=reduction)
+    check_op(
+        "ScatterElements",
+        floats(3, 4),
+        given(random_indices(4, 2, 7)),
+        given(floats(2, 7)),
+        axis=1,
+        reduction=reduction,
+    )
 
 
 @constant_or_fed
@@ -42,7 +49,7 @@ def test_scatter_elements(given, reduction):
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
 def test_scatter_nd(given, reduction, dtype):
     x, updates = (floats(2, 3, 4) * 5).astype(dtype), (floats(9, 4) * 5).astype(dtype)
-    check_op("ScatterND", x, given(places(2, 9, 2)), given(updates), reduction=reduction)
+    check_op("ScatterND", x, given(random_indices(2, 9, 2)), given(updates), reduction=reduction)
 
 
 @constant_or_fed
@@ -54,9 +61,9 @@ def test_scatter_leaks_no_infinity_or_nan(given):
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_scatter_of_no_updates_at_run_time(reduction):
     model, feeds = single(
-        "ScatterND", floats(3, 2), Fed(places(3, 2, 1), (0,)), Fed(floats(2, 2), (0,)), reduction=reduction
+        "ScatterND", floats(3, 2), Fed(random_indices(3, 2, 1), (0,)), Fed(floats(2, 2), (0,)), reduction=reduction
     )
-    check(model, feeds, feeds | {"x1": places(3, 0, 1), "x2": floats(0, 2)})
+    check(model, feeds, feeds | {"x1": random_indices(3, 0, 1), "x2": floats(0, 2)})
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [("float32", [-4 / 3, 2, 3.5]), ("int32", [-2, 2, 3])])

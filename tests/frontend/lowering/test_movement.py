@@ -1,4 +1,4 @@
-"""Shapes, slices, pads, generators and sequences, with their settings constant and given at run time."""
+"""Shapes, slices, pads, generators and sequences, with their arguments constant and given at run time."""
 
 import itertools
 
@@ -40,7 +40,7 @@ CONSTANT = [
 
 
 @pytest.mark.parametrize(("op_type", "arguments", "keywords"), CONSTANT)
-def test_constant_settings(op_type, arguments, keywords):
+def test_constant_arguments(op_type, arguments, keywords):
     check_op(op_type, *arguments, **keywords)
 
 
@@ -62,9 +62,9 @@ RUN_TIME = [
 ]
 
 
-@pytest.mark.parametrize(("op_type", "data", "settings", "keywords"), RUN_TIME)
-def test_run_time_settings(op_type, data, settings, keywords):
-    cases = [single(op_type, *data, *(Fed(np.array(each)) for each in given), **keywords) for given in settings]
+@pytest.mark.parametrize(("op_type", "data", "arguments", "keywords"), RUN_TIME)
+def test_run_time_arguments(op_type, data, arguments, keywords):
+    cases = [single(op_type, *data, *(Fed(np.array(each)) for each in given), **keywords) for given in arguments]
     check(cases[0][0], *(feeds for _, feeds in cases))
 
 
@@ -82,7 +82,7 @@ def test_every_slice_of_an_axis():
 
 
 @pytest.mark.parametrize("step", [-2, -1, 1, 3])
-def test_every_constant_slice_of_an_open_axis(step):
+def test_every_constant_slice_of_a_dynamic_axis(step):
     spans = list(itertools.product((LEAST, -3, -1, 0, 2, MOST), repeat=2))
     nodes = " ".join(f"y{n} = Slice(x, a{n}, z{n}, axis, step)" for n in range(len(spans)))
     bounds = {f"{side}{n}": [bound] for n, span in enumerate(spans) for side, bound in zip("az", span, strict=True)}

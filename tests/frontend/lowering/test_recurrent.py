@@ -28,7 +28,7 @@ def layer(kind, steps=5, batch=3, given="", open_axes=(), opset=21, outputs=None
     )
 
 
-SETTINGS = [
+ATTRIBUTES = [
     {},
     {"given": "BS", "direction": "reverse", "opset": 7},
     {"given": "BLSP", "direction": "bidirectional"},
@@ -37,20 +37,20 @@ SETTINGS = [
 
 
 @pytest.mark.parametrize("unroll", [False, True])
-@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("attributes", ATTRIBUTES)
 @pytest.mark.parametrize("kind", GATES)
-def test_layer(kind, settings, unroll):
-    operators = check(*layer(kind, **settings), unroll=unroll)
+def test_layer(kind, attributes, unroll):
+    operators = check(*layer(kind, **attributes), unroll=unroll)
     assert bool(operators["WHILE"]) != unroll
 
 
 @pytest.mark.parametrize("suffix", [".tflite", ".circle"])
-@pytest.mark.parametrize("settings", SETTINGS[:3])
+@pytest.mark.parametrize("attributes", ATTRIBUTES[:3])
 @pytest.mark.parametrize("kind", GATES)
-def test_any_length_and_batch(kind, settings, suffix):
-    model, _ = layer(kind, open_axes=(0, 1), **settings)
+def test_any_length_and_batch(kind, attributes, suffix):
+    model, _ = layer(kind, open_axes=(0, 1), **attributes)
     sizes = [(5, 3), (1, 1), (9, 2), (2, 3)]
-    check(model, *(layer(kind, *size, **settings)[1] for size in sizes), suffix=suffix)
+    check(model, *(layer(kind, *size, **attributes)[1] for size in sizes), suffix=suffix)
 
 
 @pytest.mark.parametrize("kind", GATES)

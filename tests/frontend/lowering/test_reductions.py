@@ -45,16 +45,16 @@ def test_axes_known_only_at_run_time_are_refused():
 
 @pytest.mark.parametrize("op", ["ArgMax", "ArgMin"])
 @pytest.mark.parametrize(("axis", "keepdims", "last"), [(0, 1, 0), (-1, 0, 1), (1, 1, 1)])
-def test_place_of_extreme_among_ties(op, axis, keepdims, last):
+def test_index_of_extreme_among_ties(op, axis, keepdims, last):
     check_op(op, Fed(floats(3, 5, 6).round(), (1,)), axis=axis, keepdims=keepdims, select_last_index=last)
 
 
 @pytest.mark.parametrize("op", ["CumSum", "CumProd"])
 @pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (0, 1), (1, 0), (1, 1)])
 def test_running_total(op, exclusive, reverse):
-    settings = {"exclusive": exclusive, "reverse": reverse, "opset": 26}
-    check_op(op, np.int64([[2, -3, 5, 0, 4]]), np.int32(-1), **settings)
-    model, feeds = single(op, Fed(floats(2, 9, 3), (1,)), np.int64(1), **settings)
+    attributes = {"exclusive": exclusive, "reverse": reverse, "opset": 26}
+    check_op(op, np.int64([[2, -3, 5, 0, 4]]), np.int32(-1), **attributes)
+    model, feeds = single(op, Fed(floats(2, 9, 3), (1,)), np.int64(1), **attributes)
     check(model, feeds, {"x0": floats(2, 1, 3)}, {"x0": floats(2, 4, 3)})
 
 

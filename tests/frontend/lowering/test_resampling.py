@@ -7,13 +7,13 @@ import encircle
 from helpers.checks import Fed, check, check_op, floats, load_litert, parse, refusal, single
 
 IMAGE = floats(2, 4, 6, 7)
-OPEN = Fed(IMAGE, (0, 2, 3))
+DYNAMIC = Fed(IMAGE, (0, 2, 3))
 NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 SYMMETRIC = {"coordinate_transformation_mode": "half_pixel_symmetric", "nearest_mode": "ceil"}
 ROIS = np.float32([[0, 0, 9, 9], [1.3, 2.2, 4, 11.5], [-5, -4, 3, 2], [5, 5, 5, 5], [6, 7, 2, 3], [20, 20, 30, 30]])
 
 
-@pytest.mark.parametrize("x", [IMAGE, OPEN])
+@pytest.mark.parametrize("x", [IMAGE, DYNAMIC])
 @pytest.mark.parametrize(
     ("factor", "attributes", "kind"),
     [
@@ -42,7 +42,7 @@ def test_common_resizes_are_builtin(x, factor, attributes, kind):
         ("Resize", [IMAGE, None, np.float32([1, 2, 2, 1])], {"mode": "linear"}),
         ("Resize", [IMAGE, None, Fed(np.float32([1, 1, 1.5, 0.7]))], {"mode": "linear", "antialias": 1}),
         ("Resize", [IMAGE, None, None, Fed(np.int64([2, 4, 9, 3]))], {"mode": "cubic"}),
-        ("Resize", [OPEN, None, np.float32([1, 1, 1.1, 1.1])], {"mode": "linear"}),
+        ("Resize", [DYNAMIC, None, np.float32([1, 1, 1.1, 1.1])], {"mode": "linear"}),
         ("Resize", [IMAGE, None, np.float32([1, 1, 0.5, 1.1])], {"mode": "linear", "antialias": 1}),
         ("Resize", [np.int32(IMAGE * 1e8), None, np.float32([1, 1, 2, 2])], {}),
         ("Resize", [floats(10), None, None, np.int64([52])], {"coordinate_transformation_mode": "asymmetric"}),
@@ -51,7 +51,7 @@ def test_common_resizes_are_builtin(x, factor, attributes, kind):
         ("Resize", [IMAGE, None, None, np.int64([5, 4])], {"axes": [3, 2], "keep_aspect_ratio_policy": "not_larger"}),
         (
             "Resize",
-            [OPEN, np.float32([]), np.float32([]), np.int64([2, 4, 6, 10])],
+            [DYNAMIC, np.float32([]), np.float32([]), np.int64([2, 4, 6, 10])],
             {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "ceil", "opset": 11},
         ),
     ],
@@ -65,7 +65,7 @@ def test_rare_resizes(op_type, arguments, attributes):
 def test_crop_and_resize(mode, target):
     roi = np.float32([0, 0, -0.21, 0.3, 1, 1, 0.83, 1.22])
     cropping = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 9.0}
-    check_op("Resize", OPEN, roi, *target, mode=mode, **cropping)
+    check_op("Resize", DYNAMIC, roi, *target, mode=mode, **cropping)
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_interpolating_integers_is_refused():
     )
 
 
-def test_a_tie_that_needs_float64_is_refused_at_open_sizes():
-    assert "--input-shape" in refusal(single("Resize", OPEN, None, np.float32([1, 1, 1.3, 2]), **SYMMETRIC)[0])
+def test_a_tie_that_needs_float64_is_refused_with_dynamic_dimensions():
+    assert "--input-shape" in refusal(single("Resize", DYNAMIC, None, np.float32([1, 1, 1.3, 2]), **SYMMETRIC)[0])
 
 
 @pytest.mark.parametrize("align_corners", [0, 1])
@@ -127,9 +127,9 @@ def test_affine_grid(size, align_corners):
 @pytest.mark.parametrize("mode", ["avg", "max"])
 @pytest.mark.parametrize("opset", [10, 16])
 def test_roi_align(opset, mode, ratio):
-    settings = {"output_height": 2, "output_width": 3, "spatial_scale": 0.6, "sampling_ratio": ratio}
+    attributes = {"output_height": 2, "output_width": 3, "spatial_scale": 0.6, "sampling_ratio": ratio}
     arguments = Fed(ROIS, (0,)), Fed(np.int64([0, 1, 1, 0, 1, 0]), (0,))
-    model, feeds = single("RoiAlign", OPEN, *arguments, mode=mode, opset=opset, **settings)
+    model, feeds = single("RoiAlign", DYNAMIC, *arguments, mode=mode, opset=opset, **attributes)
     check(model, feeds, *(feeds | {name: feeds[name][:count] for name in ("x1", "x2")} for count in (2, 0)))
 
 
@@ -139,7 +139,7 @@ def test_max_roi_pool(given):
     check_op("MaxRoiPool", IMAGE, given(rois), pooled_shape=[2, 3], spatial_scale=0.5)
 
 
-@pytest.mark.parametrize("x", [IMAGE, OPEN])
+@pytest.mark.parametrize("x", [IMAGE, DYNAMIC])
 def test_deform_conv(x):
     arguments = floats(6, 2, 3, 2), Fed(floats(2, 24, 3, 6) * 2), floats(6), Fed(floats(2, 12, 3, 6))
     window = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 1, 1]}

@@ -29,7 +29,7 @@ def test_non_zero(x):
 
 
 def test_non_zero_of_a_constant_folds():
-    model = parse("(int64[1] x) => (y) { places = NonZero(mask) y = Add(x, places) }", mask=[False, True, True])
+    model = parse("(int64[1] x) => (y) { indices = NonZero(mask) y = Add(x, indices) }", mask=[False, True, True])
     assert "WHERE" not in check(model)
 
 
@@ -49,7 +49,7 @@ def test_unique(ordered, axis, dtype):
 
 
 def scene(batches, classes, count):
-    """Boxes and scores on a coarse grid, so that scores tie and overlaps meet the threshold exactly."""
+    """Return boxes and scores on a coarse grid, so that scores tie and overlaps meet the threshold exactly."""
     rng = np.random.default_rng([batches, classes, count])
     boxes, scores = rng.integers(0, 4, (batches, count, 4)), rng.integers(0, 5, (batches, classes, count)) / 4
     return {"x0": boxes.astype(np.float32), "x1": scores.astype(np.float32)}
@@ -65,7 +65,7 @@ def test_non_max_suppression(most, overlap, least, batches, classes, centered):
     check_op("NonMaxSuppression", boxes, Fed(scores), *limits, center_point_box=centered)
 
 
-def test_non_max_suppression_with_everything_open():
+def test_non_max_suppression_with_everything_dynamic():
     boxes, scores = scene(1, 2, 20).values()
     limits = Fed(np.int64([4])), Fed(np.float32([0.5])), Fed(np.float32([0.25]))
     model, feeds = single("NonMaxSuppression", Fed(boxes, (0, 1)), Fed(scores, (0, 1, 2)), *limits)

@@ -20,7 +20,7 @@ def test_dft(parts, inverse, onesided, length, tmp_path):
 
 
 @pytest.mark.parametrize("opset", [17, 20])
-def test_dft_of_an_open_length_along_the_default_axis(opset):
+def test_dft_of_a_dynamic_length_along_the_default_axis(opset):
     model, feeds = single("DFT", Fed(floats(1, 8, 6, 2), (1, 2)), opset=opset)
     check(model, feeds, {"x0": floats(1, 3, 16, 2)})
 

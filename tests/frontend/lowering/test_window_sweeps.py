@@ -1,4 +1,4 @@
-"""Seeded combinations of the attributes of convolutions, pools and Resize, at known and at open sizes."""
+"""Seeded combinations of the attributes of convolutions, pools and Resize, with static and dynamic shapes."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ class Dice:
         auto_pad = self.pick("NOTSET", "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
         if auto_pad == "NOTSET":
             attributes["pads"] = [self.pick(*range(taps)) for taps in kernel * 2]
-        if auto_pad.startswith("SAME"):  # onnxruntime gets it wrong with dilations or wide gaps between windows
+        if auto_pad.startswith("SAME"):  # onnxruntime gets it wrong with dilations or wide gaps between windows.
             attributes["strides"] = [self.pick(*range(1, taps + 2)) for taps in kernel]
         else:
             attributes["dilations"] = self.ints(1, self.pick(1, 2), rank)
@@ -80,7 +80,7 @@ def resize(dice):
 
 
 def case(family, seed):
-    """A model that onnxruntime accepts, and its feeds. Odd seeds leave the batch and the image open."""
+    """Return a model that onnxruntime accepts, and its feeds. Odd seeds leave the batch and the image dynamic."""
     dice = Dice(seed)
     while True:
         op_type, rank, channels, arguments, attributes = family(dice)

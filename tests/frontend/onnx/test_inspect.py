@@ -23,7 +23,7 @@ twice <axis> (a) => (b) { both = Concat<axis: int = @axis>(a, a)  b, rest = Spli
 
 @pytest.fixture
 def path(tmp_path):
-    """A model whose data file is gone."""
+    """Return a model whose data file is gone."""
     model = parse(TEXT, w=floats(64, 8))
     values, indices = numpy_helper.from_array(floats(2), "few"), numpy_helper.from_array(np.array([1, 5]))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [9]))

@@ -22,7 +22,7 @@ X = floats(1, 64)
 
 @pytest.fixture
 def model():
-    """Large weights in each place where exporters put them."""
+    """Return a model with large weights wherever exporters put them."""
     text = """
     g (float[1,64] x) => (float[1,64] y) {
         c = Constant<value_float=0.0>()  a = MatMul(x, w)  b = MatMul(a, c)
@@ -32,7 +32,9 @@ def model():
     model = parse(text, w=floats(64, 64), yes=True)
     value = numpy_helper.from_array(floats(64, 64, seed=1))
     model.graph.node[0].attribute[0].CopyFrom(helper.make_attribute("value", value))
-    inner = helper.make_tensor("inner", TensorProto.FLOAT, [64, 64], floats(64, 64, seed=2))  # in float_data
+    inner = helper.make_tensor(
+        "inner", TensorProto.FLOAT, [64, 64], floats(64, 64, seed=2)
+    )  # This goes into float_data.
     model.graph.node[3].attribute[0].g.initializer.append(inner)
     return model
 

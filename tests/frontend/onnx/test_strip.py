@@ -17,7 +17,7 @@ def large_tensors(model):
     return {tensor["name"] for tensor in list_tensors(model) if np.prod(tensor["shape"]) > 128}
 
 
-def test_weights_go_from_every_place():
+def test_weights_go_wherever_they_are_stored():
     text = f"""
     g (float[200] x, float[200] w) => (float[200] y) {{
         c = Constant<value={LONG}>()  d = Constant<value_floats={[3.0] * 200}>()  f = local.shift(x)

@@ -13,7 +13,7 @@ from helpers.foreign_models import converted_results, foreign
 
 X = floats(2, 3)
 SOFT = """
-# Two functions, of which one calls the other.
+# One of these two functions calls the other.
 <domain: "acme", opset_import: ["": 21, "acme": 1]>
 Warp <gain: float = 2.0> (x) => (y) { g = Constant<value_float: float = @gain>()  s = acme.Square(x)  y = Mul(s, g) }
 <domain: "acme", opset_import: ["": 21]>
@@ -114,12 +114,12 @@ def test_a_custom_operator_reaches_its_kernel(declared, options, tmp_path):
 
 @pytest.mark.parametrize("suffix", [".tflite", ".circle"])
 def test_attributes_become_a_flexbuffer(suffix, tmp_path):
-    settings = {"gain": 0.5, "mode": "édge", "axes": [1, -2], "names": ["a"], "weights": [0.25]}
-    model, _ = foreign("acme::Warp", X, table=onnx.numpy_helper.from_array(np.int32([[1, 2]])), **settings)
+    attributes = {"gain": 0.5, "mode": "édge", "axes": [1, -2], "names": ["a"], "weights": [0.25]}
+    model, _ = foreign("acme::Warp", X, table=onnx.numpy_helper.from_array(np.int32([[1, 2]])), **attributes)
     model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y0", TensorProto.INT64, [7]))
     encircle.convert(model, tmp_path / f"model{suffix}", keep_custom="acme::Warp")
     [operator] = container.read(tmp_path / f"model{suffix}")[1].subgraphs[0].operators
-    assert flexbuffers.Loads(bytes(operator.customOptions)) == settings | {"table": [[1, 2]]}
+    assert flexbuffers.Loads(bytes(operator.customOptions)) == attributes | {"table": [[1, 2]]}
 
 
 @pytest.mark.parametrize(

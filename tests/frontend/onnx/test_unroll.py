@@ -106,7 +106,7 @@ def test_attributes(kind, options):
 def test_batch_first_layout(kind):
     options = {"given": "BLHC", "direction": "bidirectional"}
     model, inputs = layer(kind, layout=1, **options)
-    time_first, its_inputs = layer(kind, **options)  # onnxruntime runs no other layout
+    time_first, its_inputs = layer(kind, **options)  # onnxruntime runs no other layout.
     sequence, *states = run(time_first, *its_inputs)
     expected = [sequence.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in states)]
     for found, wanted in zip(run(legalize(model, unroll=True), *inputs), expected, strict=True):

@@ -53,7 +53,7 @@ def name_of(estimator):
     ids=name_of,
 )
 def test_classifiers(estimator, count):
-    centre = X.mean(0)  # else the sums of an SVM cancel, and onnxruntime's rounding shows
+    centre = X.mean(0)  # Otherwise the sums of an SVM cancel, and onnxruntime's rounding shows.
     check(exported(estimator, classes(count), X - centre), {"X": UNSEEN - centre}, tolerance=1e-4)
 
 
@@ -119,7 +119,7 @@ STEPS = np.float32([[0, 1], [1, 0], [2, 2], [np.nan, 1], [1, np.nan], [-1, 0]])
 
 
 def stumps(kind, ids, weights, **changes):
-    """A tree of one branch for each mode, and one that is a single leaf."""
+    """Return a tree of one branch for each mode, and one that is a single leaf."""
     nodes = {
         "nodes_treeids": [*np.repeat(range(6), 3).tolist(), 6],
         "nodes_nodeids": [0, 1, 2] * 6 + [0],
@@ -197,12 +197,12 @@ def test_tree_ensemble_with_sets():
 
 
 def test_one_score_for_two_classes():
-    settings = {"coefficients": [0.5, -1.0, 2.0, 0.1], "intercepts": [9.0], "classlabels_ints": [2, 5]}
-    check(*ml("LinearClassifier", UNSEEN, outputs=2, types=[TensorProto.INT64], **settings))
+    attributes = {"coefficients": [0.5, -1.0, 2.0, 0.1], "intercepts": [9.0], "classlabels_ints": [2, 5]}
+    check(*ml("LinearClassifier", UNSEEN, outputs=2, types=[TensorProto.INT64], **attributes))
 
 
 @pytest.mark.parametrize(
-    ("op_type", "x", "settings", "words"),
+    ("op_type", "x", "attributes", "words"),
     [
         ("Scaler", floats(2, 3, 1), {"offset": [1.0, 2.0, 3.0], "scale": [1.0] * 3}, "do not fit the features"),
         ("Imputer", floats(2, 4, 3), {"imputed_value_floats": [1.0, 2.0, 3.0]}, "do not fit the features"),
@@ -210,8 +210,8 @@ def test_one_score_for_two_classes():
         ("LinearRegressor", floats(2, 1), {"coefficients": [1.0, 2.0], "intercepts": [5.0], "targets": 2}, "offsets"),
     ],
 )
-def test_what_onnxruntime_reads_in_its_own_way_is_refused(op_type, x, settings, words):
-    assert words in refusal(ml(op_type, x, **settings)[0])
+def test_what_onnxruntime_reads_in_its_own_way_is_refused(op_type, x, attributes, words):
+    assert words in refusal(ml(op_type, x, **attributes)[0])
 
 
 def test_a_vote_of_zero_beats_no_vote():

@@ -22,7 +22,7 @@ def test_attention_with_a_past(mask, unidirectional):
     check_microsoft("Attention", X, *arguments, num_heads=2, unidirectional=unidirectional, outputs=2)
 
 
-def test_attention_of_open_sizes():
+def test_attention_of_dynamic_dimensions():
     def model(batch, count, mask):
         arguments = Fed(floats(batch, count, 8), (0, 1)), WEIGHTS, BIAS, Fed(np.int32(mask), (0,))
         return microsoft("Attention", *arguments, num_heads=2, mask_filter_value=-2.0)

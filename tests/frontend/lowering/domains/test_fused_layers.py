@@ -28,9 +28,9 @@ def test_fused_conv(activation, parameters):
      ("ScaledTanh", "alpha beta"), ("ParametricSoftplus", "alpha beta")],
 )  # fmt: skip
 def test_fused_gemm(activation, names):
-    settings = {f"activation_{name}": 0.3 + place for place, name in enumerate(names.split())}
-    settings |= {"alpha": 0.5, "beta": 2.0, "transA": 1, "transB": 1}
-    check_microsoft("FusedGemm", floats(4, 3), floats(5, 4), floats(5), activation=activation, **settings)
+    attributes = {f"activation_{name}": 0.3 + index for index, name in enumerate(names.split())}
+    attributes |= {"alpha": 0.5, "beta": 2.0, "transA": 1, "transB": 1}
+    check_microsoft("FusedGemm", floats(4, 3), floats(5, 4), floats(5), activation=activation, **attributes)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_what_onnxruntime_runs_only_on_gpus(op_type, arguments, spelled_out, tmp
     assert_same(converted_results(model, feeds, tmp_path), run_onnx(plain, feeds))
 
 
-def test_twins_of_standard_operators():
+def test_copies_of_standard_operators():
     check_microsoft("GridSample", floats(1, 2, 4, 4), Fed(floats(1, 3, 3, 2)), padding_mode="border")
     pixels = np.random.default_rng(0).integers(0, 255, (1, 6, 6, 3), np.uint8)
     check_microsoft("NhwcMaxPool", pixels, kernel_shape=[3, 3], strides=[2, 2], types=[TensorProto.UINT8])

@@ -37,7 +37,7 @@ REFUSED = {
     "com.microsoft::QAttention": ONLY_ON_GPUS,
     "com.microsoft::RotaryEmbedding": {"scale": 2.0, "interleaved": 2},
 }
-"""Attributes and inputs with a setting that is refused. The message holds the name, or the words beside the setting."""
+"""These values of attributes and inputs are refused. The message holds the name, or the words beside the value."""
 WITHOUT_CPU_KERNEL = {
     "com.microsoft::BiasAdd": "X bias skip",
     "com.microsoft::BiasSplitGelu": "X bias",
@@ -80,14 +80,14 @@ def test_a_drawn_node_agrees_with_onnxruntime(operator, seed, tmp_path):
 
 @pytest.mark.parametrize(("operator", "name"), [(operator, name) for operator in REFUSED for name in REFUSED[operator]])
 def test_what_is_not_converted_is_refused_by_name(operator, name):
-    setting = REFUSED[operator][name]
-    setting, words = setting if isinstance(setting, tuple) else (setting, name)
+    refused_value = REFUSED[operator][name]
+    refused_value, words = refused_value if isinstance(refused_value, tuple) else (refused_value, name)
     case = next(case for case in drawn_cases(operator) if not case.refused)
     inputs = [each.name for each in SCHEMAS[operator].inputs]
     if name in inputs:
-        case.arguments = [*case.arguments, *[None] * (inputs.index(name) - len(case.arguments)), setting]
+        case.arguments = [*case.arguments, *[None] * (inputs.index(name) - len(case.arguments)), refused_value]
     else:
-        case.keywords[name] = setting
+        case.keywords[name] = refused_value
     assert words in refusal(case.build(operator)[0], float32=True)
 
 

@@ -9,7 +9,7 @@ from helpers.foreign_models import check_microsoft, converted_results, microsoft
 HEADS = {"num_heads": 4, "kv_num_heads": 2}
 WIDTH = 16
 TABLES = floats(20, 8), floats(20, 8, seed=1)
-# New tokens, the length of the past tensors, and each batch's number of tokens after the step.
+# A case lists the new tokens, the length of the past tensors, and each batch's number of tokens after the step.
 STEPS = {
     "prompt": (3, 0, [3, 3]),
     "padded prompt": (4, 0, [4, 2]),

@@ -75,14 +75,14 @@ def test_verify_says_that_onnxruntime_cannot_run_the_source():
 
 
 def detections(corners, scores, most, by_class):
-    """For one image: `corners` are [boxes, classes, 4]."""
+    """Compute the detections of one image. `corners` are [boxes, classes, 4]."""
 
     def overlap(one, other):
         common = np.prod(np.maximum(np.minimum(one[2:], other[2:]) - np.maximum(one[:2], other[:2]), 0))
         return common / (np.prod(one[2:] - one[:2]) + np.prod(other[2:] - other[:2]) - common)
 
     kept = []
-    for box, label in sorted(np.argwhere(scores >= 0.6), key=lambda place: -scores[tuple(place)]):
+    for box, label in sorted(np.argwhere(scores >= 0.6), key=lambda index: -scores[tuple(index)]):
         rivals = [row for row in kept if row[5] == label or not by_class]
         if all(overlap(np.array(row[:4]), corners[box, label]) < 0.3 for row in rivals):
             kept.append([*corners[box, label], scores[box, label], label])
@@ -129,7 +129,7 @@ def aten(operator, *more, **attributes):
 
 
 @pytest.mark.parametrize(
-    ("made", "twin"),
+    ("made", "reference"),
     [
         (
             foreign("mmdeploy::grid_sampler", IMAGE, GRID, interpolation_mode=1, padding_mode=1, align_corners=1),
@@ -148,8 +148,10 @@ def aten(operator, *more, **attributes):
         (aten("unfold", dimension=2, size=3, step=2), np.lib.stride_tricks.sliding_window_view(IMAGE, 3, 2)[:, :, ::2]),
     ],
 )
-def test_fallbacks(made, twin, tmp_path):
-    assert_same(converted_results(*made, tmp_path), run_onnx(*twin) if isinstance(twin, tuple) else [twin])
+def test_fallbacks(made, reference, tmp_path):
+    assert_same(
+        converted_results(*made, tmp_path), run_onnx(*reference) if isinstance(reference, tuple) else [reference]
+    )
 
 
 def test_a_refused_aten_node_names_its_operator():

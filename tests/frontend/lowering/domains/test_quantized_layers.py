@@ -10,12 +10,12 @@ from helpers.checks import Fed, assert_same, floats, run_onnx, single
 from helpers.foreign_models import check_microsoft, converted_results, microsoft
 
 
-def check_quantized(made, op_type, folder, tolerance=0.03, **settings):
-    """The source rounds each input to 8 bits and the file differently, so they agree only to about that."""
+def check_quantized(made, op_type, folder, tolerance=0.03, **quantizer_options):
+    """The source and the file quantize each input to 8 bits differently, so they agree only to about that."""
     model, feeds = made
     onnx.save(model, folder / "float.onnx")
     known = {"DefaultTensorType": TensorProto.FLOAT}
-    quantize_dynamic(folder / "float.onnx", folder / "small.onnx", extra_options=known, **settings)
+    quantize_dynamic(folder / "float.onnx", folder / "small.onnx", extra_options=known, **quantizer_options)
     small = onnx.load(folder / "small.onnx")
     assert op_type in {node.op_type for node in small.graph.node}
     for got, want in zip(converted_results(small, feeds, folder), run_onnx(small, feeds), strict=True):
@@ -23,11 +23,13 @@ def check_quantized(made, op_type, folder, tolerance=0.03, **settings):
     assert (folder / "model.tflite").stat().st_size < (folder / "float.onnx").stat().st_size / 2
 
 
-@pytest.mark.parametrize("settings", [{"weight_type": QuantType.QUInt8}, {"per_channel": True, "reduce_range": True}])
-def test_attention(settings, tmp_path):
+@pytest.mark.parametrize(
+    "quantizer_options", [{"weight_type": QuantType.QUInt8}, {"per_channel": True, "reduce_range": True}]
+)
+def test_attention(quantizer_options, tmp_path):
     arguments = floats(64, 192) / 16, floats(192), Fed(np.int32([3, 2])), Fed(floats(2, 2, 4, 1, 16))
     made = microsoft("Attention", floats(2, 3, 64), *arguments, num_heads=4, unidirectional=1, outputs=2)
-    check_quantized(made, "QAttention", tmp_path, **settings)
+    check_quantized(made, "QAttention", tmp_path, **quantizer_options)
 
 
 def test_attention_on_an_input_that_is_rounded_already():
@@ -66,8 +68,8 @@ def test_lstm(attributes, per_channel, tmp_path):
 def test_mean(keepdims, tmp_path):
     """onnxruntime has no kernel for it."""
     x = np.random.default_rng(0).integers(0, 255, (2, 3, 4), np.uint8)
-    grids = np.float32(0.02), np.uint8(120), np.float32(0.015), np.uint8(100)
-    made = microsoft("QLinearReduceMean", x, *grids, axes=[0, -1], keepdims=keepdims, types=[TensorProto.UINT8])
+    parameters = np.float32(0.02), np.uint8(120), np.float32(0.015), np.uint8(100)
+    made = microsoft("QLinearReduceMean", x, *parameters, axes=[0, -1], keepdims=keepdims, types=[TensorProto.UINT8])
     want = (x - 120.0).mean((0, 2), keepdims=bool(keepdims)) * 0.02 / 0.015 + 100
     np.testing.assert_allclose(converted_results(*made, tmp_path)[0], want, atol=1)
 
