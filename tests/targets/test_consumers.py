@@ -89,14 +89,18 @@ SCANNED = """start = ReduceSum(x) last, rows = Scan(start, x) <
     [
         ("onert", "(float[4] x) => (y) { y = NonZero(x) }", "no outputs whose size is computed while running"),
         ("onert", "(float[0,2] x) => (y) { y = Neg(x) }", "no tensors without elements"),
-        ("onert", "(float[N,4] x) => (y) { y, i = TopK(x, k) }", "TOPK_V2 on or behind open sizes; fix the"),
+        ("onert", "(float[N,4] x) => (y) { y, i = TopK(x, k) }", "TOPK_V2 on or behind dynamic dimensions; fix the"),
         ("onert", f"(float[N,3] x) => (y) {{ {SCANNED} y = ReduceMax(rows) }}", "no loop state whose size is computed"),
         ("onert", "(int16[2] x) => (y) { y = Neg(x) }", "input 'x': target 'onert' has no int16 inputs"),
         ("onert", "(uint8[2] x) => (y) { s = Constant<value_float=0.5>() y = DequantizeLinear(x, s) }", "no uint8 in"),
-        ("circle", "(float[1,2,H,W] x) => (y) { y = Conv(x, w) }", "open height or width; fix the input sizes with"),
+        ("circle", "(float[1,2,H,W] x) => (y) { y = Conv(x, w) }", "dynamic height or width; fix the input sizes with"),
         ("circle", "(float[2] x) => (y) { y = Identity(u) }", "target 'circle' has no uint32 outputs"),
         ("circle", "(double[2] x) => (y) { y = Neg(x) }", "input 'x': target 'circle' has no float64 inputs"),
-        ("gpu", "(float[N] x) => (y) { y = Neg(x) }", "no open sizes; fix the input sizes with --input-shape x="),
+        (
+            "gpu",
+            "(float[N] x) => (y) { y = Neg(x) }",
+            "no dynamic dimensions; fix the input sizes with --input-shape x=",
+        ),
         ("micro", "(float[4] x) => (y) { n = NonZero(x) f = Cast<to=1>(n) y = ReduceSum(f) }", "target 'micro'"),
     ],
 )
@@ -117,7 +121,7 @@ def test_circle_counts_up_to_a_size_that_was_scaled_in_floats():
     check(model, feeds_for(model, N=2), feeds_for(model, N=5), suffix=".circle")
 
 
-OPEN_SETTINGS = {
+DYNAMIC_ATTRIBUTES = {
     "TILE": "s = Shape(x) y = Tile(x, s)",
     "PAD": "s = Shape(x) p = Concat<axis=0>(s, s) y = Pad(x, p)",
     "MIRROR_PAD": 's = Shape(x) t = Sub(s, one) p = Concat<axis=0>(t, t) y = Pad<mode="reflect">(x, p)',
@@ -126,8 +130,8 @@ OPEN_SETTINGS = {
 }
 
 
-@pytest.mark.parametrize(("kind", "nodes"), OPEN_SETTINGS.items(), ids=OPEN_SETTINGS)
-def test_circle_computes_what_it_must_not_pass_as_a_setting(kind, nodes):
+@pytest.mark.parametrize(("kind", "nodes"), DYNAMIC_ATTRIBUTES.items(), ids=DYNAMIC_ATTRIBUTES)
+def test_circle_computes_what_it_must_not_pass_as_an_attribute(kind, nodes):
     shape = "N,2,3,4" if "Conv" in nodes else "N,2,H,4"
     model = parse(f"(float[{shape}] x) => (y) {{ {nodes} }}", w=floats(2, 3, 3, 3), one=1, grown=[0, 0, 3, 1])
     operators = check(model, feeds_for(model, N=1, H=3), feeds_for(model, N=2, H=5), suffix=".circle")

@@ -60,7 +60,7 @@ LOOP = 'y = Loop(three, "", x) <body = step (int64 i, bool go, float[3] v) => (g
         (
             "float[N] x",
             "y = Ceil(x)",
-            "at input 'x': it takes no open sizes; fix the input sizes with --input-shape x=",
+            "at input 'x': it takes no dynamic dimensions; fix the input sizes with --input-shape x=",
         ),
         ("uint8[3] x", "y = Cast<to=1>(x)", "at input 'x': it takes no uint8 inputs"),
         (

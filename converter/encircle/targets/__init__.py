@@ -1,1 +1,4 @@
-"""What a consumer takes, as data, and the pass that fits a graph to it."""
+"""Describes what each consumer takes, and rewrites a graph until it fits.
+
+The subpackages import only those before them: `spec`, `decompositions`, `fit`, `workarounds`.
+"""

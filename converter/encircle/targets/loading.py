@@ -1,4 +1,4 @@
-"""Reading a target file and those that it extends. Each mistake is reported with its file and key."""
+"""Reads a target file and those that it extends. Each mistake is reported with its file and key."""
 
 import importlib.util
 import os
@@ -31,9 +31,9 @@ _CONSUMER_KEYS = ("activations", "every_operator", "fallback", "operators", "ten
 """A file with any of these keys describes another consumer than its base, and so does not inherit the delegate."""
 
 Description: TypeAlias = dict[str, Any]
-"""The fields of a `Target`."""
+"""A description holds the fields of a `Target`."""
 Reader: TypeAlias = Callable[[Any], object]
-"""Turns a TOML value into a setting, or raises ValueError with what is wrong."""
+"""A reader checks and converts one TOML value, or raises ValueError with what is wrong."""
 Keys: TypeAlias = "Mapping[str, Reader | Keys]"
 
 
@@ -43,7 +43,7 @@ def built_in_names() -> list[str]:
 
 def load_target(name: StrPath, circle_schema: str | None = None) -> Target:
     """Return the built-in target of this name, or the one that this file describes."""
-    target = _target(_read_description(name))
+    target = _target(_describe_target(name))
     return target if circle_schema is None else _with_circle_schema(target, str(circle_schema))
 
 
@@ -57,7 +57,7 @@ def _target(description: Description) -> Target:
 
 
 def _behind(limits: Tensors, fallback: Target) -> Target:
-    """What runs elsewhere still lies in the same file, so at least the rules on sizes and precision hold for it too."""
+    """Return the fallback under the target's limits on tensors, since the operators of both lie in one file."""
     if not limits.bind_fallback:
         limits = replace(limits, types=fallback.tensors.types, rank=fallback.tensors.rank)
     return replace(fallback, tensors=limits)
@@ -72,17 +72,17 @@ def _with_circle_schema(target: Target, version: str) -> Target:
     return replace(target, bindings=CIRCLE_SCHEMAS[version], large_files=large_files)
 
 
-def _read_description(name: StrPath) -> Description:
+def _describe_target(name: StrPath) -> Description:
     try:
         path = _locate(name, Path())
     except ValueError as error:
         raise OptionError(f"--target {error}") from None
-    settings = _settings(path, ())
-    return _describe(path, settings) | {"delegate": _describe_delegate(path, settings.get("delegate"))}
+    tables = _read_tables(path, ())
+    return _describe(path, tables) | {"delegate": _describe_delegate(path, tables.get("delegate"))}
 
 
 def _describe_fallback(path: Path, readers: tuple[Path, ...]) -> Description:
-    return _describe(path, _settings(path, readers))
+    return _describe(path, _read_tables(path, readers))
 
 
 def _describe_delegate(path: Path, table: dict[str, Any] | None) -> Description | None:
@@ -92,32 +92,33 @@ def _describe_delegate(path: Path, table: dict[str, Any] | None) -> Description 
     if "target" not in table:
         raise _mistake(path, "delegate.target", "is missing")
     changes = {"workarounds": dict.fromkeys(table.get("workarounds", ()), True), "fallback": None, "prefer": None}
-    return _describe(table["target"], _settings(table["target"], ()) | changes, avoids_risks=False)
+    return _describe(table["target"], _read_tables(table["target"], ()) | changes, avoids_risks=False)
 
 
-def _describe(path: Path, settings: dict[str, Any], *, avoids_risks: bool = True) -> Description:
-    written: Description = {"version": 3, "large_files": False, "signatures": False} | settings.get("format", {})
+def _describe(path: Path, tables: dict[str, Any], *, avoids_risks: bool = True) -> Description:
+    written: Description = {"version": 3, "large_files": False, "signatures": False} | tables.get("format", {})
     for key in ("bindings", "identifier"):
         if key not in written:
             raise _mistake(path, f"format.{key}", "is missing")
-    if not (listed := settings.get("operators")):
+    if not (listed := tables.get("operators")):
         raise _mistake(path, "operators", "is missing")
-    kernel_of = partial(_kernel, common=settings.get("every_operator", {}), avoids_risks=avoids_risks)
-    describe_fallback = settings.get("fallback")
+    kernel_of = partial(_kernel, common=tables.get("every_operator", {}), avoids_risks=avoids_risks)
+    describe_fallback = tables.get("fallback")
     return written | {
         "name": path.stem,
-        "runtime": settings.get("runtime", "litert"),
-        "vela": settings.get("vela"),
-        "activations": settings.get("activations", ()),
-        "workarounds": tuple(name for name, is_on in settings["workarounds"].items() if is_on),
-        "tensors": Tensors(**settings.get("tensors", {})),
+        "runtime": tables.get("runtime", "litert"),
+        "vela": tables.get("vela"),
+        "activations": tables.get("activations", ()),
+        "workarounds": tuple(name for name, is_on in tables["workarounds"].items() if is_on),
+        "tensors": Tensors(**tables.get("tensors", {})),
         "operators": {kind: kernel_of(kernel) for kind, kernel in listed.items() if kernel is not None},
         "fallback": describe_fallback and describe_fallback(),
-        "prefer": settings.get("prefer"),
+        "prefer": tables.get("prefer"),
     }
 
 
 def _kernel(own: dict[str, Any], common: dict[str, tuple[str, ...]], avoids_risks: bool) -> Kernel:
+    """Build one operator's kernel from its own keys and those of the table `every_operator`."""
     fields = own | {key: own.get(key, ()) + forms for key, forms in common.items()}
     risky = fields.pop("risky", ())
     if avoids_risks:
@@ -125,8 +126,8 @@ def _kernel(own: dict[str, Any], common: dict[str, tuple[str, ...]], avoids_risk
     return Kernel(**fields)
 
 
-def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
-    """The checked tables of a file, laid over those of the one it extends. `readers` are the files that led here."""
+def _read_tables(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
+    """Return the checked tables of a file, laid over those of its base. `readers` are the files that led here."""
     note_read(path)
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -145,7 +146,7 @@ def _settings(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         "workarounds": _list_of(_one_of(sorted(schedule.ALL))),
     }
     keys: Keys = {
-        "extends": lambda name: _settings(other_file(name), readers),
+        "extends": lambda name: _read_tables(other_file(name), readers),
         "fallback": lambda name: partial(_describe_fallback, other_file(name), readers),
         "delegate": lambda table: None if table is False else _table(path, "delegate", table, delegate_keys),
         "runtime": _one_of(("litert", "onert", "micro", "gpu")),
@@ -193,7 +194,7 @@ def _preferences(path: Path, table: object) -> dict[str, Any]:
 
 
 def _operators(path: Path, name: str, table: object) -> dict[str, Any]:
-    """`true` stands for the defaults, and `false` removes an operator."""
+    """Read a table of operators, in which `true` stands for the defaults and `false` removes an operator."""
     if not isinstance(table, dict):
         raise ValueError("must be a table")
     keys: Keys = {
@@ -217,7 +218,7 @@ def _operators(path: Path, name: str, table: object) -> dict[str, Any]:
 
 
 def _builtins() -> set[str]:
-    """All that TFLite and Circle name: a file from elsewhere may hold operators that the IR lacks."""
+    """Return every builtin of TFLite and Circle, since a file from elsewhere may hold operators that the IR lacks."""
     modules = ("ai_edge_litert.schema_py_generated", "circle_schema.v0_10.circle.BuiltinOperator")
     return {name for module in modules for name in vars(importlib.import_module(module).BuiltinOperator)}
 
@@ -225,19 +226,20 @@ def _builtins() -> set[str]:
 def _table(path: Path, name: str, table: object, keys: Keys) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise _mistake(path, name, "must be a table")
-    settings = {}
+    tables = {}
     for key, value in table.items():
         full_name, reader = f"{name}.{key}" if name else key, keys.get(key)
         if reader is None:
             raise _mistake(path, full_name, f"is none of the keys {', '.join(keys)}")
         try:
-            settings[key] = reader(value) if callable(reader) else _table(path, full_name, value, reader)
+            tables[key] = reader(value) if callable(reader) else _table(path, full_name, value, reader)
         except ValueError as error:
             raise _mistake(path, full_name, str(error)) from None
-    return settings
+    return tables
 
 
 def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Lay the tables of a file over those of its base, key by key."""
     both = [key for key in own if isinstance(own[key], dict) and isinstance(base.get(key), dict)]
     return base | own | {key: _merged(base[key], own[key]) for key in both}
 
@@ -255,7 +257,7 @@ def _locate(name: StrPath, folder: Path) -> Path:
 
 
 def _bindings(name: str, folder: Path) -> str:
-    """A path from the target file's folder, or else the name of a module."""
+    """Return the path that `name` gives from the target file's folder, or else the name of an installed module."""
     if name and os.path.exists(folder / name):
         note_read(folder / name, *(folder / name).rglob("*.py"))
         return str((folder / name).resolve())

@@ -1,4 +1,4 @@
-"""Gives back the infinities that kernels saturate to the largest float, where the model would notice.
+"""Restores the infinities that kernels saturate to the largest float, where the model would notice.
 
 Without XNNPACK, LiteRT clamps the results of arithmetic, layers and pools to the finite range. So do onert and the
 kernels for microcontrollers. The cure costs several operators, so it is applied only on the way to an observer.
@@ -31,14 +31,14 @@ _NAN_FROM_ONE_OPERAND = ("SIN", "COS", "FLOOR_MOD", "SUM", "MEAN", "CUMSUM", "RE
 
 
 class Reach(enum.Enum):
-    """Which infinities an observer gets back. An exact one comes from a pole, as of x / 0, or from a constant."""
+    """Says which infinities an observer gets back. An exact one comes from a constant, or from a pole such as x / 0."""
 
     NEAR = enum.auto()
-    """The exact ones that arise after the last layer."""
+    """It gets the exact ones that arise after the last layer."""
     EXACT = enum.auto()
-    """All exact ones."""
+    """It gets all exact ones."""
     ANY = enum.auto()
-    """Also overflows and infinite inputs, from the last layer on. Before it, the whole network would need the cure."""
+    """It also gets overflows and infinite inputs, but only from the last layer on, as more would cost too much."""
 
 
 class _Observed(NamedTuple):
@@ -48,7 +48,7 @@ class _Observed(NamedTuple):
 
 
 def restore_infinities(graph: Graph, target: Target, *, at_outputs: bool) -> None:
-    """The observers are comparisons with infinity or the largest float, tests for NaN and, if asked, the outputs."""
+    """Restore the infinities that reach a comparison with infinity, a test for NaN or, if asked, an output."""
     observed = [each for op in graph.all_ops() for each in _tested_by(op)]
     observed += [_Observed(value, Reach.NEAR) for value in graph.outputs if at_outputs]
     if not observed:
@@ -69,7 +69,7 @@ def restore_infinities(graph: Graph, target: Target, *, at_outputs: bool) -> Non
 def _tested_by(op: Op) -> Iterator[_Observed]:
     if op.kind not in _COMPARISONS or op.inputs[0].dtype != FLOAT32:
         return
-    reach = Reach.ANY if op.origin.op_type in _TESTS_IN_ONNX else Reach.NEAR  # a lowering's own guard needs less
+    reach = Reach.ANY if op.origin.op_type in _TESTS_IN_ONNX else Reach.NEAR  # A lowering's own guard needs less.
     x, y = op.inputs
     if x is y:
         yield _Observed(x, reach, for_nan=True)
@@ -106,9 +106,9 @@ class _Tracer:
                     yield op, each.reach
 
     def infinite_terms(self, op: Op) -> list[tuple[int, float]]:
-        """Return each exact infinity that an operand may hold, after the operand's place."""
-        exact = [(place, x) for place, x in enumerate(op.inputs) if x in self.exact]
-        return [(place, end) for place, x in exact for end in self.intervals.of(x) if math.isinf(end)]
+        """Return the position of each operand that may hold an exact infinity, with that infinity."""
+        exact = [(position, x) for position, x in enumerate(op.inputs) if x in self.exact]
+        return [(position, end) for position, x in exact for end in self.intervals.of(x) if math.isinf(end)]
 
     def _operands(self, op: Op, observed: _Observed) -> Iterator[_Observed]:
         reach = observed.reach
@@ -132,7 +132,7 @@ class _Tracer:
         return op.kind in _NAN_FROM_ONE_OPERAND + _LAYERS
 
     def _across_control_flow(self, value: Value) -> list[Value]:
-        """Any operand of an IF or WHILE, and any result of its subgraphs, may become any other."""
+        """Return what may become `value` across an IF or WHILE: any operand, and any result of its subgraphs."""
         owner = value.producer or (self.owners.get(value.graph) if value.graph else None)
         if owner is None:
             return []
@@ -144,13 +144,13 @@ class _Tracer:
 
     def _mark_exact(self, graph: Graph) -> None:
         for op in graph.ops:
-            if op.kind not in (*_LAYERS, "GATHER"):  # weights and tables are not read for this
+            if op.kind not in (*_LAYERS, "GATHER"):  # Weights and tables are too large to read for this.
                 self.exact.update(filter(_is_infinite_constant, op.inputs))
             is_reached = not self.exact.isdisjoint(op.inputs) or self._has_pole(op)
             for inner in op.graphs:
                 self._mark_exact(inner)
                 is_reached |= not self.exact.isdisjoint(inner.outputs)
-                if is_reached:  # a loop hands its results to its next turn
+                if is_reached:  # A loop hands its results to its next iteration.
                     self.exact.update(inner.inputs)
                     self._mark_exact(inner)
             if is_reached:
@@ -158,11 +158,11 @@ class _Tracer:
                 self.exact.update(value for value in floats if self.intervals.of(value).magnitude == math.inf)
 
     def _has_pole(self, op: Op) -> bool:
-        if op.kind not in ("DIV", "LOG", "RSQRT", "POW") or match_norm(op):  # a norm of zeros is NaN at worst
+        if op.kind not in ("DIV", "LOG", "RSQRT", "POW") or match_norm(op):  # A norm of zeros is NaN at worst.
             return False
         if op.kind == "POW" and self.intervals.of(op.inputs[1]).low >= 0:
             return False
-        operand = op.inputs[op.kind == "DIV"]
+        operand = op.inputs[1] if op.kind == "DIV" else op.inputs[0]
         if operand.is_constant:
             return not operand.array.all()
         low, high = self.intervals.of(operand)
@@ -174,23 +174,24 @@ def _is_infinite_constant(value: Value) -> bool:
 
 
 def _with_infinite_terms(b: Builder, op: Op, terms: list[tuple[int, float]]) -> Replacement:
-    """A sum is infinite where a term is, unless it is NaN. The term, often a small mask, bears half the work."""
+    """Make a sum infinite where a term is, unless it is NaN. The term, often a small mask, bears half the work."""
     total = b.redo(op, *op.inputs)[0]
-    for place, infinity in terms:
-        limit = b.select(b.equal(op.inputs[place], infinity), b.like(0, total), infinity)
+    for position, infinity in terms:
+        limit = b.select(b.equal(op.inputs[position], infinity), b.like(0, total), infinity)
         total = b.select(b.less(total, limit) if infinity < 0 else b.less(limit, total), infinity, total)
     return total
 
 
 def _with_overflows(b: Builder, op: Op) -> Replacement:
-    """The operator runs again on a quarter of its operands, which tells an overflow from a true largest float.
+    """Replace a saturated result with infinity.
 
-    A layer is too costly for that, so its largest float is taken for an overflow.
+    The operator runs again on a quarter of its operands, which tells an overflow from a true largest float. A layer is
+    too costly for that, so its largest float is taken for an overflow.
     """
     result = b.redo(op, *op.inputs)[0]
     if op.kind in _LAYERS:
         gauge, limit = result, float(np.nextafter(np.float32(_LARGEST), 0))
-    elif op.kind in ("ADD", "SUB"):  # an infinite term saturates here, but still outweighs the other
+    elif op.kind in ("ADD", "SUB"):  # An infinite term saturates here, but still outweighs the other.
         gauge, limit = b.redo(op, *(b.mul(x, 0.25) for x in op.inputs))[0], _LARGEST / 4
     else:
         x, *others = op.inputs

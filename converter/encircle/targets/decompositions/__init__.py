@@ -1,4 +1,4 @@
-"""Operators written in terms of others. Each is exact, and none knows the target: `search` tries them in order."""
+"""Writes operators in terms of others. Each decomposition is exact and knows no target; `fit` tries them in order."""
 
 from encircle.targets.decompositions import (  # noqa: F401
     constant_bases,

@@ -1,4 +1,4 @@
-"""Changing a tensor's type with the fewest casts, and without any to a type that the target cannot hold."""
+"""Changes a tensor's type with the fewest casts, and with none to a type that the target cannot hold."""
 
 from encircle.analysis.intervals import interval_of
 from encircle.ir.builder import Builder
@@ -7,8 +7,9 @@ from encircle.ir.graph import Op, Origin, Value
 from encircle.targets.spec.target import Target
 
 NARROWED = "int64 is computed in int32: values beyond 2**31 wrap around"
-MAY_NOT_FIT = ", and the values may not fit int32; --int32 allows computing them in it"
-"""This ends the refusal of an operator on int64."""
+MAY_NOT_FIT = ", and the values may not fit int32"
+INT32_HINT = "--int32 allows computing them in it"
+"""These two end the refusal of an operator on int64."""
 
 
 def may_narrow(b: Builder, node: Origin) -> bool:
@@ -19,7 +20,7 @@ def may_narrow(b: Builder, node: Origin) -> bool:
 
 
 def convert(b: Builder, x: Value, dtype: DType) -> Value:
-    """A cast that skips an earlier one where that changes no number."""
+    """Cast `x` to `dtype`, and skip an earlier cast where that changes no number."""
     inner = x.made_by("CAST")
     if inner and is_integer(x.dtype) and UINT64 not in (x.dtype, inner.inputs[0].dtype):
         source = inner.inputs[0]
@@ -32,7 +33,7 @@ def convert(b: Builder, x: Value, dtype: DType) -> Value:
 
 
 def merge_casts(b: Builder, op: Op, target: Target) -> Value | None:
-    """Two casts in a row become one, or arithmetic if the type between them is one that the target lacks."""
+    """Merge two casts in a row into one, or into arithmetic if the target lacks the type between them."""
     x, dtype = op.inputs[0], op.output.dtype
     inner = x.made_by("CAST")
     if inner and is_integer(x.dtype) and x.dtype not in target.tensors.types and x.dtype != UINT64:
@@ -57,7 +58,7 @@ def _truncated(b: Builder, x: Value) -> Value:
 
 
 def wrapped(b: Builder, x: Value, dtype: DType) -> Value:
-    """The numbers that `x` would hold after a cast to `dtype`, in a wider type."""
+    """Return the numbers that `x` would hold after a cast to `dtype`, in a wider type."""
     if _is_held(x, dtype):
         return x
     if dtype == INT64:

@@ -1,4 +1,4 @@
-"""POW of a constant base, for targets that have EXP but no POW."""
+"""Decomposes POW of a constant base, for targets that have EXP but no POW."""
 
 import math
 
@@ -15,7 +15,7 @@ _LAST_EXACT_EXPONENT = 149
 
 @decomposes("POW", of=FLOATS)
 def power_of_constant(b: Builder, x: Value, y: Value) -> Value | None:
-    """The special cases of C's `pow` hold: any base to the power of 0 is 1, and so is 1 to any power."""
+    """Compute the power with EXP. As in C's `pow`, any base to the power of 0 is 1, and so is 1 to any power."""
     if not x.is_constant:
         return None
     bases = x.array.astype(FLOAT64)
@@ -25,13 +25,13 @@ def power_of_constant(b: Builder, x: Value, y: Value) -> Value | None:
 
 
 def _magnitude(b: Builder, bases: Array, y: Value) -> Value:
-    """The whole part of the exponent is looked up, since EXP would give a little less than 8 for 2 cubed."""
+    """Raise positive bases to `y`. The whole part of `y` is looked up, since EXP gives less than 8 for 2 cubed."""
     distinct, rows = np.unique(bases, return_inverse=True)
     reach = _exact_reach(distinct)
     table = distinct[:, None] ** np.arange(-reach, reach + 1)
     whole = b.cast(b.select(b.less(b.emit("ABS", y), reach + 1), y, 0), INT32)
-    places = b.add(whole, rows.reshape(bases.shape) * table.shape[1] + reach)
-    looked_up = b.gather(b.constant(table.ravel().astype(FLOAT32), FLOAT32), places, 0)
+    indices = b.add(whole, rows.reshape(bases.shape) * table.shape[1] + reach)
+    looked_up = b.gather(b.constant(table.ravel().astype(FLOAT32), FLOAT32), indices, 0)
 
     rest, logarithms = b.sub(y, b.cast(whole, FLOAT32)), np.log(bases)
     exponent = b.mul(rest, logarithms)
@@ -56,7 +56,7 @@ def _exact_reach(bases: Array) -> int:
 
 
 def _sign(b: Builder, bases: Array, y: Value) -> Value:
-    """An odd exponent keeps the sign of the base. A fraction makes NaN of a base that is negative and finite."""
+    """Return the sign of the power: that of the base for an odd exponent, and NaN for a root of a negative base."""
     is_odd = b.equal(b.sub(y, b.mul(b.emit("FLOOR", b.mul(y, 0.5)), 2)), 1)
     of_whole = b.select(is_odd, b.like(np.copysign(1, bases), y), 1)
     of_fraction = np.where((bases < 0) & np.isfinite(bases), math.nan, 1)

@@ -1,4 +1,4 @@
-"""Activations, arithmetic on floats, comparisons and logic."""
+"""Decomposes activations, arithmetic on floats, comparisons and logic."""
 
 import functools
 import math
@@ -23,8 +23,8 @@ def mirrored(kind: str, b: Builder, x: Value, y: Value) -> Value:
     return b.emit(kind, y, x)
 
 
-def spelled_out(kind: str, b: Builder, x: Value, y: Value) -> Value:
-    """For kernels that do not broadcast."""
+def with_broadcast_operands(kind: str, b: Builder, x: Value, y: Value) -> Value:
+    """Broadcast both operands first, for a kernel that does not broadcast."""
     shape = broadcast_shapes(x.shape, y.shape)
     return b.emit(kind, b.broadcast_to(x, shape), b.broadcast_to(y, shape))
 
@@ -33,8 +33,8 @@ for _kind, _limits in CLAMPS.items():
     decomposes(_kind)(functools.partial(clamp, *_limits))
 for _kind, _mirror in _MIRRORED.items():
     decomposes(_kind)(functools.partial(mirrored, _mirror))
-decomposes("ATAN2")(functools.partial(spelled_out, "ATAN2"))
-decomposes("MUL")(functools.partial(spelled_out, "MUL"))
+decomposes("ATAN2")(functools.partial(with_broadcast_operands, "ATAN2"))
+decomposes("MUL")(functools.partial(with_broadcast_operands, "MUL"))
 decomposes("ATAN2")(atan2)
 decomposes("ERF")(erf)
 decomposes("TANH")(tanh)
@@ -102,7 +102,7 @@ def integer_sign(b: Builder, x: Value) -> Value:
 
 @decomposes("SIGN", of=FLOATS)
 def sign(b: Builder, x: Value) -> Value:
-    """Zero and NaN are passed through as they are."""
+    """Select 1 or -1, and pass zero and NaN through as they are."""
     return b.select(b.less(0, x), b.like(1, x), b.select(b.less(x, 0), -1, x))
 
 
@@ -138,7 +138,7 @@ def whole_power(b: Builder, x: Value, y: Value) -> Value | None:
 
 @decomposes("POW", of=FLOATS)
 def fractional_power(b: Builder, x: Value, y: Value) -> Value | None:
-    """A negative base gives NaN, as it does in POW."""
+    """Compute exp(y * log(x)), which gives NaN for a negative base, as POW does."""
     if y.scalar is None or not math.isfinite(y.scalar) or y.scalar % 1 == 0:
         return None
     return b.emit("EXP", b.mul(b.emit("LOG", x), y))
@@ -146,7 +146,7 @@ def fractional_power(b: Builder, x: Value, y: Value) -> Value | None:
 
 @decomposes("POW", of=FLOATS)
 def power_of_magnitude(b: Builder, x: Value, y: Value) -> Value | None:
-    """For a kernel that takes the logarithm of its base."""
+    """Raise the absolute value and restore the sign, for a kernel that takes the logarithm of its base."""
     if x.made_by("ABS"):
         return None
     parity = b.binary("FLOOR_MOD", y, 2)
@@ -181,7 +181,7 @@ def logical_not(b: Builder, x: Value) -> Value:
 
 
 def with_whole_operand_first(kind: str, b: Builder, x: Value, y: Value) -> Value | None:
-    """If neither has the shape of the result, the true ones are counted: onert cannot broadcast truth values."""
+    """Put the operand of the result's shape first, or else count in integers, as onert cannot broadcast booleans."""
     shape = broadcast_shapes(x.shape, y.shape)
     if x.shape == shape:
         return None
@@ -213,7 +213,7 @@ def select_among_equals(b: Builder, condition: Value, x: Value, y: Value) -> Val
 
 @decomposes("SELECT_V2")
 def select_among_whole_tensors(b: Builder, condition: Value, x: Value, y: Value) -> Value:
-    """Only a constant stays a scalar."""
+    """Broadcast every operand to the shape of the result, except for a constant scalar."""
     shape = broadcast_shapes(condition.shape, x.shape, y.shape)
     choices = [b.reshape(v, ()) if v.is_constant and v.size == 1 else b.broadcast_to(v, shape) for v in (x, y)]
     return b.select(b.broadcast_to(condition, shape), *choices)

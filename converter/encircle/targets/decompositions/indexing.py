@@ -1,4 +1,4 @@
-"""Operators that read or write at places that the data gives."""
+"""Decomposes the operators that read or write at computed indices."""
 
 import functools
 
@@ -12,24 +12,22 @@ from encircle.passes.fixed_nonzero import coordinates, true_places_first
 from encircle.targets.decompositions.registry import decomposes
 
 _LARGEST_TABLE = 1 << 24
-"""Comparing each index with each place makes a table. With more elements it would not fit a device's memory."""
+"""Comparing each index with each position makes a table. With more elements it would not fit a device's memory."""
 _FEW_SLICES = 16
 
 
-def places_along(b: Builder, shape: Shape, axis: int) -> Value:
-    """0, 1, ... along `axis` of a tensor of this shape, ready to broadcast."""
+def positions_along(b: Builder, shape: Shape, axis: int) -> Value:
+    """Return 0, 1, ... along `axis` of a tensor of this shape, ready to broadcast."""
     return b.reshape(b.arange(shape[axis]), replaced((1,) * len(shape), axis, shape[axis]))
 
 
-def _flat_places(b: Builder, indices: Value, shape: Shape) -> Value:
-    """Turns rows of indices into `shape` into a vector of indices into the flattened tensor."""
+def _flat_indices(b: Builder, indices: Value, shape: Shape) -> Value:
+    """Turn rows of indices into `shape` into a vector of indices into the flattened tensor."""
     strides = b.sizes([dims.product(shape[axis + 1 :]) for axis in range(len(shape))])
     rows = b.reshape(b.cast(indices, INT32), (dims.product(indices.shape[:-1]), len(shape)))
-    return (
-        b.reshape(rows, rows.shape[:1])
-        if len(shape) == 1
-        else b.reduce("SUM", b.mul(rows, strides), [1], keep_dims=False)
-    )
+    if len(shape) == 1:
+        return b.reshape(rows, rows.shape[:1])
+    return b.reduce("SUM", b.mul(rows, strides), [1], keep_dims=False)
 
 
 @decomposes("GATHER")
@@ -41,7 +39,7 @@ def gather_by_vector(b: Builder, x: Value, indices: Value, *, axis: int) -> Valu
 def gather_by_slicing(b: Builder, x: Value, indices: Value, *, axis: int) -> Value | None:
     if not indices.is_constant or not 0 < indices.array.size <= _FEW_SLICES:
         return None
-    joined = b.concat([b.slice(x, axis, place, place + 1) for place in indices.array.ravel().tolist()], axis)
+    joined = b.concat([b.slice(x, axis, position, position + 1) for position in indices.array.ravel().tolist()], axis)
     return b.reshape(joined, replaced(x.shape, axis, *indices.shape))
 
 
@@ -49,9 +47,9 @@ def gather_by_slicing(b: Builder, x: Value, indices: Value, *, axis: int) -> Val
 def scatter_nd(b: Builder, indices: Value, updates: Value, *, shape: Shape) -> Value:
     depth = indices.shape[-1]
     assert isinstance(depth, int)
-    places = _flat_places(b, indices, shape[:depth])
-    rows = b.reshape(updates, (places.size, dims.product(shape[depth:])))
-    return b.reshape(b.emit("UNSORTED_SEGMENT_SUM", rows, places, count=dims.product(shape[:depth])), shape)
+    positions = _flat_indices(b, indices, shape[:depth])
+    rows = b.reshape(updates, (positions.size, dims.product(shape[depth:])))
+    return b.reshape(b.emit("UNSORTED_SEGMENT_SUM", rows, positions, count=dims.product(shape[:depth])), shape)
 
 
 @decomposes("UNSORTED_SEGMENT_SUM")
@@ -64,10 +62,10 @@ def segments_by_comparing(reduction: str, b: Builder, x: Value, ids: Value, *, c
         return None
     neutral = 0 if reduction == "SUM" else lowest(x.dtype)
     rows = b.reshape(x, (1, ids.size, dims.product(x.shape[ids.rank :])))
-    if rows.shape[2] == 1:  # a GPU stores a last axis of one element as four
+    if rows.shape[2] == 1:  # A GPU stores a last axis of one element as four.
         rows = b.squeeze(rows, 2)
     owners = b.reshape(b.cast(ids, INT32), rows.shape[:2] + (1,) * (rows.rank - 2))
-    belongs = b.equal(places_along(b, (count, *rows.shape[1:]), 0), owners)
+    belongs = b.equal(positions_along(b, (count, *rows.shape[1:]), 0), owners)
     return b.reshape(b.reduce(reduction, b.select(belongs, rows, neutral), [1]), (count, *x.shape[ids.rank :]))
 
 
@@ -77,7 +75,7 @@ decomposes("UNSORTED_SEGMENT_MAX")(functools.partial(segments_by_comparing, "RED
 
 @decomposes("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(b: Builder, x: Value, update: Value, begin: Value) -> Value:
-    """Spreads the update to the shape of `x` and selects it inside its window. Like the kernel, it clamps `begin`."""
+    """Spread the update to the shape of `x`, and select it inside its window. As in the kernel, `begin` is clamped."""
     inside = []
     for axis, (size, length) in enumerate(zip(x.shape, update.shape, strict=True)):
         if size != length:
@@ -96,10 +94,10 @@ def reverse_sequence(b: Builder, x: Value, lengths: Value, *, seq_dim: int, batc
     order = [batch_dim, seq_dim, *(axis for axis in range(x.rank) if axis not in (batch_dim, seq_dim))]
     ordered = b.transpose(x, order)
     batch, steps, *rest = ordered.shape
-    times, ends = places_along(b, (batch, steps), 1), b.reshape(b.cast(lengths, INT32), (batch, 1))
+    times, ends = positions_along(b, (batch, steps), 1), b.reshape(b.cast(lengths, INT32), (batch, 1))
     sources = b.select(b.less(times, ends), b.sub(b.sub(ends, 1), times), times)
-    places = b.add(sources, b.mul(places_along(b, (batch, steps), 0), steps))
-    gathered = b.gather(b.reshape(ordered, (batch * steps, dims.product(rest))), places, 0)
+    positions = b.add(sources, b.mul(positions_along(b, (batch, steps), 0), steps))
+    gathered = b.gather(b.reshape(ordered, (batch * steps, dims.product(rest))), positions, 0)
     return b.transpose(b.reshape(gathered, ordered.shape), inverse(order))
 
 
@@ -112,5 +110,5 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, length: Dim 
 def where(b: Builder, condition: Value) -> Value | None:
     if condition.rank == 0:
         return None
-    places, count = true_places_first(b, condition)
-    return coordinates(b, b.slice(places, 0, 0, *b.as_dims(count)), condition.shape)
+    positions, count = true_places_first(b, condition)
+    return coordinates(b, b.slice(positions, 0, 0, *b.as_dims(count)), condition.shape)

@@ -1,4 +1,4 @@
-"""Integer arithmetic that kernels lack, exact over the whole range of the type."""
+"""Decomposes integer arithmetic that kernels lack, exactly over the whole range of the type."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from encircle.targets.decompositions.registry import INTEGERS, SIGNED, decompose
 
 
 def _count(b: Builder, condition: Value, like: Value) -> Value:
-    """1 where the condition holds, else 0."""
+    """Return 1 where the condition holds and 0 elsewhere, in the type of `like`."""
     return b.cast(condition, like.dtype)
 
 
@@ -33,7 +33,7 @@ def minimum(b: Builder, x: Value, y: Value) -> Value:
 
 
 def _rounds_down(b: Builder, x: Value, y: Value, remainder: Value) -> Value:
-    """1 where the quotient is negative and not whole: there FLOOR_DIV gives one less than DIV."""
+    """Return 1 where the quotient is negative and not whole, since there FLOOR_DIV gives one less than DIV."""
     signs_differ = b.binary("NOT_EQUAL", b.less(x, 0), b.less(y, 0))
     return _count(b, b.binary("LOGICAL_AND", signs_differ, b.binary("NOT_EQUAL", remainder, 0)), x)
 
@@ -58,12 +58,12 @@ def floor_divide(b: Builder, x: Value, y: Value) -> Value:
 
 @decomposes("FLOOR_DIV", of=SIGNED)
 def floor_divide_by_estimates(b: Builder, x: Value, y: Value) -> Value:
-    """`x` less its remainder is a multiple of `y`. Each division in float32 finds 21 more bits of the quotient."""
+    """Divide `x` less its remainder by `y`. Each division in float32 finds 21 more bits of the quotient."""
     remainder = b.binary("FLOOR_MOD", x, y)
     correction = _rounds_down(b, x, y, remainder)
     rest, quotient = b.sub(x, b.sub(remainder, b.mul(correction, y))), b.emit("NEG", correction)
     divisor = b.cast(y, FLOAT32)
-    for shortfall in (2**-22, 0, 0):  # the first estimate must not round up beyond the type
+    for shortfall in (2**-22, 0, 0):  # The first estimate must not round up beyond the type.
         estimate = b.mul(b.div(b.cast(rest, FLOAT32), divisor), 1 - shortfall)
         part = b.cast(b.emit("ROUND", estimate), x.dtype)
         rest, quotient = b.sub(rest, b.mul(part, y)), b.add(quotient, part)
@@ -75,7 +75,7 @@ def divide_bit_by_bit(b: Builder, x: Value, y: Value) -> Value | None:
     """Find all bits of the quotient side by side, from remainders alone, since a GPU's floats may be float16.
 
     Bit n is set if the remainder by 2**(n + 1) times the divisor reaches half of that. Both operands are made negative,
-    as the lowest int64 has no positive twin.
+    as the lowest int64 has no positive counterpart.
     """
     if x.dtype != INT64:
         return None
@@ -94,7 +94,7 @@ def divide_bit_by_bit(b: Builder, x: Value, y: Value) -> Value | None:
 @decomposes("DIV", of="u")
 @decomposes("FLOOR_DIV", of="u")
 def divide_unsigned(b: Builder, x: Value, y: Value) -> Value | None:
-    """Divides half of `x`, which fits int64, and doubles the quotient. That is at most one too small."""
+    """Divide half of `x`, which fits int64, double the quotient, and add 1 where that is too small."""
     if x.dtype != UINT64:
         return None
     dividend, divisor = bitcast(b, x, INT64), bitcast(b, y, INT64)
@@ -112,7 +112,7 @@ def floor_modulo(b: Builder, x: Value, y: Value) -> Value:
 
 @decomposes("POW", of=SIGNED)
 def power(b: Builder, x: Value, y: Value) -> Value:
-    """Squares and multiplies. Large exponents overflow unless the base is 0, 1 or -1, so only their parity is kept."""
+    """Square and multiply. A large exponent overflows unless the base is 0, 1 or -1, so only its parity is kept."""
     width = 8 * x.dtype.itemsize
     exponent = b.cast(b.minimum(y, b.add(b.binary("FLOOR_MOD", y, 2), width - 2)), INT32)
     result = b.like(1, x)
@@ -125,7 +125,7 @@ def power(b: Builder, x: Value, y: Value) -> Value:
 
 @decomposes("RANGE", of=SIGNED)
 def range_by_counting(b: Builder, start: Value, limit: Value, delta: Value, *, length: Dim | None) -> Value | None:
-    """The number of elements fits int32, whatever the elements are."""
+    """Compute an int64 range from an int32 one, since the number of elements always fits int32."""
     if start.dtype != INT64 or length is not None:
         return None
     count = b.sub(limit, start) if delta.scalar == 1 else b.sub(0, b.binary("FLOOR_DIV", b.sub(start, limit), delta))
@@ -135,7 +135,7 @@ def range_by_counting(b: Builder, start: Value, limit: Value, delta: Value, *, l
 
 @decomposes("CAST")
 def cast_through_int64(b: Builder, x: Value, *, dtype: DType) -> Value | None:
-    """No kernel casts from or to uint64, so its bits are read as int64."""
+    """Cast from or to uint64 by reading its bits as int64, since no kernel has that cast."""
     if x.dtype == UINT64:
         signed = bitcast(b, x, INT64)
         if not is_float(dtype):
@@ -152,7 +152,7 @@ def cast_through_int64(b: Builder, x: Value, *, dtype: DType) -> Value | None:
 
 @decomposes("CAST")
 def wrap_then_cast(b: Builder, x: Value, *, dtype: DType) -> Value | None:
-    """For a kernel that takes narrow integers, but does not wrap them around."""
+    """Wrap the values around before the cast, for a kernel that takes narrow integers but does not wrap them."""
     if not is_integer(dtype) or dtype.itemsize >= INT32.itemsize or interval_of(x).fits(dtype):
         return None
     return b.cast(wrapped(b, x, dtype), dtype)
@@ -165,7 +165,7 @@ def _with_unit_scale(value: Value) -> Value:
 
 @decomposes("CAST")
 def cast_by_dequantizing(b: Builder, x: Value, *, dtype: DType) -> Value | None:
-    """For runtimes that take int8 and uint8 only as quantized tensors."""
+    """Read int8 or uint8 with a scale of 1, for runtimes that take these types only as quantized tensors."""
     if x.dtype not in (INT8, UINT8):
         return None
     stored = _with_unit_scale(b.emit("RESHAPE", x, shape=x.shape))

@@ -1,4 +1,4 @@
-"""Splitting, padding, repeating and reordering, in terms of one another."""
+"""Decomposes splitting, padding, repeating and reordering, in terms of one another."""
 
 import functools
 import itertools
@@ -16,7 +16,13 @@ from encircle.targets.spec.forms import MANY_INPUTS
 _MOST_GATHERED = 1 << 18
 """The file holds an index for each of these elements."""
 _LONG_AXIS = 1 << 10
-"""From here on, as in sound, an index for each place would outweigh two more operators."""
+"""From this length on, as in audio, an index for each position would outweigh two more operators."""
+
+
+def with_three_axes(b: Builder, x: Value, first: int, last: int | None = None) -> Value:
+    """Reshape `x` to three axes. The axis `first`, or those from `first` to `last`, become the middle one."""
+    stop = 1 + (first if last is None else last)
+    return b.reshape(x, [dims.product(part) for part in (x.shape[:first], x.shape[first:stop], x.shape[stop:])])
 
 
 @decomposes("SPLIT_V")
@@ -83,9 +89,9 @@ def mirror_pad(b: Builder, x: Value, *, paddings: Paddings, mode: str) -> Value:
             left, right = (b.gather(x, b.sub(first, b.arange(count)), axis) for first, count in ends)
             x = b.concat([left, x, right], axis)
         elif (before, after) != (0, 0):
-            places = b.sub(b.arange(before + size + after), before)
-            places = b.maximum(places, b.sub(skipped - 1, places))
-            x = b.gather(x, b.minimum(places, b.sub(2 * size - 1 - skipped, places)), axis)
+            indices = b.sub(b.arange(before + size + after), before)
+            indices = b.maximum(indices, b.sub(skipped - 1, indices))
+            x = b.gather(x, b.minimum(indices, b.sub(2 * size - 1 - skipped, indices)), axis)
     return x
 
 
@@ -143,7 +149,7 @@ def broadcast_by_gathering(b: Builder, x: Value, *, shape: Shape) -> Value:
 
 
 def as_one_image(kind: str, b: Builder, x: Value, *, block_size: int) -> Value | None:
-    """No block reaches into the next image, so the images can lie below one another."""
+    """Stack the images of a batch into one tall image, which is exact because no block spans two images."""
     n, h, w, c = x.shape
     if n == 1:
         return None

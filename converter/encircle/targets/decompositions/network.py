@@ -1,4 +1,4 @@
-"""Convolutions, resizing and matrix products."""
+"""Decomposes convolutions, resizing, matrix products and the fused LSTM."""
 
 import functools
 from collections.abc import Callable
@@ -75,7 +75,7 @@ def repeat_channels_first(b: Builder, x: Value, weights: Value, bias: Value, **a
 def convolve_each_depth(
     b: Builder, x: Value, weights: Value, bias: Value, *, padding: str, strides: Ints, dilations: Ints
 ) -> Value | None:
-    """The frames that a window covers become channels of one image."""
+    """Convolve in 2D, with the frames that a window covers as the channels of one image."""
     taps, stride, dilation = weights.shape[0], strides[0], dilations[0]
     if not isinstance(taps, int):
         return None
@@ -92,7 +92,7 @@ def convolve_each_depth(
 
 
 def _spread(b: Builder, x: Value, kernel: Shape, shape: Shape, padding: str, strides: Ints) -> Value:
-    """`x` with zeros between and around its elements, so that a plain convolution of it has the shape `shape`."""
+    """Put zeros between and around the elements of `x`, so that a plain convolution of it has the shape `shape`."""
     margins: list[tuple[Dim, Dim]] = []
     for axis, (taps, stride) in enumerate(zip(kernel, strides, strict=True), 1):
         before, size, after = dims.product(x.shape[:axis]), x.shape[axis], dims.product(x.shape[axis + 1 :])
@@ -109,7 +109,7 @@ def _spread(b: Builder, x: Value, kernel: Shape, shape: Shape, padding: str, str
 def transposed_conv_without_overlap(
     b: Builder, x: Value, weights: Value, bias: Value, *, shape: Shape, padding: str, strides: Ints
 ) -> Value | None:
-    """For windows that do not overlap: each input pixel makes one square block of the result."""
+    """Compute one square block of the result from each input pixel, if the windows do not overlap."""
     side = strides[0]
     if (*weights.shape[1:3], *strides) != (side,) * 4 or shape[1:3] != (x.shape[1] * side, x.shape[2] * side):
         return None
@@ -152,7 +152,7 @@ def transposed_conv_3d(
 
 
 def _scale(b: Builder, size: Dim, wanted: Dim, align_corners: bool) -> Value:
-    """The ratio of the input's size to the result's, rounded to float32 as the kernels do."""
+    """Return the ratio of the input's size to the result's, rounded to float32 as the kernels do."""
     steps = (size - 1, dims.maximum(wanted - 1, 1)) if align_corners else (size, wanted)
     return b.div(*(b.cast(b.constant(count, INT32), FLOAT32) for count in steps))
 
@@ -175,8 +175,8 @@ def resize_bilinear(b: Builder, x: Value, *, size: Shape, align_corners: bool, h
             centres = b.add(b.cast(b.arange(wanted), FLOAT32), shift)
             sources = b.maximum(b.sub(b.mul(centres, _scale(b, x.shape[axis], wanted, align_corners)), shift), 0)
             floor = b.emit("FLOOR", sources)
-            places = [b.minimum(b.add(b.cast(floor, INT32), step), x.shape[axis] - 1) for step in (0, 1)]
-            before, after = (b.gather(x, place, axis) for place in places)
+            indices = [b.minimum(b.add(b.cast(floor, INT32), step), x.shape[axis] - 1) for step in (0, 1)]
+            before, after = (b.gather(x, index, axis) for index in indices)
             share = b.reshape(b.sub(sources, floor), replaced((1, 1, 1, 1), axis, wanted))
             x = b.add(b.mul(before, b.sub(1, share)), b.mul(after, share))
     return x
@@ -185,7 +185,10 @@ def resize_bilinear(b: Builder, x: Value, *, size: Shape, align_corners: bool, h
 def resize_by_products(
     resize: Callable[..., Value], b: Builder, x: Value, *, size: Shape, **attrs: Any
 ) -> Value | None:
-    """The matrix for an axis is what resizing makes of the identity."""
+    """Resize by a matrix product for each axis, as the last resort of a target that cannot gather.
+
+    The matrix is what `resize` makes of the identity.
+    """
     for axis, wanted in enumerate(size, 1):
         length = x.shape[axis]
         if not isinstance(length, int) or not isinstance(wanted, int) or length > _LONGEST_RESIZED:
@@ -207,7 +210,7 @@ def _swapped(b: Builder, x: Value, swap: bool = True) -> Value:
 
 @decomposes("BATCH_MATMUL", of=INTEGERS)
 def integer_matmul_in_floats(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value | None:
-    """Multiplies integers as floats, in pieces so short that float32 holds each sum exactly."""
+    """Multiply integers as floats, in pieces so short that float32 holds each sum exactly."""
     x, y = _swapped(b, x, adj_x), _swapped(b, y, adj_y)
     inner = x.shape[-1]
     step = int(EXACT_IN_FLOAT32 // max(interval_of(x).times(interval_of(y)).magnitude, 1))
@@ -232,8 +235,8 @@ def matmul_with_constant_second(b: Builder, x: Value, y: Value, *, adj_x: bool, 
 
 @decomposes("BATCH_MATMUL", of=FLOATS)
 def matmul_of_even_batches(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value | None:
-    """Both operands become one row of equally many matrices. Those of `x` that meet the same one are stacked."""
-    if is_weight(y) and dims.product(y.shape[:-2]) == 1:  # that is a FULLY_CONNECTED
+    """Give both operands one batch axis of equal length. Matrices of `x` that meet the same one of `y` are stacked."""
+    if is_weight(y) and dims.product(y.shape[:-2]) == 1:  # That is a FULLY_CONNECTED.
         return None
     batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
     x, y = _swapped(b, x, adj_x), b.with_rank(_swapped(b, y, adj_y), len(batch) + 2)
@@ -246,7 +249,7 @@ def matmul_of_even_batches(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y
 
 @decomposes("BATCH_MATMUL", of=FLOATS)
 def unfold_matmul(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value | None:
-    """One FULLY_CONNECTED for each matrix of `y`."""
+    """Emit one FULLY_CONNECTED for each matrix of `y`."""
     batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
     count = dims.product(batch)
     is_shared = dims.product(y.shape[:-2]) == 1
@@ -262,8 +265,8 @@ def unfold_matmul(b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool) -
         own_count = dims.product(leading)
         assert isinstance(own_count, int)
         parts = b.split(b.reshape(stack, (own_count * height, width)), 0, [height] * own_count)
-        places = b.broadcast_to(b.reshape(b.arange(own_count), leading), batch)
-        return [parts[place] for place in places.array.flat]
+        indices = b.broadcast_to(b.reshape(b.arange(own_count), leading), batch)
+        return [parts[index] for index in indices.array.flat]
 
     if not dims.is_static(x.shape[:-2] + y.shape[:-2]):
         return None

@@ -1,4 +1,4 @@
-"""The same operator on other shapes or strides, for an NPU that takes it only within limits."""
+"""Emits an operator again on other shapes or strides, for an NPU that takes it only within limits."""
 
 import functools
 import itertools
@@ -11,15 +11,9 @@ from encircle.ir.dims import Shape
 from encircle.ir.graph import Value
 from encircle.ir.operators.network import Ints, same_padding, span
 from encircle.ir.operators.table import replaced
+from encircle.targets.decompositions.movement import with_three_axes
 from encircle.targets.decompositions.registry import FLOATS, decomposes
 from encircle.targets.spec.npu_forms import LONGEST_AXIS, LONGEST_MEAN, WIDEST_STRIDE
-
-
-def _around(b: Builder, x: Value, first: int, last: int) -> Value:
-    """`x` with three axes. Those from `first` to `last` are the middle one, which an NPU takes for the width."""
-    return b.reshape(
-        x, [dims.product(part) for part in (x.shape[:first], x.shape[first : last + 1], x.shape[last + 1 :])]
-    )
 
 
 def _largest_factor(number: int, limit: int) -> int:
@@ -28,10 +22,10 @@ def _largest_factor(number: int, limit: int) -> int:
 
 @decomposes("MEAN", of=FLOATS)
 def mean_along_the_width(b: Builder, x: Value, *, axes: Ints, keep_dims: bool) -> Value | None:
-    """Each run of neighbouring axes in turn, and a long one in two stages."""
+    """Average each run of neighbouring axes in turn as the width of an image, and a long one in two stages."""
     runs = [[axis for _, axis in run] for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0])]
     for run in runs:
-        rows = _around(b, x, run[0], run[-1])
+        rows = with_three_axes(b, x, run[0], run[-1])
         before, length, after = rows.shape
         if not isinstance(length, int) or length == 0:
             return None
@@ -62,13 +56,13 @@ def stride_along_the_width(b: Builder, x: Value, *, begin: Shape, end: Shape, st
         return None
     for axis, bounds in enumerate(zip(begin, end, strides, strict=True)):
         if bounds != (0, x.shape[axis], 1):
-            rows = b.slice(_around(b, x, axis, axis), 1, *bounds)
+            rows = b.slice(with_three_axes(b, x, axis), 1, *bounds)
             x = b.reshape(rows, replaced(x.shape, axis, rows.shape[1]))
     return x
 
 
 def stride_by_slicing(kind: str, b: Builder, x: Value, *weights: Value, strides: Ints, **attrs: Any) -> Value | None:
-    """Computes more windows than are wanted, and picks from them."""
+    """Compute the windows at a smaller stride, and slice the wanted ones out."""
     if max(strides) <= WIDEST_STRIDE or not x.is_static:
         return None
     spans = list(map(span, attrs.get("window") or weights[0].shape[1:3], attrs.get("dilations", (1, 1))))
@@ -77,7 +71,7 @@ def stride_by_slicing(kind: str, b: Builder, x: Value, *weights: Value, strides:
         return same_padding(x.shape[1 + axis], spans[axis], stride)[0] if attrs["padding"] == "SAME" else 0
 
     def fits(axis: int, step: int) -> bool:
-        """Whether each wanted window is among those at this stride."""
+        """Return whether each wanted window is among those at this stride."""
         offset = margin(axis, step) - margin(axis, strides[axis])
         return strides[axis] % step == 0 and offset % step == 0 and dims.at_least(offset, 0)
 
@@ -96,7 +90,7 @@ for _kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D"):
 
 @decomposes("AVERAGE_POOL_2D", of=FLOATS)
 def average_by_convolving(b: Builder, x: Value, *, window: Ints, padding: str, strides: Ints) -> Value | None:
-    """The means of windows over zeros, and then a factor for each window that reaches beyond the image."""
+    """Average by a depthwise convolution, and then correct each window that reaches beyond the image by a factor."""
     if not x.is_static:
         return None
     weights, zeros = b.full((1, *window, x.shape[3]), 1 / math.prod(window), x.dtype), b.full(x.shape[3:], 0, x.dtype)

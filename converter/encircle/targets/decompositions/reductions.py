@@ -1,4 +1,4 @@
-"""Reductions, running sums and normalizations."""
+"""Decomposes reductions, running sums and normalizations."""
 
 import functools
 
@@ -8,7 +8,7 @@ from encircle.ir.dtypes import BOOL, FLOAT32, is_float
 from encircle.ir.graph import Value
 from encircle.ir.operators.reductions import REDUCTIONS
 from encircle.ir.operators.table import replaced
-from encircle.targets.decompositions.indexing import places_along
+from encircle.targets.decompositions.indexing import positions_along
 from encircle.targets.decompositions.registry import BOOLS, FLOATS, INTEGERS, SIGNED, decomposes
 
 Axes = tuple[int, ...]
@@ -36,7 +36,7 @@ def mean(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
 
 
 def _reversed_order(b: Builder, x: Value) -> Value:
-    """Makes the least element the greatest. For integers it is -1 - x, which unlike -x never overflows."""
+    """Make the least element the greatest. Integers become -1 - x, which unlike -x never overflows."""
     return b.emit("NEG", x) if is_float(x.dtype) else b.sub(-1, x)
 
 
@@ -52,7 +52,7 @@ def all_(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
 
 @decomposes("REDUCE_ANY", of=BOOLS)
 def any_by_maximum(b: Builder, x: Value, *, axes: Axes, keep_dims: bool) -> Value:
-    """Unlike a sum, this stays right when it is quantized."""
+    """Test the maximum, which unlike a sum stays right when it is quantized."""
     return b.less(0.5, b.reduce("REDUCE_MAX", b.cast(x, FLOAT32), axes))
 
 
@@ -90,18 +90,18 @@ decomposes("ARG_MAX", of=INTEGERS)(functools.partial(first_extreme, "REDUCE_MAX"
 decomposes("ARG_MIN")(functools.partial(first_extreme, "REDUCE_MIN"))
 
 
-def least_place_of_extreme(reduction: str, b: Builder, x: Value, *, axis: int) -> Value:
+def least_index_of_extreme(reduction: str, b: Builder, x: Value, *, axis: int) -> Value:
     is_extreme = b.equal(x, b.reduce(reduction, x, [axis]))
-    return b.reduce("REDUCE_MIN", b.select(is_extreme, places_along(b, x.shape, axis), x.shape[axis] - 1), [axis])
+    return b.reduce("REDUCE_MIN", b.select(is_extreme, positions_along(b, x.shape, axis), x.shape[axis] - 1), [axis])
 
 
-decomposes("ARG_MAX")(functools.partial(least_place_of_extreme, "REDUCE_MAX"))
-decomposes("ARG_MIN")(functools.partial(least_place_of_extreme, "REDUCE_MIN"))
+decomposes("ARG_MAX")(functools.partial(least_index_of_extreme, "REDUCE_MAX"))
+decomposes("ARG_MIN")(functools.partial(least_index_of_extreme, "REDUCE_MIN"))
 
 
 @decomposes("CUMSUM")
 def cumulative_sum(b: Builder, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value | None:
-    """Adds shifted copies of the running sum, and doubles the shift each time."""
+    """Add shifted copies of the running sum, and double the shift each time."""
     size = x.shape[axis]
     if not isinstance(size, int):
         return None
@@ -109,7 +109,7 @@ def cumulative_sum(b: Builder, x: Value, *, axis: int, exclusive: bool, reverse:
     def shifted(rows: Value, distance: int) -> Value:
         kept = b.slice(rows, axis, distance, size) if reverse else b.slice(rows, axis, 0, size - distance)
         amounts = (0, distance) if reverse else (distance, 0)
-        return b.pad(kept, [amounts if place == axis else (0, 0) for place in range(x.rank)])
+        return b.pad(kept, [amounts if position == axis else (0, 0) for position in range(x.rank)])
 
     if exclusive:
         x = shifted(x, 1) if size > 1 else b.full(x.shape, 0, x.dtype)
@@ -119,10 +119,10 @@ def cumulative_sum(b: Builder, x: Value, *, axis: int, exclusive: bool, reverse:
 
 
 @decomposes("CUMSUM")
-def cumulative_sum_of_open_length(b: Builder, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
-    """Each result is the sum of a masked copy of the axis."""
+def cumulative_sum_of_dynamic_length(b: Builder, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
+    """Compute each result as the sum of a masked copy of the axis."""
     square = replaced(x.shape, axis, x.shape[axis], x.shape[axis])
-    result, term = places_along(b, square, axis), places_along(b, square, axis + 1)
+    result, term = positions_along(b, square, axis), positions_along(b, square, axis + 1)
     counts = b.binary("LESS" if exclusive else "LESS_EQUAL", *((result, term) if reverse else (term, result)))
     return b.reduce("SUM", b.select(counts, b.unsqueeze(x, axis), 0), [axis + 1], keep_dims=False)
 
@@ -145,7 +145,7 @@ def log_softmax(b: Builder, x: Value) -> Value:
 
 @decomposes("LOCAL_RESPONSE_NORMALIZATION")
 def local_response(b: Builder, x: Value, *, radius: int, bias: float, alpha: float, beta: float) -> Value:
-    """`alpha` goes into the squares, which would overflow float16 without it."""
+    """Sum shifted slices of the squares. `alpha` goes into the squares, which would overflow float16 without it."""
     scaled = b.mul(x, abs(alpha) ** 0.5)
     squares = b.pad(b.mul(scaled, scaled), [(0, 0)] * (x.rank - 1) + [(radius, radius)])
     window = [b.slice(squares, -1, start, start + x.shape[-1]) for start in range(2 * radius + 1)]

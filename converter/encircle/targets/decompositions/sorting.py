@@ -1,14 +1,12 @@
-"""Spells out TOPK_V2 and non-maximum suppression."""
+"""Decomposes TOPK_V2, in which equal elements keep their order, and non-maximum suppression."""
 
 from encircle.ir import control_flow, dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, INT32, is_float, lowest
 from encircle.ir.graph import Value
-from encircle.targets.decompositions.indexing import places_along
+from encircle.targets.decompositions.indexing import positions_along
 from encircle.targets.decompositions.registry import decomposes
-
-# TOPK_V2, for consumers that lack it or need its `k` as a constant. Equal elements keep their order.
 
 _LONGEST_PADDING = 1 << 16
 _LONGEST_RANKED = 256
@@ -17,7 +15,7 @@ _LONGEST_RANKED = 256
 
 @decomposes("TOPK_V2")
 def top_of_the_largest_count(b: Builder, x: Value, *, k: Dim) -> list[Value] | None:
-    """Takes as many as `k` can be, from rows that are padded to that length, and cuts the rest off."""
+    """Take as many elements as a dynamic `k` can be, from rows padded to that length, and cut the rest off."""
     length = x.shape[-1]
     most = min(dims.bounds(k)[1], dims.bounds(length)[1])
     if isinstance(k, int) or not (isinstance(length, int) or most <= _LONGEST_PADDING):
@@ -29,40 +27,40 @@ def top_of_the_largest_count(b: Builder, x: Value, *, k: Dim) -> list[Value] | N
 
 @decomposes("TOPK_V2")
 def top_by_ranking(b: Builder, x: Value, *, k: Dim) -> list[Value] | None:
-    """An element's place in the result is the number of elements that come before it."""
+    """Sort by ranks: an element's position in the result is the number of elements that come before it."""
     count, length = dims.product(x.shape[:-1]), x.shape[-1]
     is_short = x.is_static and isinstance(length, int) and 0 < length <= _LONGEST_RANKED
     is_last_resort = not isinstance(k, int) and not isinstance(length, int)
     if not (is_short or is_last_resort):
         return None
     if is_last_resort:
-        b.note(f"{b.origin} sorts a list of open length by comparing each pair, so its memory grows with the square")
+        b.note(f"{b.origin} sorts a dynamic axis by comparing each pair, so its memory grows with the square")
     square = (count, length, length)
     own, other = b.reshape(x, (count, length, 1)), b.reshape(x, (count, 1, length))
-    is_earlier = b.less(places_along(b, square, 2), places_along(b, square, 1))
+    is_earlier = b.less(positions_along(b, square, 2), positions_along(b, square, 1))
     comes_before = b.binary("LOGICAL_OR", b.less(own, other), b.binary("LOGICAL_AND", b.equal(own, other), is_earlier))
     ranks = b.reshape(b.reduce("SUM", b.cast(comes_before, INT32), [2]), other.shape)
-    is_there = b.equal(ranks, places_along(b, (count, k, length), 1))
+    is_there = b.equal(ranks, positions_along(b, (count, k, length), 1))
     if is_short:
-        places = b.emit("ARG_MAX", b.cast(is_there, FLOAT32), axis=2)
-    else:  # the list may be empty, which ARG_MAX refuses
-        places = b.reduce("SUM", b.mul(b.cast(is_there, INT32), places_along(b, square, 2)), [2], keep_dims=False)
+        indices = b.emit("ARG_MAX", b.cast(is_there, FLOAT32), axis=2)
+    else:  # The list may be empty, which ARG_MAX refuses.
+        indices = b.reduce("SUM", b.mul(b.cast(is_there, INT32), positions_along(b, square, 2)), [2], keep_dims=False)
     if is_float(x.dtype):
-        starts = b.mul(places_along(b, (count, k), 0), length)
-        values = b.gather(b.reshape(x, [x.size]), b.add(places, starts), 0)
-    else:  # few kernels gather every integer type
+        starts = b.mul(positions_along(b, (count, k), 0), length)
+        values = b.gather(b.reshape(x, [x.size]), b.add(indices, starts), 0)
+    else:  # Few kernels gather every integer type.
         values = b.reduce("SUM", b.mul(b.cast(is_there, x.dtype), other), [2])
-    return [b.reshape(result, (*x.shape[:-1], k)) for result in (values, places)]
-
-
-# Non-maximum suppression as a loop that picks one box in each step.
+    return [b.reshape(result, (*x.shape[:-1], k)) for result in (values, indices)]
 
 
 @decomposes("NON_MAX_SUPPRESSION_V4")
 def suppress_in_steps(
     b: Builder, boxes: Value, scores: Value, iou: Value, least_score: Value, *, limit: Dim
 ) -> list[Value] | None:
-    """A box that is picked or suppressed gets the lowest score. The boxes have an area, as the lowering sees to."""
+    """Pick one box in each iteration of a loop, and give the lowest score to those that are picked or suppressed.
+
+    The lowering has made sure that every box has an area.
+    """
     if not (scores.is_static and isinstance(limit, int)):
         return None
     corner, opposite = b.split(boxes, 1, (2, 2))

@@ -1,4 +1,4 @@
-"""erf, tanh and atan2 from the operators that every target has. The fits are minimax in relative error."""
+"""Approximates erf, tanh and atan2 with operators that every target has. The fits are minimax in relative error."""
 
 import functools
 import math
@@ -25,7 +25,7 @@ TANH_FRACTION = (0.165726613, 2.08809199, 2.5028872)
 
 
 def tanh(b: Builder, x: Value) -> Value:
-    """2 * sigmoid(2 * x) - 1 cancels near zero, so a fit takes over there."""
+    """Compute 2 * sigmoid(2 * x) - 1, except near zero, where that cancels and a rational fit takes over."""
     offset, weight, pole = TANH_FRACTION
     square = b.mul(x, x)
     near_zero = b.mul(x, b.add(b.div(weight, b.add(square, pole)), offset))
@@ -42,7 +42,10 @@ def erf(b: Builder, x: Value) -> Value:
 
 
 def atan2(b: Builder, y: Value, x: Value) -> Value:
-    """`y` and `x` are not both zero, nor both infinite: lowerings give the sine and cosine of an angle, or x = 1."""
+    """Compute the angle of the point (x, y), whose coordinates must not both be zero or both be infinite.
+
+    The lowerings give either the sine and cosine of an angle, or x = 1.
+    """
     height, width = b.emit("ABS", y), b.emit("ABS", x)
     steep = b.less(width, height)
     angle = _atan_of_fraction(b, b.div(b.select(steep, width, height), b.select(steep, height, width)))

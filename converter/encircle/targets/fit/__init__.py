@@ -1,1 +1,1 @@
-"""Rewriting what a target lacks into what it has."""
+"""Rewrites what a target lacks into what it has."""

@@ -1,4 +1,4 @@
-"""The last step: no graph is written unless its target takes every tensor and every operator as it stands."""
+"""Refuses a finished graph unless its target takes every tensor and every operator as it stands."""
 
 from collections import Counter
 
@@ -6,39 +6,46 @@ from encircle.errors import UnsupportedError
 from encircle.ir.dtypes import FLOAT64, INT32, INT64
 from encircle.ir.graph import Graph, Op
 from encircle.ir.roles import data_types
-from encircle.targets.decompositions.casts import MAY_NOT_FIT
+from encircle.targets.decompositions.casts import INT32_HINT, MAY_NOT_FIT
 from encircle.targets.fit.delegation import count_delegated
-from encircle.targets.spec.forms import may_follow_open_sizes
+from encircle.targets.spec.forms import may_follow_dynamic_dimensions
 from encircle.targets.spec.target import Lack, Objection, Target
 
-_EDGE_HINTS = {INT64: "--int32 makes them int32", FLOAT64: "--float32 makes them float32"}
+_TYPE_HINTS = {INT64: "--int32 makes them int32", FLOAT64: "--float32 makes them float32"}
 
 
 def check_graph(graph: Graph, target: Target) -> None:
+    """Refuse what neither the target nor its fallback takes, and note what is left to the fallback."""
     target = target.for_graph(graph)
-    check_edges(graph, target)
+    check_inputs_and_outputs(graph, target)
     left: Counter[str] = Counter()
     for op in graph.all_ops():
-        if own := target.objection(op):
-            if objection := own if own.lack is Lack.FAULT else target.host.objection(op):
-                raise refusal_of(graph, target, op, objection)
-            left[op.kind] += 1
+        objection = target.objection(op)
+        if objection is None:
+            continue
+        if objection.lack is not Lack.FAULT:
+            objection = target.host.objection(op)
+        if objection:
+            raise refusal_of(graph, target, op, objection)
+        left[op.kind] += 1
     _check_tensors(graph, target)
     if left:
         listed = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
         if target.runtime == "gpu":
             share = f"{count_delegated(graph, target)} of {len(graph.ops)} operators"
             listed += f"; the GPU takes only the largest part between them, {share}"
-        graph.notes[f"left to the CPU, as target '{target.name}' lacks them: {listed}"] = None
+        graph.note(f"left to the CPU, as target '{target.name}' lacks them: {listed}")
 
 
 def refusal_of(graph: Graph, target: Target, op: Op, objection: Objection) -> UnsupportedError:
     """Return the refusal for an operator that the target lacks, with the flag that helps if one does."""
-    needs_narrowing = not graph.narrowing.is_allowed and _may_need_narrowing(op, objection, target)
-    refusal = target.refusal(op.origin, objection.text + (MAY_NOT_FIT if needs_narrowing else ""))
+    if not graph.narrowing.is_allowed and _may_need_narrowing(op, objection, target):
+        refusal = target.refusal(op.origin, objection.text + MAY_NOT_FIT, hint=INT32_HINT)
+    else:
+        refusal = target.refusal(op.origin, objection.text)
     if op.kind == "WHILE":
         refusal.hints.append("--unroll removes a loop whose trip count is known")
-    elif may_follow_open_sizes(op):
+    elif may_follow_dynamic_dimensions(op):
         refusal.size_flags = size_flags(graph)
     return refusal
 
@@ -54,20 +61,20 @@ def size_flags(graph: Graph) -> str:
     return " ".join(f"--input-shape {value.name}=..." for value in graph.inputs if not value.is_static)
 
 
-def check_edges(graph: Graph, target: Target) -> None:
-    """No rewrite changes the inputs and outputs, so `fit` asks this first."""
+def check_inputs_and_outputs(graph: Graph, target: Target) -> None:
+    """Refuse inputs and outputs that the target lacks. No rewrite changes them, so `fit` checks them first."""
     limits = target.host.tensors
-    edges = [("input", value.name, value, limits.inputs) for value in graph.inputs]
-    edges += [("output", *named, limits.outputs) for named in zip(graph.output_names, graph.outputs, strict=True)]
-    for role, name, value, types in edges:
-        place = f"{role} '{name}'"
+    tensors = [("input", value.name, value, limits.inputs) for value in graph.inputs]
+    tensors += [("output", *named, limits.outputs) for named in zip(graph.output_names, graph.outputs, strict=True)]
+    for role, name, value, types in tensors:
+        node = f"{role} '{name}'"
         # A quantized type needs no listing, but one that is listed for the outputs alone cannot come in.
         if value.dtype not in types and (not value.quantization or value.dtype in limits.outputs):
-            raise target.refusal(place, f"{value.dtype} {role}s", hint=_EDGE_HINTS.get(value.dtype, ""))
+            raise target.refusal(node, f"{value.dtype} {role}s", hint=_TYPE_HINTS.get(value.dtype, ""))
         if value.rank > limits.rank:
-            raise target.refusal(place, f"tensors of {value.rank} axes")
+            raise target.refusal(node, f"tensors of {value.rank} axes")
         if not (limits.open_sizes or value.is_static):
-            raise target.refusal(place, "open sizes", size_flags=size_flags(graph))
+            raise target.refusal(node, "dynamic dimensions", size_flags=size_flags(graph))
 
 
 def _check_tensors(graph: Graph, target: Target) -> None:
@@ -80,8 +87,8 @@ def _check_tensors(graph: Graph, target: Target) -> None:
             if not (value.dtype in limits.types or value.quantization or value in outputs):
                 raise target.refusal(op.origin, f"{value.dtype} tensors")
         read += [(str(op.origin), x) for x in op.inputs if x.constant and x.dtype not in limits.constants]
-    for place, value in read:
-        in_blocks = value.quantization and value.quantization.blocks  # their operator's `weights` allow them
+    for node, value in read:
+        in_blocks = value.quantization and value.quantization.blocks  # Their operator's `weights` allow them.
         if value.constant and value.dtype not in limits.constants and not in_blocks:
             example = f", such as '{value.name}'" if value.name else ""
-            raise target.refusal(place, f"{value.dtype} constants{example}")
+            raise target.refusal(node, f"{value.dtype} constants{example}")

@@ -11,22 +11,20 @@ from encircle.passes.simplify import merge_reshapes, simplify
 from encircle.targets.decompositions.casts import merge_casts
 from encircle.targets.decompositions.network import unfold_matmul
 from encircle.targets.fit.delegation import belongs_to_fallback, declined, in_floats, zero_or_failure
-from encircle.targets.fit.final_check import check_edges, refusal_of
+from encircle.targets.fit.final_check import check_inputs_and_outputs, refusal_of
 from encircle.targets.fit.narrowing import narrow
 from encircle.targets.fit.retyping import retype_control_flow
 from encircle.targets.fit.search import Search, awaits_neighbours, objection_to_rewrite
 from encircle.targets.spec.target import Lack, Objection, Target
 
-# Rewrites what a target lacks into what it has, or refuses.
-
 _ROUNDS = 4
-"""What is left after neighbours have merged may need rewriting in its turn, but not for ever."""
+"""What is left after neighbours have merged may need rewriting in its turn, but not forever."""
 
 
 def fit(graph: Graph, target: Target, *, unfold_batch_matmul: bool = False) -> None:
-    """What it cannot rewrite after its last round stays, for the last check to refuse."""
+    """Rewrite each operator that the target lacks. What the last round leaves is for `check_graph` to refuse."""
     target = target.for_graph(graph)
-    check_edges(graph, target)
+    check_inputs_and_outputs(graph, target)
     fitter = _Fitter(graph, target, unfold_batch_matmul)
     drop_unused_sizes(graph)
     narrow(graph)
@@ -44,13 +42,13 @@ def fit(graph: Graph, target: Target, *, unfold_batch_matmul: bool = False) -> N
 
 
 def avoid_faults(graph: Graph, target: Target) -> None:
-    """For the operators that compute sizes, which come after `fit`."""
+    """Rewrite what a delegate gets wrong among the operators that compute sizes, which are added after `fit`."""
     fitter = _Fitter(graph, target, unfold=False)
     rewrite(graph, lambda b, op: fitter.fit(b, op) if target.gets_wrong(op) else None)
 
 
 class _Fitter:
-    """Its methods are the rules of the sweeps."""
+    """Holds the rules of the sweeps of `fit`, and whether one of them found work."""
 
     def __init__(self, graph: Graph, target: Target, unfold: bool) -> None:
         self.graph, self.target, self.unfold = graph, target, unfold
@@ -58,6 +56,7 @@ class _Fitter:
         self.has_changed = False
 
     def prepare(self, b: Builder, op: Op) -> Replacement:
+        """Rewrite what needs no search: the types of control flow, FAIL_IF, unfolded products and empty tensors."""
         if op.kind in CONTROL_FLOW:
             # A delegate without int64 still claims the CAST of a subgraph's int64 input, and then fails to load.
             is_narrow = self.target.fallback and INT64 not in self.target.tensors.types
@@ -71,7 +70,7 @@ class _Fitter:
         return _without_empty_tensors(b, op) or self.merge_neighbours(b, op)
 
     def merge_neighbours(self, b: Builder, op: Op) -> Replacement:
-        if op.kind == "NAME_SHAPE" and (cast := op.inputs[0].made_by("CAST")):  # which may then be needed no more
+        if op.kind == "NAME_SHAPE" and (cast := op.inputs[0].made_by("CAST")):  # The CAST may then be unused.
             return b.redo(op, cast.inputs[0])
         if op.kind not in ("CAST", "RESHAPE") or is_quantized(op):
             return None
@@ -87,6 +86,7 @@ class _Fitter:
         return None if awaits_neighbours(op, objection) else self._rewritten(b, op, objection)
 
     def fit_strictly(self, b: Builder, op: Op) -> Replacement:
+        """Rewrite what earlier rewrites left, including the casts and reshapes that did not cancel."""
         if self.target.fallback and self.host.takes(op) and not self.target.gets_wrong(op):
             return None
         objection = objection_to_rewrite(self.target, op)
@@ -115,7 +115,7 @@ class _Fitter:
 
 
 def _without_empty_tensors(b: Builder, op: Op) -> Replacement:
-    """Kernels are at their least reliable on tensors without elements, and the results are known anyway."""
+    """Fold an operator on tensors without elements, on which kernels are least reliable."""
     if all(map(_is_empty, op.outputs)):
         return [_empty_like(b, value) for value in op.outputs]
     if not any(map(_is_empty, op.inputs)):
@@ -136,11 +136,11 @@ def _empty_like(b: Builder, value: Value) -> Value:
     return b.reshape(b.constant([], value.dtype), value.shape)
 
 
-# Keeps the zeros into which a loop writes its rows out of the file, where the target can make them while running.
-
-
 def make_zeros_at_run_time(graph: Graph, target: Target) -> None:
-    """Any later rewrite would fold them again."""
+    """Keep the zeros into which a loop writes its rows out of the file, if the target can broadcast them.
+
+    This must run late, since any later rewrite would fold them again.
+    """
     for each in graph.walk():
         for op in reemitted(each):
             if op.kind == "WHILE":

@@ -30,11 +30,13 @@ def refuse_integer_products(graph: Graph, target: Target) -> None:
     for op in graph.all_ops():
         is_result = op.kind == "CAST" and op.output.dtype == INT32
         if is_result and op.origin.op_type in _INTEGER_PRODUCTS and interval_of(op.output).magnitude > EXACT_IN_FLOAT16:
-            raise target.refusal(op.origin, "exact form of it, as its floats may be float16; --int32 allows that loss")
+            raise target.refusal(
+                op.origin, "exact form of it, as its floats may be float16", hint="--int32 allows that loss"
+            )
 
 
 def narrow(graph: Graph) -> None:
-    """An operator leaves int64 if its numbers fit int32, or if its users only cast its result to something else."""
+    """Take an operator out of int64 if its numbers fit int32, or if its users only cast its result to another type."""
     wanted = {op: dtype for each in graph.walk() for op, dtype in _wanted_types(each).items()}
     stand_ins: dict[Value, Value] = {}
 
@@ -63,14 +65,14 @@ def _computes_in_int64(op: Op) -> bool:
 
 
 def _wanted_types(graph: Graph) -> dict[Op, DType]:
-    """The int64 operators whose users all cast to one type, and which give the same if computed in that type."""
+    """Find the int64 operators whose users all cast to one type, and which give the same if computed in that type."""
     wanted: dict[Op, DType] = {}
 
     def wish(user: Op, value: Value) -> DType | None:
         if user.kind == "CAST":
             return user.output.dtype
         if user.outputs and value not in data_operands(user):
-            return INT32  # it is read as indices
+            return INT32  # It is read as indices.
         return wanted.get(user)
 
     for op in reversed(graph.ops):

@@ -13,10 +13,11 @@ from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32, INT64
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.roles import data_types, rank_of
-from encircle.passes.rewriting import Replacement, Rule, reemitted, rewrite
+from encircle.passes.rewriting import Replacement, Rule, rewrite
 from encircle.targets.decompositions import decompositions_of
-from encircle.targets.fit.quantized_steps import keep_quantization
+from encircle.targets.fit.quantized_rewrites import keep_quantization
 from encircle.targets.fit.ranks import with_leading_zeros, with_more_axes
+from encircle.targets.fit.search import replace_step, try_rule
 from encircle.targets.spec.gpu_forms import is_declined_for_operands
 from encircle.targets.spec.target import FORMS, Lack, Target
 
@@ -27,7 +28,7 @@ _DEEPEST = 3
 
 
 def has_data_dependent_sizes(graph: Graph) -> bool:
-    """A GPU delegate does not load such a graph and says so, and so its cures would cost and gain nothing."""
+    """Return whether a size depends on the data. A GPU delegate then reports an error, so its cures gain nothing."""
     known = {symbol for x in graph.inputs for size in x.shape for symbol in dims.symbols(size)}
     dynamic = (x for op in graph.ops for x in op.outputs if not x.is_static)
     return any(not known.issuperset(dims.symbols(size)) for x in dynamic for size in x.shape)
@@ -49,7 +50,7 @@ def overflows_int32(graph: Graph) -> bool:
 
 
 def avoid_delegate_faults(graph: Graph, delegate: Target) -> None:
-    """`delegate` has the graph's own target as its fallback."""
+    """Cure each operator that the delegate would compute wrongly. The graph's own target is the delegate's fallback."""
     faulty = {op for op in graph.all_ops() if _may_get_wrong(op, delegate)}
     if updates := {op for op in faulty if op.kind == "DYNAMIC_UPDATE_SLICE"}:
         in_loops = _lift_loop_rows(graph, updates, delegate.tensors.rank)
@@ -60,18 +61,16 @@ def avoid_delegate_faults(graph: Graph, delegate: Target) -> None:
 
 
 def _merged_reshapes(b: Builder, op: Op) -> Replacement:
-    """Neighbours that got the same axes need no RESHAPE between them."""
+    """Merge two reshapes in a row, as between neighbours that got the same axes."""
     if op.kind != "RESHAPE" or not (inner := op.inputs[0].made_by("RESHAPE")):
         return None
     if op.output.quantization != inner.inputs[0].quantization:
         return None
-    merged = b.reshape(inner.inputs[0], op.output.shape)
-    merged.quantization = op.output.quantization
-    return merged
+    return b.reshape(inner.inputs[0], op.output.shape)
 
 
 def _may_get_wrong(op: Op, delegate: Target) -> bool:
-    """The delegate takes more of the narrow integers than its kernels list, so those count as taken."""
+    """Return whether the delegate would take `op` and get it wrong. It takes more narrow integers than it lists."""
     kernel = delegate.operators.get(op.kind)
     if kernel is None or not op.outputs or not any(FORMS[name].is_of(op) for name in kernel.wrong):
         return False
@@ -84,8 +83,14 @@ def _may_get_wrong(op: Op, delegate: Target) -> bool:
 
 
 def _cured(b: Builder, op: Op, delegate: Target, depth: int) -> list[Value] | None:
-    for rule, inner_depth in _rules(op, delegate, depth) if depth else ():
-        if (results := _attempt(b, op, rule, delegate, inner_depth)) is not None:
+    def settle(inner_depth: int, steps: list[Op]) -> bool:
+        live = (step for step in steps if not step.erased)
+        return all(keep_quantization(b, step, op) and _settle(b, step, delegate, inner_depth) for step in live)
+
+    if not depth:
+        return None
+    for rule, inner_depth in _rules(op, delegate, depth):
+        if (results := try_rule(b, op, rule, partial(settle, inner_depth))) is not None:
             return results
     return None
 
@@ -102,10 +107,10 @@ def _rules(op: Op, delegate: Target, depth: int) -> Iterator[tuple[Rule, int]]:
 
 
 def _with_activation(decomposition: Rule, b: Builder, op: Op) -> Replacement:
-    """A decomposition leaves out the fused activation, so each step of the operator's own kind gets it, if it can."""
+    """Apply a decomposition, and put the fused activation on its last ADD, or on each step of the operator's kind."""
     start = len(b.graph.ops)
     result = decomposition(b, op)
-    activation = op.attrs.get("activation")
+    activation = op.activation
     if not activation or not isinstance(result, Value):
         return result
     if addition := result.made_by("ADD"):
@@ -116,65 +121,36 @@ def _with_activation(decomposition: Rule, b: Builder, op: Op) -> Replacement:
     return result if layers else None
 
 
-def _attempt(b: Builder, op: Op, rule: Rule, delegate: Target, depth: int) -> list[Value] | None:
-    emitted = b.graph.ops
-    start = len(emitted)
-    replacement = rule(b, op)
-    results = [replacement] if isinstance(replacement, Value) else replacement
-    holder = Op("RETURN", results or [], {}, op.origin)  # It follows the results as they are replaced in turn.
-    steps = emitted[start:]
-    del emitted[start:]
-    for step in reversed(steps):
-        if step.is_unused:
-            step.erase()
-    is_usable = results is not None
-    for step in steps:
-        if is_usable and not step.erased:
-            is_usable = keep_quantization(b, step, op) and _settle(b, step, delegate, depth)
-    if is_usable:
-        results = holder.inputs
-        holder.set_inputs([])
-        return results
-    for step in (holder, *steps, *emitted[start:]):
-        step.erase()
-    del emitted[start:]
-    return None
-
-
 def _settle(b: Builder, step: Op, delegate: Target, depth: int) -> bool:
     """Emit a step of a cure, or the step's own cure. Return whether that was possible."""
     if step.erased:
         return True
     if not delegate.host.takes(step):
         return False
-    if not _may_get_wrong(step, delegate):
-        b.graph.ops.append(step)
-        return True
-    results = _cured(b, step, delegate, depth)
-    if results is None:
-        return False
-    for old, new in zip(step.outputs, results, strict=True):
-        old.replace_with(new)
-    step.erase()
+    if _may_get_wrong(step, delegate):
+        return replace_step(step, _cured(b, step, delegate, depth))
+    b.graph.ops.append(step)
     return True
 
 
 def _lift_loop_rows(graph: Graph, updates: set[Op], rank: int) -> set[Op]:
-    """Lift those of the DYNAMIC_UPDATE_SLICE `updates` that write a loop's state, and return all that do."""
+    """Give the loop states that the `updates` write `rank` axes outside the loop, so that no iteration reshapes them.
+
+    Return those of the DYNAMIC_UPDATE_SLICE operators that write a loop's state.
+    """
     in_loops: set[Op] = set()
     for each in graph.walk():
-        ops, each.ops = each.ops, []
-        for loop in ops:
-            places = _written_states(loop, updates) if loop.kind == "WHILE" else {}
-            in_loops.update(places.values())
+        for loop in each.sweep():
+            positions = _written_states(loop, updates) if loop.kind == "WHILE" else {}
+            in_loops.update(positions.values())
             b = Builder(each, loop.origin)
-            lifted = [place for place in places if _lift_state(b, loop, place, rank)]
-            each.ops.append(loop)
-            for place in lifted:
-                _lift_update(places[place], loop.graphs[1], rank)
-                old = loop.outputs[place]
-                loop.outputs[place] = Value(old.dtype, (1,) * (rank - old.rank) + old.shape, each, loop)
-                old.replace_with(b.reshape(loop.outputs[place], old.shape))
+            with each.inserting(before=loop):
+                lifted = [position for position in positions if _lift_state(b, loop, position, rank)]
+            for position in lifted:
+                _lift_update(positions[position], loop.graphs[1], rank)
+                old = loop.outputs[position]
+                loop.outputs[position] = Value(old.dtype, (1,) * (rank - old.rank) + old.shape, each, loop)
+                old.replace_with(b.reshape(loop.outputs[position], old.shape))
             if lifted:
                 loop.attrs["results"] = [(result.dtype, result.shape) for result in loop.outputs]
         each.prune()
@@ -184,33 +160,31 @@ def _lift_loop_rows(graph: Graph, updates: set[Op], rank: int) -> set[Op]:
 def _written_states(loop: Op, updates: set[Op]) -> dict[int, Op]:
     """Find the states that nothing reads but the update that makes their next value."""
     test, body = loop.graphs
-    return {
-        place: after.producer
-        for place, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=True))
-        if after.producer
-        and after.producer in updates
-        and after.producer.inputs[0] is before
-        and len(before.users) == len(after.users) == body.outputs.count(after) == 1
-        and not (test.inputs[place].users or before.quantization)
-    }
+    written = {}
+    for position, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=True)):
+        update = after.producer
+        if update is None or update not in updates or update.inputs[0] is not before or before.quantization:
+            continue
+        if len(before.users) == len(after.users) == body.outputs.count(after) == 1 and not test.inputs[position].users:
+            written[position] = update
+    return written
 
 
-def _lift_state(b: Builder, loop: Op, place: int, rank: int) -> bool:
-    """Return whether that was possible without computing sizes."""
-    start = b.with_rank(loop.inputs[place], rank)
+def _lift_state(b: Builder, loop: Op, position: int, rank: int) -> bool:
+    """Give one state of a loop `rank` axes, and return whether that was possible without computing sizes."""
+    start = b.with_rank(loop.inputs[position], rank)
     if start.producer and FORMS["open_settings"].is_of(start.producer):
         return False
-    loop.set_inputs([start if at == place else x for at, x in enumerate(loop.inputs)])
-    for state in (inner.inputs[place] for inner in loop.graphs):
+    loop.set_inputs([start if at == position else x for at, x in enumerate(loop.inputs)])
+    for state in (inner.inputs[position] for inner in loop.graphs):
         state.shape = (1,) * (rank - state.rank) + state.shape
         state.name = state.order = None
     return True
 
 
 def _lift_update(update: Op, body: Graph, rank: int) -> None:
-    for op in reemitted(body):
-        if op is update:
-            b = Builder(body, op.origin)
-            rows, row, begin = op.inputs
-            op.set_inputs([rows, b.with_rank(row, rank), with_leading_zeros(b, begin, rank)])
-            op.output.shape, op.output.name, op.output.order = rows.shape, None, None
+    b = Builder(body, update.origin)
+    rows, row, begin = update.inputs
+    with body.inserting(before=update):
+        update.set_inputs([rows, b.with_rank(row, rank), with_leading_zeros(b, begin, rank)])
+    update.output.shape, update.output.name, update.output.order = rows.shape, None, None

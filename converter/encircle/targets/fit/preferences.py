@@ -12,38 +12,33 @@ from encircle.targets.fit.fit_graph import fit
 from encircle.targets.fit.search import Search, awaits_neighbours, objection_to_rewrite
 from encircle.targets.spec.target import Target
 
-# What a target's `prefer` table avoids: whether rewriting can reach that, and a note on what stays.
-
 _TOO_COSTLY = ("NON_MAX_SUPPRESSION_V4",)
 """Its other form takes several operators for each box that it may pick."""
 
 
-def reachable_preference(graph: Graph, target: Target) -> Target | None:
-    """The stricter target, unless the graph can never meet it: then its rewrites would cost and gain nothing."""
-    preferred = _preferred(graph, target)
-    return None if preferred is None or _lasting_obstacle(graph, preferred) else preferred
-
-
 def note_what_stops(graph: Graph, target: Target) -> None:
+    """Note the first input or operator at which the tool of the table `prefer` will stop."""
     preferred = _preferred(graph, target)
     if preferred is None:
         return
     left = (op for op in graph.all_ops() if not preferred.takes(op))
     if obstacle := _lasting_obstacle(graph, preferred) or _described(next(left, None), preferred):
-        graph.notes[f"{preferred.name} will stop at {obstacle}"] = None
+        graph.note(f"{preferred.name} will stop at {obstacle}")
 
 
 def _preferred(graph: Graph, target: Target) -> Target | None:
-    """Preferences are for float models: one that computes in integers has chosen its kernels."""
+    """Return the stricter target, or None for a quantized model, which has chosen its kernels already."""
     if target.preferred is None or any(value.quantization for op in graph.all_ops() for value in op.outputs):
         return None
     return target.preferred.for_graph(graph)
 
 
 def _lasting_obstacle(graph: Graph, preferred: Target) -> str | None:
+    """Describe an input or an operator that the preferred target lacks and that no rewrite can remove."""
     for value in graph.inputs:
         if not (preferred.tensors.open_sizes or value.is_static):
-            return f"input '{value.name}': it takes no open sizes; fix the input sizes with {size_flags(graph)}"
+            flags = size_flags(graph)
+            return f"input '{value.name}': it takes no dynamic dimensions; fix the input sizes with {flags}"
         if value.dtype not in preferred.tensors.inputs:
             return f"input '{value.name}': it takes no {value.dtype} inputs; --inputs starts the model behind the cast"
     lacking = [op for op in graph.all_ops() if op.outputs and op.kind not in preferred.operators]
@@ -60,13 +55,13 @@ def _described(op: Op | None, preferred: Target) -> str | None:
     return f"{op.origin}: it takes no {objection.text}; {unroll}--outputs ends the model before that node"
 
 
-# Rewrites what a target takes but would rather not, where an exact form exists. The rest stays as it is.
-
-
 def follow_preferences(graph: Graph, target: Target, *, unfold_batch_matmul: bool = False) -> None:
-    """For a graph that has been fitted. Products that were unfolded on request stay so."""
-    preferred = reachable_preference(graph, target)
-    if preferred is None:
+    """Rewrite what the table `prefer` avoids in a fitted graph, where an exact form exists.
+
+    Products that were unfolded on request stay so.
+    """
+    preferred = _preferred(graph, target)
+    if preferred is None or _lasting_obstacle(graph, preferred):  # Then the rewrites would cost and gain nothing.
         return
     if unfold_batch_matmul:
         operators = {kind: kernel for kind, kernel in preferred.operators.items() if kind != "BATCH_MATMUL"}
@@ -74,7 +69,7 @@ def follow_preferences(graph: Graph, target: Target, *, unfold_batch_matmul: boo
     before = list(graph.all_ops())
     rewrite(graph, partial(_rewritten, preferred=preferred))
     if any(op.erased for op in before):
-        fit(graph, target)  # for the casts and reshapes that the rewrites put around operators
+        fit(graph, target)  # The rewrites have put casts and reshapes around operators.
 
 
 def _rewritten(b: Builder, op: Op, preferred: Target) -> Replacement:

@@ -1,4 +1,4 @@
-"""Where an operator has more axes than its kernel takes, runs it on tensors whose axes are merged."""
+"""Changes the rank at which an operator runs, by merging neighbouring axes or by adding leading ones."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -11,38 +11,39 @@ from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.ir.operators.table import replaced
 from encircle.passes.rewriting import Replacement
+from encircle.targets.decompositions.movement import with_three_axes
 
 Groups: TypeAlias = list[list[int]]
-"""Runs of neighbouring axes that become one."""
+"""Each group is a run of neighbouring axes that become one."""
 Merge: TypeAlias = Callable[[Builder, Op, int], list[Value]]
-"""Computes an operator on at most so many axes. The caller reshapes the results back."""
+"""A merge computes an operator on at most so many axes. The caller reshapes the results back."""
 
 
 def with_fewer_axes(b: Builder, op: Op, limit: int) -> Replacement:
-    """Where no merging helps, the new operators still have more than `limit` axes."""
-    merge = _merge_of(op)
+    """Emit `op` on tensors with merged axes. If no merging helps, the new operators still have more than `limit`."""
+    merge = _MERGES.get(OPERATORS[op.kind].axes)
     results = merge(b, op, limit) if merge else None
     return results and [b.reshape(new, old.shape) for old, new in zip(op.outputs, results, strict=True)]
 
 
 def with_more_axes(b: Builder, op: Op, rank: int) -> Replacement:
-    """Adds leading axes of size 1, for kernels that take only images."""
+    """Emit `op` on tensors with leading axes of size 1, or return None if it cannot have `rank` axes."""
     if op.kind == "DYNAMIC_UPDATE_SLICE" and rank > op.output.rank:
         x, update, begin = op.inputs
         [updated] = b.redo(op, b.with_rank(x, rank), b.with_rank(update, rank), with_leading_zeros(b, begin, rank))
         return b.reshape(updated, x.shape)
     axes, added = OPERATORS[op.kind].axes, rank - op.inputs[0].rank
-    lifted = range(len(op.inputs)) if axes in (Axes.ELEMENTWISE, Axes.ONE, Axes.MATRICES) else range(1)
-    inputs = [
-        b.with_rank(x, rank) if place in lifted and not (x.is_constant and x.rank == 0) else x
-        for place, x in enumerate(op.inputs)
-    ]
+    count = len(op.inputs) if axes in (Axes.ELEMENTWISE, Axes.ONE, Axes.MATRICES) else 1
+    inputs = list(op.inputs)
+    for position, x in enumerate(op.inputs[:count]):
+        if x.rank or not x.is_constant:
+            inputs[position] = b.with_rank(x, rank)
     if inputs == op.inputs or axes in (Axes.FIXED, Axes.RESHAPED, Axes.SCALED):
         return None
     changes: dict[str, object] = {}
     if axes in (Axes.EACH, Axes.EXPANDED):
-        neutral = _neutral_settings(op, 1)
-        changes = {name: (setting,) * (rank - op.output.rank) + op.attrs[name] for name, setting in neutral.items()}
+        neutral = _neutral_attributes(op, 1)
+        changes = {name: (attribute,) * (rank - op.output.rank) + op.attrs[name] for name, attribute in neutral.items()}
     elif "axis" in op.attrs:
         changes = {"axis": op.attrs["axis"] + added}
     elif "axes" in op.attrs:
@@ -68,13 +69,8 @@ def _merged(shape: Shape, groups: Groups) -> Shape:
     return tuple(dims.product(shape[axis] for axis in group) for group in groups)
 
 
-def _around(b: Builder, x: Value, axis: int) -> Value:
-    """`x` reshaped to three axes, with `axis` in the middle."""
-    return b.reshape(x, (dims.product(x.shape[:axis]), x.shape[axis], dims.product(x.shape[axis + 1 :])))
-
-
 def _broadcast_together(b: Builder, operands: Sequence[Value], shape: Shape, kept: int, limit: int) -> list[Value]:
-    """Reshapes operands that broadcast to `shape` to at most `limit` axes. Their last `kept` axes stay apart."""
+    """Reshape operands that broadcast to `shape` to at most `limit` axes. Their last `kept` axes stay apart."""
     operands = [b.with_rank(x, len(shape) + kept) for x in operands]
 
     def pattern(axis: int) -> Hashable:
@@ -105,29 +101,29 @@ def _last_axis(b: Builder, op: Op, limit: int) -> list[Value]:
 
 
 def _one_axis(b: Builder, op: Op, limit: int) -> list[Value]:
-    return b.redo(op, *(_around(b, x, op.attrs["axis"]) for x in op.inputs), axis=1)
+    return b.redo(op, *(with_three_axes(b, x, op.attrs["axis"]) for x in op.inputs), axis=1)
 
 
 def _gather(b: Builder, op: Op, limit: int) -> list[Value]:
     x, indices = op.inputs
-    return b.redo(op, _around(b, x, op.attrs["axis"]), b.reshape(indices, [indices.size]), axis=1)
+    return b.redo(op, with_three_axes(b, x, op.attrs["axis"]), b.reshape(indices, [indices.size]), axis=1)
 
 
 def _reduction(b: Builder, op: Op, limit: int) -> list[Value]:
     x, axes = op.inputs[0], op.attrs["axes"]
     groups = _runs(range(x.rank), axes.__contains__)
-    reduced = [place for place, group in enumerate(groups) if group[0] in axes]
+    reduced = [position for position, group in enumerate(groups) if group[0] in axes]
     shape = _merged(x.shape, groups)
     if len(groups) <= limit:
         return [b.reduce(op.kind, b.reshape(x, shape), reduced)]
     for axis in reduced:
-        x = b.reduce(op.kind, _around(b, b.reshape(x, shape), axis), [1])
+        x = b.reduce(op.kind, with_three_axes(b, b.reshape(x, shape), axis), [1])
         shape = replaced(shape, axis, 1)
     return [x]
 
 
 def _transpose(b: Builder, op: Op, limit: int) -> list[Value]:
-    """Axes that stay neighbours are merged. If too many remain, each step brings one run of them to its place."""
+    """Merge the axes that stay neighbours. If too many remain, move one run of them to its position at a time."""
     x = op.inputs[0]
     order = [axis for axis in range(x.rank) if x.shape[axis] != 1]
     goal = [axis for axis in op.attrs["perm"] if axis in order]
@@ -148,35 +144,36 @@ def _next_order(order: list[int], goal: list[int], limit: int) -> Groups:
     return [run for run in (placed, moved, order[len(placed) : start], order[start + len(moved) :]) if run]
 
 
-def _neutral_settings(op: Op, size: Dim) -> dict[str, object]:
-    """The settings with which the operator leaves an axis of this size unchanged."""
+def _neutral_attributes(op: Op, size: Dim) -> dict[str, object]:
+    """Return the attributes with which the operator leaves an axis of this size unchanged."""
     neutral = {"begin": 0, "end": size, "strides": 1, "size": size, "multiples": 1, "shape": size, "paddings": (0, 0)}
-    return {name: setting for name, setting in neutral.items() if name in op.attrs}
+    return {name: attribute for name, attribute in neutral.items() if name in op.attrs}
 
 
 def _axis_by_axis(b: Builder, op: Op, limit: int) -> list[Value]:
-    """For operators with a setting for each axis. Each step treats as many axes as it can, and merges the others."""
+    """Emit an operator with per-axis attributes in steps. Each treats as many axes as it can, and merges the rest."""
     x = b.with_rank(op.inputs[0], op.output.rank)
     shape = x.shape
-    names = list(_neutral_settings(op, 1))
+    names = list(_neutral_attributes(op, 1))
     wanted = [{name: op.attrs[name][axis] for name in names} for axis in range(x.rank)]
-    pending = [axis for axis in range(x.rank) if wanted[axis] != _neutral_settings(op, shape[axis])]
+    pending = [axis for axis in range(x.rank) if wanted[axis] != _neutral_attributes(op, shape[axis])]
     while pending:
         count = len(pending)
         while len(groups := _singling_out(shape, pending[:count])) > limit and count > 1:
             count -= 1
         treated, pending, merged = pending[:count], pending[count:], _merged(shape, groups)
-        settings = [
-            wanted[group[0]] if group[0] in treated else _neutral_settings(op, size)
+        attributes = [
+            wanted[group[0]] if group[0] in treated else _neutral_attributes(op, size)
             for group, size in zip(groups, merged, strict=True)
         ]
-        changes = {name: tuple(setting[name] for setting in settings) for name in names}
+        changes = {name: tuple(attribute[name] for attribute in attributes) for name in names}
         [x] = b.redo(op, b.reshape(x, merged), *op.inputs[1:], **changes)
         shape = tuple(op.output.shape[axis] if axis in treated else size for axis, size in enumerate(shape))
     return [x]
 
 
 def _singling_out(shape: Shape, axes: Sequence[int]) -> Groups:
+    """Return groups in which each of `axes` stands alone, and the other axes are merged."""
     present = [axis for axis, size in enumerate(shape) if size != 1 or axis in axes]
     return _runs(present, lambda axis: axis if axis in axes else None)
 
@@ -184,7 +181,7 @@ def _singling_out(shape: Shape, axes: Sequence[int]) -> Groups:
 def _reverse(b: Builder, op: Op, limit: int) -> list[Value]:
     x = op.inputs[0]
     for axis in op.attrs["axes"]:
-        x = b.reverse(_around(b, b.reshape(x, op.output.shape), axis), 1)
+        x = b.reverse(with_three_axes(b, b.reshape(x, op.output.shape), axis), 1)
     return [x]
 
 
@@ -206,7 +203,3 @@ _MERGES: dict[Axes, Merge] = {
     Axes.PERMUTED: _transpose,
     Axes.GENERATED: _flat,
 }
-
-
-def _merge_of(op: Op) -> Merge | None:
-    return _MERGES.get(OPERATORS[op.kind].axes)

@@ -1,4 +1,4 @@
-"""Computing an operator in another type, with the same result."""
+"""Computes an operator in another type, with the same result."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ from encircle.ir.operators import OPERATORS, Effect, Role
 from encircle.ir.operators.elementwise import COMPARISONS
 from encircle.ir.roles import data_operands, effect_of, index_operands, input_places, results_with
 from encircle.passes.rewriting import Replacement, Rule
-from encircle.targets.decompositions.casts import MAY_NOT_FIT, bitcast, convert, may_narrow
+from encircle.targets.decompositions.casts import INT32_HINT, MAY_NOT_FIT, bitcast, convert, may_narrow
 from encircle.targets.spec.target import Target
 
 Change = Callable[[Value], Value]
@@ -34,25 +34,25 @@ _DIGIT_BITS = 21
 
 
 def redo_with(b: Builder, op: Op, enter: Change, leave: Change) -> list[Value]:
-    """Emits `op` again, with `enter` applied to its data and `leave` to its data results."""
-    places, results = set(input_places(op, Role.DATA)), results_with(op, Role.DATA)
-    inputs = [enter(value) if place in places else value for place, value in enumerate(op.inputs)]
+    """Emit `op` again, with `enter` applied to its data operands and `leave` to its data results."""
+    positions, results = set(input_places(op, Role.DATA)), results_with(op, Role.DATA)
+    inputs = [enter(value) if position in positions else value for position, value in enumerate(op.inputs)]
     return [leave(new) if old in results else new for old, new in zip(op.outputs, b.redo(op, *inputs), strict=True)]
 
 
 def with_int32_indices(b: Builder, op: Op) -> Replacement:
-    """This loses nothing, since an index beyond int32 would be outside any tensor."""
+    """Emit `op` with int32 indices. That loses nothing, since an index beyond int32 would be outside any tensor."""
     [indices], data = index_operands(op), input_places(op, Role.DATA)
-    return b.redo(op, *(x if place in data else convert(b, indices, INT32) for place, x in enumerate(op.inputs)))
+    return b.redo(op, *(x if position in data else convert(b, indices, INT32) for position, x in enumerate(op.inputs)))
 
 
 def in_type(b: Builder, op: Op, dtype: DType) -> list[Value]:
-    """Computes `op` in `dtype`. The cast back to its own type wraps around, as ONNX's arithmetic does."""
+    """Compute `op` in `dtype`. The cast back to its own type wraps around, as ONNX's arithmetic does."""
     own = data_operands(op)[0].dtype
 
     def leave(result: Value) -> Value:
         if op.kind == "UNSORTED_SEGMENT_MAX" and holds(dtype, own):
-            result = b.clip(result, lowest(own), highest(own))  # an empty segment holds the type's lowest number
+            result = b.clip(result, lowest(own), highest(own))  # An empty segment holds the type's lowest number.
         return b.cast(b.cast(result, INT32) if is_float(dtype) and is_integer(own) else result, own)
 
     return redo_with(b, op, lambda value: convert(b, value, dtype), leave)
@@ -60,7 +60,7 @@ def in_type(b: Builder, op: Op, dtype: DType) -> list[Value]:
 
 def is_exact_in(op: Op, dtype: DType) -> bool:
     operands = data_operands(op)
-    if is_float(operands[0].dtype):  # float16 and float64 occur only beside the casts at the model's edge
+    if is_float(operands[0].dtype):  # float16 and float64 occur only at the model's inputs and outputs.
         return dtype == FLOAT32 and effect_of(op) is Effect.MOVES
     if is_integer(dtype) and holds(dtype, operands[0].dtype):
         return True
@@ -70,7 +70,7 @@ def is_exact_in(op: Op, dtype: DType) -> bool:
 
 
 def exact_retypings(op: Op, target: Target) -> Iterator[Rule]:
-    """A rule for each type that the target's kernel has and in which `op` is exact."""
+    """Yield a rule for each type that the target's kernel has and in which `op` is exact."""
     own = data_operands(op)[0].dtype
     if effect_of(op) is Effect.OPAQUE or own == FLOAT32:
         return
@@ -82,14 +82,14 @@ def exact_retypings(op: Op, target: Target) -> Iterator[Rule]:
 
 
 def widened(b: Builder, op: Op) -> Replacement:
-    """Computes uint32 in int64. The kernel may lack that too, but the decompositions can work with it."""
-    return (
-        in_type(b, op, INT64) if effect_of(op) is not Effect.OPAQUE and data_operands(op)[0].dtype == UINT32 else None
-    )
+    """Compute uint32 in int64. The kernel may lack that too, but the decompositions can work with it."""
+    if effect_of(op) is Effect.OPAQUE or data_operands(op)[0].dtype != UINT32:
+        return None
+    return in_type(b, op, INT64)
 
 
 def as_signed(b: Builder, op: Op) -> Replacement:
-    """Computes uint64 on the same bits as int64. Flipping the top bit makes the two sort alike."""
+    """Compute uint64 on the same bits as int64. Flipping the top bit makes the two sort alike."""
     if effect_of(op) not in (Effect.MOVES, Effect.MODULAR, Effect.ORDERS) and op.kind not in ("POW", "WHERE"):
         return None
 
@@ -100,7 +100,7 @@ def as_signed(b: Builder, op: Op) -> Replacement:
 
 
 def in_digits(b: Builder, op: Op) -> Replacement:
-    """Wide integers are moved in two or three parts, each small enough for float32."""
+    """Move wide integers in two or three parts, each of which float32 holds exactly."""
     dtype = data_operands(op)[0].dtype if effect_of(op) is Effect.MOVES else None
     if dtype is None or dtype not in (INT32, INT64):
         return None
@@ -117,7 +117,7 @@ def in_digits(b: Builder, op: Op) -> Replacement:
 
 
 def narrowed(b: Builder, op: Op, *, exact: bool) -> Replacement:
-    """Compute int64 in int32. Without a proof that it fits, this needs the graph's leave, and must not be `exact`."""
+    """Compute int64 in int32. Without a proof that it fits, `Graph.narrowing` must allow it, and `exact` be false."""
     operands = data_operands(op)
     if effect_of(op) is Effect.OPAQUE or operands[0].dtype != INT64:
         return None
@@ -130,17 +130,17 @@ def narrowed(b: Builder, op: Op, *, exact: bool) -> Replacement:
     if not constants:
         return in_type(b, op, INT32)
     if (saturated := _saturated(b, op, constants[0])) is None:
-        raise UnsupportedError(f"{op.origin}: {beyond_int32(constants[0])}")
+        raise UnsupportedError(_beyond_int32(constants[0]), node=op.origin)
     return saturated
 
 
-def beyond_int32(constant: Value) -> str:
+def _beyond_int32(constant: Value) -> str:
     name = f"constant '{constant.name}'" if constant.name else "a constant"
     return f"{name} holds {max(interval_of(constant), key=abs)}, which does not fit int32"
 
 
 def _saturated(b: Builder, op: Op, constant: Value) -> Replacement:
-    """Computes in int32 although a constant does not fit, if that is only a limit or is only compared with."""
+    """Compute in int32 although a constant does not fit, if that constant is only a limit or is only compared with."""
     if not constant.is_constant or op.kind not in (*COMPARISONS, "MINIMUM", "MAXIMUM"):
         return None
     limited = np.clip(constant.array, lowest(INT32), highest(INT32))
@@ -157,7 +157,7 @@ def _saturated(b: Builder, op: Op, constant: Value) -> Replacement:
 
 
 def retype_control_flow(b: Builder, op: Op, target: Target) -> Replacement:
-    """Integers of a type that the target lacks pass into and out of the subgraphs as int32."""
+    """Pass integers of a type that the target lacks into and out of the subgraphs as int32."""
     kernel = target.operators.get(op.kind)
 
     def carrier(dtype: DType) -> DType:
@@ -167,23 +167,23 @@ def retype_control_flow(b: Builder, op: Op, target: Target) -> Replacement:
     def carried(builder: Builder, value: Value) -> Value:
         if value.dtype == INT64 != carrier(INT64) and not interval_of(value).fits(INT32):
             if value.constant:
-                raise UnsupportedError(f"{op.origin}: {beyond_int32(value)}")
+                raise UnsupportedError(_beyond_int32(value), node=op.origin)
             if not may_narrow(b, op.origin):
-                raise target.refusal(op.origin, f"{op.kind} for int64{MAY_NOT_FIT}")
+                raise target.refusal(op.origin, f"{op.kind} for int64{MAY_NOT_FIT}", hint=INT32_HINT)
         return convert(builder, value, carrier(value.dtype))
 
     if all(carrier(value.dtype) == value.dtype for value in op.inputs + op.outputs):
         return None
     for graph in op.graphs:
-        inner, body, graph.ops = Builder(graph, op.origin), graph.ops, []
-        for place, old in enumerate(graph.inputs):
-            if carrier(old.dtype) != old.dtype:
-                graph.inputs[place] = Value(INT32, old.shape, graph)
-                old.replace_with(inner.cast(graph.inputs[place], old.dtype))
-        graph.ops += body
+        inner = Builder(graph, op.origin)
+        with graph.inserting():
+            for position, old in enumerate(graph.inputs):
+                if carrier(old.dtype) != old.dtype:
+                    graph.inputs[position] = Value(INT32, old.shape, graph)
+                    old.replace_with(inner.cast(graph.inputs[position], old.dtype))
         graph.sink.set_inputs([carried(inner, value) for value in graph.outputs])
         graph.prune()
     forms = [(carrier(value.dtype), value.shape) for value in op.outputs]
     results = b.redo(op, *(carried(b, value) for value in op.inputs), results=forms)
-    op.graphs = ()  # they have a new owner, and must not be erased with this one
+    op.graphs = ()  # They have a new owner, and must not be erased with this one.
     return [b.cast(new, old.dtype) for old, new in zip(op.outputs, results, strict=True)]

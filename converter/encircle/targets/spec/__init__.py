@@ -1,1 +1,1 @@
-"""Target files: their keys, how they extend each other, and their older forms."""
+"""Defines a target as data: its kernels, its limits on tensors, and the forms of an operator that it can rule out."""

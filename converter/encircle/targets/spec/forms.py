@@ -3,25 +3,30 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from encircle.analysis.masks import INFINITE
+from encircle.analysis.reach import producers_of, upstream
 from encircle.ir import dims
 from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, is_float, is_integer
 from encircle.ir.folding import holds_symbols
 from encircle.ir.graph import Op, Value
 from encircle.ir.operands import spelled_settings
-from encircle.ir.operators import OPERATORS, Axes, Scales
+from encircle.ir.operators import ELEMENTWISE, OPERATORS, Scales
 from encircle.ir.operators.network import same_padding
 from encircle.ir.operators.versions import hybrid
 from encircle.ir.roles import index_operands
 from encircle.passes.patterns import is_per_channel, is_weight
 
-# The forms of an operator that a target file can rule out by name, with `without` or `wrong`.
-
 FEW_AXES = 3
 MANY_INPUTS = 10
-_HUGE = 1e30
+WEIGHT_FORMS = ("float16", "ggml_q4_0", "ggml_q8_0", "int4_blocks", "int8", "int8_channels")
+"""An operator on floats may read these forms of small weights directly. A target file lists them in `weights`."""
+_INTEGER_SOURCES = ("ARG_MAX", "ARG_MIN", "SHAPE", "TOPK_V2")
+"""The integers that these give do not carry the rounding of their operands."""
 
 
 class Form(NamedTuple):
+    """Holds the test for one form of an operator, and the words that follow the operator's kind in a refusal."""
+
     text: str
     is_of: Callable[[Op], bool]
 
@@ -31,7 +36,10 @@ def is_grouped(op: Op) -> bool:
 
 
 def _may_span_image(op: Op) -> bool:
-    """Eigen's convolution computes one window only if that is as large as the image and has no padding before it."""
+    """Return whether the window may be as large as the image, and padded only at the end.
+
+    Eigen's convolution then computes only one window.
+    """
     if op.attrs.get("padding") != "SAME" or op.attrs.get("dilations") != (1, 1):
         return False
     sizes, kernel, strides = op.inputs[0].shape[1:3], op.inputs[1].shape[1:3], op.attrs["strides"]
@@ -49,40 +57,37 @@ def _is_per_axis(op: Op) -> bool:
     return any(record and record.axis is not None for record in records)
 
 
-def _has_open_settings(op: Op) -> bool:
+def _has_dynamic_attributes(op: Op) -> bool:
     return holds_symbols(tuple(spelled_settings(op).values()))
 
 
 def _has_huge_constant(op: Op) -> bool:
-    """Weights and tables are not read for this. The fill of PADV2 does not count, as it only takes a scale."""
-    is_elementwise = OPERATORS[op.kind].axes is Axes.ELEMENTWISE
+    """Return whether a constant other than weights, a table or the fill of PADV2 stands for infinity."""
+    is_elementwise = op.kind in ELEMENTWISE
     floats = [x for x in op.inputs if x.is_constant and x.dtype == FLOAT32 and op.kind != "PADV2"]
-    return any((abs(x.array) >= _HUGE).any() for x in floats if is_elementwise or (x.constant and x.constant.small))
+    return any((abs(x.array) >= INFINITE).any() for x in floats if is_elementwise or (x.constant and x.constant.small))
 
 
 def _has_float_indices(op: Op) -> bool:
-    pending, seen = index_operands(op), set()
-    while pending:
-        step = pending.pop().producer
-        if step and step not in seen and step.kind not in ("ARG_MAX", "ARG_MIN", "SHAPE", "TOPK_V2"):
-            seen.add(step)
-            if step.kind == "CAST" and step.inputs[0].dtype == FLOAT32:
-                return True
-            pending += [x for x in step.inputs if is_integer(x.dtype)]
-    return False
+    integers = upstream(
+        index_operands(op),
+        lambda step: step.kind not in _INTEGER_SOURCES,
+        only=lambda x: is_integer(x.dtype),
+        subgraphs=False,
+    )
+    return any(step.kind == "CAST" and step.inputs[0].dtype == FLOAT32 for step in producers_of(integers))
 
 
-def may_follow_open_sizes(op: Op) -> bool:
-    """Whether a tensor on the way to `op` has any. What enters a subgraph is not traced further, and may."""
-    pending, seen = [op], {op}
-    while pending:
-        for x in pending.pop().inputs:
-            if not x.is_static or (x.graph and not x.producer and not x.graph.output_names):
-                return True
-            if x.producer and x.producer not in seen:
-                seen.add(x.producer)
-                pending.append(x.producer)
-    return False
+def may_follow_dynamic_dimensions(op: Op) -> bool:
+    """Return whether `op` may be computed from a tensor with a dynamic dimension, as any input of a subgraph may."""
+    if not all(x.is_static for x in op.inputs):
+        return True
+    steps = producers_of(upstream(op.inputs, only=lambda x: x.is_static, subgraphs=False))
+    return any(not x.is_static or _enters_subgraph(x) for step in (op, *steps) for x in step.inputs)
+
+
+def _enters_subgraph(x: Value) -> bool:
+    return bool(x.graph and not x.producer and not x.graph.output_names)
 
 
 FORMS = {
@@ -104,8 +109,8 @@ FORMS = {
     ),
     "huge_constant": Form("with an infinite or huge constant", _has_huge_constant),
     "many_inputs": Form(f"of more than {MANY_INPUTS} tensors", lambda op: len(op.inputs) > MANY_INPUTS),
-    "open_image": Form("on an open height or width", lambda op: not dims.is_static(op.inputs[0].shape[1:3])),
-    "open_settings": Form("with settings that are known only at run time", _has_open_settings),
+    "open_image": Form("on a dynamic height or width", lambda op: not dims.is_static(op.inputs[0].shape[1:3])),
+    "open_settings": Form("with attributes that are known only at run time", _has_dynamic_attributes),
     "per_axis": Form("with a scale for each channel", _is_per_axis),
     "run_time_operands": Form("with run-time weights or indices", lambda op: not all(map(is_weight, op.inputs[1:]))),
     "scalar": Form("of scalars", lambda op: any(x.rank == 0 for x in op.inputs)),
@@ -119,13 +124,8 @@ FORMS = {
 }
 
 
-# The forms of small weights that an operator on floats can read directly, as a target file lists them in `weights`.
-
-WEIGHT_FORMS = ("float16", "ggml_q4_0", "ggml_q8_0", "int4_blocks", "int8", "int8_channels")
-
-
 def weight_form(op: Op) -> str | None:
-    """None for an operator that reads floats, or that computes on quantized tensors."""
+    """Return the form of the small weights that `op` reads, or None if it is a float or a fully quantized operator."""
     if op.kind == "GATHER":
         weights = op.inputs[0]
         if weights.constant and weights.dtype == FLOAT16:

@@ -1,11 +1,11 @@
-"""The forms that LiteRT's GPU delegates decline or compute wrongly."""
+"""Defines the forms that LiteRT's GPU delegates decline or compute wrongly."""
 
 import math
 
 from encircle.analysis.intervals import interval_of
 from encircle.ir.dtypes import FLOAT16, FLOAT32, INT32, is_integer, lowest
 from encircle.ir.graph import Op, Value
-from encircle.ir.operators import OPERATORS, Axes
+from encircle.ir.operators import ELEMENTWISE, OPERATORS, Axes
 from encircle.ir.operators.network import same_padding
 from encircle.passes.patterns import is_per_channel, is_weight
 from encircle.targets.spec.forms import FEW_AXES, Form, is_grouped
@@ -13,24 +13,25 @@ from encircle.targets.spec.forms import FEW_AXES, Form, is_grouped
 LARGEST_HALF = 65504.0
 HALF_EXPONENT = 14
 LEAST_HALF = 2.0**-HALF_EXPONENT
-"""The least normal number of float16. Smaller ones may be flushed to zero."""
+"""This is the least normal number of float16. Smaller ones may be flushed to zero."""
 _LONG_AXIS = 256
 """A running sum of float16 rounds at each step, and stops growing after 2,048 equal terms."""
 
 
 def is_stored(x: Value) -> bool:
-    """Whether a delegate sees a constant. It looks through the DEQUANTIZE of float16 weights, and no other."""
+    """Return whether a delegate sees a constant. It looks through the DEQUANTIZE of float16 weights, and no other."""
     widening = x.made_by("DEQUANTIZE")
     return x.is_constant or bool(widening and widening.inputs[0].dtype == FLOAT16 and is_weight(x))
 
 
 def _is_image(x: Value) -> bool:
-    """Whether all ways of reading `x` as batch, height, width and channels agree."""
+    """Return whether all ways of reading `x` as batch, height, width and channels agree."""
     return x.rank == 4 or (x.rank == 3 and x.shape[0] == 1)
 
 
 def _is_unaligned(op: Op) -> bool:
-    if OPERATORS[op.kind].axes is not Axes.ELEMENTWISE:
+    """Return whether a delegate may broadcast an operand of an elementwise operator along the wrong axes."""
+    if op.kind not in ELEMENTWISE:
         return False
     rank = op.output.rank
 
@@ -45,7 +46,7 @@ def _is_unaligned(op: Op) -> bool:
 
 
 def _has_misread_operand(op: Op) -> bool:
-    """The accelerator aligns computed operands of different ranks rightly, unless it selects between them."""
+    """Return whether the accelerator misaligns an operand, which it does only beside a constant or in SELECT_V2."""
     has_constant = any(x.rank and is_stored(x) for x in op.inputs)
     return (has_constant or op.kind == "SELECT_V2") and _is_unaligned(op)
 
@@ -54,7 +55,7 @@ def is_declined_for_operands(op: Op) -> bool:
     """Return whether the accelerator declines `op` for a reason that the target `gpu` always rewrites away."""
     if op.kind == "BATCH_MATMUL":
         return is_stored(op.inputs[0])
-    if OPERATORS[op.kind].axes is not Axes.ELEMENTWISE or len(op.inputs) != 2:
+    if op.kind not in ELEMENTWISE or len(op.inputs) != 2:
         return False
     x, y = op.inputs
     if x is y:
@@ -63,7 +64,7 @@ def is_declined_for_operands(op: Op) -> bool:
 
 
 def _has_computed_scalar(op: Op) -> bool:
-    """A RESHAPE is not counted, since it takes one to be rid of a scalar."""
+    """Return whether `op` reads or makes a computed scalar. A RESHAPE does not count, as it is needed to remove one."""
     if OPERATORS[op.kind].axes in (Axes.RESHAPED, Axes.SCALED):
         return False
     return any(x.rank == 0 and not is_stored(x) for x in (*op.inputs, *op.outputs))
@@ -88,7 +89,7 @@ def _has_odd_groups(op: Op) -> bool:
 
 
 def _has_run_time_bias(op: Op) -> bool:
-    """In FULLY_CONNECTED, a constant bias beside run-time weights counts too."""
+    """Return whether the bias is computed. In FULLY_CONNECTED, a constant bias beside computed weights counts too."""
     first = 1 if op.kind == "FULLY_CONNECTED" else 2
     return len(op.inputs) > 2 and not all(map(is_stored, op.inputs[first:]))
 
@@ -112,7 +113,7 @@ def _may_wrap(op: Op) -> bool:
 
 
 def _may_raise_negatives(op: Op) -> bool:
-    """With a fractional exponent, a negative base has no result anyway."""
+    """Return whether a POW may have a negative base and a whole exponent. A fractional one gives NaN anyway."""
     base, exponent = op.inputs[0], op.inputs[-1]
     if exponent.is_constant and (exponent.array % 1 != 0).all():
         return False
@@ -164,7 +165,7 @@ def _pads_batch(op: Op) -> bool:
 
 
 def _is_along_channels(op: Op) -> bool:
-    """The accelerator lays a vector along the batch."""
+    """Return whether `op` works along the channels. A vector has none, as the accelerator lays it along the batch."""
     return op.output.rank > 1 and op.output.rank - 1 in op.attrs.get("axes", ())
 
 

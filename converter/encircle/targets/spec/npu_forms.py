@@ -1,4 +1,4 @@
-"""The forms that Arm's Vela leaves to the CPU. The limits are those of `vela --supported-ops-report`."""
+"""Defines the forms that Arm's Vela leaves to the CPU. The limits are those of `vela --supported-ops-report`."""
 
 import itertools
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def _has_wide_stride(op: Op) -> bool:
 
 
 def _has_wide_padded_stride(op: Op) -> bool:
-    """Vela merges a PAD into the operator behind it, and then fails."""
+    """Return whether a wide stride meets padding or dilation. A PAD counts, since Vela merges it and then fails."""
     if not _has_wide_stride(op):
         return False
     follows_pad = op.kind != "MAX_POOL_2D" and op.inputs[0].made_by("PAD")
@@ -57,7 +57,7 @@ def _is_deep_mean(op: Op) -> bool:
 
 
 def _factors(op: Op) -> list[float]:
-    """By which a resize stretches the height and the width. 0 where that is not known."""
+    """Return the factors by which a resize stretches the height and the width, with 0 for an unknown one."""
     factors = []
     for size, wanted in zip(op.inputs[0].shape[1:3], op.output.shape[1:3], strict=True):
         corner = int(bool(op.attrs.get("align_corners")) and size != 1)
@@ -72,7 +72,7 @@ def _resizes_beyond_8(op: Op) -> bool:
     if op.inputs[0].shape[1:3] == (1, 1):
         return False
     if op.kind == "RESIZE_BILINEAR" and op.attrs["half_pixel_centers"]:
-        return _factors(op) != [2, 2] or op.output.shape[0] != 1  # a batch crashes Vela
+        return _factors(op) != [2, 2] or op.output.shape[0] != 1  # A batch crashes Vela.
     factors = {
         factor for factor, size in zip(_factors(op), op.output.shape[1:3], strict=True) if size != 1 or factor != 1
     }
@@ -80,7 +80,7 @@ def _resizes_beyond_8(op: Op) -> bool:
 
 
 def _resizes_unevenly(op: Op) -> bool:
-    """Vela takes the centres of pixels for every nearest neighbour, which is the same only for whole factors."""
+    """Return whether Vela lacks the factor. Its nearest neighbour takes pixel centres, which suits only whole ones."""
     if op.inputs[0].shape[1:3] == (1, 1):
         return False
     if op.kind == "RESIZE_BILINEAR":
@@ -90,14 +90,14 @@ def _resizes_unevenly(op: Op) -> bool:
 
 
 def _has_odd_result(op: Op) -> bool:
-    """Of a TRANSPOSE_CONV."""
+    """Return whether the result of a TRANSPOSE_CONV has another size than its strides and padding give."""
     axes = zip(op.inputs[0].shape[1:3], _window(op), op.attrs["strides"], op.output.shape[1:3], strict=True)
     is_cut = op.attrs["padding"] == "SAME"
     return any(size * step + (0 if is_cut else dims.maximum(taps - step, 0)) != end for size, taps, step, end in axes)
 
 
 def _has_odd_upsampling(op: Op) -> bool:
-    """An axis of one pixel and one tap may have the stride 1 beside the other's 2."""
+    """Return whether the strides are not both 1 or both 2. An axis of one pixel, one tap and stride 1 is ignored."""
     axes = zip(op.inputs[0].shape[1:3], _window(op), op.attrs["strides"], strict=True)
     return {step for size, taps, step in axes if (size, taps, step) != (1, 1, 1)} not in (set(), {1}, {2})
 
@@ -108,7 +108,7 @@ def _is_strided_off_image(op: Op) -> bool:
 
 
 def _is_large_transpose(op: Op) -> bool:
-    """One that keeps the leading axes of an image takes long axes. Any other is done as a series of small ones."""
+    """Return whether a TRANSPOSE is too large. Vela does one with a batch as a series of smaller ones."""
     shape = op.inputs[0].shape
     if dims.product(shape[:-3]) == 1:
         return any(_exceeds(size, LONGEST_AXIS) for size in shape)

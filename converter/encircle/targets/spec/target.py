@@ -1,4 +1,4 @@
-"""A target: the flatbuffer schema that is written, and what its consumer takes."""
+"""Defines a target: the flatbuffer schema that is written, and what its consumer takes."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from encircle.ir.operators import OPERATORS, version_of
 from encircle.ir.operators.versions import oldest_version_for
 from encircle.ir.roles import data_operands, data_types, index_operands, rank_of
 from encircle.targets.spec import forms, gpu_forms, npu_forms
-from encircle.targets.spec.forms import may_follow_open_sizes, weight_form
+from encircle.targets.spec.forms import may_follow_dynamic_dimensions, weight_form
 
 FORMS = forms.FORMS | gpu_forms.FORMS | npu_forms.FORMS
 """A target file may name any of these forms."""
 TFLITE_IDENTIFIER, CIRCLE_IDENTIFIER = "TFL3", "CIR0"
 ANY_RANK = 64
-"""NumPy's own limit."""
+"""This is NumPy's own limit."""
 ANY_VERSION = 2**31 - 1
 _TYPE_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
 TYPES = {name: np.dtype(name) for name in _TYPE_NAMES.split()}
@@ -31,7 +31,7 @@ TYPES = {name: np.dtype(name) for name in _TYPE_NAMES.split()}
 
 @dataclass(frozen=True)
 class Kernel:
-    """What a consumer takes of one operator."""
+    """Describes what a consumer takes of one operator."""
 
     types: tuple[DType, ...] = (FLOAT32,)
     quantized: tuple[DType, ...] = ()
@@ -45,7 +45,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Tensors:
-    """What holds for all tensors. `types` are those between operators."""
+    """Holds the limits on all tensors. `types` applies to those between operators."""
 
     types: tuple[DType, ...] = tuple(TYPES.values())
     inputs: tuple[DType, ...] = tuple(TYPES.values())
@@ -65,13 +65,13 @@ class Lack(Enum):
     TYPE = auto()
     RANK = auto()
     VERSION = auto()
-    OPEN_SIZES = auto()
+    DYNAMIC_DIMENSIONS = auto()
     FAULT = auto()
     """The consumer takes the operator and computes it wrongly, so it never reaches a fallback."""
 
 
 class Objection(NamedTuple):
-    """Why an operator does not fit. `text` completes "the target has no ..."."""
+    """Says why an operator does not fit. `text` completes the sentence "the target has no ..."."""
 
     lack: Lack
     text: str
@@ -79,7 +79,7 @@ class Objection(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """docs/targets.md explains the fields, as the keys of a target file."""
+    """Describes one consumer. docs/targets.md explains the fields, as the keys of a target file."""
 
     name: str
     bindings: str
@@ -95,17 +95,17 @@ class Target:
     operators: Mapping[str, Kernel]
     fallback: Target | None
     preferred: Target | None = None
-    """The stricter target that the table `prefer` describes, under the name of the tool that needs it."""
+    """The table `prefer` describes this stricter target, which has the name of the tool that needs it."""
     delegate: Target | None = None
-    """A delegate that an app may hand the file to, so that its faults are avoided too."""
+    """An app may hand the file to this delegate, so its faults are avoided too."""
     is_optional: bool = False
-    """Whether this is such a delegate. The file is for the fallback first, so a cure must cost that little."""
-    for_open_sizes: bool = False
-    """Whether the model at hand has any."""
+    """This is true of such a delegate. The file is meant for the CPU first, so a cure must cost the CPU little."""
+    has_dynamic_dimensions: bool = False
+    """This is true if the graph that is being fitted has a dynamic dimension."""
 
     @property
     def host(self) -> Target:
-        """What has the last word: the fallback, if there is one."""
+        """Return the target that must take every operator: the fallback if there is one, and else this target."""
         return self.fallback or self
 
     def as_delegated(self) -> Target:
@@ -121,17 +121,17 @@ class Target:
         )
 
     def for_graph(self, graph: Graph) -> Target:
-        """Knows whether there are open sizes at all, which spares tracing them for each operator."""
-        return replace(self, for_open_sizes=not all(x.is_static for op in graph.all_ops() for x in op.inputs))
+        """Return this target with a record of whether `graph` is dynamic, since a static one needs no tracing."""
+        return replace(self, has_dynamic_dimensions=not all(x.is_static for op in graph.all_ops() for x in op.inputs))
 
-    def refusal(self, place: object, lacking: str, *, hint: str = "", size_flags: str = "") -> UnsupportedError:
-        return UnsupportedError(f"target '{self.name}' has no {lacking}", node=place, hint=hint, size_flags=size_flags)
+    def refusal(self, node: object, lacking: str, *, hint: str = "", size_flags: str = "") -> UnsupportedError:
+        return UnsupportedError(f"target '{self.name}' has no {lacking}", node=node, hint=hint, size_flags=size_flags)
 
     def takes(self, op: Op) -> bool:
         return self.objection(op) is None
 
     def takes_quantized(self, kind: str, dtype: DType) -> bool:
-        """For QUANTIZE, `dtype` is that of the result; for the others, that of the input."""
+        """Return whether `kind` has a kernel for quantized `dtype`: the type of its input, or of QUANTIZE's result."""
         kernel = self.operators.get(kind)
         if kernel is None or dtype not in kernel.quantized:
             return False
@@ -141,18 +141,19 @@ class Target:
         return self.operators[kind].weights if kind in self.operators else ()
 
     def objection(self, op: Op) -> Objection | None:
-        if not op.outputs:  # it only names sizes, and is in no file
+        """Return the first reason why this target does not take `op`, or None if it does."""
+        if not op.outputs:  # It only names dimensions, and is in no file.
             return None
         kind, kernel = op.kind, self.operators.get(op.kind)
         if kernel is None:
             return Objection(Lack.OPERATOR, kind)
-        if self.for_open_sizes and not kernel.open_sizes and may_follow_open_sizes(op):
-            return Objection(Lack.OPEN_SIZES, f"{kind} on or behind open sizes")
-        if op.computed:  # the settings among its inputs are no data
+        if self.has_dynamic_dimensions and not kernel.open_sizes and may_follow_dynamic_dimensions(op):
+            return Objection(Lack.DYNAMIC_DIMENSIONS, f"{kind} on or behind dynamic dimensions")
+        if op.computed:  # The computed attributes among its inputs are no data.
             op = copy.copy(op)
             op.inputs = op.inputs[: -len(op.computed)]
-        if (activation := op.attrs.get("activation")) and activation not in self.activations:
-            return Objection(Lack.ACTIVATION, f"{kind} with a fused {activation}")
+        if op.activation and op.activation not in self.activations:
+            return Objection(Lack.ACTIVATION, f"{kind} with a fused {op.activation}")
         if indices := [value for value in index_operands(op) if value.dtype != INT32]:
             return Objection(Lack.INDICES, f"{kind} with {indices[0].dtype} indices")
         for name in kernel.without:
@@ -170,7 +171,7 @@ class Target:
         return next((Objection(Lack.FAULT, f"{kind} {FORMS[name].text}") for name in faults), None)
 
     def _can_run(self, op: Op) -> bool:
-        """If not, the last check refuses the sizes, which is the better reason."""
+        """Return whether the target has the dimensions of `op`. If not, they are the better reason for a refusal."""
         return self.tensors.open_sizes or all(x.is_static for x in (*op.inputs, *op.outputs))
 
     def gets_wrong(self, op: Op) -> bool:
@@ -181,7 +182,7 @@ class Target:
         return min(self.operators[kind].rank, self.tensors.rank)
 
     def for_tensorflow(self) -> Target:
-        """TensorFlow's operators read only float weights, and its converter would undo the cures for a delegate."""
+        """Return this target for a TensorFlow route, which reads only float weights and undoes a delegate's cures."""
         operators = {kind: replace(kernel, weights=()) for kind, kernel in self.operators.items()}
         return replace(self, operators=operators, delegate=None)
 
@@ -191,7 +192,7 @@ class Target:
         return replace(self, fallback=host) if self.fallback else host
 
     def without_int64(self) -> Target:
-        """This target as --int32 makes it."""
+        """Return this target as --int32 makes it."""
 
         def narrow(types: tuple[DType, ...]) -> tuple[DType, ...]:
             return tuple(dtype for dtype in types if dtype != INT64)
@@ -206,9 +207,10 @@ class Target:
 
 
 def _lacking_type(op: Op, kernel: Kernel) -> str | None:
+    """Return the name of a type or a form of weights that `op` uses and the kernel lacks."""
     if form := weight_form(op):
         return None if form in kernel.weights else f"{form} weights"
-    if op.kind in ("QUANTIZE", "DEQUANTIZE"):  # a change of scale needs a kernel for one of its two ends
+    if op.kind in ("QUANTIZE", "DEQUANTIZE"):  # Requantizing needs a kernel for the input or the output.
         stored = [x.dtype for x in (*op.inputs, *op.outputs) if x.dtype != FLOAT32]
         return None if any(dtype in kernel.quantized for dtype in stored) else str(stored[0])
     for x in (*data_operands(op)[:1], op.output):

@@ -1,4 +1,4 @@
-"""The stricter target that a table `prefer` describes. Its limits are added to those of the target, never lifted."""
+"""Builds the stricter target of a table `prefer`. Its limits are added to those of the target, never lifted."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ from encircle.targets.spec.target import Kernel
 
 
 def tightened(description: dict[str, Any], prefer: Mapping[str, Any]) -> dict[str, Any]:
-    """`tensors.open_sizes` of the result is about the inputs only."""
+    """Return the description under the limits of `prefer`. Its `tensors.open_sizes` then concerns only the inputs."""
     tensors, stated = description["tensors"], prefer.get("operators", {})
     for_all = {key: prefer[key] for key in ("types", "without") if key in prefer}
     return description | {

@@ -1,1 +1,1 @@
-"""Faults of consumers that no single operator shows, and the rewrites or refusals that avoid them."""
+"""Avoids, by a rewrite or a refusal, the faults of consumers that no single operator shows."""

@@ -1,4 +1,4 @@
-"""Provides what several workarounds share: operators that change nothing, and which sizes are often 0."""
+"""Emits operators that change nothing, for the workarounds that need a tensor in memory of its own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,18 +10,17 @@ from encircle.targets.spec.target import Target
 
 
 def copy_of(b: Builder, x: Value, target: Target, kinds: Sequence[str] = ()) -> Value:
-    """A copy by the first of `kinds` that the target takes; by default, by one that XNNPACK runs if it runs this type.
+    """Copy `x` with the first of `kinds` that the target takes, or by default with one that XNNPACK runs for this type.
 
-    It is `x` itself if the target takes none: such a consumer is not the runtime whose fault is being avoided.
+    Return `x` itself if the target takes none: such a consumer is not the runtime whose fault is being avoided.
     """
     is_delegated = x.dtype == FLOAT32 or x.quantization
     kinds = kinds or (("PAD", "TRANSPOSE", "CAST") if is_delegated else ("CAST", "PAD", "TRANSPOSE"))
     for taker in (target, target.host):
         for kind in kinds:
-            if (settings := _neutral_settings(kind, x)) is None:
+            if (attributes := _neutral_attributes(kind, x)) is None:
                 continue
-            copy = b.emit(kind, x, **settings)
-            copy.quantization = x.quantization
+            copy = b.emit(kind, x, **attributes)
             if taker.takes(b.graph.ops[-1]) and not target.gets_wrong(b.graph.ops[-1]):
                 return copy
             b.graph.ops.pop().set_inputs([])
@@ -29,7 +28,7 @@ def copy_of(b: Builder, x: Value, target: Target, kinds: Sequence[str] = ()) -> 
 
 
 def times_one(b: Builder, x: Value) -> Value:
-    """A copy that a GPU delegate keeps, and computes in the shader that makes `x`."""
+    """Return a copy of `x` that a GPU delegate keeps, and computes in the shader that makes `x`."""
     if x.dtype == BOOL:
         return b.emit("LOGICAL_NOT", b.emit("LOGICAL_NOT", x))
     if not x.quantization:
@@ -41,11 +40,11 @@ def times_one(b: Builder, x: Value) -> Value:
     return copy
 
 
-def _neutral_settings(kind: str, x: Value) -> dict[str, Any] | None:
+def _neutral_attributes(kind: str, x: Value) -> dict[str, Any] | None:
     match kind:
         case "CAST" if not x.quantization:
             return {"dtype": x.dtype}
-        case "RESHAPE" if x.is_static:  # open sizes may have been computed already
+        case "RESHAPE" if x.is_static:  # Dynamic dimensions may have been computed already.
             return {"shape": x.shape}
         case "PAD" if x.rank:
             return {"paddings": ((0, 0),) * x.rank}

@@ -9,27 +9,30 @@ from encircle.ir.builder import Builder
 from encircle.ir.compact_weights import compact_of
 from encircle.ir.dtypes import FLOAT32
 from encircle.ir.graph import Graph, Op, Value
-from encircle.ir.operators import Effect, Scales, kinds_with
+from encircle.ir.operators import LAYERS, MOVES
 from encircle.passes.patterns import is_weight
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.decompositions import decompositions_of
+from encircle.targets.decompositions.registry import unfused
 from encircle.targets.spec.gpu_forms import HALF_EXPONENT
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.float16 import times_power_of_two
 
-# Estimates from the weights how large each float tensor is, as a root mean square. When in doubt it says 1.
-
 SMALL = 2.0**-8
 """Below this, the lesser elements of a tensor leave the normal numbers of float16."""
-LAYERS = kinds_with(Scales.WEIGHTED)
 PRODUCTS = ("BATCH_MATMUL", "MUL")
 POWERS = {"RSQRT": -0.5, "SQRT": 0.5, "SQUARE": 2.0}
 PROPORTIONAL = (
-    *kinds_with(Effect.MOVES),
+    *MOVES,
     *("ADD", "SUB", "MAXIMUM", "MINIMUM", "ABS", "NEG", "RELU", "LEAKY_RELU", "PRELU"),
     *("MEAN", "SUM", "CUMSUM", "REDUCE_MAX", "REDUCE_MIN", "AVERAGE_POOL_2D", "MAX_POOL_2D", "RESIZE_BILINEAR"),
 )
-"""Doubling their `terms` doubles their results."""
+"""Doubling the `terms` of these operators doubles their results."""
+_GATES = ("GELU", "HARD_SWISH", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1")
+"""These activations pass small values on, and their decompositions show by which factor."""
+_AMPLIFYING = (*LAYERS, *PRODUCTS, *POWERS, "DIV")
+_HIGHEST = 64
+"""With such an exponent float32 still has room if the estimate is wrong."""
 
 
 def terms(op: Op) -> list[Value]:
@@ -37,12 +40,15 @@ def terms(op: Op) -> list[Value]:
 
 
 def is_changeable(x: Value) -> bool:
-    """Whether it is a constant that can be scaled without being stored twice, or in more bits."""
+    """Return whether `x` is a constant that can be scaled without being stored twice, or in more bits."""
     return bool(x.constant and not compact_of(x) and x.dtype == FLOAT32 and (x.constant.small or len(x.users) == 1))
 
 
 class Magnitudes:
-    """Learns of the operators in their order."""
+    """Estimates the root mean square of each float tensor from the weights, and says 1 when in doubt.
+
+    It must `learn` the operators in the order in which they run.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._known: dict[Value, float] = {}
@@ -61,6 +67,7 @@ class Magnitudes:
         self._known[new] = self[old]
 
     def gain(self, layer: Op) -> float:
+        """Return the factor by which the weights of a layer change the magnitude of its input."""
         weights = layer.inputs[1]
         if not is_changeable(weights) or not weights.size:
             return 1.0
@@ -70,14 +77,15 @@ class Magnitudes:
         if not op.outputs or op.output.dtype != FLOAT32:
             return
         if all(x in self._raw for x in op.inputs if x.dtype == FLOAT32 and not is_weight(x)):
-            self._raw.update(() if op.kind in LAYERS else op.outputs)
+            if op.kind not in LAYERS:
+                self._raw.update(op.outputs)
         else:
             self._known |= dict.fromkeys(op.outputs, self._of_result(op))
 
     def _of_result(self, op: Op) -> float:
         if op.kind in LAYERS:
             bias = max((self[x] for x in op.inputs[2:]), default=0)
-            if bias >= SMALL and not self.is_small(op.inputs[0]):  # as in most trained layers, which spares the weights
+            if bias >= SMALL and not self.is_small(op.inputs[0]):  # This spares reading most trained weights.
                 return max(bias, 1)
             return max(bias, self[op.inputs[0]] * self.gain(op))
         if op.kind in PROPORTIONAL:
@@ -95,7 +103,7 @@ class Magnitudes:
                 return x / y if op.inputs[1].constant else max(x / y, min(x, 1))
             case "ELU" | "ERF" | "SIN" | "TANH", [x]:
                 return min(x, 1)
-            case "SOFTMAX", _:  # so that a product with it is as large as the values that it weighs
+            case "SOFTMAX", _:  # A product with it is then as large as the values that it weighs.
                 return 1 / _root(op.output.shape[-1])
             case "LOGISTIC", _:
                 return 0.5
@@ -103,7 +111,7 @@ class Magnitudes:
 
 
 def _is_far_limit(op: Op, x: Value) -> bool:
-    """A limit on the far side of zero makes nothing larger."""
+    """Return whether `x` is a limit on the far side of zero, which makes nothing larger."""
     return {"MINIMUM": 1, "MAXIMUM": -1}.get(op.kind, 0) * (x.scalar or 0) > 0
 
 
@@ -118,27 +126,19 @@ def _root_mean_square(x: Value) -> float:
     return size if math.isfinite(size) else math.inf
 
 
-_GATES = ("GELU", "HARD_SWISH", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1")
-"""They pass small values on, and their decompositions show how."""
-_AMPLIFYING = (*LAYERS, *PRODUCTS, *POWERS, "DIV")
-_HIGHEST = 64
-"""With such an exponent float32 still has room if the estimate is wrong."""
-
-
 class _Held(NamedTuple):
-    """`value` is the tensor times 2 ** `exponent`."""
+    """Represents a tensor by `value`, which is that tensor times 2 ** `exponent`."""
 
     value: Value
     exponent: int
 
 
 def float16_underflow(graph: Graph, target: Target) -> None:
-    """In float16 a tensor vanishes behind a few layers with small weights, although a norm may bring it back later.
+    """Hold each tensor that the weights say is tiny times a power of two, which goes into those weights.
 
-    So a tensor that the weights say is small is held times a power of two, which goes into those weights and changes no
-    digit in float32. An operator that needs the true values gets them by a multiplication.
-
-    Subgraphs are left as they are.
+    In float16 a tensor vanishes behind a few layers with small weights, although a norm may bring it back later. The
+    factor changes no digit in float32. An operator that needs the true values gets them by a multiplication. Subgraphs
+    are left as they are.
     """
     if not target.tensors.half_precision:
         return
@@ -154,35 +154,28 @@ def float16_underflow(graph: Graph, target: Target) -> None:
 
 def _measured(b: Builder, op: Op, sizes: Magnitudes) -> Replacement:
     sizes.learn(op)
-    if op.attrs.get("activation") in _GATES and sizes.is_small(op.output):
-        return b.emit(op.attrs["activation"], b.emit(op.kind, *op.inputs, **_without_activation(op)))
+    if op.activation in _GATES and sizes.is_small(op.output):
+        return unfused(b, op)
     return next(decompositions_of(op))(b, op) if op.kind in _GATES and sizes.is_small(op.inputs[0]) else None
 
 
-def _without_activation(op: Op) -> dict[str, object]:
-    return {name: setting for name, setting in op.attrs.items() if name != "activation"}
-
-
 def _passes_scale(op: Op) -> bool:
-    return (
-        op.kind in (*PROPORTIONAL, *_AMPLIFYING)
-        and op.output.dtype == FLOAT32
-        and op.attrs.get("activation") not in _GATES
-    )
+    return op.kind in (*PROPORTIONAL, *_AMPLIFYING) and op.output.dtype == FLOAT32 and op.activation not in _GATES
 
 
 def _wanted(graph: Graph, sizes: Magnitudes) -> set[Op]:
-    """The operators by which small tensors reach an output or grow again. Most others are added to larger ones."""
+    """Return the operators by which small tensors reach an output or grow again, and are not lost in a sum."""
     wanted = {graph.sink}
     for op in filter(_passes_scale, reversed(graph.ops)):
         is_read = any(not wanted.isdisjoint(x.users) for x in op.outputs)
-        if is_read if sizes.is_small(op.output) else op.kind in _AMPLIFYING:
+        is_small = sizes.is_small(op.output)
+        if (is_small and is_read) or (not is_small and op.kind in _AMPLIFYING):
             wanted.add(op)
     return wanted
 
 
 class _Scaler:
-    """Each result is replaced by its true values, which stay only if a reader does not know of the held ones."""
+    """Emits operators again on scaled tensors. The true values stay only for readers that need them."""
 
     def __init__(self, sizes: Magnitudes) -> None:
         self.sizes = sizes
@@ -194,7 +187,7 @@ class _Scaler:
             return
         exponent, asked = self._exponents(op)
         pairs = list(zip(op.inputs, asked, strict=True))
-        operands = {pair: self._at(b, *pair) for pair in dict.fromkeys(pairs)}  # a square stays a square
+        operands = {pair: self._at(b, *pair) for pair in dict.fromkeys(pairs)}  # A square stays a square.
         results = b.redo(op, *(operands[pair] for pair in pairs))
         for old, new in zip(op.outputs, results, strict=True):
             true = times_power_of_two(b, new, -exponent)
@@ -204,7 +197,7 @@ class _Scaler:
                 self.held[true] = _Held(new, exponent)
 
     def leaving(self, graph: Graph, x: Value) -> Value:
-        """An output that float16 cannot hold gets a factor so small that the multiplication is left to the CPU."""
+        """Return the output `x`. One that float16 cannot hold gets a factor so small that it is applied on the CPU."""
         if x not in self.held or not x.producer or self.sizes[x] >= 2.0**-HALF_EXPONENT:
             return x
         b, exponent = Builder(graph, x.producer.origin), max(self._exponent_of(x), HALF_EXPONENT + 1)
@@ -213,18 +206,18 @@ class _Scaler:
         return true
 
     def _exponents(self, op: Op) -> tuple[int, list[int]]:
-        """That of the result, and those that it needs of the operands."""
+        """Return the exponent with which the result is held, and those that this needs of the operands."""
         exponent, x = self._fitting(op.output), op.inputs[0]
         if op.kind in PROPORTIONAL:
-            return exponent, [exponent * (each in terms(op)) for each in op.inputs]
+            return exponent, [exponent if each in terms(op) else 0 for each in op.inputs]
         y = op.inputs[:2][-1]
         if op.kind in ("SQRT", "RSQRT"):
             return int(self._fitting(x) * POWERS[op.kind]), [self._fitting(x)]
         if op.kind == "DIV":
             return exponent, [exponent + self._exponent_of(y), self._exponent_of(y)]
-        if x is y:  # a square
+        if x is y:  # This is a square.
             return exponent, [exponent // 2] * len(op.inputs)
-        if is_changeable(y):  # which is not made small in its turn
+        if is_changeable(y):  # The constant must not become small in its turn.
             gain = self.sizes.gain(op) if op.kind in LAYERS else self.sizes[y]
             share = max(exponent - self._exponent_of(x), min(1 - math.frexp(gain)[1], 0))
         elif op.kind in PRODUCTS and self.sizes[y] < self.sizes[x]:
@@ -234,7 +227,10 @@ class _Scaler:
         return exponent, [exponent - share, share, exponent][: len(op.inputs)]
 
     def _fitting(self, x: Value) -> int:
-        """Brings a small tensor to between 2 ** -6 and 2 ** -2. In steps of 4, so that neighbours mostly agree."""
+        """Return the exponent that brings a small tensor to between 2 ** -6 and 2 ** -2.
+
+        It is a multiple of 4, so that neighbours mostly agree.
+        """
         return min((-math.frexp(self.sizes[x])[1] - 2) // 4 * 4, _HIGHEST) if self.sizes.is_small(x) else 0
 
     def _exponent_of(self, x: Value) -> int:

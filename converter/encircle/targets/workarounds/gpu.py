@@ -11,56 +11,62 @@ from encircle.ir.compact_weights import Codes, compact_of
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8
 from encircle.ir.graph import Graph, Op, Origin, Quantization, Value
-from encircle.ir.operators import OPERATORS, Axes
+from encircle.ir.operators import ELEMENTWISE
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
-from encircle.targets.fit.delegation import is_delegated, parts_of
+from encircle.targets.fit.delegation import is_delegated, partitions_of
 from encircle.targets.spec.gpu_forms import is_neutral_padding, is_stored
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.copies import copy_of, times_one
 
+_NEVER_MERGED = ("GATHER", "LOGISTIC", "SLICE", "SOFTMAX", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "TANH", "TRANSPOSE")
+_POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
+_PADDING_WITH_ZEROS = ("CONV_2D", "DEPTHWISE_CONV_2D")
+_TAKING_REPEATS = ("ADD", "CONCATENATION", "MUL")
+_UNBOUNDED = ("EXP", "LOG", "POW", "RSQRT", "SQRT")
+_DIVISIONS = ("ATAN2", "DIV", "FLOOR_DIV", "FLOOR_MOD")
+_LAYERS = ("BATCH_MATMUL", "CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
+_SUMS = ("MEAN", "REDUCE_PROD", "SUM")
+
 
 def gpu_channel_scales(graph: Graph, target: Target) -> None:
-    """DEQUANTIZE with a scale for each channel is declined by some versions of the accelerator, and misread by others.
+    """Dequantize per-channel weights with one scale, and then multiply by the rest of each channel's own.
 
-    All take one scale, so the weights are read with that, and then multiplied by the rest of each channel's own.
+    Some versions of the accelerator decline DEQUANTIZE with a scale for each channel, and others misread it.
     """
     rewrite(graph, lambda b, op: _with_one_scale(b, op) if op.kind == "DEQUANTIZE" else None)
 
 
 def _with_one_scale(b: Builder, op: Op) -> Replacement:
-    x, record = op.inputs[0], op.inputs[0].quantization
-    if not (x.constant and record and len(record.scales) > 1 and x.dtype in (INT8, UINT8) and x.rank <= 4):
+    x, quantization = op.inputs[0], op.inputs[0].quantization
+    if not (x.constant and quantization and len(quantization.scales) > 1 and x.dtype in (INT8, UINT8) and x.rank <= 4):
         return None
-    unit = 2.0 ** math.frexp(max(record.scales))[1]  # a power of two changes no digit
+    unit = 2.0 ** math.frexp(max(quantization.scales))[1]  # A power of two changes no digit.
     codes = b.with_rank(Value.holding(x.constant), 4)
-    codes.quantization = Quantization((unit,), record.zero_points[:1])
-    spread = [-1 if axis == record.axis else 1 for axis in range(x.rank)]
-    scales, zeros = (np.reshape(numbers, spread) for numbers in (record.scales, record.zero_points))
+    codes.quantization = Quantization((unit,), quantization.zero_points[:1])
+    spread = [-1 if axis == quantization.axis else 1 for axis in range(x.rank)]
+    scales, zeros = (np.reshape(numbers, spread) for numbers in (quantization.scales, quantization.zero_points))
     real = b.emit("DEQUANTIZE", codes, quantization=codes.quantization)
-    if (shifts := zeros - record.zero_points[0]).any():
+    if (shifts := zeros - quantization.zero_points[0]).any():
         real = b.sub(real, b.with_rank(b.constant(shifts * unit, FLOAT32), 4))
     return b.reshape(b.mul(real, b.with_rank(b.constant(scales / unit, FLOAT32), 4)), x.shape)
 
 
-_NEVER_MERGED = ("GATHER", "LOGISTIC", "SLICE", "SOFTMAX", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "TANH", "TRANSPOSE")
-
-
 def gpu_leaving_tensors(graph: Graph, target: Target) -> None:
-    """A GPU delegate merges two operators even if the tensor between them is an output, or is read on the CPU.
+    """Copy each tensor that is read both inside a GPU partition and outside it, and each input that is an output.
 
-    That tensor is then never written. So the readers outside get a copy, which the delegate counts as a second reader.
-    An input that is an output too is not written either, since a tensor gets only one buffer.
+    A GPU delegate merges two operators even if the tensor between them is an output, or is read on the CPU. That tensor
+    is then never written, unless the copy counts as a second reader. An input that is an output is not written either,
+    since a tensor gets only one buffer.
     """
     passed = [x for x in graph.inputs if not target.is_optional or x.dtype in target.tensors.types]
     graph.sink.set_inputs([_passed_on(graph, x) if x in passed else x for x in graph.outputs])
     for each in graph.walk():
-        parts, ops, each.ops = parts_of(each, target), each.ops, []
-        for op in ops:
-            each.ops.append(op)
+        partitions = partitions_of(each, target)
+        for op in each.sweep():
             for x in op.outputs:
-                outside = [user for user in x.users if parts.get(user) != parts[op] and user.kind != "SHAPE"]
-                inside = [user for user in x.users if parts.get(user) == parts[op]]
-                if parts[op] % 2 and outside and inside and _may_be_merged_away(x, inside, target):
+                outside = [user for user in x.users if partitions.get(user) != partitions[op] and user.kind != "SHAPE"]
+                inside = [user for user in x.users if partitions.get(user) == partitions[op]]
+                if partitions[op] % 2 and outside and inside and _may_be_merged_away(x, inside, target):
                     copy = times_one(Builder(each, op.origin), x)
                     for user in outside:
                         user.replace_input(x, copy)
@@ -68,7 +74,7 @@ def gpu_leaving_tensors(graph: Graph, target: Target) -> None:
 
 
 def _may_be_merged_away(x: Value, readers: list[Op], target: Target) -> bool:
-    """More is known of the accelerator than of the older delegate, and a file for the CPU has no copy to spare."""
+    """Return whether a delegate may never write `x`. Only the accelerator's rules are known well enough to say no."""
     if x.dtype != FLOAT32 or is_stored(x) or not x.producer:
         return False
     if not target.is_optional:
@@ -77,7 +83,7 @@ def _may_be_merged_away(x: Value, readers: list[Op], target: Target) -> bool:
 
 
 def _is_never_merged(op: Op) -> bool:
-    """With a constant, a product is a layer, and a CONCATENATION may be padding."""
+    """Return whether `op` is never merged. With a constant, a product is a layer and a CONCATENATION is padding."""
     if op.kind in ("BATCH_MATMUL", "CONCATENATION"):
         return not any(map(is_stored, op.inputs))
     return op.kind in _NEVER_MERGED
@@ -90,10 +96,6 @@ def _passed_on(graph: Graph, x: Value) -> Value:
     copy = b.emit("RESHAPE", x, shape=x.shape) if x.rank else b.emit("SQUEEZE", x)
     copy.quantization = x.quantization
     return copy
-
-
-_POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
-_PADDING_WITH_ZEROS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 
 
 def gpu_merged_operators(graph: Graph, target: Target) -> None:
@@ -118,7 +120,7 @@ def _is_merged_wrongly(x: Value, reader: Op) -> bool:
         addition = x.made_only_by("ADD")
         return bool(addition and not x.quantization and not any(map(is_stored, addition.inputs)))
     padding = x.made_by("PAD", "PADV2", "CONCATENATION")
-    if padding is None or x.quantization:  # there the rounding stands between them
+    if padding is None or x.quantization:  # In a quantized graph, the rounding stands between them.
         return False
     if is_neutral_padding(padding):
         return False
@@ -135,11 +137,9 @@ def _is_merged_into_split(split: Op, x: Value, reader: Op) -> bool:
     """
     if reader.kind == "CONCATENATION":
         return all(looking_through(each, "RESHAPE").producer is split for each in reader.inputs)
-    if x is split.outputs[0] or OPERATORS[reader.kind].axes is not Axes.ELEMENTWISE:
+    if x is split.outputs[0] or reader.kind not in ELEMENTWISE:
         return False
-    merged = downstream(
-        split.outputs[:1], lambda op: op.kind == "RESHAPE" or OPERATORS[op.kind].axes is Axes.ELEMENTWISE
-    )
+    merged = downstream(split.outputs[:1], lambda op: op.kind == "RESHAPE" or op.kind in ELEMENTWISE)
     return not merged.isdisjoint(reader.inputs)
 
 
@@ -164,49 +164,42 @@ def layer_norm_centring(product: Op) -> Op | None:
     The delegates fuse such a norm if none of its steps has another reader.
     """
     norm = match_norm(product) if product.kind == "MUL" and product.output.dtype == FLOAT32 else None
-    if norm is None or norm.reduction.kind != "MEAN" or norm.x.rank < 2:
+    if norm is None or norm.uncentred is None or norm.reduction.kind != "MEAN" or norm.x.rank < 2:
         return None
-    centring = norm.x.made_by("SUB")
-    mean = centring.inputs[1].made_by("MEAN") if centring else None
-    if not (centring and mean and mean.inputs[0] is centring.inputs[0]):
-        return None
-    along_rows = {"axes": (norm.x.rank - 1,), "keep_dims": True}
-    return centring if mean.attrs == norm.reduction.attrs == along_rows else None
-
-
-_UNHARMED = ("ADD", "CONCATENATION", "MUL")
+    return norm.x.producer if norm.reduction.attrs["axes"] == (norm.x.rank - 1,) else None
 
 
 def gpu_same_operands(graph: Graph, target: Target) -> None:
-    """A GPU delegate cannot read one tensor as two operands, nor hand it out of a subgraph twice.
+    """Copy a tensor that is two operands of one operator, or two results of one graph.
 
-    Nor can the CPU, and its cure in `early_preparation` makes sizes dynamic, with which the delegate fails to load.
+    A GPU delegate cannot read one tensor twice. The CPU cannot return one twice from a branch either, but
+    `early_preparation` cures that with dynamic tensors, with which the delegate fails to load.
     """
     for each in graph.walk():
         for op in reemitted(each):
-            if op.kind not in _UNHARMED and len(set(op.inputs)) < len(op.inputs) and is_delegated(op, target):
+            if op.kind not in _TAKING_REPEATS and len(set(op.inputs)) < len(op.inputs) and is_delegated(op, target):
                 _copy_repeats(each, op, target)
         _copy_repeats(each, each.sink, target)
 
 
 def _copy_repeats(graph: Graph, op: Op, target: Target) -> None:
     inputs, seen = list(op.inputs), set()
-    for place, x in enumerate(inputs):
+    for position, x in enumerate(inputs):
         if x in seen and (op is not graph.sink or x.producer):
             b = Builder(graph, x.producer.origin if x.producer else op.origin)
             if op is not graph.sink or (x.producer and target.takes(x.producer)):
-                inputs[place] = times_one(b, x)
+                inputs[position] = times_one(b, x)
             else:
-                inputs[place] = copy_of(b, x, target) if x.rank else b.emit("SQUEEZE", x)
+                inputs[position] = copy_of(b, x, target) if x.rank else b.emit("SQUEEZE", x)
         seen.add(x)
     op.set_inputs(inputs)
 
 
 def gpu_scalars(graph: Graph, target: Target) -> None:
-    """The accelerator fails on a RESHAPE to rank 0, and the older GPU delegate on any computed float of rank 0.
+    """Turn a RESHAPE to or from rank 0 into an operator that no delegate takes.
 
-    Such a RESHAPE becomes an operator that no delegate takes. For the target `gpu`, nothing else makes or reads a
-    scalar after `fit`, but at the model's edge or on the CPU.
+    The accelerator fails on a RESHAPE to rank 0, and the older GPU delegate on any computed float of rank 0. For the
+    target `gpu`, nothing else makes or reads a scalar after `fit`, except at the inputs and outputs or on the CPU.
     """
     for op in graph.all_ops():
         if op.kind == "RESHAPE" and not op.computed:
@@ -224,17 +217,11 @@ def _can_squeeze(op: Op, target: Target) -> bool:
     return op.output.dtype in (kernel.quantized if op.output.quantization else kernel.types)
 
 
-_UNBOUNDED = ("EXP", "LOG", "POW", "RSQRT", "SQRT")
-_DIVISIONS = ("ATAN2", "DIV", "FLOOR_DIV", "FLOOR_MOD")
-_LAYERS = ("BATCH_MATMUL", "CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
-_SUMS = ("MEAN", "REDUCE_PROD", "SUM")
-
-
 def gpu_spare_channels(graph: Graph, target: Target) -> None:
-    """A GPU delegate stores channels in fours, and computes on the spare ones too.
+    """Clear the spare channels before a sum or a layer, by padding the channels with zeros and slicing those off again.
 
-    A division or a logarithm leaves NaN there, which a later sum or layer multiplies by 0 and adds to its result.
-    Padding the channels with zeros and slicing them off again clears the spare ones.
+    A GPU delegate stores channels in fours, and computes on the spare ones too. A division or a logarithm leaves NaN
+    there, which a later sum or layer multiplies by 0 and adds to its result.
     """
     for each in graph.walk():
         spoiled: set[Value] = set()
@@ -251,7 +238,7 @@ def gpu_spare_channels(graph: Graph, target: Target) -> None:
 
 
 def _channels(x: Value) -> Dim:
-    """A vector lies along the batch."""
+    """Return the number of channels that a delegate sees. It lays a vector along the batch."""
     return x.shape[-1] if x.rank > 1 else 1
 
 
@@ -267,7 +254,7 @@ def _adds_up_channels(op: Op) -> bool:
 
 
 def _may_spoil(op: Op) -> bool:
-    """A divisor that is broadcast along the channels has its own value in the spare ones."""
+    """Return whether `op` may leave NaN or infinity in the spare channels. A divisor that is broadcast fills them."""
     if op.kind in _DIVISIONS:
         divisor = op.inputs[1]
         is_broadcast = divisor.shape[-1:] != op.output.shape[-1:] or (is_stored(divisor) and divisor.size == 1)
@@ -282,15 +269,16 @@ def _cleared(b: Builder, x: Value) -> Value:
 
 
 def gpu_strided_pointwise(graph: Graph, target: Target) -> None:
-    """LiteRT's GPU accelerator runs a 1x1 convolution with integer weights as FULLY_CONNECTED, which has no strides."""
+    """Slice the input of a strided 1x1 convolution with integer weights, and drop its strides.
+
+    LiteRT's GPU accelerator runs such a convolution as FULLY_CONNECTED, which has no strides.
+    """
     for each in graph.walk():
         for op in reemitted(each):
             if op.kind != "CONV_2D" or op.attrs["strides"] == (1, 1):
                 continue
             x, weights, bias = op.inputs
             if (weights.quantization or isinstance(compact_of(weights), Codes)) and weights.shape[1:3] == (1, 1):
-                steps = {"begin": (0,) * 4, "end": x.shape, "strides": (1, *op.attrs["strides"], 1)}
-                pixels = Builder(each, op.origin).emit("STRIDED_SLICE", x, **steps)
-                pixels.quantization = x.quantization
-                op.set_inputs([pixels, weights, bias])
+                bounds = {"begin": (0,) * 4, "end": x.shape, "strides": (1, *op.attrs["strides"], 1)}
+                op.set_inputs([Builder(each, op.origin).emit("STRIDED_SLICE", x, **bounds), weights, bias])
                 op.attrs |= {"strides": (1, 1)}

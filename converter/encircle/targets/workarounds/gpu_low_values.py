@@ -10,7 +10,7 @@ from encircle.ir.builder import Builder
 from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, lowest
 from encircle.ir.graph import Graph, Op, Value
-from encircle.ir.operators import Effect, kinds_with
+from encircle.ir.operators import MOVES
 from encircle.ir.operators.network import same_padding
 from encircle.ir.operators.table import replaced
 from encircle.ir.operators.value_rules import CLAMPS
@@ -19,12 +19,16 @@ from encircle.targets.spec.gpu_forms import LARGEST_HALF, is_neutral_padding
 from encircle.targets.spec.target import Target
 
 _START = -10_000
+_DEPTH = 128
+_MASKING = ("ADD", "DIV", "MINIMUM", "MUL", "NEG", "SELECT_V2", "SUB")
+"""These pass a huge number on, and keep each element in its column."""
+_PASSING = {*_MASKING, *MOVES}
 
 
 def gpu_low_maxima(graph: Graph, target: Target) -> None:
-    """The accelerator's MAX_POOL_2D starts from -10,000, and gives that for a window whose values are all lower.
+    """Spell out each MAX_POOL_2D, unless its values are proven to be above -10,000 or its result is clamped anyway.
 
-    A pool stays if its values are proven to be higher, or if its result is clamped anyway. Any other is spelled out.
+    The accelerator's kernel starts from -10,000, and gives that for a window whose values are all lower.
     """
     intervals = Intervals()
     pools = {op for op in graph.all_ops() if op.kind == "MAX_POOL_2D" and _may_be_too_low(op, intervals)}
@@ -36,8 +40,8 @@ def _may_be_too_low(pool: Op, intervals: Intervals) -> bool:
     x = pool.inputs[0]
     if pool.attrs.get("activation") or all(user.kind in CLAMPS for user in pool.output.users):
         return False
-    if record := x.quantization:
-        return (np.iinfo(x.dtype).min - record.zero_points[0]) * record.scales[0] < _START
+    if quantization := x.quantization:
+        return (np.iinfo(x.dtype).min - quantization.zero_points[0]) * quantization.scales[0] < _START
     if x.producer and is_neutral_padding(x.producer):
         x = x.producer.inputs[0]
     return x.dtype == FLOAT32 and intervals.of(x).low < _START
@@ -45,9 +49,9 @@ def _may_be_too_low(pool: Op, intervals: Intervals) -> bool:
 
 def _spelled_out(b: Builder, pool: Op) -> Value:
     x, window, strides = pool.inputs[0], pool.attrs["window"], pool.attrs["strides"]
-    record = x.quantization
-    if record:
-        x = b.emit("DEQUANTIZE", x, quantization=record)
+    quantization = x.quantization
+    if quantization:
+        x = b.emit("DEQUANTIZE", x, quantization=quantization)
     if pool.attrs["padding"] == "SAME":
         x = b.pad(x, [(0, 0), *map(same_padding, x.shape[1:3], window, strides), (0, 0)], lowest(FLOAT32))
     for axis, taps, stride in zip((1, 2), window, strides, strict=True):
@@ -56,14 +60,14 @@ def _spelled_out(b: Builder, pool: Op) -> Value:
             x = _maxima_of_blocks(b, x, axis, taps, count)
         else:
             x = _maxima_of_shifts(b, x, axis, taps, stride)
-    if record:
+    if quantization:
         x = b.emit("QUANTIZE", x, dtype=pool.output.dtype, quantization=pool.output.quantization)
         x.quantization = pool.output.quantization
     return x
 
 
 def _maxima_of_blocks(b: Builder, x: Value, axis: int, taps: int, count: Dim) -> Value:
-    """Windows that do not overlap become an axis of their own."""
+    """Reduce windows that do not overlap, as an axis of their own."""
     covered = b.slice(x, axis, 0, count * taps)
     blocks = b.reshape(
         covered, (x.shape[0], dims.product(x.shape[1:axis]) * count, taps, dims.product(x.shape[axis + 1 :]))
@@ -72,7 +76,7 @@ def _maxima_of_blocks(b: Builder, x: Value, axis: int, taps: int, count: Dim) ->
 
 
 def _maxima_of_shifts(b: Builder, x: Value, axis: int, taps: int, stride: int) -> Value:
-    """Each maximum of two shifted copies doubles the part of the window that is covered."""
+    """Take maxima of two shifted copies, each of which doubles the part of the window that is covered."""
     covered = 1
     while covered < taps:
         shift, size = min(covered, taps - covered), x.shape[axis]
@@ -81,17 +85,11 @@ def _maxima_of_shifts(b: Builder, x: Value, axis: int, taps: int, stride: int) -
     return b.slice(x, axis, 0, x.shape[axis], stride)
 
 
-_DEPTH = 128
-_MASKING = ("ADD", "DIV", "MINIMUM", "MUL", "NEG", "SELECT_V2", "SUB")
-"""These pass a huge number on, and keep each element in its column."""
-_PASSING = {*_MASKING, *kinds_with(Effect.MOVES)}
-
-
 def gpu_infinite_scores(graph: Graph, target: Target) -> None:
-    """The accelerator's SOFTMAX gives NaN for a row that starts with four times -inf, as under a mask for left padding.
+    """Raise masked scores to a floor at least 128 below the largest of their row, where the exponential is still zero.
 
-    In float16 any fill beyond 65,504 is -inf. So masked scores are raised to a floor that lies at least 128 below the
-    largest of their row, where the exponential is zero in float32 too.
+    The accelerator's SOFTMAX gives NaN for a row that starts with four times -inf, as under a mask for left padding. In
+    float16 any fill beyond 65,504 is -inf.
     """
     for each in graph.walk():
         for op in reemitted(each):
@@ -137,5 +135,5 @@ def _passed_on(op: Op, keeps_columns: bool) -> list[Value]:
     if op.kind == "SELECT_V2" and keeps_columns and operands[0].is_constant and operands[0].rank:
         condition, chosen, other = operands
         first_column = condition.array[..., :1]
-        operands = [chosen] * bool(first_column.any()) + [other] * (not first_column.all())
+        operands = [x for x, is_taken in ((chosen, first_column), (other, ~first_column)) if is_taken.any()]
     return [x for x in operands if x.dtype == FLOAT32]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from encircle.analysis.reach import downstream
 from encircle.ir import control_flow, dims
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import INT32
@@ -14,12 +15,18 @@ from encircle.targets.fit.search import Search, objection_to_rewrite
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.copies import copy_of
 
+_VIEWS = ("RESHAPE", "BITCAST")
+_OVERWRITTEN_OPERANDS = {"ADD": 2, "SUB": 2, "MUL": 2, "DIV": 2, "SOFTMAX": 1, "DYNAMIC_UPDATE_SLICE": 1}
+_SLOW = ("BROADCAST_TO", "MIRROR_PAD")
+_LARGE = 1 << 12
+"""With fewer elements, these kernels take some microseconds."""
+
 
 def early_preparation(graph: Graph, target: Target) -> None:
-    """LiteRT prepares the subgraphs of IF and WHILE before it runs them, and assumes too much of their shapes.
+    """Make LiteRT prepare a subgraph of IF or WHILE only when it runs, where it would assume too much of its shapes.
 
-    A subgraph that starts with a RESHAPE to a shape that it is given is prepared only when it runs, and its results are
-    copied out with their shapes. Nothing reads that RESHAPE, so no pass may prune the graph after this one.
+    A subgraph that starts with a RESHAPE to a shape that it is given is prepared that late, and its results are copied
+    out with their shapes. Nothing reads that RESHAPE, so no pass may prune the graph after this one.
     """
     for op in list(graph.all_ops()):
         if op.kind == "IF" and any(_fits_only_some_sizes(arm) or _cannot_write_in_place(arm) for arm in op.graphs):
@@ -29,25 +36,23 @@ def early_preparation(graph: Graph, target: Target) -> None:
 
 
 def _fits_only_some_sizes(arm: Graph) -> bool:
-    """LiteRT prepares both branches for the present sizes, and fails if the one not taken does not fit them."""
+    """Return whether a branch has dynamic inputs. LiteRT fails if the branch that is not taken does not fit them."""
     return not all(value.is_static for value in arm.inputs)
 
 
 def _cannot_write_in_place(arm: Graph) -> bool:
-    """LiteRT lets a branch write straight into the IF's outputs.
+    """Return whether a result would be lost when LiteRT lets the branch write straight into the outputs of the IF.
 
-    That loses a result that leaves twice, and one that depends on no input, which it computes in the first run only.
+    That happens to a result that is returned twice, and to one that depends on no input, which LiteRT computes in the
+    first run only.
     """
-    varying = set(arm.inputs)
-    for op in arm.ops:
-        if op.kind != "SHAPE" and not varying.isdisjoint(op.inputs):
-            varying.update(op.outputs)
+    varying = downstream(arm.inputs, lambda op: op.kind != "SHAPE", subgraphs=False)
     computed = [value for value in arm.outputs if value.producer]
-    return len(set(computed)) < len(computed) or not varying.issuperset(computed)
+    return len(set(computed)) < len(computed) or not varying >= set(computed)
 
 
 def _changes_shapes(body: Graph) -> bool:
-    """LiteRT tries one step to see whether shapes change, and misses a first axis that grows from 0 to 1."""
+    """Return whether a loop's state changes shape. LiteRT's own test misses a first axis that grows from 0 to 1."""
     return any(before.shape != after.shape for before, after in zip(body.inputs, body.outputs, strict=True))
 
 
@@ -61,12 +66,12 @@ def _prepare_late(op: Op, graphs: tuple[Graph, ...]) -> None:
 
 
 def is_sized_while_running(op: Op) -> bool:
-    """Whether LiteRT learns the shape of the results only when it runs `op`."""
+    """Return whether LiteRT learns the shape of the results only when it runs `op`."""
     return bool(op.computed or op.graphs) or op.kind in ("WHERE", "RANGE")
 
 
 def empty_outputs(graph: Graph, target: Target) -> None:
-    """LiteRT's Python API cannot read an empty output that was sized while running. It can read a copy."""
+    """Copy each output that is sized while running and may be empty. LiteRT's Python API can read only the copy."""
     given = {size for value in graph.inputs for size in value.shape}
 
     def readable(value: Value) -> Value:
@@ -83,7 +88,10 @@ def empty_outputs(graph: Graph, target: Target) -> None:
 
 
 def selection_test(graph: Graph) -> Callable[[dims.Dim], bool]:
-    """A batch that the caller gives as a batch of images is no selection."""
+    """Return a test for the dimensions that count a selection, such as detected regions, and so are often 0.
+
+    A batch of images or of features that the caller gives is no selection.
+    """
     images = [x for x in graph.inputs if x.rank > 2]
     batches = [x for x in graph.inputs if x.rank == 2 and not _may_be_list(x, beside_images=bool(images))]
     given = {atom for x in images + batches for size in x.shape for atom in dims.atoms(size)}
@@ -91,18 +99,18 @@ def selection_test(graph: Graph) -> Callable[[dims.Dim], bool]:
 
 
 def _may_be_list(x: Value, *, beside_images: bool) -> bool:
-    """A matrix beside an image may list its boxes or points in any form. Alone, a wide one is a batch of features."""
+    """Return whether a matrix may list boxes or points. Without an image beside it, a wide one holds features."""
     columns = x.shape[1]
     return isinstance(columns, int) and (beside_images or columns <= 5)
 
 
 def empty_selections(graph: Graph, target: Target) -> None:
-    """TFLite 2.14 divides by some sizes in TRANSPOSE and SCATTER_ND, and so crashes if nothing was selected."""
+    """Keep TRANSPOSE and SCATTER_ND of TFLite 2.14 from dividing by the size of a selection, which may be 0."""
     is_selection, rules = selection_test(graph), Rules()
 
     @rules.on("TRANSPOSE")
     def in_two_steps(b: Builder, op: Op) -> Replacement:
-        """The kernel drops axes of size 1, and then divides by the leading ones that stay in place."""
+        """Move the leading axes too, since the kernel divides by those that stay, after it drops axes of size 1."""
         [x], perm = op.inputs, op.attrs["perm"]
         axes = [axis for axis in perm if x.shape[axis] != 1]
         staying = list(itertools.takewhile(lambda axis: axes.index(axis) == sorted(axes).index(axis), axes))
@@ -110,9 +118,7 @@ def empty_selections(graph: Graph, target: Target) -> None:
             return None
         first = [axis for axis in perm if axis not in staying] + staying
         between = b.emit("TRANSPOSE", x, perm=tuple(first))
-        result = b.emit("TRANSPOSE", between, perm=tuple(map(first.index, perm)))
-        between.quantization = result.quantization = x.quantization
-        return result
+        return b.emit("TRANSPOSE", between, perm=tuple(map(first.index, perm)))
 
     @rules.on("SCATTER_ND")
     def into_at_least_one(b: Builder, op: Op) -> Replacement:
@@ -131,27 +137,22 @@ def empty_selections(graph: Graph, target: Target) -> None:
 
 
 def moved_loop_state(graph: Graph, target: Target) -> None:
-    """LiteRT writes a loop's next state over the last one, a tensor at a time.
+    """Copy each state that the body of a loop returns at the position of another.
 
-    A step that hands one input on in the place of another could then read it after it was overwritten, so it is copied.
+    LiteRT writes the next state over the last one, a tensor at a time, and could read one that it has overwritten.
     """
     for op in [op for op in graph.all_ops() if op.kind == "WHILE"]:
         body = op.graphs[1]
         b = Builder(body, op.origin)
-        body.sink.set_inputs(
-            [
-                b.emit("RESHAPE", after, shape=after.shape) if after is not before and after in body.inputs else after
-                for before, after in zip(body.inputs, body.outputs, strict=True)
-            ]
-        )
-
-
-_VIEWS = ("RESHAPE", "BITCAST")
-_OVERWRITTEN_OPERANDS = {"ADD": 2, "SUB": 2, "MUL": 2, "DIV": 2, "SOFTMAX": 1, "DYNAMIC_UPDATE_SLICE": 1}
+        results = list(body.outputs)
+        for position, (before, after) in enumerate(zip(body.inputs, results, strict=True)):
+            if after is not before and after in body.inputs:
+                results[position] = b.emit("RESHAPE", after, shape=after.shape)
+        body.sink.set_inputs(results)
 
 
 def shared_memory(graph: Graph, target: Target) -> None:
-    """A fault of LiteRT's memory planner that overwrites a tensor while it is still needed.
+    """Copy each view that LiteRT's memory planner would overwrite while its data is still needed.
 
     Some kernels write their result over an operand, and a RESHAPE is a view of its input. Before a kernel may overwrite
     a view, the planner counts the readers of the view and of the first tensor in that memory, but not of those in
@@ -164,20 +165,20 @@ def shared_memory(graph: Graph, target: Target) -> None:
 
 
 def _overwritten(op: Op, among: Callable[[Value], bool] = bool) -> list[Value]:
-    """The operands that `op` may write its result over."""
+    """Return the operands that `op` may write its result over."""
     operands = op.inputs[: _OVERWRITTEN_OPERANDS.get(op.kind, 0)]
     return [x for x in operands if x.producer and among(x) and operands.count(x) == 1 and _may_hold(x, op.output)]
 
 
 def _may_hold(x: Value, y: Value) -> bool:
-    """A single element is never overwritten, unless it takes more than four bytes."""
+    """Return whether `y` may be written over `x`. A single element of up to four bytes is never overwritten."""
     if x.size == 1 and x.dtype.itemsize <= 4:
         return False
     return x.size == y.size or not (x.is_static and y.is_static)
 
 
 def _hides_readers(value: Value) -> bool:
-    """Whether `value` views a tensor that has other readers and lies in the memory of an earlier one."""
+    """Return whether `value` views a tensor that has other readers and lies in the memory of an earlier one."""
     while view := value.made_only_by(*_VIEWS):
         value = view.inputs[0]
         if sum(user.kind != "SHAPE" for user in value.users) > 1:
@@ -186,19 +187,11 @@ def _hides_readers(value: Value) -> bool:
     return False
 
 
-_SLOW = ("BROADCAST_TO", "MIRROR_PAD")
-_LARGE = 1 << 12
-"""With fewer elements, these kernels take some microseconds."""
-
-
 def slow_kernels(graph: Graph, target: Target) -> None:
-    """Spells out the operators whose kernels in LiteRT work out an index for each element, where the tensors are large.
+    """Decompose large BROADCAST_TO and MIRROR_PAD, whose kernels in LiteRT work out an index for each element.
 
-    `scripts/time_kernels.py` finds them. These rewrites did not pay:
-
-    - LOCAL_RESPONSE_NORMALIZATION as a sum of slices saves a quarter of its time, for a dozen more operators.
-    - SPLIT_V as slices, and RESIZE_NEAREST_NEIGHBOR as two CONCATENATIONs, a product with ones or DEPTH_TO_SPACE, leave
-      XNNPACK one partition in place of four, but no detector ran even 1% faster.
+    `scripts/time_kernels.py` finds such kernels. LOCAL_RESPONSE_NORMALIZATION, SPLIT_V and RESIZE_NEAREST_NEIGHBOR
+    stay, since their decompositions gain too little.
     """
     if any(map(_is_slow, graph.all_ops())):
         others = {kind: kernel for kind, kernel in target.operators.items() if kind not in _SLOW}
@@ -206,7 +199,7 @@ def slow_kernels(graph: Graph, target: Target) -> None:
 
 
 def _is_slow(op: Op) -> bool:
-    """With open sizes, the other spellings would have LiteRT size their results anew in each run."""
+    """Return whether `op` is slow and static. The decomposition of a dynamic one would be sized anew in each run."""
     return op.kind in _SLOW and isinstance(size := op.output.size, int) and size >= _LARGE
 
 

@@ -10,7 +10,7 @@ from encircle.targets.spec.target import Target
 
 
 def computed_output_sizes(graph: Graph, target: Target) -> None:
-    """Refuses outputs and loop state whose size is computed while running.
+    """Refuse outputs and loop state whose size is computed while running.
 
     onert must know these sizes before it runs, from the shapes of the inputs and from constants alone.
     """
@@ -20,16 +20,16 @@ def computed_output_sizes(graph: Graph, target: Target) -> None:
     for op in graph.all_ops():
         if op.kind == "WHILE":
             needed += [(str(op.origin), "loop state", value) for value in op.graphs[1].outputs]
-    for place, role, value in needed:
+    for label, role, value in needed:
         if value in sized_late and not value.is_static:
-            raise target.refusal(place, f"{role} whose size is computed while running", size_flags=size_flags(graph))
+            raise target.refusal(label, f"{role} whose size is computed while running", size_flags=size_flags(graph))
 
 
 def _sized_late(graph: Graph) -> set[Value]:
     late: set[Value] = set()
     for op in graph.all_ops():
         for inner in op.graphs:
-            entering = zip(reversed(op.inputs), reversed(inner.inputs), strict=False)  # IF has its condition first
+            entering = zip(reversed(op.inputs), reversed(inner.inputs), strict=False)  # IF has its condition first.
             late.update(inside for outside, inside in entering if outside in late)
         if op.computed or op.graphs or op.kind == "RANGE" or not late.isdisjoint(op.inputs):
             late.update(op.outputs)
@@ -37,39 +37,39 @@ def _sized_late(graph: Graph) -> set[Value]:
 
 
 def empty_tensors(graph: Graph, target: Target) -> None:
-    """Refuses tensors without elements, on which onert and the microcontroller interpreter fail."""
-    edge = [*zip(graph.output_names, graph.outputs, strict=True), *((value.name, value) for value in graph.inputs)]
-    places = [(f"tensor '{name}'", value) for name, value in edge]
-    for place, value in [*places, *((op.origin, value) for op in graph.all_ops() for value in op.inputs)]:
+    """Refuse tensors without elements, on which onert and the microcontroller interpreter fail."""
+    named = [*zip(graph.output_names, graph.outputs, strict=True), *((value.name, value) for value in graph.inputs)]
+    tensors = [(f"tensor '{name}'", value) for name, value in named]
+    for label, value in [*tensors, *((op.origin, value) for op in graph.all_ops() for value in op.inputs)]:
         if 0 in value.shape:
-            raise target.refusal(place, "tensors without elements")
+            raise target.refusal(label, "tensors without elements")
 
 
 def float_models(graph: Graph, target: Target) -> None:
-    """An integer NPU leaves a float model to the CPU, whole and without an error. Such a model is refused."""
+    """Refuse a float model, which an integer NPU would leave to the CPU, whole and without an error."""
     computed = [x for op in graph.all_ops() for x in (*op.inputs, *op.outputs) if not x.constant]
     if not any(x.quantization for x in computed) and any(x.dtype.kind == "f" for x in computed):
         raise OptionError(
-            f"target '{target.name}' computes in integers only, and all of this model would run in float on the CPU: "
-            "add --quantize int8 --calibration DATA"
+            f"target '{target.name}' computes in integers only, and all of this model would run in float on the CPU",
+            hint="add --quantize int8 --calibration DATA",
         )
 
 
 def int64_edges(graph: Graph, target: Target) -> None:
-    """tflite-micro has no kernel that reads or writes int64, in which ONNX has its tokens and classes.
+    """Make int64 inputs and outputs int32 if all of them fit by nature, and refuse the model otherwise.
 
-    Make int64 inputs and outputs int32 if all of them fit by nature, and refuse the model otherwise.
+    tflite-micro has no kernel that reads or writes int64, in which ONNX has its tokens and classes.
     """
-    edges = {f"input '{value.name}'": value for value in graph.inputs}
-    edges |= {f"output '{name}'": value for name, value in zip(graph.output_names, graph.outputs, strict=True)}
-    wide = {place: value for place, value in edges.items() if value.dtype == INT64}
+    tensors = {f"input '{value.name}'": value for value in graph.inputs}
+    tensors |= {f"output '{name}'": value for name, value in zip(graph.output_names, graph.outputs, strict=True)}
+    wide = {label: value for label, value in tensors.items() if value.dtype == INT64}
     if not wide or INT64 in target.host.tensors.inputs:  # A target that extends `micro` may add int64.
         return
     analysis = Int32Fit(graph)
-    for place, value in wide.items():
+    for label, value in wide.items():
         if value.users and not analysis.fits(value):
             node = value.producer or next(iter(value.users))
-            named = f"{place}, at {node.origin}" if node.origin.op_type else place
-            raise target.refusal(named, "int64, and the values may not fit int32; --int32 makes it int32")
+            named = f"{label}, at {node.origin}" if node.origin.op_type else label
+            raise target.refusal(named, "int64, and the values may not fit int32", hint="--int32 makes it int32")
     narrow_to_int32(graph)
-    graph.notes[f"target '{target.name}' has no int64, so such inputs and outputs are int32"] = None
+    graph.note(f"target '{target.name}' has no int64, so such inputs and outputs are int32")

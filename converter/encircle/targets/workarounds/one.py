@@ -13,7 +13,7 @@ from encircle.targets.workarounds.copies import copy_of
 
 
 def branches_without_inputs(graph: Graph, target: Target) -> None:
-    """ONE imports no IF whose branches take no input, so such branches are handed the condition."""
+    """Hand the condition to branches that take no input, since ONE does not import such an IF."""
     for op in graph.all_ops():
         if op.kind == "IF" and len(op.inputs) == 1:
             control_flow.add_input(op, op.inputs[0])
@@ -25,7 +25,7 @@ def huge_masks(graph: Graph, target: Target) -> None:
 
 
 def reread_outputs(graph: Graph, target: Target) -> None:
-    """onert loses a tensor that an output, an IF or a WHILE shares with another reader, so those get a copy."""
+    """Copy each tensor that an output, an IF or a WHILE shares with another reader, since onert loses it."""
     for each in graph.walk():
         for op in reemitted(each):
             if op.graphs:
@@ -43,7 +43,7 @@ def _read_copies(graph: Graph, reader: Op, target: Target) -> None:
 
 
 def scalar_reshapes(graph: Graph, target: Target) -> None:
-    """onert crashes on the empty shape of a RESHAPE to a scalar. SQUEEZE does the same without a shape."""
+    """Turn a RESHAPE to a scalar into a SQUEEZE, since onert crashes on the empty shape."""
     for op in graph.all_ops():
         if op.kind == "RESHAPE" and op.output.rank == 0:
             op.kind, op.attrs = "SQUEEZE", {}

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from encircle.analysis.reach import downstream
 from encircle.ir import dims
 from encircle.ir.builder import Builder
 from encircle.ir.dims import Shape
 from encircle.ir.dtypes import FLOAT16, FLOAT32
 from encircle.ir.graph import Graph, Op, Value
-from encircle.ir.operators import OPERATORS, Axes
+from encircle.ir.operators import ELEMENTWISE
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.copies import copy_of
@@ -20,18 +21,23 @@ _ON_IMAGES = (
     *("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
     *("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "RESIZE_BILINEAR"),
 )
+_HUGE = 1e18
+_SATURATED = 128.0
+"""From here on the sigmoid is exactly 0 or 1 in float32."""
+_MASKING = ("ADD", "SUB", "MUL", "SELECT_V2", "PADV2", "CONCATENATION", "IF", "WHILE")
+_BOUNDED = ("SOFTMAX", "LOGISTIC", "TANH")
+_MAX_RANK = 6
 
 
 def xnnpack_empty_batches(graph: Graph, target: Target) -> None:
-    """XNNPACK skips an operator on images if the batch is empty, and leaves its height and width undefined.
+    """Add one image of zeros to an empty batch of selected regions, and cut it off after the operators on images.
 
-    A batch of selected regions is often empty. It gets one image of zeros in that case, which is cut off again after
-    the last of the operators that follow each other. A batch that the caller gives as a batch of images is left as it
-    is, since the guard would make every run of every such model size its tensors anew.
+    XNNPACK skips such an operator if the batch is empty, and leaves its height and width undefined. A batch of images
+    that the caller gives is left as it is, since the guard would make every run size its tensors anew.
     """
     is_selection = selection_test(graph)
     filled: dict[Value, Value] = {}
-    """For a tensor that may be empty, the same with at least one image."""
+    """This maps a tensor that may be empty to the same with at least one image."""
 
     def guard(b: Builder, op: Op) -> Replacement:
         if not op.outputs or op.output.rank != 4 or dims.at_least(count := op.output.shape[0], 1):
@@ -39,14 +45,14 @@ def xnnpack_empty_batches(graph: Graph, target: Target) -> None:
         if op.kind in _ON_IMAGES and is_selection(count):
             x, *weights = op.inputs
             if x not in filled:
-                filled[x] = _like(b.pad(x, [(0, dims.maximum(count, 1) - count), *[(0, 0)] * 3]), x)
+                filled[x] = b.pad(x, [(0, dims.maximum(count, 1) - count), *[(0, 0)] * 3])
             operands = [filled[x], *weights]
-        elif OPERATORS[op.kind].axes is Axes.ELEMENTWISE and all(_follows(x, count, filled) for x in op.inputs):
+        elif op.kind in ELEMENTWISE and all(_follows(x, count, filled) for x in op.inputs):
             operands = [filled.get(x, x) for x in op.inputs]
         else:
             return None
-        result = _like(b.redo(op, *operands)[0], op.output)
-        cut = _like(b.slice(result, 0, 0, count), result)
+        [result] = b.redo(op, *operands)
+        cut = b.slice(result, 0, 0, count)
         filled[cut] = result
         return cut
 
@@ -55,55 +61,37 @@ def xnnpack_empty_batches(graph: Graph, target: Target) -> None:
 
 
 def _follows(x: Value, count: dims.Dim, filled: dict[Value, Value]) -> bool:
-    """Whether `x` has been filled, or is the same for every image."""
+    """Return whether `x` has been filled, or is the same for every image."""
     return x.shape[0] == count if x in filled else x.rank < 4 or x.shape[0] == 1
 
 
-def _like(new: Value, old: Value) -> Value:
-    new.quantization = old.quantization
-    return new
-
-
-_HUGE = 1e18
-_SATURATED = 128.0
-"""From here on the sigmoid is exactly 0 or 1 in float32."""
-_MASKING = ("ADD", "SUB", "MUL", "SELECT_V2", "PADV2", "CONCATENATION", "IF", "WHILE")
-_BOUNDED = ("SOFTMAX", "LOGISTIC", "TANH")
-
-
 def xnnpack_masked_sigmoids(graph: Graph, target: Target) -> None:
-    """Keeps the huge numbers of masks away from LOGISTIC, for which XNNPACK with AVX-512 gives NaN from about 1e27 on.
+    """Clamp each input of LOGISTIC that the huge constant of a mask reaches.
 
-    Clamps only the inputs that a huge constant reaches, so that other models pay nothing.
+    XNNPACK with AVX-512 gives NaN for inputs from about 1e27 on.
     """
-    if any(op.kind == "LOGISTIC" for op in graph.all_ops()):
-        _bound(graph, masked=set())
+    if not any(op.kind == "LOGISTIC" for op in graph.all_ops()):
+        return
+    fills = [x for op in graph.all_ops() if op.kind in _MASKING for x in op.inputs if _is_huge(x)]
+    masked = downstream(fills, lambda op: op.kind not in _BOUNDED, only=lambda x: x.dtype == FLOAT32)
+    for each in graph.walk():
+        for op in reemitted(each):
+            if op.kind == "LOGISTIC" and op.inputs[0] in masked:
+                op.set_inputs([Builder(each, op.origin).clip(op.inputs[0], -_SATURATED, _SATURATED)])
 
 
-def _bound(graph: Graph, masked: set[Value]) -> bool:
-    """Returns whether a huge number may leave the graph."""
-    for op in reemitted(graph):
-        reached = not masked.isdisjoint(op.inputs) or _applies_mask(op)
-        if reached and op.kind == "LOGISTIC" and op.output.dtype == FLOAT32:
-            op.set_inputs([Builder(graph, op.origin).clip(op.inputs[0], -_SATURATED, _SATURATED)])
-        leaving = [_bound(inner, set(inner.inputs if reached else ())) for inner in op.graphs]
-        if (reached or any(leaving)) and op.kind not in _BOUNDED:
-            masked.update(value for value in op.outputs if value.dtype == FLOAT32)
-    return not masked.isdisjoint(graph.outputs)
-
-
-def _applies_mask(op: Op) -> bool:
-    if op.kind not in _MASKING:
+def _is_huge(x: Value) -> bool:
+    if not x.is_constant or x.dtype != FLOAT32:
         return False
-    constants = (np.abs(value.array) for value in op.inputs if value.is_constant and value.dtype == FLOAT32)
-    return any(((sizes >= _HUGE) & (sizes < np.inf)).any() for sizes in constants)
+    magnitudes = np.abs(x.array)
+    return bool(((magnitudes >= _HUGE) & (magnitudes < np.inf)).any())
 
 
 def xnnpack_products_of_zero(graph: Graph, target: Target) -> None:
-    """XNNPACK works out in advance what follows from a factor of zero.
+    """Copy each operand of a MAXIMUM or MINIMUM that follows from a factor of zero and broadcasts the other operand.
 
-    It takes a MAXIMUM or MINIMUM with such a result for a clamp of the other operand, and so loses the broadcast. It
-    sees through a TRANSPOSE that changes nothing, but not through a PAD or a CAST.
+    XNNPACK works such an operand out in advance, takes the operator for a clamp, and so loses the broadcast. It sees
+    through a TRANSPOSE that changes nothing, but not through a PAD or a CAST.
     """
     for each in graph.walk():
         if any(map(_stretching, each.ops)):
@@ -111,44 +99,45 @@ def xnnpack_products_of_zero(graph: Graph, target: Target) -> None:
 
 
 def _hide_products(graph: Graph, target: Target) -> None:
-    foreseen: set[Value] = set()
+    products = [op for op in graph.ops if op.kind in ("MUL", "DIV")]
+    zeros = [op.output for op in products if any(x.is_constant and not x.array.any() for x in op.inputs)]
+    foreseen = downstream(zeros, subgraphs=False)
     for op in reemitted(graph):
-        for value in filter(foreseen.__contains__, _stretching(op)):
-            op.replace_input(value, copy_of(Builder(graph, op.origin), value, target, ("PAD", "CAST")))
-        has_zero = op.kind in ("MUL", "DIV") and any(x.is_constant and not x.array.any() for x in op.inputs)
-        if has_zero or not foreseen.isdisjoint(op.inputs):
-            foreseen.update(op.outputs)
+        for x in _stretching(op):
+            if x in foreseen:
+                op.replace_input(x, copy_of(Builder(graph, op.origin), x, target, ("PAD", "CAST")))
 
 
 def _stretching(op: Op) -> list[Value]:
-    """The computed operands of a MAXIMUM or MINIMUM that make its result larger than the other one."""
+    """Return the computed operands of a MAXIMUM or MINIMUM that make its result larger than the other one."""
     if op.kind not in ("MAXIMUM", "MINIMUM") or op.output.dtype != FLOAT32:
         return []
     return [x for x, other in (op.inputs, op.inputs[::-1]) if x.producer and other.shape != op.output.shape]
 
 
 def xnnpack_shared_transposes(graph: Graph, target: Target) -> None:
-    """XNNPACK merges a TRANSPOSE into the right factor of a product, and so changes the left one if it is the same."""
+    """Repeat a TRANSPOSE that gives both factors of a product, since XNNPACK merges it into the right one."""
     for each in graph.walk():
         for op in reemitted(each):
-            x, y = op.inputs if op.kind == "BATCH_MATMUL" else (None, None)
-            if x and x is y and (move := x.made_by("TRANSPOSE")):
-                [twin] = Builder(each, move.origin).redo(move, *move.inputs)
-                twin.quantization = x.quantization
-                op.set_inputs([x, twin])
-
-
-_MAX_RANK = 6
+            if op.kind != "BATCH_MATMUL" or op.inputs[0] is not op.inputs[1]:
+                continue
+            if move := op.inputs[0].made_by("TRANSPOSE"):
+                op.set_inputs([move.output, *Builder(each, move.origin).redo(move, *move.inputs)])
 
 
 class _Phase(NamedTuple):
+    """Describes a strided slice of the tensor `whole`."""
+
     whole: Value
     strides: Shape
     begin: Shape
 
 
 def xnnpack_strided_slices(graph: Graph, target: Target) -> None:
-    """XNNPACK takes no slice with a stride. All their phases joined again, as in Swin and YOLOv5, are a TRANSPOSE."""
+    """Turn strided slices whose phases are all joined again, as in Swin and YOLOv5, into one TRANSPOSE.
+
+    XNNPACK takes no slice with a stride.
+    """
     if any(op.kind == "STRIDED_SLICE" and set(op.attrs["strides"]) != {1} for op in graph.all_ops()):
         rewrite(graph, _transposed)
 
@@ -167,12 +156,13 @@ def _transposed(b: Builder, op: Op) -> Replacement:
     for order in itertools.permutations(strided):
         wanted = itertools.product(*(range(dims.bounds(strides[axis])[1]) for axis in order))
         if [tuple(phase.begin[axis] for axis in order) for phase in phases] == list(wanted):
-            # Each axis is split into its place in a part and its phase. The phases go before the joined axis.
-            split = [(axis, is_phase) for axis in range(x.rank) for is_phase in range(1 + (axis in strided))]
-            places = [(axis, 0) for axis in range(x.rank)]
-            places[joined:joined] = [(axis, 1) for axis in order]
-            spread = b.reshape(x, [(part, strides)[is_phase][axis] for axis, is_phase in split])
-            return b.reshape(b.transpose(spread, [*map(split.index, places)]), op.output.shape)
+            # Each strided axis is split into its position in a part and its phase. Phases go before the joined axis.
+            sizes = {(axis, 0): size for axis, size in enumerate(part)} | {(axis, 1): strides[axis] for axis in order}
+            split = sorted(sizes)
+            moved = [(axis, 0) for axis in range(x.rank)]
+            moved[joined:joined] = [(axis, 1) for axis in order]
+            spread = b.reshape(x, [sizes[axis] for axis in split])
+            return b.reshape(b.transpose(spread, [*map(split.index, moved)]), op.output.shape)
     return None
 
 
@@ -189,8 +179,10 @@ def _phase_of(part: Value) -> _Phase:
 
 
 def xnnpack_unchecked_transposes(graph: Graph, target: Target) -> None:
-    """XNNPACK of TFLite 2.14 claims any TRANSPOSE, and then fails to start. The interpreter goes on without it,
-    but on the way back it loses each float16 operand that no DEQUANTIZE widens.
+    """Widen float16 with DEQUANTIZE instead of CAST if the graph has a TRANSPOSE that XNNPACK cannot run.
+
+    XNNPACK of TFLite 2.14 claims any TRANSPOSE, and then fails to start. The interpreter goes on without it, but loses
+    each float16 operand that no DEQUANTIZE widens.
     """
     is_undone = any(op.kind == "TRANSPOSE" and not _suits_xnnpack(op.output) for op in graph.all_ops())
     if is_undone and target.takes_quantized("DEQUANTIZE", FLOAT16):

@@ -13,18 +13,15 @@ from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.copies import copy_of
 from encircle.targets.workarounds.litert import is_sized_while_running
 
-# Which tensors surely stay inside one of XNNPACK's partitions, and so are in its workspace and not in LiteRT's memory.
-# LiteRT puts each operator into the first partition in which its operands are ready. So two operators that XNNPACK
-# takes share a partition if they wait for the same ones that it may leave.
-
 _MAX_RANK = 6
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _MOVES = ("RESHAPE", "CONCATENATION", "SPLIT", "TRANSPOSE", "PAD")
 _TAKEN = {*_LAYERS, *_MOVES, "ADD", "SUB", "MUL", "LOGISTIC", "TANH", "MAX_POOL_2D"}
+_COPYING = ("RESHAPE", "CONCATENATION", "SPLIT")
 
 
 def may_be_delegated(op: Op) -> bool:
-    """False also for operators that XNNPACK takes, but that are not listed here."""
+    """Return whether `op` is one of the operators that XNNPACK is known to take. It takes some others too."""
     if op.kind not in _TAKEN or op.computed or any(x.rank > _MAX_RANK for x in (*op.inputs, *op.outputs)):
         return False
     if op.kind in _LAYERS and not all(weights.is_constant for weights in op.inputs[1:]):
@@ -33,7 +30,7 @@ def may_be_delegated(op: Op) -> bool:
 
 
 def _is_delegated(op: Op) -> bool:
-    """XNNPACK may judge a RESHAPE by the shapes that the file stores for open sizes."""
+    """Return whether XNNPACK surely takes `op`. It may judge a dynamic RESHAPE by the shapes that the file stores."""
     if op.kind == "RESHAPE" and _stored_count(op.inputs[0]) != _stored_count(op.output):
         return False
     return may_be_delegated(op)
@@ -44,9 +41,16 @@ def _stored_count(value: Value) -> int:
 
 
 class Partitions:
+    """Tells which tensors surely stay inside one of XNNPACK's partitions, in its workspace and not in LiteRT's memory.
+
+    LiteRT puts each operator into the first partition in which its operands are ready. So two operators that XNNPACK
+    takes share a partition if they wait for the same ones that it may leave.
+    """
+
     def __init__(self, graph: Graph, target: Target) -> None:
         self._target = target
-        self._awaited: dict[Value, int] = {}  # a bit for each operator before it that XNNPACK may leave
+        self._awaited: dict[Value, int] = {}
+        """Each tensor has a bit for each operator before it that XNNPACK may leave."""
         left = 0
         for op in graph.ops:
             awaited = self._awaited_by(op)
@@ -56,7 +60,7 @@ class Partitions:
         self._all = (1 << left) - 1
 
     def is_last(self, op: Op) -> bool:
-        """Whether no partition of this graph comes after that of `op`."""
+        """Return whether no partition of this graph comes after that of `op`."""
         return self._awaited[op.output] == self._all
 
     def is_inside(self, value: Value) -> bool:
@@ -65,7 +69,7 @@ class Partitions:
         return all(_is_delegated(user) and self.can_join(value, user) for user in value.users)
 
     def can_join(self, value: Value, op: Op) -> bool:
-        """Whether a copy of `value` would run in the partition of `op`."""
+        """Return whether a copy of `value` would run in the partition of `op`."""
         return self._awaited.get(value, 0) == self._awaited_by(op)
 
     def copy(self, b: Builder, value: Value) -> Value:
@@ -77,11 +81,8 @@ class Partitions:
         return reduce(or_, (self._awaited.get(value, 0) for value in op.inputs), 0)
 
 
-_COPYING = ("RESHAPE", "CONCATENATION", "SPLIT")
-
-
 def xnnpack_stale_addresses(graph: Graph, target: Target) -> None:
-    """A fault of XNNPACK's that loses the data of a RESHAPE, a CONCATENATION or a SPLIT after sizes have changed.
+    """Copy tensors at the border of a partition, where XNNPACK loses a RESHAPE, CONCATENATION or SPLIT after a resize.
 
     These copy between a whole and its parts, and a copy whose two addresses are equal is dropped. When a partition
     needs a larger workspace, the earlier ones are set up again, with the last run's addresses for the tensors that they
@@ -91,7 +92,7 @@ def xnnpack_stale_addresses(graph: Graph, target: Target) -> None:
     - Both were empty, and so had the same address.
     - The new workspace lies where one of them was. This needs memory that LiteRT frees in the middle of a run.
 
-    One end of the copy inside the partition prevents the first two, and both ends the third.
+    The first two cannot happen if the source or the destination is inside the partition, nor the third if both are.
     """
     if all(value.is_static for op in graph.all_ops() for value in (*op.inputs, *op.outputs)):
         return
@@ -101,38 +102,38 @@ def xnnpack_stale_addresses(graph: Graph, target: Target) -> None:
 
 
 def _shelter(graph: Graph, partitions: Partitions, frees_while_running: bool, *, is_only_graph: bool) -> None:
-    ops, graph.ops = graph.ops, []
-    for op in ops:
+    for op in graph.sweep():
         if is_only_graph and op.outputs and partitions.is_last(op):
-            graph.ops.append(op)
             continue
         if op.kind == "FULLY_CONNECTED" and frees_while_running:
-            op.attrs["keep_num_dims"] = True  # the same result, but without it XNNPACK adds a RESHAPE of its own
+            op.attrs["keep_num_dims"] = True  # The result is the same, but XNNPACK then adds no RESHAPE of its own.
         b = Builder(graph, op.origin)
-        ends = _ends_to_shelter(op, partitions, frees_while_running)
-        for operand in (end for end in ends if end.producer is not op):
-            op.replace_input(operand, partitions.copy(b, operand))
-        graph.ops.append(op)
-        for result in filter(ends.__contains__, op.outputs):
+        tensors = _tensors_to_shelter(op, partitions, frees_while_running)
+        with graph.inserting(before=op):
+            for operand in (tensor for tensor in tensors if tensor.producer is not op):
+                op.replace_input(operand, partitions.copy(b, operand))
+        for result in filter(tensors.__contains__, op.outputs):
             users, copy = list(result.users), partitions.copy(b, result)
             for user in users:
                 user.replace_input(result, copy)
 
 
-def _ends_to_shelter(op: Op, partitions: Partitions, frees_while_running: bool) -> dict[Value, None]:
-    """The operands and results of `op` that need a copy between them and the rest of the graph."""
+def _tensors_to_shelter(op: Op, partitions: Partitions, frees_while_running: bool) -> dict[Value, None]:
+    """Return the operands and results of `op` that need a copy between them and the rest of the graph."""
     if op.kind not in _COPYING or not may_be_delegated(op):
         return {}
     [whole], parts = (op.outputs, op.inputs) if op.kind == "CONCATENATION" else (op.inputs, op.outputs)
 
-    def shared(*ends: Value) -> dict[Value, None]:
-        return dict.fromkeys(end for end in ends if not end.is_constant and not partitions.is_inside(end))
+    def shared(*tensors: Value) -> dict[Value, None]:
+        return dict.fromkeys(
+            tensor for tensor in tensors if not tensor.is_constant and not partitions.is_inside(tensor)
+        )
 
-    def can_shelter(ends: dict[Value, None]) -> bool:
-        return all(end.rank and (end.producer is op or partitions.can_join(end, op)) for end in ends)
+    def can_shelter(tensors: dict[Value, None]) -> bool:
+        return all(tensor.rank and (tensor.producer is op or partitions.can_join(tensor, op)) for tensor in tensors)
 
-    if frees_while_running and can_shelter(ends := shared(whole, *parts)):
-        return ends
+    if frees_while_running and can_shelter(tensors := shared(whole, *parts)):
+        return tensors
     if not shared(whole):
         return {}
     exposed = shared(*_parts_that_may_meet(op, whole, parts))
@@ -143,5 +144,7 @@ def _parts_that_may_meet(op: Op, whole: Value, parts: list[Value]) -> list[Value
     if not dims.at_least(whole.size, 1):
         return parts
     # An offset moves with the sizes before it. The graph's inputs lie before all other tensors, so never behind one.
-    moving = (place for place, part in enumerate(parts[:-1]) if not dims.is_static(part.shape[op.attrs["axis"] :]))
+    moving = (
+        position for position, part in enumerate(parts[:-1]) if not dims.is_static(part.shape[op.attrs["axis"] :])
+    )
     return [part for part in parts[next(moving, len(parts)) + 1 :] if part.producer]

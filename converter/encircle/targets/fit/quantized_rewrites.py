@@ -1,4 +1,7 @@
-"""Gives scales to the steps that replace a quantized operator, so that it stays an integer kernel."""
+"""Gives quantization parameters to the operators that replace a quantized one, so that they are integer kernels.
+
+The builder cannot do this: a decomposition emits its layers without parameters, and may slice per-channel weights.
+"""
 
 from dataclasses import replace
 
@@ -31,10 +34,13 @@ def keep_quantization(b: Builder, step: Op, op: Op) -> bool:
 
 
 def _moved_weights(b: Builder, step: Op) -> Value | None:
+    """Return the folded result of a step that reshapes or slices quantized weights, or None for any other step."""
     dequantize = step.inputs[0].made_by("DEQUANTIZE")
     codes = dequantize.inputs[0] if dequantize else step.inputs[0]
-    record = codes.constant and codes.quantization and _moved_scales(codes.quantization, step)
-    if not (codes.constant and record):
+    if not (codes.constant and codes.quantization):
+        return None
+    record = _moved_scales(codes.quantization, step)
+    if record is None:
         return None
     [moved] = b.redo(step, Value.holding(codes.constant))
     moved.quantization = record
