@@ -24,10 +24,12 @@ FINER_ROUNDING = "the source rounds a layer's whole input to one 8-bit scale; th
 
 
 def fuse_dynamic_products(model: Model) -> Model:
-    """Return the model with each layer that onnxruntime's dynamic quantization has split into five nodes as one node.
+    """Return the model with one node for each layer that onnxruntime's dynamic quantization has split into five:
 
-    The pattern is `q, s, z = DynamicQuantizeLinear(x)` and `Mul(Cast(MatMulInteger(q, w, z, w_zero)), Mul(s,
-    w_scale))`, or the same with ConvInteger. The new node keeps that name, in `DOMAIN`. The nodes in between stay, and
+        q, s, z = DynamicQuantizeLinear(x)
+        y = Mul(Cast(MatMulInteger(q, w, z, w_zero)), Mul(s, w_scale))
+
+    ConvInteger may stand for MatMulInteger. The new node keeps that name, in `DOMAIN`. The nodes in between stay, and
     are lowered only if something else reads them.
     """
     model = model.edit()
