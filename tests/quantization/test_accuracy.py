@@ -40,7 +40,7 @@ BODIES = {
 @pytest.mark.parametrize(
     ("body", "per_tensor"), [*((body, False) for body in BODIES), ("relu", True), ("depthwise", True)]
 )
-def test_narrow_channels_keep_their_steps(tmp_path, body, per_tensor):
+def test_narrow_channels_keep_their_resolution(tmp_path, body, per_tensor):
     model = uneven_network(BODIES[body])
     path = convert(model, tmp_path, floats(16, 4, 10, 10), per_tensor=per_tensor).output
     assert not float_operators(path)
@@ -141,10 +141,12 @@ def test_weights_are_rounded_for_the_inputs_that_they_meet(tmp_path):
     assert least_decibels(convert(model, tmp_path, data[1:]).output, model, {"x": data[0]}) > 23
 
 
-def test_feedback_serves_any_grid():
+def test_gptq_serves_any_scales():
     inputs, weights = floats(500, 8) @ floats(8, 96, seed=1) + floats(500, 96, seed=2) / 4, floats(20, 96, seed=3)
-    steps = np.repeat(np.float32([0.25, 0.5, 0.125]), 32)
-    rounded = round_with_feedback(weights, inputs.T @ inputs, lambda w, place: np.rint(w / steps[place]) * steps[place])
-    assert np.array_equal(rounded / steps, np.rint(rounded / steps))
-    nearest = np.rint(weights / steps) * steps
+    scales = np.repeat(np.float32([0.25, 0.5, 0.125]), 32)
+    rounded = round_with_feedback(
+        weights, inputs.T @ inputs, lambda w, index: np.rint(w / scales[index]) * scales[index]
+    )
+    assert np.array_equal(rounded / scales, np.rint(rounded / scales))
+    nearest = np.rint(weights / scales) * scales
     assert decibels(inputs @ rounded.T, inputs @ weights.T) > decibels(inputs @ nearest.T, inputs @ weights.T) + 8

@@ -1,4 +1,4 @@
-"""A large array for an open first axis is run in parts only if the model computes its rows apart."""
+"""A large array for a dynamic first dimension is run in parts only if the model computes its rows apart."""
 
 import tracemalloc
 
@@ -8,7 +8,7 @@ import pytest
 import encircle
 from encircle.frontend.lowering.lower import lower
 from encircle.frontend.onnx.reading import read
-from encircle.quantization.calibration.samples import rows_are_independent
+from encircle.quantization.measuring.samples import rows_are_independent
 from helpers.checks import floats, parse
 from helpers.quantized import least_decibels
 

@@ -71,7 +71,7 @@ def test_a_divisor_that_rounds_to_zero_does_not_abort(tmp_path):
     np.testing.assert_allclose(run_litert(path, feed)[0], feed["x"] / feed["z"], rtol=1e-5)
 
 
-def test_open_sizes_stay_open_and_an_input_of_zeros_is_warned_of(tmp_path):
+def test_dynamic_dimensions_stay_dynamic_and_an_input_of_zeros_is_warned_of(tmp_path):
     model = parse("(float[N,6] x, float[N,6] state) => (y) { s = Add(x, state) y = Sigmoid(s) }")
     data = {"x": floats(4, 6), "state": np.zeros((4, 6), np.float32)}
     report = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=data)

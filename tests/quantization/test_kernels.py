@@ -30,22 +30,24 @@ NETWORK = """
 """
 
 
-def quantized(folder, nodes, batch=1, **settings):
+def quantized(folder, nodes, batch=1, **options):
     """What onnxruntime's quantizer makes of these nodes."""
     used = {name: array for name, array in WEIGHTS.items() if f" {name}," in nodes or f" {name})" in nodes}
     model = parse(f"(float[{batch},4,8,8] x) => (y) {{ {nodes} }}", **used)
     onnx.save(onnx.shape_inference.infer_shapes(model), folder / "float.onnx")
     reader = Reader(feeds_for(model, seed, N=2) for seed in range(4))
-    ort.quantize_static(folder / "float.onnx", folder / "quantized.onnx", reader, **settings)
+    ort.quantize_static(folder / "float.onnx", folder / "quantized.onnx", reader, **options)
     return onnx.load(folder / "quantized.onnx")
 
 
-def pair(x, y, grid):
-    """Nodes that round `x` to the scale and zero point named `grid`."""
-    return f" {y}_q = QuantizeLinear({x}, s{grid}, z{grid}) {y} = DequantizeLinear({y}_q, s{grid}, z{grid}) "
+def qdq(x, y, qparams):
+    """Nodes that round `x` to the scale and zero point named `qparams`."""
+    return (
+        f" {y}_q = QuantizeLinear({x}, s{qparams}, z{qparams}) {y} = DequantizeLinear({y}_q, s{qparams}, z{qparams}) "
+    )
 
 
-def grids(dtype=np.int8, **scales):
+def qparams_of(dtype=np.int8, **scales):
     return {key: value for name, s in scales.items() for key, value in [(f"s{name}", f32(s)), (f"z{name}", dtype(5))]}
 
 
@@ -54,15 +56,15 @@ def last_scale(model):
     return float(next(onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.name == last.input[1]))
 
 
-def convert_and_compare(folder, model, steps=1, step=None, feeds=None, suffix=".tflite", **options):
-    """Within so many `steps` of onnxruntime with and without XNNPACK. Gives the operators with their result's type."""
+def convert_and_compare(folder, model, levels=1, scale=None, feeds=None, suffix=".tflite", **options):
+    """Check that results are within `levels` scales of onnxruntime's. Return the operators with their result types."""
     path, feeds = folder / f"model{suffix}", feeds or feeds_for(model, N=3)
     report = encircle.convert(model, path, **options)
     for xnnpack in (True, False):
         interpreter = load_litert(path, xnnpack)
         for got, want in zip(run_litert(interpreter, feeds), run_onnx(model, feeds), strict=True):
             assert got.dtype == want.dtype
-            np.testing.assert_allclose(got.astype(float), want, atol=1.001 * steps * (step or last_scale(model)))
+            np.testing.assert_allclose(got.astype(float), want, atol=1.001 * levels * (scale or last_scale(model)))
     types = {tensor["index"]: tensor["dtype"].__name__ for tensor in interpreter.get_tensor_details()}
     return [(op["op_name"], types[op["outputs"][0]]) for op in interpreter._get_ops_details()], report
 
@@ -79,7 +81,7 @@ def in_float(operators):
 def test_a_network_runs_on_integer_kernels(tmp_path, form, activations, weights, per_channel):
     types = {"activation_type": ort.QuantType[activations], "weight_type": ort.QuantType[weights]}
     model = quantized(tmp_path, NETWORK, quant_format=form, per_channel=per_channel, **types)
-    operators, report = convert_and_compare(tmp_path, model, steps=3)
+    operators, report = convert_and_compare(tmp_path, model, levels=3)
     if form == ort.QuantFormat.QDQ:
         assert not in_float(operators)
         assert not report.notes
@@ -89,7 +91,7 @@ def test_a_network_runs_on_integer_kernels(tmp_path, form, activations, weights,
 @pytest.mark.parametrize("suffix", [".tflite", ".circle"])
 def test_the_scales_and_biases_are_those_of_the_source(tmp_path, suffix):
     model = quantized(tmp_path, NETWORK, batch="N", per_channel=True)
-    convert_and_compare(tmp_path, model, steps=3, suffix=suffix)
+    convert_and_compare(tmp_path, model, levels=3, suffix=suffix)
     source = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     interpreter = load_litert(tmp_path / f"model{suffix}", xnnpack=False)
     tensors = {tensor["index"]: tensor["quantization_parameters"] for tensor in interpreter.get_tensor_details()}
@@ -117,9 +119,9 @@ def test_the_scales_and_biases_are_those_of_the_source(tmp_path, suffix):
 )
 @pytest.mark.parametrize("bits", [8, 16])
 def test_layers(tmp_path, nodes, bits):
-    settings = {"activation_type": ort.QuantType[f"QInt{bits}"], "extra_options": {"ActivationSymmetric": bits == 16}}
-    model = quantized(tmp_path, f"t = Conv<pads = [1, 1, 1, 1]>(x, w) {nodes.replace('(x', '(t')}", **settings)
-    operators, _ = convert_and_compare(tmp_path, model, steps=2)
+    options = {"activation_type": ort.QuantType[f"QInt{bits}"], "extra_options": {"ActivationSymmetric": bits == 16}}
+    model = quantized(tmp_path, f"t = Conv<pads = [1, 1, 1, 1]>(x, w) {nodes.replace('(x', '(t')}", **options)
+    operators, _ = convert_and_compare(tmp_path, model, levels=2)
     assert not in_float(operators)
 
 
@@ -144,27 +146,27 @@ def test_layers(tmp_path, nodes, bits):
 )
 def test_kernels(tmp_path, node, dtype):
     constants = {"axes": [3, 2], "low": f32(-0.3), "high": f32(0.7), "pads": [0, 0, 1, 2, 0, 0, 2, 1]}
-    constants |= {"double": f32([1, 1, 2, 2]), "twice": [1, 2, 1, 1], **grids(dtype, a=0.02, b=0.03, y=0.025)}
-    nodes = pair("x", "a", "a") + pair("u", "b", "b") + f"t = {node}" + pair("t", "y", "y")
+    constants |= {"double": f32([1, 1, 2, 2]), "twice": [1, 2, 1, 1], **qparams_of(dtype, a=0.02, b=0.03, y=0.025)}
+    nodes = qdq("x", "a", "a") + qdq("u", "b", "b") + f"t = {node}" + qdq("t", "y", "y")
     model = parse(f"(float[1,4,5,5] x, float[1,4,5,5] u) => (y) {{ {nodes} }}", **constants)
     operators, _ = convert_and_compare(tmp_path, model)
     assert not in_float(operators)
 
 
 def test_training_aware_exports_with_batch_norm_and_float_bias(tmp_path):
-    nodes = f"""{pair("x", "a", "a")}
+    nodes = f"""{qdq("x", "a", "a")}
         wq = QuantizeLinear<axis = 0>(w, sw, zw)  wr = DequantizeLinear<axis = 0>(wq, sw, zw)
-        c = Conv(a, wr, bias)  n = BatchNormalization(c, gamma, bias, bias, variance)  r = Relu(n) {pair("r", "y", "y")}
+        c = Conv(a, wr, bias)  n = BatchNormalization(c, gamma, bias, bias, variance)  r = Relu(n) {qdq("r", "y", "y")}
     """
     constants = {"w": WEIGHTS["w"], "bias": floats(4), "sw": f32([0.01] * 4), "zw": np.zeros(4, np.int8)}
-    constants |= {"gamma": f32([1, -2, 0.5, 1]), "variance": f32([1, 2, 3, 4]), **grids(a=0.03, y=0.05)}
+    constants |= {"gamma": f32([1, -2, 0.5, 1]), "variance": f32([1, 2, 3, 4]), **qparams_of(a=0.03, y=0.05)}
     operators, _ = convert_and_compare(tmp_path, parse(f"(float[1,4,8,8] x) => (y) {{ {nodes} }}", **constants))
     assert [kind for kind, _ in operators if kind != "TRANSPOSE"] == ["QUANTIZE", "CONV_2D", "DEQUANTIZE"]
 
 
 def test_what_has_no_kernel_is_right_in_float_and_listed(tmp_path):
-    nodes = pair("x", "a", "a") + "s = Add(a, a)" + pair("s", "b", "b") + "[wave] t = Sin(b)" + pair("t", "y", "y")
-    model = parse(f"(float[64] x) => (y) {{ {nodes} }}", **grids(a=0.02, b=0.04, y=0.01))
+    nodes = qdq("x", "a", "a") + "s = Add(a, a)" + qdq("s", "b", "b") + "[wave] t = Sin(b)" + qdq("t", "y", "y")
+    model = parse(f"(float[64] x) => (y) {{ {nodes} }}", **qparams_of(a=0.02, b=0.04, y=0.01))
     operators, report = convert_and_compare(tmp_path, model)
     assert {("ADD", "int8"), ("SIN", "float32")} <= set(operators)
     assert "Sin 'wave'" in report.summary()
@@ -173,8 +175,8 @@ def test_what_has_no_kernel_is_right_in_float_and_listed(tmp_path):
 @pytest.mark.parametrize("scale", [1e-7, 1e4])
 @pytest.mark.parametrize("node", ["Add(a, a)", "Mul(a, a)", "MatMul(a, r)", "Sigmoid(a)", "LeakyRelu(a)"])
 def test_scales_beyond_what_kernels_take_stay_right(tmp_path, node, scale):
-    nodes = pair("x", "a", "a") + f"r = DequantizeLinear(w, sa) t = {node}" + pair("t", "y", "y")
-    model = parse(f"(float[8,8] x) => (y) {{ {nodes} }}", w=np.eye(8, dtype=np.int8), **grids(a=0.02, y=scale))
+    nodes = qdq("x", "a", "a") + f"r = DequantizeLinear(w, sa) t = {node}" + qdq("t", "y", "y")
+    model = parse(f"(float[8,8] x) => (y) {{ {nodes} }}", w=np.eye(8, dtype=np.int8), **qparams_of(a=0.02, y=scale))
     convert_and_compare(tmp_path, model)
 
 
@@ -184,9 +186,9 @@ def test_integer_inputs_and_outputs_carry_their_scales(tmp_path, dtype):
     nodes = (
         "t = Transpose(x) a = DequantizeLinear(t, sa, za) s = Add(a, a) q = QuantizeLinear(s, sy, zy) y = Flatten(q)"
     )
-    model = parse(f"({name}[2,3,4] x) => (y) {{ {nodes} }}", **grids(dtype, a=0.02, y=0.05))
+    model = parse(f"({name}[2,3,4] x) => (y) {{ {nodes} }}", **qparams_of(dtype, a=0.02, y=0.05))
     feeds = {"x": np.arange(24, dtype=dtype).reshape(2, 3, 4) * 5}
-    operators, report = convert_and_compare(tmp_path, model, step=1, feeds=feeds)
+    operators, report = convert_and_compare(tmp_path, model, scale=1, feeds=feeds)
     assert not in_float(operators)
     result = report.to_dict()["result"]
     assert [port["quantization"]["scale"] for port in result["inputs"] + result["outputs"]] == [
@@ -200,8 +202,10 @@ def test_integers_that_are_read_in_several_ways(tmp_path):
         a = DequantizeLinear(x, sa, za)  b = DequantizeLinear(x, sb, zb)  s = Add(a, b)  q = QuantizeLinear(s, sy, zy)
         plain = Cast<to = 1>(q)  other = DequantizeLinear(q, sa)  y = DequantizeLinear(q, sy, zy)  same = Neg(x)
     """
-    model = parse(f"(int8[50] x) => (y, q, plain, other, same) {{ {nodes} }}", **grids(a=0.25, b=0.5, y=0.75))
-    operators, _ = convert_and_compare(tmp_path, model, steps=0, step=1, feeds={"x": np.arange(-25, 25, dtype=np.int8)})
+    model = parse(f"(int8[50] x) => (y, q, plain, other, same) {{ {nodes} }}", **qparams_of(a=0.25, b=0.5, y=0.75))
+    operators, _ = convert_and_compare(
+        tmp_path, model, levels=0, scale=1, feeds={"x": np.arange(-25, 25, dtype=np.int8)}
+    )
     assert ("ADD", "int8") in operators
 
 
@@ -221,13 +225,13 @@ def test_weights_keep_their_scales_through_a_decomposition(tmp_path, per_channel
 def test_onert_runs_the_integer_kernels_that_it_has(tmp_path):
     pytest.importorskip("onert")
     model, path = quantized(tmp_path, NETWORK, per_channel=True), tmp_path / "model.circle"
-    operators, _ = convert_and_compare(tmp_path, model, steps=3, suffix=".circle", target="onert")
+    operators, _ = convert_and_compare(tmp_path, model, levels=3, suffix=".circle", target="onert")
     assert {("CONV_2D", "int8"), ("DEPTHWISE_CONV_2D", "int8"), ("ADD", "int8")} <= set(operators)
     feeds = feeds_for(model)
     np.testing.assert_allclose(run_onert(path, feeds.values()), run_onnx(model, feeds), atol=3 * last_scale(model))
 
 
 def test_a_concat_of_very_different_ranges_is_warned_of(tmp_path):
-    nodes = pair("x", "boxes", "a") + pair("x", "scores", "b") + "t = Concat<axis = 0>(boxes, scores)"
-    model = parse(f"(float[8] x) => (y) {{ {nodes} {pair('t', 'y', 'a')} }}", **grids(a=0.5, b=0.004))
+    nodes = qdq("x", "boxes", "a") + qdq("x", "scores", "b") + "t = Concat<axis = 0>(boxes, scores)"
+    model = parse(f"(float[8] x) => (y) {{ {nodes} {qdq('t', 'y', 'a')} }}", **qparams_of(a=0.5, b=0.004))
     assert "--outputs boxes,scores" in convert_and_compare(tmp_path, model)[1].summary()

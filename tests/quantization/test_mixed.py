@@ -16,7 +16,7 @@ CANCELLING = parse(
     }""",
     **WEIGHTS,
 )
-"""One tensor in its middle is far from 0, and int8 has no steps left for it."""
+"""One tensor in its middle is far from 0, and int8 has too coarse a scale for it."""
 DATA = floats(13, 16, 64)
 
 
@@ -36,7 +36,7 @@ def test_only_what_needs_it_gets_16_bits(tmp_path):
     assert types_of(report.output, "FULLY_CONNECTED") == {np.int8}
     assert types_of(report.output, "SUB") == {np.int16}
     assert not float_operators(report.output)
-    assert float(re.search(r"3 samples that were set aside keep 'y' ([\d.]+) dB", report.summary())[1]) >= 25
+    assert float(re.search(r"SQNR on 3 held-out samples: 'y' ([\d.]+) dB", report.summary())[1]) >= 25
     assert "warning" not in report.summary()
 
 
@@ -46,16 +46,16 @@ def test_a_model_that_keeps_enough_stays_int8(tmp_path):
     assert "int16 activations in no node" in report.notes
 
 
-def test_a_figure_that_barely_holds_gets_a_reserve(tmp_path):
+def test_a_target_that_is_barely_met_gets_a_reserve(tmp_path):
     def kept(wanted):
         summary = convert(CANCELLING, tmp_path, min_decibels=wanted).summary()
-        return float(re.search(r"set aside keep 'y' (-?[\d.]+) dB", summary)[1])
+        return float(re.search(r"held-out samples: 'y' (-?[\d.]+) dB", summary)[1])
 
     plain = kept(-20)
     assert kept(plain - 1) >= plain + 1
 
 
-def test_a_figure_out_of_reach_names_the_layer_at_fault(tmp_path):
+def test_a_target_out_of_reach_names_the_noisiest_layer(tmp_path):
     model = parse("(float[16,64] x) => (y) { [dense] a = MatMul(x, w)  y = Tanh(a) }", w=WEIGHTS["w"])
     report = convert(model, tmp_path, min_decibels=90)
     [warning] = [note for note in report.notes if note.startswith("warning")]
@@ -64,7 +64,7 @@ def test_a_figure_out_of_reach_names_the_layer_at_fault(tmp_path):
     assert least_decibels(report.output, model, {"x": DATA[0]}) > 40
 
 
-def test_samples_that_are_set_aside_give_no_range(tmp_path):
+def test_held_out_samples_give_no_range(tmp_path):
     model, data = parse("(float[16,64] x) => (y) { y = Add(x, x) }"), DATA[:4].copy()
     data[3] *= 100
     assert "out of reach" in convert(model, tmp_path, data).summary()
@@ -74,6 +74,6 @@ def test_samples_that_are_set_aside_give_no_range(tmp_path):
     ("options", "cause"),
     [({"quantize": "int8", "min_decibels": 20}, "--quantize mixed"), ({"min_decibels": np.nan}, "a number")],
 )
-def test_bad_decibels_are_refused(tmp_path, options, cause):
+def test_a_bad_sqnr_target_is_refused(tmp_path, options, cause):
     with pytest.raises(encircle.ConversionError, match=cause):
         encircle.convert(CANCELLING, tmp_path / "model.tflite", **{"quantize": "mixed", "calibration": DATA} | options)

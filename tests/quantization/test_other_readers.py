@@ -16,7 +16,7 @@ def convert(model, x, folder, **options):
     return encircle.convert(model, folder / "model.tflite", calibration=x, **{"quantize": "int8"} | options).output
 
 
-def old_decibels(path, model, x):
+def sqnr_on_old_runtime(path, model, x):
     [[got]] = run_old(path, [x])
     return decibels(got, run_onnx(model, {"x": x})[0])
 
@@ -26,7 +26,7 @@ def old_decibels(path, model, x):
 def test_products_of_five_axes(tmp_path, node):
     model = parse(f"(float[2,3,2,4,3] x) => (y) {{ t = Tanh(x)  y = {node} }}", k=floats(3, 2, 1, 1, low=1, high=2))
     x = floats(2, 3, 2, 4, 3)
-    assert old_decibels(convert(model, x, tmp_path), model, x) > 30
+    assert sqnr_on_old_runtime(convert(model, x, tmp_path), model, x) > 30
 
 
 @needs_old_runtime
@@ -34,7 +34,7 @@ def test_int16_with_channel_scales_is_declined_unless_made_for_that_runtime(tmp_
     x = floats(4, 8)
     with pytest.raises(RuntimeError, match="Didn't find op for builtin opcode 'FULLY_CONNECTED'"):
         run_old(convert(DENSE, x, tmp_path, quantize="int16x8"), [x])
-    assert old_decibels(convert(DENSE, x, tmp_path, quantize="int16x8", target="tflite-2.14"), DENSE, x) > 35
+    assert sqnr_on_old_runtime(convert(DENSE, x, tmp_path, quantize="int16x8", target="tflite-2.14"), DENSE, x) > 35
 
 
 @pytest.mark.parametrize("before", ["t = MatMul(x, w)", "t = Abs(x)"])

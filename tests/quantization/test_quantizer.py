@@ -9,6 +9,7 @@ import pytest
 import encircle
 from encircle.backends.flatbuffer.describe import describe
 from helpers.checks import floats, load_litert, parse, refusal, run_litert, run_onnx
+from helpers.quantized import decibels
 
 CNN = parse(
     """(float[1,3,16,16] image) => (scores, features) {
@@ -24,10 +25,6 @@ CNN = parse(
 )
 IMAGES = floats(16, 3, 16, 16)
 INT8 = {"quantize": "int8", "calibration": {"image": IMAGES}}
-
-
-def decibels(got, want):
-    return 10 * np.log10(np.sum(want**2) / np.sum((got - want) ** 2))
 
 
 def weight_types(path):

@@ -1,4 +1,4 @@
-"""What NPU toolchains ask for: types at the edges, one scale for a tensor, states, and no float operator."""
+"""What NPU toolchains ask for: types of inputs and outputs, one scale for a tensor, states, and no float operator."""
 
 import subprocess
 import sys
@@ -33,7 +33,7 @@ def by_onnxruntime(folder, model=NET, data=DATA, **options):
     return onnx.load(folder / "qdq.onnx")
 
 
-def edge_types(path):
+def io_types(path):
     return tuple(describe(path)[side][0]["type"] for side in ("inputs", "outputs"))
 
 
@@ -45,22 +45,22 @@ def assert_vela_takes_all(path):
 
 @pytest.mark.parametrize("source", ["int8", "int16x8", "QInt8", "QUInt8"])
 @pytest.mark.parametrize("types", [("uint8", "float32"), ("int8", "int16"), ("int16", "uint8")])
-def test_each_end_has_the_type_that_was_asked_for(tmp_path, source, types):
+def test_inputs_and_outputs_have_the_types_that_were_asked_for(tmp_path, source, types):
     options = {"input_type": types[0], "output_type": types[1]}
     if source.startswith("Q"):
         model = by_onnxruntime(tmp_path, activation_type=quantization.QuantType[source])
     else:
         model, options = NET, options | INT8 | {"quantize": source}
     path = encircle.convert(model, tmp_path / "model.tflite", **options).output
-    assert edge_types(path) == types
+    assert io_types(path) == types
     assert not float_operators(path)
     assert least_decibels(path, NET, FEEDS) > 28
 
 
-def test_one_end_overrides_integer_io(tmp_path):
+def test_an_explicit_type_overrides_integer_io(tmp_path):
     options = {"integer_io": True, "output_type": "float32"}
     path = encircle.convert(by_onnxruntime(tmp_path), tmp_path / "model.tflite", **options).output
-    assert edge_types(path) == ("int8", "float32")
+    assert io_types(path) == ("int8", "float32")
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_uint16_with_zero_points_becomes_int16_and_still_clamps(tmp_path):
     net = parse(text, low=np.float32(-0.5), high=np.float32(2), **{name: WEIGHTS[name] for name in ("w", "bias", "v")})
     model = by_onnxruntime(tmp_path, net, activation_type=quantization.QuantType.QUInt16)
     report = encircle.convert(model, tmp_path / "model.tflite", integer_io=True)
-    assert edge_types(report.output) == ("int16", "int16")
+    assert io_types(report.output) == ("int16", "int16")
     assert "symmetric int16" in report.summary()
     assert least_decibels(report.output, model, FEEDS) > 60
     assert_vela_takes_all(report.output)
@@ -201,21 +201,21 @@ HALF = parse(
 )
 
 
-def test_a_float16_model_gets_integer_ends_and_no_cast(tmp_path):
+def test_a_float16_model_gets_integer_io_and_no_cast(tmp_path):
     data = np.float16(DATA)
     path = encircle.convert(HALF, tmp_path / "m.tflite", quantize="int8", calibration=data, integer_io=True).output
-    assert edge_types(path) == ("int8", "int8")
+    assert io_types(path) == ("int8", "int8")
     assert not float_operators(path)
     assert least_decibels(path, HALF, {"x": data[:1]}) > 25
 
 
 def test_the_noise_of_a_float16_output_is_measured(tmp_path):
     report = encircle.convert(HALF, tmp_path / "m.tflite", quantize="int8", calibration=np.float16(DATA))
-    assert edge_types(report.output) == ("float16", "float16")
+    assert io_types(report.output) == ("float16", "float16")
     assert "SQNR on calibration data: 'y'" in report.summary()
 
 
-def test_a_quantized_source_says_that_its_float16_end_stays(tmp_path):
+def test_a_quantized_source_says_that_its_float16_io_stays(tmp_path):
     text = "(float16[4] x) => (y) { f = Cast<to = 1>(x)  q = QuantizeLinear(f, s)  y = DequantizeLinear(q, s) }"
     report = encircle.convert(parse(text, s=np.float32(0.1)), tmp_path / "m.tflite", integer_io=True)
     assert "input 'x' stays float16" in report.summary()

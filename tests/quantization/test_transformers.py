@@ -1,4 +1,4 @@
-"""Attention, its masks and normalizations in integers, and the figure that says what is left of a model."""
+"""Attention, its masks and normalizations in integers, and the SQNR that says what is left of a model."""
 
 import re
 
@@ -53,7 +53,7 @@ def test_normalizations_and_gelu_are_integer_kernels(tmp_path, body):
     assert least_decibels(path, model, feeds) > 27
 
 
-def test_the_summary_gives_the_signal_to_noise_and_warns_of_ruin(tmp_path):
+def test_the_summary_gives_the_sqnr_and_warns_of_a_low_one(tmp_path):
     model = parse(
         "(float[8,8] x) => (good, bad) { good = Tanh(x)  far = Add(x, k)  bad = Sub(far, k) }", k=np.float32(900)
     )

@@ -31,7 +31,7 @@ from encircle.passes.norm_fusion import fuse_norms
 from encircle.passes.rewriting import Rules, rewrite
 from encircle.passes.stored_sizes import choose_stored_sizes
 from encircle.passes.subgraphs import prune_subgraphs
-from encircle.quantization.weights.modes import forget_halves, keep_weights_small
+from encircle.quantization.weights.passes import forget_halves, keep_weights_small
 from encircle.targets.fit.final_check import check_graph
 from encircle.targets.fit.fit_graph import avoid_faults, fit, make_zeros_at_run_time
 from encircle.targets.fit.narrowing import decide_narrowing, refuse_integer_products
@@ -134,10 +134,10 @@ def _fused_norms(options: Options, target: Target) -> list[str]:
 def quantizing(graph: Graph, context: Context) -> Iterator[Pass]:
     options, target, nodes = context
     if any(x.dtype in (INT8, UINT8) for x in graph.inputs):
-        from encircle.quantization.kernels.pixel_input import read_pixels_as_steps
+        from encircle.quantization.kernels.pixel_input import read_pixels_as_quantized
 
         pixel_type = INT8 if options.input_type == "int8" else UINT8
-        yield _pass(read_pixels_as_steps, target, pixel_type, calibrates=options.calibrates)
+        yield _pass(read_pixels_as_quantized, target, pixel_type, calibrates=options.calibrates)
     if options.calibrates:
         yield from _calibrating(graph, context)
         return
@@ -160,34 +160,26 @@ def quantizing(graph: Graph, context: Context) -> Iterator[Pass]:
 
 
 def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
-    """These passes share one job. The graph is float until `insert_pairs`, and a rewrite must keep the job in step."""
-    from encircle.driver.quantization_passes import start_job, use_kernels
-    from encircle.quantization.calibration import (
-        fake_quantization,
-        observations,
-        operator_selection,
-        plan_evaluation,
-        preparation,
-        ranges,
-    )
+    """These passes share one `Calibration`. The graph is float until `insert_qdq`."""
+    from encircle.driver.quantization_passes import start_calibration, use_kernels
+    from encircle.quantization.calibration import fake_quantization, operator_selection, preparation, ranges, sqnr
     from encircle.quantization.tuning.mixed_precision import widen_activations
     from encircle.quantization.tuning.schedule import improve_accuracy
 
     options, target, nodes = context
-    job = start_job(graph, options, target, nodes, finish_for_litert)
-    yield _pass(preparation.shrink_masks, job)
-    yield _pass(preparation.split_for_integers, job, unfold_batch_matmul=options.unfold_batch_matmul)
-    yield _pass(observations.observe, job)
-    yield _pass(ranges.choose_ranges, job)
-    yield _pass(operator_selection.choose_operators, job)
-    yield _pass(plan_evaluation.measure_noise, job)
-    yield _pass(improve_accuracy, job, unfold_batch_matmul=options.unfold_batch_matmul)
-    if job.min_decibels is not None:
-        yield _pass(widen_activations, job)
-    yield _pass(plan_evaluation.warn_of_joins, job)
-    yield _pass(plan_evaluation.note_noise, job)
-    yield _pass(fake_quantization.insert_pairs, job)
-    yield _pass(use_kernels, job, states=options.states)
+    calib = start_calibration(graph, options, target, nodes, finish_for_litert)
+    yield _pass(preparation.shrink_masks, calib)
+    yield _pass(preparation.decompose_for_integers, calib, unfold_batch_matmul=options.unfold_batch_matmul)
+    yield _pass(ranges.observe, calib)
+    yield _pass(ranges.choose_ranges, calib)
+    yield _pass(operator_selection.choose_operators, calib)
+    yield _pass(sqnr.measure_sqnr, calib)
+    yield _pass(improve_accuracy, calib, unfold_batch_matmul=options.unfold_batch_matmul)
+    if calib.sqnr_target is not None:
+        yield _pass(widen_activations, calib)
+    yield _pass(sqnr.note_accuracy, calib)
+    yield _pass(fake_quantization.insert_qdq, calib)
+    yield _pass(use_kernels, calib, states=options.states)
 
 
 def fitting(graph: Graph, context: Context) -> Iterator[Pass]:

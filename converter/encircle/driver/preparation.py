@@ -15,7 +15,6 @@ from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import is_op, real_inputs
 from encircle.ir.graph import Origin
 from encircle.options import Options
-from encircle.quantization.weights.modes import takes_mode
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.micro import empty_tensors
 
@@ -42,8 +41,11 @@ def check_quantization(options: Options, target: Target) -> None:
         from encircle.runtimes.samples import check_source
 
         check_source(options.calibration, "--calibration")
-    if options.mode and not takes_mode(target, options.mode):
-        raise UnsupportedError(f"target {target.name} has no kernels for --quantize {options.quantize}")
+    if options.mode:
+        from encircle.quantization.weights.modes import takes_mode
+
+        if not takes_mode(target, options.mode):
+            raise UnsupportedError(f"target {target.name} has no kernels for --quantize {options.quantize}")
 
 
 def without_placeholders(run: Run, model: Model, target: Target) -> Model:

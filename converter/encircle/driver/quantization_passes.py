@@ -8,63 +8,63 @@ from encircle.errors import OptionError
 from encircle.ir.dtypes import INT8, INT16
 from encircle.ir.graph import Graph
 from encircle.options import Options
-from encircle.quantization.calibration.job import Job
-from encircle.quantization.calibration.kept_in_float import nodes_named
-from encircle.quantization.calibration.measuring import Bench
-from encircle.quantization.calibration.samples import Samples, samples_for
+from encircle.quantization.calibration.state import Calibration
+from encircle.quantization.heuristics import DEFAULT_SQNR_TARGET
+from encircle.quantization.keep_float import nodes_named
 from encircle.quantization.kernels.choose_kernels import use_integer_kernels
-from encircle.quantization.kernels.integer_io import places_of_states
-from encircle.quantization.weights import rounding
+from encircle.quantization.kernels.integer_io import state_indices
+from encircle.quantization.measuring.runner import SampleRunner
+from encircle.quantization.measuring.samples import Samples, samples_for
+from encircle.quantization.weights.gptq import round_to_int4_with_gptq
+from encircle.quantization.weights.modes import round_weights
 from encircle.runtimes.samples import AsPixels
 from encircle.targets.spec.target import Target
 
-_USUAL_DECIBELS = 20
+Finish = Callable[[Graph], None]
+"""It makes a graph ready to run on LiteRT."""
 
 
-def bench_for(graph: Graph, options: Options, finish: Callable[[Graph], None]) -> Bench:
-    """Reads all samples, so that bad data is refused before the slow part."""
-    assert options.calibration is not None
-    image, states = graph.edge.image, places_of_states(graph, options.states)
-    data = AsPixels(options.calibration, image) if image else options.calibration
-    return Bench(Samples(samples_for(graph, data, states)), finish, states)
-
-
-def start_job(
-    graph: Graph, options: Options, target: Target, nodes: Sequence[NodeProto], finish: Callable[[Graph], None]
-) -> Job:
+def start_calibration(
+    graph: Graph, options: Options, target: Target, nodes: Sequence[NodeProto], finish: Finish
+) -> Calibration:
     assert options.mode
-    kept, dtype = nodes_named(options.keep_float, graph, nodes), INT16 if options.mode.activation_bits == 16 else INT8
-    job = Job(target, dtype, bench_for(graph, options, finish), options.per_tensor, *options.edge_types, kept)
+    keep_float = nodes_named(options.keep_float, graph, nodes)
+    dtype, runner = INT16 if options.mode.activation_bits == 16 else INT8, _sample_runner(graph, options, finish)
+    calib = Calibration(target, dtype, runner, options.per_tensor, *options.edge_types, keep_float)
     if options.mode.widens_to_int16:
-        job.min_decibels = _USUAL_DECIBELS if options.min_decibels is None else options.min_decibels
-        job.bench.set_aside()
-    return job
+        calib.sqnr_target = DEFAULT_SQNR_TARGET if options.min_decibels is None else options.min_decibels
+        runner.hold_out()
+    return calib
 
 
-def use_kernels(graph: Graph, job: Job, *, states: Mapping[str, str] | None) -> None:
+def use_kernels(graph: Graph, calib: Calibration, *, states: Mapping[str, str] | None) -> None:
     use_integer_kernels(
         graph,
-        job.target,
-        input_type=job.input_type,
-        output_type=job.output_type,
+        calib.target,
+        input_type=calib.input_type,
+        output_type=calib.output_type,
         states=states,
-        per_tensor=job.per_tensor,
-        kept=job.kept,
+        per_tensor=calib.per_tensor,
+        keep_float=calib.keep_float,
     )
 
 
-def round_small_weights(
-    graph: Graph, options: Options, nodes: Sequence[NodeProto], finish: Callable[[Graph], None]
-) -> None:
-    """`finish` takes a graph to where LiteRT can run it."""
+def round_small_weights(graph: Graph, options: Options, nodes: Sequence[NodeProto], finish: Finish) -> None:
+    """Round the weights for a mode that computes in floats, with GPTQ where there is calibration data."""
     assert options.mode
-    if rounded := next((op for op in graph.all_ops() if op.kind == "QUANTIZE"), None):
-        found = rounded.origin.op_type
+    if quantize := next((op for op in graph.all_ops() if op.kind == "QUANTIZE"), None):
+        found = quantize.origin.op_type
         raise OptionError(f"the model is quantized already (it has {found}); convert it without --quantize")
-    kept = nodes_named(options.keep_float, graph, nodes)
-    kept |= {op.origin for op in graph.ops if "position_table" in op.tags}
+    keep_float = nodes_named(options.keep_float, graph, nodes)
+    keep_float |= {op.origin for op in graph.ops if "position_table" in op.tags}
     if options.calibration is not None:
-        from encircle.quantization.weights.gptq_blocks import round_blocks_for_inputs
+        round_to_int4_with_gptq(graph, _sample_runner(graph, options, finish), keep_float)
+    round_weights(graph, options.mode, keep_float)
 
-        round_blocks_for_inputs(graph, bench_for(graph, options, finish), kept)
-    rounding.round_weights(graph, options.mode, kept)
+
+def _sample_runner(graph: Graph, options: Options, finish: Finish) -> SampleRunner:
+    """Read all samples at once, so that bad data is refused before the slow part."""
+    assert options.calibration is not None
+    image, states = graph.edge.image, state_indices(graph, options.states)
+    data = AsPixels(options.calibration, image) if image else options.calibration
+    return SampleRunner(Samples(samples_for(graph, data, states)), finish, states)

@@ -1,1 +1,4 @@
-"""Integer models: scales and rounded weights for float graphs, and kernels (`native`) for all that have scales."""
+"""Quantizes float graphs, and chooses integer kernels for every graph that has scales.
+
+Each folder imports only those after it: `tuning`, `calibration`, `kernels`, `weights`, `measuring`.
+"""

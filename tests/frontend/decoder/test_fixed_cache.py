@@ -253,7 +253,7 @@ def test_a_rounded_decoder_is_verified_on_a_cache_of_its_own(tmp_path, monkeypat
 
 
 def test_positions_are_not_rounded_with_the_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("encircle.quantization.weights.rounding._SMALLEST_TABLE", 1)
+    monkeypatch.setattr("encircle.quantization.weights.modes.MIN_TABLE_SIZE", 1)
     model, path = changed(positions="learned"), tmp_path / "m.tflite"
     encircle.convert(model, path, context=24, quantize="dynamic-int8", verify=True)
     [places] = [onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.name == "places"]

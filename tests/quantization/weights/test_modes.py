@@ -60,7 +60,7 @@ def test_int4(model, feeds, share, target, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["float16", "dynamic-int8", "int4"])
-def test_open_sizes_and_empty_channels(mode, tmp_path):
+def test_dynamic_dimensions_and_empty_channels(mode, tmp_path):
     w = floats(64, 48) * np.float32([0, 1e-30, *[1] * 46])
     model = parse("(float[N,T,64] x) => (y) { y = MatMul(x, w) }", w=w)
     assert outcome(model, {"x": floats(2, 3, 64)}, tmp_path, quantize=mode).decibels > 18
@@ -94,7 +94,7 @@ def test_a_mode_without_kernels_is_refused(target, mode):
     ],
 )
 @pytest.mark.parametrize("model", [CNN, TIED], ids=["cnn", "tied"])
-def test_verification_goes_by_signal_to_noise(model, target, mode, tmp_path):
+def test_verification_goes_by_sqnr(model, target, mode, tmp_path):
     if target == "onert":
         pytest.importorskip("onert")
     path = tmp_path / ("model.tflite" if target == "litert" else "model.circle")
@@ -130,7 +130,7 @@ def test_on_the_gpu(model, mode, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["litert", "onert"])
-def test_error_feedback_gains_on_inputs_that_go_together(target, tmp_path):
+def test_gptq_gains_on_correlated_inputs(target, tmp_path):
     model = parse("(float[64,80] x) => (y) { y = MatMul(x, w) }", w=floats(80, 48))
     seen, unseen = floats(2, 4, 64, 12) @ floats(12, 80) + floats(2, 4, 64, 80) / 10
     plain, fed_back = (

@@ -24,7 +24,7 @@ def signed_scales(*shape):
     return floats(*shape) / 16 * (floats(*shape, seed=1) < 2)
 
 
-def n_bits(depth=128, width=96, bits=4, block=32, zero_points=None, extra=(), **settings):
+def n_bits(depth=128, width=96, bits=4, block=32, zero_points=None, extra=(), **attributes):
     count = -(-depth // block)
     zeros = {
         None: None,
@@ -33,12 +33,12 @@ def n_bits(depth=128, width=96, bits=4, block=32, zero_points=None, extra=(), **
     }[zero_points]
     operands = integers(np.uint8, width, count, block * bits // 8), signed_scales(width, count), zeros, *extra
     sizes = {"K": depth, "N": width, "bits": bits, "block_size": block}
-    return microsoft("MatMulNBits", floats(2, 3, depth) + 0.5, *operands, **sizes, **settings)
+    return microsoft("MatMulNBits", floats(2, 3, depth) + 0.5, *operands, **sizes, **attributes)
 
 
 @pytest.mark.parametrize("target", ["litert", "onert"])
 @pytest.mark.parametrize(
-    "settings",
+    "attributes",
     [
         {},
         {"zero_points": "packed"},
@@ -49,8 +49,8 @@ def n_bits(depth=128, width=96, bits=4, block=32, zero_points=None, extra=(), **
         {"extra": (RNG(0).permutation(np.arange(128, dtype=np.int32) // 32),)},
     ],
 )
-def test_four_bits_stay_four_bits(settings, target, tmp_path):
-    model, feeds = n_bits(**settings)
+def test_four_bits_stay_four_bits(attributes, target, tmp_path):
+    model, feeds = n_bits(**attributes)
     result = outcome(model, feeds, tmp_path, target)
     assert result.decibels > 35
     assert result.weight_bytes < 1.25 * source_bytes(model)
@@ -58,7 +58,7 @@ def test_four_bits_stay_four_bits(settings, target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "settings", "bytes_each", "cost"),
+    ("target", "attributes", "bytes_each", "cost"),
     [
         ("litert", {"block": 16}, 1.1, "rounded again, to int8"),
         ("onert", {"block": 16}, 1.1, "rounded again, to int8"),
@@ -69,8 +69,8 @@ def test_four_bits_stay_four_bits(settings, target, tmp_path):
         ("litert", {"bits": 8}, 2.1, "rounded to float16"),
     ],
 )
-def test_without_a_fast_kernel_the_next_form_is_taken_and_named(target, settings, bytes_each, cost, tmp_path):
-    result = outcome(*n_bits(**settings), tmp_path, target)
+def test_without_a_fast_kernel_the_next_form_is_taken_and_named(target, attributes, bytes_each, cost, tmp_path):
+    result = outcome(*n_bits(**attributes), tmp_path, target)
     assert result.decibels > (60 if "float16" in cost else 32)
     assert result.weight_bytes < bytes_each * 128 * 96
     assert cost in result.notes
@@ -147,8 +147,8 @@ def test_an_embedding_and_a_tied_output_layer_share_their_blocks(target, tmp_pat
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
 @pytest.mark.parametrize("scales", ["blocks", "channels"])
 def test_four_bits_behind_dequantize_linear(scales, dtype, target, tmp_path):
-    shape, settings = ((4, 96), "axis = 0, block_size = 32") if scales == "blocks" else ((96,), "axis = 1")
-    text = f"(float[3,128] x) => (y) {{ w = DequantizeLinear<{settings}>(q, s, z)  y = MatMul(x, w) }}"
+    shape, attributes = ((4, 96), "axis = 0, block_size = 32") if scales == "blocks" else ((96,), "axis = 1")
+    text = f"(float[3,128] x) => (y) {{ w = DequantizeLinear<{attributes}>(q, s, z)  y = MatMul(x, w) }}"
     model = parse(text, q=integers(dtype, 128, 96), s=signed_scales(*shape), z=integers(dtype, *shape))
     result = outcome(model, None, tmp_path, target)
     assert result.decibels > 35
@@ -185,9 +185,9 @@ def test_float16_weights_stay_so_and_exact(tmp_path):
     assert result.weight_bytes < table.nbytes + 2 * 2 * 32 * 256 + 100
 
 
-def dynamic_layer(kind, w, scale, zero_point, shape, settings=""):
+def dynamic_layer(kind, w, scale, zero_point, shape, attributes=""):
     text = f"""(float{list(shape)} x) => (y) {{
-        q, s, z = DynamicQuantizeLinear(x)  sums = {kind}Integer{settings}(q, w, z, wz)  real = Cast<to = 1>(sums)
+        q, s, z = DynamicQuantizeLinear(x)  sums = {kind}Integer{attributes}(q, w, z, wz)  real = Cast<to = 1>(sums)
         scales = Mul(s, ws)  product = Mul(real, scales)  shifted = Add(product, bias)  y = Relu(shifted)
     }}"""
     return parse(text, w=w, ws=scale, wz=zero_point, bias=np.float32(0.5))

@@ -1,1 +1,1 @@
-"""Measures a float graph on samples, and puts QUANTIZE and DEQUANTIZE into it, as if it had come quantized."""
+"""Measures a float graph on samples and inserts QUANTIZE and DEQUANTIZE, as if the source had come quantized."""

@@ -1,87 +1,83 @@
-"""Chooses the operators that become integer kernels."""
+"""Chooses the operators that become integer kernels, and finds the nodes that must stay in float."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from encircle.analysis.masks import INFINITE
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op, Value
-from encircle.ir.operators import OPERATORS
+from encircle.analysis.reach import downstream, producers_of, upstream, users_of
+from encircle.ir.dtypes import FLOAT32, is_integer
+from encircle.ir.graph import Graph, Op, Origin, Value
+from encircle.ir.operators import OPERATORS, Axes, kinds_with
 from encircle.passes.patterns import is_weight, with_constant
-from encircle.quantization.calibration.job import Job
-from encircle.quantization.calibration.kept_in_float import delicate_nodes, is_layer
-from encircle.quantization.calibration.observations import KEEPING_ALL
-from encircle.quantization.kernels.availability import Offer
-from encircle.quantization.kernels.qparams import SELECTIONS, reals
-from encircle.quantization.kernels.weighted_layers import CHANNEL_AXES
+from encircle.quantization.calibration.state import Calibration
+from encircle.quantization.heuristics import MAX_INPUT_RESOLUTION_LOSS, MIN_KINDS_IN_FORMULA
+from encircle.quantization.kernels.availability import IntegerSupport
+from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, float_inputs
 
-_LARGEST_LOSS = 4
-"""An input's scale may be this much coarser than its shifted and scaled values would need."""
+LAYERS = (*CHANNEL_AXES, "BATCH_MATMUL")
+ELEMENTWISE = kinds_with(Axes.ELEMENTWISE)
+_DISCONTINUOUS = ("SIN", "COS", "FLOOR", "CEIL", "ROUND", "FLOOR_DIV", "FLOOR_MOD", "EQUAL", "NOT_EQUAL")
+"""A rounding error in the input of these operators can change their result altogether."""
 
 
-def choose_operators(graph: Graph, job: Job) -> None:
-    """Only in the main graph, since calibration does not see into loops and branches."""
-    offer, delicate = Offer(job.target.for_graph(graph), job.dtype), delicate_nodes(graph.ops)
-    scalers = _input_scalers(graph, job)
-    chosen = {
-        op: None
-        for op in graph.ops
-        if _can_be_integer(op, job)
-        and offer.takes(op)
-        and op.origin not in job.kept
-        and op not in scalers
-        and (op.origin not in delicate or is_layer(op))
-    }
-    for moves, neighbours in list(_groups_of_selections(chosen)):
-        computing = [op for op in neighbours if op.outputs]
-        if (
-            computing
-            and not any(map(_reads_table, moves))
-            and not any(op in chosen or op.kind in ("QUANTIZE", "DEQUANTIZE") for op in computing)
-        ):
-            for op in moves:  # among float operators, rounding would only cost
+def choose_operators(graph: Graph, calib: Calibration) -> None:
+    """Fill in the plan's types. Only the main graph is quantized, since no statistic comes from loops and branches."""
+    support, fragile = IntegerSupport(calib.target.for_graph(graph), calib.dtype), fragile_nodes(graph)
+    normalization = _float_normalization(graph, calib)
+
+    def is_chosen(op: Op) -> bool:
+        if op.origin in calib.keep_float or op in normalization or (op.origin in fragile and not is_layer(op)):
+            return False
+        return _can_be_integer(op, calib) and support.takes(op)
+
+    chosen = dict.fromkeys(filter(is_chosen, graph.ops), calib.dtype)
+    for selections, neighbours in list(_groups_of_selections(chosen)):
+        has_integer_neighbour = any(op in chosen or op.kind in ("QUANTIZE", "DEQUANTIZE") for op in neighbours)
+        if neighbours and not has_integer_neighbour and not any(map(_reads_table, selections)):
+            for op in selections:  # Among float operators, quantizing these would only add noise.
                 del chosen[op]
-    job.plan.types = dict.fromkeys(chosen, job.dtype)
+    calib.plan.types = chosen
 
 
-def _input_scalers(graph: Graph, job: Job) -> set[Op]:
-    """Return the shifts and scales of a float input that bring out digits which rounding the input would lose."""
-    if job.input_type != "float32":
-        return set()
-    widths = {x: job.seen[x].width for x in graph.inputs if x in job.seen}
-    paths: dict[Value, list[Op]] = {x: [] for x in widths}
-    scalers: set[Op] = set()
-    for op in graph.ops:
-        affine = with_constant(op) if op.kind in ("ADD", "SUB", "MUL") else None
-        if not (affine or op.kind in KEEPING_ALL) or op.inputs[0] not in widths:
-            continue
-        gain = float(abs(op.inputs[1].array).max(initial=0)) if op.kind == "MUL" else 1
-        widths[op.output], paths[op.output] = gain * widths[op.inputs[0]], [*paths[op.inputs[0]], op]
-        if widths[op.output] > _LARGEST_LOSS * job.seen[op.output].width:
-            scalers.update(paths[op.output])
-    return scalers
-
-
-def _can_be_integer(op: Op, job: Job) -> bool:
-    if not OPERATORS[op.kind].scales or not reals(op) or all(map(is_weight, op.inputs)):
+def _can_be_integer(op: Op, calib: Calibration) -> bool:
+    if not OPERATORS[op.kind].scales or not float_inputs(op) or all(map(is_weight, op.inputs)):
         return False
     if op.kind in CHANNEL_AXES and not all(map(is_weight, op.inputs[1:])):
         return False
     tensors = [x for x in (*op.inputs, *op.outputs) if x.dtype == FLOAT32]
     if any(0 in x.shape for x in tensors):
         return False
-    # A constant that is only selected from saturates.
-    spans = [job.plan.ranges[x] for x in tensors if x in job.plan.ranges and not (x.constant and op.kind in SELECTIONS)]
-    return all(span.reach < INFINITE for span in spans)
+    if op.kind in SELECTIONS:  # A huge constant that is only selected from may saturate.
+        tensors = [x for x in tensors if not x.constant]
+    return all(calib.plan.ranges[x].magnitude < INFINITE for x in tensors if x in calib.plan.ranges)
+
+
+def _float_normalization(graph: Graph, calib: Calibration) -> set[Op]:
+    """Return the shifts and scales of a float input that bring out digits which quantizing the input would lose."""
+    if calib.input_type != "float32":
+        return set()
+    ranges = calib.observed_ranges
+    widths = {x: ranges[x].width for x in graph.inputs if x in ranges}
+    paths: dict[Value, list[Op]] = {x: [] for x in widths}
+    found: set[Op] = set()
+    for op in graph.ops:
+        is_affine = op.kind in ("ADD", "SUB", "MUL") and with_constant(op)
+        if not (is_affine or op.kind in REARRANGEMENTS) or op.inputs[0] not in widths:
+            continue
+        factor = float(abs(op.inputs[1].array).max(initial=0)) if op.kind == "MUL" else 1
+        widths[op.output], paths[op.output] = factor * widths[op.inputs[0]], [*paths[op.inputs[0]], op]
+        if widths[op.output] > MAX_INPUT_RESOLUTION_LOSS * ranges[op.output].width:
+            found.update(paths[op.output])
+    return found
 
 
 def _reads_table(op: Op) -> bool:
-    """An embedding is rounded for the file's size, whatever reads it."""
+    """Return whether `op` looks up an embedding, which is quantized for the file's size whatever reads it."""
     table = op.inputs[0].constant if op.kind == "GATHER" else None
     return bool(table and not table.small)
 
 
-def _groups_of_selections(chosen: dict[Op, None]) -> Iterator[tuple[list[Op], list[Op]]]:
-    """Each connected group of chosen selections, with the other operators that make and read its floats."""
+def _groups_of_selections(chosen: Collection[Op]) -> Iterator[tuple[list[Op], list[Op]]]:
+    """Yield each connected group of chosen selections, with the other operators that compute or read its data."""
     left = {op for op in chosen if op.kind in SELECTIONS}
     for first in chosen:
         if first not in left:
@@ -89,11 +85,45 @@ def _groups_of_selections(chosen: dict[Op, None]) -> Iterator[tuple[list[Op], li
         left.remove(first)
         group, neighbours = [first], []
         for op in group:
-            makers = [x.producer for x in reals(op) if x.producer]
-            for other in (*makers, *(user for result in op.outputs for user in result.users)):
+            for other in (*producers_of(float_inputs(op)), *users_of(op.outputs)):
                 if other in left:
                     left.remove(other)
                     group.append(other)
-                elif other not in chosen or other.kind not in SELECTIONS:
+                elif other.outputs and not (other in chosen and other.kind in SELECTIONS):
                     neighbours.append(other)
         yield group, neighbours
+
+
+def fragile_nodes(graph: Graph) -> set[Origin]:
+    """Return the nodes whose arithmetic quantization would break rather than blur.
+
+    They compute indices or sizes after the last layer, angles or thresholds from the inputs alone (as a position
+    embedding does), or a function that is spelled out as a formula.
+    """
+    learned = downstream([y for op in graph.ops if is_layer(op) for y in op.outputs], subgraphs=False)
+    ends: list[Op] = []
+    by_node: dict[Origin, list[Op]] = {}
+    for op in graph.ops:
+        by_node.setdefault(op.origin, []).append(op)
+        makes_integers = op.kind == "CAST" and is_integer(op.output.dtype)
+        if float_inputs(op) and (makes_integers or (op.kind in _DISCONTINUOUS and op.output not in learned)):
+            ends.append(op)
+
+    def is_float_arithmetic(x: Value) -> bool:
+        return x.dtype == FLOAT32 and x.producer is not None and not is_layer(x.producer)
+
+    computed = upstream([op.output for op in ends], only=is_float_arithmetic, subgraphs=False)
+    return {op.origin for op in producers_of(computed)} | {node for node, ops in by_node.items() if is_formula(ops)}
+
+
+def is_layer(op: Op) -> bool:
+    """Return whether `op` sums products. An outer product, as of positions and frequencies, does not count."""
+    if op.kind in ("BATCH_MATMUL", "FULLY_CONNECTED"):
+        return op.inputs[0].shape[-2 if op.attrs.get("adj_x") else -1] != 1
+    return op.kind in LAYERS
+
+
+def is_formula(ops: Iterable[Op]) -> bool:
+    """Return whether the operators spell out a function, such as Erf, whose terms can dwarf its value."""
+    kinds = {op.kind for op in ops if not op.erased}.difference(REARRANGEMENTS)
+    return len(kinds) >= MIN_KINDS_IN_FORMULA and kinds <= ELEMENTWISE

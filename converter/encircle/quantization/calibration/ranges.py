@@ -1,201 +1,189 @@
-"""Chooses each float tensor's range: its extremes, cut to what its readers can tell apart."""
+"""Chooses the range of each float tensor: its extremes on the samples, cut to what its readers can tell apart."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from encircle.analysis.masks import SMALLEST_FILL
-from encircle.ir.dtypes import Array
+from encircle.analysis.reach import downstream, looking_through
+from encircle.ir.dtypes import FLOAT32, Array
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators.value_rules import CLAMPS
-from encircle.passes.patterns import with_scalar
-from encircle.quantization.calibration.job import Job, Range
-from encircle.quantization.calibration.observations import KEEPING_ALL, is_layer_weight
-from encircle.quantization.calibration.statistics import Extremes, LeastOfOctaves, LeastRowMaximum
-from encircle.quantization.kernels.qparams import SELECTIONS, reals
+from encircle.passes.patterns import is_weight, with_scalar
+from encircle.quantization.calibration.sqnr import output_probes
+from encircle.quantization.calibration.state import UNBOUNDED, Calibration, Observations, Range, union
+from encircle.quantization.heuristics import RSQRT_HEADROOM
+from encircle.quantization.measuring.statistics import Extremes, LeastPerExponent, LeastRowMaximum
+from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, channels_of, float_inputs
 
-# x * gate(x), where a depthwise layer works out the gate. It is 0 below a floor that differs by channel.
+_HARD_SWISH_FLOOR, _SWISH_FLOOR = -3.0, -9.0
+_ACTIVE_RANGES = {
+    "HARD_SWISH": Range(_HARD_SWISH_FLOOR, math.inf),
+    "GELU": Range(-4, math.inf),
+    "LOGISTIC": Range(-6.5, 6.5),
+    "TANH": Range(-3.25, 3.25),
+}
+"""Beyond these inputs, a result changes by less than half of its int8 scale. int16 has its headroom on top."""
 
-HARD_SWISH_FLOOR = -3.0
+
+def observe(graph: Graph, calib: Calibration) -> None:
+    """Run the float graph on the samples, and gather the statistics that ranges and equalization need."""
+    tensors = [x for x in (*graph.inputs, *(y for op in graph.ops for y in op.outputs)) if x.dtype == FLOAT32]
+    tensors = [x for x in tensors if not x.made_by(*REARRANGEMENTS) and not _is_layer_weight(x)]
+    groups: tuple[dict[Value, Any], ...] = (
+        {x: Extremes(channels_of(x) or 1) for x in tensors},
+        {op.inputs[0]: LeastRowMaximum() for op in graph.ops if op.kind == "SOFTMAX"},
+        {op.inputs[0]: LeastPerExponent() for op in graph.ops if op.kind == "RSQRT"},
+    )
+    probes = [probe for group in groups for probe in group.items()]
+    first_few = calib.runner.first_few
+    if first_few not in calib.references:  # Taking the outputs now spares the first trial a run.
+        probes += output_probes(graph, first_few)
+    found = iter(calib.runner.measure(graph, probes))
+    calib.observations = Observations(*({x: next(found) for x in group} for group in groups))
+    calib.references.setdefault(first_few, [output.arrays for output in found])
 
 
-def floor_of(x: Value) -> Array:
-    """For each channel, the value below which all give the same. It is -inf where that is not known."""
+def _is_layer_weight(x: Value) -> bool:
+    return is_weight(x) and all(user.kind in CHANNEL_AXES and x is not user.inputs[0] for user in x.users)
+
+
+def choose_ranges(graph: Graph, calib: Calibration) -> None:
+    """Fill in the observed ranges and those of the plan, from the observations."""
+    extremes, softmax_inputs, rsqrt_inputs = calib.observations
+    observed = {x: _as_range(found) for x, found in extremes.items()}
+    levels = 256.0**calib.dtype.itemsize
+    floors: dict[Op, float] = {}
+    for x, found in extremes.items():
+        if (by_channel := gate_floor(x)).ndim:
+            floors |= dict.fromkeys(x.users, float(np.fmax(found.low, by_channel).min()))
+    for op in graph.ops:
+        for x in float_inputs(op):
+            if x.constant and x not in observed and not _is_layer_weight(x):
+                observed[x] = _range_of_constant(x)
+        if op.kind in REARRANGEMENTS and op.inputs[0] in observed:
+            observed[op.output] = observed[op.inputs[0]]
+        if op.kind == "SOFTMAX":
+            floors[op] = _softmax_floor(op.inputs[0], softmax_inputs[op.inputs[0]], observed, levels)
+        elif op.kind == "RSQRT":
+            observed[op.output] = _range_of_rsqrt(rsqrt_inputs[op.inputs[0]], observed[op.inputs[0]], levels)
+        elif _is_split_rsqrt(op):
+            observed[op.output] = Range(0, RSQRT_HEADROOM * observed[op.output].high)
+    observed |= {y: _range_of_constant(y) for y in float_inputs(graph.sink) if y.constant and y not in observed}
+    calib.observed_ranges, calib.plan.ranges = observed, _RangeCutter(graph, observed, floors).cut()
+    for x in graph.inputs:
+        if observed.get(x) == (0, 0) and x.users:
+            graph.note(f"input '{x.name}' is 0 in all of the calibration data, so its scale fits no other value")
+
+
+def gate_floor(x: Value) -> Array:
+    """Return the value below which the activation of `x` gives 0, or -inf if that is not known.
+
+    For x * gate(x) with a depthwise layer as the gate, it is a vector with a value for each channel.
+    """
     if [user.kind for user in x.users] == ["HARD_SWISH"]:
-        return np.array(HARD_SWISH_FLOOR)
+        return np.array(_HARD_SWISH_FLOOR)
     by_kind = {user.kind: user for user in x.users}
     gate, product = by_kind.get("DEPTHWISE_CONV_2D"), by_kind.get("MUL")
     if gate and product and len(x.users) == 2 and product.inputs == [x, gate.output] and len(gate.output.users) == 1:
         _, slopes, offsets = gate.inputs
         is_pointwise = slopes.size == x.shape[-1] and gate.output.shape == x.shape
         is_known = slopes.is_constant and offsets.is_constant
-        if is_pointwise and is_known and gate.attrs.get("activation") == "RELU6" and (slopes.array > 0).all():
+        if is_pointwise and is_known and gate.activation == "RELU6" and (slopes.array > 0).all():
             return np.minimum(-offsets.array / slopes.array.ravel(), 0)
     return np.array(-np.inf)
 
 
-# Cuts the extremes of each float tensor to what the operators that read it can tell apart.
-
-_SWISH_FLOOR = -9.0
-_ROOT_ROOM = 1.25
-"""An inverse root that saturates, as on a flatter image than any sample, shrinks a whole row."""
-EVERYTHING = Range(-math.inf, math.inf)
-
-
-def choose_ranges(graph: Graph, job: Job) -> None:
-    extremes, scores, radicands = job.observed
-    seen = {x: _as_range(found) for x, found in extremes.items()}
-    floors: dict[Op, float] = {}
-    for x, found in extremes.items():
-        if (by_channel := floor_of(x)).ndim:
-            floors |= dict.fromkeys(x.users, float(np.fmax(found.low, by_channel).min()))
-    for op in graph.ops:
-        seen |= {x: _of_constant(x) for x in reals(op) if x.constant and x not in seen and not is_layer_weight(x)}
-        if op.kind in KEEPING_ALL and op.inputs[0] in seen:
-            seen[op.output] = seen[op.inputs[0]]
-        if op.kind == "SOFTMAX":
-            floors[op] = _softmax_floor(op.inputs[0], scores[op.inputs[0]], seen, job)
-        elif op.kind == "RSQRT":
-            seen[op.output] = _of_inverse_root(radicands[op.inputs[0]], seen[op.inputs[0]], job)
-        elif _is_split_root(op):
-            seen[op.output] = Range(0, _ROOT_ROOM * seen[op.output].high)
-    seen |= {y: _of_constant(y) for y in reals(graph.sink) if y.constant and y not in seen}
-    job.seen, job.plan.ranges = seen, Cutter(graph, seen, floors).cut()
-    for x in graph.inputs:
-        if seen.get(x) == (0, 0) and x.users:
-            graph.notes[f"input '{x.name}' is 0 in all of the calibration data, so its scale fits no other value"] = (
-                None
-            )
-
-
 def _as_range(extremes: Extremes) -> Range:
-    """A tensor that never had elements could hold anything, and so stays float."""
+    """Return the range over all channels. It is unbounded for a tensor that was always empty, or had a NaN."""
     low, high = float(extremes.low.min()), float(extremes.high.max())
-    return EVERYTHING if not extremes.rows or math.isnan(low) else Range(low, high)
+    return UNBOUNDED if not extremes.rows or math.isnan(low) else Range(low, high)
 
 
-def _of_constant(x: Value) -> Range:
+def _range_of_constant(x: Value) -> Range:
     extremes = Extremes()
     extremes.add(x.array)
     return _as_range(extremes)
 
 
-def _softmax_floor(x: Value, rows: LeastRowMaximum, seen: dict[Value, Range], job: Job) -> float:
-    """A whole row of scores this low would together weigh less than a step of the result, also after rounding."""
-    least, levels = rows.of_shown if _adds_to_small_scores(x, seen) else rows.of_all, 256.0**job.dtype.itemsize
-    step = (seen.get(x, EVERYTHING).high - min(least, 0)) / levels
-    return min(least - max(math.log(rows.length * levels), 2 * step), 0)
+def _softmax_floor(x: Value, rows: LeastRowMaximum, observed: dict[Value, Range], levels: float) -> float:
+    """Return a score so low that a whole row of them would add up to less than one scale of the SOFTMAX's result."""
+    least = rows.of_unmasked if _masks_small_scores(x, observed) else rows.of_all
+    scale = (observed.get(x, UNBOUNDED).high - min(least, 0)) / levels
+    return min(least - max(math.log(rows.length * levels), 2 * scale), 0)
 
 
-def _adds_to_small_scores(x: Value, seen: dict[Value, Range]) -> bool:
-    """Return whether a very low row of `x` can only be one that a mask hides whole."""
-    while moved := x.made_by(*KEEPING_ALL):
-        x = moved.inputs[0]
-    masking = x.made_by("ADD")
+def _masks_small_scores(x: Value, observed: dict[Value, Range]) -> bool:
+    """Return whether `x` is a sum with small scores, so that a very low row can only be one that is fully masked."""
+    masking = looking_through(x, *REARRANGEMENTS).made_by("ADD")
     computed = [each for each in masking.inputs if not each.constant] if masking else []
-    return any(seen.get(each, EVERYTHING).reach < SMALLEST_FILL / 4 for each in computed)
+    return any(observed.get(each, UNBOUNDED).magnitude < SMALLEST_FILL / 4 for each in computed)
 
 
-def _of_inverse_root(octaves: LeastOfOctaves, operand: Range, job: Job) -> Range:
-    """An operand that rounds to 0, as the variance of a padding row does, must not take the steps from all others."""
-    least = octaves.first_from(operand.high / 256.0**job.dtype.itemsize / 2)
-    return Range(0, _ROOT_ROOM * least**-0.5) if math.isfinite(least) else EVERYTHING
+def _range_of_rsqrt(inputs: LeastPerExponent, input_range: Range, levels: float) -> Range:
+    """Return the range of an RSQRT's result. Inputs that round to 0, as a padding row's variance does, are ignored."""
+    least = inputs.least_from(input_range.high / levels / 2)
+    return Range(0, RSQRT_HEADROOM * least**-0.5) if math.isfinite(least) else UNBOUNDED
 
 
-def _is_split_root(op: Op) -> bool:
-    """The product of inverse roots on a fine and a coarse grid, or that times its factor. They need the room too."""
+def _is_split_rsqrt(op: Op) -> bool:
+    """Return whether `op` multiplies the two parts of an RSQRT that tuning has split, or scales their product."""
     scaling = with_scalar(op) if op.kind == "MUL" else None
     product = scaling[0].producer if scaling and scaling[1] > 0 else op
     return product is not None and product.kind == "MUL" and all(x.made_by("RSQRT") for x in product.inputs)
 
 
-def union(ranges: Iterable[Range]) -> Range:
-    lows, highs = zip(*ranges, strict=True)
-    return Range(min(lows), max(highs))
+class _RangeCutter:
+    """Cuts the observed ranges, from the outputs backward, where no reader would notice that a tensor saturates.
 
+    `floors` has the least input that matters to each SOFTMAX and gate.
+    """
 
-def within(span: Range, limits: Range) -> Range:
-    """Like every range, the result holds 0."""
-    return Range(min(max(span.low, limits.low), 0), max(min(span.high, limits.high), 0))
-
-
-@dataclass
-class Cutter:
-    """Goes from the outputs back. Beyond its range a tensor saturates, which none of its users may notice."""
-
-    graph: Graph
-    seen: dict[Value, Range]
-    floors: dict[Op, float]
+    def __init__(self, graph: Graph, observed: dict[Value, Range], floors: dict[Op, float]) -> None:
+        self.graph, self.observed, self.floors = graph, observed, floors
+        self.ranges: dict[Value, Range] = {}
+        fills = [x for x, span in observed.items() if x.constant and span.magnitude >= SMALLEST_FILL]
+        self.masked = downstream(fills, lambda op: op.kind in SELECTIONS or op.kind in ("ADD", "MUL"), subgraphs=False)
 
     def cut(self) -> dict[Value, Range]:
-        self.ranges: dict[Value, Range] = {}
-        self.masked = _masked(self.graph, self.seen)
-        for x in (*(y for op in reversed(self.graph.ops) for y in op.outputs), *self.seen):
-            if x in self.seen and x not in self.ranges:
+        for x in (*(y for op in reversed(self.graph.ops) for y in op.outputs), *self.observed):
+            if x in self.observed and x not in self.ranges:
                 self.ranges[x] = self._range_of(x)
         return self.ranges
 
     def _range_of(self, x: Value) -> Range:
-        """A constant may have users in a subgraph too, of which nothing was measured."""
-        users, seen = [user for user in x.users if user.outputs or user is self.graph.sink], self.seen[x]
+        users = [user for user in x.users if user.outputs or user is self.graph.sink]
+        # A constant may have users in a subgraph too, where nothing was measured.
         if not users or any(user.outputs and user.output.graph is not self.graph for user in users):
-            return seen
-        needed = union(NEEDS[user.kind](self, user, x) if user.kind in NEEDS else EVERYTHING for user in users)
-        # What goes only into a join takes its range, wide as that may be, and needs no second rounding.
+            return self.observed[x]
+        needed = union(self._needed_by(user, x) for user in users)
+        # A tensor that only a selection reads takes its range, wide as that may be, and then needs no requantization.
         is_passed_on = len(users) == len(users[0].outputs) == 1 and users[0].kind in SELECTIONS and not x.constant
         if is_passed_on and math.isfinite(needed.width):
             return needed
-        # The samples may hide nothing, and still the range needs room for a mask.
-        has_room = x in self.masked and needed.low > -SMALLEST_FILL / 2
-        return within(Range(-math.inf, seen.high) if has_room else seen, needed)
+        low, high = self.observed[x]
+        if x in self.masked and needed.low > -SMALLEST_FILL / 2:
+            low = -math.inf  # The range needs room for a mask, even if the samples hide nothing.
+        return Range(min(max(low, needed.low), 0), max(min(high, needed.high), 0))
 
-
-def _masked(graph: Graph, seen: dict[Value, Range]) -> set[Value]:
-    """The tensors that a mask's fill may get into."""
-    masked = {x for x, span in seen.items() if x.constant and span.reach >= SMALLEST_FILL}
-    for op in graph.ops:
-        if (op.kind in SELECTIONS or op.kind in ("ADD", "MUL")) and not masked.isdisjoint(op.inputs):
-            masked.update(op.outputs)
-    return masked
-
-
-def _selected(cutter: Cutter, op: Op, x: Value) -> Range:
-    """Saturating commutes with selecting. But other indices may pick what the samples' did not."""
-    if op.kind == "GATHER" and not op.inputs[1].is_constant:
-        return EVERYTHING
-    return union(cutter.ranges.get(result, EVERYTHING) for result in op.outputs)
-
-
-def _added(cutter: Cutter, op: Op, x: Value) -> Range:
-    total, other = cutter.ranges[op.output], cutter.seen[op.inputs[op.inputs[0] is x]]
-    return Range(total.low - other.high, total.high - other.low) if math.isfinite(total.width) else EVERYTHING
-
-
-def _gated(cutter: Cutter, op: Op, x: Value) -> Range:
-    """x * gate(x) is 0 where the gate is shut."""
-    is_swish = op.kind == "MUL" and any((gate := y.made_by("LOGISTIC")) and gate.inputs == [x] for y in op.inputs)
-    return Range(_SWISH_FLOOR if is_swish else cutter.floors.get(op, -math.inf), math.inf)
-
-
-def _multiplied(cutter: Cutter, op: Op, x: Value) -> Range:
-    scaling, product = with_scalar(op), cutter.ranges[op.output]
-    if not scaling or x.constant or not 0 < abs(scaling[1]) < math.inf:
-        return _gated(cutter, op, x)
-    return Range(*sorted(end / scaling[1] for end in product))
-
-
-NEEDS: dict[str, Callable[[Cutter, Op, Value], Range]] = {
-    **dict.fromkeys((*SELECTIONS, *CLAMPS), _selected),
-    "ADD": _added,
-    "MUL": _multiplied,
-    "DEPTHWISE_CONV_2D": _gated,
-    "HARD_SWISH": lambda cutter, op, x: Range(HARD_SWISH_FLOOR, math.inf),
-    # Beyond these, the result changes by less than half a step of int8. The room of an int16 grid does the same for it.
-    "GELU": lambda cutter, op, x: Range(-4, math.inf),
-    "LOGISTIC": lambda cutter, op, x: Range(-6.5, 6.5),
-    "TANH": lambda cutter, op, x: Range(-3.25, 3.25),
-    "SOFTMAX": lambda cutter, op, x: Range(cutter.floors[op], math.inf),
-}
-"""By kind: the range outside which an operator cannot tell the values of this operand apart."""
+    def _needed_by(self, op: Op, x: Value) -> Range:
+        """Return the range outside which `op` cannot tell the values of its input `x` apart."""
+        if op.kind == "GATHER" and not op.inputs[1].is_constant:  # Other indices may pick what the samples' did not.
+            return UNBOUNDED
+        if op.kind in SELECTIONS or op.kind in CLAMPS:
+            return union(self.ranges.get(result, UNBOUNDED) for result in op.outputs)
+        if op.kind == "ADD":
+            first, second = op.inputs
+            total, other = self.ranges[op.output], self.observed[second if x is first else first]
+            return Range(total.low - other.high, total.high - other.low) if math.isfinite(total.width) else UNBOUNDED
+        if op.kind == "MUL":
+            scaling = with_scalar(op)
+            if scaling and not x.constant and 0 < abs(scaling[1]) < math.inf:
+                return Range(*sorted(bound / scaling[1] for bound in self.ranges[op.output]))
+            gates = filter(None, (each.made_by("LOGISTIC") for each in op.inputs))
+            if any(gate.inputs == [x] for gate in gates):
+                return Range(_SWISH_FLOOR, math.inf)
+        if op in self.floors:
+            return Range(self.floors[op], math.inf)
+        return _ACTIVE_RANGES.get(op.kind, UNBOUNDED)

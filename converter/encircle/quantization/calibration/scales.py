@@ -1,138 +1,156 @@
-"""From ranges to grids: what each kernel asks of the scales of its operands and results."""
+"""Derives the quantization parameters of activations and weights from a plan, within what each kernel takes."""
 
 import math
 
 import numpy as np
 
+from encircle.ir.compact_weights import Codes
 from encircle.ir.dtypes import INT8, INT16, DType
 from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Scales
-from encircle.quantization.calibration.job import Job, Plan, Range
-from encircle.quantization.calibration.ranges import EVERYTHING, union
-from encircle.quantization.kernels.by_scale_rule import FIXED_RESULTS, gain_limits, steps_in
-from encircle.quantization.kernels.qparams import Grid, bound_for, reals
+from encircle.quantization.calibration.state import UNBOUNDED, Calibration, Plan, Range, union
+from encircle.quantization.heuristics import INT16_HEADROOM
+from encircle.quantization.kernels.availability import takes_per_channel
+from encircle.quantization.kernels.by_scale_rule import FIXED_RESULTS, effective_scales, multiplier_limits
+from encircle.quantization.qparams import CHANNEL_AXES, QParams, downstream_qparams, float_inputs
+from encircle.quantization.weights.rounding import INT8_MAX, int8_scales, to_int8
 
-_INT16_ROOM = 2
-"""int16 has steps to spare, so it leaves room for values that the samples did not have."""
-_MARGIN = 2
-"""How far a gain stays from the limits of its kernel."""
-_NARROWEST = 1e-12
-
-
-def grid_for(span: Range, dtype: DType) -> Grid:
-    """int16 kernels take no zero point."""
-    if dtype == INT16:
-        return Grid.covering(-_INT16_ROOM * _or_unit(span).reach, _INT16_ROOM * _or_unit(span).reach, INT16)
-    return Grid.covering(*_or_unit(span), INT8)
+_MULTIPLIER_MARGIN = 2
+"""The ratios of scales stay this factor away from the limits of their kernel."""
+_EMPTY_WIDTH = 1e-12
+"""A range that is no wider says nothing about its tensor."""
+_MAX_QUANTIZED_BIAS = {INT8: 2.0**30, INT16: 2.0**38}
+"""A bias may fill half of the accumulator, whose size depends on the type of the activations."""
+_MIN_CHANNEL_RATIO = 2.0**-20
+"""Kernels lose a channel whose scale is a smaller fraction of the largest."""
 
 
-def _or_unit(span: Range) -> Range:
-    return span if span.width > _NARROWEST else Range(-1, 1)
+class PlannedQParams:
+    """Assigns parameters to the inputs and results of a plan's operators, in the order of the graph."""
 
+    def __init__(self, graph: Graph, plan: Plan, calib: Calibration) -> None:
+        self.plan, self.calib = plan, calib
+        self.results: dict[Value, QParams] = {}
+        self.inputs: dict[Op, dict[Value, QParams]] = {}
+        """This leaves out the weights and biases of layers."""
+        self._states: dict[Value, QParams] = {}
+        self._assign_all(graph)
+        for input_index, output_index in calib.runner.states.items():
+            self._assign_state(graph.inputs[input_index], graph.outputs[output_index])
+        if self._states:
+            self._assign_all(graph)
 
-def coarsened(grid: Grid, least_scale: float) -> Grid:
-    return grid if grid.scale >= least_scale else grid._replace(scale=float(np.float32(least_scale)))
+    def of(self, x: Value, dtype: DType) -> QParams:
+        """Return the parameters that `x` has already or that the source gives it later, else those for its range."""
+        own = self.results.get(x) or self._states.get(x) or QParams.of(x.made_by("DEQUANTIZE"))
+        if own and own.dtype == dtype:
+            return own
+        if x in self._states:
+            return QParams.covering(*self._states[x].bounds, dtype)
+        if (given := downstream_qparams([x])) and given.dtype == dtype:
+            return given
+        for user in x.users:
+            given = QParams.of(user) if user.kind == "QUANTIZE" else None
+            if given and given.dtype == dtype and given.covers(*self.plan.ranges[x]):
+                return given
+        return _for_range(self.plan.ranges[x], dtype)
 
+    def weights(self, layer: Op) -> Codes:
+        """Return the int8 weights that the plan has for a layer, or else round its float weights to nearest."""
+        if layer in self.plan.weights:
+            return self.plan.weights[layer]
+        x, weights, *biases = layer.inputs
+        source, axis = self.inputs[layer][x], CHANNEL_AXES[layer.kind]
+        scales = int8_scales(weights.array, axis)
+        if biases and biases[0].is_constant:  # A channel whose weights have vanished needs a scale that fits its bias.
+            scales = np.maximum(scales, np.abs(biases[0].array) / (source.scale * _MAX_QUANTIZED_BIAS[source.dtype]))
+        largest = scales.max() or 1.0
+        assert weights.constant
+        if self.calib.per_tensor or not takes_per_channel(self.calib.target, layer, source.dtype):
+            return to_int8(weights.constant, np.array([largest]), axis)
+        return to_int8(weights.constant, np.maximum(scales, largest * _MIN_CHANNEL_RATIO), axis)
 
-class Grids:
-    """The grids of a plan, worked out from the inputs on. `results` has those that kernels give."""
-
-    def __init__(self, graph: Graph, plan: Plan, job: Job) -> None:
-        self.plan = plan
-        self.results: dict[Value, Grid] = {}
-        self.operands: dict[Op, dict[Value, Grid]] = {}
-        """For layers, only of the input."""
-        self._given: dict[Value, Grid] = {}
-        self._settle_all(graph)
-        if states := {graph.inputs[entry]: graph.outputs[exit_] for entry, exit_ in job.bench.states.items()}:
-            self._given = {x: grid for x, y in states.items() if (grid := self._of_state(x, y, job))}
-            self._settle_all(graph)
-
-    def _settle_all(self, graph: Graph) -> None:
+    def _assign_all(self, graph: Graph) -> None:
         self.results.clear()
         for op in graph.ops:
             if op in self.plan.types:
-                self._settle(op, self.plan.types[op])
+                self._assign(op, self.plan.types[op])
 
-    def _of_state(self, x: Value, y: Value, job: Job) -> Grid | None:
-        """The grid that the output has anyway, so that a step adds no second rounding."""
-        span = union(job.seen.get(each, EVERYTHING) for each in (x, y))
-        if not math.isfinite(span.width):
-            return None
+    def _assign_state(self, x: Value, y: Value) -> None:
+        """Give the input `x` the parameters of the output `y` that feeds it, if they fit, to spare a requantization."""
+        span = union(self.calib.observed_ranges.get(each, UNBOUNDED) for each in (x, y))
         own = self.results.get(y)
-        return own if own and own.holds(*span) else grid_for(span, own.dtype if own else job.dtype)
+        if own and own.covers(*span):
+            self._states[x] = own
+        elif math.isfinite(span.width):
+            self._states[x] = _for_range(span, own.dtype if own else self.calib.dtype)
 
-    def of(self, x: Value, dtype: DType) -> Grid:
-        """The grid that `x` has already, or that the source gives it later, else the one for its range."""
-        own = self.results.get(x) or self._given.get(x) or Grid.of(x.made_by("DEQUANTIZE"))
-        if own and own.dtype == dtype:
-            return own
-        if x in self._given:
-            return Grid.covering(*self._given[x].span, dtype)
-        if (given := bound_for([x])) and given.dtype == dtype:
-            return given
-        span = self.plan.ranges[x]
-        beside = (Grid.of(user) for user in x.users if user.kind == "QUANTIZE")
-        return next((grid for grid in beside if grid and grid.dtype == dtype and grid.holds(*span)), None) or grid_for(
-            span, dtype
-        )
-
-    def _settle(self, op: Op, dtype: DType) -> None:
+    def _assign(self, op: Op, dtype: DType) -> None:
         rule = OPERATORS[op.kind].scales
-        data = op.inputs[:1] if rule is Scales.WEIGHTED else reals(op)
+        data = op.inputs[:1] if rule is Scales.WEIGHTED else float_inputs(op)
         if rule in (Scales.SHARED, Scales.CLAMPED):
             result = self._shared(op, dtype)
-            operands = dict.fromkeys(data, result)
+            inputs = dict.fromkeys(data, result)
         elif rule is Scales.GATED:
             result = self.of(op.output, dtype)
-            operands = {data[0]: self.of(data[0], dtype)} | {x: _symmetric(x) for x in data[1:] if x.rank == 2}
+            inputs = {data[0]: self.of(data[0], dtype)} | {x: _for_lstm_weights(x) for x in data[1:] if x.rank == 2}
         else:
-            operands = {x: self.of(x, dtype) for x in data}
-            sources = [operands[x] for x in data]
+            inputs = {x: self.of(x, dtype) for x in data}
+            sources = [inputs[x] for x in data]
             result = self._dictated(op, sources[0]) if rule is Scales.DICTATED else self._free(op, sources)
             if op.kind in ("ADD", "SUB"):
-                least = _MARGIN * gain_limits(op.kind, dtype)[0] * result.scale
-                operands = {x: coarsened(grid, least) for x, grid in operands.items()}
-        self.operands[op] = operands
+                min_scale = _MULTIPLIER_MARGIN * multiplier_limits(op.kind, dtype)[0] * result.scale
+                inputs = {x: _with_min_scale(qparams, min_scale) for x, qparams in inputs.items()}
+        self.inputs[op] = inputs
         self.results |= dict.fromkeys(op.outputs, result)
 
-    def _shared(self, op: Op, dtype: DType) -> Grid:
-        """That of the operands, if they have one that holds the results."""
-        data = reals(op)
+    def _shared(self, op: Op, dtype: DType) -> QParams:
+        """Return the parameters of the inputs if they agree and cover the result, else those of the result."""
+        data = float_inputs(op)
         if len(data) == 1 and OPERATORS[op.kind].scales is Scales.SHARED:
             return self.of(data[0], dtype)
-        given = {self.of(x, dtype) for x in data if not x.constant}
-        if len(given) == 1 and (grid := given.pop()).holds(*self.plan.ranges[op.output]):
-            return grid
+        given = list({self.of(x, dtype) for x in data if not x.constant})
+        if len(given) == 1 and given[0].covers(*self.plan.ranges[op.output]):
+            return given[0]
         return self.of(op.output, dtype)
 
-    def _dictated(self, op: Op, source: Grid) -> Grid:
+    def _dictated(self, op: Op, source: QParams) -> QParams:
         if op.kind == "AVERAGE_POOL_2D" and op.attrs["padding"] == "VALID" and op.output.shape[1:3] == (1, 1):
-            own = self._free(op, [source])  # the mean of a whole image is far narrower than the image
+            own = self._free(op, [source])  # The mean of a whole image has a far narrower range than the image.
             return own if 2 * own.scale < source.scale and isinstance(op.output.shape[3], int) else source
         return FIXED_RESULTS.get((op.kind, source.dtype), source)
 
-    def _free(self, op: Op, sources: list[Grid]) -> Grid:
-        """Kernels abort on a result that is far finer than their operands, as of a sum that cancels."""
+    def _free(self, op: Op, sources: list[QParams]) -> QParams:
+        """Return parameters for the result's range. Kernels abort on a scale far below that of their inputs."""
         dtype = sources[0].dtype
-        if self.plan.ranges[op.output].width <= _NARROWEST:  # the samples say nothing, so it gets the operands' reach
-            reach = max(Range(*grid.span).reach for grid in sources)
-            return Grid.covering(-reach, reach, dtype)
-        result = self.of(op.output, dtype)
+        if self.plan.ranges[op.output].width <= _EMPTY_WIDTH:
+            magnitude = max(Range(*qparams.bounds).magnitude for qparams in sources)
+            return QParams.covering(-magnitude, magnitude, dtype)
         if OPERATORS[op.kind].scales is Scales.WEIGHTED:
-            sources = [*sources, sources[0]._replace(scale=_widest_weight_scale(op))]
-            step = math.prod(grid.scale for grid in sources)
+            scale = sources[0].scale * _largest_weight_scale(op)
         else:
-            step = max(steps_in(op.kind, sources))
-        return coarsened(result, _MARGIN * step / gain_limits(op.kind, dtype)[1])
+            scale = max(effective_scales(op.kind, sources))
+        min_scale = _MULTIPLIER_MARGIN * scale / multiplier_limits(op.kind, dtype)[1]
+        return _with_min_scale(self.of(op.output, dtype), min_scale)
 
 
-def _symmetric(weights: Value) -> Grid:
-    return Grid(INT8, float(np.float32(np.abs(weights.array).max() or 1) / 127), 0)
+def _for_range(span: Range, dtype: DType) -> QParams:
+    if not span.width > _EMPTY_WIDTH:
+        span = Range(-1, 1)
+    if dtype == INT16:
+        return QParams.covering(-INT16_HEADROOM * span.magnitude, INT16_HEADROOM * span.magnitude, INT16)
+    return QParams.covering(*span, INT8)
 
 
-def _widest_weight_scale(layer: Op) -> float:
+def _with_min_scale(qparams: QParams, min_scale: float) -> QParams:
+    return qparams if qparams.scale >= min_scale else qparams._replace(scale=float(np.float32(min_scale)))
+
+
+def _for_lstm_weights(weights: Value) -> QParams:
+    return QParams(INT8, float(np.float32(int8_scales(weights.array, None).item() or 1 / INT8_MAX)), 0)
+
+
+def _largest_weight_scale(layer: Op) -> float:
     if dequantize := layer.inputs[1].made_by("DEQUANTIZE"):
         return float(max(dequantize.attrs["quantization"].scales))
-    weights = layer.inputs[1].array
-    return float(max(weights.max(), -weights.min())) / 127
+    return float(int8_scales(layer.inputs[1].array, None).item())

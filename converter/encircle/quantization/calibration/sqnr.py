@@ -1,73 +1,102 @@
-"""The SQNR of a quantized graph's outputs, measured on real integer kernels."""
+"""Measures the SQNR that a plan gives the outputs on real integer kernels, and reports that of the chosen plan."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from encircle.ir.copying import GraphCopy
-from encircle.ir.dtypes import Array, is_float
+from encircle.ir.dtypes import INT8, Array, is_float
 from encircle.ir.graph import Graph, Value
-from encircle.quantization.calibration.job import Job
-from encircle.quantization.calibration.statistics import Arrays
+from encircle.quantization.calibration.fake_quantization import insert_qdq
+from encircle.quantization.calibration.state import Calibration, Plan
+from encircle.quantization.heuristics import MIN_SQNR
+from encircle.quantization.kernels.by_scale_rule import warn_of_uneven_concat
 from encircle.quantization.kernels.choose_kernels import use_integer_kernels
+from encircle.quantization.measuring.statistics import Arrays
 
-_FEW, _MANY_STEPS = 8, 64
-Outputs = list[list[Array]]
-"""For each float output, its array on each sample."""
-
-
-def noted_part(job: Job) -> slice:
-    """The samples that the summary's figure is measured on. Noise in a state adds up from step to step."""
-    return slice(min(_MANY_STEPS if job.bench.states else _FEW, job.bench.learned))
+_OUTPUTS_SHOWN = 6
+_EXACT = 100.0
+"""An average counts an exact output as this many dB."""
 
 
-def exact_probes(graph: Graph, job: Job, part: slice) -> list[tuple[Value, Arrays]]:
-    """To add to a run of the float graph that starts with `part`, unless its outputs there are known."""
-    return [] if _key(job, part) in job.exact else _probes(graph, job, part)
+def measure_sqnr(graph: Graph, calib: Calibration) -> None:
+    """Record the SQNR of the current plan. This also shows that its integer kernels run."""
+    calib.sqnr = sqnr_of_plan(graph, calib, calib.plan, calib.runner.first_few)
 
 
-def remember_exact(job: Job, part: slice, found: Sequence[Arrays]) -> None:
-    job.exact.setdefault(_key(job, part), [each.arrays for each in found])
+def sqnr_of_plan(graph: Graph, calib: Calibration, plan: Plan, subset: range) -> dict[str, float]:
+    """Return the dB of each float output by name, except those that are empty or all 0. `graph` is not changed."""
+    references, copy = reference_outputs(graph, calib, subset), GraphCopy(graph)
+    insert_qdq(copy.graph, calib, plan.for_copy(copy))
+    quantized = GraphCopy(copy.graph).graph
+    use_integer_kernels(quantized, calib.target, per_tensor=calib.per_tensor)
+    names = [name for name, y in zip(quantized.output_names, quantized.outputs, strict=True) if is_float(y.dtype)]
+    outputs = calib.runner.measure(quantized, output_probes(quantized, subset), subset)
+    sqnr = {
+        name: _sqnr(output.arrays, reference, calib.standard_errors)
+        for name, output, reference in zip(names, outputs, references, strict=True)
+    }
+    return {name: value for name, value in sqnr.items() if value is not None}
 
 
-def exact_outputs(graph: Graph, job: Job, part: slice) -> Outputs:
-    """Of the float graph. They are computed once, since its rewrites do not change them."""
-    remember_exact(job, part, job.bench.measure(graph, exact_probes(graph, job, part), part))
-    return job.exact[_key(job, part)]
+def output_probes(graph: Graph, subset: range) -> list[tuple[Value, Arrays]]:
+    """Return probes that record the float outputs on `subset`, in a run that starts with those samples."""
+    return [(y, Arrays(len(subset))) for y in graph.outputs if is_float(y.dtype)]
 
 
-def signal_to_noise(paired: Graph, job: Job, exact: Outputs, part: slice) -> dict[str, float]:
-    """In decibels, by name, for the float outputs of a graph with pairs. One that is empty or all 0 has no figure."""
-    graph = GraphCopy(paired).graph
-    use_integer_kernels(graph, job.target, per_tensor=job.per_tensor)
-    names = [name for name, y in zip(graph.output_names, graph.outputs, strict=True) if is_float(y.dtype)]
-    found = job.bench.measure(graph, _probes(graph, job, part), part)
-    pairs = zip(names, found, exact, strict=True)
-    figures = {name: _decibels(got.arrays, want, job.caution) for name, got, want in pairs}
-    return {name: figure for name, figure in figures.items() if figure is not None}
+def reference_outputs(graph: Graph, calib: Calibration, subset: range) -> list[list[Array]]:
+    """Return the float graph's outputs. They are computed once, since its rewrites do not change them."""
+    if subset not in calib.references:
+        outputs = calib.runner.measure(graph, output_probes(graph, subset), subset)
+        calib.references[subset] = [output.arrays for output in outputs]
+    return calib.references[subset]
 
 
-def _probes(graph: Graph, job: Job, part: slice) -> list[tuple[Value, Arrays]]:
-    return [(y, Arrays(len(range(*_key(job, part))))) for y in graph.outputs if is_float(y.dtype)]
-
-
-def _key(job: Job, part: slice) -> tuple[int, int, int]:
-    return part.indices(len(job.bench.samples))
-
-
-def _decibels(got: Sequence[Array], want: Sequence[Array], caution: float) -> float | None:
-    """Samples on which the lengths differ, as a detector's may, cannot be compared."""
+def _sqnr(results: Sequence[Array], references: Sequence[Array], standard_errors: float) -> float | None:
+    """Return the SQNR over all samples but those on which the shapes differ, as a detector's may."""
     signal, noises = 0.0, []
-    for ours, exact in zip(got, want, strict=True):
-        if ours.shape == exact.shape:
-            finite = np.isfinite(exact)
-            wanted = exact[finite].astype(np.float64)
-            signal += float(np.square(wanted).sum())
-            noises.append(float(np.square(ours[finite] - wanted).sum()))
+    for result, reference in zip(results, references, strict=True):
+        if result.shape == reference.shape:
+            finite = np.isfinite(reference)
+            expected = reference[finite].astype(np.float64)
+            signal += float(np.square(expected).sum())
+            noises.append(float(np.square(result[finite] - expected).sum()))
     if not signal:
         return None
     if not math.isfinite(sum(noises)):
         return -math.inf
-    noise = sum(noises) + caution * float(np.std(noises)) * math.sqrt(len(noises))
+    noise = sum(noises) + standard_errors * float(np.std(noises)) * math.sqrt(len(noises))
     return 10 * math.log10(signal / noise) if noise else math.inf
+
+
+def overall_sqnr(sqnr: Mapping[str, float]) -> float:
+    """Return the SQNR of all outputs together, each scaled to the same power, so that the worst counts most."""
+    noises = [10 ** (-max(min(value, _EXACT), -_EXACT) / 10) for value in sqnr.values()]
+    return -10 * math.log10(sum(noises) / len(noises)) if noises else _EXACT
+
+
+def note_accuracy(graph: Graph, calib: Calibration) -> None:
+    """Note the SQNR of each output, and warn of a low one and of a Concat that loses one of its inputs."""
+    for op, dtype in calib.plan.types.items():
+        if op.kind == "CONCATENATION" and op.origin.op_type == "Concat":
+            warn_of_uneven_concat(graph, op, [calib.observed_ranges[x].width for x in op.inputs], dtype)
+    if calib.sqnr:
+        graph.note(f"SQNR on calibration data: {list_sqnr(calib.sqnr)}")
+    if too_low := {name: value for name, value in calib.sqnr.items() if value < MIN_SQNR}:
+        modes = "mixed, int16x8 or dynamic-int8" if calib.dtype == INT8 else "dynamic-int8"
+        graph.note(
+            f"warning: quantization leaves a low SQNR in {list_sqnr(too_low)}; try --quantize {modes}, "
+            "or give --keep-float the layers that --verify finds noisiest"
+        )
+
+
+def list_sqnr(sqnr: Mapping[str, float]) -> str:
+    """Return a text that lists the worst outputs, worst first."""
+    worst = sorted(sqnr, key=sqnr.__getitem__)[:_OUTPUTS_SHOWN]
+    text = ", ".join(f"'{name}' {_format(sqnr[name])}" for name in worst)
+    return f"{text} and {len(sqnr) - len(worst)} more" if len(sqnr) > len(worst) else text
+
+
+def _format(sqnr: float) -> str:
+    return "exact" if sqnr == math.inf else f"{sqnr:.1f} dB"

@@ -1,1 +1,1 @@
-"""DEQUANTIZE, float operator, QUANTIZE becomes one integer operator with the same scales."""
+"""Fuses each DEQUANTIZE, float operator and QUANTIZE into one integer operator with the same scales."""

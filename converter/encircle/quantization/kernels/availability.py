@@ -1,32 +1,40 @@
-"""Which float operators a target has an integer kernel for, in the form and at the rank that they have."""
+"""Says for which float operators a target has an integer kernel, in the form and at the rank that they have."""
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
-from encircle.ir.dtypes import FLOAT32, DType
-from encircle.ir.graph import Op
+import numpy as np
+
+from encircle.ir.constants import Constant
+from encircle.ir.dtypes import FLOAT32, INT8, INT32, DType
+from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS
+from encircle.quantization.qparams import CHANNEL_AXES, quantized_constant, symmetric_quantization
 from encircle.targets.spec.target import Target
 
 
-class Offer:
-    """`views` are targets that take an operator in float exactly where the real one takes it in one of `dtypes`.
+class IntegerSupport:
+    """Holds views of a target that take an operator in float exactly where the target takes it in one of `dtypes`.
 
-    So `fit`'s rewrites can lead to integer kernels before there are any scales. A fallback has the second view.
+    With them, `fit`'s rewrites can lead to integer kernels before there are any scales. `native` is the view of the
+    target itself, and `views` has that of its fallback too.
     """
 
     def __init__(self, target: Target, *dtypes: DType) -> None:
-        self.views = [_view(target, dtypes, OPERATORS)]
+        self.native = _view(target, dtypes, OPERATORS)
+        self.views = [self.native]
         if target.fallback:
-            spare = {kind for kind in OPERATORS if leaves_to_fallback(target, kind)}
-            self.views.append(_view(target.fallback, dtypes, spare))
+            left_over = {kind for kind in OPERATORS if leaves_to_fallback(target, kind)}
+            self.views.append(_view(target.fallback, dtypes, left_over))
 
     def takes(self, op: Op) -> bool:
         return any(view.takes(op) for view in self.views)
 
 
 def leaves_to_fallback(target: Target, kind: str) -> bool:
-    """A delegate's float kernel is worth more than the CPU's integer one."""
+    """Return whether the fallback's integer kernel may be used. A delegate's own float kernel is faster."""
     return kind not in target.operators or FLOAT32 not in target.operators[kind].types
 
 
@@ -34,6 +42,24 @@ def _view(target: Target, dtypes: Collection[DType], kinds: Collection[str]) -> 
     operators = {}
     for kind, kernel in target.operators.items():
         types = tuple(dtype for dtype in kernel.types if dtype != FLOAT32)
-        is_offered = kind in kinds and OPERATORS[kind].scales and any(dtype in kernel.quantized for dtype in dtypes)
-        operators[kind] = replace(kernel, types=(*types, FLOAT32) if is_offered else types)
+        has_kernel = kind in kinds and OPERATORS[kind].scales and any(dtype in kernel.quantized for dtype in dtypes)
+        operators[kind] = replace(kernel, types=(*types, FLOAT32) if has_kernel else types)
     return replace(target, operators=operators, fallback=None)
+
+
+def takes_per_channel(target: Target, layer: Op, dtype: DType) -> bool:
+    """Return whether the integer kernel of this float layer may have a scale for each channel of its weights."""
+    axis, shape = CHANNEL_AXES[layer.kind], cast(tuple[int, ...], layer.inputs[1].shape)
+
+    def kernel(scale_count: int) -> Op:
+        x, y = Value(dtype, layer.inputs[0].shape), Value(dtype, layer.output.shape)
+        x.quantization = y.quantization = symmetric_quantization(np.ones(1), 0)
+        zeros = Constant(INT8, shape, partial(np.zeros, shape, INT8))
+        weights = quantized_constant(zeros, symmetric_quantization(np.ones(scale_count), axis))
+        biases = [Value(INT32, bias.shape) for bias in layer.inputs[2:]]
+        op = Op(layer.kind, [x, weights, *biases], layer.attrs, layer.origin)
+        op.outputs = [y]
+        return op
+
+    consumer = target if target.takes(kernel(1)) else target.host
+    return consumer.takes(kernel(shape[axis])) or not consumer.takes(kernel(1))

@@ -1,169 +1,165 @@
-"""Replaces a float operator by an integer kernel, by what its row says that the kernel asks of scales."""
+"""Replaces a float operator by an integer kernel, according to the rule for scales in its row of the operator table."""
 
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from encircle.ir.dtypes import INT8, INT16, INT32, DType
-from encircle.ir.graph import Op, Value
+from encircle.ir.dtypes import INT8, INT16, DType
+from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Scales
-from encircle.ir.operators.network import GATES
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.passes.patterns import is_weight
 from encircle.passes.rewriting import Replacement
-from encircle.quantization.kernels.float_notes import range_note
-from encircle.quantization.kernels.integer_builder import Integers, known_floats, quantized_source
-from encircle.quantization.kernels.qparams import Grid, destination, grid_of, reals
-from encircle.quantization.kernels.weighted_layers import (
-    CHANNEL_AXES,
-    average_as_layer,
-    bias_in_steps,
-    layer,
-    slice_weights,
-)
-
-# The integer kernel of a fused LSTM. Each weight has one scale, and the writer gives the cell its own.
-
-
-def lstm(q: Integers, op: Op) -> Replacement:
-    tensors, result = op.inputs[:-GATES], destination(op)
-    grids = [grid for grid in map(grid_of, tensors) if grid]
-    if not result or len(grids) < len(tensors) or not q.has(op.kind, INT8, result, *grids):
-        return None
-    source, *of_weights = grids
-    sum_scales = [np.array([source.scale * grid.scale], np.float32) for grid in of_weights[:GATES]]
-    biases = [bias_in_steps(q, *pair, INT32) for pair in zip(op.inputs[-GATES:], sum_scales, strict=True)]
-    if None in biases or any(grid.zero_point for grid in of_weights):
-        return None
-    stored = [q.stored(x, grid, INT8) for x, grid in zip(tensors, grids, strict=True)]
-    return q.compute(op, [*stored, *filter(None, biases)], result)
-
-
-# Puts an integer kernel in the place of a float operator, by what its row says that the kernel asks of scales.
+from encircle.quantization.heuristics import MAX_FIXED_SCALE_LOSS, MIN_CONCAT_LEVELS
+from encircle.quantization.kernels.integer_builder import IntegerBuilder, as_float_constant, quantized_source
+from encircle.quantization.kernels.weighted_layers import average_as_layer, integer_layer, integer_lstm, slice_weights
+from encircle.quantization.qparams import CHANNEL_AXES, QParams, downstream_qparams, float_inputs, upstream_qparams
 
 FIXED_RESULTS = {
-    ("LOGISTIC", INT8): Grid(INT8, 2**-8, -128),
-    ("SOFTMAX", INT8): Grid(INT8, 2**-8, -128),
-    ("TANH", INT8): Grid(INT8, 2**-7, 0),
-    **{(kind, INT16): Grid(INT16, 2**-15, 0) for kind in ("LOGISTIC", "SOFTMAX", "TANH")},
+    ("LOGISTIC", INT8): QParams(INT8, 2**-8, -128),
+    ("SOFTMAX", INT8): QParams(INT8, 2**-8, -128),
+    ("TANH", INT8): QParams(INT8, 2**-7, 0),
+    **{(kind, INT16): QParams(INT16, 2**-15, 0) for kind in ("LOGISTIC", "SOFTMAX", "TANH")},
 }
-_COARSEST = 2
-"""A kernel that dictates its result's grid is used if its steps are at most this many steps of the source's."""
-_GAINS = {"ADD": (2**-10, 2**8), "SUB": (2**-10, 2**8), "MUL": (2**-16, 2**8), "LEAKY_RELU": (2**-8, 2**7)}
-"""The steps of the result that one step of an input (for a product, of both) may be worth. XNNPACK's are the limits."""
-_USUAL_GAINS = (2**-16, 2**8)
+_MULTIPLIER_LIMITS = {"ADD": (2**-10, 2**8), "SUB": (2**-10, 2**8), "LEAKY_RELU": (2**-8, 2**7)}
+_USUAL_MULTIPLIER_LIMITS = (2**-16, 2**8)
 
 
-def gain_limits(kind: str, dtype: DType) -> tuple[float, float]:
-    """XNNPACK has no int16 kernels, and a product of two int16 steps is far below one."""
-    low, high = _GAINS.get(kind, _USUAL_GAINS)
-    return low if dtype.itemsize == 1 else low * 2**-10, high
+def multiplier_limits(kind: str, dtype: DType) -> tuple[float, float]:
+    """Return the range that a kernel takes for the ratio of an effective input scale to its result's scale.
+
+    These are XNNPACK's limits. It has no int16 kernels, and those need far smaller ratios for products.
+    """
+    low, high = _MULTIPLIER_LIMITS.get(kind, _USUAL_MULTIPLIER_LIMITS)
+    if dtype.itemsize > 1:
+        low *= 2**-10
+    return low, high
 
 
-def steps_in(kind: str, sources: Sequence[Grid]) -> list[float]:
-    scales = [grid.scale for grid in sources]
+def effective_scales(kind: str, sources: Sequence[QParams]) -> list[float]:
+    """Return the scales that a kernel converts to that of its result: each input's, or that of their product."""
+    scales = [qparams.scale for qparams in sources]
     return [math.prod(scales)] if kind in ("MUL", "BATCH_MATMUL", "PRELU") else scales
 
 
-def _rescaling(q: Integers, op: Op) -> Replacement:
-    """Kernels that take any grid for each input and for the result."""
-    result = destination(op)
-    sources = [grid for x in op.inputs if result and (grid := grid_of(x) or _grid_of_factor(op, x, result))]
-    if not result or len(sources) < len(op.inputs) or not (dtype := q.type_for(op, result, *sources)):
+def _with_free_scales(q: IntegerBuilder, op: Op) -> Replacement:
+    """Emit a kernel that takes any parameters for each input and for its result."""
+    result = downstream_qparams(op.outputs)
+    if not result:
         return None
-    low, high = gain_limits(op.kind, dtype)
-    if not all(low <= step / result.scale < high for step in steps_in(op.kind, sources)):
+    sources = []
+    for x in op.inputs:
+        qparams = upstream_qparams(x) or _qparams_of_factor(op, x, result.dtype)
+        if not qparams:
+            return None
+        sources.append(qparams)
+    dtype = q.kernel_type(op, result, *sources)
+    if not dtype:
         return None
-    return q.compute(op, [q.stored(x, grid, dtype) for x, grid in zip(op.inputs, sources, strict=True)], result)
+    low, high = multiplier_limits(op.kind, dtype)
+    if not all(low <= scale / result.scale < high for scale in effective_scales(op.kind, sources)):
+        return None
+    return q.compute(op, [q.quantize(x, qparams, dtype) for x, qparams in zip(op.inputs, sources, strict=True)], result)
 
 
-def _grid_of_factor(op: Op, x: Value, result: Grid) -> Grid | None:
-    """One number is exactly the end of a grid, so the source need not have given it a scale."""
+def _qparams_of_factor(op: Op, x: Value, dtype: DType) -> QParams | None:
+    """Return parameters that represent a MUL's scalar factor exactly, so that the source need not quantize it."""
     factor = x.scalar if op.kind == "MUL" else None
-    is_usable = factor and 2**-64 < abs(factor) < 2**64
-    return Grid.covering(min(factor, 0), max(factor, 0), result.dtype) if factor and is_usable else None
+    if not factor or not 2**-64 < abs(factor) < 2**64:
+        return None
+    return QParams.covering(min(factor, 0), max(factor, 0), dtype)
 
 
-def _dictating(q: Integers, op: Op) -> Replacement:
-    """Kernels whose result has a fixed grid, or else their input's. The QUANTIZE after them then changes the grid."""
-    source, wanted = grid_of(op.inputs[0]), destination(op)
+def _with_dictated_scale(q: IntegerBuilder, op: Op) -> Replacement:
+    """Emit a kernel whose result has fixed parameters, or those of its input. The next QUANTIZE then requantizes."""
+    source, wanted = upstream_qparams(op.inputs[0]), downstream_qparams(op.outputs)
     if not source or not wanted:
         return None
     result = FIXED_RESULTS.get((op.kind, source.dtype), source)
-    if op.kind == "AVERAGE_POOL_2D" and result != wanted and (exact := average_as_layer(q, op)):
-        return exact
-    if result.scale > _COARSEST * wanted.scale or not (dtype := q.type_for(op, source, result, wanted)):
+    if op.kind == "AVERAGE_POOL_2D" and result != wanted and (as_layer := average_as_layer(q, op)):
+        return as_layer
+    dtype = q.kernel_type(op, source, result, wanted)
+    if not dtype or result.scale > MAX_FIXED_SCALE_LOSS * wanted.scale:
         return None
-    return q.compute(op, q.operands(op, dtype), result)
+    return q.compute(op, q.quantize_inputs(op, dtype), result)
 
 
-def _selection(q: Integers, op: Op) -> Replacement:
-    """One grid serves all inputs and results. If the inputs do not share one, it is the one they are bound for."""
+def _with_shared_scale(q: IntegerBuilder, op: Op) -> Replacement:
+    """Emit a kernel whose inputs and results share parameters: those of the inputs if they agree, else the result's."""
     if all(map(is_weight, op.inputs)):
         return slice_weights(q, op) if op.kind == "STRIDED_SLICE" else None
-    if op.kind in ("MAXIMUM", "MINIMUM") and _changes_nothing(q, op):
+    if op.kind in ("MAXIMUM", "MINIMUM") and _is_redundant_limit(q, op):
         return op.inputs[0]
-    sources = {grid_of(x) for x in reals(op)}
-    if not all(x.made_by("DEQUANTIZE") or x.is_constant for x in reals(op)):
+    if not all(x.made_by("DEQUANTIZE") or x.is_constant for x in float_inputs(op)):
         return None
-    shared = len(sources) == 1 and op.attrs.get("activation") in (None, "RELU")
-    grid = next(iter(sources)) if shared else destination(op)
-    if not grid or not (dtype := q.type_for(op, grid, *filter(None, sources))):
+    sources = {upstream_qparams(x) for x in float_inputs(op)}
+    keeps_source = len(sources) == 1 and op.activation in (None, "RELU")
+    shared = next(iter(sources)) if keeps_source else downstream_qparams(op.outputs)
+    dtype = shared and q.kernel_type(op, shared, *filter(None, sources))
+    if not shared or not dtype:
         return None
     if op.kind == "CONCATENATION":
-        _warn_of_ranges(q, op, grid)
-    operands = q.operands(op, dtype, grid)
-    if op.kind == "PADV2" and operands[1].scalar == grid.stored_as(dtype).zero_points[0] and q.has("PAD", dtype):
-        return q.real(q.b.emit("PAD", operands[0], **op.attrs), grid)  # which XNNPACK and NPUs take
-    return q.compute(op, operands, grid)
+        bounds = [qparams.bounds for qparams in map(upstream_qparams, op.inputs) if qparams]
+        warn_of_uneven_concat(q.b.graph, op, [high - low for low, high in bounds], dtype)
+    inputs = q.quantize_inputs(op, dtype, shared)
+    pads_with_zeros = op.kind == "PADV2" and inputs[1].scalar == shared.stored_as(dtype).zero_points[0]
+    if pads_with_zeros and q.has_kernel("PAD", dtype):  # XNNPACK and NPUs take only PAD.
+        return q.dequantize(q.b.emit("PAD", inputs[0], **op.attrs), shared)
+    return q.compute(op, inputs, shared)
 
 
-def _changes_nothing(q: Integers, op: Op) -> bool:
-    """Whether a MAXIMUM or MINIMUM holds its operand to a limit that the grid ends at anyway."""
-    grid, bound = destination(op), known_floats(q.b, op.inputs[1])
-    if not grid or not bound or bound.scalar is None or op.inputs[0].shape != op.output.shape:
+def _is_redundant_limit(q: IntegerBuilder, op: Op) -> bool:
+    """Return whether a MAXIMUM or MINIMUM limits its input to a number at which its result saturates anyway."""
+    result, limit = downstream_qparams(op.outputs), as_float_constant(q.b, op.inputs[1])
+    if not result or not limit or limit.scalar is None or op.inputs[0].shape != op.output.shape:
         return False
-    half_step = grid.scale / 2
-    return bound.scalar < grid.span[0] + half_step if op.kind == "MAXIMUM" else bound.scalar > grid.span[1] - half_step
+    low, high = result.bounds
+    return limit.scalar < low + result.scale / 2 if op.kind == "MAXIMUM" else limit.scalar > high - result.scale / 2
 
 
-def _warn_of_ranges(q: Integers, op: Op, result: Grid) -> None:
-    widths = [grid.span[1] - grid.span[0] for grid in map(grid_of, op.inputs) if grid]
-    parts = [x.name for x in op.inputs if x.name]
-    if warning := range_note(op.origin.name or op.origin.output, parts, widths, 8 * result.dtype.itemsize):
-        q.b.note(warning)
+def warn_of_uneven_concat(graph: Graph, op: Op, widths: Sequence[float], dtype: DType) -> None:
+    """Warn if the ranges of the inputs have such different `widths` that one is nearly lost under a shared scale."""
+    narrowest, widest = min(filter(None, widths), default=0), max(widths, default=0)
+    levels = 256**dtype.itemsize
+    if narrowest and levels * narrowest / widest < MIN_CONCAT_LEVELS:
+        left = math.ceil(levels * narrowest / widest)
+        graph.note(
+            f"warning: Concat '{op.origin.name or op.origin.output}' puts ranges {narrowest:.3g} and {widest:.3g} wide "
+            f"under one scale, which leaves the narrow one {left} of {levels} levels; "
+            f"end the model before it with --outputs {','.join(x.name for x in op.inputs if x.name)}"
+        )
 
 
-def _clamp(q: Integers, op: Op) -> Replacement:
+def _clamp(q: IntegerBuilder, op: Op) -> Replacement:
+    """Drop a clamp whose result saturates there anyway. Else fuse it into the kernel before it, or emit its own."""
     x, (low, high) = op.inputs[0], CLAMPS[op.kind]
-    source, result = grid_of(x), destination(op)
-    if result and low <= result.span[0] and result.span[1] <= high:
+    source, result = upstream_qparams(x), downstream_qparams(op.outputs)
+    if not result:
+        return None
+    if low <= result.bounds[0] and result.bounds[1] <= high:
         return x
     stored = quantized_source(x)
     producer = stored and stored.made_only_by(*CHANNEL_AXES, "ADD", "SUB", "MUL")
-    producer = producer if producer and OPERATORS[producer.kind].fuses_clamp else None
-    fusable = len(x.users) == 1 and source == result and op.kind in q.target.activations
-    if fusable and result and producer and not producer.attrs.get("activation"):
+    is_fusable = len(x.users) == 1 and source == result and op.kind in q.target.activations
+    if is_fusable and producer and OPERATORS[producer.kind].fuses_clamp and not producer.activation:
         q.b.origin = producer.origin
         return q.compute(producer, producer.inputs, result, activation=op.kind)
-    # Some kernels take it for granted that the grid stays the same.
-    dtype = source and result and q.type_for(op, result, source)
-    return q.compute(op, q.operands(op, dtype, result), result) if result and dtype else None
+    # The input is requantized first, since some kernels assume that it has the parameters of their result.
+    dtype = source and q.kernel_type(op, result, source)
+    return q.compute(op, q.quantize_inputs(op, dtype, result), result) if dtype else None
 
 
-def search(q: Integers, op: Op) -> Replacement:
-    """ARG_MAX and ARG_MIN find the same place among the integers."""
+def integer_arg_search(q: IntegerBuilder, op: Op) -> Replacement:
+    """Let ARG_MAX or ARG_MIN read the quantized values, which are in the same order as the real ones."""
     stored = quantized_source(op.inputs[0])
-    return q.b.redo(op, stored) if stored and q.has(op.kind, stored.dtype) else None
+    return q.b.redo(op, stored) if stored and q.has_kernel(op.kind, stored.dtype) else None
 
 
-_BY_SCALES: dict[Scales, Callable[[Integers, Op], Replacement]] = {
-    Scales.WEIGHTED: layer,
-    Scales.GATED: lstm,
-    Scales.SHARED: _selection,
+_BY_RULE: dict[Scales, Callable[[IntegerBuilder, Op], Replacement]] = {
+    Scales.WEIGHTED: integer_layer,
+    Scales.GATED: integer_lstm,
+    Scales.SHARED: _with_shared_scale,
     Scales.CLAMPED: _clamp,
-    Scales.FREE: _rescaling,
-    Scales.DICTATED: _dictating,
+    Scales.FREE: _with_free_scales,
+    Scales.DICTATED: _with_dictated_scale,
 }
-KERNELS = {kind: _BY_SCALES[row.scales] for kind, row in OPERATORS.items() if row.scales}
+KERNELS = {kind: _BY_RULE[row.scales] for kind, row in OPERATORS.items() if row.scales}

@@ -1,8 +1,9 @@
-"""The order of the steps, and the list of what stays in float."""
+"""Runs the sweeps that turn a QDQ graph into integer kernels, and lists the nodes that stay in float."""
 
 from collections.abc import Callable, Collection, Mapping
 
 from encircle.analysis.cancellation import Rounding
+from encircle.analysis.reach import downstream
 from encircle.ir.builder import Builder
 from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, is_integer
 from encircle.ir.graph import Graph, Op, Origin, Value
@@ -10,23 +11,17 @@ from encircle.passes import activation_fusion, weight_folding
 from encircle.passes.common_subexpressions import merge_duplicates
 from encircle.passes.rewriting import Replacement, Rules, rewrite
 from encircle.quantization.kernels import float_rewrites, qdq_operators
-from encircle.quantization.kernels.availability import Offer
-from encircle.quantization.kernels.by_scale_rule import KERNELS, search
-from encircle.quantization.kernels.float_notes import float_note
-from encircle.quantization.kernels.float_rewrites import make_int16_symmetric
-from encircle.quantization.kernels.integer_builder import Integers
-from encircle.quantization.kernels.integer_io import Edges, note_unnamed_states, places_of_states
-from encircle.quantization.kernels.qparams import destination, grid_of, reals
+from encircle.quantization.kernels.availability import IntegerSupport
+from encircle.quantization.kernels.by_scale_rule import KERNELS, integer_arg_search
+from encircle.quantization.kernels.integer_builder import IntegerBuilder
+from encircle.quantization.kernels.integer_io import IntegerInterface, note_unnamed_states, state_indices
 from encircle.quantization.kernels.weighted_layers import split_groups
+from encircle.quantization.qparams import REARRANGEMENTS, downstream_qparams, float_inputs, upstream_qparams
 from encircle.targets.spec.target import Target
 
-_EDGES = ("QUANTIZE", "DEQUANTIZE")
-_SEARCHES = ("ARG_MAX", "ARG_MIN")
+_QDQ = ("QUANTIZE", "DEQUANTIZE")
+_ARG_SEARCHES = ("ARG_MAX", "ARG_MIN")
 _PRODUCTS = ("DIV", "NEG", "POW", "SQUARE")
-
-
-def is_quantized(graph: Graph) -> bool:
-    return any(op.kind in _EDGES for op in graph.all_ops())
 
 
 def use_integer_kernels(
@@ -37,80 +32,87 @@ def use_integer_kernels(
     output_type: str = "float32",
     states: Mapping[str, str] | None = None,
     per_tensor: bool = False,
-    kept: Collection[Origin] | None = None,
+    keep_float: Collection[Origin] | None = None,
 ) -> None:
-    """Afterwards the integer side of every QUANTIZE and DEQUANTIZE is a quantized tensor that the target takes.
+    """Fuse QDQ patterns into integer kernels, and leave only the QUANTIZE and DEQUANTIZE that the target takes.
 
-    If the whole graph is meant to be integer, `kept` are the nodes that the user wants in float.
+    `keep_float` is None for a quantized source. After calibration it holds the nodes that the user wants in float.
     """
-    is_calibrated, has_float_edges = kept is not None, input_type == output_type == "float32"
-    if not (is_quantized(graph) or is_calibrated or states) and has_float_edges:
+    is_calibrated, has_float_interface = keep_float is not None, input_type == output_type == "float32"
+    if has_float_interface and not (is_calibrated or states or any(op.kind in _QDQ for op in graph.all_ops())):
         return
-    fed_back, edges = places_of_states(graph, states), Edges(graph, target, is_calibrated)
-    if is_calibrated or not has_float_edges:
+    fed_back, interface = state_indices(graph, states), IntegerInterface(graph, target, is_calibrated)
+    if is_calibrated or not has_float_interface:
         note_unnamed_states(graph, fed_back)
     if target.host.takes_quantized("DEQUANTIZE", INT16):
-        make_int16_symmetric(graph)
-    edges.retype_inputs(input_type)
-    model_inputs, offer = set(graph.inputs), Offer(target, INT8, UINT8, INT16)
+        float_rewrites.make_int16_symmetric(graph)
+    interface.retype_inputs(input_type)
+    model_inputs, support = set(graph.inputs), IntegerSupport(target, INT8, UINT8, INT16)
 
-    def sweep(step: Callable[[Integers, Op], Replacement], *kinds: str) -> None:
+    def sweep(replace: Callable[[IntegerBuilder, Op], Replacement], *kinds: str) -> None:
         def rule(b: Builder, op: Op) -> Replacement:
-            chosen = op.kind in kinds and not any(value.quantization for value in (*op.inputs, *op.outputs))
-            return step(Integers(b, target, per_tensor), op) if chosen else None
+            if op.kind not in kinds or any(value.quantization for value in (*op.inputs, *op.outputs)):
+                return None
+            return replace(IntegerBuilder(b, target, per_tensor), op)
 
         rewrite(graph, rule)
 
-    def choose(q: Integers, op: Op) -> Replacement:
+    def choose(q: IntegerBuilder, op: Op) -> Replacement:
         if op.kind == "DEQUANTIZE":
             if op.inputs[0] in model_inputs:
                 qdq_operators.annotate_input(q, op)
-            return qdq_operators.join(q, op)
-        if op.kind in _SEARCHES:
-            return search(q, op)
+            return qdq_operators.hoist_dequantize(q, op)
+        if op.kind in _ARG_SEARCHES:
+            return integer_arg_search(q, op)
         if is_integer(op.output.dtype):
-            return qdq_operators.move_before_rounding(q, op) if op.kind in qdq_operators.MOVES else None
+            return qdq_operators.sink_quantize(q, op) if op.kind in qdq_operators.MOVES else None
         if op.output.dtype != FLOAT32:
             return None
         if op.kind not in KERNELS:
             return _as_product(q, op)
-        if offer.takes(op):
+        if support.takes(op):
             return KERNELS[op.kind](q, op)
         return split_groups(q, op) if op.kind == "CONV_2D" else None
 
-    def settle_quantize(q: Integers, op: Op) -> Replacement:
-        return qdq_operators.settle_quantize(q, op, is_output=list(op.output.users) == [graph.sink])
+    def lower_quantize(q: IntegerBuilder, op: Op) -> Replacement:
+        return qdq_operators.lower_quantize(q, op, is_output=list(op.output.users) == [graph.sink])
 
-    rewrite(
-        graph,
-        Rules(float_rewrites.scaling_rules, weight_folding.after_layers(Rounding.NOTHING), activation_fusion.fuse),
-    )
-    sweep(choose, "DEQUANTIZE", *KERNELS, *_SEARCHES, *_PRODUCTS)
-    edges.retype_outputs(output_type, fed_back)
-    _note_floats(graph, kept)
-    sweep(qdq_operators.settle_dequantize, "DEQUANTIZE")
-    sweep(settle_quantize, "QUANTIZE")
+    folding = weight_folding.after_layers(Rounding.NOTHING)
+    rewrite(graph, Rules(float_rewrites.scaling_rules, folding, activation_fusion.fuse))
+    sweep(choose, "DEQUANTIZE", *KERNELS, *_ARG_SEARCHES, *_PRODUCTS)
+    interface.retype_outputs(output_type, fed_back)
+    _note_float_nodes(graph, keep_float)
+    sweep(qdq_operators.lower_dequantize, "DEQUANTIZE")
+    sweep(lower_quantize, "QUANTIZE")
     merge_duplicates(graph)
 
 
-def _as_product(q: Integers, op: Op) -> Replacement:
-    """Only between the source's roundings, and only if the product becomes a kernel at once."""
-    product = float_rewrites.product_rules(q.b, op) if grid_of(op.inputs[0]) and destination(op) else None
-    made = product.made_by("MUL") if isinstance(product, Value) else None
-    return product if made and all(grid_of(x) or x.scalar for x in made.inputs) else None
+def _as_product(q: IntegerBuilder, op: Op) -> Replacement:
+    """Rewrite an operator between quantized tensors as a MUL, if that can become an integer kernel."""
+    if not upstream_qparams(op.inputs[0]) or not downstream_qparams(op.outputs):
+        return None
+    product = float_rewrites.product_rules(q.b, op)
+    multiply = product.made_by("MUL") if isinstance(product, Value) else None
+    return product if multiply and all(upstream_qparams(x) or x.scalar for x in multiply.inputs) else None
 
 
-def _note_floats(graph: Graph, kept: Collection[Origin] | None) -> None:
-    """Lists the nodes that compute in float. Of a quantized source, only those that read what was dequantized."""
-    dequantized: set[Value] = set()
-    nodes: dict[Origin, None] = {}
-    for op in graph.all_ops():
-        is_float = bool(reals(op) and op.outputs) and op.kind != "SHAPE"
-        if op.kind == "DEQUANTIZE" or not dequantized.isdisjoint(op.inputs) or (is_float and kept is not None):
-            dequantized.update(result for result in op.outputs if result.dtype == FLOAT32)
-            if op.kind not in (*_EDGES, "RESHAPE", "TRANSPOSE") and op.origin.op_type and is_float:
-                nodes[op.origin] = None
-    if listed := [(node.op_type, node.name or node.output) for node in nodes if node not in (kept or ())]:
-        graph.notes[float_note(listed)] = None
-    if kept is not None and any(op.graphs and reals(op) for op in graph.ops):
-        graph.notes["loops and branches stay in float; --unroll removes the loops"] = None
+def _note_float_nodes(graph: Graph, keep_float: Collection[Origin] | None) -> None:
+    """List the nodes that compute in float. For a quantized source, list only those that read dequantized data."""
+    ops = [op for op in graph.all_ops() if float_inputs(op) and op.outputs and op.origin.op_type]
+    if keep_float is None:
+        seeds = [op.output for op in graph.all_ops() if op.kind == "DEQUANTIZE"]
+        dequantized = downstream(seeds, only=lambda x: x.dtype == FLOAT32, subgraphs=False)
+        ops = [op for op in ops if not dequantized.isdisjoint(op.inputs)]
+    names: dict[str, list[str]] = {}
+    for node in dict.fromkeys(op.origin for op in ops if op.kind not in (*_QDQ, *REARRANGEMENTS, "SHAPE")):
+        if node not in (keep_float or ()):
+            names.setdefault(node.op_type, []).append(node.name or node.output)
+    if names:
+        listed = "; ".join(_counted(op_type, found) for op_type, found in names.items())
+        graph.note(f"computed in float, for want of an integer kernel or of scales: {listed}")
+    if keep_float is not None and any(op.graphs and float_inputs(op) for op in graph.ops):
+        graph.note("loops and branches stay in float; --unroll removes the loops")
+
+
+def _counted(op_type: str, names: list[str]) -> str:
+    return f"{op_type} '{names[0]}'" if len(names) == 1 else f"{op_type} x{len(names)} (such as '{names[0]}')"

@@ -1,137 +1,138 @@
 """Gives a model integer inputs and outputs, and one scale to each state that an app feeds back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from encircle.analysis.reach import downstream, users_of
 from encircle.errors import OptionError
-from encircle.ir import dims
 from encircle.ir.builder import Builder
+from encircle.ir.dims import Dim
 from encircle.ir.dtypes import FLOAT32, DType, is_float
-from encircle.ir.graph import Graph, Op, Origin, Value
-from encircle.quantization.kernels.integer_builder import Integers
-from encircle.quantization.kernels.qparams import Grid, bound_for, grid_of, signed
+from encircle.ir.graph import Graph, Origin, Value
+from encircle.quantization.kernels.integer_builder import IntegerBuilder
+from encircle.quantization.qparams import QParams, downstream_qparams, signed, upstream_qparams
 from encircle.targets.spec.target import Target
 
-# Outputs that an app feeds back to inputs.
 
-
-def places_of_states(graph: Graph, states: Mapping[str, str] | None) -> dict[int, int]:
-    """For each of those inputs, the place of its output."""
-    inputs, places = [x.name for x in graph.inputs], {}
-    for entry, exit_ in (states or {}).items():
-        if entry not in inputs:
-            raise OptionError(f"--state: '{entry}' is none of the inputs {inputs}")
-        if exit_ not in graph.output_names:
-            raise OptionError(f"--state: '{exit_}' is none of the outputs {graph.output_names}")
-        place, other = inputs.index(entry), graph.output_names.index(exit_)
-        x, y = graph.inputs[place], graph.outputs[other]
+def state_indices(graph: Graph, states: Mapping[str, str] | None) -> dict[int, int]:
+    """Check the names that --state gives, and map the index of each input to that of the output that feeds it."""
+    input_names, indices = [x.name for x in graph.inputs], {}
+    for input_name, output_name in (states or {}).items():
+        if input_name not in input_names:
+            raise OptionError(f"--state: '{input_name}' is none of the inputs {input_names}")
+        if output_name not in graph.output_names:
+            raise OptionError(f"--state: '{output_name}' is none of the outputs {graph.output_names}")
+        input_index, output_index = input_names.index(input_name), graph.output_names.index(output_name)
+        x, y = graph.inputs[input_index], graph.outputs[output_index]
         if x.dtype != y.dtype or x.rank != y.rank or any(map(_never_equal, x.shape, y.shape)):
-            raise OptionError(f"--state: output '{exit_}' is {y}, which does not fit input '{entry}', {x}")
-        places[place] = other
-    return places
+            raise OptionError(f"--state: output '{output_name}' is {y}, which does not fit input '{input_name}', {x}")
+        indices[input_index] = output_index
+    return indices
 
 
-def _never_equal(size: dims.Dim, other: dims.Dim) -> bool:
-    """A cache may grow from one run to the next."""
+def _never_equal(size: Dim, other: Dim) -> bool:
+    """Compare only static dimensions, since a cache may grow from one run to the next."""
     return isinstance(size, int) and isinstance(other, int) and size != other
 
 
 def note_unnamed_states(graph: Graph, named: Mapping[int, int]) -> None:
-    """A state is neither the first input nor the first output, and leaves in the shape in which it came."""
-    exits = [place for place in range(1, len(graph.outputs)) if place not in named.values()]
+    """Suggest --state for an input and an output of the same shape that depends on it, unless either is the first."""
+    outputs = {
+        graph.output_names[index]: y
+        for index, y in enumerate(graph.outputs)
+        if index > 0 and index not in named.values() and y.dtype == FLOAT32
+    }
     flags = []
-    for place, x in enumerate(graph.inputs):
-        if place and place not in named and x.dtype == FLOAT32:
-            reached = _computed_from(graph, x)
-            alike = (each for each in exits if graph.outputs[each] in reached and graph.outputs[each].shape == x.shape)
-            if (exit_ := next(alike, None)) is not None:
-                exits.remove(exit_)
-                flags.append(f"--state {x.name}={graph.output_names[exit_]}")
+    for index, x in enumerate(graph.inputs):
+        if index > 0 and index not in named and x.dtype == FLOAT32:
+            reached = downstream([x], subgraphs=False)
+            alike = [name for name, y in outputs.items() if y in reached and y.shape == x.shape]
+            if alike:
+                del outputs[alike[0]]
+                flags.append(f"--state {x.name}={alike[0]}")
     if flags:
-        graph.notes[f"if outputs are fed back to inputs, they need one scale: add {' '.join(flags)}"] = None
+        graph.note(f"if outputs are fed back to inputs, they need one scale: add {' '.join(flags)}")
 
 
-def _computed_from(graph: Graph, x: Value) -> set[Value]:
-    reached = {x}
-    for op in graph.ops:
-        if not reached.isdisjoint(op.inputs):
-            reached.update(op.outputs)
-    return {value for value in reached if value.dtype == FLOAT32}
-
-
-# Integer inputs and outputs, on the grids that the graph rounds them to anyway.
+def retyped_input(graph: Graph, index: int, dtype: DType) -> Value:
+    """Put a new input of `dtype` in the place of one, and return it. The old tensor keeps only its readers."""
+    old = graph.inputs[index]
+    new = graph.inputs[index] = Value(dtype, old.shape, graph)
+    new.name, new.order, old.name = old.name, old.order, None
+    return new
 
 
 @dataclass(frozen=True)
-class Edges:
-    """A type is given by its name, or as "integer" for the signed one of each tensor's grid."""
+class IntegerInterface:
+    """Quantizes inputs and outputs with the parameters that the graph gives them anyway.
+
+    A `wanted` type is the name of one, or "integer" for the signed type of each tensor's parameters.
+    """
 
     graph: Graph
     target: Target
     is_calibrated: bool
 
     def retype_inputs(self, wanted: str) -> None:
-        """Before kernels are chosen, so that the moves between an input and its QUANTIZE become kernels too."""
+        """Call this before choosing kernels, so that moves between an input and its QUANTIZE become kernels too."""
         graph = self.graph
-        ops, graph.ops = graph.ops, []
-        for place, x in enumerate(graph.inputs):
-            q, inner = self._integers(x.name or ""), bound_for([x])
-            if x.users and (form := self._form(q, x, inner, wanted, "input")):
-                grid, dtype = form
-                entry = graph.inputs[place] = Value(dtype, x.shape, graph)
-                entry.name, entry.order, x.name = x.name, x.order, None
-                real = q.real(entry, grid)
-                # Kernels take the type that they are given, and more of them take the signed one.
-                if inner and not any(op.attrs["dtype"] == dtype for op in _roundings(x)):
-                    real = q.real(q.stored(real, inner, inner.dtype), inner)
-                x.replace_with(real)
-        graph.ops += ops
+        with graph.inserting():
+            for index, x in enumerate(graph.inputs):
+                q, inner = self._builder(x.name or ""), downstream_qparams([x])
+                if x.users and (found := self._qparams_and_type(q, x, inner, wanted, "input")):
+                    qparams, dtype = found
+                    real = q.dequantize(retyped_input(graph, index, dtype), qparams)
+                    # Kernels keep the type that they are given, and more of them take the signed one.
+                    if inner and dtype not in _types_quantized_to(x):
+                        real = q.dequantize(q.quantize(real, inner, inner.dtype), inner)
+                    x.replace_with(real)
 
     def retype_outputs(self, wanted: str, states: Mapping[int, int]) -> None:
-        """After kernels are chosen, while each output is still a DEQUANTIZE. A state leaves just as it comes in."""
+        """Call this after choosing kernels, while each output is a DEQUANTIZE. A state gets its input's parameters."""
         graph, outputs = self.graph, []
-        entries = {exit_: graph.inputs[entry] for entry, exit_ in states.items()}
-        for place, (name, y) in enumerate(zip(graph.output_names, graph.outputs, strict=True)):
-            q = self._integers(name)
-            if place not in entries:
-                form = self._form(q, y, grid_of(y), wanted, "output")
+        fed_inputs = {output_index: graph.inputs[input_index] for input_index, output_index in states.items()}
+        for index, (name, y) in enumerate(zip(graph.output_names, graph.outputs, strict=True)):
+            q = self._builder(name)
+            if index in fed_inputs:
+                qparams = QParams.of_tensor(fed_inputs[index]) if y.dtype == FLOAT32 else None
+                found = (qparams, fed_inputs[index].dtype) if qparams else None
             else:
-                grid = Grid.holding(entries[place]) if y.dtype == FLOAT32 else None
-                form = grid and (grid, entries[place].dtype)
-            outputs.append(q.stored(y, *form) if form else y)
+                found = self._qparams_and_type(q, y, upstream_qparams(y), wanted, "output")
+            outputs.append(q.quantize(y, *found) if found else y)
         graph.sink.set_inputs(outputs)
         graph.prune()
 
-    def _integers(self, name: str) -> Integers:
-        return Integers(Builder(self.graph, Origin("", "", name)), self.target)
+    def _builder(self, name: str) -> IntegerBuilder:
+        return IntegerBuilder(Builder(self.graph, Origin("", "", name)), self.target)
 
-    def _form(self, q: Integers, x: Value, grid: Grid | None, wanted: str, role: str) -> tuple[Grid, DType] | None:
-        edge = f"{role} '{q.b.origin.output}'"
+    def _qparams_and_type(
+        self, q: IntegerBuilder, x: Value, qparams: QParams | None, wanted: str, role: str
+    ) -> tuple[QParams, DType] | None:
+        """Return how an input or output is quantized, or None if it keeps its type."""
+        label = f"{role} '{q.b.origin.output}'"
         if not is_float(x.dtype) or wanted == "float32":
             return None
         if x.dtype != FLOAT32:
-            q.b.note(f"{edge} stays {x.dtype}, as only calibration gives such a tensor a scale")
+            q.b.note(f"{label} stays {x.dtype}, as only calibration gives such a tensor a scale")
             return None
-        if grid is None and self.is_calibrated:
-            q.b.note(f"{edge} stays float32, as it is empty or not finite on the calibration data")
+        if qparams is None and self.is_calibrated:
+            q.b.note(f"{label} stays float32, as it is empty or not finite on the calibration data")
             return None
-        if grid is None:
-            raise OptionError(f"{edge} has no scale, so it cannot be an integer: add --quantize int8 and --calibration")
-        dtype = grid.dtype if wanted == "integer" else np.dtype(wanted)
-        if grid.dtype != signed(dtype) or (dtype.itemsize > 1 and grid.zero_point):
-            grid = Grid.covering(*grid.span, signed(dtype))
-        if not q.has("QUANTIZE", dtype, grid):
-            raise self.target.refusal(edge, f"quantized {dtype}")
-        return grid, dtype
+        if qparams is None:
+            raise OptionError(
+                f"{label} has no scale, so it cannot be an integer: add --quantize int8 and --calibration"
+            )
+        dtype = qparams.dtype if wanted == "integer" else np.dtype(wanted)
+        if qparams.dtype != signed(dtype) or (dtype.itemsize > 1 and qparams.zero_point):
+            qparams = QParams.covering(*qparams.bounds, signed(dtype))
+        if not q.has_kernel("QUANTIZE", dtype, qparams):
+            raise self.target.refusal(label, f"quantized {dtype}")
+        return qparams, dtype
 
 
-def _roundings(x: Value) -> Iterator[Op]:
-    """The QUANTIZE operators that `x` gets to, as `bound_for` found them."""
-    for user in x.users:
-        if user.kind == "QUANTIZE":
-            yield user
-        else:
-            for result in user.outputs:
-                yield from _roundings(result)
+def _types_quantized_to(x: Value) -> list[DType]:
+    """Return the result type of the first QUANTIZE on each path from `x`."""
+    reached = downstream([x], lambda op: op.kind != "QUANTIZE", subgraphs=False)
+    return [op.attrs["dtype"] for op in users_of(reached) if op.kind == "QUANTIZE"]

@@ -1,1 +1,1 @@
-"""What makes a calibrated model more accurate: rewrites that are exact in float, better rounding, and int16."""
+"""Makes a calibrated model more accurate, with rewrites that are exact in float, with GPTQ, and with int16."""

@@ -5,71 +5,60 @@ import math
 import numpy as np
 
 from encircle.ir.builder import Builder
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir.graph import Graph, Op
 from encircle.passes.rewriting import Replacement, rewrite
-from encircle.quantization.calibration.job import Job, Range
-from encircle.quantization.calibration.observations import observe
-from encircle.quantization.calibration.ranges import floor_of
-from encircle.quantization.kernels.weighted_layers import channels_of
-from encircle.quantization.tuning.equalization import equalize_channels, filled_shares
-from encircle.quantization.tuning.float_layers import bias_of, floats, is_editable, set_weights, unname
-
-# Spells hard-swish as x * gate(x), with a depthwise layer for the gate, so that its channels can be equalized.
-
-_UNEVEN = 0.5
-"""A typical channel must fill less than this share of the widest for the second operator to pay."""
+from encircle.quantization.calibration.ranges import gate_floor, observe
+from encircle.quantization.calibration.state import Calibration, Range
+from encircle.quantization.heuristics import MAX_SCALE_GROWTH, UNEVEN_CHANNELS
+from encircle.quantization.qparams import channels_of
+from encircle.quantization.tuning.equalization import equalize_channels, relative_ranges
+from encircle.quantization.tuning.float_layers import bias_of, float_constant, linear_producer, set_weights, unname
 
 
-def equalize_through_gates(graph: Graph, job: Job) -> bool:
-    swishes = [op for op in graph.ops if op.kind == "HARD_SWISH" and _follows_layer(op, job)]
-    may_widen = job.min_decibels is not None  # and HARD_SWISH has no int16 kernel
-    chosen = {op for op in swishes if may_widen or np.median(filled_shares(op.inputs[0], job)) < _UNEVEN}
+def equalize_through_hard_swish(graph: Graph, calib: Calibration) -> bool:
+    """Spell hard-swish as x * gate(x) with a depthwise layer as the gate, and equalize its channels.
+
+    The mode `mixed` splits every one after a layer, since only the product can be widened to int16.
+    """
+    chosen: dict[Op, Op] = {}
+    for op in graph.ops:
+        if op.kind != "HARD_SWISH" or op.origin in calib.keep_float:
+            continue
+        x, layer = op.inputs[0], linear_producer(op.inputs[0], calib)
+        if not layer or len(x.users) != 1 or x.rank != 4:
+            continue
+        if calib.sqnr_target is not None or np.median(relative_ranges(x, calib)) < UNEVEN_CHANNELS:
+            chosen[op] = layer
 
     def split(b: Builder, op: Op) -> Replacement:
         if op not in chosen:
             return None
-        sixth, layer = op.inputs[0], op.inputs[0].producer
-        assert layer
+        # hard_swish(x) = (x / 6) * relu6(x + 3), and the layer takes the division.
+        sixth, layer, channels = op.inputs[0], chosen[op], channels_of(op.output)
         set_weights(layer, layer.inputs[1].array / 6, bias_of(layer) / 6)
         unname(sixth)
-        slopes, offsets = np.full((1, 1, 1, channels_of(sixth)), 6), np.full(channels_of(sixth), 3)
+        slopes, offsets = float_constant(np.full((1, 1, 1, channels), 6)), float_constant(np.full(channels, 3))
         window = {"padding": "VALID", "strides": (1, 1), "dilations": (1, 1)}
-        gate = b.emit("DEPTHWISE_CONV_2D", sixth, floats(slopes), floats(offsets), activation="RELU6", **window)
-        return b.mul(sixth, gate)
+        return b.mul(sixth, b.emit("DEPTHWISE_CONV_2D", sixth, slopes, offsets, activation="RELU6", **window))
 
     rewrite(graph, split)
     if chosen:
-        observe(graph, job)
-        equalize_channels(graph, job)
+        observe(graph, calib)
+        equalize_channels(graph, calib)
     return bool(chosen)
 
 
-def _follows_layer(op: Op, job: Job) -> bool:
-    x = op.inputs[0]
-    is_plain = is_editable(x.producer, job) and x.producer and not x.producer.attrs.get("activation")
-    return bool(is_plain) and len(x.users) == 1 and x.rank == 4 and op.origin not in job.kept
-
-
-# An activation that hands large values on unchanged rounds them a second time, unless its result keeps their steps.
-
-_COARSER = 1.6
-"""How much a result's steps may grow for that, since the small values are rounded again all the same."""
-
-
-def keep_steps(graph: Graph, job: Job) -> bool:
-    ranges, before = job.plan.ranges, dict(job.plan.ranges)
-    for op in job.plan.types:
-        if found := _passed_on(op, job):
-            width, own = ranges[found[0]].width * found[1], ranges[op.output]
-            if own.width < width < _COARSER * own.width and not math.isclose(own.width, width):
-                ranges[op.output] = Range(own.low, own.low + width)
+def reuse_input_scales(graph: Graph, calib: Calibration) -> bool:
+    """Give an activation that passes large values unchanged the scale of its input, so that they are rounded once."""
+    ranges, before = calib.plan.ranges, dict(calib.plan.ranges)
+    for op in calib.plan.types:
+        if op.kind in ("HARD_SWISH", "GELU"):
+            width = ranges[op.inputs[0]].width
+        elif op.kind == "MUL" and gate_floor(op.inputs[0]).ndim:
+            width = ranges[op.inputs[0]].width * ranges[op.inputs[1]].high
+        else:
+            continue
+        own = ranges[op.output]
+        if own.width < width < MAX_SCALE_GROWTH * own.width and not math.isclose(own.width, width):
+            ranges[op.output] = Range(own.low, own.low + width)
     return ranges != before
-
-
-def _passed_on(op: Op, job: Job) -> tuple[Value, float] | None:
-    """The operand, and the factor that its large values get."""
-    if op.kind in ("HARD_SWISH", "GELU"):
-        return op.inputs[0], 1
-    if op.kind == "MUL" and floor_of(op.inputs[0]).ndim:
-        return op.inputs[0], job.plan.ranges[op.inputs[1]].high
-    return None

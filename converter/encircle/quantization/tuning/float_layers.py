@@ -1,35 +1,46 @@
-"""Reads and replaces the weights of float layers, and works on the rows of their inputs."""
+"""Reads and replaces the weights of float layers, and tells which operators treat rows as a whole.
+
+A row is what lies along the last axis: the channels of a pixel, or the features of a token.
+"""
 
 import numpy as np
 
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT32, Array
 from encircle.ir.graph import Op, Value
-from encircle.quantization.calibration.job import Job
-from encircle.quantization.kernels.weighted_layers import CHANNEL_AXES, channels_of, takes_channels
+from encircle.quantization.calibration.state import Calibration
+from encircle.quantization.kernels.availability import takes_per_channel
+from encircle.quantization.qparams import CHANNEL_AXES, channels_of
 
-# Reading and replacing the weights of a float layer.
+_SPATIAL = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 
 
-def is_editable(op: Op | None, job: Job) -> bool:
-    """Whether it is a layer with float weights of its own. Changing shared ones would store them twice."""
-    if op is None or op.kind not in CHANNEL_AXES or op.origin in job.kept or op.inputs[0].constant:
+def is_editable(op: Op | None, calib: Calibration) -> bool:
+    """Return whether `op` is a layer with float weights of its own. Changing shared ones would store them twice."""
+    if op is None or op.kind not in CHANNEL_AXES or op.origin in calib.keep_float or op.inputs[0].constant:
         return False
     weights = op.inputs[1]
     has_constants = all(x.is_constant and x.dtype == FLOAT32 and x.size for x in op.inputs[1:])
     return has_constants and len(weights.users) == 1 and isinstance(op.inputs[0].shape[-1], int)
 
 
-def has_one_scale(layer: Op, job: Job) -> bool:
-    return channels_of(layer.output) > 1 and (job.per_tensor or not takes_channels(job.target, layer, job.dtype))
+def linear_producer(x: Value, calib: Calibration) -> Op | None:
+    """Return the editable layer that computes `x`, if it has no fused activation."""
+    layer = x.made_by(*CHANNEL_AXES, unfused=True)
+    return layer if is_editable(layer, calib) else None
+
+
+def has_one_scale(layer: Op, calib: Calibration) -> bool:
+    is_per_tensor = calib.per_tensor or not takes_per_channel(calib.target, layer, calib.dtype)
+    return is_per_tensor and channels_of(layer.output) > 1
 
 
 def mixes_all_channels(layer: Op) -> bool:
-    """Whether its weights are [out, ..., in], which rules out depthwise and grouped layers."""
+    """Return whether the weights are [outputs, ..., inputs], which rules out depthwise and grouped layers."""
     return layer.kind != "DEPTHWISE_CONV_2D" and layer.inputs[1].shape[-1] == layer.inputs[0].shape[-1]
 
 
-def floats(array: Array) -> Value:
+def float_constant(array: Array) -> Value:
     return Value.holding(Constant.of(np.asarray(array), FLOAT32))
 
 
@@ -39,21 +50,17 @@ def bias_of(layer: Op) -> Array:
 
 
 def set_weights(layer: Op, weights: Array, bias: Array) -> None:
-    layer.set_inputs([layer.inputs[0], floats(weights), floats(bias)])
+    layer.set_inputs([layer.inputs[0], float_constant(weights), float_constant(bias)])
 
 
-def unname(x: Value) -> None:
-    """For a value that no longer holds its ONNX tensor."""
-    x.name = x.order = None
-
-
-# A row is what lies along the last axis: the channels of a pixel, or the features of a token.
-
-_SPATIAL = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+def unname(*tensors: Value) -> None:
+    """Take the ONNX names from tensors whose contents have changed, so that verification does not compare them."""
+    for x in tensors:
+        x.name = x.order = None
 
 
 def moves_rows(op: Op) -> bool:
-    """Whether it only picks, joins or sums whole rows. Any linear map of the rows can then go before or after it."""
+    """Return whether `op` only picks, joins or sums whole rows, and so commutes with any linear map of the rows."""
     if not op.inputs or not op.outputs or not op.inputs[0].rank:
         return False
     x, last = op.inputs[0], op.inputs[0].rank - 1
@@ -70,4 +77,4 @@ def moves_rows(op: Op) -> bool:
             return bool(op.attrs["paddings"][-1] == (0, 0))
         case "STRIDED_SLICE":
             return x.shape[-1:] == op.output.shape[-1:] and op.attrs["strides"][-1] == 1
-    return op.kind in _SPATIAL and not op.attrs.get("activation")
+    return op.kind in _SPATIAL and not op.activation

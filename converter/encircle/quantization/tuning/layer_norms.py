@@ -1,29 +1,26 @@
-"""The variance of a layer norm, without the squares as a tensor: in int8, all but the largest of them round to 0."""
+"""Rewrites the variance of a layer norm so that it survives int8, where all but the largest squares round to 0."""
 
 import math
 
+from encircle.analysis.norms import base_of, match_radicand
 from encircle.ir.builder import Builder
 from encircle.ir.dims import product
 from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, rewrite
-from encircle.quantization.calibration.job import Job
-from encircle.quantization.kernels.weighted_layers import channels_of
-
-_WIDE = 8
-"""The largest variance over the least."""
+from encircle.quantization.calibration.state import Calibration
+from encircle.quantization.heuristics import WIDE_VARIANCE_RATIO
+from encircle.quantization.qparams import channels_of
 
 
-def sum_squares_in_products(graph: Graph, job: Job) -> bool:
-    """Each row times itself, as a BATCH_MATMUL, whose kernel rounds only the sum."""
-    _split_wide_variances(graph, job)
-    chosen = {op for op in graph.ops if squared_rows(op) and op.origin not in job.kept}
+def variances_as_matmuls(graph: Graph, calib: Calibration) -> bool:
+    """Multiply each row by itself in a BATCH_MATMUL, whose kernel rounds only the sum of the squares."""
+    _split_wide_variances(graph, calib)
+    chosen = {op for op in graph.ops if squared_rows(op) and op.origin not in calib.keep_float}
 
     def multiply(b: Builder, op: Op) -> Replacement:
-        if op not in chosen:
+        x = squared_rows(op) if op in chosen else None
+        if not x:
             return None
-        x = squared_rows(op)
-        assert x
         rows, length = product(x.shape[:-1]), channels_of(x)
         sums = b.matmul(b.reshape(x, (rows, 1, length)), b.reshape(x, (rows, length, 1)))
         sums = b.reshape(sums, op.output.shape)
@@ -33,45 +30,44 @@ def sum_squares_in_products(graph: Graph, job: Job) -> bool:
     return bool(chosen)
 
 
-def _split_wide_variances(graph: Graph, job: Job) -> None:
-    """A few huge rows leave the others' variance a step or two. So it is taken twice, on a fine and a coarse grid:
+def _split_wide_variances(graph: Graph, calib: Calibration) -> None:
+    """Compute a variance at a fine and at a coarse scale where a few huge rows would leave the others few levels.
 
-    rsqrt(v) = rsqrt(min(v, t)) * rsqrt(max(v, t)) * sqrt(t)
+    This uses rsqrt(v) = rsqrt(min(v, t)) * rsqrt(max(v, t)) * sqrt(t).
     """
-    roots = [op for op in graph.ops if op.kind == "RSQRT" and _variance_under(op) and op.origin not in job.kept]
-    spans = {op: _span(op.inputs[0], job) for op in roots}
+    roots = [op for op in graph.ops if op.kind == "RSQRT" and op.origin not in calib.keep_float]
+    extremes = {op: _extremes(op.inputs[0], calib) for op in roots if _variance_ops(op)}
 
     def split(b: Builder, op: Op) -> Replacement:
-        least, largest = spans.get(op, (0, 0))
-        if not 0 < least * _WIDE < largest < math.inf:
+        least, largest = extremes.get(op, (0, 0))
+        if not 0 < least * WIDE_VARIANCE_RATIO < largest < math.inf:
             return None
-        border = largest / 255 * math.ceil(255 * math.sqrt(least / largest))  # on the coarse grid
-        steps = _variance_under(op)
-        assert steps
-        again = steps[0].inputs[0]
-        for step in steps:
-            again = b.redo(step, *(again if not x.constant else x for x in step.inputs))[0]
-        fine, coarse = b.emit("RSQRT", b.minimum(op.inputs[0], border)), b.emit("RSQRT", b.maximum(again, border))
-        return b.mul(b.mul(fine, coarse), math.sqrt(border))
+        # The threshold is the geometric mean, rounded up to a multiple of the coarse scale.
+        threshold = largest / 255 * math.ceil(255 * math.sqrt(least / largest))
+        chain = _variance_ops(op)
+        copy = chain[0].inputs[0]
+        for each in chain:
+            [copy] = b.redo(each, *(x if x.constant else copy for x in each.inputs))
+        fine = b.emit("RSQRT", b.minimum(op.inputs[0], threshold))
+        coarse = b.emit("RSQRT", b.maximum(copy, threshold))
+        return b.mul(b.mul(fine, coarse), math.sqrt(threshold))
 
     rewrite(graph, split)
 
 
-def _span(variance: Value, job: Job) -> tuple[float, float]:
-    """The least that two grids could tell from 0, and the largest. A rotation changes neither."""
-    largest = float(job.observed.extremes[variance].high.max())
-    return job.observed.radicands[variance].first_from(largest / 255**2), largest
+def _extremes(variance: Value, calib: Calibration) -> tuple[float, float]:
+    """Return the least variance that two int8 scales can tell from 0, and the largest. A rotation changes neither."""
+    largest = float(calib.observations.extremes[variance].high.max())
+    return calib.observations.rsqrt_inputs[variance].least_from(largest / 255**2), largest
 
 
-def _variance_under(root: Op) -> list[Op] | None:
-    """The square, the mean and the epsilon that lead to this RSQRT."""
-    shift = root.inputs[0].made_only_by("ADD")
-    mean = shift.inputs[0].producer if shift and with_scalar(shift) else None
-    if not shift or not mean or not squared_rows(mean):
-        return None
-    square = mean.inputs[0].producer
-    assert square
-    return [square, mean, shift]
+def _variance_ops(rsqrt: Op) -> list[Op]:
+    """Return the square, the reduction of rows and the addition of epsilon that lead to an RSQRT, or else nothing."""
+    found = match_radicand(rsqrt.inputs[0])
+    square, reduction, guard = found.squares.producer, found.reduction, found.guard
+    if found.is_plain and square and reduction and guard and squared_rows(reduction) and len(guard.output.users) == 1:
+        return [square, reduction, guard]
+    return []
 
 
 def reduces_rows(op: Op) -> bool:
@@ -79,8 +75,7 @@ def reduces_rows(op: Op) -> bool:
 
 
 def squared_rows(op: Op) -> Value | None:
-    """The tensor whose rows' squares `op` sums or averages."""
-    square = op.inputs[0].made_only_by("MUL") if reduces_rows(op) else None
-    if not square or square.attrs.get("activation") or square.inputs[0] is not square.inputs[1]:
-        return None
-    return square.inputs[0] if channels_of(square.output) > 1 else None
+    """Return the tensor whose squares `op` sums or averages along the last axis, if nothing else reads the squares."""
+    if reduces_rows(op) and len(op.inputs[0].users) == 1 and channels_of(op.inputs[0]) > 1:
+        return base_of(op.inputs[0], 2)
+    return None

@@ -1,120 +1,123 @@
-"""Gives 16 bits to the activations that need them, until each output keeps the decibels that were asked for."""
+"""Widens the most sensitive activations to int16, until each output reaches the SQNR target."""
 
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
 from encircle.ir.dtypes import INT16
 from encircle.ir.graph import Graph
-from encircle.quantization.calibration.job import Job, Plan
-from encircle.quantization.calibration.kept_in_float import LAYERS
-from encircle.quantization.calibration.plan_evaluation import measure_noise, try_plan
-from encircle.quantization.calibration.sqnr import noted_part
-from encircle.quantization.kernels.float_notes import shortfall_note, widening_note
+from encircle.quantization import heuristics
+from encircle.quantization.calibration.operator_selection import LAYERS
+from encircle.quantization.calibration.sqnr import list_sqnr, measure_sqnr, sqnr_of_plan
+from encircle.quantization.calibration.state import Calibration, Plan
 from encircle.quantization.tuning.sensitivity import (
-    Rounding,
+    Sensitivity,
+    estimate_sensitivities,
     multiply_adds,
-    nodes_at_fault,
-    roundings,
-    try_in_float,
-    with_measured_gains,
+    noisiest_nodes,
+    scaled_to_outputs,
+    sqnr_with_float_ops,
 )
 
 logger = logging.getLogger("encircle")
 
-_LEAST_COST = 0.001
-"""Of all multiply-adds: what any widening is counted as."""
-_LEAST_STEP = 3.0
-"""The decibels that a step is meant to gain, at least."""
-_RESERVE = 2.0
-"""Decibels above the figure, since the samples that were set aside resemble the rest more than new ones will."""
-_CAUTION = 1.0
-"""Standard errors. Where a few samples get most of the noise, as at a close call, a trial is easily lucky."""
-_HALVINGS = 3
-_NEGLIGIBLE = 0.5
 
-
-def widen_activations(graph: Graph, job: Job) -> None:
-    assert job.min_decibels is not None
-    search = _Search(graph, replace(job, caution=_CAUTION), job.min_decibels)
-    count = 0 if search.holds(0) else search.fewest()
-    job.plan = search.plan(count)
+def widen_activations(graph: Graph, calib: Calibration) -> None:
+    """Change the plan's types to int16 where needed, and note how much was widened and what that gives."""
+    target, runner = calib.sqnr_target, calib.runner
+    assert target is not None
+    search = _Search(graph, replace(calib, standard_errors=heuristics.SQNR_STANDARD_ERRORS), target)
+    count = 0 if search.suffices(0) else search.fewest()
+    calib.plan = search.plan(count)
     if count:
-        measure_noise(graph, job)
-    kept = try_plan(graph, job, job.plan, job.bench.aside)
-    work = {op: multiply_adds(op) for op in job.plan.types}
-    wide = [op for op, dtype in job.plan.types.items() if dtype == INT16]
-    share = sum(work[op] for op in wide) / (sum(work.values()) or 1)
-    aside = len(job.bench.samples) - job.bench.learned
-    graph.notes[widening_note(len({op.origin for op in wide}), share, kept, aside)] = None
-    if min(_least(kept), _least(job.figures)) < job.min_decibels:
-        graph.notes[shortfall_note(job.min_decibels, nodes_at_fault(graph, job, search.all))] = None
-
-
-@dataclass
-class _Search:
-    """Over how many of the `ranked` roundings are widened. Each trial runs the model, so there are few."""
-
-    graph: Graph
-    job: Job
-    asked: float
-    all: list[Rounding] = field(default_factory=list)
-    ranked: list[Rounding] = field(default_factory=list)
-    tried: dict[int, float] = field(default_factory=dict)
-
-    def plan(self, count: int) -> Plan:
-        plan = self.job.plan.copy()
-        plan.types |= {op: INT16 for rounding in self.ranked[:count] for op in rounding.ops}
-        return plan
-
-    def figure(self, count: int) -> float:
-        """Of the worst output. On the samples that were set aside or on those of the summary, whichever is less."""
-        if count not in self.tried:
-            figures = [self._try(count, part) for part in (self.job.bench.aside, noted_part(self.job))]
-            logger.debug("%d roundings widened: %s, %s", count, *figures)
-            self.tried[count] = min(map(_least, figures))
-        return self.tried[count]
-
-    def holds(self, count: int) -> bool:
-        return self.figure(count) >= self.asked + _RESERVE
-
-    def fewest(self) -> int:
-        """That hold. If none do, the fewest that are about as good as the best."""
-        self._rank()
-        left = np.cumsum([0, *(rounding.harm for rounding in reversed(self.ranked))])[::-1]
-        low = high = 0
-        while not self.holds(high) and high < len(self.ranked):
-            step = max(self.asked + _RESERVE - self.figure(high), _LEAST_STEP) * math.sqrt(len(self.tried))
-            low, high = high, max(int(np.argmax(left <= left[high] * 10 ** (-step / 10))), high + 1)
-        if not self.holds(high):
-            best = max(map(self.figure, self.tried))
-            enough = max(best - _NEGLIGIBLE, self.asked if best >= self.asked else -math.inf)
-            return min(count for count in self.tried if self.figure(count) >= enough)
-        for _ in range(_HALVINGS):
-            if self.figure(high) > self.asked + _RESERVE + 1:
-                middle = (low + high) // 2
-                low, high = (low, middle) if self.holds(middle) else (middle, high)
-        return high
-
-    def _try(self, count: int, part: slice) -> dict[str, float]:
-        """Layers in int16 run in float here, on their rounded weights: that gives the same, tens of times sooner."""
-        plan = self.plan(count)
-        wide = [op for op, dtype in plan.types.items() if dtype == INT16 and op.kind in LAYERS]
-        return try_in_float(self.graph, self.job, plan, wide, part)
-
-    def _rank(self) -> None:
-        """By harm for each multiply-add that would get 16 bits."""
-        total = sum(map(multiply_adds, self.job.plan.types)) or 1
-        self.all = roundings(self.graph, self.job)
-        weighed = with_measured_gains(self.graph, self.job, self.all)
-        self.ranked = sorted(
-            (rounding for rounding in weighed if rounding.harm and not rounding.obstacle),
-            key=lambda rounding: -rounding.harm / (_LEAST_COST + sum(map(multiply_adds, rounding.ops)) / total),
+        measure_sqnr(graph, calib)
+    held_out = sqnr_of_plan(graph, calib, calib.plan, runner.held_out)
+    note = f"int16 activations in {_widened_part(calib.plan)}"
+    if held_out and runner.fitting_count < len(runner.samples):
+        note += f"; SQNR on {len(runner.held_out)} held-out samples: {list_sqnr(held_out)}"
+    graph.note(note)
+    if min(_worst(held_out), _worst(calib.sqnr)) < target:
+        nodes = ", ".join(map(str, noisiest_nodes(graph, calib, search.estimates)))
+        graph.note(
+            f"warning: {target:g} dB is out of reach, and more int16 would gain nothing; "
+            f"most noise is left at {nodes}, which --keep-float can take"
         )
 
 
-def _least(figures: Mapping[str, float]) -> float:
-    return min(figures.values(), default=math.inf)
+def _widened_part(plan: Plan) -> str:
+    wide = [op for op, dtype in plan.types.items() if dtype == INT16]
+    if not wide:
+        return "no node"
+    fraction = sum(map(multiply_adds, wide)) / (sum(map(multiply_adds, plan.types)) or 1)
+    return f"{len({op.origin for op in wide})} of the nodes, with {fraction:.0%} of the multiply-adds"
+
+
+class _Search:
+    """Searches for how many of the `ranked` tensors to widen. Each trial runs the model, so it makes few."""
+
+    def __init__(self, graph: Graph, calib: Calibration, target: float) -> None:
+        self.graph, self.calib, self.target = graph, calib, target
+        self.aim = target + heuristics.SQNR_RESERVE
+        self.estimates: list[Sensitivity] = []
+        self.ranked: list[Sensitivity] = []
+        self.trials: dict[int, float] = {}
+
+    def plan(self, count: int) -> Plan:
+        plan = self.calib.plan.copy()
+        plan.types |= {op: INT16 for tensor in self.ranked[:count] for op in tensor.ops}
+        return plan
+
+    def sqnr(self, count: int) -> float:
+        """Return the SQNR of the worst output, on the held-out samples or on the first few, whichever is lower."""
+        if count not in self.trials:
+            plan, runner = self.plan(count), self.calib.runner
+            # int16 layers run in float on their rounded weights, which gives the same tens of times sooner.
+            wide = [op for op, dtype in plan.types.items() if dtype == INT16 and op.kind in LAYERS]
+            subsets = runner.held_out, runner.first_few
+            results = [sqnr_with_float_ops(self.graph, self.calib, plan, wide, subset) for subset in subsets]
+            logger.debug("%d tensors widened: %s, %s", count, *results)
+            self.trials[count] = min(map(_worst, results))
+        return self.trials[count]
+
+    def suffices(self, count: int) -> bool:
+        return self.sqnr(count) >= self.aim
+
+    def fewest(self) -> int:
+        """Return about the fewest tensors to widen that meet the aim, or else the fewest that come near the best."""
+        self._rank()
+        noise_left = np.cumsum([0, *(tensor.noise for tensor in reversed(self.ranked))])[::-1]
+        low = high = 0
+        while not self.suffices(high) and high < len(self.ranked):
+            # The estimates have been too hopeful so far, so each stride is longer than they call for.
+            stride = max(self.aim - self.sqnr(high), heuristics.MIN_SEARCH_STRIDE) * math.sqrt(len(self.trials))
+            estimate = int(np.argmax(noise_left <= noise_left[high] * 10 ** (-stride / 10)))
+            low, high = high, max(estimate, high + 1)
+        if not self.suffices(high):
+            best = max(self.trials.values())
+            enough = best - heuristics.SQNR_TOLERANCE
+            if best >= self.target:
+                enough = max(enough, self.target)
+            return min(count for count, sqnr in self.trials.items() if sqnr >= enough)
+        for _ in range(heuristics.MAX_BISECTIONS):
+            if self.sqnr(high) > self.aim + heuristics.MAX_OVERSHOOT:
+                middle = (low + high) // 2
+                low, high = (low, middle) if self.suffices(middle) else (middle, high)
+        return high
+
+    def _rank(self) -> None:
+        """Rank the tensors that can be widened by their noise for each multiply-add that would get 16 bits."""
+        total = sum(map(multiply_adds, self.calib.plan.types)) or 1
+
+        def benefit(tensor: Sensitivity) -> float:
+            return tensor.noise / (heuristics.MIN_WIDENING_COST + sum(map(multiply_adds, tensor.ops)) / total)
+
+        self.estimates = estimate_sensitivities(self.graph, self.calib)
+        measured = scaled_to_outputs(self.graph, self.calib, self.estimates)
+        self.ranked = sorted((each for each in measured if each.noise and not each.obstacle), key=benefit, reverse=True)
+
+
+def _worst(sqnr: Mapping[str, float]) -> float:
+    return min(sqnr.values(), default=math.inf)

@@ -1,55 +1,136 @@
-"""The order in which the ways to more accuracy are tried."""
+"""Tries the ways to more accuracy in turn on copies of the float graph, and keeps those that raise the SQNR."""
 
+import logging
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
+from encircle.errors import StageError
+from encircle.ir.copying import GraphCopy
 from encircle.ir.graph import Graph
-from encircle.quantization.calibration.job import Job
-from encircle.quantization.calibration.sqnr import noted_part
-from encircle.quantization.tuning.activations import equalize_through_gates, keep_steps
-from encircle.quantization.tuning.attention_centering import centre_attention
+from encircle.quantization.calibration.operator_selection import choose_operators
+from encircle.quantization.calibration.ranges import choose_ranges, observe
+from encircle.quantization.calibration.sqnr import overall_sqnr, sqnr_of_plan
+from encircle.quantization.calibration.state import Calibration, Plan
+from encircle.quantization.heuristics import (
+    GOOD_SQNR,
+    MIN_GAIN_OF_ADDED_OPERATORS,
+    MIN_GAIN_OF_FREE_CHANGE,
+    NEGLIGIBLE_NOISE,
+)
+from encircle.quantization.kernels.availability import IntegerSupport
+from encircle.quantization.qparams import float_inputs
+from encircle.quantization.tuning.activations import equalize_through_hard_swish, reuse_input_scales
+from encircle.quantization.tuning.attention_centering import center_attention
+from encircle.quantization.tuning.bias_correction import gptq_with_bias_correction
 from encircle.quantization.tuning.equalization import equalize_channels
 from encircle.quantization.tuning.float_layers import has_one_scale, is_editable
-from encircle.quantization.tuning.gptq_layers import round_for_inputs
-from encircle.quantization.tuning.layer_norms import sum_squares_in_products
+from encircle.quantization.tuning.layer_norms import variances_as_matmuls
 from encircle.quantization.tuning.rotation import rotate_streams
-from encircle.quantization.tuning.sensitivity import try_in_float
-from encircle.quantization.tuning.trials import Attempts, overall
+from encircle.quantization.tuning.sensitivity import sqnr_with_float_ops
 
-_GOOD = 24.0
-"""Decibels. The later attempts take several times as long as calibration, so they end once a model keeps this much."""
-_FREE, _ADDING = -0.5, 0.5
-"""The decibels that a change must gain on the few samples that it is tried on: more if it adds operators."""
-_DROWNED = 10.0
-"""Noise that is this many decibels below the rest costs less than half a decibel."""
+logger = logging.getLogger("encircle")
+
+Change = Callable[[Graph, Calibration], bool]
+"""It returns whether it changed anything."""
 
 
-def improve_accuracy(graph: Graph, job: Job, *, unfold_batch_matmul: bool) -> None:
-    attempts = Attempts(graph, job)
+def improve_accuracy(graph: Graph, calib: Calibration, *, unfold_batch_matmul: bool) -> None:
+    trials = _Trials(graph, calib)
 
     def is_good() -> bool:
-        return overall(job.figures) >= max(_GOOD, job.min_decibels or 0)
+        return overall_sqnr(calib.sqnr) >= max(GOOD_SQNR, calib.sqnr_target or 0)
 
     if is_good():
-        if any(is_editable(op, job) and has_one_scale(op, job) for op in job.plan.types):
-            attempts.rewrite(equalize_channels, least_gain=0)
+        if any(is_editable(op, calib) and has_one_scale(op, calib) for op in calib.plan.types):
+            trials.rewrite(equalize_channels, min_gain=0)
         return
-    # Ranges from percentiles or least squares were tried here. They cost both OCR networks more than they gave.
-    for_gates = _ADDING if job.min_decibels is None else -math.inf  # only as a product can hard-swish be widened
-    if not attempts.rewrite(equalize_through_gates, least_gain=for_gates):
-        attempts.rewrite(equalize_channels, least_gain=_FREE)
-    # Each of these alone gains next to nothing on a transformer, since the others' faults still ruin it.
-    together = [rotate_streams, *([] if unfold_batch_matmul else [sum_squares_in_products]), centre_attention]
-    while together and not is_good() and not attempts.rewrite(*together, least_gain=_ADDING, observe_again=True):
-        del together[0]
+    # The mode `mixed` always splits hard-swish, which has no int16 kernel of its own.
+    gain_of_split = MIN_GAIN_OF_ADDED_OPERATORS if calib.sqnr_target is None else -math.inf
+    if not trials.rewrite(equalize_through_hard_swish, min_gain=gain_of_split):
+        trials.rewrite(equalize_channels, min_gain=MIN_GAIN_OF_FREE_CHANGE)
+    # These are tried together, since each alone gains nothing while the faults that the others mend remain.
+    for_transformers: list[Change] = [rotate_streams, variances_as_matmuls, center_attention]
+    if unfold_batch_matmul:
+        for_transformers.remove(variances_as_matmuls)
+    while for_transformers and not is_good():
+        if trials.rewrite(*for_transformers, min_gain=MIN_GAIN_OF_ADDED_OPERATORS, observe_again=True):
+            break
+        del for_transformers[0]
     if not is_good():
-        attempts.replan(keep_steps, least_gain=_FREE)
-    if not is_good() and _weights_matter(graph, job):
-        attempts.replan(round_for_inputs, least_gain=_FREE)
+        trials.replan(reuse_input_scales)
+    if not is_good() and _weights_matter(graph, calib):
+        trials.replan(gptq_with_bias_correction)
 
 
-def _weights_matter(graph: Graph, job: Job) -> bool:
-    """Rounding them with care is the slowest attempt, and it can only take away their own share of the noise."""
-    if not any(is_editable(op, job) for op in job.plan.types):
+def _weights_matter(graph: Graph, calib: Calibration) -> bool:
+    """Return whether rounding the weights causes enough of the noise to be worth GPTQ, the slowest trial."""
+    if not any(is_editable(op, calib) for op in calib.plan.types):
         return False
-    alone = overall(try_in_float(graph, job, job.plan, job.plan.types, noted_part(job)))
-    return alone < max(overall(job.figures), job.min_decibels or -math.inf) + _DROWNED
+    of_weights = overall_sqnr(sqnr_with_float_ops(graph, calib, calib.plan, calib.plan.types, calib.runner.first_few))
+    return of_weights < max(overall_sqnr(calib.sqnr), calib.sqnr_target or -math.inf) + NEGLIGIBLE_NOISE
+
+
+class _Trials:
+    """Tries changes, and keeps `graph` and `calib` at the best result so far."""
+
+    def __init__(self, graph: Graph, calib: Calibration) -> None:
+        self.graph, self.calib = graph, calib
+
+    def rewrite(self, first: Change, *others: Change, min_gain: float, observe_again: bool = False) -> bool:
+        """Keep all of these rewrites or none, and return which. They must be exact in float, and the first must apply.
+
+        `observe_again` is for rewrites that do not keep the observations up to date.
+        """
+        copy = GraphCopy(self.graph)
+        graph, calib = copy.graph, replace(self.calib, plan=Plan(), observations=self.calib.observations.for_copy(copy))
+        if not first(graph, calib):
+            return False
+        for change in others:
+            change(graph, calib)
+        if _count_without_kernel(graph, calib) > _count_without_kernel(self.graph, calib):
+            return False
+        if observe_again:
+            observe(graph, calib)
+        choose_ranges(graph, calib)
+        choose_operators(graph, calib)
+        reuse_input_scales(graph, calib)  # Without it, a split hard-swish gains too little to be told from chance.
+        if not self._accept(first, graph, calib, min_gain):
+            return False
+        self._adopt(graph)
+        self.calib.observations, self.calib.observed_ranges = calib.observations, calib.observed_ranges
+        return True
+
+    def replan(self, change: Change) -> None:
+        """Try a change of the plan alone."""
+        calib = replace(self.calib, plan=self.calib.plan.copy())
+        if change(self.graph, calib):
+            self._accept(change, self.graph, calib, MIN_GAIN_OF_FREE_CHANGE)
+
+    def _accept(self, change: Change, graph: Graph, calib: Calibration, min_gain: float) -> bool:
+        """Take over the plan of `calib` if it gains `min_gain` dB, and return whether it does."""
+        try:
+            sqnr = sqnr_of_plan(graph, calib, calib.plan, calib.runner.first_few)
+        except StageError as error:  # A kernel refuses its new scales, but the plan so far is known to run.
+            logger.debug("%s: dropped, since %s", change.__name__, error)
+            return False
+        before, after = overall_sqnr(self.calib.sqnr), overall_sqnr(sqnr)
+        is_better = after >= before + min_gain and sqnr.keys() == self.calib.sqnr.keys()
+        logger.debug("%s: from %.1f to %.1f dB, %s", change.__name__, before, after, "kept" if is_better else "dropped")
+        if is_better:
+            self.calib.plan, self.calib.sqnr = calib.plan, sqnr
+        return is_better
+
+    def _adopt(self, copy: Graph) -> None:
+        graph = self.graph
+        graph.inputs, graph.ops, graph.sink = copy.inputs, copy.ops, copy.sink
+        for x in (*graph.inputs, *(y for op in graph.ops for y in op.outputs)):
+            x.graph = graph
+        for inner in graph.walk():
+            inner.notes, inner.allowance = graph.notes, graph.allowance
+
+
+def _count_without_kernel(graph: Graph, calib: Calibration) -> int:
+    """Count the float operators that the target cannot run in integers, and would leave to an NPU's host."""
+    native = IntegerSupport(calib.target.for_graph(graph), calib.dtype).native
+    return sum(1 for op in graph.ops if float_inputs(op) and op.outputs and not native.takes(op))

@@ -1,4 +1,4 @@
-"""Ranks the tensors of a plan by how much their quantization costs the outputs."""
+"""Estimates and measures how much the quantization of each tensor costs the outputs."""
 
 import math
 from collections import defaultdict
@@ -9,90 +9,97 @@ from typing import NamedTuple
 
 import numpy as np
 
+from encircle.analysis.reach import downstream
 from encircle.ir.copying import GraphCopy
 from encircle.ir.dtypes import INT16
 from encircle.ir.graph import Graph, Op, Origin, Value
 from encircle.passes.patterns import with_scalar
-from encircle.quantization.calibration.int8_weights import along_channels, round_to_nearest
-from encircle.quantization.calibration.job import Job, Plan
-from encircle.quantization.calibration.plan_evaluation import try_plan
-from encircle.quantization.calibration.scales import Grids
-from encircle.quantization.calibration.sqnr import exact_outputs, noted_part
-from encircle.quantization.calibration.statistics import RowPower
-from encircle.quantization.kernels.availability import Offer
-from encircle.quantization.kernels.qparams import SELECTIONS, reals
-from encircle.quantization.kernels.weighted_layers import CHANNEL_AXES
+from encircle.quantization.calibration.scales import PlannedQParams
+from encircle.quantization.calibration.sqnr import overall_sqnr, reference_outputs, sqnr_of_plan
+from encircle.quantization.calibration.state import Calibration, Plan
+from encircle.quantization.heuristics import MAX_INT16_SOFTMAX_CLASSES, SEGMENT_BOUNDS
+from encircle.quantization.kernels.availability import IntegerSupport
+from encircle.quantization.measuring.statistics import RowPower
+from encircle.quantization.qparams import CHANNEL_AXES, SELECTIONS, float_inputs
 from encircle.quantization.tuning.attention_centering import scores_of
-from encircle.quantization.tuning.float_layers import floats
-from encircle.quantization.tuning.trials import overall
-
-# Trials of a plan with only some of its roundings, to learn what those cost or to save time.
-
-
-def try_in_float(graph: Graph, job: Job, plan: Plan, ops: Collection[Op], part: slice) -> dict[str, float]:
-    """The figures if these operators compute in float, on the weights that the plan gives them."""
-    twin, grids = GraphCopy(graph), Grids(graph, plan, job)
-    exact_outputs(graph, job, part)  # before the copy's weights change
-    for op in ops:
-        if op.kind in CHANNEL_AXES and op.inputs[1].is_constant:
-            steps, scales = plan.weights.get(op) or round_to_nearest(op, grids.operands[op][op.inputs[0]], job)
-            bias = [floats(plan.biases[op])] if op in plan.biases else twin(op).inputs[2:]
-            twin(op).set_inputs([twin(op).inputs[0], floats(steps * along_channels(op, scales)), *bias])
-    return try_only(twin.graph, job, plan.on(twin), {twin(op) for op in plan.types.keys() - ops}, part)
-
-
-def try_only(graph: Graph, job: Job, plan: Plan, ops: Collection[Op], part: slice) -> dict[str, float]:
-    """The figures if only these operators become kernels. An edge that follows the kernels beside it stays float."""
-    entry, exit_ = ("float32" if kind == "integer" else kind for kind in (job.input_type, job.output_type))
-    plan = replace(plan, types={op: dtype for op, dtype in plan.types.items() if op in ops})
-    return try_plan(graph, replace(job, input_type=entry, output_type=exit_), plan, part)
-
-
-# Ranks the roundings of a plan by their harm: the noise of each, against the power of its own tensor.
+from encircle.quantization.tuning.float_layers import float_constant
 
 _NODES_SHOWN = 4
-_MOST_CLASSES = 1024
-"""Over more, the int16 SOFTMAX is worse than the int8 one: the small errors of its table add up in the sum."""
+_ROUNDING_VARIANCE = 1 / 12
+"""This is the variance of the error of rounding to integers."""
 
 
-class Rounding(NamedTuple):
-    tensor: Value
-    harm: float
+class Sensitivity(NamedTuple):
+    """Describes what quantizing one tensor to int8 costs."""
+
+    noise: float
+    """This is the power of its rounding error, relative to that of the signal."""
     ops: list[Op]
-    """They make and read the tensor, so it has 16 bits once they all have."""
+    """These compute and read the tensor, so it has 16 bits once they all have."""
     obstacle: Op | None
-    """One of them that must stay in int8."""
+    """This one of them must stay in int8."""
 
 
-def roundings(graph: Graph, job: Job) -> list[Rounding]:
-    grids, offer = Grids(graph, job.plan, job), Offer(job.target.for_graph(graph), INT16).views[0]
-    steps = {x: grid.scale for operands in grids.operands.values() for x, grid in operands.items() if not x.constant}
-    steps |= {y: grid.scale for y, grid in grids.results.items()}
+def sqnr_with_float_ops(
+    graph: Graph, calib: Calibration, plan: Plan, ops: Collection[Op], subset: range
+) -> dict[str, float]:
+    """Return the SQNR of a plan if these operators compute in float, on the weights that the plan gives them."""
+    copy, planned = GraphCopy(graph), PlannedQParams(graph, plan, calib)
+    reference_outputs(graph, calib, subset)  # They must not come from the copy, whose weights are rounded.
+    for op in ops:
+        if op.kind in CHANNEL_AXES and op.inputs[1].is_constant:
+            x, _, *bias = copy(op).inputs
+            if op in plan.biases:
+                bias = [float_constant(plan.biases[op])]
+            copy(op).set_inputs([x, float_constant(planned.weights(op).widened().load()), *bias])
+    others = {copy(op) for op in plan.types.keys() - ops}
+    return _sqnr_with_only(copy.graph, calib, plan.for_copy(copy), others, subset)
+
+
+def _sqnr_with_only(
+    graph: Graph, calib: Calibration, plan: Plan, ops: Collection[Op], subset: range
+) -> dict[str, float]:
+    """Return the SQNR of a plan if only these operators become integer kernels."""
+    if calib.input_type == "integer":  # That means the type of the adjacent kernels, and there may be none here.
+        calib = replace(calib, input_type="float32")
+    if calib.output_type == "integer":
+        calib = replace(calib, output_type="float32")
+    plan = replace(plan, types={op: dtype for op, dtype in plan.types.items() if op in ops})
+    return sqnr_of_plan(graph, calib, plan, subset)
+
+
+def estimate_sensitivities(graph: Graph, calib: Calibration) -> list[Sensitivity]:
+    """Return the noise of each tensor that the plan rounds against its own signal, in the order of the graph."""
+    plan, planned = calib.plan, PlannedQParams(graph, calib.plan, calib)
+    scales = {x: qparams.scale for inputs in planned.inputs.values() for x, qparams in inputs.items()}
+    scales |= {y: qparams.scale for y, qparams in planned.results.items()}
     in_order = (*graph.inputs, *(y for op in graph.ops for y in op.outputs))
-    tensors = [x for x in in_order if x in steps and not _is_passed_on(x, job)]
-    attention = [scores for op in graph.ops if op.kind == "SOFTMAX" and (scores := scores_of(op))]
-    products = [op for scores in attention if (op := scores[0].producer)]
-    probed = dict.fromkeys([*tensors, *(x for op in products for x in op.inputs)])
-    powers = job.bench.measure(graph, [(x, RowPower()) for x in probed], noted_part(job))
-    signals = {x: power.typical for x, power in zip(probed, powers, strict=True)}
-    for x in reversed(tensors):  # a sum hands the noise of a term on, however large that term is
-        sums = [user.output if user.kind in ("ADD", "SUB") else x for user in x.users]
-        signals[x] = min((signals.get(y, signals[x]) for y in sums), default=0)
-    signals |= _signals_of_scores(graph, attention, signals, job)
+    tensors = [x for x in in_order if x in scales and not _passes_on(x.producer, plan)]
+    signals = _signal_powers(graph, calib, tensors)
+    in_int16 = IntegerSupport(calib.target.for_graph(graph), INT16).native
     found = []
     for x in tensors:
-        ops = _around(x, job)
-        narrow = [op for op in ops if not offer.takes(op) or _is_long_softmax(op)]
-        harm = min(steps[x] ** 2 / 12 / signals[x], 1) if signals[x] else 0
-        found.append(Rounding(x, harm, ops, narrow[0] if narrow else None))
+        ops = _ops_around(x, plan)
+        obstacle = next((op for op in ops if not in_int16.takes(op) or _is_long_softmax(op)), None)
+        noise = min(scales[x] ** 2 * _ROUNDING_VARIANCE / signals[x], 1) if signals[x] else 0
+        found.append(Sensitivity(noise, ops, obstacle))
     return found
 
 
-def _signals_of_scores(
-    graph: Graph, attention: list[list[Value]], powers: dict[Value, float], job: Job
-) -> dict[Value, float]:
-    """An error of 1 in a score changes its share by a factor of e, however large the scores are."""
-    signals = {op.inputs[0]: 1.0 for op in graph.ops if op.kind == "SOFTMAX"}
+def _signal_powers(graph: Graph, calib: Calibration, tensors: list[Value]) -> dict[Value, float]:
+    """Return the power against which the noise of each tensor counts. Usually it is that of its typical row."""
+    softmaxes = [op for op in graph.ops if op.kind == "SOFTMAX"]
+    attention = list(filter(None, map(scores_of, softmaxes)))
+    products = filter(None, (scores[0].producer for scores in attention))
+    probed = dict.fromkeys([*tensors, *(x for op in products for x in op.inputs)])
+    measured = calib.runner.measure(graph, [(x, RowPower()) for x in probed], calib.runner.first_few)
+    powers = {x: power.typical for x, power in zip(probed, measured, strict=True)}
+    for x in reversed(tensors):  # A sum passes the noise of a term on, however large that term is.
+        affected = [user.output if user.kind in ("ADD", "SUB") else x for user in x.users]
+        powers[x] = min((powers.get(y, powers[x]) for y in affected), default=0)
+
+    # An error of 1 in a score changes its probability by a factor of e, however large the scores are.
+    signals = powers | {op.inputs[0]: 1.0 for op in softmaxes}
     for scores in attention:
         unit = 1.0
         for x in reversed(scores):
@@ -102,72 +109,70 @@ def _signals_of_scores(
         product = scores[0].producer
         assert product
         for x, other in (product.inputs, product.inputs[::-1]):
-            while x.producer and _is_passed_on(x, job):
-                x = reals(x.producer)[0]
-            signals[x] = min(powers.get(x, 0), unit / (_terms(product) * powers[other] or 1))
+            while x.producer and _passes_on(x.producer, calib.plan):
+                x = float_inputs(x.producer)[0]
+            signals[x] = min(powers.get(x, 0), unit / (_terms_per_sum(product) * powers[other] or 1))
     return signals
 
 
-def nodes_at_fault(graph: Graph, job: Job, found: list[Rounding]) -> list[Origin]:
-    """Where most noise is left under the plan: in tensors that are still int8, or else in the weights of layers."""
-    harms: defaultdict[Origin, float] = defaultdict(float)
-    for rounding in found:
-        for op in rounding.ops:
-            if job.plan.types[op] != INT16:
-                harms[(rounding.obstacle or op).origin] += rounding.harm
-                break
-    for layer, operands in Grids(graph, job.plan, job).operands.items():
+def scaled_to_outputs(graph: Graph, calib: Calibration, estimates: list[Sensitivity]) -> Iterator[Sensitivity]:
+    """Yield the estimates scaled to the noise that reaches the outputs, since a network damps or amplifies it.
+
+    Each segment of the graph is quantized by itself to measure that.
+    """
+    for start, end in pairwise(math.ceil(bound * len(estimates)) for bound in SEGMENT_BOUNDS):
+        segment, factor = estimates[start:end], 1.0
+        if expected := sum(tensor.noise for tensor in segment):
+            ops = {op for tensor in segment for op in tensor.ops}
+            sqnr = overall_sqnr(_sqnr_with_only(graph, calib, calib.plan, ops, calib.runner.first_few))
+            factor = 10 ** (-sqnr / 10) / expected
+        yield from (tensor._replace(noise=tensor.noise * factor) for tensor in segment)
+
+
+def noisiest_nodes(graph: Graph, calib: Calibration, estimates: list[Sensitivity]) -> list[Origin]:
+    """Return the nodes with most noise under the plan, from tensors that are still int8 and from weights."""
+    noise: defaultdict[Origin, float] = defaultdict(float)
+    for tensor in estimates:
+        if narrow := [op for op in tensor.ops if calib.plan.types[op] != INT16]:
+            noise[(tensor.obstacle or narrow[0]).origin] += tensor.noise
+    planned = PlannedQParams(graph, calib.plan, calib)
+    for layer in planned.inputs:
         if layer.kind in CHANNEL_AXES and layer.inputs[1].is_constant:
-            steps, _ = job.plan.weights.get(layer) or round_to_nearest(layer, operands[layer.inputs[0]], job)
-            harms[layer.origin] += 1 / 12 / max(float(np.square(steps, dtype=np.float32).mean()), 1)
-    return sorted(harms, key=harms.__getitem__, reverse=True)[:_NODES_SHOWN]
+            power = float(np.square(planned.weights(layer).codes.load(), dtype=np.float32).mean())
+            noise[layer.origin] += _ROUNDING_VARIANCE / max(power, 1)
+    return sorted(noise, key=noise.__getitem__, reverse=True)[:_NODES_SHOWN]
 
 
 def multiply_adds(op: Op) -> float:
-    """An open size counts as 1."""
-    return _terms(op) * _count(*op.output.shape)
+    """Count the multiply-adds of a layer or a matrix product. A dynamic dimension counts as 1."""
+    return _terms_per_sum(op) * _static_product(*op.output.shape)
 
 
-def _terms(op: Op) -> float:
-    """Of each sum of a layer or a product."""
+def _terms_per_sum(op: Op) -> float:
     if op.kind == "BATCH_MATMUL":
-        return _count(op.inputs[0].shape[-2 if op.attrs["adj_x"] else -1])
-    return _count(*op.inputs[1].shape) / _count(op.output.shape[-1]) if op.kind in CHANNEL_AXES else 0
+        return _static_product(op.inputs[0].shape[-2 if op.attrs["adj_x"] else -1])
+    if op.kind in CHANNEL_AXES:
+        return _static_product(*op.inputs[1].shape) / _static_product(op.output.shape[-1])
+    return 0
 
 
-def _count(*sizes: object) -> float:
+def _static_product(*sizes: object) -> float:
     return math.prod(size for size in sizes if isinstance(size, int))
 
 
-def _is_passed_on(x: Value, job: Job) -> bool:
-    """Whether its elements are those of one tensor that is rounded already."""
-    op = x.made_by(*SELECTIONS)
-    return op is not None and op in job.plan.types and len(reals(op)) == 1 and not reals(op)[0].constant
+def _passes_on(op: Op | None, plan: Plan) -> bool:
+    """Return whether `op` is an integer kernel that only picks elements of one tensor, and so rounds nothing."""
+    if op is None or op.kind not in SELECTIONS or op not in plan.types:
+        return False
+    return len(float_inputs(op)) == 1 and not float_inputs(op)[0].constant
 
 
-def _around(x: Value, job: Job) -> list[Op]:
-    ops, tensors = [x.producer], [x]
-    for each in tensors:
-        ops += each.users
-        tensors += [y for user in each.users for y in user.outputs if _is_passed_on(y, job)]
-    return [op for op in ops if op and op in job.plan.types]
+def _ops_around(x: Value, plan: Plan) -> list[Op]:
+    """Return the integer kernels that compute `x`, or that read its elements directly or through selections."""
+    tensors = downstream([x], lambda op: _passes_on(op, plan), subgraphs=False)
+    ops = [x.producer, *(user for each in tensors for user in each.users)]
+    return [op for op in ops if op and op in plan.types]
 
 
 def _is_long_softmax(op: Op) -> bool:
-    return op.kind == "SOFTMAX" and _count(op.output.shape[-1]) > _MOST_CLASSES
-
-
-# A network damps the noise of some layers and amplifies that of others, which their own tensors do not show.
-
-_CUTS = (0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 1)
-"""Shares of the roundings, in their order. The first few are often amplified far more than the next."""
-
-
-def with_measured_gains(graph: Graph, job: Job, found: list[Rounding]) -> Iterator[Rounding]:
-    """Each stretch of the graph is rounded by itself, and its harms are scaled to the noise that the outputs get."""
-    for start, end in pairwise(math.ceil(cut * len(found)) for cut in _CUTS):
-        stretch, gain = found[start:end], 1.0
-        if expected := sum(rounding.harm for rounding in stretch):
-            ops = {op for rounding in stretch for op in rounding.ops}
-            gain = 10 ** (-overall(try_only(graph, job, job.plan, ops, noted_part(job))) / 10) / expected
-        yield from (rounding._replace(harm=rounding.harm * gain) for rounding in stretch)
+    return op.kind == "SOFTMAX" and _static_product(op.output.shape[-1]) > MAX_INT16_SOFTMAX_CLASSES

@@ -1,1 +1,1 @@
-"""Small weights in a model that computes in floats. docs/small-weights.md has the forms and what each costs."""
+"""Rounds weights for every mode, and stores them for a model that computes in floats (docs/small-weights.md)."""

@@ -1,4 +1,7 @@
-"""Codes in each form that a kernel reads, with what must be added around it since no form has zero points."""
+"""Packs integer weights into the forms that hybrid kernels read.
+
+No form has zero points, so a packing also says what must be multiplied and added after the kernel.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -10,33 +13,38 @@ from encircle.ir.compact_weights import Codes
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, Array, DType
 from encircle.ir.graph import Blocks, Quantization, Value
+from encircle.quantization.qparams import quantized_constant
+from encircle.quantization.weights.rounding import as_float16
 
 INT4: DType = np.dtype(ml_dtypes.int4)
 _LITERT_BLOCKS = (256, 128, 64, 32)
-"""XNNPACK takes these. LiteRT's own kernel also takes 16, and is 200 times slower."""
+"""XNNPACK takes these block sizes. LiteRT's own kernel also takes 16, but is 200 times slower."""
 _GGML_BLOCK = 32
 _TINY = np.finfo(FLOAT32).tiny
 
 
-class Stored(NamedTuple):
-    """real = weights * factors + offsets. Weights in blocks are padded to a whole number of them."""
+class Packing(NamedTuple):
+    """Says that real = weights * factors + offsets. Weights in blocks are padded to a whole number of blocks."""
 
     weights: Value
     factors: Constant | None = None
-    """One for each channel."""
+    """There is one factor for each output channel."""
     offsets: Constant | None = None
-    """A matrix with a number for each of the equally long runs into which it divides a row of the weights."""
+    """The shape is [output channels, blocks], where the blocks divide a row of the weights equally."""
 
 
-def forms_of(given: Codes, axis: int, listed: tuple[str, ...]) -> Iterator[Stored]:
-    """Those of the `listed` forms that hold the codes as they are, best first. Channels lie along `axis`."""
+def packings_of(given: Codes, axis: int, listed: tuple[str, ...]) -> Iterator[Packing]:
+    """Yield the weights in each `listed` form that needs no new rounding, best first. `axis` has the channels."""
     for name, form in _FORMS.items():
-        if name in listed and (stored := form(given, axis)):
-            yield stored
+        if name in listed and (packing := form(given, axis)):
+            yield packing
 
 
-def _int4_blocks(given: Codes, axis: int) -> Stored | None:
-    """Scales must be positive. s * c is |s| * (~c + 1) for a negative s, and ~c has four bits where -c has not."""
+def _int4_blocks(given: Codes, axis: int) -> Packing | None:
+    """Pack int4 blocks for LiteRT, whose scales must be positive.
+
+    For a negative scale s, s * c is |s| * (~c + 1). Unlike -c, ~c always fits in four bits.
+    """
     size = _block_size(given, axis, _LITERT_BLOCKS)
     if given.bits > 4 or not size:
         return None
@@ -47,39 +55,39 @@ def _int4_blocks(given: Codes, axis: int) -> Stored | None:
     magnitudes = Constant.derived(FLOAT16, scales.shape, _positive_halves, scales)
     has_offsets = _has_zero_points(given) or (given.scales.load() < 0).any()
     offsets = Constant.derived(FLOAT32, scales.shape, _offsets, scales, zero_points, True) if has_offsets else None
-    return Stored(_quantized(codes, Quantization((), (), blocks=Blocks(size, magnitudes))), offsets=offsets)
+    return Packing(quantized_constant(codes, Quantization((), (), blocks=Blocks(size, magnitudes))), offsets=offsets)
 
 
-def _ggml(dtype: DType, bits: int) -> Callable[[Codes, int], Stored | None]:
-    def form(given: Codes, axis: int) -> Stored | None:
+def _ggml(dtype: DType, bits: int) -> Callable[[Codes, int], Packing | None]:
+    def form(given: Codes, axis: int) -> Packing | None:
         size = _block_size(given, axis, (_GGML_BLOCK,))
         if given.bits > bits or not size:
             return None
         scales, zero_points = _by_block(given, size)
         codes = Constant.derived(dtype, (scales.shape[0], scales.shape[1] * size), _padded, given.codes, size, dtype)
-        blocks = Blocks(size, Constant.derived(FLOAT16, scales.shape, _halves, scales), ggml=True)
+        blocks = Blocks(size, Constant.derived(FLOAT16, scales.shape, as_float16, scales), ggml=True)
         offsets = Constant.derived(FLOAT32, scales.shape, _offsets, scales, zero_points, False)
-        weights = _quantized(codes, Quantization((), (), blocks=blocks))
-        return Stored(weights, offsets=offsets if _has_zero_points(given) else None)
+        weights = quantized_constant(codes, Quantization((), (), blocks=blocks))
+        return Packing(weights, offsets=offsets if _has_zero_points(given) else None)
 
     return form
 
 
-def _int8_channels(given: Codes, axis: int) -> Stored | None:
+def _int8_channels(given: Codes, axis: int) -> Packing | None:
     if not has_channel_scales(given, axis) or not ((scales := _by_channel(given.scales, given, axis)) >= _TINY).all():
         return None
     quantization = Quantization(tuple(scales.tolist()), (0,) * len(scales), axis)
-    return Stored(_quantized(bytes_of(given), quantization), offsets=_channel_offsets(given, axis))
+    return Packing(quantized_constant(bytes_of(given), quantization), offsets=_channel_offsets(given, axis))
 
 
-def _int8(given: Codes, axis: int) -> Stored | None:
-    """The kernel has one scale, so those of the channels multiply its result."""
+def _int8(given: Codes, axis: int) -> Packing | None:
+    """Pack int8 for a kernel with one scale. The scales of the channels then multiply its result."""
     if not has_channel_scales(given, axis):
         return None
     scales, offsets = _by_channel(given.scales, given, axis), _channel_offsets(given, axis)
     if scales.min() == scales.max() >= _TINY:
-        return Stored(_quantized(bytes_of(given), Quantization((scales.item(0),), (0,))), offsets=offsets)
-    return Stored(_quantized(bytes_of(given), Quantization((1.0,), (0,))), Constant.of(scales), offsets)
+        return Packing(quantized_constant(bytes_of(given), Quantization((scales.item(0),), (0,))), offsets=offsets)
+    return Packing(quantized_constant(bytes_of(given), Quantization((1.0,), (0,))), Constant.of(scales), offsets)
 
 
 _FORMS = {
@@ -96,7 +104,7 @@ def has_channel_scales(given: Codes, axis: int) -> bool:
 
 
 def bytes_of(given: Codes) -> Constant:
-    """LiteRT's own kernels negate weights, which fails for -128. Where that much noise is allowed, it becomes -127."""
+    """Return the int8 weights, with -127 for -128 where that noise is allowed: LiteRT's own kernels negate weights."""
     return Constant.derived(INT8, given.codes.shape, _negatable, given.codes) if given.rounds_input else given.codes
 
 
@@ -106,7 +114,7 @@ def _negatable(codes: Array) -> Array:
 
 
 def quantization_of(given: Codes, axis: int) -> Quantization | None:
-    """For DEQUANTIZE, which takes positive scales and whole zero points. `given` has channel scales."""
+    """Return per-channel parameters for DEQUANTIZE, or None unless scales are positive and zero points are int8."""
     scales = given.scales.load().ravel()
     zero_points = given.zero_points.load().ravel() if given.zero_points else np.zeros_like(scales)
     whole = np.clip(np.rint(zero_points), -128, 127)
@@ -117,12 +125,6 @@ def quantization_of(given: Codes, axis: int) -> Quantization | None:
 
 def _has_zero_points(given: Codes) -> bool:
     return bool(given.zero_points and given.zero_points.load().any())
-
-
-def _quantized(codes: Constant, quantization: Quantization) -> Value:
-    value = Value.holding(codes)
-    value.quantization = quantization
-    return value
 
 
 def _by_channel(parameters: Constant, given: Codes, axis: int) -> Array:
@@ -136,18 +138,18 @@ def _channel_offsets(given: Codes, axis: int) -> Constant | None:
 
 
 def _block_size(given: Codes, axis: int, sizes: tuple[int, ...]) -> int | None:
-    """The largest that lies within the source's blocks, for a matrix whose scales survive as float16."""
+    """Return the first of `sizes` that divides the source's blocks, for a matrix whose scales fit float16."""
     if len(given.block) != 2 or axis != 0:
         return None
     scales = given.scales.load()
-    if not np.abs(_halves(scales) - scales).max() <= 2**-10 * np.abs(scales).max():
+    if not np.abs(as_float16(scales) - scales).max() <= 2**-10 * np.abs(scales).max():
         return None
     length = given.block[1] if 1 in given.axes else given.codes.shape[1] + -given.codes.shape[1] % sizes[-1]
     return next((size for size in sizes if length % size == 0), None)
 
 
 def _by_block(given: Codes, size: int) -> tuple[Constant, Constant | None]:
-    """The scale and the zero point for each run of `size` in each row."""
+    """Return the scale and the zero point for each block of `size` in each row."""
     shape = given.codes.shape[0], -(-given.codes.shape[1] // size)
 
     def repeated(parameters: Constant) -> Constant:
@@ -161,24 +163,22 @@ def _repeated(parameters: Array, block: tuple[int, int], shape: tuple[int, int],
     return parameters.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
 
 
-def _halves(scales: Array) -> Array:
-    with np.errstate(over="ignore"):
-        return scales.astype(FLOAT16)
-
-
 def _positive_halves(scales: Array) -> Array:
-    positive: Array = np.maximum(np.abs(_halves(scales)), np.finfo(FLOAT16).smallest_subnormal)
+    positive: Array = np.maximum(np.abs(as_float16(scales)), np.finfo(FLOAT16).smallest_subnormal)
     return positive
 
 
 def _signs(scales: Array) -> Array:
-    signs: Array = np.sign(_halves(scales)).astype(INT8)
+    signs: Array = np.sign(as_float16(scales)).astype(INT8)
     return signs
 
 
-def _offsets(scales: Array, zero_points: Array | None, flips: bool) -> Array:
-    steps = (flips & (scales < 0)) + (0 if zero_points is None else zero_points)
-    offsets: Array = (-_halves(scales).astype(FLOAT32) * steps).astype(FLOAT32)
+def _offsets(scales: Array, zero_points: Array | None, inverts_codes: bool) -> Array:
+    """Return what the zero points add to each weight. With `inverts_codes`, negative scales add one scale more."""
+    shifts = np.where(scales < 0, int(inverts_codes), 0)
+    if zero_points is not None:
+        shifts = shifts.astype(zero_points.dtype) + zero_points
+    offsets: Array = (-as_float16(scales).astype(FLOAT32) * shifts).astype(FLOAT32)
     return offsets
 
 
@@ -191,7 +191,7 @@ def _padded(codes: Array, size: int, dtype: DType) -> Array:
 
 
 def _with_positive_scales(codes: Array, signs: Array, size: int) -> Array:
-    """A block whose scale is 0 gets the least one, and codes of 0."""
+    """Return int4 codes that are inverted where the scale is negative, and 0 where it is 0."""
     blocks = _padded(codes, size, INT8).reshape(*signs.shape, size)
     blocks ^= -(signs < 0).astype(INT8)[..., None]
     blocks &= 15 * (signs != 0).astype(INT8)[..., None]

@@ -1,36 +1,112 @@
-"""What the pipeline asks about small weights in every conversion. The rest is imported for a model that has some."""
+"""Says what each mode of --quantize needs of a target, and rounds the weights of the modes that compute in floats.
 
-from encircle.ir.compact_weights import Halves, compact_of
-from encircle.ir.dtypes import FLOAT16, INT8, INT16
-from encircle.ir.graph import Graph
+A new mode of that kind takes a line in `encircle/modes.py` and a line in `_FORMATS`.
+"""
+
+import math
+from collections.abc import Callable, Container, Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from encircle.errors import UnsupportedError
+from encircle.ir.compact_weights import Codes, Halves
+from encircle.ir.constants import Constant
+from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, INT16
+from encircle.ir.graph import Graph, Op, Origin, Value
+from encircle.ir.operators import OPERATORS
 from encircle.modes import Mode
+from encircle.quantization.heuristics import MIN_TABLE_SIZE
+from encircle.quantization.weights.rounding import BLOCK, row_chunks, to_blocks, to_channels, to_halves
 from encircle.targets.spec.target import Target
+
+_OUTPUT_AXES_IN_3D = {"CONV_3D": 4, "CONV_3D_TRANSPOSE": 3}
 
 
 def takes_mode(target: Target, mode: Mode) -> bool:
-    """Return whether the target has the kernels for a mode. Without any for int8 weights, LiteRT widens them."""
-    if mode.calibrates:
-        needs_int16 = mode.activation_bits == 16 or mode.widens_to_int16
-        return target.host.takes_quantized("DEQUANTIZE", INT16 if needs_int16 else INT8)
-    forms = target.weight_forms("FULLY_CONNECTED")
-    if mode.weight_bits == 16:
-        return target.takes_quantized("DEQUANTIZE", FLOAT16)
-    if mode.weight_bits == 4:
-        return "int4_blocks" in forms or "ggml_q4_0" in forms
-    return bool(forms) or target.host.runtime == "litert"
+    """Return whether the target has the kernels for a mode."""
+    if not mode.calibrates:
+        return _FORMATS[mode.weight_bits].is_taken_by(target)
+    needs_int16 = mode.activation_bits == 16 or mode.widens_to_int16
+    return target.host.takes_quantized("DEQUANTIZE", INT16 if needs_int16 else INT8)
 
 
-def forget_halves(graph: Graph, target: Target, mode: Mode | None) -> None:
-    """float16 weights that will not be stored as they are may take in scales like any others."""
-    is_unwelcome = target.preferred and FLOAT16 not in target.preferred.tensors.inputs
-    if mode or is_unwelcome or not target.takes_quantized("DEQUANTIZE", FLOAT16):
-        for x in (x for op in graph.all_ops() for x in op.inputs):
-            if x.constant and isinstance(compact_of(x), Halves):
-                x.constant.compact = None
+def round_weights(graph: Graph, mode: Mode, keep_float: Container[Origin] = ()) -> None:
+    """Round the float weights of all layers and tables. Shared weights are rounded once, and stay shared."""
+    rounded: dict[Hashable, Value] = {}
+    for op in graph.all_ops():
+        found = _weights_of(op)
+        if not found or op.origin in keep_float:
+            continue
+        weights, axis = found
+        assert weights.constant
+        key = weights.constant.key, None if mode.weight_bits == 16 else axis
+        if key not in rounded:
+            compact = _FORMATS[mode.weight_bits].round(weights.constant, axis, op.origin)
+            rounded[key] = Value.holding(compact.widened()) if compact else weights
+        op.replace_input(weights, rounded[key])
 
 
-def keep_weights_small(graph: Graph, target: Target, *, asked: bool) -> None:
-    if any(compact_of(x) for op in graph.all_ops() for x in op.inputs):
-        from encircle.quantization.weights.storage import store_small_weights
+def _weights_of(op: Op) -> tuple[Value, int] | None:
+    """Return the weights of `op` and the axis of their channels, unless they are integers already."""
+    axis, index, min_size = _OUTPUT_AXES_IN_3D.get(op.kind, OPERATORS[op.kind].channel_axis), 1, 1
+    if op.kind == "GATHER":
+        axis, index, min_size = op.attrs["axis"], 0, MIN_TABLE_SIZE
+    elif op.kind == "BATCH_MATMUL":
+        axis = op.inputs[1].rank - (2 if op.attrs["adj_y"] else 1)
+    if axis is None:
+        return None
+    weights = op.inputs[index]
+    if not weights.constant or weights.dtype != FLOAT32 or isinstance(weights.constant.compact, Codes):
+        return None
+    return (weights, axis) if math.prod(weights.constant.shape) >= min_size else None
 
-        store_small_weights(graph, target, asked=asked)
+
+def _to_float16(weights: Constant, axis: int, node: Origin) -> Halves | None:
+    if _underflows_float16(weights):
+        return None
+    if halves := to_halves(weights):
+        return halves
+    raise UnsupportedError(f"{node} has weights beyond float16; name it in --keep-float")
+
+
+def _to_int8(weights: Constant, axis: int, node: Origin) -> Codes | None:
+    return to_channels(weights, axis)
+
+
+def _to_int4(weights: Constant, axis: int, node: Origin) -> Codes | None:
+    """Round a matrix to int4 blocks. Other weights become int8, and so do those too small for float16 scales."""
+    is_matrix = len(weights.shape) == 2 and axis == 0 and weights.shape[1] >= BLOCK
+    return to_blocks(weights) if is_matrix and not _underflows_float16(weights) else to_channels(weights, axis)
+
+
+def _underflows_float16(weights: Constant) -> bool:
+    numbers, smallest_normal = weights.load(), np.finfo(FLOAT16).smallest_normal
+    return all(np.abs(numbers[rows]).max() < smallest_normal for rows in row_chunks(numbers))
+
+
+def _takes_float16(target: Target) -> bool:
+    return target.takes_quantized("DEQUANTIZE", FLOAT16)
+
+
+def _takes_int8(target: Target) -> bool:
+    """Return whether the target has hybrid kernels, or is LiteRT, which can dequantize the weights instead."""
+    return bool(target.weight_forms("FULLY_CONNECTED")) or target.host.runtime == "litert"
+
+
+def _takes_int4(target: Target) -> bool:
+    return not {"int4_blocks", "ggml_q4_0"}.isdisjoint(target.weight_forms("FULLY_CONNECTED"))
+
+
+class _Format(NamedTuple):
+    is_taken_by: Callable[[Target], bool]
+    round: Callable[[Constant, int, Origin], Halves | Codes | None]
+    """It gets the weights, the axis of their channels and their node. It returns None to leave them in float32."""
+
+
+_FORMATS = {
+    16: _Format(_takes_float16, _to_float16),
+    8: _Format(_takes_int8, _to_int8),
+    4: _Format(_takes_int4, _to_int4),
+}
+"""Maps `Mode.weight_bits` to the format of the weights."""

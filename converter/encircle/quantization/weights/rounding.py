@@ -1,132 +1,103 @@
-"""--quantize float16, dynamic-int8 and int4: rounds the weights, and leaves their storage to `storage.py`."""
+"""Chooses the scales of weights and rounds them to nearest, for every mode and every pass that needs it.
 
-import math
-from collections.abc import Container, Hashable, Iterator
+The results are lazy: the integers are computed from the floats when they are loaded.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from encircle.errors import UnsupportedError
 from encircle.ir.compact_weights import Codes, Halves, Ints, spread
 from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, Array
-from encircle.ir.graph import Graph, Op, Origin, Value
-from encircle.ir.operators import OPERATORS
-from encircle.modes import Mode
+from encircle.quantization.heuristics import INT4_CLIPPING_RATIOS
 
 BLOCK = 32
-_SMALLEST_TABLE = 16384
-"""Tables of fewer numbers hold coordinates and the like, rather than what was learned."""
-_SLAB = 1 << 18
+"""So many int4 weights along a row share a scale."""
+INT8_MAX = 127
+"""Kernels need int8 weights to be symmetric, so scales leave -128 unused."""
+_CHUNK = 2**18
 """So many weights are worked on at a time, so that no second copy of a large tensor is made."""
-_OUTPUT_AXES = {"CONV_3D": 4, "CONV_3D_TRANSPOSE": 3}
+_TINY = np.finfo(FLOAT32).tiny
 
 
-def round_weights(graph: Graph, mode: Mode, kept: Container[Origin] = ()) -> None:
-    """Weights that two operators share are rounded once, and so stay shared. Integer weights stay as they are."""
-    rounded: dict[Hashable, Value] = {}
-    for op in graph.all_ops():
-        weights, axis = weights_of(op) or (None, 0)
-        if (
-            weights is None
-            or weights.constant is None
-            or op.origin in kept
-            or isinstance(weights.constant.compact, Codes)
-        ):
-            continue
-        key = weights.constant.key, None if mode.weight_bits == 16 else axis
-        if key not in rounded:
-            compact = _rounded(op, weights.constant, axis, mode)
-            rounded[key] = Value.holding(compact.widened()) if compact else weights
-        op.replace_input(weights, rounded[key])
+def nearest_integers(values: Array, bits: int) -> Array:
+    """Round to the nearest signed integers of this many bits, with saturation. The result still has a float type."""
+    limit = 2 ** (bits - 1)
+    rounded: Array = np.rint(values).clip(-limit, limit - 1)
+    return rounded
 
 
-def weights_of(op: Op) -> tuple[Value, int] | None:
-    """What `op` has learned, with the axis along which its channels lie."""
-    axis, place, least = _OUTPUT_AXES.get(op.kind, OPERATORS[op.kind].channel_axis), 1, 1
-    if op.kind == "GATHER":
-        axis, place, least = op.attrs["axis"], 0, _SMALLEST_TABLE
-    elif op.kind == "BATCH_MATMUL":
-        axis = op.inputs[1].rank - 1 - op.attrs["adj_y"]
-    if axis is None or not (weights := op.inputs[place]).constant or weights.dtype != FLOAT32:
-        return None
-    return (weights, axis) if math.prod(weights.constant.shape) >= least else None
+def int8_scales(weights: Array, axis: int | None) -> Array:
+    """Return the least float64 scales that clip no weight: one for each index of `axis`, or one in all."""
+    others = tuple(each for each in range(weights.ndim) if each != axis)
+    return np.ravel(np.maximum(weights.max(others), -weights.min(others))).astype(np.float64) / INT8_MAX
 
 
-def _rounded(op: Op, weights: Constant, axis: int, mode: Mode) -> Halves | Codes | None:
-    if mode.weight_bits != 8 and _underflows_float16(weights.load()):  # The scales of blocks are float16 too.
-        return to_channels(weights, axis) if mode.weight_bits == 4 else None
-    if mode.weight_bits == 16:
-        if halves := to_halves(weights):
-            return halves
-        raise UnsupportedError(f"{op.origin} has weights beyond float16; name it in --keep-float")
-    if mode.weight_bits == 4 and len(weights.shape) == 2 and axis == 0 and weights.shape[1] >= BLOCK:
-        return to_blocks(weights)
-    return to_channels(weights, axis)
-
-
-def _underflows_float16(numbers: Array) -> bool:
-    smallest_normal = np.finfo(FLOAT16).smallest_normal
-    return all(np.abs(numbers[rows]).max() < smallest_normal for rows in slabs(numbers))
-
-
-def to_halves(weights: Constant) -> Halves | None:
-    """None if a number would overflow."""
-    numbers = weights.load()
-    if any((np.isinf(_as_float16(numbers[rows])) != np.isinf(numbers[rows])).any() for rows in slabs(numbers)):
-        return None
-    return Halves(Constant.derived(FLOAT16, weights.shape, _as_float16, weights))
+def to_int8(weights: Constant, scales: Array, axis: int) -> Codes:
+    """Round to int8 with these scales: one for each index of `axis`, or one in all."""
+    shape, block = [1] * len(weights.shape), list(weights.shape)
+    if len(scales) == weights.shape[axis]:
+        shape[axis], block[axis] = len(scales), 1
+    return _to_codes(weights, scales.reshape(shape), tuple(block), 8)
 
 
 def to_channels(weights: Constant, axis: int) -> Codes | None:
-    """int8 with a scale for each index of `axis`. None for numbers that are not finite, as a mask has them."""
-    numbers, others = weights.load(), tuple(each for each in range(len(weights.shape)) if each != axis)
-    largest = np.maximum(numbers.max(others, keepdims=True), -numbers.min(others, keepdims=True))
-    block = tuple(1 if each == axis else size for each, size in enumerate(weights.shape))
-    return _coded(weights, np.maximum(largest / 127, np.finfo(FLOAT32).tiny), block, 8)
+    """Round to int8 with a scale for each index of `axis`. Return None if a weight is not finite, as in a mask."""
+    scales = np.maximum(int8_scales(weights.load(), axis), _TINY)
+    return to_int8(weights, scales, axis) if np.isfinite(scales).all() else None
 
 
 def to_blocks(weights: Constant) -> Codes | None:
-    """int4 in blocks along the rows of a matrix. The scales are positive, which spares LiteRT a correction."""
+    """Round a matrix to int4, in blocks along its rows. Return None if a weight is not finite."""
     numbers = weights.load()
-    return _coded(weights, np.concatenate([block_scales(numbers[rows]) for rows in slabs(numbers)]), (1, BLOCK), 4)
+    scales = np.concatenate([_block_scales(numbers[rows]) for rows in row_chunks(numbers)])
+    return _to_codes(weights, scales, (1, BLOCK), 4) if np.isfinite(scales).all() else None
 
 
-def block_scales(rows: Array) -> Array:
-    """Of a few scales that clip each block a little or not at all, the one with the least squared error."""
-    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))).reshape(len(rows), -1, BLOCK)
-    blocks = np.ascontiguousarray(blocks.transpose(2, 0, 1))  # NumPy reduces the first axis much faster
-    whole = np.maximum(np.maximum(blocks.max(0) / 7, blocks.min(0) / -8), np.finfo(FLOAT32).tiny)
-    shares, errors = np.array([1, 0.94, 0.88], FLOAT32), []
-    with np.errstate(all="ignore"):
-        for share in shares:
-            steps = blocks / (whole * share)
-            steps -= np.clip(np.rint(steps), -8, 7)
-            errors.append(np.einsum("krb,krb->rb", steps, steps) * share**2)
-    scales: Array = whole * shares[np.argmin(errors, 0)]
-    return scales
-
-
-def _coded(weights: Constant, scales: Array, block: Ints, bits: int) -> Codes | None:
-    if not np.isfinite(scales).all():
+def to_halves(weights: Constant) -> Halves | None:
+    """Round to float16. Return None if a weight would overflow."""
+    numbers = weights.load()
+    if any((np.isinf(as_float16(numbers[rows])) != np.isinf(numbers[rows])).any() for rows in row_chunks(numbers)):
         return None
-    held = Constant.of(scales, FLOAT32)
-    codes = Constant.derived(INT8, weights.shape, _nearest_codes, weights, held, block, bits)
-    return Codes(codes, held, None, block, bits, rounds_input=True)
+    return Halves(Constant.derived(FLOAT16, weights.shape, as_float16, weights))
 
 
-def _nearest_codes(numbers: Array, scales: Array, block: Ints, bits: int) -> Array:
-    codes, limit = np.empty(numbers.shape, INT8), 2 ** (bits - 1)
-    for rows in slabs(numbers):
-        steps = spread(scales[rows] if len(scales) > 1 else scales, block, numbers[rows].shape)
-        codes[rows] = np.clip(np.rint(numbers[rows] / steps), -limit, limit - 1)
-    return codes
-
-
-def _as_float16(numbers: Array) -> Array:
+def as_float16(numbers: Array) -> Array:
     with np.errstate(over="ignore"):
         return numbers.astype(FLOAT16)
 
 
-def slabs(numbers: Array, size: int = _SLAB) -> Iterator[slice]:
+def row_chunks(numbers: Array, size: int = _CHUNK) -> Iterator[slice]:
+    """Yield slices of the first axis that hold about `size` elements each."""
     count = max(1, size * len(numbers) // numbers.size)
     return (slice(start, start + count) for start in range(0, len(numbers), count))
+
+
+def _block_scales(rows: Array) -> Array:
+    """Return each block's scale of least squared error among a few. It is positive, which spares LiteRT an offset."""
+    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))).reshape(len(rows), -1, BLOCK)
+    blocks = np.ascontiguousarray(blocks.transpose(2, 0, 1))  # NumPy reduces the first axis much faster.
+    unclipped = np.maximum(np.maximum(blocks.max(0) / 7, blocks.min(0) / -8), _TINY)
+    ratios, squared_errors = np.array(INT4_CLIPPING_RATIOS, FLOAT32), []
+    with np.errstate(all="ignore"):
+        for ratio in ratios:
+            errors = blocks / (unclipped * ratio)
+            errors -= nearest_integers(errors, 4)
+            squared_errors.append(np.einsum("krb,krb->rb", errors, errors) * ratio**2)
+    scales: Array = unclipped * ratios[np.argmin(squared_errors, 0)]
+    return scales
+
+
+def _to_codes(weights: Constant, scales: Array, block: Ints, bits: int) -> Codes:
+    stored_scales = Constant.of(scales, FLOAT32)
+    codes = Constant.derived(INT8, weights.shape, _nearest_codes, weights, stored_scales, block, bits)
+    return Codes(codes, stored_scales, None, block, bits, rounds_input=True)
+
+
+def _nearest_codes(numbers: Array, scales: Array, block: Ints, bits: int) -> Array:
+    codes = np.empty(numbers.shape, INT8)
+    for rows in row_chunks(numbers):
+        of_rows = scales[rows] if len(scales) > 1 else scales
+        codes[rows] = nearest_integers(numbers[rows] / spread(of_rows, block, numbers[rows].shape), bits)
+    return codes

@@ -8,7 +8,8 @@ from encircle.ir.operators import OPERATORS
 from encircle.ir.quantize_in_float import from_steps
 from encircle.passes.common_subexpressions import merge_duplicates
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
-from encircle.quantization.weights.hybrid_kernels import integer_layer, rows_of_codes, rows_of_halves
+from encircle.quantization.qparams import quantized_constant
+from encircle.quantization.weights.hybrid_kernels import hybrid_layer, rows_of_codes, rows_of_halves
 from encircle.quantization.weights.kernel_forms import has_channel_scales, quantization_of
 from encircle.quantization.weights.rounding import to_channels, to_halves
 from encircle.targets.fit.fit_graph import fit
@@ -21,7 +22,10 @@ _AT_RUN_TIME = "no kernel takes these scales, so the weights are multiplied by t
 
 
 def store_small_weights(graph: Graph, target: Target, *, asked: bool) -> None:
-    """Comes after `fit`, whose decompositions work on floats. Kernels that the user `asked` for get no note."""
+    """Replace each compact constant by what the file stores. This follows `fit`, whose decompositions need floats.
+
+    Hybrid kernels get no note if the user `asked` for them.
+    """
     storage = _Storage(target.for_graph(graph))
     rewrite(graph, storage.read_directly)
     for each in graph.walk():
@@ -33,7 +37,7 @@ def store_small_weights(graph: Graph, target: Target, *, asked: bool) -> None:
     for text, nodes in storage.costs.items():
         if not (asked and text == _ROUNDED_INPUT):
             others = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
-            graph.notes[f"{next(iter(nodes))}{others}: {text}"] = None
+            graph.note(f"{next(iter(nodes))}{others}: {text}")
 
 
 class _Storage:
@@ -42,6 +46,7 @@ class _Storage:
         self.costs: dict[str, dict[Origin, None]] = {}
 
     def read_directly(self, b: Builder, op: Op) -> Replacement:
+        """Replace a layer or a lookup by a kernel that reads its small weights as they are stored."""
         if op.kind == "GATHER" and (table := compact_of(op.inputs[0])):
             if isinstance(table, Halves):
                 return rows_of_halves(b, op, table, self.target)
@@ -49,22 +54,22 @@ class _Storage:
         axis = OPERATORS[op.kind].channel_axis
         if axis is None or not isinstance(given := compact_of(op.inputs[1]), Codes) or not given.rounds_input:
             return None
-        result = integer_layer(b, op, given, axis, self.target)
-        if not result and not has_channel_scales(given, axis) and (again := to_channels(given.widened(), axis)):
-            self._charge(b, _AS_INT8)
-            return b.redo(op, op.inputs[0], Value.holding(again.widened()), *op.inputs[2:])
-        if result:
-            self._charge(b, _ROUNDED_INPUT)
-        return result
+        if result := hybrid_layer(b, op, given, axis, self.target):
+            self._record_cost(b, _ROUNDED_INPUT)
+            return result
+        if not has_channel_scales(given, axis) and (as_int8 := to_channels(given.widened(), axis)):
+            self._record_cost(b, _AS_INT8)
+            return b.redo(op, op.inputs[0], Value.holding(as_int8.widened()), *op.inputs[2:])
+        return None
 
     def widened(self, b: Builder, x: Value) -> Value:
-        """Operators that give the floats of `x`. It stays as it is if the target has none."""
+        """Emit operators that compute `x` from its small parts. Return `x` itself if the target has none."""
         given, has_halves = compact_of(x), self.target.takes_quantized("DEQUANTIZE", FLOAT16)
         if isinstance(given, Codes):
             if result := self._dequantized(b, given):
                 return result
             if has_halves and (given := to_halves(given.widened())):
-                self._charge(b, _AS_FLOAT16)
+                self._record_cost(b, _AS_FLOAT16)
         return b.emit("DEQUANTIZE", Value.holding(given.numbers)) if isinstance(given, Halves) and has_halves else x
 
     def _dequantized(self, b: Builder, given: Codes) -> Value | None:
@@ -75,15 +80,13 @@ class _Storage:
             result = _dequantize(b, given, quantization)
             if result.producer and self.target.takes(result.producer):
                 return result
-        self._charge(b, _AT_RUN_TIME)
-        steps = _dequantize(b, given, Quantization((1.0,), (0,)))
-        return from_steps(b, steps, given.scales.load(), given.zero_points.load() if given.zero_points else 0)
+        self._record_cost(b, _AT_RUN_TIME)
+        integers = _dequantize(b, given, Quantization((1.0,), (0,)))
+        return from_steps(b, integers, given.scales.load(), given.zero_points.load() if given.zero_points else 0)
 
-    def _charge(self, b: Builder, cost: str) -> None:
+    def _record_cost(self, b: Builder, cost: str) -> None:
         self.costs.setdefault(cost, {})[b.origin] = None
 
 
 def _dequantize(b: Builder, given: Codes, quantization: Quantization) -> Value:
-    codes = Value.holding(given.codes)
-    codes.quantization = quantization
-    return b.emit("DEQUANTIZE", codes, quantization=quantization)
+    return b.emit("DEQUANTIZE", quantized_constant(given.codes, quantization), quantization=quantization)

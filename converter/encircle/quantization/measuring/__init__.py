@@ -1,0 +1,1 @@
+"""Runs graphs on the calibration data, and gathers statistics of their tensors."""

@@ -1,0 +1,93 @@
+"""Runs a copy of a graph on the samples in a child process, which gathers statistics of its tensors."""
+
+import logging
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from encircle.backends.flatbuffer.encode import write_graph
+from encircle.backends.flatbuffer.schema import TFLITE
+from encircle.errors import StageError
+from encircle.files import writing
+from encircle.ir.copying import GraphCopy
+from encircle.ir.graph import Graph, Value
+from encircle.quantization.heuristics import HELD_OUT_DIVISOR, MAX_HELD_OUT, SQNR_SAMPLES, SQNR_SAMPLES_WITH_STATE
+from encircle.quantization.measuring.samples import Sample, Samples
+from encircle.runtimes.litert import Observer, Statistic
+from encircle.runtimes.runner import RunError
+
+SomeStatistic = TypeVar("SomeStatistic", bound=Statistic)
+
+
+class SampleRunner:
+    """Runs graphs on the calibration samples.
+
+    `finish` makes a graph ready for LiteRT. `states` maps the index of an input to that of the output that feeds it.
+    """
+
+    def __init__(self, samples: Samples, finish: Callable[[Graph], None], states: Mapping[int, int]) -> None:
+        self.samples, self.states, self._finish = samples, states, finish
+        self.fitting_count = len(samples)
+        """Ranges and weights are fitted to this many samples, from the first. The others are held out."""
+
+    def hold_out(self) -> None:
+        """Reserve some samples for judging. They come from all over the data, unless it is one sequence."""
+        count = min(len(self.samples) // HELD_OUT_DIVISOR, MAX_HELD_OUT)
+        self.fitting_count -= count
+        if count and not self.states:
+            stride = len(self.samples) // count
+            self.samples.move_to_end(range(stride - 1, stride * count, stride))
+
+    @property
+    def held_out(self) -> range:
+        """The indices of the held-out samples, or of all samples if there are too few to spare one."""
+        return range(self.fitting_count, len(self.samples)) or range(self.fitting_count)
+
+    @property
+    def first_few(self) -> range:
+        """The indices of the samples on which trials and the summary measure the SQNR."""
+        return range(min(SQNR_SAMPLES_WITH_STATE if self.states else SQNR_SAMPLES, self.fitting_count))
+
+    def measure(
+        self, graph: Graph, probes: Sequence[tuple[Value, SomeStatistic]], subset: range | None = None
+    ) -> list[SomeStatistic]:
+        """Return the statistics, each gathered over its tensor of the main graph.
+
+        The graph runs on the samples of `subset`, or by default on all that are not held out.
+        """
+        if not probes:
+            return []
+        fed_back = {input_index: graph.outputs[output_index] for input_index, output_index in self.states.items()}
+        exposed = dict.fromkeys([*(value for value, _ in probes), *fed_back.values()])
+        indices = {value: index for index, value in enumerate(exposed)}
+        observer = Observer(
+            [(indices[value], statistic) for value, statistic in probes],
+            {input_index: indices[value] for input_index, value in fed_back.items()},
+        )
+        with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
+            path = Path(folder, "probed.tflite")
+            self._write(graph, exposed, path)
+            try:
+                return list(observer.execute(path, self._read_with_progress(subset or range(self.fitting_count))))
+            except RunError as error:
+                raise StageError(f"the model fails on the calibration data: {error}") from error
+
+    def _write(self, graph: Graph, outputs: Iterable[Value], path: Path) -> None:
+        copy = GraphCopy(graph)
+        copy.graph.sink.set_inputs([copy(value) for value in outputs])
+        copy.graph.output_names = [f"probe {index}" for index in range(len(copy.graph.outputs))]
+        copy.graph.prune()
+        self._finish(copy.graph)
+        with writing(path), path.open("wb") as file:
+            write_graph(copy.graph, file, TFLITE)
+
+    def _read_with_progress(self, subset: range) -> Iterable[Sample]:
+        samples = self.samples.read(subset)
+        if not (logging.getLogger("encircle").isEnabledFor(logging.INFO) and sys.stderr.isatty()):
+            return samples
+        from tqdm import tqdm
+
+        bar: Iterable[Sample] = tqdm(samples, desc="calibrating", total=len(subset), unit="sample", leave=False)
+        return bar
