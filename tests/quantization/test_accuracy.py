@@ -141,6 +141,17 @@ def test_weights_are_rounded_for_the_inputs_that_they_meet(tmp_path):
     assert least_decibels(convert(model, tmp_path, data[1:]).output, model, {"x": data[0]}) > 23
 
 
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_gptq_gains_on_convolutions(tmp_path, groups):
+    """Each image has a large constant part, which the weights cancel. With 8 groups the layer is depthwise."""
+    weights = floats(16, 8 // groups, 5, 5)
+    weights -= weights.mean((1, 2, 3), keepdims=True)
+    model = parse(f"(float[4,8,8,8] x) => (y) {{ y = Conv<group = {groups}>(x, w) }}", w=weights)
+    data = floats(17, 4, 8, 8, 8) + 30 * floats(17, 4, 1, 1, 1, seed=1).clip(-1, 1)
+    path = convert(model, tmp_path, data[1:]).output
+    assert least_decibels(path, model, {"x": data[0]}) > 20
+
+
 def test_gptq_serves_any_scales():
     inputs, weights = floats(500, 8) @ floats(8, 96, seed=1) + floats(500, 96, seed=2) / 4, floats(20, 96, seed=3)
     scales = np.repeat(np.float32([0.25, 0.5, 0.125]), 32)

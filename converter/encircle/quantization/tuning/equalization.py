@@ -8,14 +8,9 @@ import numpy as np
 from encircle.ir.dtypes import FLOAT32, Array
 from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.patterns import is_per_channel
+from encircle.quantization import heuristics
 from encircle.quantization.calibration.ranges import gate_floor
 from encircle.quantization.calibration.state import Calibration
-from encircle.quantization.heuristics import (
-    EQUALIZATION_MAX_FACTOR,
-    EQUALIZATION_PRIOR_ROWS,
-    EQUALIZATION_STRENGTH,
-    EQUALIZATION_SWEEPS,
-)
 from encircle.quantization.qparams import CHANNEL_AXES, along_axis, channels_of, float_inputs
 from encircle.quantization.tuning.float_layers import (
     bias_of,
@@ -128,10 +123,11 @@ def equalize_channels(graph: Graph, calib: Calibration) -> bool:
     ranges = np.zeros(channels.count)
     for x, groups in tensors.items():
         np.maximum.at(ranges, groups, relative_ranges(x, calib))
-    factors = np.maximum(ranges, EQUALIZATION_MAX_FACTOR ** (-1 / EQUALIZATION_STRENGTH)) ** -EQUALIZATION_STRENGTH
+    strength = heuristics.EQUALIZATION_STRENGTH
+    factors = np.maximum(ranges, heuristics.EQUALIZATION_MAX_FACTOR ** (-1 / strength)) ** -strength
     factors[0] = 1
     if layers := [layer for layer in channels.layers if has_one_scale(layer, calib)]:
-        for _ in range(EQUALIZATION_SWEEPS):
+        for _ in range(heuristics.EQUALIZATION_SWEEPS):
             factors = _balanced(layers, channels, factors, ranges)
     factors = factors.astype(np.float32)
     _apply(channels, factors)
@@ -143,7 +139,7 @@ def relative_ranges(x: Value, calib: Calibration) -> Array:
     """Return each channel's range as a fraction of the widest, counting only values that its readers tell apart."""
     found = calib.observations.extremes[x]
     widths = found.high - np.maximum(found.low, gate_floor(x))
-    return np.minimum(_relative(widths) + EQUALIZATION_PRIOR_ROWS / max(found.rows, 1), 1)
+    return np.minimum(_relative(widths) + heuristics.EQUALIZATION_PRIOR_ROWS / max(found.rows, 1), 1)
 
 
 def _relative(widths: Array) -> Array:
@@ -158,8 +154,7 @@ def _balanced(layers: list[Op], channels: _ChannelGroups, factors: Array, ranges
     A factor widens a channel's weights in one layer and narrows them in the next. It moves to where both fill the same
     fraction of their layer's range.
     """
-    grown, shrunk = ranges * factors, np.zeros(channels.count)
-    rows = np.zeros(channels.count)
+    grown, shrunk, rows = ranges * factors, np.zeros(channels.count), np.zeros(channels.count)
     for layer in layers:
         sources, results = channels.of(layer.inputs[0]), channels.of(layer.output)
         weights = _relative(np.abs(_rescaled(layer, factors[sources], factors[results])))
@@ -169,7 +164,7 @@ def _balanced(layers: list[Op], channels: _ChannelGroups, factors: Array, ranges
     moves = (shrunk > 0) & (grown > 0)
     moves[0] = False
     balanced: Array = factors * np.sqrt(np.divide(shrunk, grown, out=np.ones_like(grown), where=moves))
-    return balanced.clip(EQUALIZATION_MAX_FACTOR**-2, EQUALIZATION_MAX_FACTOR**2)
+    return balanced.clip(heuristics.EQUALIZATION_MAX_FACTOR**-2, heuristics.EQUALIZATION_MAX_FACTOR**2)
 
 
 def _largest_by(weights: Array, groups: Array) -> tuple[Array, Array]:

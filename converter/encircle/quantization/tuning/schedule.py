@@ -8,16 +8,11 @@ from dataclasses import replace
 from encircle.errors import StageError
 from encircle.ir.copying import GraphCopy
 from encircle.ir.graph import Graph
+from encircle.quantization import heuristics
 from encircle.quantization.calibration.operator_selection import choose_operators
 from encircle.quantization.calibration.ranges import choose_ranges, observe
 from encircle.quantization.calibration.sqnr import overall_sqnr, sqnr_of_plan
 from encircle.quantization.calibration.state import Calibration, Plan
-from encircle.quantization.heuristics import (
-    GOOD_SQNR,
-    MIN_GAIN_OF_ADDED_OPERATORS,
-    MIN_GAIN_OF_FREE_CHANGE,
-    NEGLIGIBLE_NOISE,
-)
 from encircle.quantization.kernels.availability import IntegerSupport
 from encircle.quantization.qparams import float_inputs
 from encircle.quantization.tuning.activations import equalize_through_hard_swish, reuse_input_scales
@@ -39,22 +34,22 @@ def improve_accuracy(graph: Graph, calib: Calibration, *, unfold_batch_matmul: b
     trials = _Trials(graph, calib)
 
     def is_good() -> bool:
-        return overall_sqnr(calib.sqnr) >= max(GOOD_SQNR, calib.sqnr_target or 0)
+        return overall_sqnr(calib.sqnr) >= max(heuristics.GOOD_SQNR, calib.sqnr_target or 0)
 
     if is_good():
         if any(is_editable(op, calib) and has_one_scale(op, calib) for op in calib.plan.types):
             trials.rewrite(equalize_channels, min_gain=0)
         return
     # The mode `mixed` always splits hard-swish, which has no int16 kernel of its own.
-    gain_of_split = MIN_GAIN_OF_ADDED_OPERATORS if calib.sqnr_target is None else -math.inf
+    gain_of_split = heuristics.MIN_GAIN_OF_ADDED_OPERATORS if calib.sqnr_target is None else -math.inf
     if not trials.rewrite(equalize_through_hard_swish, min_gain=gain_of_split):
-        trials.rewrite(equalize_channels, min_gain=MIN_GAIN_OF_FREE_CHANGE)
+        trials.rewrite(equalize_channels, min_gain=heuristics.MIN_GAIN_OF_FREE_CHANGE)
     # These are tried together, since each alone gains nothing while the faults that the others mend remain.
     for_transformers: list[Change] = [rotate_streams, variances_as_matmuls, center_attention]
     if unfold_batch_matmul:
         for_transformers.remove(variances_as_matmuls)
     while for_transformers and not is_good():
-        if trials.rewrite(*for_transformers, min_gain=MIN_GAIN_OF_ADDED_OPERATORS, observe_again=True):
+        if trials.rewrite(*for_transformers, min_gain=heuristics.MIN_GAIN_OF_ADDED_OPERATORS, observe_again=True):
             break
         del for_transformers[0]
     if not is_good():
@@ -68,7 +63,7 @@ def _weights_matter(graph: Graph, calib: Calibration) -> bool:
     if not any(is_editable(op, calib) for op in calib.plan.types):
         return False
     of_weights = overall_sqnr(sqnr_with_float_ops(graph, calib, calib.plan, calib.plan.types, calib.runner.first_few))
-    return of_weights < max(overall_sqnr(calib.sqnr), calib.sqnr_target or -math.inf) + NEGLIGIBLE_NOISE
+    return of_weights < max(overall_sqnr(calib.sqnr), calib.sqnr_target or -math.inf) + heuristics.NEGLIGIBLE_NOISE
 
 
 class _Trials:
@@ -105,7 +100,7 @@ class _Trials:
         """Try a change of the plan alone."""
         calib = replace(self.calib, plan=self.calib.plan.copy())
         if change(self.graph, calib):
-            self._accept(change, self.graph, calib, MIN_GAIN_OF_FREE_CHANGE)
+            self._accept(change, self.graph, calib, heuristics.MIN_GAIN_OF_FREE_CHANGE)
 
     def _accept(self, change: Change, graph: Graph, calib: Calibration, min_gain: float) -> bool:
         """Take over the plan of `calib` if it gains `min_gain` dB, and return whether it does."""
