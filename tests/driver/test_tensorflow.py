@@ -182,7 +182,7 @@ MANY_OPERATORS = parse(
 
 SERVE = """
 import sys, numpy as np, tensorflow as tf
-from encircle.backends.saved_model.operators import EXPORTERS
+from encircle.backends.tensorflow.exporters import EXPORTERS
 serve = tf.saved_model.load("m.savedmodel").signatures["serving_default"]
 results = serve(**{name: tf.constant(array) for name, array in np.load("in.npz").items()})
 np.savez("out.npz", exporters=list(EXPORTERS), **results)

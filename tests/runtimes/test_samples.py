@@ -45,7 +45,7 @@ def test_an_array_is_cut_only_if_it_does_not_fit(read, tmp_path, form, dims, giv
     np.testing.assert_array_equal(samples, array.reshape(cut), strict=True)
 
 
-def test_an_open_axis_is_cut_to_match_the_other_inputs(read):
+def test_a_dynamic_axis_is_cut_to_match_the_other_inputs(read):
     samples = read({"x": floats(3, 4), "y": floats(3, 2)}, x=[None, 4], y=[1, 2])
     assert [(sample["x"].shape, sample["y"].shape) for sample in samples] == [((1, 4), (1, 2))] * 3
     with pytest.raises(OptionError, match="different numbers of samples: 5 of 'x', 3 of 'y'"):

@@ -69,5 +69,5 @@ def test_seeded_inputs_suit_their_use():
         ([["B", 4, "past", "head"]], [(2, 4, 7, 64)]),
     ],
 )
-def test_open_sizes_are_guessed_by_their_role(declared, first):
+def test_dynamic_dimensions_are_guessed_by_their_role(declared, first):
     assert list(guess_shapes(dict(enumerate(declared)))[0].values()) == first

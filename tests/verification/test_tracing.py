@@ -43,7 +43,7 @@ def test_attention_maps_are_compared_only_once_something_differs(tmp_path, start
 
 
 def test_the_number_of_runs_does_not_grow_with_the_model():
-    assert len(list(tracing._shares({str(name): 2**28 for name in range(1000)}))) == 4
+    assert len(list(tracing._batches({str(name): 2**28 for name in range(1000)}))) == 4
 
 
 @pytest.mark.parametrize("external", [False, True])

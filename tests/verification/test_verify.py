@@ -154,7 +154,7 @@ def test_a_file_for_other_inputs_is_refused(tmp_path):
         verify(parse("(float[2] x) => (y) { y = Neg(x) }"), converted(cnn(), tmp_path))
 
 
-def test_open_sizes_indices_and_int32(tmp_path):
+def test_dynamic_dimensions_indices_and_int32(tmp_path):
     text = """(int64[batch,tokens] ids, int64[batch,tokens] mask) => (y, best) {
         rows = Gather(table, ids)
         kept = Cast<to=1>(mask)

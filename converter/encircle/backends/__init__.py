@@ -1,1 +1,1 @@
-"""Writing a graph out, as a flatbuffer or as a SavedModel."""
+"""Writes a graph out: as a flatbuffer, as C++ or a bundle around one, or as a SavedModel."""

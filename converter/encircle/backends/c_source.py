@@ -1,4 +1,4 @@
-"""A TFLite file as C++ for LiteRT for Microcontrollers: an array, and a header that registers its operators."""
+"""Writes a TFLite file as C++ for LiteRT for Microcontrollers: an array, and a header that registers its operators."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from encircle.backends.flatbuffer.describe import describe
 from encircle.version import __version__
 
 ETHOS_U = "CUSTOM ethos-u"
-"""What Vela puts in the place of the operators that the NPU runs."""
+"""Vela replaces the operators that the NPU runs by this one."""
 _IRREGULAR_METHODS = {
     "BATCH_MATMUL": "BatchMatMul",
     "CUMSUM": "CumSum",
@@ -22,7 +22,7 @@ _IRREGULAR_METHODS = {
 }
 _BYTES_PER_LINE = 16
 HEADER_START = rb"// Written by encircle \S+\.\r?\n"
-"""Matches the header of every release."""
+"""This matches the start of a header from any release."""
 
 _SOURCE_START = """\
 // Written by encircle {version}.
@@ -66,12 +66,12 @@ def write_array(model: Path, file: TextIO, header: Path) -> None:
 
 
 def included_name(header: Path) -> str:
-    """The header's name as text that gives its bytes on disk, when it is written as UTF-8 with `surrogateescape`."""
+    """Return the header's name as text that gives its bytes on disk when encoded with `surrogateescape`."""
     return os.fsencode(header.name).decode(errors="surrogateescape")
 
 
 def header_text(model: Path, header: Path, arena_bytes: int | None) -> str:
-    """The function is a template, so that both files compile without the runtime's headers."""
+    """Return the header. Its function is a template, so that both files compile without the runtime's headers."""
     described, prefix = describe(model), _prefix(header)
     kinds = sorted(described["operators"])
     custom = [kind for kind in kinds if kind.startswith("CUSTOM") and kind != ETHOS_U]
@@ -84,13 +84,13 @@ def header_text(model: Path, header: Path, arena_bytes: int | None) -> str:
         size=described["file_bytes"],
         arena=_ARENA.format(alignment=ALIGNMENT, prefix=prefix, size=arena_bytes) if arena_bytes else "",
         custom="".join(f"\n// It leaves {_quoted(kind)} to your own call of AddCustom." for kind in custom),
-        count=max(len(kinds), 1),  # the resolver holds an array of this length
+        count=max(len(kinds), 1),  # The resolver holds an array of this length.
         registrations="\n".join(registrations) or "  (void)resolver;",
     )
 
 
 def _prefix(header: Path) -> str:
-    """The file's stem as an identifier."""
+    """Turn the file's stem into an identifier."""
     words = "_".join(re.findall("[A-Za-z0-9]+", header.stem))
     return words if words[:1].isalpha() else f"model_{words}".rstrip("_")
 
@@ -101,13 +101,13 @@ def _method(kind: str) -> str:
 
 def _interface(described: Mapping[str, Any]) -> Iterator[str]:
     for side in ("input", "output"):
-        for place, tensor in enumerate(described[f"{side}s"]):
-            line = f"// {side}({place}) is {_quoted(tensor['name'])}: {tensor['type']} {tensor['shape']}"
+        for position, tensor in enumerate(described[f"{side}s"]):
+            line = f"// {side}({position}) is {_quoted(tensor['name'])}: {tensor['type']} {tensor['shape']}"
             if quantization := tensor.get("quantization"):
                 line += f", scale {quantization['scale']}, zero point {quantization['zero_point']}"
             yield line
 
 
 def _quoted(name: str) -> str:
-    """In ASCII and on one line. Text must follow it, so that no backslash can continue the comment."""
+    """Quote a name in ASCII on one line. Text must follow it, so that no backslash can continue the comment."""
     return json.dumps(name)

@@ -51,7 +51,7 @@ def write_bundle(output: Path, tflite: Path, tokenizer: Tokenizer, context: int,
         metadata.start_token.token_ids.ids.append(tokenizer.start)
     for stop in tokenizer.stops:
         metadata.stop_tokens.add().token_ids.ids.append(stop)
-    metadata_file, vocabulary = scratch / "metadata.pb", scratch / "tokenizer.json"  # the builder goes by the suffix
+    metadata_file, vocabulary = scratch / "metadata.pb", scratch / "tokenizer.json"  # The builder goes by the suffix.
     metadata_file.write_bytes(metadata.SerializeToString())
     shutil.copyfile(tokenizer.path, vocabulary)
 

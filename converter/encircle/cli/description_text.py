@@ -22,7 +22,8 @@ def description_lines(description: Mapping[str, Any]) -> Iterator[str]:
     yield f"weights: {description['weight_bytes']:,} bytes"
     yield from _external_lines(description.get("external", []))
     signatures = description.get("signatures", [])
-    for part in signatures if len(signatures) > 1 else [description]:
+    parts = signatures if len(signatures) > 1 else [description]
+    for part in parts:
         for side in ("inputs", "outputs"):
             yield f"{side}:" if part is description else f"{side} of signature {part['name']}:"
             yield from (f"  {_tensor(tensor)}" for tensor in part[side])

@@ -1,4 +1,4 @@
-"""`encircle.inspect`: what an ONNX, TFLite or Circle model holds."""
+"""Describes what an ONNX, TFLite, Circle or .litertlm file holds."""
 
 from collections import Counter
 from pathlib import Path
@@ -22,7 +22,7 @@ _IDENTIFIERS = (b"TFL3", b"CIR0", b"LITERTLM")
 
 @public
 def inspect(source: StrPath | onnx.ModelProto) -> dict[str, Any]:
-    """A description that is ready for JSON; docs/onnx-tools.md lists its keys. No external weight is loaded."""
+    """Describe a model, ready for JSON. docs/onnx-tools.md lists the keys. No external weight is loaded."""
     if isinstance(source, onnx.ModelProto) or not _is_converted(Path(source)):
         return _describe_onnx(read(source, need_data=False))
     from encircle.backends.flatbuffer.describe import describe

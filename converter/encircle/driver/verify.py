@@ -1,4 +1,4 @@
-"""Verification as a stage of a conversion, and as a command of its own."""
+"""Verifies a file, as a stage of a conversion or as a command of its own."""
 
 import tempfile
 import time
@@ -104,7 +104,7 @@ def _flatbuffer_in(path: Path) -> Iterator[Path]:
 
 
 def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] | None]:
-    """The --inputs and --outputs with which the file was made, going by the names of its inputs and outputs."""
+    """Infer the --inputs and --outputs with which the file was made, from the names of its inputs and outputs."""
     graph = model.proto.graph
     inputs, outputs = ([port.name for port in side] for side in (file.inputs, file.outputs))
     inner = [name for name in inputs if name not in {value.name for value in real_inputs(graph)}]
@@ -122,7 +122,7 @@ def verify_entries(run: Run, entries: Sequence[Entry], flatbuffer: Path, target:
 
 
 def _verify_entry(whole: Run, entry: Entry, file: Converted) -> Facts:
-    """The TensorFlow routes verify even without --verify. Then a source that cannot be run is no error."""
+    """Judge one entry. On a TensorFlow route without --verify, a source that cannot be run is no error."""
     run, model, options = entry.run, entry.model, entry.run.options
     file = file.at(entry.name) if entry.name else file
     with run.stage("verify"):
@@ -151,7 +151,7 @@ def _verify_entry(whole: Run, entry: Entry, file: Converted) -> Facts:
 
 
 def _calibration_samples(options: Options, model: Model, file: Converted) -> list[Feeds]:
-    """Real inputs show more of a quantized model than seeded ones. Calibration has used up an iterator, though."""
+    """Return the first calibration samples, which show more than seeded ones, if they can be read again."""
     if options.data is not None or options.calibration is None or isinstance(options.calibration, Iterator):
         return []
     inputs = [Input.declared_by(value, file.edge.image) for value in real_inputs(model.proto.graph)]

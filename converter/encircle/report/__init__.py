@@ -1,1 +1,1 @@
-"""The content of a report, and its forms for the terminal and the browser."""
+"""Gathers the content of a report, and renders it for the terminal and the browser."""

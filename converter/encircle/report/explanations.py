@@ -12,15 +12,28 @@ from encircle.ir.graph import Graph, Op, Value
 from encircle.report.facts import Facts
 from encircle.report.summary import counted, size
 
-# Why a file is much larger than its source.
-
 MOST_GROWTH = 1.25
 _NEGLIGIBLE_BYTES = 16384
 """The tables of the smallest file alone are larger than a tiny source."""
+_CHANNELS_LAST = {
+    *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "CONV_3D_TRANSPOSE", "AVERAGE_POOL_2D"),
+    *("MAX_POOL_2D", "L2_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH"),
+    *("LOCAL_RESPONSE_NORMALIZATION", "INSTANCE_NORM"),
+}
+_NEEDS = {
+    **dict.fromkeys(_CHANNELS_LAST, "needs channels last"),
+    **dict.fromkeys(
+        ("SOFTMAX", "LOG_SOFTMAX", "FULLY_CONNECTED", "TOPK_V2", "L2_NORMALIZATION"), "needs its axis last"
+    ),
+    **dict.fromkeys(("IF", "WHILE"), "takes its inputs in ONNX's order"),
+    "BATCH_MATMUL": "needs its matrices in the last two axes",
+    "RESHAPE": "regroups axes that must first be in order",
+}
+_NEARBY = 4  # A transpose may stand this many operators before the one that needs it.
 
 
 def explain_growth(model: Model, graph: Graph | None, result: Facts, target: str) -> str | None:
-    """`graph` is the one that the file holds, if that is known."""
+    """Return a note on why the file is much larger than its source, if it is. `graph` is the file's, if known."""
     before, after = sum(path.stat().st_size for path in model.files) or model.proto.ByteSize(), result["file_bytes"]
     if after <= MOST_GROWTH * before or after - before < _NEGLIGIBLE_BYTES:
         return None
@@ -57,26 +70,8 @@ def _largest_constant(graph: Graph) -> str:
     return f"; the largest is {value} for {op.origin}, with {size(count)}"
 
 
-# The transposes that are left in a graph, each with the reason that its neighbours give.
-
-_CHANNELS_LAST = {
-    *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "CONV_3D_TRANSPOSE", "AVERAGE_POOL_2D"),
-    *("MAX_POOL_2D", "L2_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH"),
-    *("LOCAL_RESPONSE_NORMALIZATION", "INSTANCE_NORM"),
-}
-_NEEDS = {
-    **dict.fromkeys(_CHANNELS_LAST, "needs channels last"),
-    **dict.fromkeys(
-        ("SOFTMAX", "LOG_SOFTMAX", "FULLY_CONNECTED", "TOPK_V2", "L2_NORMALIZATION"), "needs its axis last"
-    ),
-    **dict.fromkeys(("IF", "WHILE"), "takes its inputs in ONNX's order"),
-    "BATCH_MATMUL": "needs its matrices in the last two axes",
-    "RESHAPE": "regroups axes that must first be in order",
-}
-_NEARBY = 4  # operators; a transpose may stand a few steps before the one that needs it
-
-
 def explain_transposes(graph: Graph) -> list[Facts]:
+    """Describe each transpose that is left, with the reason that its neighbours give."""
     inputs = set(graph.inputs)
     return [
         {
@@ -111,7 +106,7 @@ def _reason(op: Op, inputs: set[Value], sink: Op) -> str:
 
 
 def _demanding_user(op: Op) -> Op | None:
-    """The first operator soon after `op` that cares about the order of axes, or the graph's end."""
+    """Return the first operator soon after `op` that cares about the order of axes, or the graph's sink."""
     for _ in range(_NEARBY):
         users = [user for value in op.outputs for user in value.users]
         for user in users:
@@ -131,7 +126,7 @@ def _only_adds_or_drops_axes(op: Op) -> bool:
 
 
 def _is_input(op: Op, inputs: set[Value]) -> bool:
-    """Whether `op` reads an input of the model, perhaps after a few steps such as scaling or padding."""
+    """Tell whether `op` reads an input of the model, perhaps after a few operators such as a scaling or padding."""
     for _ in range(_NEARBY):
         value = op.inputs[0]
         if value.producer is None or value.producer.kind in _CHANNELS_LAST:

@@ -1,4 +1,4 @@
-"""What a report says of the source and of the result, in the form of schemas/report.schema.json."""
+"""Gathers what a report says of the source and of the result, in the form of schemas/report.schema.json."""
 
 import heapq
 from collections import Counter

@@ -9,45 +9,45 @@ from encircle.errors import one_line
 from encircle.report import summary
 from encircle.report.facts import Facts
 
-# HTML in which every string is text unless it is marked otherwise, so that no name from a model becomes markup.
+_WIDTH, _HEIGHT = 920, 230
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 908, 12, 196
+_LOWEST_EXPONENT, _HIGHEST_EXPONENT = -8, 1
+_BEST_SQNR = 80
+_MOST_DOTS = 2000
+_HEAD = (
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+_OPEN_ROWS = 12
 
 
 class Markup(str):
-    """Finished HTML."""
+    """Finished HTML. Every other string is escaped, so that no name from a model becomes markup."""
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
-    """An attribute's `_` stands for `-`, and is dropped at the end."""
-    settings = "".join(f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items())
-    return Markup(f"<{name}{settings}>{''.join(map(_escaped, children))}</{name}>")
+    """Return an HTML element. In an attribute's name `_` stands for `-`, and is dropped at the end."""
+    written = "".join(f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items())
+    return Markup(f"<{name}{written}>{''.join(map(_escaped, children))}</{name}>")
 
 
 def _escaped(content: object) -> str:
     return content if isinstance(content, Markup) else html.escape(one_line(str(content)))
 
 
-# The error along the model, as an SVG drawing.
-
-_WIDTH, _HEIGHT = 920, 230
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 908, 12, 196
-_LOWEST_EXPONENT, _HIGHEST_EXPONENT = -8, 1
-_BEST_SNR = 80
-_MOST_DOTS = 2000
-
-
 def plot(verification: Facts) -> Markup:
-    """A dot for each layer. Worse is higher for an error, and lower for SQNR."""
+    """Draw the difference along the model as SVG, with a dot for each layer."""
     layers = verification["layers"]
     if verification["quantized"]:
-        levels = [_snr_level(layer["snr_db"]) for layer in layers]
-        ticks = {_snr_level(snr): f"{snr} dB" for snr in range(0, _BEST_SNR + 1, 20)}
-        limit = _snr_level(verification["limit"])
+        levels = [_sqnr_level(layer["snr_db"]) for layer in layers]
+        ticks = {_sqnr_level(sqnr): f"{sqnr} dB" for sqnr in range(0, _BEST_SQNR + 1, 20)}
+        limit = _sqnr_level(verification["limit"])
     else:
         levels = [_error_level(layer["error"]) for layer in layers]
         ticks = {_error_level(10.0**power): f"1e{power}" for power in range(_LOWEST_EXPONENT, 1, 2)}
         limit = _error_level(verification["limit"])
     step = (_RIGHT - _LEFT) / len(layers)
-    points = [(round(_LEFT + step * (place + 0.5), 1), _y(level)) for place, level in enumerate(levels)]
+    points = [(round(_LEFT + step * (position + 0.5), 1), _y(level)) for position, level in enumerate(levels)]
     return tag(
         "svg",
         *(_rule(level, label, "grid") for level, label in ticks.items()),
@@ -80,37 +80,28 @@ def _rule(level: float, label: str, kind: str) -> Markup:
 
 
 def _error_level(error: float | None) -> float:
-    """An error without a figure is one of shape, or a NaN."""
+    """Return an error's height in the plot, from 0 to 1. None stands for a wrong shape or a NaN."""
     exponent = _HIGHEST_EXPONENT if error is None else math.log10(max(error, 10.0**_LOWEST_EXPONENT))
     return (exponent - _LOWEST_EXPONENT) / (_HIGHEST_EXPONENT - _LOWEST_EXPONENT)
 
 
-def _snr_level(snr: float | None) -> float:
-    return 1 if snr is None else snr / _BEST_SNR
+def _sqnr_level(sqnr: float | None) -> float:
+    return 1 if sqnr is None else sqnr / _BEST_SQNR
 
 
 def _y(level: float) -> float:
     return round(_BOTTOM - min(max(level, 0), 1) * (_BOTTOM - _TOP), 1)
 
 
-# A report as one HTML page that loads nothing and runs nothing.
-
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-)
-_OPEN_ROWS = 12
-
-
 def page(report: Facts) -> str:
     style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
     title = f"{Path(report['source']['path'] or 'ONNX model').name} → {Path(report['result']['path']).name}"
-    head = tag("head", _HEAD, tag("title", title), tag("style", style))
-    body = tag("body", tag("h1", title), _setting(report), _figures(report), *_sections(report))
+    head = tag("head", Markup(_HEAD), tag("title", title), tag("style", style))
+    body = tag("body", tag("h1", title), _subtitle(report), _figures(report), *_sections(report))
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _setting(report: Facts) -> Markup:
+def _subtitle(report: Facts) -> Markup:
     parts = [f"encircle {report['encircle_version']}", f"opset {report['source']['opset']}"]
     parts += [f"{key} {report[key]}" for key in ("target", "route") if report[key]]
     return tag("p", " · ".join(parts), class_="quiet")
@@ -174,9 +165,7 @@ def _verification(verification: Facts) -> Iterator[Markup]:
         yield tag("h3", f"{measure} along the model")
         yield plot(verification)
     if losses := verification["losses"]:
-        rows = [
-            (loss["node"], summary.decibels(loss["snr_db_before"]), summary.decibels(loss["snr_db"])) for loss in losses
-        ]
+        rows = [(loss["node"], *map(summary.sqnr_text, (loss["snr_db_before"], loss["snr_db"]))) for loss in losses]
         yield _table(("Layers that lose most", "Before", "After"), rows)
 
 
@@ -194,7 +183,7 @@ def _side_by_side(*sections: Markup) -> Markup:
 
 
 def _table(headings: Iterable[str], rows: Sequence[Sequence[object]]) -> Markup:
-    """The rows beyond the first few are folded away."""
+    """Return a table whose rows beyond the first few are folded away."""
     head = tag("tr", *(tag("th", heading) for heading in headings))
     lines = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
     shown = tag("table", head, *lines[:_OPEN_ROWS])

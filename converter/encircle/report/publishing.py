@@ -1,4 +1,4 @@
-"""The files that --report asks for."""
+"""Writes the files that --report asks for."""
 
 import os
 from collections.abc import Sequence

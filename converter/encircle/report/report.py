@@ -1,4 +1,4 @@
-"""What a conversion or a verification did, as the object that the public functions return."""
+"""Defines the report of a conversion or a verification, which the public functions return."""
 
 import copy
 from pathlib import Path
@@ -37,11 +37,11 @@ class Report:
         return None
 
     def summary(self) -> str:
-        """The lines that the command prints."""
+        """Return the lines that the command prints."""
         return summary.summary(self._content)
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON report, as schemas/report.schema.json defines it."""
+        """Return the JSON report, as schemas/report.schema.json defines it."""
         return copy.deepcopy(self._content)
 
     def __repr__(self) -> str:

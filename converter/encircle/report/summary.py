@@ -1,4 +1,4 @@
-"""A report for the terminal, and the wording that the page shares with it."""
+"""Words a report for the terminal. The HTML page shares some of this wording."""
 
 from collections.abc import Iterator, Sequence
 
@@ -28,7 +28,7 @@ def summary(report: Facts) -> str:
 
 
 def parts(report: Facts) -> list[Facts]:
-    """The signatures, or else the one model in their form, without a name."""
+    """Return the report's signatures, or else the one model in their form, without a name."""
     whole = {"name": "", "source": report["source"], **report["result"], "verification": report["verification"]}
     return list(report.get("signatures") or [whole])
 
@@ -37,7 +37,8 @@ def _conversion(report: Facts) -> Iterator[str]:
     result, seconds = report["result"], sum(report["stages"].values())
     yield f"wrote {result['path']}: {size(result['file_bytes'])} for target {report['target']}, in {seconds:.2f} s"
     for part in parts(report):
-        yield from [f"signature {part['name']}"] if part["name"] else ()
+        if part["name"]:
+            yield f"signature {part['name']}"
         yield from _graph(part)
     if version := result.get("min_runtime_version"):
         yield f"  min_runtime_version: {version}"
@@ -67,7 +68,7 @@ def _verification(verification: Facts) -> Iterator[str]:
     if verification["losses"]:
         yield "  layers that lose most:"
     for loss in verification["losses"]:
-        yield f"    {loss['node']}: {decibels(loss['snr_db_before'])} -> {decibels(loss['snr_db'])}"
+        yield f"    {loss['node']}: {sqnr_text(loss['snr_db_before'])} -> {sqnr_text(loss['snr_db'])}"
 
 
 def outcome(verification: Facts) -> str:
@@ -102,7 +103,7 @@ def shape(sizes: Sequence[int | None]) -> str:
 
 
 def scale(tensor: Facts) -> str:
-    """Empty for a tensor that is not quantized."""
+    """Word a tensor's quantization parameters, or return "" if it has none."""
     if not (quantization := tensor.get("quantization")):
         return ""
     if len(quantization["scale"]) > 1:
@@ -110,8 +111,8 @@ def scale(tensor: Facts) -> str:
     return f"scale {quantization['scale'][0]:.9g}, zero point {next(iter(quantization['zero_point']), 0)}"
 
 
-def decibels(snr: float | None) -> str:
-    return "exact" if snr is None else f"{snr:.1f} dB"
+def sqnr_text(sqnr: float | None) -> str:
+    return "exact" if sqnr is None else f"{sqnr:.1f} dB"
 
 
 def counted(count: int, thing: str) -> str:

@@ -1,4 +1,4 @@
-"""A verdict in the form of schemas/report.schema.json."""
+"""Turns a verdict into the form of schemas/report.schema.json."""
 
 import math
 
@@ -16,16 +16,15 @@ def of_verdict(verdict: Verdict) -> Facts:
     def measured(tensor: str, difference: Difference) -> Facts:
         description = difference.description
         if verdict.quantized and tensor not in verdict.decisions and math.isfinite(difference.sqnr):
-            description = f"SQNR {summary.decibels(difference.sqnr)}, {description}"
+            description = f"SQNR {summary.sqnr_text(difference.sqnr)}, {description}"
         sqnr = _finite(difference.sqnr) if difference.is_numeric else 0.0
         return {"error": _finite(difference.error), "snr_db": sqnr, "description": description}
 
     def located(layer: Layer) -> Facts:
         node = layer.node
-        place = {"node": str(layer), "name": node_name(node), "op_type": node.op_type, "tensor": layer.tensor}
-        return (
-            place | measured(layer.tensor, layer.difference) | {"snr_db_before": _finite(max(layer.sqnr_before, -100))}
-        )
+        location = {"node": str(layer), "name": node_name(node), "op_type": node.op_type, "tensor": layer.tensor}
+        before = _finite(max(layer.sqnr_before, -100))
+        return {**location, **measured(layer.tensor, layer.difference), "snr_db_before": before}
 
     return {
         "passed": verdict.failure is None,
@@ -48,5 +47,5 @@ def of_verdict(verdict: Verdict) -> Facts:
 
 
 def _finite(number: float) -> float | None:
-    """JSON has no infinity."""
+    """Return None for an infinity, which JSON lacks."""
     return float(number) if math.isfinite(number) else None

@@ -1,1 +1,1 @@
-"""Running other programs and models in child processes, and reading the samples that they run on."""
+"""Runs other programs and models in child processes, and reads the samples that they run on."""

@@ -13,12 +13,12 @@ from typing import Any
 from encircle.ir.dtypes import Array
 from encircle.runtimes.runner import Runner, Runs
 
-# The interpreter of LiteRT for Microcontrollers, built for the host.
-
-_ARENA_BYTES = 2**30  # far more than a microcontroller has, but only values are checked and untouched pages are free
+_ARENA_BYTES = 2**30  # No microcontroller has this much, but only values are checked and untouched pages are free.
 
 
 class Micro(Runner):
+    """The interpreter of LiteRT for Microcontrollers, built for the host."""
+
     title = "LiteRT for Microcontrollers"
     package = "--pre tflite-micro"
     cause_lines = 2
@@ -31,16 +31,16 @@ class Micro(Runner):
         interpreter = runtime.Interpreter.from_bytes(content, arena_size=_ARENA_BYTES)
         output_count = Model.GetRootAs(content).Subgraphs(0).OutputsLength()
         for inputs in runs:
-            interpreter.reset()  # a fused LSTM keeps its state
-            for place, array in enumerate(inputs):
-                interpreter.set_input(array, place)
+            interpreter.reset()  # A fused LSTM keeps its state.
+            for position, array in enumerate(inputs):
+                interpreter.set_input(array, position)
             interpreter.invoke()
             yield from map(interpreter.get_output, range(output_count))
 
 
 class MicroArena(Micro):
     def run(self, model: str, runs: Runs) -> Iterator[Any]:
-        """Yields the bytes of the arena that the model uses. The interpreter only prints them."""
+        """Yield the bytes of the arena that the model uses. The interpreter only prints them."""
         from tflite_micro.python.tflite_micro import runtime
 
         interpreter = runtime.Interpreter.from_file(model, arena_size=_ARENA_BYTES)
@@ -52,10 +52,9 @@ class MicroArena(Micro):
         yield int(total)
 
 
-# onert, the runtime of Samsung's ONE.
-
-
 class Onert(Runner):
+    """The runtime of Samsung's ONE."""
+
     title = "onert"
     package = "--pre onert"
     cause_lines = 2
@@ -70,10 +69,9 @@ class Onert(Runner):
             yield from session.infer(inputs)
 
 
-# Arm's compiler for Ethos-U. It runs nothing, but says what it leaves to the CPU and how much memory it plans.
-
-
 class Vela(Runner):
+    """Arm's compiler for Ethos-U. It runs nothing, but says what it leaves to the CPU and how much memory it plans."""
+
     title = "Vela"
     package = "ethos-u-vela"
     cause_lines = 2
@@ -82,7 +80,7 @@ class Vela(Runner):
         self.accelerator = accelerator
 
     def run(self, model: str, runs: Runs) -> Iterator[dict[str, Any]]:
-        """Yields one dict, as the report has it."""
+        """Yield the report's entry `vela`."""
         from ethosu.vela import vela
 
         with tempfile.TemporaryDirectory() as folder:

@@ -9,8 +9,6 @@ import numpy as np
 from encircle.ir.dtypes import Array
 from encircle.runtimes.runner import Runner, Runs, Signature, States
 
-# LiteRT's interpreter on the CPU.
-
 
 class LiteRT(Runner):
     title = "LiteRT"
@@ -50,7 +48,7 @@ class LiteRT(Runner):
             if tuple(slot["shape"]) != array.shape:
                 interpreter.resize_tensor_input(slot["index"], array.shape)
         interpreter.allocate_tensors()
-        interpreter.reset_all_variables()  # of a fused LSTM
+        interpreter.reset_all_variables()  # A fused LSTM keeps its state.
         for slot, array in slots:
             interpreter.set_tensor(slot["index"], array)
         interpreter.invoke()
@@ -58,7 +56,7 @@ class LiteRT(Runner):
 
 class _InnerTensors(LiteRT):
     def read(self, interpreter: Any, slot: dict[str, Any]) -> Any:
-        """It cannot hand out an empty tensor that was sized while running."""
+        """Make up an empty tensor, since LiteRT cannot hand out one that was sized while running."""
         return np.empty(slot["shape"], slot["dtype"]) if 0 in slot["shape"] else super().read(interpreter, slot)
 
 
@@ -74,18 +72,18 @@ class _OneSignature(LiteRT):
             yield from (results[key] for key in self.signature.outputs)
 
 
-# LiteRT, with statistics of the outputs in place of the outputs. Nothing grows with the number of runs.
-
-
 class Statistic(Protocol):
-    """Is pickled to the child process and back, so its module should import little."""
+    """A summary of one tensor over all runs. It is pickled to the child and back, so its module must import little."""
 
     def add(self, array: Array) -> None:
         """Take in one run's tensor. The array is the runtime's own memory: copy what is to be kept."""
 
 
 class Observer(LiteRT):
-    """`watched` pairs the place of an output with a statistic. `feedback` gives an input the last run's output."""
+    """LiteRT with statistics in place of the outputs, so that nothing grows with the number of runs.
+
+    `watched` pairs the index of an output with a statistic, and `feedback` is that of `States`.
+    """
 
     def __init__(self, watched: Sequence[tuple[int, Statistic]], feedback: Mapping[int, int]) -> None:
         super().__init__(xnnpack=True)
@@ -106,6 +104,6 @@ class Observer(LiteRT):
 def _view(interpreter: Any, index: int) -> Array:
     try:
         array: Array = interpreter.tensor(index)()
-    except ValueError:  # an empty tensor has no memory to view
+    except ValueError:  # An empty tensor has no memory to view.
         array = interpreter.get_tensor(index)
     return array

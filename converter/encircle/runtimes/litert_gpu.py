@@ -1,4 +1,4 @@
-"""LiteRT's GPU accelerator, with the CPU behind it. Without a GPU it runs on a software Vulkan driver."""
+"""Runs a file on LiteRT's GPU accelerator, with the CPU behind it. A software Vulkan driver can stand in for a GPU."""
 
 import os
 import re
@@ -16,10 +16,10 @@ from encircle.runtimes.process import Ending
 from encircle.runtimes.runner import RunError, Runner, Runs
 
 Slot = dict[str, Any]
-"""The interpreter's description of an input or an output."""
+"""This is the interpreter's description of an input or an output."""
 _NO_ADAPTER = "it found no GPU adapter"
 _CAUSE = "AcceleratorError: "
-"""Marks the line that explains a failure, since the accelerator prints more as it shuts down."""
+"""This marks the line that explains a failure, since the accelerator prints more as it shuts down."""
 SOFTWARE_DRIVER = (
     "apt-get install libvulkan1; micromamba create -y -p lavapipe -c conda-forge mesa-lavapipe; "
     "export VK_ICD_FILENAMES=$(echo $PWD/lavapipe/share/vulkan/icd.d/*.json) XDG_RUNTIME_DIR=/tmp"
@@ -35,7 +35,7 @@ class NoAdapterError(StageError):
 class Accelerator(Runner):
     title = "LiteRT's GPU accelerator"
     package = "ai-edge-litert"
-    tolerance = 2e-3  # shaders' sines, logarithms and powers are less exact
+    tolerance = 2e-3  # The sines, logarithms and powers of shaders are less exact.
 
     def __init__(self, *, half: bool = False, may_be_half: bool = False) -> None:
         """`may_be_half` says that apps may also run the file in float16."""
@@ -68,19 +68,17 @@ class Session:
         kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         described = Interpreter(path, experimental_op_resolver_type=kernels)
         signature = next(iter(described._get_full_signature_list().values()), None)
-        self.inputs, self.outputs = (
-            _keyed(slots, signature and signature[side])
-            for side, slots in (("inputs", described.get_input_details()), ("outputs", described.get_output_details()))
-        )
+        self.inputs = _keyed(described.get_input_details(), signature and signature["inputs"])
+        self.outputs = _keyed(described.get_output_details(), signature and signature["outputs"])
         options = Options(
             HardwareAccelerator.GPU | HardwareAccelerator.CPU, gpu_options=GpuOptions(enforce_f32=not half)
         )
-        with _overheard() as log:
+        with _captured_stderr() as log:
             try:
                 self.model = CompiledModel.from_file(path, options=options, environment=environment)
             finally:
                 said = _text(log)
-                if environment is None and "Selected adapter" not in said:  # a shared one says so only once
+                if environment is None and "Selected adapter" not in said:  # A shared environment says so only once.
                     raise RuntimeError(_NO_ADAPTER)
         # The DEQUANTIZE of float16 weights is listed without a reason, although its readers take those weights.
         self.declined = set(re.findall(r"^(\w+): \S", "".join(_DECLINED.findall(said)), re.MULTILINE))
@@ -91,19 +89,19 @@ class Session:
         taken = {key: self.model.create_output_buffer_by_name(signature, key) for key, _ in self.outputs}
         for (key, _), array in zip(self.inputs, arrays, strict=True):
             given[key].write(np.ascontiguousarray(array).reshape(-1).view(_carrier(array.dtype)))
-        with _overheard():
+        with _captured_stderr():
             self.model.run_by_name(signature, given, taken)
             return [_read(taken[key], slot) for key, slot in self.outputs]
 
 
 def _keyed(slots: Sequence[Slot], indices: Mapping[str, int] | None) -> list[tuple[str, Slot]]:
-    """In a file without a signature, the names of the tensors are the keys."""
+    """Pair each tensor with its key in the signature, or with its name in a file without a signature."""
     keys = {index: key for key, index in (indices or {}).items()}
     return [(keys.get(slot["index"], str(slot["name"])), slot) for slot in slots]
 
 
 def _carrier(dtype: DType) -> DType:
-    """Python's buffers take few types. The others belong to operators on the CPU, and pass as their bytes."""
+    """Return the type in which values pass through Python's buffers. Those take few types, so others pass as bytes."""
     return dtype if dtype.name in ("float32", "float16", "int32", "int8", "uint8", "bool") else np.dtype(np.uint8)
 
 
@@ -114,8 +112,8 @@ def _read(buffer: Any, slot: Slot) -> Array:
 
 
 @contextmanager
-def _overheard() -> Iterator[IO[bytes]]:
-    """The accelerator only prints what it declines, and that a shader is invalid. It then goes on, and gives zeros."""
+def _captured_stderr() -> Iterator[IO[bytes]]:
+    """Capture what the accelerator prints, and raise on an invalid shader, after which it would give zeros."""
     with tempfile.TemporaryFile() as log:
         stderr = os.dup(2)
         os.dup2(log.fileno(), 2)

@@ -17,13 +17,20 @@ from encircle.frontend.onnx.walk import all_graphs, all_nodes, default_opset
 from encircle.ir.dtypes import Array
 from encircle.runtimes.runner import Runner, Runs
 
-# A source in an opset that onnxruntime has kernels for. ONNX's tools may crash, so only a child process calls this.
-
 _OLDEST_OPSET, _FULLEST_OPSET = 7, 21
+_BESIDE_THE_CAUSE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|\S+\.(h|cc):\d+ [^(]*\(([^()]|\([^()]*\))*\)( const)? "
+)
+"""This matches the noise in its messages: a status code, a temporary path, and a line of its source."""
 
 
 def in_a_known_opset(path: str, *, inlines: bool) -> bytes:
-    """With `inlines`, the operators of later opsets give way to the functions that define them."""
+    """Return the model in an opset that onnxruntime has kernels for.
+
+    With `inlines`, the operators of later opsets give way to the functions that define them. ONNX's tools may crash, so
+    only a child process calls this.
+    """
     model = onnx.load(path, load_external_data=False)
     opset = min(max(default_opset(model), _OLDEST_OPSET), _FULLEST_OPSET)
     converted = convert_version(_inlined(model) if inlines else model, opset)
@@ -34,7 +41,7 @@ def in_a_known_opset(path: str, *, inlines: bool) -> bytes:
 
 
 def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX's inliner needs the type of each input declared, and each attribute given."""
+    """Inline the operators of later opsets. ONNX's inliner needs each input's type and each attribute given."""
     model, later = onnx.shape_inference.infer_shapes(model), set()
     for graph in all_graphs(model.graph):
         graph.value_info.extend(
@@ -49,23 +56,14 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     return inline_selected_functions(model, list(later), inline_schema_functions=True)
 
 
-# onnxruntime, which gives the results that a converted file is compared with.
-
-_BESIDE_THE_CAUSE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
-    r"|\S+\.(h|cc):\d+ [^(]*\(([^()]|\([^()]*\))*\)( const)? "
-)
-"""A status code, a temporary path, and a place in its source with the function's whole signature."""
-
-
 @dataclass
 class OnnxRuntime(Runner):
     title = package = "onnxruntime"
 
     optimizes: bool = False
-    """Its fusions round differently from the operators' definitions, and quantized ones may saturate."""
+    """This is off by default, since fusions round differently from the definitions and quantized ones may saturate."""
     weights_folder: Path | None = None
-    """Where the model's data files are, if not beside it."""
+    """The model's data files lie here, if not beside it."""
 
     def run(self, model: str, runs: Runs) -> Iterator[Array]:
         try:
@@ -75,7 +73,7 @@ class OnnxRuntime(Runner):
                 yield from session.run(None, dict(zip(names, inputs, strict=True)))
         except ImportError:
             raise
-        except Exception as error:  # its classes have no other base
+        except Exception as error:  # Its errors have no other base class.
             raise RuntimeError(_BESIDE_THE_CAUSE.sub("", str(error))) from None
 
     def _load(self, model: str) -> Any:
@@ -86,8 +84,8 @@ class OnnxRuntime(Runner):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it slows a busy machine down
-        key = "session.model_external_initializers_file_folder_path"  # for a model that is given as bytes
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning slows a busy machine.
+        key = "session.model_external_initializers_file_folder_path"  # A model that is given as bytes needs this.
         options.add_session_config_entry(key, str(self.weights_folder or Path(model).parent))
         load = partial(onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"])
         try:

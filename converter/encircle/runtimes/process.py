@@ -1,4 +1,4 @@
-"""The one way in which encircle starts a child process."""
+"""Starts a child process, relays its lines and says how it ended. encircle starts no process in another way."""
 
 import os
 import pickle
@@ -75,13 +75,13 @@ def run_process(
                     on_line(line)
             ending.code = process.wait()
         finally:
-            process.terminate()  # an extension has drafts and children of its own to remove
+            process.terminate()  # An extension has drafts and children of its own to remove.
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_SECONDS_TO_CLEAN_UP)
             process.kill()
             process.wait()
             if process.stdin:
-                with suppress(BrokenPipeError):  # closing flushes what a dead process did not read
+                with suppress(BrokenPipeError):  # Closing flushes what a dead process did not read.
                     process.stdin.close()
     return ending
 
@@ -100,8 +100,8 @@ def _start(command: Sequence[StrPath], scratch: Path, *, takes_messages: bool) -
 
 
 def _send_next(pipe: IO[bytes], pending: Iterator[object]) -> None:
-    """None tells the process that no message is left."""
+    """Send the next message, or None if no message is left."""
     message = next(pending, None)
-    with suppress(BrokenPipeError):  # the process has died, and its exit code will say why
+    with suppress(BrokenPipeError):  # The process has died, and its exit code will say why.
         pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
         pipe.flush()

@@ -1,4 +1,4 @@
-"""Running a model on a consumer in a child process, so that a crash there is one line here."""
+"""Runs a model on a consumer in a child process, so that a crash there becomes a one-line error here."""
 
 import itertools
 import logging
@@ -20,7 +20,7 @@ from encircle.runtimes.process import Ending, run_process
 logger = logging.getLogger("encircle")
 
 Runs = Iterable[Sequence[Array]]
-"""For each run of a model, its inputs in order."""
+"""This gives the inputs of each run of a model, in order."""
 
 
 class Signature(NamedTuple):
@@ -54,37 +54,37 @@ class LoadError(RunError):
 
 
 class Runner(ABC):
-    """A consumer with its settings. The object is pickled to the child process, which calls `run`."""
+    """A runtime with its options. The object is pickled to the child process, which calls `run`."""
 
     title: str
     package: str
-    """What to give to `pip install` if the consumer is missing."""
+    """`pip install` takes this if the runtime is missing."""
     remark = ""
-    """A setting that the summary should mention."""
+    """The summary mentions this option of the runtime."""
     cause_lines = 1
-    """How many of the last printed lines explain a failure. Some runtimes print the cause, then raise a vague error."""
+    """So many of the last printed lines explain a failure. Some runtimes print the cause, then a vague error."""
     reads_circle = False
     reuses_outputs = False
-    """Whether an output's memory is reused once the last operator has read it."""
+    """This says whether an output's memory is reused once the last operator has read it."""
     tolerance = 0.0
-    """The error that its float32 arithmetic may have, if that is more than usual."""
+    """Its float32 arithmetic may have this error, if that is more than the usual tolerance."""
     half = False
-    """Whether it computes floats in float16."""
+    """This says whether it computes floats in float16."""
 
     @abstractmethod
     def run(self, model: str, runs: Runs) -> Iterator[Any]:
         """Load the model, then go through `runs`. A runtime yields each output of each run; any picklable will do."""
 
     def at(self, signature: Signature) -> "Runner | None":
-        """This runner for another subgraph than the first, if it can run one."""
+        """Return a runner for another signature than the first, if this runtime can run one."""
         return None
 
     def for_inner_tensors(self) -> "Runner":
-        """This runner for a copy whose outputs have not had the workarounds that a real output gets."""
+        """Return a runner for a copy whose outputs have not had the workarounds that a real output gets."""
         return self
 
     def execute(self, model: Path, runs: Runs) -> Iterator[Any]:
-        """What `run` yields in a child process. It is read back one item at a time, once that process has ended."""
+        """Call `run` in a child process, and yield its results one at a time once that process has ended."""
         contiguous = ([np.array(array, order="C") for array in inputs] for inputs in runs)
         with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
             results = Path(folder, "results")
@@ -100,6 +100,7 @@ class Runner(ABC):
         logger.debug("%s: %r", self.title, line)
 
     def failure(self, ending: Ending) -> RunError | StageError:
+        """Return the error for a child process that ended badly."""
         if ending.code == child.NOT_INSTALLED:
             return StageError(f"running the model needs {self.title}: pip install {self.package}")
         if ending.code < 0:

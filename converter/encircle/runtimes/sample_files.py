@@ -16,13 +16,14 @@ from numpy.lib import format as npy
 from encircle.errors import OptionError
 from encircle.ir.dtypes import Array
 
-# The arrays of .npy and .npz files, read a piece at a time. `np.load` would read each array of an .npz whole.
-
 _ARRAY_SUFFIXES = (".npy", ".npz")
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
+_LETTERBOX_GREY = 114
+"""The YOLO family is trained with this grey."""
 
 
 class StoredArray:
-    """An array whose header has been read. Its values can be read once."""
+    """An array in a file, whose values can be read once, a piece at a time. `np.load` would read an .npz whole."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -30,9 +31,9 @@ class StoredArray:
         self.shape, self._is_fortran, self.dtype = read_header(file)
 
     def pieces(self, count: int, shape: tuple[int, ...]) -> Iterator[Array]:
-        """The rows of `array.reshape(count, *shape)`."""
+        """Yield the rows of `array.reshape(count, *shape)`."""
         with _reading():
-            if self._is_fortran:  # a row is spread over the whole file
+            if self._is_fortran:  # A row is spread over the whole file.
                 yield from self._read(self.shape[::-1]).T.reshape(count, *shape)
             else:
                 yield from (self._read(shape) for _ in range(count))
@@ -42,7 +43,7 @@ class StoredArray:
 
 
 def array_files(path: Path) -> list[Path]:
-    """`path` itself, or the array files in that folder. Hidden ones, such as macOS's `._x.npy`, are left out."""
+    """Return `path` itself, or the array files in that folder but for hidden ones, such as macOS's `._x.npy`."""
     if not os.path.exists(path):
         raise OptionError(f"{path} does not exist")
     if not path.is_dir():
@@ -52,7 +53,7 @@ def array_files(path: Path) -> list[Path]:
 
 @contextmanager
 def open_arrays(path: Path) -> Iterator[StoredArray | dict[str, StoredArray]]:
-    """The array of an .npy file, or those of an .npz file by key."""
+    """Open the array of an .npy file, or those of an .npz file by key."""
     with ExitStack() as opened:
         with _reading():
             file = opened.enter_context(path.open("rb"))
@@ -78,25 +79,18 @@ def _reading() -> Iterator[None]:
         raise OptionError("it is not a readable .npy or .npz file of numbers") from error
 
 
-# JPEG and PNG files as the pixels that a model takes.
-
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
-_LETTERBOX_GREY = 114
-"""What the YOLO family is trained with."""
-
-
 def is_image_file(path: Path) -> bool:
     return path.suffix.lower() in _IMAGE_SUFFIXES
 
 
 def image_files(folder: Path) -> list[Path]:
-    """Also those in subfolders, but no hidden ones, such as macOS's `._x.jpg`."""
+    """Return the image files in a folder and its subfolders, but for hidden ones, such as macOS's `._x.jpg`."""
     found = (path for path in sorted(folder.rglob("*")) if is_image_file(path) and path.is_file())
     return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 
 
 def read_pixels(path: Path, height: int | None, width: int | None, channels: int, *, letterbox: bool) -> Array:
-    """Upright uint8 pixels with their channels last. A size of None stays as the image has it."""
+    """Read an image as upright uint8 pixels with their channels last. A size of None stays as the image has it."""
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
@@ -105,12 +99,12 @@ def read_pixels(path: Path, height: int | None, width: int | None, channels: int
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=("JPEG", "PNG")) as stored:
             upright = ImageOps.exif_transpose(stored)
-            if upright.mode == "I;16":  # Pillow would clip these levels, not scale them
+            if upright.mode == "I;16":  # Pillow would clip these levels instead of scaling them.
                 upright = upright.point(lambda level: level / 257 + 0.5)
             image = upright.convert("L" if channels == 1 else "RGB")
     except Image.DecompressionBombError as error:
         raise OptionError("it has too many pixels") from error
-    except Exception as error:  # Pillow's decoders raise many kinds
+    except Exception as error:  # Pillow's decoders raise many kinds of error.
         raise OptionError("it is not a readable JPEG or PNG file") from error
     size = inner = width or image.width, height or image.height
     if letterbox:

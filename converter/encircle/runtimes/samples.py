@@ -1,4 +1,4 @@
-"""The samples of --data and --calibration, read one at a time and checked against the model's inputs."""
+"""Reads the samples of --data and --calibration one at a time, and checks them against the model's inputs."""
 
 import math
 import os
@@ -27,9 +27,9 @@ from encircle.runtimes.sample_files import (
 )
 
 Data = StrPath | Mapping[str, Any] | Iterable[Any]
-"""A file or a folder of files, one entry, or several. An entry is a dict of arrays, or an array for the only input."""
+"""Data is a file, a folder, one entry or several. An entry is a dict of arrays, or an array for the only input."""
 Feeds = Mapping[str, Array]
-"""One sample: an array for each input, in the inputs' order and in ONNX's layout."""
+"""A sample has an array for each input, in the inputs' order and in ONNX's layout."""
 _KEYS_BY_POSITION = ("arr_{}", "in_{}", "input_{}")
 _ELEMENTS_AT_ONCE = 4096
 """Small rows of a batch are run together, as each run has its cost."""
@@ -39,7 +39,7 @@ _MOST_BEYOND_PIXELS = 0.75
 
 @dataclass(frozen=True)
 class Input:
-    """An input of the ONNX model. Whatever is not an int in `dims` is an open size."""
+    """An input of the ONNX model. Whatever is not an int in `dims` is a dynamic dimension."""
 
     name: str
     dtype: DType
@@ -47,9 +47,9 @@ class Input:
     image: ImageInput | None = None
     """If the file takes pixels here, samples may be uint8 pixels too, and floats are rounded to whole pixels."""
     is_batch: bool = False
-    """Whether the open first axis is known to hold rows that the model computes apart."""
+    """This says that the dynamic first axis is known to hold rows which the model computes independently."""
     is_state: bool = False
-    """Whether it is zeros where the data leaves it out."""
+    """A state is zeros where the data leaves it out."""
 
     @classmethod
     def declared_by(cls, value: ValueInfoProto, image: ImageInput | None = None) -> "Input":
@@ -57,7 +57,7 @@ class Input:
         return cls(value.name, declared_type(value.type.tensor_type.elem_type), dims_of(value.type) or (), own)
 
     def for_array(self, dtype: DType) -> "Input":
-        """What an array of this type has to fit: pixels have the layout of the file's input."""
+        """Return the input that an array of this type has to fit. Pixels have the layout of the file's input."""
         if self.image and dtype == UINT8 != self.dtype:
             return replace(self, dims=self.image.in_file_order(self.dims))
         return self
@@ -75,7 +75,7 @@ class _Split(NamedTuple):
 
 
 class AsPixels(NamedTuple):
-    """`data` for a converted graph, whose image input takes pixels. The samples keep ONNX's order of axes."""
+    """Data for a converted graph, whose image input takes pixels. The samples keep ONNX's order of axes."""
 
     data: Data
     image: ImageInput
@@ -90,14 +90,14 @@ class AsPixels(NamedTuple):
 
 
 def read_samples(data: Data, inputs: Sequence[Input], *, calibrating: bool = False) -> Iterator[Feeds]:
-    """Calibration also refuses values that would spoil a range."""
+    """Yield each sample of `data`. With `calibrating`, also refuse values that would spoil a range."""
     if isinstance(data, AsPixels):
         yield from data.read(inputs, calibrating)
         return
     flag, count = "--calibration" if calibrating else "--data", 0
     with _prefixed(flag):
-        for place, opening in _entries(data, inputs):
-            with _prefixed(place), opening as entry:
+        for subject, opening in _entries(data, inputs):
+            with _prefixed(subject), opening as entry:
                 for sample in _with_states(entry, inputs, calibrating):
                     count += 1
                     yield sample
@@ -115,7 +115,7 @@ def check_source(data: object, flag: str) -> None:
 
 
 def repeatable(data: Data) -> Data:
-    """--data is read more than once, and another kind of iterable might be used up or shuffled by then."""
+    """Return `data` in a form that can be read more than once, with the same samples in the same order."""
     check_source(data, "--data")
     return data if isinstance(data, str | os.PathLike | Mapping | np.ndarray) else list(data)
 
@@ -125,34 +125,34 @@ def show_dims(dims: Sequence[int | str | None]) -> str:
 
 
 @contextmanager
-def _prefixed(place: str) -> Iterator[None]:
+def _prefixed(subject: str) -> Iterator[None]:
     try:
         yield
     except OptionError as error:
-        raise OptionError(f"{place}: {error}") from error
+        raise OptionError(f"{subject}: {error}") from error
 
 
 def _sample_files(path: Path) -> list[Path]:
-    """Images count only in a folder without arrays, beside which they are what those were made from."""
+    """Return the folder's .npy and .npz files, or its images only if it has none."""
     if files := array_files(path) or image_files(path):
         return files
     raise OptionError(f"{path} holds no .npy or .npz file, and no JPEG or PNG file")
 
 
 def _entries(data: Data, inputs: Sequence[Input]) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
-    """For each entry, the words that name it in an error, and a context in which it is open."""
+    """Yield for each entry the words that name it in an error, and a context in which it is open."""
     if isinstance(data, str | os.PathLike):
         for path in _sample_files(Path(data)):
             yield str(path), _open_image(path, inputs) if is_image_file(path) else open_arrays(path)
     elif isinstance(data, Mapping | np.ndarray):
         yield "the data", nullcontext(data)
     else:
-        yield from ((f"item {place}", nullcontext(entry)) for place, entry in enumerate(data))
+        yield from ((f"item {position}", nullcontext(entry)) for position, entry in enumerate(data))
 
 
 @contextmanager
 def _open_image(path: Path, inputs: Sequence[Input]) -> Iterator[Array]:
-    """The image as the only input takes it, once for each place in its batch."""
+    """Read an image as the only input takes it, repeated to fill its batch."""
     if len(inputs) != 1:
         raise OptionError(f"an image feeds one input, and the model has {len(inputs)}; give .npz files with them all")
     [wanted] = inputs
@@ -169,19 +169,19 @@ def _open_image(path: Path, inputs: Sequence[Input]) -> Iterator[Array]:
 
 
 def _with_states(entry: Any, inputs: Sequence[Input], calibrating: bool) -> Iterator[Feeds]:
-    """An open size of such a state is that of the same name in another input, else 1."""
+    """Yield the samples of an entry, with zeros for the states that it leaves out."""
     keys = entry.keys() if isinstance(entry, Mapping) else [None]
     given = [each for each in inputs if not each.is_state or each.name in keys or len(keys) >= len(inputs)]
     for sample in _samples_of(entry, given, calibrating):
         sizes = {
             dim: size for each in given for dim, size in zip(each.dims, sample[each.name].shape, strict=True) if dim
         }
-        yield {
-            each.name: sample[each.name]
-            if each.name in sample
-            else np.zeros([dim if isinstance(dim, int) else sizes.get(dim or "", 1) for dim in each.dims], each.dtype)
-            for each in inputs
-        }
+        yield {each.name: sample[each.name] if each.name in sample else _zeros(each, sizes) for each in inputs}
+
+
+def _zeros(state: Input, sizes: Mapping[int | str, int]) -> Array:
+    """Return a state of zeros. A dynamic dimension has the size that its name has in another input, or else 1."""
+    return np.zeros([dim if isinstance(dim, int) else sizes.get(dim or "", 1) for dim in state.dims], state.dtype)
 
 
 def _samples_of(entry: Any, inputs: Sequence[Input], calibrating: bool) -> Iterator[Feeds]:
@@ -198,14 +198,14 @@ def _samples_of(entry: Any, inputs: Sequence[Input], calibrating: bool) -> Itera
 
 
 def _pick(entry: Any, inputs: Sequence[Input]) -> Iterator[Any]:
-    """What `entry` holds for each input, under the input's name or else its position."""
+    """Yield what `entry` holds for each input, under the input's name or else its position."""
     if not isinstance(entry, Mapping):
         if len(inputs) != 1:
             raise OptionError(f"the model has {len(inputs)} inputs, so the arrays must be keyed by name")
         entry = {inputs[0].name: entry}
     spare = entry.keys() - {each.name for each in inputs}
-    for place, each in enumerate(inputs):
-        by_position = (pattern.format(place) for pattern in _KEYS_BY_POSITION if pattern.format(place) in spare)
+    for position, each in enumerate(inputs):
+        by_position = (pattern.format(position) for pattern in _KEYS_BY_POSITION if pattern.format(position) in spare)
         key = each.name if each.name in entry else next(by_position, None)
         if key is None:
             raise OptionError(f"it has {list(entry)}, but not input '{each.name}'")
@@ -223,25 +223,28 @@ def _as_array(wanted: Input, given: Any) -> Array | StoredArray:
 
 
 def _splits(shapes: Sequence[tuple[int, ...]], inputs: Sequence[Input]) -> list[_Split]:
-    """An open first axis is cut into samples only if it is a batch, or the arrays of other inputs hold as many."""
+    """Split each input's array into the same number of samples.
+
+    A dynamic first axis is cut only if it is a batch, or if the arrays of other inputs hold as many samples.
+    """
     is_batch = all(each.is_batch and each.fits(shape) for shape, each in zip(shapes, inputs, strict=True))
     if is_batch and len(lengths := {shape[0] for shape in shapes}) == 1 and (length := lengths.pop()):
         most = _ELEMENTS_AT_ONCE // max(1, sum(math.prod(shape[1:]) for shape in shapes))
         rows = next(rows for rows in range(max(1, most), 0, -1) if length % rows == 0)
         return [_Split(length // rows, (rows, *shape[1:])) for shape in shapes]
-    for cuts_open_axis in (False, True):
-        splits = [_split(shape, each, cuts_open_axis) for shape, each in zip(shapes, inputs, strict=True)]
+    for cuts_dynamic_axis in (False, True):
+        splits = [_split(shape, each, cuts_dynamic_axis) for shape, each in zip(shapes, inputs, strict=True)]
         if len({split.samples for split in splits}) <= 1:
             return splits
     counts = ", ".join(f"{split.samples} of '{each.name}'" for each, split in zip(inputs, splits, strict=True))
     raise OptionError(f"the inputs have different numbers of samples: {counts}")
 
 
-def _split(shape: tuple[int, ...], wanted: Input, cuts_open_axis: bool) -> _Split:
-    """One sample; several, stacked on a new axis or joined along the batch axis; or one without its batch axis."""
+def _split(shape: tuple[int, ...], wanted: Input, cuts_dynamic_axis: bool) -> _Split:
+    """Read a shape as one sample, as several on a new axis or along the batch axis, or as one without a batch axis."""
     first = wanted.dims[0] if wanted.dims else 0
     batch = first if isinstance(first, int) else 1
-    if wanted.fits(shape) and not (cuts_open_axis and batch and shape[0]):
+    if wanted.fits(shape) and not (cuts_dynamic_axis and batch and shape[0]):
         return _Split(1, shape)
     if shape and shape[0] <= 0:
         raise OptionError(f"'{wanted.name}' is empty")
@@ -255,6 +258,7 @@ def _split(shape: tuple[int, ...], wanted: Input, cuts_open_axis: bool) -> _Spli
 
 
 def _typed(wanted: Input, array: Array, calibrating: bool) -> Array:
+    """Cast an array to the input's type. An image input gets the normalized values of whole pixels."""
     image = wanted.image if wanted.dtype != UINT8 else None
     if image and array.dtype == UINT8:
         return image.for_source(array).astype(wanted.dtype)
@@ -274,8 +278,10 @@ def _cast(wanted: Input, array: Array, calibrating: bool) -> Array:
     if calibrating:
         if not array.size:
             raise OptionError(f"'{wanted.name}' is empty")
-        if is_float(wanted.dtype) and not is_float(array.dtype):  # most often images that nobody has normalized
+        if is_float(wanted.dtype) and not is_float(
+            array.dtype
+        ):  # Most often these are images that nobody has normalized.
             raise OptionError(f"'{wanted.name}' is {array.dtype}, and the model takes {wanted.dtype}")
-        if not (cast < np.inf).all():  # a mask may hold -inf
+        if not (cast < np.inf).all():  # A mask may hold -inf.
             raise OptionError(f"'{wanted.name}' holds values that are not finite, or beyond {wanted.dtype}")
     return cast

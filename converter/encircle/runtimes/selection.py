@@ -1,4 +1,4 @@
-"""Which runner runs the files of a target."""
+"""Picks the runner for the files of a target."""
 
 from encircle.runtimes.devices import Micro, Onert
 from encircle.runtimes.litert import LiteRT
@@ -20,6 +20,6 @@ def runner_for(target: Target) -> Runner:
 
 
 def litert_for(target: Target) -> LiteRT:
-    """With XNNPACK only if the file is TFLite and was made to avoid XNNPACK's faults."""
+    """Return LiteRT, with XNNPACK only if the file is TFLite and was made to avoid XNNPACK's faults."""
     avoids_faults = any(schedule.ALL[name].consumer is schedule.Consumer.XNNPACK for name in target.workarounds)
     return LiteRT(xnnpack=avoids_faults and target.identifier == TFLITE_IDENTIFIER)

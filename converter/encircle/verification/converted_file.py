@@ -1,9 +1,10 @@
-"""The file under test: its inputs and outputs, the ONNX tensors that it holds, and how it is run."""
+"""Reads the file under test, finds the ONNX tensors that it holds, and runs it."""
 
 import copy
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -19,9 +20,9 @@ from encircle.backends.flatbuffer.schema import (
     TFLITE,
     Schema,
     Table,
-    builtin_name,
     dimensions,
-    operator_code,
+    new_operator,
+    operator_names,
     text,
     vector,
 )
@@ -42,7 +43,7 @@ _EXACT = ("DEQUANTIZE", "GATHER")
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor of the main subgraph. An open size is None, and `scale` is None unless it is quantized."""
+    """A tensor of the main subgraph. A dynamic dimension is None, and so is `scale` unless it is quantized."""
 
     index: int
     name: str
@@ -60,11 +61,13 @@ class Tensor:
             raise UnsupportedError(f"tensor '{self.name}' is of type {self.type}, which cannot be verified") from None
 
     def real(self, stored: Array) -> Array:
+        """Dequantize values of this tensor."""
         if self.scale is None or stored.dtype.kind == "f":
             return stored
         return np.asarray((stored.astype(np.float32) - self.zero_point) * self.scale, np.float32)
 
     def stored(self, values: Array) -> Array:
+        """Quantize or cast real values to this tensor's type."""
         if self.scale is not None and values.dtype.kind == "f" and self.dtype.kind != "f":
             limits = np.iinfo(self.type)
             values = np.clip(np.rint(values / self.scale) + self.zero_point, limits.min, limits.max)
@@ -81,16 +84,16 @@ class Probe:
 
 
 class Converted:
-    """A file, as its first subgraph. `at` gives it as another signature."""
+    """A converted file, seen at one signature: the first, or the one that `at` picks."""
 
     _is_changed = False
 
     def __init__(self, path: Path, schema: Schema | None, runner: Runner | None) -> None:
-        """Without a `runner` it runs on LiteRT, which uses XNNPACK for a TFLite file only. Only onert reads GGML."""
+        """Without a `runner`, run GGML weights on onert and all else on LiteRT, with XNNPACK only for TFLite."""
         self.path = path
         self._schema, self._whole, self._all_buffers = container.read(path, schema)
         self._is_tflite = self._schema.identifier == TFLITE.identifier
-        self._kinds = [builtin_name(self._schema, code) for code in self._whole.operatorCodes or ()]
+        self._kinds = operator_names(self._schema, self._whole)
         self._signatures = signatures_of(self._whole)
         self.is_ours = text(self._whole.description).startswith("encircle")
         self._enter(next((name for name, each in self._signatures.items() if not subgraph_of(each)), None))
@@ -99,10 +102,10 @@ class Converted:
 
     def _enter(self, name: str | None) -> None:
         signature = None if name is None else self._signatures[name]
-        self._signature, self._place = name, subgraph_of(signature)
+        self._signature, self._subgraph = name, subgraph_of(signature)
         self.edge = recorded_edge(entries_of(self._whole, self._all_buffers, RECORD), name)
         self.other_signatures = [other for other in self._signatures if other != name]
-        self._model, self._buffers = alone(self._schema, self._whole, self._all_buffers, self._place)
+        self._model, self._buffers = alone(self._schema, self._whole, self._all_buffers, self._subgraph)
         self._main = self._model.subgraphs[0]
         entries = (*(signature.inputs or ()), *(signature.outputs or ())) if signature else ()
         self._signature_keys = {entry.tensorIndex: text(entry.name) for entry in entries}
@@ -128,18 +131,19 @@ class Converted:
         return decode if caches and [tensor.name for tensor in inputs] == STEP_INPUTS else None
 
     def with_fixed_draws(self) -> Self:
+        """Return a copy whose random operators draw a fixed number."""
         other = copy.copy(self)
         other._model, other._buffers = file_with_fixed_draws(self._model, self._buffers, self._schema)
         other._main, other._is_changed = other._model.subgraphs[0], True
-        other._kinds = [*self._kinds, "FILL"]
+        other._kinds = operator_names(self._schema, other._model)
         return other
 
     def description(self) -> dict[str, Any]:
-        """As `inspect` gives it, but without the other signatures."""
+        """Describe the file as `inspect` does, but without the other signatures."""
         return described(self.path, self._schema, self._model, self._buffers)
 
     def on(self, runner: Runner) -> Self:
-        """The same file on another runtime that reads its format."""
+        """Return the same file on another runtime that reads its format."""
         other = copy.copy(self)
         other.runner = runner
         return other
@@ -151,7 +155,7 @@ class Converted:
         return f"{self.runner.title} ({remarks})" if remarks else self.runner.title
 
     def run(self, runs: Runs, exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
-        """For each run in turn, the rows in use of each output. `exposed` tensors become the outputs of a copy."""
+        """Yield each output of each run, without its padding. With `exposed`, yield those tensors instead."""
         results = self._execute(runs, exposed)
         if exposed is not None or not self.edge.counts:
             yield from results
@@ -179,7 +183,7 @@ class Converted:
             return
         suffix = ".tflite" if self._needs_translation or self._is_tflite else ".circle"
         with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
-            path = Path(folder, "model" + suffix)  # onert picks its loader by the suffix
+            path = Path(folder, "model" + suffix)  # onert picks its loader by the suffix.
             with writing(path):
                 if in_place and not self._needs_translation:
                     path.symlink_to(self.path.absolute())
@@ -188,8 +192,11 @@ class Converted:
             yield from (self.runner if exposed is None else self.runner.for_inner_tensors()).execute(path, runs)
 
     def _runner_in_place(self) -> Runner | None:
-        """What runs this signature without a copy of the file. Only the first subgraph's variables can be reset."""
-        if not self._place:
+        """Return a runner that runs this signature without a copy of the file, if there is one.
+
+        A later signature with a state needs a copy, since LiteRT cannot always reset it.
+        """
+        if not self._subgraph:
             return self.runner
         inputs, outputs = ([port.signature_key for port in side] for side in (self.inputs, self._all_outputs))
         has_state = any(getattr(tensor, "isVariable", False) for tensor in self._all_tensors())
@@ -212,49 +219,48 @@ class Converted:
 
     def _copy_outputs(self, model: Table, main: Table) -> None:
         """Make each output a copy that no operator reads, so that the runtime cannot reuse its memory."""
-        schema, cast = self._schema, len(model.operatorCodes)
-        model.operatorCodes = [*model.operatorCodes, *(operator_code(schema, kind, 1) for kind in ("CAST", "RESHAPE"))]
         main.tensors, main.operators = list(main.tensors), list(main.operators)
-        for place, index in enumerate(main.outputs):
-            main.outputs[place] = len(main.tensors)
-            main.tensors.append(main.tensors[index])
-            copying = schema.new("Operator", opcodeIndex=cast, inputs=[index], outputs=[main.outputs[place]])
-            if self._tensor(index).scale is not None:
-                copying.opcodeIndex = cast + 1
-                copying.builtinOptionsType = schema.number("BuiltinOptions", "ReshapeOptions")
-                copying.builtinOptions = schema.new("ReshapeOptions", newShape=dimensions(main.tensors[index]))
-            main.operators.append(copying)
+        for position, index in enumerate(main.outputs):
+            tensor, main.outputs[position] = main.tensors[index], len(main.tensors)
+            copying = partial(new_operator, self._schema, model, inputs=[index], output=len(main.tensors))
+            main.tensors.append(tensor)
+            if _has_scales(tensor):
+                main.operators.append(copying("RESHAPE", options="ReshapeOptions", newShape=dimensions(tensor)))
+            else:
+                main.operators.append(copying("CAST"))
 
     def probes(self, names: set[str]) -> dict[str, Probe]:
-        """For each of `names` that the file computes, the first tensor that holds it."""
+        """Find the first tensor that holds each of these ONNX tensors, for those that the file computes."""
         found: dict[str, Probe] = {}
         for operator in self._main.operators or ():
             for tensor in map(self._tensor, vector(operator.outputs)):
-                name, _, axes = (tensor.name, "", "") if tensor.name in names else tensor.name.rpartition(ORDER_MARK)
+                name, axes = tensor.name, ""
+                if name not in names:
+                    name, _, axes = name.rpartition(ORDER_MARK)
                 order = axes.split(",") if axes else []
                 if name in names and all(map(str.isdecimal, order)):
                     found.setdefault(name, Probe(name, tuple(map(int, order)), tensor))
         return found
 
     def computes_quantized(self) -> bool:
-        """Whether any operator computes on quantized tensors. To widen weights or look them up is exact."""
-        return any(
-            self._is_in_blocks(tensor) or (_has_scales(tensor) and self._kinds[operator.opcodeIndex] not in _EXACT)
-            for graph in self._model.subgraphs
-            for operator in graph.operators or ()
-            for index in vector(operator.inputs) + vector(operator.outputs)
-            if index >= 0 and (tensor := graph.tensors[index])
-        )
+        """Tell whether any operator computes on quantized tensors. Widening or looking up weights is exact."""
+        for kind, inputs, outputs in self._operators():
+            for tensor in inputs + outputs:
+                if self._is_in_blocks(tensor) or (_has_scales(tensor) and kind not in _EXACT):
+                    return True
+        return False
 
     def has_calibrated_tensors(self) -> bool:
-        """Whether an operator's result has a fixed scale, and so a limited range."""
-        return any(
-            _has_scales(graph.tensors[index])
-            for graph in self._model.subgraphs
-            for operator in graph.operators or ()
-            if self._kinds[operator.opcodeIndex] not in _EXACT
-            for index in vector(operator.outputs)
-        )
+        """Tell whether any operator's result has a fixed scale, and so a limited range."""
+        return any(kind not in _EXACT and any(map(_has_scales, outputs)) for kind, _, outputs in self._operators())
+
+    def _operators(self) -> Iterator[tuple[str, list[Table], list[Table]]]:
+        """Yield the kind, the inputs and the outputs of each operator in all subgraphs."""
+        for graph in self._model.subgraphs:
+            for operator in graph.operators or ():
+                inputs = [graph.tensors[index] for index in vector(operator.inputs) if index >= 0]
+                outputs = [graph.tensors[index] for index in vector(operator.outputs) if index >= 0]
+                yield self._kinds[operator.opcodeIndex], inputs, outputs
 
     def holds_integer_weights(self) -> bool:
         return any(tensor.buffer and _has_scales(tensor) for tensor in self._all_tensors())
@@ -279,7 +285,7 @@ class Converted:
         return (tensor for graph in self._model.subgraphs for tensor in graph.tensors or ())
 
     def calibrated_range(self, port: Tensor) -> tuple[float, float] | None:
-        """The real values that an input can take without being clipped, if it is quantized on its way in."""
+        """Return the range that an input can take without being clipped, if it is quantized on its way in."""
         tensor = port
         for operator in self._main.operators or ():
             kind = self._kinds[operator.opcodeIndex]
@@ -308,5 +314,5 @@ class Converted:
 
 
 def _has_scales(tensor: Table) -> bool:
-    quantization = getattr(tensor, "quantization", None)  # a vendor's schema may lack it
+    quantization = getattr(tensor, "quantization", None)  # A vendor's schema may lack this field.
     return bool(quantization and quantization.scale is not None and len(quantization.scale))

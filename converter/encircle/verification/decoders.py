@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from encircle.analysis.masks import INFINITE, SMALLEST_FILL
 from encircle.frontend.decoder.input_roles import find_ports
 from encircle.frontend.decoder.signature import lower_step
 from encircle.frontend.lowering.lower import lower
@@ -21,8 +22,6 @@ from encircle.verification.source_model import Source, UnverifiableError
 from encircle.verification.trial import Badness, Series, Trial
 
 _DECODE_STEPS = 4
-_HIDDEN = -1e30
-_BANNED = 1e4  # A logit of this size rules its token out.
 
 
 class _Call(NamedTuple):
@@ -130,9 +129,9 @@ def _plan_texts(lengths: Mapping[str, int], context: int) -> list[list[_Call]]:
 
 def _centred(logits: Array) -> Array:
     """Subtract the mean, which a softmax ignores. It is often so large that unrelated logits would agree to 20 dB."""
-    ordinary = logits[np.abs(logits) < _BANNED]
+    ordinary = logits[np.abs(logits) < SMALLEST_FILL]  # A larger logit only rules its token out.
     return np.asarray(logits - ordinary.sum() / max(ordinary.size, 1), FLOAT32)
 
 
 def _mask(positions: range, context: int) -> Array:
-    return np.where(np.arange(context) > np.array(positions)[:, None], _HIDDEN, 0).astype(FLOAT32)[None, None]
+    return np.where(np.arange(context) > np.array(positions)[:, None], -INFINITE, 0).astype(FLOAT32)[None, None]

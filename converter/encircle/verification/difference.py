@@ -1,24 +1,23 @@
-"""Measures how far a tensor is from the expected one, and words the notes that outputs share."""
+"""Measures how far a tensor is from the expected one."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from encircle.analysis.masks import INFINITE
 from encircle.ir.dtypes import Array
 
-# How far a tensor is from the one that was expected.
-
 SMALLEST_SCALE = 5e-3
-"""The least value that an error is divided by. Terms that cancel leave a tiny result with their own rounding errors."""
-_STANDS_FOR_INFINITY = 1e30  # as in attention masks; such values must not set the scale for the others
+"""No error is divided by less, since terms that cancel leave a tiny result with their own rounding errors."""
 
 
 @dataclass(frozen=True)
 class Difference:
-    """`error` is the largest difference over the largest value, and `sqnr` is in decibels. Both may be infinite.
+    """The difference of two tensors.
 
-    `share` is the part of the values that is beyond the tolerance. Integers have no tolerance.
+    `error` is the largest difference over the largest value, and `sqnr` is in dB. Both may be infinite. `share` is the
+    part of the values that is beyond the tolerance. Integers have no tolerance.
     """
 
     error: float
@@ -33,7 +32,7 @@ class Difference:
 
     @property
     def is_numeric(self) -> bool:
-        """False where shapes differ, or one side has a NaN or an infinity that the other lacks."""
+        """Whether the shapes are equal, and both sides have the same NaNs and infinities."""
         return math.isfinite(self.error)
 
 
@@ -45,7 +44,7 @@ def incomparable(description: str, *, has_right_shape: bool = False) -> Differen
 
 
 def lack_of_signal(want: Array, *, is_constant: bool = False) -> str | None:
-    """Why it would show little that a file gives `want` too, if that is so. Most broken files give zeros or NaN."""
+    """Say why a match with `want` would show little, if that is so. Most broken files give zeros or NaN."""
     finite = want[np.isfinite(want)]
     if not finite.size:
         return "has no finite value"
@@ -80,7 +79,7 @@ def measure(got: Array, want: Array, tolerance: float) -> Difference:
 
 @np.errstate(all="ignore")
 def _measure_usual(got: Array, want: Array, tolerance: float) -> Difference | None:
-    """What `_measure_finite` gives, in a fraction of the time. None unless float32 can hold the sums of squares."""
+    """Measure as `_measure_finite` does but faster, or return None if float32 cannot hold the energies."""
     distance = got - want
     farthest, largest = float(np.abs(distance, out=distance).max()), float(max(want.max(), -want.min()))
     if not (1e-12 < farthest < 1e12 and 1e-12 < largest < 1e12):
@@ -96,7 +95,7 @@ def _measure_finite(got: Array, want: Array, tolerance: float) -> Difference:
     distance, size = np.abs(got - want).ravel(), np.abs(want).ravel()
     if not distance.any():
         return EQUAL
-    ordinary = size < _STANDS_FOR_INFINITY
+    ordinary = size < INFINITE  # The fill of a mask must not set the scale for the other values.
     largest = float(size.max(where=ordinary, initial=0))
     errors = distance / np.maximum(size, max(largest, SMALLEST_SCALE))
     error, wrong = float(errors.max()), np.count_nonzero(errors > tolerance)

@@ -18,14 +18,12 @@ from encircle.verification.source_instability import is_covered, spreads_of
 from encircle.verification.source_model import SIZES_ONLY, Source, replaced
 from encircle.verification.trial import Feeding
 
-# The difference at each ONNX tensor that the file holds, and the node at which a difference arises.
-
-ROUNDING = 3e-5  # errors up to here are usual in float32
+ROUNDING = 3e-5  # Errors up to here are usual in float32.
 _LAST_DIGIT = 1e-7
-_STEEP = 10  # a sound layer seldom multiplies an error by this much
+_STEEP = 10  # A sound layer seldom multiplies an error by this much.
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WEIGHTED = (*_PRODUCTS, "QLinearConv", "QLinearMatMul", "LSTM", "GRU", "RNN")
-_GENTLE = ("Add", "BatchNormalization", "Clip", "Div", "Mul", "Relu", "Sub")  # these do not magnify an error
+_GENTLE = ("Add", "BatchNormalization", "Clip", "Div", "Mul", "Relu", "Sub")  # These do not magnify an error.
 _VANISHING = (
     *("Cast", "DequantizeLinear", "Dropout", "Flatten", "Identity", "Pad", "QuantizeLinear", "Reshape", "Squeeze"),
     *("Transpose", "Unsqueeze"),
@@ -34,7 +32,7 @@ _VANISHING = (
 
 @dataclass(eq=False)
 class Layer:
-    """The ONNX `nodes` that the file computes as one step, from the tensors of `parents` to `tensor`."""
+    """The ONNX `nodes` that the file computes as one unit, from the tensors of `parents` to `tensor`."""
 
     tensor: str
     difference: Difference
@@ -68,34 +66,35 @@ class Layer:
 
 
 def connect(source: Source, differences: Mapping[str, Difference]) -> list[Layer]:
-    """A layer for each compared tensor, in the source's order. Nodes that work on constants or sizes are in none."""
+    """Return a layer for each compared tensor, in the source's order. Nodes on constants or sizes are in none."""
     makers: dict[str, int] = {}
     layers: dict[str, Layer] = {}
-    for place, node in enumerate(source.nodes):
+    for position, node in enumerate(source.nodes):
         if node.op_type not in SIZES_ONLY and not source.live.isdisjoint(used_names(node)):
-            makers |= dict.fromkeys(node.output, place)
+            makers |= dict.fromkeys(node.output, position)
         for name in node.output:
             if name in differences:
-                layers[name] = Layer(name, differences[name], *_trace_back(place, source.nodes, makers, layers))
+                layers[name] = Layer(name, differences[name], *_trace_back(position, source.nodes, makers, layers))
     return list(layers.values())
 
 
 def _trace_back(
     last: int, nodes: Sequence[NodeProto], makers: Mapping[str, int], layers: Mapping[str, Layer]
 ) -> tuple[list[NodeProto], list[Layer]]:
-    places, pending, parents = {last}, [last], {}
+    """Return the nodes that lead to the node at `last`, back to the compared tensors, and the layers of those."""
+    positions, pending, parents = {last}, [last], {}
     while pending:
         for name in used_names(nodes[pending.pop()]):
             if name in layers:
                 parents[name] = layers[name]
-            elif name in makers and makers[name] not in places:
-                places.add(makers[name])
+            elif name in makers and makers[name] not in positions:
+                positions.add(makers[name])
                 pending.append(makers[name])
-    return [nodes[place] for place in sorted(places)], list(parents.values())
+    return [nodes[position] for position in sorted(positions)], list(parents.values())
 
 
 def upstream(layers: Sequence[Layer], tensor: str, through: Callable[[Layer], bool] = bool) -> list[Layer]:
-    """The layer of `tensor` and those that it depends on, in order. The search ends where `through` is false."""
+    """Return the layer of `tensor` and those that it depends on, in order, stopping where `through` is false."""
     reached = {layer for layer in layers if layer.tensor == tensor}
     for layer in reversed(layers):
         if layer in reached and through(layer):
@@ -104,22 +103,22 @@ def upstream(layers: Sequence[Layer], tensor: str, through: Callable[[Layer], bo
 
 
 def origin_of(layer: Layer) -> Layer:
-    """The layer at which the difference in `layer` begins. It may have stayed within the tolerance for a while."""
+    """Return the layer at which the difference in `layer` begins, perhaps still within the tolerance."""
     while layer.difference.is_numeric and layer.error_before > max(ROUNDING, layer.difference.error / _STEEP):
         layer = max(layer.parents, key=lambda parent: parent.difference.error)
     return layer
 
 
 def amplifier_of(output: Layer) -> Layer:
-    """The layer that magnifies the error most, on the way by which the largest errors reach `output`."""
-    way = [output]
-    while way[-1].error_before > ROUNDING:
-        way.append(max(way[-1].parents, key=lambda parent: parent.difference.error))
-    return max(reversed(way), key=lambda layer: min(layer.difference.error, 1) / max(layer.error_before, _LAST_DIGIT))
+    """Return the layer that magnifies the error most, on the path by which the largest errors reach `output`."""
+    path = [output]
+    while path[-1].error_before > ROUNDING:
+        path.append(max(path[-1].parents, key=lambda parent: parent.difference.error))
+    return max(reversed(path), key=lambda layer: min(layer.difference.error, 1) / max(layer.error_before, _LAST_DIGIT))
 
 
 def wrong_weights(layers: Sequence[Layer]) -> Iterator[Layer]:
-    """The layers with weights that turn sound inputs into a wrong result, which later layers may average away."""
+    """Yield the layers whose weights turn sound inputs into a wrong result, which later layers may hide."""
     for layer in layers:
         is_sudden = layer.error_before < min(ROUNDING, layer.difference.error / _STEEP)
         is_plain = layer.node.op_type in _PRODUCTS and all(node.op_type in _GENTLE for node in layer.fused)
@@ -128,7 +127,7 @@ def wrong_weights(layers: Sequence[Layer]) -> Iterator[Layer]:
 
 
 def greatest_losses(layers: Sequence[Layer], count: int) -> list[Layer]:
-    """The layers that add most noise to what they receive, relative to their signal."""
+    """Return the layers that add most noise to what they receive, relative to their signal."""
 
     def added_noise(layer: Layer) -> float:
         return float(10 ** (-max(layer.difference.sqnr, -100) / 10) - 10 ** (-max(layer.sqnr_before, -100) / 10))
@@ -136,23 +135,26 @@ def greatest_losses(layers: Sequence[Layer], count: int) -> list[Layer]:
     return sorted((layer for layer in layers if added_noise(layer) > 0), key=added_noise, reverse=True)[:count]
 
 
-# Each layer by itself: the source computes it from the file's own tensors, so nothing is inherited or magnified.
-
-
 def held_by_file(
     names: Collection[str], source: Source, file: Converted, feeds: Feeds, inputs: list[Array]
 ) -> dict[str, Array]:
-    """The file's values of these ONNX tensors, in the source's types and shapes."""
+    """Return the file's values of these ONNX tensors, in the source's types and shapes."""
     probes = file.probes(set(names))
     if len(probes) < len(set(names)):
         raise RunError("the file lacks a tensor")
-    stored = file.run([inputs], [probe.tensor for probe in probes.values()]) if probes else ()
-    wanted = source.run([feeds], list(probes)) if probes else ()
+    if not probes:
+        return {}
+    stored = file.run([inputs], [probe.tensor for probe in probes.values()])
+    wanted = source.run([feeds], list(probes))
     return {each.name: _as_onnx(each, *pair) for each, *pair in zip(probes.values(), stored, wanted, strict=True)}
 
 
-def unsound_steps(layers: Sequence[Layer], feeding: Feeding, feeds: Feeds, limit: float) -> Iterator[Layer]:
-    """The layers that add an error above `limit`, with what they add. The outputs are those of the file as it is."""
+def unsound_layers(layers: Sequence[Layer], feeding: Feeding, feeds: Feeds, limit: float) -> Iterator[Layer]:
+    """Yield the layers that add an error above `limit` by themselves, each with the error that it adds.
+
+    The source computes each layer from the file's own tensors, so no error is inherited or magnified. The model's
+    outputs are taken from the unchanged file.
+    """
     source = feeding.source
     inner = {each.tensor for layer in layers for each in (layer, *layer.parents)}.difference(source.outputs)
     held = held_by_file(inner, source, feeding.converted, feeds, feeding.inputs_for(feeds))
@@ -162,19 +164,21 @@ def unsound_steps(layers: Sequence[Layer], feeding: Feeding, feeds: Feeds, limit
     expected = dict(zip(source.outputs, results, strict=False))
     found = {name: measure(held[name], want, limit) for name, want in zip(own, results, strict=True)}
     if len(own) < len(layers):
-        (trial,) = feeding.trials(([feeds].copy, [expected]), limit)
+        (trial,) = feeding.trials((lambda: [feeds], [expected]), limit)
         found |= trial.outputs
     doubtful = {
         own.get(layer.tensor, layer.tensor): layer for layer in layers if not _is_small(found[layer.tensor], limit)
     }
-    for spreads in spreads_of(stepwise, [all_feeds].copy, list(doubtful), limit) if doubtful else ():
+    if not doubtful:
+        return
+    for spreads in spreads_of(stepwise, lambda: [all_feeds], list(doubtful), limit):
         for name, layer in doubtful.items():
             if not is_covered(found[layer.tensor], spreads[name]):
                 yield replace(layer, difference=found[layer.tensor])
 
 
 def _is_small(difference: Difference, limit: float) -> bool:
-    """The noise counts too, as the error overlooks tiny tensors, which a later layer may magnify."""
+    """Check the SQNR as well as the error, which overlooks tiny tensors that a later layer may magnify."""
     return difference.agrees and difference.sqnr >= -20 * math.log10(limit)
 
 

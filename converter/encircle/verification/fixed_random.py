@@ -1,4 +1,4 @@
-"""Random operators that draw one fixed number on both sides, so that what follows them can be compared."""
+"""Makes the random operators of both sides draw one fixed number, so that what follows them can be compared."""
 
 import copy
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from onnx import NodeProto, helper
 
 from encircle.backends.flatbuffer.buffers import Blob
 from encircle.backends.flatbuffer.encode import tensor_type
-from encircle.backends.flatbuffer.schema import Schema, Table, operator_code, operator_names, vector
+from encircle.backends.flatbuffer.schema import Schema, Table, new_operator, operator_names, vector
 from encircle.frontend.onnx.editing import keep
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import all_nodes, is_op
@@ -16,7 +16,7 @@ from encircle.ir.constants import Constant
 from encircle.ir.dtypes import FLOAT32
 
 _DRAW = 0.375
-"""Of the standard distributions. It is the mean of neither, so that a wrong scale shows."""
+"""This stands for a standard normal or uniform draw. It is the mean of neither, so that a wrong scale shows."""
 _NORMAL = ("RandomNormal", "RandomNormalLike")
 _UNIFORM = ("RandomUniform", "RandomUniformLike")
 _BUILTINS = ("RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM")
@@ -35,7 +35,7 @@ def source_with_fixed_draws(model: Model) -> Model:
     for node in filter(can_be_fixed, all_nodes(model.proto.graph)):
         start, width = _start_and_width(node)
         drawn = start + width * _DRAW
-        node.op_type = node.op_type.replace("Normal", "Uniform")  # onnxruntime aborts on a scale of 0
+        node.op_type = node.op_type.replace("Normal", "Uniform")  # onnxruntime aborts on a scale of 0.
         keep(node.attribute, lambda attribute: attribute.name not in ("mean", "scale", "low", "high"))
         node.attribute.extend(helper.make_attribute(name, drawn) for name in ("low", "high"))
     return model
@@ -44,23 +44,21 @@ def source_with_fixed_draws(model: Model) -> Model:
 def file_with_fixed_draws(
     model: Table, buffers: Sequence[Blob | None], schema: Schema
 ) -> tuple[Table, list[Blob | None]]:
-    """Each random operator becomes a FILL of its shape. Tensors keep their indices."""
+    """Return a copy in which each random operator is a FILL of its shape. Tensors keep their indices."""
     names, model = operator_names(schema, model), copy.copy(model)
-    model.operatorCodes = [*model.operatorCodes, operator_code(schema, "FILL")]
     model.subgraphs = list(map(copy.copy, model.subgraphs))
     number = schema.new("Tensor", name="draw", type=tensor_type(schema, FLOAT32), shape=[], buffer=len(buffers))
     for graph in model.subgraphs:
         graph.tensors, graph.operators = [*(graph.tensors or ()), number], list(graph.operators or ())
-        for place, old in enumerate(graph.operators):
+        for position, old in enumerate(graph.operators):
             if names[old.opcodeIndex] in _BUILTINS:
                 inputs = [*vector(old.inputs), len(graph.tensors) - 1]
-                graph.operators[place] = schema.new(
-                    "Operator", opcodeIndex=len(names), inputs=inputs, outputs=old.outputs
-                )
+                graph.operators[position] = new_operator(schema, model, "FILL", inputs, int(old.outputs[0]))
     return model, [*buffers, Constant.of(np.array(_DRAW, FLOAT32))]
 
 
 def _start_and_width(node: NodeProto) -> tuple[float, float]:
+    """Return the shift and the scale that the node applies to a standard draw."""
     given = {attribute.name: attribute.f for attribute in node.attribute}
     if node.op_type in _NORMAL:
         return given.get("mean", 0), given.get("scale", 1)

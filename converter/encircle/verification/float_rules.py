@@ -1,4 +1,4 @@
-"""The verdict on a float model, whose results may differ from the source's by rounding only."""
+"""Decides on a float model, whose results may differ from the source's by rounding only."""
 
 import math
 from collections.abc import Collection
@@ -11,20 +11,20 @@ from encircle.verification.fault_location import (
     Layer,
     amplifier_of,
     origin_of,
-    unsound_steps,
+    unsound_layers,
     upstream,
     wrong_weights,
 )
 from encircle.verification.source_instability import Spreads, is_within, spreads_of
 from encircle.verification.source_model import Source
-from encircle.verification.tracing import in_shares
+from encircle.verification.tracing import in_batches
 from encircle.verification.trial import Series, Trial
 from encircle.verification.verdict import Verdict
 from encircle.verification.wording import notes_by_reason, outputs_in_words
 
 _TIED_SHARE = 1e-3
-_STEP_SHARE = 0.2  # of the tolerance: what one layer may add, so that a strict one excuses less
-_STEPS = (
+_LAYER_SHARE = 0.2  # One layer may add this share of the tolerance, so that a strict one excuses less.
+_STEP_FUNCTIONS = (
     *("ArgMax", "ArgMin", "Cast", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less"),
     *("LessOrEqual", "Round", "Sign", "ThresholdedRelu", "TopK"),
 )
@@ -32,16 +32,20 @@ _STEPS = (
 
 @dataclass(frozen=True)
 class FloatRules:
+    """An output must be within the tolerance, unless rounding tips a close call or the source is unstable."""
+
     source: Source
     tolerance: float
     is_seeded: bool
     narrows_float64: bool
 
     def badness(self, trial: Trial) -> tuple[float, ...]:
+        """Return the key by which the worst trial is chosen."""
         differences = trial.outputs.values()
         return max((each.share for each in differences), default=0), trial.noise
 
     def decide(self, verdict: Verdict, series: Series) -> None:
+        """Give the verdict its failure, or the notes that excuse the differences."""
         firsts = {name: _first_to_differ(verdict, name) for name in verdict.outputs}
         ties = {}
         for name, first in firsts.items():
@@ -49,7 +53,7 @@ class FloatRules:
                 ties[name] = f"differs in a few values, where rounding tips a close call of {first}"
         verdict.notes += notes_by_reason(ties)
         differing = [name for name, each in verdict.outputs.items() if not each.agrees and name not in ties]
-        if differing:  # to excuse the worst sample says nothing about the others
+        if differing:  # An excuse for the worst sample says nothing about the others.
             others = (name for sample in series.differences for name, each in sample.items() if not each.agrees)
             differing = [name for name in dict.fromkeys((*differing, *others)) if name not in ties]
         suspects = list(wrong_weights(verdict.layers))
@@ -80,20 +84,21 @@ class FloatRules:
             verdict.notes.append(f"the source is unstable at {suspects[0]}, so its weights are not judged; try --data")
 
     def _excuse(self, verdict: Verdict, series: Series, outputs: Collection[str], reason: str) -> None:
-        ends = (layer for layer in verdict.layers if layer.tensor in outputs and not layer.difference.agrees)
-        amplifiers = {end.tensor: amplifier_of(end) for end in ends}
+        """Leave the outputs of an unstable source unjudged, and name the layer that magnifies the rounding."""
+        differing = (layer for layer in verdict.layers if layer.tensor in outputs and not layer.difference.agrees)
+        amplifiers = {layer.tensor: amplifier_of(layer) for layer in differing}
         for output, layer in amplifiers.items():
             # To magnify the rounding of float32 is no weakness of a source that computes in float64.
             if not self.narrows_float64 and any(map(self.source.is_float64, layer.node.input)):
                 _fail(verdict, output, layer, series)
                 return
         verdict.unstable_at = next(iter(amplifiers.values()), None)
-        place = f" at {verdict.unstable_at}" if verdict.unstable_at else ""
+        location = f" at {verdict.unstable_at}" if verdict.unstable_at else ""
         advice = "; give real inputs with --data" if self.is_seeded else ""
-        verdict.leave_unjudged(outputs, f"the source is unstable{place} on these inputs: {reason}{advice}")
+        verdict.leave_unjudged(outputs, f"the source is unstable{location} on these inputs: {reason}{advice}")
 
     def _unstable(self, outputs: list[str], inner: list[Layer], series: Series) -> tuple[dict[str, float], list[Layer]]:
-        """The outputs, with their spread, and the layers that differ about as much as the source does from itself."""
+        """Return the outputs, with their spread, and the layers that differ only as the source does from itself."""
         if series.replay is None:
             return {}, []
         unstable = {}
@@ -105,7 +110,7 @@ class FloatRules:
                 if all(map(is_within, differences, spreads)):
                     unstable[name] = max((each.error for each in chain.from_iterable(spreads)), default=0)
             if outputs and not unstable:
-                inner = []  # it fails anyway
+                inner = []  # The verdict is a failure anyway.
             names = list(dict.fromkeys(layer.tensor for layer in inner))
             found: Spreads = {}
             if names:
@@ -117,20 +122,20 @@ class FloatRules:
     def _culprit(
         self, origin: Layer, layers: list[Layer], outputs: list[str], suspects: list[Layer], series: Series
     ) -> Layer | None:
-        """None if each layer on the way to `outputs` is sound by itself, on each sample that differs."""
+        """Return a layer before `outputs` that is wrong by itself on some sample, or None if there is none."""
         reached = {layer for name in outputs for layer in upstream(layers, name)}.union(suspects)
         if series.replay is None or not {layer.tensor for layer in reached}.issuperset(outputs):
             return origin
-        feeding, limit = series.replay.feeding, min(ROUNDING, self.tolerance * _STEP_SHARE)
-        shares = list(in_shares([layer for layer in layers if layer in reached], feeding.converted, series.worst))
+        feeding, limit = series.replay.feeding, min(ROUNDING, self.tolerance * _LAYER_SHARE)
+        batches = list(in_batches([layer for layer in layers if layer in reached], feeding.converted, series.worst))
         try:
-            if any(unsound_steps([origin], feeding, series.worst.feeds, limit)):  # the usual fault, found cheaply
+            if any(unsound_layers([origin], feeding, series.worst.feeds, limit)):  # This finds the usual fault cheaply.
                 return origin
             for feeds, found in zip(series.replay.runs(), series.differences, strict=True):
                 if all(found[name].agrees for name in outputs):
                     continue
-                for share in shares:
-                    if unsound := next(unsound_steps(share, feeding, feeds, limit), None):
+                for batch in batches:
+                    if unsound := next(unsound_layers(batch, feeding, feeds, limit), None):
                         # An output also differs if only the file with its inner tensors exposed rounds otherwise.
                         return origin if unsound.tensor in self.source.outputs else unsound
         except RunError:
@@ -151,8 +156,8 @@ def _fail(verdict: Verdict, output: str, culprit: Layer | None, series: Series) 
 
 
 def _is_tie(layer: Layer) -> bool:
-    """Whether a step function has jumped for very few values, and its inputs differ by rounding only."""
-    is_step = any(node.op_type in _STEPS for node in layer.nodes)
+    """Tell whether a step function has jumped for very few values, whose inputs differ by rounding only."""
+    is_step = any(node.op_type in _STEP_FUNCTIONS for node in layer.nodes)
     return is_step and layer.error_before > 0 and layer.difference.share <= _TIED_SHARE
 
 

@@ -1,4 +1,4 @@
-"""Which input or output of a file stands for which of the source, and whether its channels come last."""
+"""Matches the inputs and outputs of a file with those of its source, and finds whether their channels come last."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ from encircle.verification.converted_file import Tensor
 from encircle.verification.difference import Difference, incomparable, measure
 
 ChannelsLast = bool | Sequence[str] | None
-"""The value of --channels-last. None means that it is not known, so both layouts are tried."""
+"""This is the value of --channels-last. None means that it is not known, so both layouts are tried."""
 _MOST_PAIRINGS = 720
 _MOST_ARRANGEMENTS = 8
 
@@ -41,16 +41,19 @@ class Binding:
 def arrangements(
     ports: Sequence[Tensor], declared: Sequence[ValueInfoProto], channels_last: ChannelsLast, image: ImageInput | None
 ) -> list[tuple[Binding, ...]]:
-    """The ways to feed the file that names and shapes allow, the likeliest first. A file may lack unused inputs."""
+    """Return the ways to feed the file that names and shapes allow, the likeliest first.
+
+    A file may lack inputs that are not used.
+    """
     by_name = {value.name: value for value in declared}
     named = _pair_by_name(ports, list(by_name))
-    unnamed = [place for place in range(len(ports)) if place not in named]
+    unnamed = [index for index in range(len(ports)) if index not in named]
     free = [name for name in by_name if name not in named.values()]
 
     def each() -> Iterator[tuple[Binding, ...]]:
         for chosen in itertools.islice(itertools.permutations(free, len(unnamed)), _MOST_PAIRINGS):
             names = named | dict(zip(unnamed, chosen, strict=True))
-            choices = (_bindings(port, by_name[names[place]], channels_last, image) for place, port in enumerate(ports))
+            choices = (_bindings(port, by_name[names[index]], channels_last, image) for index, port in enumerate(ports))
             yield from itertools.product(*choices)
 
     if found := list(itertools.islice(each(), _MOST_ARRANGEMENTS)):
@@ -68,7 +71,8 @@ def _bindings(
     image = image if image and image.name == port.name else None
     if len(dims) != len(port.shape) or (image and (len(dims) < 3 or port.shape[-1] != len(image.mean))):
         return
-    for last in [image.channels_first] if image else _layouts(port, channels_last):
+    layouts = [image.channels_first] if image else _layouts(port, channels_last)
+    for last in layouts:
         sizes = list(port.shape)
         if last:
             sizes.insert(-2 if image else 1, sizes.pop())
@@ -82,25 +86,26 @@ def match_outputs(
 ) -> dict[str, Difference]:
     """Compare each output of the source with the file's output of that name, or else with the nearest unpaired one."""
 
-    def nearest_layout(place: int, want: Array) -> Difference:
-        port, differences = ports[place], []
+    def nearest_layout(index: int, want: Array) -> Difference:
+        port, differences = ports[index], []
         for last in _layouts(port, channels_last if want.ndim > 2 else False):
-            found = compare(port, results[place], _laid_out(want, last), tolerance)
+            found = compare(port, results[index], _laid_out(want, last), tolerance)
             differences.append(replace(found, description=f"{found.description}, channels last") if last else found)
         return min(differences, key=lambda difference: difference.error)
 
-    named = {name: place for place, name in _pair_by_name(ports, list(expected)).items()}
-    free = [place for place, port in enumerate(ports) if place not in named.values() and port.name not in named]
-    matched = {name: nearest_layout(place, expected[name]) for name, place in named.items()}
-    pairs = {(name, place): nearest_layout(place, expected[name]) for name in expected.keys() - named for place in free}
-    for name, place in sorted(pairs, key=lambda pair: (pairs[pair].error, pair)):
-        if name not in matched and place in free:
-            matched[name] = pairs[name, place]
-            free.remove(place)
+    named = {name: index for index, name in _pair_by_name(ports, list(expected)).items()}
+    free = [index for index, port in enumerate(ports) if index not in named.values() and port.name not in named]
+    matched = {name: nearest_layout(index, expected[name]) for name, index in named.items()}
+    pairs = {(name, index): nearest_layout(index, expected[name]) for name in expected.keys() - named for index in free}
+    for name, index in sorted(pairs, key=lambda pair: (pairs[pair].error, pair)):
+        if name not in matched and index in free:
+            matched[name] = pairs[name, index]
+            free.remove(index)
     return {name: matched.get(name) or incomparable("the file has no such output") for name in expected}
 
 
 def compare(tensor: Tensor, stored: Array, want: Array, tolerance: float) -> Difference:
+    """Measure the difference of a file's tensor from the source's, in the source's type."""
     got = as_source_values(tensor, stored, want.dtype)
     if tensor.scale is not None and want.dtype.kind != "f" and got.shape == want.shape:
         # A zero point of 128 would count as signal, and hide any noise.
@@ -110,15 +115,16 @@ def compare(tensor: Tensor, stored: Array, want: Array, tolerance: float) -> Dif
 
 
 def as_source_values(tensor: Tensor, stored: Array, dtype: DType) -> Array:
-    """Quantized values as the real numbers that they stand for, unless the source gives integers too."""
+    """Dequantize the values of a file's tensor, unless the source gives integers too."""
     if dtype.kind == "f":
         return tensor.real(stored)
     if tensor.scale is not None and (dtype.name, stored.dtype.name) == ("uint8", "int8"):
-        return stored.astype(np.int16) + 128  # the same scale, with the zero point moved
+        return stored.astype(np.int16) + 128  # The scale is the same, and the zero point has moved.
     return stored
 
 
 def _layouts(port: Tensor, channels_last: ChannelsLast) -> list[bool]:
+    """Return the layouts to try for a tensor, where True stands for channels last."""
     if channels_last is None:
         return [False, True] if len(port.shape) > 2 else [False]
     if isinstance(channels_last, bool):
@@ -131,14 +137,14 @@ def _laid_out(array: Array, channels_last: bool) -> Array:
 
 
 def _pair_by_name(ports: Sequence[Tensor], names: Sequence[str]) -> dict[int, str]:
-    """Pair the places of ports with names: first equal names, then those equal but for prefixes and punctuation."""
+    """Pair the indices of ports with names: first equal names, then those equal but for prefix and punctuation."""
     pairs: dict[int, str] = {}
     for spelling in (str, _plain):
         free = {spelling(name): name for name in reversed(names) if name not in pairs.values()}
-        for place, port in enumerate(ports):
+        for index, port in enumerate(ports):
             for key in map(spelling, filter(None, (port.signature_key, port.name))):
-                if key in free and place not in pairs:
-                    pairs[place] = free.pop(key)
+                if key in free and index not in pairs:
+                    pairs[index] = free.pop(key)
     return pairs
 
 

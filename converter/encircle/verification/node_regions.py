@@ -30,24 +30,26 @@ _IN_PLACE = (
     *("AveragePool", "Cast", "CastLike", "Dropout", "Expand", "GlobalAveragePool", "GlobalMaxPool", "Identity"),
     *("Imputer", "MaxPool", "Pad", "Resize", "Tile"),
 )
-"""Operators whose results have the magnitude and the axes of their first input."""
+"""The results of these operators have the magnitude and the axes of their first input."""
 _RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _MOVING = ("ArrayFeatureExtractor", "Gather", "Slice", "Split", "Transpose")
 _MOST_MOVED = 2**22
 
 
 class Operands:
+    """What is known of a source's tensors without running it: constant values, types and shapes."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self._stored = dict(constants(source.model.proto.graph))
         self._makers = {name: node for node in source.nodes for name in node.output}
 
-    def constant(self, node: NodeProto, place: int) -> Array | None:
-        """The value of a node's input, if it is stored or follows from stored ones in a few steps, and is not huge."""
-        return self._value(node.input[place], _MOST_STEPS) if place < len(node.input) else None
+    def constant(self, node: NodeProto, position: int) -> Array | None:
+        """Return a node's input if it is stored or follows from stored ones in a few steps, and is not huge."""
+        return self._value(node.input[position], _MOST_STEPS) if position < len(node.input) else None
 
     def shape(self, name: str) -> list[int] | None:
-        """An open size counts as 1, since no constant can vary along it."""
+        """Return a tensor's shape, with 1 for a dynamic dimension, since no constant can vary along it."""
         dims = dims_of(self.source.types.get(name, TypeProto()))
         return None if dims is None else [dim if isinstance(dim, int) else 1 for dim in dims]
 
@@ -56,7 +58,7 @@ class Operands:
         return code in (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
     def evaluate(self, node: NodeProto, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """The node's results by ONNX's reference implementation, or none if that fails."""
+        """Return the node's results by ONNX's reference implementation, or none if that fails."""
         from onnx.reference import ReferenceEvaluator
 
         opsets = {entry.domain: entry.version for entry in self.source.model.proto.opset_import}
@@ -64,7 +66,7 @@ class Operands:
         graph = helper.make_graph([node], "step", list(inputs), list(outputs))
         try:
             results = ReferenceEvaluator(graph, opsets=opsets).run(None, dict(arrays))
-        except Exception:  # its operators raise errors of any class
+        except Exception:  # Its operators raise errors of any class.
             return {}
         return dict(zip(node.output, map(np.asarray, results), strict=False))
 
@@ -83,7 +85,7 @@ class Operands:
         return self.evaluate(node, arrays).get(name)
 
     def attributes(self, node: NodeProto) -> dict[str, Any]:
-        """Tensors come as arrays, and `values_as_tensor` goes by the name `values`."""
+        """Return the node's attributes, with tensors as arrays and `values_as_tensor` under the name `values`."""
         found = {}
         for attribute in node.attribute:
             value = helper.get_attribute_value(attribute)
@@ -92,15 +94,15 @@ class Operands:
         return found
 
 
-def hints(node: NodeProto, place: int, operands: Operands) -> Iterator[Region]:
-    """The regions that the node suggests for its input at `place`."""
+def hints(node: NodeProto, position: int, operands: Operands) -> Iterator[Region]:
+    """Yield the regions that the node's constants suggest for its input at `position`."""
     if node.op_type in _LIMITED:
         limits = (operands.constant(node, other) for other in range(len(node.input)))
         yield from (around(limit) for limit in limits if limit is not None)
     for name in _LIMIT_ATTRIBUTES.get(node.op_type, ()):
         yield around(np.array(operands.attributes(node).get(name, 0)))
-    match node.op_type, place:
-        case ("Div", 1) | ("Reciprocal", 0) if operands.is_float(node.input[place]):
+    match node.op_type, position:
+        case ("Div", 1) | ("Reciprocal", 0) if operands.is_float(node.input[position]):
             yield ZEROS
         case "Div" | "Mod", 0:
             yield from _dividends(node, operands.constant(node, 1))
@@ -115,7 +117,7 @@ def hints(node: NodeProto, place: int, operands: Operands) -> Iterator[Region]:
 
 
 def _dividends(node: NodeProto, divisor: Array | None) -> Iterator[Region]:
-    """An integer is divided to split it into digits, as a time into hours, so the quotient may be as large again."""
+    """Suggest a dividend up to the divisor's square, since integers are divided to split them into digits."""
     if divisor is not None and divisor.dtype.kind in "iu":
         largest = min(np.iinfo(divisor.dtype.name).max / 8, 1e17)
         yield region(0, np.minimum(np.square(divisor.astype(np.float64)), largest), Kind.LIMIT)
@@ -135,13 +137,13 @@ def _normalized(node: NodeProto, operands: Operands) -> Iterator[Region]:
 def _quantized(scale: Array | None, zero_point: Array | None) -> Iterator[Region]:
     zero_point = np.zeros((), np.uint8) if zero_point is None else zero_point
     if scale is not None and zero_point.dtype.kind in "iu":
-        codes, step = np.iinfo(zero_point.dtype.name), scale.astype(np.float64)
-        middle = (codes.min + codes.max) / 2 - zero_point.astype(np.float64)
-        yield region(middle * step, (codes.max - codes.min) * step / 6).fitted([])
+        limits, scale = np.iinfo(zero_point.dtype.name), scale.astype(np.float64)
+        middle = (limits.min + limits.max) / 2 - zero_point.astype(np.float64)
+        yield region(middle * scale, (limits.max - limits.min) * scale / 6).fitted([])
 
 
 def _thresholds(attributes: dict[str, Any], shape: list[int] | None) -> Iterator[Region]:
-    """A tree splits each feature where its training data lay."""
+    """Suggest each feature near a tree's thresholds, which is where its training data lay."""
     thresholds = np.array(attributes.get("nodes_splits", attributes.get("nodes_values", [])), np.float64)
     features = np.array(attributes.get("nodes_featureids", []), np.int64)
     if not shape or thresholds.shape != features.shape:
@@ -156,7 +158,7 @@ def _thresholds(attributes: dict[str, Any], shape: list[int] | None) -> Iterator
 
 
 def _fitted_model(attributes: dict[str, Any], shape: list[int] | None) -> Iterator[Region]:
-    """Support vectors are samples of the training data. A linear model decides where its scores are near zero."""
+    """Suggest inputs among the support vectors, or where a linear model's scores are near zero."""
     features = shape[-1] if shape else 0
     vectors = np.array(attributes.get("support_vectors", []), np.float64)
     weights = np.array(attributes.get("coefficients", []), np.float64)
@@ -170,47 +172,50 @@ def _fitted_model(attributes: dict[str, Any], shape: list[int] | None) -> Iterat
             yield found
 
 
-def way_back(node: NodeProto, place: int, result: str, operands: Operands) -> WayBack | None:
-    """From the node's output `result` to its input at `place`. None if the node does more than that."""
+def way_back(node: NodeProto, position: int, result: str, operands: Operands) -> WayBack | None:
+    """Return a function from a region of the output `result` to the regions of the input at `position`.
+
+    There is none unless the node only shifts, scales, clamps, moves or weighs that input.
+    """
     kind = node.op_type
-    if (kind in _IN_PLACE and not place) or (kind == "Where" and place):
+    if (kind in _IN_PLACE and not position) or (kind == "Where" and position):
         return lambda wanted: [wanted]
-    if (kind == "Clip" and not place) or kind in ("Max", "Min"):
-        return partial(_before_clamp, node, place, operands)
-    if (kind in _RESHAPING + _MOVING and not place) or kind == "Concat":
-        return lambda wanted: [_before_move(node, node.input[place], result, wanted, operands)]
-    if scaling := _scaling(node, place, operands):
+    if (kind == "Clip" and not position) or kind in ("Max", "Min"):
+        return partial(_before_clamp, node, position, operands)
+    if (kind in _RESHAPING + _MOVING and not position) or kind == "Concat":
+        return lambda wanted: [_before_move(node, node.input[position], result, wanted, operands)]
+    if scaling := _scaling(node, position, operands):
         return lambda wanted: [wanted.before_scaling(*scaling)]
-    if kind in LAYERS and not place and (weights := operands.constant(node, 1)) is not None:
+    if kind in LAYERS and not position and (weights := operands.constant(node, 1)) is not None:
         return partial(_before_layer, node, weights, operands)
     return None
 
 
-def _before_clamp(node: NodeProto, place: int, operands: Operands, wanted: Region) -> list[Region]:
-    """No input reaches a region that lies beyond the limits."""
+def _before_clamp(node: NodeProto, position: int, operands: Operands, wanted: Region) -> list[Region]:
+    """Pass a region through a clamp, unless it lies beyond the limits, where no input reaches it."""
     if node.op_type == "Clip":
         attributes = operands.attributes(node)
         low, high = attributes.get("min", operands.constant(node, 1)), attributes.get("max", operands.constant(node, 2))
     else:
-        limit = operands.constant(node, 0 if place else 1)
+        limit = operands.constant(node, 0 if position else 1)
         low, high = (limit, None) if node.op_type == "Max" else (None, limit)
     is_below = low is not None and (wanted.centre + wanted.spread).max() < np.min(low)
     is_above = high is not None and (wanted.centre - wanted.spread).min() > np.max(high)
     return [] if is_below or is_above else [wanted]
 
 
-def _scaling(node: NodeProto, place: int, operands: Operands) -> tuple[ArrayLike, ArrayLike] | None:
-    """The scale and the shift that the node applies."""
+def _scaling(node: NodeProto, position: int, operands: Operands) -> tuple[ArrayLike, ArrayLike] | None:
+    """Return the scale and the shift that the node applies, if that is all it does."""
     if node.op_type == "Neg":
         return -1, 0
     if node.op_type == "Scaler":
         attributes = operands.attributes(node)
         scale = np.array(attributes.get("scale", 1))
         return scale, -scale * attributes.get("offset", 0)
-    if node.op_type not in ("Add", "Div", "Mul", "Sub") or (stored := operands.constant(node, 1 - place)) is None:
+    if node.op_type not in ("Add", "Div", "Mul", "Sub") or (stored := operands.constant(node, 1 - position)) is None:
         return None
     constant = stored.astype(np.float64)
-    match node.op_type, place:
+    match node.op_type, position:
         case "Add", _:
             return 1, constant
         case "Sub", 0:
@@ -225,7 +230,7 @@ def _scaling(node: NodeProto, place: int, operands: Operands) -> tuple[ArrayLike
 
 
 def _before_layer(node: NodeProto, stored: Array, operands: Operands, wanted: Region) -> list[Region]:
-    """A layer expects standard normal inputs too, as those are what a normalization before it is meant to give."""
+    """Return the regions of a linear layer's input. One is standard normal, as a normalization would give it."""
     weights, attributes, bias = stored.astype(np.float64), operands.attributes(node), operands.constant(node, 2)
     if weights.ndim > 2 and node.op_type != "Conv":
         return [STANDARD]
@@ -246,14 +251,14 @@ def _before_layer(node: NodeProto, stored: Array, operands: Operands, wanted: Re
 
 
 def _of_all_groups(matrix: Array, groups: int) -> Array:
-    """A convolution's matrix with a row for each input channel, from one with a row for each output channel."""
+    """Turn a grouped convolution's matrix, with a row for each output channel, into one by input channel."""
     outputs, inputs = matrix.shape
     same_group = np.arange(groups * inputs)[:, None] // inputs == np.arange(outputs) // (outputs // groups)
     return np.asarray(np.tile(matrix.T, (groups, 1)) * same_group)
 
 
 def _before_move(node: NodeProto, name: str, result: str, wanted: Region, operands: Operands) -> Region:
-    """Each element of the input `name` gets the region of the place that it is moved to."""
+    """Give each element of the input `name` the region of the position that it is moved to."""
     is_whole = node.op_type in (*_RESHAPING, "Transpose")
     if wanted.kind is Kind.ZERO or not wanted.is_new or (is_whole and wanted.centre.size == 1):
         return wanted.fitted([])
@@ -268,16 +273,16 @@ def _before_move(node: NodeProto, name: str, result: str, wanted: Region, operan
 
 
 def _origins(node: NodeProto, name: str, result: str, operands: Operands) -> Array | None:
-    """For each element of `result`, its flat index in the input `name`, or -1 if it comes from another input."""
+    """Return for each element of `result` its flat index in the input `name`, or -1 if it has another origin."""
     shape = operands.shape(name) or []
     indices = np.arange(math.prod(shape)).reshape(shape)
     if node.op_type in _RESHAPING:
         reshaped = operands.shape(result)
         return indices.reshape(reshaped) if reshaped is not None and math.prod(reshaped) == indices.size else None
     arrays = {name: indices}
-    for place, other in enumerate(node.input):
+    for position, other in enumerate(node.input):
         if other and other != name:
-            value = operands.constant(node, place)
+            value = operands.constant(node, position)
             if node.op_type == "Concat":
                 value = np.full(operands.shape(other) or [], -1)
             if value is None:

@@ -1,4 +1,4 @@
-"""Judges a quantized model, or a run in float16, whose results are noisy by design."""
+"""Decides on a quantized model, or on a run in float16, whose results are noisy by design."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,12 +15,15 @@ from encircle.verification.wording import outputs_in_words
 LOWEST_SQNR = 10.0
 GOOD_SQNR = 20.0
 _LOSSES_SHOWN = 5
-_CHANGED_SHARE = 0.1  # of an output's decisions
+_CHANGED_SHARE = 0.1  # This share of an output's decisions may change.
 
 
 @dataclass(frozen=True)
 class QuantizedRules:
-    """Judges by the user's `tolerance` if there is one, else by SQNR."""
+    """An output must be within the user's `tolerance` if there is one, and else keep `lowest_sqnr`.
+
+    Indices and truth values are called decisions. Noise may tip those, so they are judged by the scores behind them.
+    """
 
     source: Source
     converted: Converted
@@ -30,22 +33,23 @@ class QuantizedRules:
     """From here up to `lowest_sqnr`, an output is left unjudged instead of failing."""
 
     def badness(self, trial: Trial) -> tuple[float, ...]:
-        """A sample whose amounts fail is the worst. Next comes one with a changed decision, which needs tracing."""
-        amounts = [each for name, each in trial.outputs.items() if not self._is_decision(name, each)]
+        """Rank a trial that fails worst, and next one with a changed decision, which needs tracing."""
+        numeric = [each for name, each in trial.outputs.items() if not self._is_decision(name, each)]
         is_changed = any(not each.agrees for name, each in trial.outputs.items() if self._is_decision(name, each))
-        return any(map(self._complaint, amounts)), is_changed, max(map(self._noise, amounts), default=0)
+        return any(map(self._complaint, numeric)), is_changed, max(map(self._noise, numeric), default=0)
 
     def decide(self, verdict: Verdict, series: Series) -> None:
+        """Give the verdict its failure, or notes on the noise."""
         verdict.losses = greatest_losses(verdict.layers, _LOSSES_SHOWN)
         decisions = [name for name, each in verdict.outputs.items() if self._is_decision(name, each)]
         verdict.decisions = decisions
         excused = self._excuse(verdict)
-        amounts = [(name, "", each) for name, each in verdict.outputs.items() if name not in decisions + excused]
+        numeric = [(name, "", each) for name, each in verdict.outputs.items() if name not in decisions + excused]
         for name in decisions:
             scores = _scores_behind(name, verdict.layers, self.source)
-            amounts += [(name, f" in the scores '{layer.tensor}'", layer.difference) for layer in scores]
-        if amounts:
-            self._judge_amount(verdict, *max(amounts, key=lambda amount: self._noise(amount[-1])))
+            numeric += [(name, f" in the scores '{layer.tensor}'", layer.difference) for layer in scores]
+        if numeric:
+            self._judge_numbers(verdict, *max(numeric, key=lambda entry: self._noise(entry[-1])))
         for name in decisions:
             if not verdict.failure:
                 self._judge_decision(verdict, name, series)
@@ -61,7 +65,7 @@ class QuantizedRules:
         verdict.leave_unjudged(excused, f"{outputs_in_words(excused)} {cause}: {advice}")
         return excused
 
-    def _judge_amount(self, verdict: Verdict, output: str, where: str, difference: Difference) -> None:
+    def _judge_numbers(self, verdict: Verdict, output: str, where: str, difference: Difference) -> None:
         if complaint := self._complaint(difference):
             verdict.failure = f"output '{output}' differs from the source{where}: {complaint}"
             if losses := greatest_losses(upstream(verdict.layers, output), 1):
@@ -84,7 +88,7 @@ class QuantizedRules:
             verdict.notes.append(changed)
 
     def _is_decision(self, name: str, difference: Difference) -> bool:
-        """One of another shape is left to fail like any other output."""
+        """Tell whether an output holds indices or truth values. One of a wrong shape fails like any other."""
         return name in self.source.decisions and difference.is_numeric
 
     def _noise(self, difference: Difference) -> float:
@@ -101,13 +105,13 @@ class QuantizedRules:
 
 
 def _scores_behind(output: str, layers: Sequence[Layer], source: Source) -> list[Layer]:
-    """The last layers before `output` that hold amounts: those that its decisions are made from."""
+    """Return the last layers before `output` that hold the scores from which its decisions are made."""
     found = upstream(layers, output, through=lambda layer: layer.tensor in source.decisions)
     return [layer for layer in found if layer.tensor not in source.decisions]
 
 
 def _share_unexplained(output: str, scores: Sequence[Layer], source: Source, file: Converted, trial: Trial) -> float:
-    """The share of `output` that still differs when the source decides from the file's own `scores`."""
+    """Return the share of `output` that still differs when the source decides from the file's `scores`."""
     if not scores:
         return 1
     try:

@@ -1,4 +1,4 @@
-"""Where the values of a tensor are expected to lie, and where those of the tensor before it must lie for that."""
+"""Describes where a tensor's values are expected to lie, and carries that back through a scaling or a layer."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 
 from encircle.ir.dtypes import Array
 
-_REACH = 4  # normal values seldom lie further from zero
-_FAR = 30  # ordinary weights change a magnitude by less than this factor
-_LARGEST = 1e18  # float32 holds its square, and int64 a few times its value
-_WIDTH_AT_A_LIMIT = 0.05  # of the limit; nearer inputs would mostly show the source's own rounding
+_REACH = 4  # Normal values seldom lie further from zero.
+_FAR = 30  # Ordinary weights change a magnitude by less than this factor.
+_LARGEST = 1e18  # float32 holds the square of this, and int64 a few times its value.
+_WIDTH_AT_A_LIMIT = 0.05  # This is a share of the limit. Nearer inputs would mostly show the source's own rounding.
 
 
 class Kind(Enum):
@@ -42,22 +42,22 @@ class Region:
         return self.kind is Kind.ZERO or bool(self.unusual.any())
 
     def before_scaling(self, scale: ArrayLike, shift: ArrayLike) -> "Region":
-        """The region of x, if this is that of `x * scale + shift`."""
+        """Return the region of x, if this is the region of `x * scale + shift`."""
         if self.kind is Kind.ZERO:
             return self
         return region((self.centre - np.asarray(shift)) / np.asarray(scale), self.spread / np.asarray(scale), self.kind)
 
     def before_layer(self, weights: Array, sums: Array) -> "Region | None":
-        """The region of a linear layer's inputs, if ordinary ones miss this region of its results.
+        """Return the region of a linear layer's inputs, if ordinary ones miss this region of its results.
 
-        Both matrices have a row for each input and a column for each result. `weights` has the norm of a kernel,
-        which multiplies noise, and `sums` has its sum, which multiplies a constant.
+        Both matrices have a row for each input and a column for each result. `weights` has the norm of a kernel, which
+        multiplies noise, and `sums` has its sum, which multiplies a constant.
         """
         inputs, results = weights.shape
         wanted = self.fitted([results])
         centre = np.broadcast_to(wanted.centre, results)
         if self.kind is Kind.ZERO or (self.kind is Kind.LIMIT and np.abs(centre).max() < _FAR):
-            return None  # a small limit is that of an activation, such as ReLU6
+            return None  # A small limit is that of an activation, such as ReLU6.
         # Each input is to add the same share to the spread of the results.
         gains = np.sqrt(inputs * np.mean(np.square(weights / wanted.spread), axis=1))
         found = region(0, 1 / gains, Kind.LIMIT)
@@ -67,7 +67,10 @@ class Region:
         return found if found.is_new else None
 
     def fitted(self, shape: Sequence[int]) -> "Region":
-        """This region for a tensor of `shape`. Along an axis that does not fit, one region covers all elements."""
+        """Return this region for a tensor of `shape`.
+
+        Along an axis that does not fit, one region covers all elements.
+        """
         extra = max(self.centre.ndim - len(shape), 0)
         sizes = [*[1] * extra, *shape][len(shape) + extra - self.centre.ndim :]
         axes = tuple(axis for axis, size in enumerate(sizes) if self.centre.shape[axis] != size)
@@ -84,7 +87,7 @@ class Region:
 
 
 def region(centre: ArrayLike, spread: ArrayLike, kind: Kind = Kind.TYPICAL) -> Region:
-    """An element that no input could reach, such as a limit of infinity, gets standard normal values."""
+    """Make a region. An element that no input could reach, such as a limit of infinity, gets standard normal values."""
     centres, spreads = np.broadcast_arrays(np.asarray(centre, np.float64), np.abs(np.asarray(spread, np.float64)))
     if not centres.size:
         return region(0, 1, kind)
@@ -93,21 +96,21 @@ def region(centre: ArrayLike, spread: ArrayLike, kind: Kind = Kind.TYPICAL) -> R
 
 
 def around(limit: Array, spread: ArrayLike = 1) -> Region:
-    """Values on both sides of `limit`."""
+    """Return a region on both sides of `limit`."""
     return region(limit, np.maximum(spread, np.abs(limit.astype(np.float64)) * _WIDTH_AT_A_LIMIT), Kind.LIMIT)
 
 
 def joined(regions: Iterable[Region], shape: Sequence[int]) -> list[Region]:
-    """The new ones among `regions`, each once. Those that concern different elements of a tensor become one."""
+    """Return each region that standard values miss, once. Those that concern different elements are merged."""
     found: list[Region] = []
     for each in regions:
         fitted = each.fitted(shape)
         if not fitted.is_new or any(is_same(fitted, other) for other in found):
             continue
-        for place, other in enumerate(found):
+        for position, other in enumerate(found):
             if other.kind is fitted.kind and not (other.unusual & fitted.unusual).any():
                 centre = np.where(fitted.unusual, fitted.centre, other.centre)
-                found[place] = region(centre, np.where(fitted.unusual, fitted.spread, other.spread), other.kind)
+                found[position] = region(centre, np.where(fitted.unusual, fitted.spread, other.spread), other.kind)
                 break
         else:
             found.append(fitted)

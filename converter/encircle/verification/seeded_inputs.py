@@ -1,4 +1,4 @@
-"""Seeded inputs that suit their use: sizes that the model takes, indices in range, masks of 0 and 1."""
+"""Draws seeded inputs that suit their use: sizes that the model takes, indices in range, and masks of 0 and 1."""
 
 import math
 import re
@@ -22,7 +22,7 @@ Bounds = Mapping[str, tuple[float, float]]
 
 
 class _Guess(NamedTuple):
-    """Sizes for the batch, for an input's first other open axis, and for those after it. `past` is a cache's."""
+    """Sizes for the batch, an input's first other dynamic dimension, its later ones, and the length of a cache."""
 
     batch: int
     first: int
@@ -42,13 +42,14 @@ _TABLES = {op_type: {1: 0} for op_type in _INDEXED_BY_SECOND} | {
     "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3},
     "QEmbedLayerNormalization": {0: 2, 1: 4},
 }
-"""The places of an operator's inputs that are indices, each with that of the input which it indexes."""
+"""This maps each operator's inputs that hold indices to the input which they index, both by position."""
 
 
 def guess_shapes(declared: Mapping[str, Dims]) -> list[Shapes]:
-    """Shapes to try in turn, until the source runs."""
+    """Return input shapes to try in turn, until the source runs."""
     found: list[Shapes] = []
-    for guess in _DECODER_GUESSES + _GUESSES if _has_cache(declared) else _GUESSES:
+    guesses = _DECODER_GUESSES + _GUESSES if _has_cache(declared) else _GUESSES
+    for guess in guesses:
         shapes = _shapes(declared, guess)
         if shapes not in found and sum(map(math.prod, shapes.values())) <= _MOST_VALUES:
             found.append(shapes)
@@ -57,15 +58,17 @@ def guess_shapes(declared: Mapping[str, Dims]) -> list[Shapes]:
 
 
 def opening_shapes(declared: Mapping[str, Dims], shapes: Shapes) -> Shapes | None:
-    """For a decoder, those of the run without a cache that would leave the cache of `shapes` behind."""
-    for guess in _DECODER_GUESSES if _has_cache(declared) else ():
+    """Return the shapes of a decoder's first run, which has no cache and leaves the one of `shapes` behind."""
+    if not _has_cache(declared):
+        return None
+    for guess in _DECODER_GUESSES:
         if _shapes(declared, guess) == shapes:
             return _shapes(declared, guess._replace(first=guess.past or 0, past=0))
     return None
 
 
 def own_cache(feeds: Feeds, opening: Feeds, results: Feeds) -> Feeds:
-    """The results of the `opening` run for the inputs that it left empty: `present.3.key` for `past.3.key`."""
+    """Return the results of the `opening` run for the inputs that it left empty: `present.3.key` for `past.3.key`."""
 
     def layer(name: str) -> str:
         return re.sub(r"^\D*", "", name)
@@ -84,7 +87,7 @@ def _has_cache(declared: Mapping[str, Dims]) -> bool:
 
 def _shapes(declared: Mapping[str, Dims], guess: _Guess) -> Shapes:
     named: dict[str, int] = {}
-    return {name: _shape(dims, guess, named, place == 0) for place, (name, dims) in enumerate(declared.items())}
+    return {name: _shape(dims, guess, named, position == 0) for position, (name, dims) in enumerate(declared.items())}
 
 
 def _shape(dims: Dims, guess: _Guess, named: dict[str, int], is_first_input: bool) -> tuple[int, ...]:
@@ -98,10 +101,10 @@ def _shape(dims: Dims, guess: _Guess, named: dict[str, int], is_first_input: boo
         is_state_batch = axis == 1 and len(dims) == 3 and isinstance(dims[0], int) and not is_first_input and not label
         if "batch" in label or is_state_batch or (axis == 0 and len(dims) > 1):
             chosen = guess.batch
-        elif "+" in label or "total" in label:  # the cached tokens and the new ones
+        elif "+" in label or "total" in label:  # This counts the cached tokens and the new ones.
             chosen = (guess.first if guess.past is None else guess.past) + guess.first
         elif "past" in label and guess.past is not None:
-            chosen, size = guess.past, guess.later  # some exporters leave the size of a head open
+            chosen, size = guess.past, guess.later  # Some exporters leave the size of a head dynamic.
         else:
             chosen, size = size, guess.later
         shape.append(chosen if label in ("", "?", "none") else named.setdefault(label, chosen))
@@ -109,13 +112,13 @@ def _shape(dims: Dims, guess: _Guess, named: dict[str, int], is_first_input: boo
 
 
 class Sampler:
-    """Draws the same values at every call."""
+    """A source of seeded inputs, which draws the same values at every call."""
 
     def __init__(self, source: Source, image: ImageInput | None = None) -> None:
         self._source, self._image = source, image
 
     def draw(self, shapes: Shapes, bounds: Bounds) -> Feeds:
-        """Floats are uniform within their `bounds`, else normal."""
+        """Draw one sample. Floats are uniform within their `bounds` if they have any, and else normal."""
         rng, feeds = np.random.default_rng(0), {}
         for value in self._source.inputs:
             name, shape = value.name, shapes[value.name]
@@ -136,29 +139,30 @@ class Sampler:
         return feeds
 
     def _integer_range(self, name: str, dtype: DType, count: int) -> tuple[int, int]:
+        """Return the lowest value and one above the highest that an integer input can safely take."""
         uses = list(self._uses(name))
-        tables = [(node, _TABLES.get(node.op_type, {}).get(place)) for node, place in uses]
+        tables = [(node, _TABLES.get(node.op_type, {}).get(position)) for node, position in uses]
         if limits := [self._index_limit(node, table) for node, table in tables if table is not None]:
             return 0, min(*limits, np.iinfo(dtype.name).max)
-        for node, place in uses:
-            if (node.op_type, place) == ("OneHot", 0) and (depth := self._integers(node.input[1])):
+        for node, position in uses:
+            if (node.op_type, position) == ("OneHot", 0) and (depth := self._integers(node.input[1])):
                 return 0, min(max(depth[0], 1), np.iinfo(dtype.name).max)
             # One number that is tested against a constant picks a branch, as a sample rate does. Many that are tested
             # against many are made one-hot.
-            tested = self._integers(node.input[1 - place]) if node.op_type == "Equal" else []
+            tested = self._integers(node.input[1 - position]) if node.op_type == "Equal" else []
             if tested and (count == 1 or len(set(tested)) > 2):
                 return min(tested), max(tested) + 1
-        if dtype.itemsize == 1:  # pixels, or quantized values
+        if dtype.itemsize == 1:  # These are pixels or quantized values.
             return np.iinfo(dtype.name).min, np.iinfo(dtype.name).max + 1
-        return 1, 3  # 1 and 2 are safe as a divisor, a length or a count
+        return 1, 3  # Both 1 and 2 are safe as a divisor, a length or a count.
 
     def _uses(self, name: str) -> Iterator[tuple[NodeProto, int]]:
-        """Each node that reads the values of an input, with the place at which it does."""
+        """Yield each node that reads the values of an input, with the position at which it does."""
         pending, seen = [name], {name}
         while pending:
-            for node, place in self._readers[pending.pop()]:
-                yield node, place
-                if place == 0 and node.op_type in KEEPS_VALUES and node.output[0] not in seen:
+            for node, position in self._readers[pending.pop()]:
+                yield node, position
+                if position == 0 and node.op_type in KEEPS_VALUES and node.output[0] not in seen:
                     seen.add(node.output[0])
                     pending.append(node.output[0])
 
@@ -169,7 +173,7 @@ class Sampler:
         return min((max(dim, 1) if isinstance(dim, int) else 1 for dim in indexed), default=1)
 
     def _integers(self, name: str) -> list[int]:
-        """The values of a constant, or none."""
+        """Return the finite values of a constant as integers, or none if the tensor is no constant."""
         model = self._source.model
         held = (model.array(tensor) for known, tensor in all_tensors(model.proto) if known == name)
         return next(([int(number) for number in array.flat if np.isfinite(number)] for array in held), [])
@@ -178,8 +182,8 @@ class Sampler:
     def _readers(self) -> dict[str, list[tuple[NodeProto, int]]]:
         readers = defaultdict(list)
         for node in self._source.all_nodes:
-            for place, name in enumerate(node.input):
-                readers[name].append((node, place))
+            for position, name in enumerate(node.input):
+                readers[name].append((node, position))
         return readers
 
 
@@ -188,7 +192,7 @@ def is_mask(name: str) -> bool:
 
 
 def _mask(shape: tuple[int, ...]) -> Array:
-    """Ones, with the last quarter of each row padding."""
+    """Return ones, with zeros for padding in the last quarter of each row."""
     mask = np.ones(shape)
     if shape:
         mask[..., shape[-1] - shape[-1] // 4 :] = 0

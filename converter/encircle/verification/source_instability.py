@@ -1,4 +1,4 @@
-"""How far the source differs from itself, which no file can be asked to beat."""
+"""Measures how far the source differs from itself under rounding, which no file can be asked to beat."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,19 +15,19 @@ from encircle.runtimes.samples import Feeds
 from encircle.verification.difference import Difference, measure
 from encircle.verification.source_model import KEEPS_VALUES, SIZES_ONLY, Source
 
-_FACTOR = 4  # a spread is itself one draw of noise
-_DECIBELS = 12  # the same factor
+_FACTOR = 4  # This is a margin, since a spread is itself one draw of noise.
+_FACTOR_IN_DB = 12
 _NUDGE = 2.0**-22
-_NUDGED_SIZES = range(16, 2**16)  # smaller tensors are settings, such as a Resize's scales, and larger ones cost a copy
+_NUDGED_SIZES = range(16, 2**16)  # Smaller tensors act as attributes, and larger ones cost a copy.
 
 Spreads = dict[str, list[Difference]]
-"""For each tensor, what each disturbance did to it."""
+"""This lists for each tensor what each disturbance did to it."""
 
 
 def spreads_of(
     source: Source, runs: Callable[[], Iterable[Feeds]], names: Sequence[str], tolerance: float
 ) -> Iterator[Spreads]:
-    """For each sample, the effect of onnxruntime's optimizations and of a rounding-sized change of the numbers."""
+    """Yield for each sample the effect of onnxruntime's optimizations and of a rounding-sized change of numbers."""
     plain = source.run(runs(), names)
     exact = _only_shifted(source)
     nudged = ({name: array if name in exact else _nudged(array) for name, array in feeds.items()} for feeds in runs())
@@ -38,7 +38,7 @@ def spreads_of(
             try:
                 for name, got in zip(names, islice(results, len(names)), strict=False):
                     spreads[name].append(measure(got, wanted[name], tolerance))
-            except RunError:  # then this disturbance excuses nothing
+            except RunError:  # Then this disturbance excuses nothing.
                 continue
         yield spreads
 
@@ -48,18 +48,18 @@ def is_within(difference: Difference, spreads: Iterable[Difference]) -> bool:
 
 
 def is_covered(difference: Difference, spreads: Iterable[Difference]) -> bool:
-    """Both the largest error and the noise count, so that one unstable value does not excuse the others."""
+    """Tell whether a spread explains both the error and the SQNR, so that one value does not excuse the others."""
 
     def covers(spread: Difference) -> bool:
         if not (difference.is_numeric and spread.is_numeric):
             return not (difference.has_right_shape or spread.has_right_shape)
-        return difference.error <= _FACTOR * spread.error and difference.sqnr >= spread.sqnr - _DECIBELS
+        return difference.error <= _FACTOR * spread.error and difference.sqnr >= spread.sqnr - _FACTOR_IN_DB
 
     return any(map(covers, spreads))
 
 
 def _only_shifted(source: Source) -> set[str]:
-    """The tensors that only take part in shifts by a constant, as an input and its mean do.
+    """Return the tensors that only take part in shifts by a constant, as an input and its mean do.
 
     The difference of two near numbers is exact, so the source loses nothing there, and neither may the file.
     """
@@ -72,12 +72,15 @@ def _only_shifted(source: Source) -> set[str]:
         is_shift = node.op_type == "Scaler" or (node.op_type in ("Add", "Sub") and not stored.isdisjoint(node.input))
         is_move = node.op_type in (*KEEPS_VALUES, "ArrayFeatureExtractor", "Concat") and node.input[0] not in stored
         leads_to_shifts = is_move and node.output[0] in shifted and node.output[0] not in otherwise_used
-        (shifted if is_shift or leads_to_shifts else otherwise_used).update(used_names(node))
+        if is_shift or leads_to_shifts:
+            shifted.update(used_names(node))
+        else:
+            otherwise_used.update(used_names(node))
     return shifted - otherwise_used
 
 
 def _with_nudged_weights(source: Source, exact: set[str]) -> Source:
-    """A model of tokens or bytes has no input that could be nudged."""
+    """Return the source with its weights nudged, since a model of tokens has no input to nudge."""
     model = source.model.edit()
     for tensor in model.proto.graph.initializer:
         if (
@@ -91,7 +94,7 @@ def _with_nudged_weights(source: Source, exact: set[str]) -> Source:
 
 @np.errstate(all="ignore")
 def _nudged(array: Array) -> Array:
-    """Round numbers stay as they are: a mask, a count or a half is meant exactly."""
+    """Move each float by two units of rounding. Round numbers stay, as a mask, a count or a half is meant exactly."""
     if array.dtype.kind != "f":
         return array
     moved = array * np.random.default_rng(0).choice([1 - _NUDGE, 1 + _NUDGE], array.shape)

@@ -22,52 +22,14 @@ from encircle.runtimes.runner import LoadError, Runs
 from encircle.runtimes.samples import Feeds
 from encircle.verification.fixed_random import is_random
 
-# Getting onnxruntime to load a source: cheaply if it can, and in another form if it must.
-
-
-def run_whole(model: Model, runs: Runs, *, optimizes: bool) -> Iterator[Array]:
-    with as_file(model) as path:
-        yield from OnnxRuntime(optimizes).execute(path, runs)
-
-
-def run_in_place(model: Model, runs: Runs, *, optimizes: bool) -> Iterator[Array]:
-    """Only the graph is written. onnxruntime maps the weights where they lie, even inside the source's own file."""
-    if not all(is_utf8(path.resolve()) for path in model.files):  # a reference could not name such a file
-        yield from run_whole(model, runs, optimizes=optimizes)
-        return
-    model = model.edit()
-    folder = model.path.resolve().parent if model.path else None
-    for name, tensor in all_tensors(model.proto):
-        if tensor_storage.on_disk(tensor):
-            span = model.span(tensor, name)
-            path = span.path.resolve()
-            if folder and path.is_relative_to(folder) and len(span) > EXTERNAL_THRESHOLD:
-                tensor_storage.point_to(tensor, str(path.relative_to(folder)), span.offset, span.length)
-            else:  # shape inference reads no data file
-                model.load(tensor, name)
-    with tempfile.TemporaryDirectory(prefix="encircle-") as scratch:
-        with writing(path := Path(scratch, "model.onnx")):
-            path.write_bytes(model.proto.SerializeToString())
-        yield from OnnxRuntime(optimizes, folder).execute(path, runs)
-
-
 # The ONNX side of a comparison: what its graph implies for the verdict, and running it.
 
 SIZES_ONLY = ("Shape", "Size")
 KEEPS_VALUES = (
-    "Cast",
-    "Expand",
-    "Flatten",
-    "Gather",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Tile",
-    "Transpose",
+    *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose"),
     "Unsqueeze",
 )
-"""Operators whose result holds values of their first input."""
+"""The result of these operators holds values of their first input."""
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _SMALL_BYTES = 2**20
 
@@ -77,6 +39,8 @@ class UnverifiableError(VerificationError):
 
 
 class Source:
+    """An ONNX model that is ready to run, with the facts about it that the judge needs."""
+
     def __init__(self, model: Model) -> None:
         self.model, graph = model, model.proto.graph
         self.inputs = real_inputs(graph)
@@ -89,13 +53,13 @@ class Source:
     def run(
         self, runs: Iterable[Feeds], exposed: Sequence[str] | None = None, *, optimizes: bool = False
     ) -> Iterator[Array]:
-        """For each run in turn, the array of each output, or of each `exposed` tensor."""
+        """Yield each output of each run, or each `exposed` tensor."""
         model, names = self.model, list(self.outputs if exposed is None else exposed)
         if names != [value.name for value in model.proto.graph.output]:
             model = model.edit()
             assign(model.proto.graph.output, [ValueInfoProto(name=name) for name in names])
         if model.edited and any(map(subgraphs, self.nodes)):
-            # Open the input sizes: with fixed ones, onnxruntime also checks the branches that they never take.
+            # With fixed input sizes, onnxruntime also checks the branches that they never take.
             model = model.edit()
             for value in real_inputs(model.proto.graph):
                 for dim in value.type.tensor_type.shape.dim:
@@ -103,14 +67,14 @@ class Source:
         inputs = ([feeds[value.name] for value in self.inputs] for feeds in runs)
         if self._loads_in_place:
             try:
-                yield from run_in_place(model, inputs, optimizes=optimizes)
+                yield from _run_in_place(model, inputs, optimizes=optimizes)
                 return
-            except LoadError:  # it has taken no input yet
+            except LoadError:  # No input has been used up yet.
                 self._loads_in_place = False
-        yield from run_whole(model, inputs, optimizes=optimizes)
+        yield from _run_whole(model, inputs, optimizes=optimizes)
 
     def fed_with(self, tensors: Feeds) -> "Source":
-        """This source with inputs in the place of those inner `tensors`. Their nodes' results are `replaced`."""
+        """Return this source with inputs for these inner `tensors`. Their nodes' results get the `replaced` names."""
         model = self.model.edit()
         graph = model.proto.graph
         for node in graph.node:
@@ -155,7 +119,7 @@ class Source:
         return types
 
     def quantizes(self) -> bool:
-        """Whether it rounds what it computes. MatMulNBits may, by its `accuracy_level`."""
+        """Tell whether the source rounds what it computes. MatMulNBits may, by its `accuracy_level`."""
         return any(word in node.op_type for node in self.all_nodes for word in ("Quantize", "QAttention", "NBits"))
 
     def has_integer_weights(self) -> bool:
@@ -164,16 +128,45 @@ class Source:
 
     def _downstream(self, starts: Iterator[str]) -> set[str]:
         reached = set(starts)
-        for node in self.nodes if reached else ():
+        if not reached:
+            return reached
+        for node in self.nodes:
             if node.op_type not in SIZES_ONLY and not reached.isdisjoint(used_names(node)):
                 reached.update(filter(None, node.output))
         return reached - {""}
 
 
 def replaced(name: str) -> str:
+    """Return the name under which `Source.fed_with` keeps the source's own result for a tensor."""
     return f"{name} (replaced)"
 
 
 def _is_random(node: NodeProto) -> bool:
     graphs = [graph for body in subgraphs(node) for graph in (body, *nested_graphs(body))]
     return is_random(node) or any(is_random(inner) for graph in graphs for inner in graph.node)
+
+
+def _run_whole(model: Model, runs: Runs, *, optimizes: bool) -> Iterator[Array]:
+    with as_file(model) as path:
+        yield from OnnxRuntime(optimizes).execute(path, runs)
+
+
+def _run_in_place(model: Model, runs: Runs, *, optimizes: bool) -> Iterator[Array]:
+    """Run a model of which only the graph is written out. onnxruntime maps the weights where they lie."""
+    if not all(is_utf8(path.resolve()) for path in model.files):  # A reference could not name such a file.
+        yield from _run_whole(model, runs, optimizes=optimizes)
+        return
+    model = model.edit()
+    folder = model.path.resolve().parent if model.path else None
+    for name, tensor in all_tensors(model.proto):
+        if tensor_storage.on_disk(tensor):
+            span = model.span(tensor, name)
+            path = span.path.resolve()
+            if folder and path.is_relative_to(folder) and len(span) > EXTERNAL_THRESHOLD:
+                tensor_storage.point_to(tensor, str(path.relative_to(folder)), span.offset, span.length)
+            else:  # Shape inference reads no data file.
+                model.load(tensor, name)
+    with tempfile.TemporaryDirectory(prefix="encircle-") as scratch:
+        with writing(path := Path(scratch, "model.onnx")):
+            path.write_bytes(model.proto.SerializeToString())
+        yield from OnnxRuntime(optimizes, folder).execute(path, runs)

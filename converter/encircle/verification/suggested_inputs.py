@@ -25,10 +25,10 @@ from encircle.verification.source_model import SIZES_ONLY, Source
 from encircle.verification.trial import Feeding, Trial, expected_of
 
 _MOST_OF_A_KIND = 4
-_ENOUGH_VALUES = 256  # a smaller input is drawn several times, so that it falls on both sides of a limit
+_ENOUGH_VALUES = 256  # A smaller input is drawn several times, so that it falls on both sides of a limit.
 _MOST_DRAWS = 8
-_FINEST_COARSE_SPREAD = 2**-7  # of the centre; float16 then leaves 24 dB
-_WIDEST = 6  # spreads from the centre
+_FINEST_COARSE_SPREAD = 2**-7  # This is a share of the centre, at which float16 leaves 24 dB.
+_WIDEST = 6  # A draw lies within this many spreads of the centre.
 _MOST_REGIONS = 64
 _FAR_BELOW_ZERO = region(-3e4, 1e3, Kind.LIMIT)
 _SET_BY_ANY_INPUT = ("ConstantOfShape", "Loop", "OneHot", "OneHotEncoder", "Range", "Scan")
@@ -36,12 +36,12 @@ _SET_BY_LATER_INPUTS = ("NonMaxSuppression", "Resize", "RoiAlign", "Upsample")
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _ARITHMETIC = (*_COMPARISONS, "Add", "Clip", "Concat", "Div", "MatMul", "Max", "Min", "Mod", "Mul", "Sub", "Where")
 _BOUNDED = (*_COMPARISONS, *SIZES_ONLY, "ArgMax", "ArgMin", "NonZero")
-"""Operators whose results do not grow with their inputs' values."""
+"""The results of these operators do not grow with their inputs' values."""
 
 
 @dataclass(frozen=True)
 class Demands:
-    """What a file has to get right, beyond ordinary inputs."""
+    """The facts that limit which suggested inputs a file has to get right."""
 
     is_noisy: bool
     """Rounded weights and float16 suit real data, so only typical inputs are fair."""
@@ -52,7 +52,7 @@ class Demands:
 
 
 def suggested_samples(feeding: Feeding, ordinary: Trial, demands: Demands) -> list[tuple[Feeds, Feeds]]:
-    """Each sample with what the source gives for it. One that the source refuses or overflows on is left out."""
+    """Return each sample with the source's results. One that it refuses or overflows on is left out."""
     found: list[tuple[Feeds, Feeds]] = []
     for regions in _combinations(_regions(feeding, ordinary.feeds, demands)):
         size = max(min(ordinary.feeds[name].size for name in regions), 1)
@@ -67,7 +67,7 @@ def suggested_samples(feeding: Feeding, ordinary: Trial, demands: Demands) -> li
 def _regions(feeding: Feeding, feeds: Feeds, demands: Demands) -> dict[str, list[Region]]:
     source, file = feeding.source, feeding.converted
     if file.has_calibrated_tensors() and not source.quantizes():
-        return {}  # its ranges come from the user's data, which knows better than the constants
+        return {}  # Its ranges come from the user's data, which knows better than the constants.
     free = [binding.name for binding in feeding.bindings if _is_free(binding, feeds[binding.name], feeding)]
     shapes = {name: feeds[name].shape for name in free}
     regions = suggested_regions(source, shapes, on_gpu=isinstance(file.runner, Accelerator))
@@ -75,10 +75,10 @@ def _regions(feeding: Feeding, feeds: Feeds, demands: Demands) -> dict[str, list
 
 
 def _is_free(binding: Binding, values: Array, feeding: Feeding) -> bool:
-    """Whether an input may take any number. Masks, pixels, bytes and quantized inputs have all their values already."""
+    """Tell whether an input may take any number. Masks, pixels, bytes and quantized inputs may not."""
     if binding.image or is_mask(binding.name) or feeding.converted.calibrated_range(binding.port):
         return False
-    if values.dtype.kind in "iu":  # with --int32 the user vouches that all integers are small
+    if values.dtype.kind in "iu":  # With --int32 the user vouches that all integers are small.
         return 1 < values.itemsize <= binding.port.dtype.itemsize
     return values.dtype.kind == "f"
 
@@ -87,7 +87,7 @@ def _is_fair(region: Region, values: Array, demands: Demands) -> bool:
     if (demands.is_noisy or demands.is_half) and region.kind is not Kind.TYPICAL:
         return False
     if values.dtype.kind != "f" and not (np.abs(region.centre) + region.spread > 2).any():
-        return False  # ordinary integers are as small as they can be
+        return False  # Ordinary integers are as small as they can be.
     if demands.is_half and (np.abs(region.centre) + _WIDEST * region.spread > np.finfo(np.float16).max).any():
         return False
     is_coarse = demands.is_half or demands.narrows_float64
@@ -95,16 +95,19 @@ def _is_fair(region: Region, values: Array, demands: Demands) -> bool:
 
 
 def _combinations(regions: Mapping[str, list[Region]]) -> Iterator[dict[str, Region]]:
-    """The first typical regions of all inputs go together, then the second ones, and so on for each kind."""
+    """Combine the first regions of all inputs, then the second ones, and so on for each kind of region."""
     for kind in Kind:
         of_kind = {name: [each for each in own if each.kind is kind] for name, own in regions.items()}
-        for place in range(_MOST_OF_A_KIND):
-            if combination := {name: own[place] for name, own in of_kind.items() if place < len(own)}:
+        for position in range(_MOST_OF_A_KIND):
+            if combination := {name: own[position] for name, own in of_kind.items() if position < len(own)}:
                 yield combination
 
 
 def _drawn(ordinary: Feeds, regions: Mapping[str, Region], number: int) -> Feeds:
-    """An odd draw mirrors the one before it. Inputs without a region keep their ordinary values."""
+    """Draw the sample of this number.
+
+    An odd one mirrors the one before it, and inputs without a region stay ordinary.
+    """
     rng, feeds = np.random.default_rng(number // 2), dict(ordinary)
     for name, wanted in regions.items():
         dtype = ordinary[name].dtype
@@ -120,7 +123,7 @@ def _drawn(ordinary: Feeds, regions: Mapping[str, Region], number: int) -> Feeds
 
 
 def input_ranges(trial: Trial, ordinary: Trial) -> str:
-    """In words, the ranges of the first few inputs that are not the `ordinary` ones."""
+    """Say in words the ranges of the first few inputs that are not the `ordinary` ones."""
     changed = [(name, array) for name, array in trial.feeds.items() if array is not ordinary.feeds[name] and array.size]
     return ", ".join(f"'{name}' from {array.min():.10g} to {array.max():.10g}" for name, array in changed[:3])
 
@@ -131,45 +134,47 @@ def _count_not_finite(arrays: Feeds) -> int:
 
 @np.errstate(all="ignore")
 def suggested_regions(source: Source, shapes: Shapes, *, on_gpu: bool) -> dict[str, list[Region]]:
-    """For the inputs that `shapes` names, the regions that ordinary seeded values miss."""
+    """Return the regions that ordinary seeded values miss, for the inputs that `shapes` names."""
     operands = Operands(source)
     wanted: dict[str, list[Region]] = defaultdict(list, {name: [STANDARD] for name in source.outputs})
-    for node, place, ways in reversed(list(_uses_near_inputs(source, shapes, operands))):
-        found = list(hints(node, place, operands))
-        if on_gpu and node.op_type == "MaxPool":  # a shader starts its maximum from a finite number
+    for node, position, ways in reversed(list(_uses_near_inputs(source, shapes, operands))):
+        found = list(hints(node, position, operands))
+        if on_gpu and node.op_type == "MaxPool":  # A shader starts its maximum from a finite number.
             found.append(_FAR_BELOW_ZERO)
         if not ways:
             found.append(STANDARD)
         for result, back in ways.items():
             found += [before for each in wanted[result] for before in back(each)]
-        known = wanted[node.input[place]]
+        known = wanted[node.input[position]]
         for each in found:
             if len(known) < _MOST_REGIONS and not any(is_same(each, other) for other in known):
                 known.append(each)
     new = {name: regions for name, shape in shapes.items() if (regions := joined(wanted[name], shape))}
-    settings = _settings(source, operands) if new else set()
-    return {name: regions for name, regions in new.items() if name not in settings}
+    excluded = _index_sources(source, operands) if new else set()
+    return {name: regions for name, regions in new.items() if name not in excluded}
 
 
 def _uses_near_inputs(
     source: Source, shapes: Shapes, operands: Operands
 ) -> Iterator[tuple[NodeProto, int, dict[str, WayBack]]]:
-    """Each node and place that reads a tensor from which a way leads back to an input, and the ways through it."""
+    """Yield each node and position from which a way leads back to an input, with the ways through it."""
     is_behind_layer = dict.fromkeys(shapes, False)
     for node in source.nodes:
-        for place, name in enumerate(node.input):
+        for position, name in enumerate(node.input):
             if name not in is_behind_layer or node.op_type in SIZES_ONLY:
                 continue
             is_layer, ways = node.op_type in LAYERS, {}
-            for result in () if is_layer and is_behind_layer[name] else filter(None, node.output):
-                if back := way_back(node, place, result, operands):
+            is_second_layer = is_layer and is_behind_layer[name]
+            results = [result for result in node.output if result and not is_second_layer]
+            for result in results:
+                if back := way_back(node, position, result, operands):
                     ways[result] = back
                     is_behind_layer[result] = is_layer or is_behind_layer[name] or is_behind_layer.get(result, False)
-            yield node, place, ways
+            yield node, position, ways
 
 
-def _settings(source: Source, operands: Operands) -> set[str]:
-    """The tensors that an index, a size or a count is computed from. Large values would be invalid there."""
+def _index_sources(source: Source, operands: Operands) -> set[str]:
+    """Return the tensors that an index, a size or a count is computed from, where large values are invalid."""
     found: set[str] = set()
     for node in reversed(source.nodes):
         is_bounded = node.op_type in _BOUNDED or node.op_type.endswith("Classifier")

@@ -1,4 +1,4 @@
-"""Finding inputs that both models take, and comparing their outputs on them."""
+"""Finds inputs that both models take, and compares their outputs on them."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,14 +22,14 @@ from encircle.verification.io_matching import Binding, ChannelsLast, arrangement
 from encircle.verification.seeded_inputs import Sampler, guess_shapes, opening_shapes, own_cache
 from encircle.verification.source_model import Source, UnverifiableError
 
-_POSITIVE = (0.05, 0.95)  # within the domain of roots, logarithms and inverse sines
+_POSITIVE = (0.05, 0.95)  # These values lie within the domain of roots, logarithms and inverse sines.
 _Samples = tuple[Callable[[], Iterable[Feeds]], Iterable[Feeds]]
-"""A function that goes through the samples anew at each call, and what the source gives for each."""
+"""This pairs a function that goes through the samples anew at each call with the source's results for each."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One sample. `inputs` are the `feeds` as the file takes them; `expected` is what the source gave."""
+    """The comparison on one sample. `inputs` are the `feeds` as the file takes them, and `expected` is the source's."""
 
     feeds: Feeds
     inputs: list[Array]
@@ -172,6 +172,7 @@ def _without_random_values(outputs: dict[str, Difference], source: Source) -> di
 
 
 def _declared(source: Source, bindings: Sequence[Binding]) -> dict[str, Dims]:
+    """Return the dimensions of each input of the source, as far as it and the file fix them."""
     dims = {value.name: dims_of(value.type) or [] for value in source.inputs}
     return dims | {binding.name: binding.dims for binding in bindings}
 
@@ -191,6 +192,7 @@ def _given(source: Source, converted: Converted, data: Data, bindings: Sequence[
 
 
 def _seeded(source: Source, converted: Converted, bindings: Sequence[Binding], is_rounded: bool) -> _Samples:
+    """Draw one sample on which the source runs, with as few NaNs as possible."""
     sampler, failures = Sampler(source, converted.edge.image), []
     bounds = {binding.name: found for binding in bindings if (found := converted.calibrated_range(binding.port))}
     for shapes in guess_shapes(_declared(source, bindings)):
@@ -207,7 +209,7 @@ def _seeded(source: Source, converted: Converted, bindings: Sequence[Binding], i
                 (other,) = expected_of(source, [positive])
                 if _count_nan(other) < _count_nan(expected):
                     feeds, expected = positive, other
-            return [feeds].copy, [expected]
+            return partial(list, [feeds]), [expected]
         except LoadError as error:
             raise UnverifiableError(f"cannot verify against the source: {error}") from error
         except RunError as error:
@@ -216,6 +218,7 @@ def _seeded(source: Source, converted: Converted, bindings: Sequence[Binding], i
 
 
 def expected_of(source: Source, runs: Iterable[Feeds]) -> Iterator[Feeds]:
+    """Yield the source's outputs for each run."""
     results = source.run(runs)
     while expected := dict(zip(source.outputs, results, strict=False)):
         for name, array in expected.items():

@@ -30,7 +30,7 @@ def changed(*pairs, **form):
 
 
 def decoded(path, context, prefills):
-    """The logits of each token after the prefills, up to the last place. The cache starts out full of leftovers."""
+    """The logits of each token after the prefills, up to the last position. The cache starts out full of leftovers."""
     interpreter, rng, at, rows = Interpreter(str(path)), np.random.default_rng(0), 0, []
     inputs = interpreter.get_signature_runner("decode").get_input_details()
     cache = {name: rng.normal(0, 9, x["shape"]).astype("f4") for name, x in inputs.items() if name.startswith("kv_")}
@@ -52,7 +52,7 @@ def check(model, path, context=24, prefills=(16,), like=None, **options):
 
 
 @pytest.mark.parametrize(("attention", "positions"), FORMS)
-def test_the_logits_are_the_sources_up_to_the_last_place(attention, positions, tmp_path):
+def test_the_logits_are_the_sources_up_to_the_last_position(attention, positions, tmp_path):
     report = check(example_decoder(decoder_text(attention, positions)), tmp_path / "m.tflite", 100, (16, 64, 16))
     decode, *prefills = report["signatures"]
     assert [each["name"] for each in prefills] == ["prefill_16", "prefill_64"]

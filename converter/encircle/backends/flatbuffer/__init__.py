@@ -1,1 +1,1 @@
-"""TFLite and Circle files: their schemas, their container and what goes into it."""
+"""Reads and writes TFLite and Circle files: their schemas, their container and what goes into it."""

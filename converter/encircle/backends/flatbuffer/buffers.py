@@ -1,6 +1,5 @@
 """Makes the bytes of each buffer as it is written, and packs weights of less than a byte."""
 
-import functools
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,8 +14,6 @@ from encircle.ir.constants import SMALL_BYTES, Constant, contiguous_slabs
 from encircle.ir.dtypes import PACKED_BITS, UINT8, Array, name_of
 from encircle.ir.graph import Value
 
-# The contents of buffers, which are made only as they are written.
-
 _WORTH_THREADS = 16 << 20
 _ALONE_BYTES = 16 << 20
 """Of the blobs above this size only one is in memory at a time, since they set the peak."""
@@ -30,7 +27,7 @@ class Blob(Protocol):
 
 
 class Piece(NamedTuple):
-    """A blob, its place in the file, and what comes right before that place."""
+    """A blob, its offset in the file, and the bytes that come right before it."""
 
     start: int
     prefix: bytes
@@ -38,17 +35,22 @@ class Piece(NamedTuple):
 
 
 def write_pieces(file: BinaryIO, pieces: Sequence[Piece]) -> None:
-    """Gaps become zeros. Many weights go on two threads, since reading, transposing and writing all free the GIL."""
+    """Write each piece at its offset, with zeros in the gaps.
+
+    Large weights go on two threads, since reading, transposing and writing all free the GIL.
+    """
     file_lock, memory_lock = threading.Lock(), threading.Lock()
 
-    def put(place: int, data: bytes | memoryview) -> int:
+    def put(offset: int, data: bytes | memoryview) -> int:
         with file_lock:
-            file.seek(place)
-            return place + file.write(data)
+            file.seek(offset)
+            return offset + file.write(data)
 
     def write(piece: Piece) -> None:
         with memory_lock if piece.blob.nbytes > _ALONE_BYTES else nullcontext():
-            functools.reduce(put, _slabs(piece.blob), put(piece.start - len(piece.prefix), piece.prefix))
+            offset = put(piece.start - len(piece.prefix), piece.prefix)
+            for slab in _slabs(piece.blob):
+                offset = put(offset, slab)
 
     is_heavy = sum(piece.blob.nbytes for piece in pieces) > _WORTH_THREADS
     threaded = []
@@ -69,15 +71,13 @@ def _slabs(blob: Blob) -> Iterator[memoryview]:
     array = np.atleast_1d(blob.load())
     if array.nbytes != blob.nbytes:
         raise InternalError(f"a weight has {array.nbytes} bytes where {blob.nbytes} were expected")
-    for slab in [array] if array.flags.c_contiguous else contiguous_slabs(array):
+    slabs = [array] if array.flags.c_contiguous else contiguous_slabs(array)
+    for slab in slabs:
         yield slab.reshape(-1).view(np.uint8).data
 
 
-# The bytes of weights that take less than a byte each, or that lie between their scales.
-
-
 def stored_constant(value: Value) -> Constant | None:
-    """What the buffer of `value` holds."""
+    """Return what the buffer of `value` holds, packed if its elements take less than a byte."""
     constant, blocks = value.constant, value.quantization and value.quantization.blocks
     if constant is None:
         return None
@@ -89,7 +89,7 @@ def stored_constant(value: Value) -> Constant | None:
 
 
 def buffers_of(value: Value) -> list[Constant]:
-    """Its own, and that of its blocks' scales if they have one."""
+    """Return the buffer of `value`, and that of its blocks' scales if they have one."""
     blocks = value.quantization and value.quantization.blocks
     return [each for each in (stored_constant(value), blocks.scales if blocks and not blocks.ggml else None) if each]
 
@@ -100,19 +100,22 @@ def ggml_type(schema: Schema, value: Value) -> int | None:
     return schema.number("TensorType", f"GGML_Q{PACKED_BITS.get(value.dtype.name, 8)}_0")
 
 
-def _packed(codes: Array, bits: int) -> Array:
-    """Elements share bytes, the first in the lowest bits."""
-    per_byte, flat = 8 // bits, codes.ravel().view(UINT8)
+def _packed(values: Array, bits: int) -> Array:
+    """Pack several elements into each byte, the first in the lowest bits."""
+    per_byte, flat = 8 // bits, values.ravel().view(UINT8)
     packed = np.zeros(-(-len(flat) // per_byte), UINT8)
-    for place in range(per_byte):
-        part = flat[place::per_byte]
-        packed[: len(part)] |= (part & (2**bits - 1)) << (bits * place)
+    for position in range(per_byte):
+        part = flat[position::per_byte]
+        packed[: len(part)] |= (part & (2**bits - 1)) << (bits * position)
     return packed
 
 
-def _ggml_blocks(codes: Array, scales: Array, bits: int | None) -> Array:
-    """A float16 scale, then the codes. With 4 bits they are raised by 8, and the second half is in the high bits."""
-    blocks = codes.view(UINT8).reshape(scales.size, -1)
+def _ggml_blocks(values: Array, scales: Array, bits: int | None) -> Array:
+    """Lay out GGML's blocks: a float16 scale, then the quantized values.
+
+    Values of 4 bits are raised by 8, and the second half of a block lies in the high bits.
+    """
+    blocks = values.view(UINT8).reshape(scales.size, -1)
     if bits:
         low, high = np.split(blocks, 2, axis=1)
         blocks = ((low & 15) | (high << 4)) ^ 0x88

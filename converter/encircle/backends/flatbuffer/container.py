@@ -1,4 +1,4 @@
-"""Reading and writing model files, with the weights kept out of memory."""
+"""Reads and writes model files, with the weights kept out of memory."""
 
 import copy
 import mmap
@@ -19,7 +19,7 @@ from encircle.errors import InvalidModelError, UnsupportedError
 
 FLATBUFFER_LIMIT = 2**31 - 1
 ALIGNMENT = 16
-_ALWAYS_INLINE = 4096  # bytes; readers look for metadata and shapes in the flatbuffer proper
+_ALWAYS_INLINE = 4096  # Readers look for metadata and shapes, which have fewer bytes, in the flatbuffer proper.
 _LENGTH = struct.Struct("<I")
 
 
@@ -36,7 +36,7 @@ class FileSpan(NamedTuple):
 
 @dataclass
 class _Placement:
-    """Stands in for a `BufferT` whose data lies `start` bytes behind the end of the tables."""
+    """A stand-in for a `BufferT` whose data lies `start` bytes behind the end of the tables."""
 
     blob: Blob | None
     inline: bool = True
@@ -79,7 +79,7 @@ def write(file: BinaryIO, schema: Schema, model: Table, buffers: Sequence[Blob |
 
 
 def _lay_out(placements: Sequence[_Placement]) -> int:
-    """Give each buffer an aligned start with room for a length before it, the inline ones first. Returns the end."""
+    """Give each buffer an aligned start with room for a length before it, inline ones first, and return the end."""
     end = 0
     for placement in sorted(placements, key=lambda placement: not placement.inline):
         if placement.blob is not None:
@@ -90,7 +90,7 @@ def _lay_out(placements: Sequence[_Placement]) -> int:
 
 def _pack(schema: Schema, model: Table) -> bytes:
     builder = QuickBuilder()
-    builder.Prep(ALIGNMENT, 0)  # makes the finished tables a multiple of the alignment long
+    builder.Prep(ALIGNMENT, 0)  # This makes the finished tables a multiple of the alignment long.
     try:
         builder.Finish(model.Pack(builder), schema.identifier.encode())
     except flatbuffers.builder.BuilderSizeError:
@@ -99,7 +99,7 @@ def _pack(schema: Schema, model: Table) -> bytes:
 
 
 def _pack_large(schema: Schema, model: Table, placements: Sequence[_Placement]) -> bytes:
-    """Offsets count from the start of the file, so the tables are packed once to learn their size."""
+    """Pack the tables of a file above 2 GiB. They are packed twice, since the offsets depend on their size."""
     for placement in placements:
         placement.inline = placement.blob is None or placement.blob.nbytes <= _ALWAYS_INLINE
     _lay_out(placements)
@@ -110,7 +110,7 @@ def _pack_large(schema: Schema, model: Table, placements: Sequence[_Placement]) 
 
 
 class _Mapping(mmap.mmap):
-    """Checks the slices by which the bindings read strings: a corrupt length would cut one short or fill memory."""
+    """A memory map that checks the slices by which strings are read, since a corrupt length could fill memory."""
 
     bytes_taken = 0
 
@@ -177,7 +177,7 @@ def _span_of(buffer: Table, path: Path, contents: np.ndarray, start: int) -> Blo
 
 
 def _outside(contents: np.ndarray, offset: int, size: int) -> np.ndarray | None:
-    """Data behind the flatbuffer. By the schema, the offsets 0 and 1 mean that there is none."""
+    """Return data that lies behind the flatbuffer. By the schema, the offsets 0 and 1 mean that there is none."""
     if offset <= 1:
         return None
     if offset + size > contents.size:
@@ -186,7 +186,7 @@ def _outside(contents: np.ndarray, offset: int, size: int) -> np.ndarray | None:
 
 
 def _inline_custom_options(model: Table, contents: np.ndarray) -> None:
-    """Reads options that lie behind the flatbuffer, since their offsets would be wrong in a rewritten file."""
+    """Read options that lie behind the flatbuffer, as their offsets would be wrong in a rewritten file."""
     for subgraph in model.subgraphs:
         for operator in subgraph.operators or ():
             offset = getattr(operator, "largeCustomOptionsOffset", 0)

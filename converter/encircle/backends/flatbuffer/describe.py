@@ -19,7 +19,7 @@ from encircle.backends.flatbuffer.metadata import (
 )
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table, dimensions, operator_counts, text, vector
 
-# The signatures of a finished file.
+_FORMATS = {TFLITE.identifier: "tflite", CIRCLE.identifier: "circle"}
 
 
 def signatures_of(model: Table) -> dict[str, Table]:
@@ -27,32 +27,27 @@ def signatures_of(model: Table) -> dict[str, Table]:
 
 
 def subgraph_of(signature: Table | None) -> int:
-    """The first in a file without signatures, and in older schemas."""
+    """Return the index of a signature's subgraph, which is 0 without a signature and in older schemas."""
     return int(getattr(signature, "subgraphIndex", 0))
 
 
 def alone(schema: Schema, model: Table, buffers: Sequence[Blob | None], entry: int) -> tuple[Table, list[Blob | None]]:
-    """The model with the subgraph `entry` first, and without the graphs and weights that only other signatures have.
+    """Return the model with the subgraph `entry` first, and without what only other signatures use.
 
     Those leave empty subgraphs behind. No operator calls the subgraph of a signature, so no index has to change.
     """
     entries = set(map(subgraph_of, signatures_of(model).values()))
     empty = schema.new("SubGraph", tensors=[], inputs=[], outputs=[], operators=[])
-    graphs = [empty if place in entries else graph for place, graph in enumerate(model.subgraphs)]
+    graphs = [empty if position in entries else graph for position, graph in enumerate(model.subgraphs)]
     graphs[0] = model.subgraphs[entry]
     unused = weight_buffers(model.subgraphs) - weight_buffers(graphs)
     model = copy.copy(model)
     model.subgraphs, model.signatureDefs = graphs, None
-    return model, [None if place in unused else blob for place, blob in enumerate(buffers)]
+    return model, [None if position in unused else blob for position, blob in enumerate(buffers)]
 
 
 def weight_buffers(graphs: Sequence[Table]) -> set[int]:
     return {tensor.buffer for graph in graphs for tensor in graph.tensors or () if tensor.buffer}
-
-
-# A summary of a TFLite or Circle file, ready for JSON.
-
-_FORMATS = {TFLITE.identifier: "tflite", CIRCLE.identifier: "circle"}
 
 
 def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
@@ -60,7 +55,7 @@ def describe(path: Path, schema: Schema | None = None) -> dict[str, Any]:
 
 
 def described(path: Path, schema: Schema, model: Table, buffers: Sequence[Blob | None]) -> dict[str, Any]:
-    """The interface, the operators of all subgraphs by falling count, and the sizes. No weight is read."""
+    """Describe the interface, the operators by falling count, and the sizes, ready for JSON. No weight is read."""
     record, carried = entries_of(model, buffers, RECORD), entries_of(model, buffers, SOURCE_PREFIX)
     weights = [buffers[index] for index in weight_buffers(model.subgraphs)]
     return {
@@ -92,7 +87,7 @@ def _interface(schema: Schema, graph: Table) -> dict[str, Any]:
 
 
 def _describe_tensor(schema: Schema, tensor: Table) -> dict[str, Any]:
-    """An open dimension is None. Only a quantized tensor has the key `quantization`."""
+    """Describe a tensor, with None for a dynamic dimension. Only a quantized one has the key `quantization`."""
     description: dict[str, Any] = {
         "name": text(tensor.name),
         "type": schema.name("TensorType", tensor.type).lower(),

@@ -9,7 +9,7 @@ import numpy as np
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.buffers import ggml_type, stored_constant
 from encircle.backends.flatbuffer.metadata import add_metadata
-from encircle.backends.flatbuffer.schema import Schema, Table, operator_code
+from encircle.backends.flatbuffer.schema import Schema, Table, opcode_index, operator_code
 from encircle.errors import UnsupportedError
 from encircle.ir.constants import Constant
 from encircle.ir.dims import INT32_MAX, stored_size
@@ -21,9 +21,7 @@ from encircle.ir.operators.network import GATES, SEQUENCE_LSTM
 from encircle.targets.spec.target import Target
 from encircle.version import __version__
 
-# Each operator's options table, from its attributes and the fields that its row implies.
-
-# Attributes that become one field for each spatial axis; the last of them is the width.
+# These attributes become one field for each spatial axis, of which the last is the width.
 _SPATIAL = {
     "strides": ("strideD", "strideH", "strideW"),
     "dilations": ("dilationDFactor", "dilationHFactor", "dilationWFactor"),
@@ -35,6 +33,14 @@ _ENUMS = {
     "mode": ("mode", "MirrorPadMode"),
 }
 _NOT_OPTIONS = {"count", "dtype", "graphs", "length", "quantization", "results"}
+_ABSENT = -1
+_MOST_CELL_BITS = 6
+"""LiteRT's integer kernel takes no more bits before the binary point of the cell."""
+SIGNATURE = "serving_default"
+ORDER_MARK = "@"
+"""`x@0,2,3,1` holds the ONNX tensor `x` with its axes in that order. Verification reads these names."""
+UNNAMED_MARK = "#"
+"""`x#7` is not an ONNX tensor. It is an intermediate result or a constant of the node that makes `x`."""
 
 
 @functools.cache
@@ -42,42 +48,35 @@ def tensor_type(schema: Schema, dtype: DType) -> int:
     return schema.number("TensorType", name_of(dtype).upper())
 
 
-def options_of(schema: Schema, op: Op, graphs: Mapping[Graph, int]) -> tuple[int, Table]:
-    """The table's place in the union, and the table. It is written even if empty: onert crashes without it."""
+def _options_of(schema: Schema, op: Op, graphs: Mapping[Graph, int]) -> tuple[int, Table]:
+    """Return an operator's options table and its number in the union. onert needs the table even if it is empty."""
     row = OPERATORS[op.kind]
     if row.options is None:
         return 0, None
-    settings = {name: op.attrs[name] for name in op.attrs if name not in _NOT_OPTIONS and name not in row.operands}
-    settings.update(row.implied(op) if row.implied else {})
+    attributes = {name: op.attrs[name] for name in op.attrs if name not in _NOT_OPTIONS and name not in row.operands}
+    attributes.update(row.implied(op) if row.implied else {})
     table = f"{row.options}Options"
-    return schema.number("BuiltinOptions", table), schema.new(table, **dict(_fields(schema, settings, graphs)))
+    return schema.number("BuiltinOptions", table), schema.new(table, **dict(_fields(schema, attributes, graphs)))
 
 
-def _fields(schema: Schema, settings: Mapping[str, Any], graphs: Mapping[Graph, int]) -> Iterator[tuple[str, Any]]:
-    for name, setting in settings.items():
+def _fields(schema: Schema, attributes: Mapping[str, Any], graphs: Mapping[Graph, int]) -> Iterator[tuple[str, Any]]:
+    for name, attribute in attributes.items():
         field = name[0] + name.title().replace("_", "")[1:]
-        if setting is None:
+        if attribute is None:
             continue
         if name in _SPATIAL:
-            yield from zip(_SPATIAL[name][-len(setting) :], setting, strict=True)
+            yield from zip(_SPATIAL[name][-len(attribute) :], attribute, strict=True)
         elif name in _ENUMS:
             field, enum = _ENUMS[name]
-            yield field, schema.number(enum, setting)
-        elif isinstance(setting, np.dtype):
-            yield field, tensor_type(schema, setting)
+            yield field, schema.number(enum, attribute)
+        elif isinstance(attribute, np.dtype):
+            yield field, tensor_type(schema, attribute)
         else:
-            yield field, graphs[setting] if isinstance(setting, Graph) else setting
+            yield field, graphs[attribute] if isinstance(attribute, Graph) else attribute
 
 
-# The tensors that TFLite's LSTM has beyond those of the IR.
-
-_ABSENT = -1
-_MOST_CELL_BITS = 6
-"""Before the binary point. LiteRT's integer kernel takes no more."""
-
-
-def states(op: Op) -> list[Value]:
-    """The last output and the cell, which are variables. A step adds less than 1 to the cell."""
+def _lstm_states(op: Op) -> list[Value]:
+    """Return the variables of a fused LSTM: its last output and its cell. A step adds less than 1 to the cell."""
     steps, *shape = op.output.shape
     hidden, cell = (Value(op.output.dtype, tuple(shape)) for _ in range(2))
     if op.output.quantization:
@@ -87,8 +86,8 @@ def states(op: Op) -> list[Value]:
     return [hidden, cell]
 
 
-def intermediates(op: Op) -> list[Value]:
-    """Empty tensors that carry scales. Only the last is read, since no gate is normalized."""
+def _lstm_intermediates(op: Op) -> list[Value]:
+    """Return the empty tensors that carry an LSTM's scales. Only the last is read, as no gate has a norm."""
     if not op.output.quantization:
         return []
     hidden = Value(op.output.dtype, (0,))
@@ -96,18 +95,9 @@ def intermediates(op: Op) -> list[Value]:
     return [*(Value(FLOAT32, (0,)) for _ in range(GATES)), hidden]
 
 
-def all_inputs(own: list[int], variables: list[int]) -> list[int]:
-    """The places of all 24 inputs. Peepholes, a projection and the gates' normalization are absent."""
+def _lstm_inputs(own: list[int], variables: list[int]) -> list[int]:
+    """Return all 24 inputs of TFLite's LSTM. Peepholes, a projection and the gates' normalization are absent."""
     return [*own[:-GATES], *[_ABSENT] * 3, *own[-GATES:], *[_ABSENT] * 2, *variables, *[_ABSENT] * GATES]
-
-
-# Finished graphs as the tables of a TFLite-derived schema.
-
-SIGNATURE = "serving_default"
-ORDER_MARK = "@"
-"""`x@0,2,3,1` holds the ONNX tensor `x` with its axes in that order. Verification reads these names."""
-UNNAMED_MARK = "#"
-"""`x#7` is not an ONNX tensor. It is an intermediate result or a constant of the node that makes `x`."""
 
 
 def schema_of(target: Target) -> Schema:
@@ -126,14 +116,30 @@ def write_module(module: Module, file: BinaryIO, schema: Schema, *, large: bool 
     container.write(file, schema, model, add_metadata(schema, model, encoder.buffers, module.metadata), large=large)
 
 
+def append_graph(
+    graph: Graph, indices: Mapping[Value, int], schema: Schema, model: Table, subgraph: Table, buffers: list[Any]
+) -> None:
+    """Append the operators of `graph` to a subgraph of a finished model, and its constants to `buffers`.
+
+    `indices` gives the tensors of `subgraph` that stand for the inputs and outputs of `graph`.
+    """
+    model_encoder = _ModelEncoder(Module({}, {}), schema)
+    model_encoder.buffers = buffers
+    encoder = _GraphEncoder(model_encoder, graph)
+    encoder.tensors, encoder.indices = subgraph.tensors, dict(indices.items())
+    for op in graph.ops:
+        subgraph.operators.append(encoder.operator(op))
+        subgraph.operators[-1].opcodeIndex = opcode_index(schema, model, op.kind, version_of(op))
+
+
 class _ModelEncoder:
     def __init__(self, module: Module, schema: Schema) -> None:
         self.schema = schema
         self.signatures = {graph: name for name, graph in module.entries.items()}
-        self.graphs = {graph: place for place, graph in enumerate(module.graphs())}
+        self.graphs = {graph: index for index, graph in enumerate(module.graphs())}
         self.codes: dict[tuple[str, int, bytes | None], int] = {}
         self.buffers: list[Constant | None] = [None]
-        self._buffer_places: dict[Hashable, int] = {}
+        self._buffer_indices: dict[Hashable, int] = {}
 
     def model(self) -> Table:
         subgraphs = [_GraphEncoder(self, graph).subgraph() for graph in self.graphs]
@@ -151,12 +157,12 @@ class _ModelEncoder:
         )
 
     def buffer(self, constant: Constant | None) -> int:
-        if constant is None or not constant.nbytes:  # LiteRT cannot hand out an empty tensor that has a buffer
+        if constant is None or not constant.nbytes:  # LiteRT cannot hand out an empty tensor with a buffer.
             return 0
-        place = self._buffer_places.setdefault(constant.key, len(self.buffers))
-        if place == len(self.buffers):
+        index = self._buffer_indices.setdefault(constant.key, len(self.buffers))
+        if index == len(self.buffers):
             self.buffers.append(constant)
-        return place
+        return index
 
     def code(self, op: Op) -> int:
         custom_name = op.attrs["name"].encode() if op.kind == "CUSTOM" else None
@@ -165,13 +171,12 @@ class _ModelEncoder:
     def _signature(self, graph: Graph, subgraphs: list[Table]) -> Table:
         name, index = self.signatures[graph], self.graphs[graph]
         entry = subgraphs[index]
-        inputs, outputs = (
-            [
-                self.schema.new("TensorMap", name=entry.tensors[place].name, tensorIndex=place)
-                for place in dict.fromkeys(places)
-            ]
-            for places in (entry.inputs, entry.outputs)
-        )
+
+        def tensor_maps(tensors: list[int]) -> list[Table]:
+            names = {tensor: entry.tensors[tensor].name for tensor in tensors}
+            return [self.schema.new("TensorMap", name=name, tensorIndex=tensor) for tensor, name in names.items()]
+
+        inputs, outputs = tensor_maps(entry.inputs), tensor_maps(entry.outputs)
         return self.schema.new("SignatureDef", signatureKey=name, subgraphIndex=index, inputs=inputs, outputs=outputs)
 
 
@@ -179,33 +184,33 @@ class _GraphEncoder:
     def __init__(self, model: _ModelEncoder, graph: Graph) -> None:
         self.model, self.graph, self.schema = model, graph, model.schema
         self.tensors: list[Table] = []
-        self.places: dict[Hashable, int] = {}
-        self.edge_names: dict[Value, str] = {}
+        self.indices: dict[Hashable, int] = {}
+        self.interface_names: dict[Value, str] = {}
         if graph in model.signatures:
-            self.edge_names = {value: value.name or "" for value in graph.inputs}
-            self.edge_names |= zip(graph.outputs, graph.output_names, strict=True)
-        self.taken = set(self.edge_names.values())
+            self.interface_names = {value: value.name or "" for value in graph.inputs}
+            self.interface_names |= zip(graph.outputs, graph.output_names, strict=True)
+        self.taken = set(self.interface_names.values())
 
     def subgraph(self) -> Table:
-        place = self.model.graphs[self.graph]
+        index = self.model.graphs[self.graph]
         return self.schema.new(
             "SubGraph",
-            name=f"subgraph_{place}" if place else "main",
+            name=f"subgraph_{index}" if index else "main",
             inputs=[self._tensor(value, "input") for value in self.graph.inputs],
-            operators=[self._operator(op) for op in self.graph.ops],
+            operators=[self.operator(op) for op in self.graph.ops],
             outputs=[self._tensor(value, "output", for_flow=True) for value in self.graph.outputs],
             tensors=self.tensors,
         )
 
-    def _operator(self, op: Op) -> Table:
+    def operator(self, op: Op) -> Table:
         inputs = [self._tensor(value, op.origin.output, for_flow=bool(op.graphs)) for value in operands(op)]
         if op.kind == "FULLY_CONNECTED" and len(inputs) == 2:
-            inputs.append(-1)  # ONE and onert want the absent bias spelled out
+            inputs.append(-1)  # ONE and onert want the absent bias spelled out.
         carriers = None
         if op.kind == SEQUENCE_LSTM:
-            inputs = all_inputs(inputs, [self._variable(state, op.origin.output) for state in states(op)])
-            carriers = [self._tensor(value, op.origin.output) for value in intermediates(op)] or None
-        options_type, options = options_of(self.schema, op, self.model.graphs)
+            inputs = _lstm_inputs(inputs, [self._variable(state, op.origin.output) for state in _lstm_states(op)])
+            carriers = [self._tensor(value, op.origin.output) for value in _lstm_intermediates(op)] or None
+        options_type, options = _options_of(self.schema, op, self.model.graphs)
         return self.schema.new(
             "Operator",
             opcodeIndex=self.model.code(op),
@@ -218,21 +223,24 @@ class _GraphEncoder:
         )
 
     def _variable(self, value: Value, context: str) -> int:
-        place = self._tensor(value, context)
-        self.tensors[place].isVariable = True
-        return place
+        index = self._tensor(value, context)
+        self.tensors[index].isVariable = True
+        return index
 
     def _tensor(self, value: Value, context: str, *, for_flow: bool = False) -> int:
-        """Control flow and kernels share buffers but no constant tensor: of two that they share, onert reads one."""
-        shared = value.constant and value not in self.edge_names
+        """Return the index of a value's tensor, and add that tensor if it is new.
+
+        Control flow gets constant tensors of its own, since onert reads only one of two that it shares with kernels.
+        """
+        shared = value.constant and value not in self.interface_names
         key = (value.constant.key, value.quantization, for_flow) if shared and value.constant else value
-        if key not in self.places:
+        if key not in self.indices:
             # This comes first, since the scales of blocks add a tensor of their own.
             quantization = value.quantization and self._quantization(value.quantization, context)
             name, shape = self._name(value, context), [size if isinstance(size, int) else -1 for size in value.shape]
             if max(shape, default=0) > INT32_MAX:
                 raise UnsupportedError(f"tensor '{name}' has shape {shape}, and TFLite's sizes are int32")
-            self.places[key] = len(self.tensors)
+            self.indices[key] = len(self.tensors)
             self.tensors.append(
                 self.schema.new(
                     "Tensor",
@@ -244,14 +252,14 @@ class _GraphEncoder:
                     quantization=quantization,
                 )
             )
-        return self.places[key]
+        return self.indices[key]
 
     def _name(self, value: Value, context: str) -> str:
-        if value in self.edge_names:
-            return self.edge_names[value]
-        name = (
-            f"{value.name}{ORDER_MARK}{','.join(map(str, value.order))}" if value.name and value.order else value.name
-        )
+        if value in self.interface_names:
+            return self.interface_names[value]
+        name = value.name
+        if name and value.order:
+            name += ORDER_MARK + ",".join(map(str, value.order))
         while not name or name in self.taken:
             name = f"{name or context}{UNNAMED_MARK}{len(self.tensors)}"
         self.taken.add(name)
@@ -269,7 +277,7 @@ class _GraphEncoder:
             )
         return self.schema.new(
             "QuantizationParameters",
-            scale=np.array(quantization.scales, np.float32),  # an array is packed in one copy, a list one by one
+            scale=np.array(quantization.scales, np.float32),  # An array is packed in one copy, a list one by one.
             zeroPoint=np.array(quantization.zero_points, np.int64),
             quantizedDimension=quantization.axis or 0,
         )

@@ -1,4 +1,4 @@
-"""TFLite's standard metadata, from which MediaPipe and ML Kit learn the labels and how to feed an image.
+"""Writes TFLite's standard metadata, from which MediaPipe and ML Kit learn the labels and how to feed an image.
 
 It is a flatbuffer of its own. Its few tables are written here by the numbers of their fields.
 """
@@ -31,7 +31,7 @@ _NORMALIZATION_MEAN, _NORMALIZATION_STD = 0, 1
 
 
 def task_metadata(labelled: Mapping[Graph, str | None]) -> bytes:
-    """`labelled` maps each entry of the file to the output whose classes `LABEL_FILE` names, if it has one."""
+    """Return the metadata. `labelled` maps each entry to the output whose classes `LABEL_FILE` names, if any."""
     subgraphs = [_subgraph(graph, output) for graph, output in labelled.items()]
     builder = flatbuffers.Builder()
     builder.Finish(_written(builder, {_MODEL_SUBGRAPHS: subgraphs, _MODEL_PARSER_VERSION: "1.0.0"}), _IDENTIFIER)
@@ -64,7 +64,7 @@ def _image(pixels: Value) -> _Table:
 
 
 def _written(builder: flatbuffers.Builder, field: _Field) -> int:
-    """The offset of `field`, or itself if it is an int. What a table points to is written before it."""
+    """Write `field` and return its offset, or return an int as it is. What a table points to is written first."""
     if isinstance(field, int):
         return field
     if isinstance(field, str):

@@ -19,11 +19,14 @@ from encircle.ir.constants import Constant
 from encircle.ir.dtypes import UINT8
 from encircle.ir.edge import Edge, ImageInput
 
-# A model's named metadata entries, and the one that every TFLite file has: the oldest runtime that it needs.
-
 MIN_RUNTIME_VERSION = "min_runtime_version"
 _VERSION_BYTES = 16
 """TensorFlow's tools overwrite the entry in place, and expect this much room."""
+RECORD = "encircle"
+SOURCE_PREFIX = "onnx."
+"""This keeps a key of the source's `metadata_props` from naming an entry that a runtime obeys."""
+LABEL_FILE = "labels.txt"
+MOST_BYTES = 64 << 20
 
 
 def add_metadata(
@@ -46,23 +49,17 @@ def add_metadata(
 
 
 def entries_of(model: Table, buffers: Sequence[Blob | None], prefix: str) -> dict[str, bytes]:
-    """The contents of the entries whose names start with `prefix`."""
+    """Return the contents of the entries whose names start with `prefix`."""
     blobs = {text(entry.name): buffers[entry.buffer] for entry in getattr(model, "metadata", None) or ()}
     return {name: blob.load().tobytes() if blob else b"" for name, blob in blobs.items() if name.startswith(prefix)}
 
 
 def stated_runtime(model: Table, buffers: Sequence[Blob | None]) -> str | None:
+    """Return the oldest runtime that the file says it needs."""
     for entry in getattr(model, "metadata", None) or ():
         if text(entry.name) == MIN_RUNTIME_VERSION and (blob := buffers[entry.buffer]):
             return text(blob.load()[:_VERSION_BYTES].tobytes().rstrip(b"\0")) or None
     return None
-
-
-# The metadata entries that say how a file stands for its source: its `Edge` as JSON, and the source's own entries.
-
-RECORD = "encircle"
-SOURCE_PREFIX = "onnx."
-"""Keeps a key of `metadata_props` from naming an entry that a runtime obeys."""
 
 
 def record_of(edges: Mapping[str, Edge]) -> dict[str, bytes]:
@@ -81,7 +78,10 @@ def edge_as_json(edge: Edge) -> dict[str, object]:
 
 
 def recorded_edge(entries: Mapping[str, bytes], signature: str | None = None) -> Edge:
-    """The record itself is about the first signature, and its key `signatures` holds the others."""
+    """Return the image input and the counts of a signature.
+
+    The record itself is about the first signature, and its key `signatures` holds the others.
+    """
     if RECORD not in entries:
         return Edge()
     try:
@@ -102,14 +102,11 @@ def _image(*, name: str, mean: list[float], std: list[float], **switches: bool) 
     return image
 
 
-# Files that travel with a model, such as its labels, in a zip archive behind the flatbuffer.
-
-LABEL_FILE = "labels.txt"
-MOST_BYTES = 64 << 20
-
-
 def append_files(file: BinaryIO, contents: Mapping[str, bytes]) -> None:
-    """Uncompressed, since readers map them in place, and with no date or system of this run."""
+    """Append files, such as labels, as a zip archive behind the flatbuffer.
+
+    They are not compressed, since readers map them in place, and they carry no date or system of this run.
+    """
     if not contents:
         return
     with zipfile.ZipFile(file, "w") as archive:
@@ -120,9 +117,10 @@ def append_files(file: BinaryIO, contents: Mapping[str, bytes]) -> None:
 
 
 def packed_files(path: Path) -> dict[str, bytes]:
+    """Return the files in the zip archive behind a model."""
     try:
         archive = zipfile.ZipFile(path)
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):  # most models have no archive
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):  # Most models have no archive.
         return {}
     with archive:
         if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:

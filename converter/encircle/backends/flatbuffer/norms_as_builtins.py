@@ -1,16 +1,17 @@
-"""Circle's INSTANCE_NORM and RMS_NORM as builtins that TFLite has, so that a finished file can run on LiteRT."""
+"""Replaces Circle's INSTANCE_NORM and RMS_NORM in a finished file by TFLite's builtins, so that LiteRT can run it."""
 
 import copy
 from collections.abc import Collection, Sequence
 
-import numpy as np
-
 from encircle.backends.flatbuffer.buffers import Blob
-from encircle.backends.flatbuffer.encode import tensor_type
-from encircle.backends.flatbuffer.schema import Schema, Table, operator_code, operator_names, text, vector
+from encircle.backends.flatbuffer.encode import append_graph, tensor_type
+from encircle.backends.flatbuffer.schema import Schema, Table, dimensions, operator_code, operator_names, text, vector
 from encircle.errors import unsupported_unless
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT32, Array
+from encircle.ir import dims
+from encircle.ir.builder import Builder
+from encircle.ir.dtypes import FLOAT32
+from encircle.ir.graph import Graph, Origin
+from encircle.targets.decompositions.reductions import instance_norm, rms_norm
 
 _NORMS = ("INSTANCE_NORM", "RMS_NORM")
 
@@ -18,7 +19,7 @@ _NORMS = ("INSTANCE_NORM", "RMS_NORM")
 def spell_out_norms(
     model: Table, buffers: Sequence[Blob | None], schema: Schema, known: Collection[str] = ()
 ) -> tuple[Table, list[Blob | None]]:
-    """A model and its buffers without the norms that are not `known`. Tensors keep their indices."""
+    """Return a model and its buffers without the norms that are not `known`. Tensors keep their indices."""
     names = operator_names(schema, model)
     lacking = {name for name in _NORMS if name in names and name not in known}
     if not lacking:
@@ -31,72 +32,31 @@ def spell_out_norms(
         operators, graph.operators, graph.tensors = graph.operators or (), [], list(graph.tensors or ())
         for operator in operators:
             if (name := names[operator.opcodeIndex]) in lacking:
-                _Speller(schema, model, graph, buffers).spell(name, operator)
+                _append_decomposed(operator, name, schema, model, graph, buffers)
             else:
                 graph.operators.append(operator)
     return model, buffers
 
 
-class _Speller:
-    """Appends to `graph`. Tensors are addressed by their indices."""
+def _append_decomposed(
+    norm: Table, kind: str, schema: Schema, model: Table, subgraph: Table, buffers: list[Blob | None]
+) -> None:
+    """Append the operators that a conversion writes for a target without this norm."""
+    operands, [output] = vector(norm.inputs), vector(norm.outputs)
+    result, options = subgraph.tensors[output], norm.builtinOptions
+    shapes = [dimensions(subgraph.tensors[index]) for index in operands if index >= 0]
+    is_whole = len(shapes) == (3 if kind == "INSTANCE_NORM" else 2) and all(-1 not in shape for shape in shapes[1:])
+    is_known = is_whole and options and result.type == tensor_type(schema, FLOAT32) and len(shapes[0]) in (3, 4)
+    unsupported_unless(is_known, f"this form of {kind}, at {text(result.name)!r}, exists only in Circle")
 
-    def __init__(self, schema: Schema, model: Table, graph: Table, buffers: list[Blob | None]) -> None:
-        self.schema, self.model, self.graph, self.buffers = schema, model, graph, buffers
-
-    def spell(self, kind: str, norm: Table) -> None:
-        (x, *factors), [y] = vector(norm.inputs), vector(norm.outputs)
-        result = self.graph.tensors[y]
-        rank = len(vector(result.shape))
-        is_known = result.type == tensor_type(self.schema, FLOAT32) and rank in (3, 4) and norm.builtinOptions
-        is_whole = len(factors) == (2 if kind == "INSTANCE_NORM" else 1) and min(factors) >= 0
-        unsupported_unless(
-            bool(is_known and is_whole), f"this form of {kind}, at {text(result.name)!r}, is Circle's alone"
-        )
-        axes = [1, 2] if (kind, rank) == ("INSTANCE_NORM", 4) else [rank - 1]
-        over = self._constant(np.array(axes, np.int32))
-
-        def mean(x: int) -> int:
-            return self._emit("MEAN", [x, over], self._like(y, axes), "Reducer", keepDims=True)
-
-        if kind == "INSTANCE_NORM":
-            x = self._emit("SUB", [x, mean(x)], self._like(y), "Sub")
-            factors = factors if rank == 4 else list(map(self._column, factors))
-        epsilon = self._constant(np.array(norm.builtinOptions.epsilon, FLOAT32))
-        variance = mean(self._emit("MUL", [x, x], self._like(y), "Mul"))
-        guarded = self._emit("ADD", [variance, epsilon], self._like(y, axes), "Add")
-        x = self._emit("MUL", [x, self._emit("RSQRT", [guarded], self._like(y, axes))], self._like(y), "Mul")
-        x = self._emit("MUL", [x, factors[0]], y if kind == "RMS_NORM" else self._like(y), "Mul")
-        if kind == "INSTANCE_NORM":
-            activation = norm.builtinOptions.fusedActivationFunction
-            self._emit("ADD", [x, factors[1]], y, "Add", fusedActivationFunction=activation)
-
-    def _emit(self, kind: str, inputs: list[int], output: int, options: str | None = None, **fields: object) -> int:
-        if kind not in operator_names(self.schema, self.model):
-            self.model.operatorCodes.append(operator_code(self.schema, kind))
-        code = operator_names(self.schema, self.model).index(kind)
-        operator = self.schema.new("Operator", opcodeIndex=code, inputs=inputs, outputs=[output])
-        if options:
-            operator.builtinOptionsType = self.schema.number("BuiltinOptions", f"{options}Options")
-            operator.builtinOptions = self.schema.new(f"{options}Options", **fields)
-        self.graph.operators.append(operator)
-        return output
-
-    def _column(self, factor: int) -> int:
-        shape = [*vector(self.graph.tensors[factor].shape), 1]
-        column = self._tensor(type=self.graph.tensors[factor].type, shape=shape)
-        return self._emit("RESHAPE", [factor, self._constant(np.array(shape, np.int32))], column)
-
-    def _like(self, index: int, reduced: Sequence[int] = ()) -> int:
-        def sizes(shape: Table) -> list[int] | None:
-            return [1 if axis in reduced else size for axis, size in enumerate(vector(shape))] or None
-
-        other = self.graph.tensors[index]
-        return self._tensor(type=other.type, shape=sizes(other.shape), shapeSignature=sizes(other.shapeSignature))
-
-    def _constant(self, array: Array) -> int:
-        self.buffers.append(Constant.of(array))
-        return self._tensor(type=tensor_type(self.schema, array.dtype), shape=array.shape, buffer=len(self.buffers) - 1)
-
-    def _tensor(self, **fields: object) -> int:
-        self.graph.tensors.append(self.schema.new("Tensor", name=f"spelled_norm/{len(self.graph.tensors)}", **fields))
-        return len(self.graph.tensors) - 1
+    graph = Graph()
+    for shape in shapes:
+        graph.add_input(FLOAT32, tuple(dims.symbol() if size < 0 else size for size in shape))
+    builder = Builder(graph, Origin("", "", "spelled_norm"))
+    if kind == "RMS_NORM":
+        normalized = rms_norm(builder, *graph.inputs, epsilon=options.epsilon)
+    else:
+        normalized = instance_norm(builder, *graph.inputs, epsilon=options.epsilon)
+    indices = dict(zip([*graph.inputs, normalized], [*operands, output], strict=True))
+    append_graph(graph, indices, schema, model, subgraph, buffers)
+    subgraph.operators[-1].builtinOptions.fusedActivationFunction = getattr(options, "fusedActivationFunction", 0)

@@ -1,4 +1,4 @@
-"""The flatbuffers library's builder, with short cuts for what every tensor and operator goes through."""
+"""Speeds up the flatbuffers library's builder in the methods that every tensor and operator goes through."""
 
 import struct
 from typing import Any
@@ -10,7 +10,7 @@ _WIDEST = 8
 
 
 class QuickBuilder(flatbuffers.Builder):  # type: ignore[misc]
-    """Makes the same bytes in half the time: the library spends some ten calls on each number.
+    """A builder that makes the same bytes in half the time. The library spends some ten calls on each number.
 
     The buffer is filled from its end, starts as zeros and has a power of two as its length. So rounding `head` down
     both aligns and pads. `struct` checks the numbers' ranges.
@@ -26,8 +26,8 @@ class QuickBuilder(flatbuffers.Builder):  # type: ignore[misc]
             self.current_vtable[slot] = self._put(flags.packer_type, x)
 
     def PrependUOffsetTRelative(self, target: int) -> int:
-        own_place = (len(self.Bytes) - self.head + 7) & -4
-        return self._put(_OFFSET, own_place - target)
+        own_offset = (len(self.Bytes) - self.head + 7) & -4
+        return self._put(_OFFSET, own_offset - target)
 
     def PrependUOffsetTRelativeSlot(self, slot: int, target: int, default: int) -> None:
         if target != default:
@@ -42,7 +42,7 @@ class QuickBuilder(flatbuffers.Builder):  # type: ignore[misc]
         return self._put(_OFFSET, self.vectorNumElems)
 
     def EndObject(self) -> int:
-        """A table starts with the distance to its vtable, which tables of the same layout share."""
+        """End a table with the distance to its vtable, which tables of the same layout share."""
         self.nested, slots = False, self.current_vtable
         start = self._put(_SIGNED_OFFSET, 0)
         while slots and not slots[-1]:
@@ -54,7 +54,7 @@ class QuickBuilder(flatbuffers.Builder):  # type: ignore[misc]
         return start
 
     def _put(self, packer: struct.Struct, x: float | None) -> int:
-        """Returns the number's distance from the end."""
+        """Write a number, and return its distance from the end."""
         width = packer.size
         if self.head < _WIDEST or width > self.minalign:
             self.Prep(width, 0)

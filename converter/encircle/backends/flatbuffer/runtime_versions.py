@@ -1,4 +1,4 @@
-"""The TensorFlow Lite release that brought each version of each operator, as its runtime_version.cc lists them."""
+"""Lists the TensorFlow Lite release that brought each version of each operator, as its runtime_version.cc does."""
 
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -7,9 +7,9 @@ Release: TypeAlias = tuple[int, ...]
 
 _FIRST = "1.5"
 _NEWEST = "2.22"
-"""Stands for a version that is not listed yet."""
+"""This release stands for a version that is not listed yet."""
 
-# The releases of version 1, 2 and so on, and the operators that have this history.
+# Each key lists the releases of version 1, 2 and so on, for the operators that have this history.
 _HISTORIES = {
     "1.5": "EMBEDDING_LOOKUP_SPARSE HASHTABLE_LOOKUP L2_POOL_2D LOCAL_RESPONSE_NORMALIZATION LSH_PROJECTION "
     "RELU_N1_TO_1 RESHAPE SKIP_GRAM",
@@ -112,11 +112,11 @@ RELEASES = {
 
 
 def oldest_runtime(codes: Iterable[tuple[str, int]]) -> str:
-    """The first release with all these versions of operators, such as "2.14.0". A custom operator asks for none."""
+    """Return the first release with all these operator versions, such as "2.14.0". Custom ones need none."""
     releases = [RELEASES.get(code, _NEWEST) for code in codes if code[0] != "CUSTOM"]
     return ".".join(map(str, max(map(parsed, releases), default=parsed(_FIRST))))
 
 
 def parsed(release: str) -> Release:
-    """Three numbers that compare as releases do."""
+    """Return three numbers that compare as releases do."""
     return (*(int(part) for part in release.split(".") if part.isdecimal()), 0, 0, 0)[:3]

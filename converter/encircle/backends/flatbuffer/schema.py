@@ -14,16 +14,16 @@ import flatbuffers
 
 from encircle.errors import OptionError, UnsupportedError
 
-# A TFLite-derived flatbuffer schema, addressed by the names of its tables, fields and enums.
-
 Table = Any
-"""An object of the generated object API, such as a `ModelT`. Its class is known only once the bindings are loaded."""
+"""A table is an object of the generated API, such as a `ModelT`. Its class is known only once the bindings load."""
 
 _RENAMED_FIELDS = {"adjX": "adjointLhs", "adjY": "adjointRhs", "adjointLhs": "adjX", "adjointRhs": "adjY"}
+SEE_BUILTIN_CODE = 127
+"""In the old one-byte field of an operator code, this says that the code is in the new field."""
 
 
 class Schema(NamedTuple):
-    """`bindings` is what `flatc --python --gen-object-api` made: a module's name, a .py file or a package folder."""
+    """A schema. `bindings` is what `flatc --python --gen-object-api` made: a module's name, a .py file or a folder."""
 
     bindings: str
     identifier: str
@@ -33,7 +33,7 @@ class Schema(NamedTuple):
         return f"the schema {self.identifier} ({self.bindings})"
 
     def new(self, kind: str, /, **fields: object) -> Table:
-        """A table of this kind. A field that the schema lacks may be given only with its default value."""
+        """Return a new table of this kind. A field that the schema lacks may be given only with its default value."""
         table = self.table_class(kind)()
         if fields.keys() <= self.defaults(kind).keys():
             vars(table).update(fields)
@@ -52,21 +52,21 @@ class Schema(NamedTuple):
         return table_class
 
     def reader_class(self, kind: str) -> Any:
-        """The class that reads single fields of a table in place."""
+        """Return the class that reads single fields of a table in place."""
         return _definition(self.bindings, kind)
 
     def slot_count(self, kind: str) -> int:
-        """How many fields a table has, retired ones included."""
+        """Count the fields of a table, retired ones included."""
         builder = flatbuffers.Builder(0)
         _definition(self.bindings, kind, suffix="Start")(builder)
         return len(builder.current_vtable)
 
     def defaults(self, kind: str) -> dict[str, object]:
-        """The fields of a table with their default values; none if there is no such table."""
+        """Return the fields of a table with their default values, or none if there is no such table."""
         return _defaults(self.bindings, kind)
 
     def field_name(self, kind: str, field: str) -> str | None:
-        """What this schema calls a field, if it has it."""
+        """Return what this schema calls a field, if it has it."""
         fields = self.defaults(kind)
         if field in fields:
             return field
@@ -74,7 +74,7 @@ class Schema(NamedTuple):
         return renamed if renamed in fields else None
 
     def members(self, enum: str) -> dict[str, int]:
-        """The members of an enum or union; none if there is no such enum."""
+        """Return the members of an enum or union, or none if there is no such enum."""
         return _members(self.bindings, enum)
 
     def number(self, enum: str, name: str) -> int:
@@ -123,7 +123,7 @@ def _names(bindings: str, enum: str) -> dict[int, str]:
 
 @cache
 def _definition(bindings: str, name: str, suffix: str = "") -> Any:
-    """A generated class or function, or None, whether the bindings are one module or a module per definition."""
+    """Return a generated class or function, or None, from bindings of one module or of one per definition."""
     module = _load(bindings)
     if hasattr(module, "__path__"):
         if not importlib.util.find_spec(f"{module.__name__}.{name}"):
@@ -142,7 +142,7 @@ def _load(bindings: str) -> ModuleType:
         else:
             module = _load_folder(Path(bindings))
         model = importlib.import_module(f"{module.__name__}.Model") if hasattr(module, "__path__") else module
-    except Exception as error:  # the user's own module may raise anything
+    except Exception as error:  # The user's own module may raise anything.
         raise OptionError(f"cannot load the schema bindings {bindings}: {error}") from error
     if not hasattr(model, "ModelT"):
         raise OptionError(f"the bindings {bindings} have no ModelT: make them with flatc --python --gen-object-api")
@@ -156,7 +156,7 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def _load_folder(folder: Path) -> ModuleType:
-    """The modules import each other under the schema's namespace, so the folder has to take that name."""
+    """Load a folder of bindings under the schema's namespace, by which its modules import each other."""
     model = min(folder.rglob("Model.py"), default=None)
     if model is None:
         raise ImportError("there is no Model.py in it")
@@ -176,29 +176,26 @@ def _load_folder(folder: Path) -> ModuleType:
     return sys.modules[name]
 
 
-# The fields of unpacked tables that take more than an attribute access.
-
-SEE_BUILTIN_CODE = 127
-"""In the old one-byte field of an operator code: the code is in the new field."""
-
-
 def text(value: bytes | str | None) -> str:
-    """Strings are bytes in a table that was read, and may be absent."""
+    """Return a string field as text. In a table that was read it is bytes, and it may be absent."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value or ""
 
 
 def vector(values: Table) -> list[int]:
-    """Vectors of numbers are arrays in a table that was read, and may be absent."""
+    """Return a vector field as a list. In a table that was read it is an array, and it may be absent."""
     return [] if values is None else [int(value) for value in values]
 
 
 def builtin_name(schema: Schema, code: Table) -> str:
-    """Old files fill only the one-byte field, some writers only the new one, and Circle's own codes are negative."""
+    """Return the name of an operator code.
+
+    Old files fill only the one-byte field, some writers only the new one, and Circle's own codes are negative.
+    """
     return schema.name("BuiltinOperator", code.builtinCode or getattr(code, "deprecatedBuiltinCode", 0))
 
 
 def operator_code(schema: Schema, name: str, version: int = 1, custom_name: bytes | None = None) -> Table:
-    """An `OperatorCode` that old and new readers understand."""
+    """Return an `OperatorCode` that old and new readers understand."""
     number = schema.number("BuiltinOperator", name)
     code = schema.new("OperatorCode", builtinCode=number, version=version, customCode=custom_name)
     if schema.field_name("OperatorCode", "deprecatedBuiltinCode"):
@@ -206,18 +203,39 @@ def operator_code(schema: Schema, name: str, version: int = 1, custom_name: byte
     return code
 
 
+def opcode_index(schema: Schema, model: Table, name: str, version: int = 1) -> int:
+    """Return the index of this operator code in `model`, which gets a new list of codes if it lacks that one."""
+    codes = list(model.operatorCodes or ())
+    for index, code in enumerate(codes):
+        if (builtin_name(schema, code), getattr(code, "version", 1)) == (name, version):
+            return index
+    model.operatorCodes = [*codes, operator_code(schema, name, version)]
+    return len(codes)
+
+
+def new_operator(
+    schema: Schema, model: Table, name: str, inputs: list[int], output: int, options: str = "", **fields: object
+) -> Table:
+    """Return an operator for a finished `model`. `options` names its options table, which gets the `fields`."""
+    operator = schema.new("Operator", opcodeIndex=opcode_index(schema, model, name), inputs=inputs, outputs=[output])
+    if options:
+        operator.builtinOptionsType = schema.number("BuiltinOptions", options)
+        operator.builtinOptions = schema.new(options, **fields)
+    return operator
+
+
 def operator_names(schema: Schema, model: Table) -> list[str]:
-    """The name for each `opcodeIndex`. That of a custom operator is `CUSTOM` and its own name."""
+    """Return the name for each `opcodeIndex`. That of a custom operator is `CUSTOM` and its own name."""
     codes = [(builtin_name(schema, code), getattr(code, "customCode", None)) for code in model.operatorCodes or ()]
     return [f"CUSTOM {text(own_name)}" if name == "CUSTOM" else name for name, own_name in codes]
 
 
 def operator_counts(schema: Schema, model: Table) -> Counter[str]:
-    """The operators of all subgraphs, by name."""
+    """Count the operators of all subgraphs by name."""
     names = operator_names(schema, model)
     return Counter(names[operator.opcodeIndex] for graph in model.subgraphs for operator in graph.operators or ())
 
 
 def dimensions(tensor: Table) -> list[int]:
-    """The shape, with -1 for what is known only at run time."""
+    """Return a tensor's shape, with -1 for a dynamic dimension."""
     return vector(getattr(tensor, "shapeSignature", None)) or vector(tensor.shape)

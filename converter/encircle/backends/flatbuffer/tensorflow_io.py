@@ -1,10 +1,10 @@
-"""Carrying a model's inputs and outputs through TensorFlow, which renames, sorts and merges them."""
+"""Carries a model's inputs and outputs through TensorFlow, which renames, sorts and merges them."""
 
 import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table, operator_code, text, vector
+from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table, new_operator, text, vector
 from encircle.errors import UnsupportedError
 
 
@@ -18,9 +18,9 @@ class Port:
 
 
 def signature_keys(names: Iterable[str], in_use: Container[str] = ()) -> dict[str, str]:
-    """For each name a key that TensorFlow accepts: the name itself where possible, else one that is not `in_use`."""
+    """Give each name a key that TensorFlow accepts: itself where possible, else one that is not `in_use`."""
     keys: dict[str, str] = {}
-    taken = set()  # in lower case, as TensorFlow's names must differ in more than case
+    taken = set()  # These are in lower case, as TensorFlow's names must differ in more than case.
     for name in sorted(dict.fromkeys(names), key=lambda name: name != _plain(name)):
         key = _plain(name)
         while key.lower() in taken or (key != name and key in in_use):
@@ -36,7 +36,7 @@ def _plain(name: str) -> str:
 
 
 def ports_of(schema: Schema, model: Table) -> tuple[list[Port], list[Port]]:
-    """The inputs and the outputs of a model that encircle wrote."""
+    """Return the inputs and the outputs of a model that encircle wrote."""
     main = model.subgraphs[0]
     inputs, outputs = ([main.tensors[index] for index in vector(side)] for side in (main.inputs, main.outputs))
     keys = signature_keys(text(tensor.name) for tensor in inputs + outputs)
@@ -60,7 +60,7 @@ def restore_interface(model: Table, inputs: Sequence[Port], outputs: Sequence[Po
             index = _find(port, given_outputs)
             if main.tensors[index].type != TFLITE.number("TensorType", port.type):
                 index = _cast(model, index, port.type)
-            elif index in taken:  # a tensor has one name
+            elif index in taken:  # A tensor has only one name.
                 index = _copy(model, index)
             index_by_name[port.name] = index
             taken.add(index)
@@ -68,10 +68,12 @@ def restore_interface(model: Table, inputs: Sequence[Port], outputs: Sequence[Po
     for name, index in index_by_name.items():
         main.tensors[index].name = name
     main.inputs, main.outputs = ([index_by_name[port.name] for port in side] for side in (inputs, outputs))
-    signature.inputs, signature.outputs = (
-        [TFLITE.new("TensorMap", name=name, tensorIndex=index_by_name[name]) for name in names]
-        for names in (dict.fromkeys(port.name for port in side) for side in (inputs, outputs))
-    )
+
+    def tensor_maps(ports: Sequence[Port]) -> list[Table]:
+        names = dict.fromkeys(port.name for port in ports)
+        return [TFLITE.new("TensorMap", name=name, tensorIndex=index_by_name[name]) for name in names]
+
+    signature.inputs, signature.outputs = tensor_maps(inputs), tensor_maps(outputs)
 
 
 def _find(port: Port, index_by_key: dict[str, int]) -> int:
@@ -101,15 +103,7 @@ def _like(tensor: Table) -> Table:
 def _append(model: Table, name: str, inputs: list[int], result: Table, options: str, **fields: object) -> int:
     """Add an operator to the end of the main subgraph, and return the index of its result."""
     main = model.subgraphs[0]
-    model.operatorCodes = [*(model.operatorCodes or ()), operator_code(TFLITE, name)]
     main.tensors.append(result)
-    operator = TFLITE.new(
-        "Operator",
-        opcodeIndex=len(model.operatorCodes) - 1,
-        inputs=inputs,
-        outputs=[len(main.tensors) - 1],
-        builtinOptionsType=TFLITE.number("BuiltinOptions", options),
-        builtinOptions=TFLITE.new(options, **fields),
-    )
+    operator = new_operator(TFLITE, model, name, inputs, len(main.tensors) - 1, options, **fields)
     main.operators = [*(main.operators or ()), operator]
     return len(main.tensors) - 1

@@ -45,11 +45,12 @@ def _translated(
 
 
 def _lacking(target: Target, schema: Schema, model: Table) -> Iterator[str]:
+    """Yield each operator of the model that the target lacks, at all or in that rank or version."""
     names = operator_names(schema, model)
     for graph in model.subgraphs:
         for operator in graph.operators or ():
             name = names[operator.opcodeIndex]
-            kind = name.split()[0]  # a custom operator has its own name behind CUSTOM
+            kind = name.split()[0]  # A custom operator has its own name behind CUSTOM.
             version = model.operatorCodes[operator.opcodeIndex].version
             consumers = [each for each in (target, target.fallback) if each and kind in each.operators]
             tensors = [

@@ -1,4 +1,4 @@
-"""Copying a model from one schema to another. Tables, fields and enum members are matched by name, not by number."""
+"""Copies a model from one schema to another. Tables, fields and enum members are matched by name, not by number."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ _ENUM_OF_FIELD = {field: enum for enum, fields in _FIELDS_BY_ENUM.items() for fi
 
 
 def translate(model: Table, source: Schema, target: Schema) -> Table:
-    """A copy of a `ModelT` under the target's schema, with the same indices. What that cannot hold is refused."""
+    """Copy a `ModelT` to the target's schema with the same indices, and refuse what that schema cannot hold."""
     return _Translator(source, target).table(model)
 
 
@@ -73,7 +73,7 @@ class _Translator:
         enum = _ENUM_OF_FIELD.get(field) or _ENUM_OF_FIELD.get(f"{kind}.{field}")
         if enum and isinstance(value, int):
             return self._member(enum, value)
-        if enum == "StablehloPrecisionConfig":  # the one vector of enums; other vectors only share a field's name
+        if enum == "StablehloPrecisionConfig":  # This is the only vector of enums.
             return [self._member(enum, number) for number in vector(value)]
         if isinstance(value, list):
             return [self._value(kind, field, item) for item in value]

@@ -8,15 +8,15 @@ from functools import cache
 from encircle.backends.flatbuffer.schema import Schema, Table, text, vector
 from encircle.errors import UnsupportedError
 
-# Checks that a file's tables agree with each other. Each raises a ValueError that says what is wrong.
-
 _OFFSET_SIZE = 4
 _HIGHEST_RANK = 64
 _ABSENT = -1
+_HEADER_SIZE = 4  # A vtable starts with its own size and that of its table.
+_SLOT_SIZE = 2
 
 
 def check_counts(root: Table, file_size: int) -> None:
-    """Runs before unpacking, which would take very long if a small file listed one long subgraph many times."""
+    """Raise a ValueError if a small file lists one long subgraph many times, which would be slow to unpack."""
     room = file_size // _OFFSET_SIZE - root.SubgraphsLength()
     for index in range(root.SubgraphsLength() if room >= 0 else 0):
         subgraph = root.Subgraphs(index)
@@ -29,6 +29,7 @@ def check_counts(root: Table, file_size: int) -> None:
 
 
 def check_model(schema: Schema, model: Table, buffer_sizes: Sequence[int]) -> None:
+    """Raise a ValueError that says what is wrong if the model's tables do not agree with each other."""
     if not model.subgraphs:
         raise ValueError("it has no subgraph")
     for subgraph in model.subgraphs:
@@ -76,13 +77,8 @@ def _check_indices(what: str, indices: Iterable[int], count: int) -> None:
             raise ValueError(f"it refers to {what} {index}, and has {count}")
 
 
-# Finding fields from a later schema. The bindings skip them, so a copy would lose them in silence.
-
-_HEADER_SIZE = 4  # a vtable starts with its own size and that of its table
-_SLOT_SIZE = 2
-
-
 def refuse_unknown_fields(schema: Schema, root: Table) -> None:
+    """Refuse a field of a later schema. The bindings skip it, so a copy would lose it in silence."""
     slot_count = cache(schema.slot_count)
     for kind, table in _tables(schema, root):
         slots = _slots(table)
@@ -92,7 +88,7 @@ def refuse_unknown_fields(schema: Schema, root: Table) -> None:
 
 
 def _slots(table: Table) -> memoryview:
-    """Where each field lies in the table; 0 for those that are not set."""
+    """Return the offset of each field in the table, or 0 for one that is not set."""
     contents = memoryview(table.Bytes)
     start = table.Pos - contents[table.Pos : table.Pos + 4].cast("i")[0]
     size = contents[start : start + _SLOT_SIZE].cast("H")[0]
@@ -100,7 +96,7 @@ def _slots(table: Table) -> memoryview:
 
 
 def _tables(schema: Schema, root: Table) -> Iterator[tuple[str, Table]]:
-    """The tables that say what a model computes, each with its kind."""
+    """Yield the tables that say what a model computes, each with its kind."""
     yield "Model", root._tab
     for buffer in map(root.Buffers, range(root.BuffersLength())):
         yield "Buffer", buffer._tab

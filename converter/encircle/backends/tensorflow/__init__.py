@@ -1,1 +1,4 @@
-"""The stages that import TensorFlow, each in a process of its own. Two are run by path, and import nothing of ours."""
+"""Holds the stages that import TensorFlow, each for a process of its own.
+
+Two run by path and import nothing of ours.
+"""

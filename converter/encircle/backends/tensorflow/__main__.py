@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.tensorflow_io import ports_of
-from encircle.backends.tensorflow.exporter import Tensor
+from encircle.backends.tensorflow.exporters import Tensor
 from encircle.backends.tensorflow.tracing import Tracer
 
 

@@ -15,7 +15,7 @@ def main() -> None:
     model = onnx.load(arguments.source)
     # Current exporters write IR versions that this onnx refuses by their number alone.
     model.ir_version = min(model.ir_version, onnx.IR_VERSION)
-    for output in model.graph.output:  # its checker wants a shape there, and nothing reads it
+    for output in model.graph.output:  # The checker of onnx-tf wants a shape there, and nothing reads it.
         output.type.tensor_type.shape.SetInParent()
     prepare(model).export_graph(arguments.folder)
 

@@ -1,4 +1,4 @@
-"""Turning the subgraphs of a flatbuffer model into TensorFlow operations."""
+"""Turns the subgraphs of a flatbuffer model into TensorFlow operations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,23 +9,8 @@ import tensorflow as tf
 
 from encircle.backends.flatbuffer.buffers import Blob
 from encircle.backends.flatbuffer.schema import Schema, Table, builtin_name, dimensions, text, vector
-from encircle.backends.tensorflow import (
-    export_control_flow,
-    export_elementwise,
-    export_layers,
-    export_movement,
-    export_reductions,
-)
-from encircle.backends.tensorflow.exporter import Subgraph, Tensor, TracedOperator
+from encircle.backends.tensorflow.exporters import EXPORTERS, Subgraph, Tensor, TracedOperator
 from encircle.errors import UnsupportedError
-
-EXPORTERS = {
-    **export_control_flow.EXPORTERS,
-    **export_elementwise.EXPORTERS,
-    **export_layers.EXPORTERS,
-    **export_movement.EXPORTERS,
-    **export_reductions.EXPORTERS,
-}
 
 
 @dataclass(frozen=True)
@@ -90,7 +75,7 @@ def _is_quantized(tensor: Table) -> bool:
 
 
 def _scale_and_zero_point(tensor: Table) -> tuple[np.ndarray, np.ndarray]:
-    """Shaped so that they broadcast along the quantized axis."""
+    """Return the quantization parameters, shaped so that they broadcast along the quantized axis."""
     quantization = tensor.quantization
     later_axes = len(vector(tensor.shape)) - 1 - quantization.quantizedDimension
     shape = [-1, *[1] * later_axes] if len(quantization.scale) > 1 else []
@@ -108,5 +93,5 @@ def _quantized(x: Tensor, tensor: Table, dtype: tf.DType) -> Tensor:
     if not _is_quantized(tensor):
         return x
     scale, zero_point = _scale_and_zero_point(tensor)
-    steps = tf.round(x / scale) + zero_point
-    return tf.cast(tf.maximum(tf.minimum(steps, float(dtype.max)), float(dtype.min)), dtype)
+    quantized = tf.round(x / scale) + zero_point
+    return tf.cast(tf.maximum(tf.minimum(quantized, float(dtype.max)), float(dtype.min)), dtype)
