@@ -5,8 +5,8 @@ import os
 import pytest
 
 from encircle.driver import passes
-from encircle.ir.checker import Checker
-from encircle.ir.graph import Graph
+from encircle.ir import Graph
+from helpers.ir_checker import Checker
 
 QUICK = (
     "analysis/",

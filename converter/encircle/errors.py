@@ -1,11 +1,19 @@
 """Defines the ways in which encircle refuses. Each message is one line that names its cause."""
 
+from collections.abc import Sequence
+
 _FOLDER = __file__.removesuffix("errors.py")
 
 
 def one_line(text: str) -> str:
     """Escape line breaks and control characters, as names from a model may hold any."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def first_few(names: Sequence[str], shown: int = 3) -> str:
+    """Return a list such as "a, b, c and 5 more"."""
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest
 
 
 class ConversionError(Exception):

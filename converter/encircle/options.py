@@ -14,7 +14,7 @@ from encircle.flags import Flag, Group, Scope, Syntax, Way
 from encircle.modes import MODES, Mode
 
 ROUTES = {"direct": None, "savedmodel": Way.SAVEDMODEL_ROUTE, "onnx-tf": Way.ONNX_TF_ROUTE}
-EDGE_TYPES = ("float32", "int8", "uint8", "int16")
+IO_TYPES = ("float32", "int8", "uint8", "int16")
 
 Samples = StrPath | Mapping[str, Any] | Iterable[Any]
 Definition = StrPath | Message
@@ -206,10 +206,10 @@ class Options:
         False, "--integer-io", "make inputs and outputs integers too", not_for=_WITHOUT_SCALES
     )
     input_type: str | None = _QUANTIZATION.flag(
-        None, "--input-type TYPE", "the type of the float inputs", choices=EDGE_TYPES, not_for=[Way.DECODER]
+        None, "--input-type TYPE", "the type of the float inputs", choices=IO_TYPES, not_for=[Way.DECODER]
     )
     output_type: str | None = _QUANTIZATION.flag(
-        None, "--output-type TYPE", "the type of the float outputs", choices=EDGE_TYPES, not_for=[Way.DECODER]
+        None, "--output-type TYPE", "the type of the float outputs", choices=IO_TYPES, not_for=[Way.DECODER]
     )
     per_tensor: bool = _QUANTIZATION.flag(
         False, "--per-tensor", "one scale for each tensor of weights", not_for=[Way.SAVEDMODEL_OUTPUT]
@@ -304,10 +304,10 @@ class Options:
     @property
     def sets_scales(self) -> bool:
         """Whether any option puts quantization parameters into the file, which TensorFlow would lose."""
-        return bool(self.quantize or self.per_tensor or self.states) or set(self.edge_types) != {"float32"}
+        return bool(self.quantize or self.per_tensor or self.states) or set(self.io_types) != {"float32"}
 
     @property
-    def edge_types(self) -> tuple[str, str]:
+    def io_types(self) -> tuple[str, str]:
         """The types of the float inputs and outputs. "integer" stands for the type of the kernels beside them."""
         default = "integer" if self.integer_io else "float32"
         takes_uint8_pixels = self.image_mean is not None and self.input_type in (None, "uint8")

@@ -3,9 +3,7 @@
 import pytest
 
 from encircle.analysis.norms import match_norm, match_radicand, match_variance
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph
+from encircle.ir import FLOAT32, Builder, Graph
 
 
 def rows():

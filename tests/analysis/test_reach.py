@@ -1,11 +1,8 @@
 """Walks along the data flow, and across the borders of IF and WHILE."""
 
 from encircle.analysis.reach import downstream, looking_through, producers_of, upstream, users_of
-from encircle.ir import control_flow
-from encircle.ir.builder import Builder
+from encircle.ir import BOOL, FLOAT32, Builder, Graph, control_flow
 from encircle.ir.copying import GraphCopy
-from encircle.ir.dtypes import BOOL, FLOAT32
-from encircle.ir.graph import Graph
 
 
 def scalars(count):

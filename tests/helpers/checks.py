@@ -43,10 +43,10 @@ def parse(text, opset=21, **constants):
 
 @dataclass
 class Fed:
-    """Marks an argument of `single` as a graph input. `open_axes` are declared without a size."""
+    """Marks an argument of `single` as a graph input. `dynamic_axes` are declared without a size."""
 
     array: np.ndarray
-    open_axes: tuple = ()
+    dynamic_axes: tuple = ()
 
 
 def single(op_type, *arguments, opset=21, outputs=1, **attributes):
@@ -60,7 +60,7 @@ def single(op_type, *arguments, opset=21, outputs=1, **attributes):
         if name == "x0" or isinstance(argument, Fed):
             fed = argument if isinstance(argument, Fed) else Fed(argument)
             array = feeds[name] = np.asarray(fed.array)
-            shape = [None if axis in fed.open_axes else size for axis, size in enumerate(array.shape)]
+            shape = [None if axis in fed.dynamic_axes else size for axis, size in enumerate(array.shape)]
             graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape))
         elif name:
             graph.initializer.append(numpy_helper.from_array(np.asarray(argument), name))

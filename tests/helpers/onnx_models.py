@@ -8,14 +8,14 @@ from onnx import numpy_helper
 from encircle.frontend.onnx.walk import all_bodies
 
 
-def parse(text, opset=17, ir_version=8, **weights):
+def parse_as_is(text, opset=17, ir_version=8, **weights):
     """A model from ONNX's text syntax. The domain `local` is for functions, and `weights` become initializers."""
     model = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["": {opset}, "local": 1]>\n{text}')
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items())
     return model
 
 
-def floats(*shape, seed=0):
+def uniform(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).uniform(-1, 1, shape).astype(np.float32)
 
 
@@ -30,7 +30,7 @@ def run(model, *inputs):
     return session.run(None, feeds)
 
 
-def assert_same(result, source, *inputs):
+def assert_equivalent(result, source, *inputs):
     """`result` is valid, and computes what `source` does."""
     onnx.checker.check_model(result, full_check=True)
     for found, expected in zip(run(result, *inputs), run(source, *inputs), strict=True):

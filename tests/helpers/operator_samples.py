@@ -7,8 +7,7 @@ import numpy as np
 
 from encircle.backends.flatbuffer.encode import schema_of, write_graph
 from encircle.driver.passes import STAGES, Context, run_passes
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Graph
+from encircle.ir import Builder, Graph
 from encircle.ir.operators import OPERATORS
 from encircle.ir.operators.elementwise import ARITHMETIC, COMPARISONS
 from encircle.ir.operators.reductions import REDUCTIONS

@@ -6,7 +6,7 @@ from encircle.backends.flatbuffer.describe import describe
 from helpers.checks import load_litert, run_litert, run_onnx
 
 
-def decibels(got, want):
+def sqnr(got, want):
     noise = np.sum((np.asarray(got, float) - want) ** 2)
     return 10 * np.log10(np.sum(np.asarray(want, float) ** 2) / noise) if noise else np.inf
 
@@ -34,11 +34,11 @@ def run_on_floats(path, feeds, xnnpack=True):
     return list(map(to_floats, run_litert(load_litert(path, xnnpack), given), described["outputs"]))
 
 
-def least_decibels(path, model, feeds):
+def least_sqnr(path, model, feeds):
     """Of the worst output, with XNNPACK and without."""
     wanted = run_onnx(model, feeds)
     return min(
-        decibels(got, want)
+        sqnr(got, want)
         for xnnpack in (True, False)
         for got, want in zip(run_on_floats(path, feeds, xnnpack), wanted, strict=True)
     )

@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     notes: str
 
 
-def decibels(got, want):
+def sqnr(got, want):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     got, want = got.astype(np.float64), want.astype(np.float64)
     return 10 * np.log10(np.sum(want**2) / (np.sum((got - want) ** 2) + 1e-30))
@@ -38,7 +38,7 @@ def outcome(model, feeds, folder, target="litert", want=None, **options):
     else:
         runs = [run_litert(load_litert(path, xnnpack), feeds) for xnnpack in (True, False)]
     want = want or run_onnx(model, feeds)
-    worst = np.min([decibels(*pair) for got in runs for pair in zip(got, want, strict=True)])
+    worst = np.min([sqnr(*pair) for got in runs for pair in zip(got, want, strict=True)])
     described = describe(path)
     return Outcome(worst, described["weight_bytes"], Counter(described["operators"]), "\n".join(report.notes))
 

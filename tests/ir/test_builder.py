@@ -1,9 +1,7 @@
 """The builder carries quantization parameters and tags, and emits at the insertion point."""
 
-from encircle.ir.builder import Builder
+from encircle.ir import FLOAT32, INT8, Builder, Graph, Quantization
 from encircle.ir.copying import GraphCopy
-from encircle.ir.dtypes import FLOAT32, INT8
-from encircle.ir.graph import Graph, Quantization
 
 FINE, COARSE = Quantization((0.1,), (3,)), Quantization((2.0,), (0,))
 

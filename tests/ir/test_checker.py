@@ -3,10 +3,8 @@
 import pytest
 
 from encircle.errors import InternalError
-from encircle.ir.builder import Builder
-from encircle.ir.checker import Checker
-from encircle.ir.dtypes import FLOAT32, INT32
-from encircle.ir.graph import Graph, Quantization
+from encircle.ir import FLOAT32, INT32, Builder, Graph, Quantization
+from helpers.ir_checker import Checker
 
 
 @pytest.mark.parametrize(

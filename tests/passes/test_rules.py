@@ -6,11 +6,7 @@ import numpy as np
 import pytest
 
 from encircle.analysis.cancellation import Rounding
-from encircle.ir import control_flow, dims
-from encircle.ir.builder import Builder
-from encircle.ir.checker import Checker
-from encircle.ir.dtypes import BOOL, FLOAT32, INT32
-from encircle.ir.graph import Graph
+from encircle.ir import BOOL, FLOAT32, INT32, Builder, Graph, control_flow, dims
 from encircle.passes import (
     activation_fusion,
     attention,
@@ -27,6 +23,7 @@ from encircle.passes.masks.refill import make_masks_finite
 from encircle.passes.norm_fusion import fuse_norms
 from encircle.passes.rewriting import Rules, rewrite
 from encircle.passes.subgraphs import prune_subgraphs
+from helpers.ir_checker import Checker
 
 
 def after(change, build, shape=(2, 4)):

@@ -6,7 +6,7 @@ import pytest
 import encircle
 from encircle.quantization.weights.gptq import round_with_feedback
 from helpers.checks import floats, load_litert, parse, run_litert, run_onnx
-from helpers.quantized import decibels, float_operators, least_decibels
+from helpers.quantized import float_operators, least_sqnr, sqnr
 
 SPREAD = np.float32(np.r_[60, 60, np.ones(14)])
 """Two channels are far wider than the others, and mean no more to the next layer."""
@@ -44,7 +44,7 @@ def test_narrow_channels_keep_their_resolution(tmp_path, body, per_tensor):
     model = uneven_network(BODIES[body])
     path = convert(model, tmp_path, floats(16, 4, 10, 10), per_tensor=per_tensor).output
     assert not float_operators(path)
-    assert least_decibels(path, model, {"x": floats(1, 4, 10, 10, seed=5)}) > 24
+    assert least_sqnr(path, model, {"x": floats(1, 4, 10, 10, seed=5)}) > 24
 
 
 def test_a_stretched_tensor_loses_its_name(tmp_path):
@@ -56,21 +56,21 @@ def test_a_tensor_that_is_also_an_output_is_not_stretched(tmp_path):
     weights = {"w": floats(16, 16) * SPREAD, "v": floats(16, 8, seed=1) / SPREAD[:, None]}
     model = parse("(float[8,16] x) => (y, r) { a = MatMul(x, w)  r = Relu(a)  y = MatMul(r, v) }", **weights)
     feeds = {"x": floats(8, 16)}
-    assert decibels(run_litert(convert(model, tmp_path, feeds).output, feeds)[1], run_onnx(model, feeds)[1]) > 30
+    assert sqnr(run_litert(convert(model, tmp_path, feeds).output, feeds)[1], run_onnx(model, feeds)[1]) > 30
 
 
 @pytest.mark.parametrize("body", ["y = Tanh(x)", "y = Sigmoid(x)"])
 def test_a_range_ends_where_its_reader_saturates(tmp_path, body):
     model, data = parse(f"(float[1,256] x) => (y) {{ {body} }}"), floats(4, 256)
     data[0, :2] = -300, 300
-    assert least_decibels(convert(model, tmp_path, data).output, model, {"x": data[1:2]}) > 35
+    assert least_sqnr(convert(model, tmp_path, data).output, model, {"x": data[1:2]}) > 35
 
 
 @pytest.mark.parametrize("body", ["y = HardSwish(x)", "y = Gelu(x)", "s = Sigmoid(x)  y = Mul(x, s)"])
 def test_a_range_ends_where_its_gate_shuts(tmp_path, body):
     model, data = parse(f"(float[1,256] x) => (y) {{ {body} }}"), floats(4, 256)
     data[0, 0] = -300
-    assert least_decibels(convert(model, tmp_path, data).output, model, {"x": data[1:2]}) > 28
+    assert least_sqnr(convert(model, tmp_path, data).output, model, {"x": data[1:2]}) > 28
 
 
 WIDTH = 256
@@ -100,7 +100,7 @@ def test_a_huge_channel_of_a_residual_stream_is_spread(tmp_path, block):
     model = transformer(BLOCKS[block])
     path = convert(model, tmp_path, floats(16, 12, WIDTH)).output
     assert not float_operators(path)
-    assert least_decibels(path, model, {"x": floats(1, 12, WIDTH, seed=9)}) > 20
+    assert least_sqnr(path, model, {"x": floats(1, 12, WIDTH, seed=9)}) > 20
     assert not {"s", "t"} & tensor_names(path)
 
 
@@ -108,7 +108,7 @@ def test_a_huge_row_leaves_the_others_their_variance(tmp_path):
     model = parse("(float[1,12,8] x) => (y) { y = LayerNormalization(x, gain) }", gain=np.ones(8, np.float32))
     data = floats(16, 12, 8)
     data[:, 0] *= 6
-    assert least_decibels(convert(model, tmp_path, data).output, model, {"x": data[:1]}) > 22
+    assert least_sqnr(convert(model, tmp_path, data).output, model, {"x": data[:1]}) > 22
 
 
 def test_rows_flatter_than_any_sample_keep_their_size_beside_a_huge_row(tmp_path):
@@ -116,7 +116,7 @@ def test_rows_flatter_than_any_sample_keep_their_size_beside_a_huge_row(tmp_path
     data = floats(16, 12, 64)
     data /= data.std(-1, keepdims=True)
     data[:, 0] *= 6
-    assert least_decibels(convert(model, tmp_path, data).output, model, {"x": data[:1] * np.float32(0.82)}) > 20
+    assert least_sqnr(convert(model, tmp_path, data).output, model, {"x": data[:1] * np.float32(0.82)}) > 20
 
 
 def test_what_all_keys_or_values_share_is_taken_off(tmp_path):
@@ -129,7 +129,7 @@ def test_what_all_keys_or_values_share_is_taken_off(tmp_path):
     shared, weights["wo"] = floats(16, seed=2) * 40, floats(16, 16, seed=4)
     model = parse(text, shared=shared, back=shared @ weights["wo"], **weights)
     path = convert(model, tmp_path, floats(16, 12, 16)).output
-    assert least_decibels(path, model, {"x": floats(1, 12, 16, seed=9)}) > 24
+    assert least_sqnr(path, model, {"x": floats(1, 12, 16, seed=9)}) > 24
     assert not {"far", "scores", "high", "c"} & tensor_names(path)
 
 
@@ -138,7 +138,7 @@ def test_weights_are_rounded_for_the_inputs_that_they_meet(tmp_path):
     weights = floats(64, 16)
     model = parse("(float[16,64] x) => (y) { y = MatMul(x, w) }", w=weights - weights.mean(0))
     data = floats(17, 16, 64) + 20 * floats(17, 16, 1, seed=1).clip(-1, 1)
-    assert least_decibels(convert(model, tmp_path, data[1:]).output, model, {"x": data[0]}) > 23
+    assert least_sqnr(convert(model, tmp_path, data[1:]).output, model, {"x": data[0]}) > 23
 
 
 @pytest.mark.parametrize("groups", [1, 2, 8])
@@ -149,7 +149,7 @@ def test_gptq_gains_on_convolutions(tmp_path, groups):
     model = parse(f"(float[4,8,8,8] x) => (y) {{ y = Conv<group = {groups}>(x, w) }}", w=weights)
     data = floats(17, 4, 8, 8, 8) + 30 * floats(17, 4, 1, 1, 1, seed=1).clip(-1, 1)
     path = convert(model, tmp_path, data[1:]).output
-    assert least_decibels(path, model, {"x": data[0]}) > 20
+    assert least_sqnr(path, model, {"x": data[0]}) > 20
 
 
 def test_gptq_serves_any_scales():
@@ -160,4 +160,4 @@ def test_gptq_serves_any_scales():
     )
     assert np.array_equal(rounded / scales, np.rint(rounded / scales))
     nearest = np.rint(weights / scales) * scales
-    assert decibels(inputs @ rounded.T, inputs @ weights.T) > decibels(inputs @ nearest.T, inputs @ weights.T) + 8
+    assert sqnr(inputs @ rounded.T, inputs @ weights.T) > sqnr(inputs @ nearest.T, inputs @ weights.T) + 8

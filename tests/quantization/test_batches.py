@@ -10,7 +10,7 @@ from encircle.frontend.lowering.lower import lower
 from encircle.frontend.onnx.reading import read
 from encircle.quantization.measuring.samples import rows_are_independent
 from helpers.checks import floats, parse
-from helpers.quantized import least_decibels
+from helpers.quantized import least_sqnr
 
 CONSTANTS = {
     "w": floats(4, 4, 3),
@@ -46,7 +46,7 @@ def test_a_sequence_that_fits_is_one_sample(tmp_path):
     model = parse("(float[t,1,8] x) => (y) { s = ReduceSum(x, first)  y = Add(x, s) }", first=[0])
     feeds = {"x": floats(5000, 1, 8, low=0, high=1)}
     path = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds).output
-    assert least_decibels(path, model, feeds) > 30
+    assert least_sqnr(path, model, feeds) > 30
 
 
 def test_memory_does_not_follow_a_batch(tmp_path):
@@ -58,4 +58,4 @@ def test_memory_does_not_follow_a_batch(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < data.nbytes / 4
-    assert least_decibels(tmp_path / "model.tflite", model, {"x": data}) > 35
+    assert least_sqnr(tmp_path / "model.tflite", model, {"x": data}) > 35

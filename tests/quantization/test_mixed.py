@@ -7,7 +7,7 @@ import pytest
 
 import encircle
 from helpers.checks import floats, load_litert, parse
-from helpers.quantized import float_operators, least_decibels
+from helpers.quantized import float_operators, least_sqnr
 
 WEIGHTS = {"w": floats(64, 64) / 8, "v": floats(64, 8, seed=1) / 8, "k": np.float32(300)}
 CANCELLING = parse(
@@ -32,7 +32,7 @@ def types_of(path, kind):
 
 def test_only_what_needs_it_gets_16_bits(tmp_path):
     report = convert(CANCELLING, tmp_path, min_decibels=25, integer_io=True)
-    assert least_decibels(report.output, CANCELLING, {"x": DATA[0]}) > 25
+    assert least_sqnr(report.output, CANCELLING, {"x": DATA[0]}) > 25
     assert types_of(report.output, "FULLY_CONNECTED") == {np.int8}
     assert types_of(report.output, "SUB") == {np.int16}
     assert not float_operators(report.output)
@@ -61,7 +61,7 @@ def test_a_target_out_of_reach_names_the_noisiest_layer(tmp_path):
     [warning] = [note for note in report.notes if note.startswith("warning")]
     assert "90 dB is out of reach" in warning
     assert "'dense'" in warning
-    assert least_decibels(report.output, model, {"x": DATA[0]}) > 40
+    assert least_sqnr(report.output, model, {"x": DATA[0]}) > 40
 
 
 def test_held_out_samples_give_no_range(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import encircle
 from encircle.backends.flatbuffer.describe import describe
 from helpers.checks import floats, load_litert, parse, refusal, run_litert, run_onnx
-from helpers.quantized import decibels
+from helpers.quantized import sqnr
 
 CNN = parse(
     """(float[1,3,16,16] image) => (scores, features) {
@@ -55,7 +55,7 @@ def test_modes_keep_the_interface_and_print_nothing(tmp_path, capfd, mode, suffi
     by_name = load_litert(path).get_signature_runner()(**feeds)
     for name, got, want in zip(("scores", "features"), run_litert(path, feeds), run_onnx(CNN, feeds), strict=True):
         assert got.dtype == np.float32
-        assert decibels(got, want) > least
+        assert sqnr(got, want) > least
         np.testing.assert_array_equal(by_name[name], got)
 
 
@@ -69,7 +69,7 @@ def test_embeddings_and_weights_in_loops_shrink_too(tmp_path, mode, share):
     encircle.convert(model, path, quantize=mode)
     assert describe(path)["weight_bytes"] < share * sum(array.nbytes for array in constants.values())
     for got, want in zip(run_litert(path, feeds), run_onnx(model, feeds), strict=True):
-        assert decibels(got, want) > 30
+        assert sqnr(got, want) > 30
 
 
 def test_a_channel_whose_weights_have_vanished_keeps_its_bias(tmp_path):
@@ -77,7 +77,7 @@ def test_a_channel_whose_weights_have_vanished_keeps_its_bias(tmp_path):
     model = parse("(float[1,3,16,16] image) => (y) { y = Conv(image, w, b) }", w=weights, b=np.float32([0, 3, 1, -2]))
     encircle.convert(model, tmp_path / "model.tflite", **INT8)
     feeds = {"image": IMAGES[:1]}
-    assert decibels(run_litert(tmp_path / "model.tflite", feeds)[0], run_onnx(model, feeds)[0]) > 30
+    assert sqnr(run_litert(tmp_path / "model.tflite", feeds)[0], run_onnx(model, feeds)[0]) > 30
 
 
 def test_weights_beyond_float16_are_refused():
@@ -129,7 +129,7 @@ def test_an_unrolled_lstm_agrees_on_a_microcontroller_runtime(tmp_path):
     interpreter.invoke()
     y = interpreter.get_output(0).astype(int)
     np.testing.assert_allclose(y, run_litert(load_litert(path, xnnpack=False), {"x": x})[0], atol=2)
-    assert decibels((y - result["zero_point"]) * result["scale"], run_onnx(model, {"x": data[:1]})[0]) > 25
+    assert sqnr((y - result["zero_point"]) * result["scale"], run_onnx(model, {"x": data[:1]})[0]) > 25
 
 
 def test_boxes_beside_scores_and_float_leftovers_are_reported(tmp_path):

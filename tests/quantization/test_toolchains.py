@@ -11,7 +11,7 @@ from onnxruntime import quantization
 import encircle
 from encircle.backends.flatbuffer.describe import describe
 from helpers.checks import Reader, floats, load_litert, parse, refusal, run_litert, run_onnx
-from helpers.quantized import decibels, float_operators, layer_weights, least_decibels, to_floats, to_integers
+from helpers.quantized import float_operators, layer_weights, least_sqnr, sqnr, to_floats, to_integers
 
 WEIGHTS = {"w": floats(6, 3, 3, 3) / 5, "bias": floats(6), "v": floats(6, 6, 1, 1) / 2, "dense": floats(5, 6)}
 NET = parse(
@@ -54,7 +54,7 @@ def test_inputs_and_outputs_have_the_types_that_were_asked_for(tmp_path, source,
     path = encircle.convert(model, tmp_path / "model.tflite", **options).output
     assert io_types(path) == types
     assert not float_operators(path)
-    assert least_decibels(path, NET, FEEDS) > 28
+    assert least_sqnr(path, NET, FEEDS) > 28
 
 
 def test_an_explicit_type_overrides_integer_io(tmp_path):
@@ -87,7 +87,7 @@ def test_one_scale_for_each_tensor(tmp_path, is_quantized, by_target):
     report = encircle.convert(by_onnxruntime(tmp_path) if is_quantized else NET, tmp_path / "model.tflite", **options)
     assert [len(each["quantization_parameters"]["scales"]) for each in layer_weights(report.output)] == [1, 1, 1]
     assert ("rounded again" in report.summary()) == is_quantized
-    assert least_decibels(report.output, NET, FEEDS) > 28
+    assert least_sqnr(report.output, NET, FEEDS) > 28
 
 
 def test_a_source_with_scales_only_before_its_layers_keeps_them(tmp_path):
@@ -108,7 +108,7 @@ def test_a_source_with_scales_only_before_its_layers_keeps_them(tmp_path):
     path = encircle.convert(model, tmp_path / "model.tflite", integer_io=True, **INT8).output
     scales = {tensor["quantization"][0] for tensor in load_litert(path).get_tensor_details()}
     assert scales >= {float(np.float32(scale)) for scale in (0.04, 0.007, 0.06)}
-    assert least_decibels(path, model, FEEDS) > 30
+    assert least_sqnr(path, model, FEEDS) > 30
     assert_vela_takes_all(path)
 
 
@@ -119,7 +119,7 @@ def test_uint16_with_zero_points_becomes_int16_and_still_clamps(tmp_path):
     report = encircle.convert(model, tmp_path / "model.tflite", integer_io=True)
     assert io_types(report.output) == ("int16", "int16")
     assert "symmetric int16" in report.summary()
-    assert least_decibels(report.output, model, FEEDS) > 60
+    assert least_sqnr(report.output, model, FEEDS) > 60
     assert_vela_takes_all(report.output)
 
 
@@ -140,7 +140,7 @@ def test_arithmetic_becomes_products(tmp_path, node, is_quantized):
     options = {} if is_quantized else {"quantize": "int8", "calibration": feeds}
     path = encircle.convert(model, tmp_path / "model.tflite", integer_io=True, **options).output
     assert describe(path)["operators"] == {"MUL": 1}
-    assert least_decibels(path, model, feeds) > 35
+    assert least_sqnr(path, model, feeds) > 35
 
 
 def test_arg_max_takes_integers(tmp_path):
@@ -176,7 +176,7 @@ def test_the_bytes_of_a_state_can_be_copied_back(tmp_path, types):
         want, exact = run_onnx(CELL, {"x": step, "h": exact})
         got.append(to_floats(result, y))
         wanted.append(want)
-    assert decibels(got[-10:], np.array(wanted[-10:])) > 28
+    assert sqnr(got[-10:], np.array(wanted[-10:])) > 28
 
 
 def test_a_state_that_is_not_named_is_pointed_out(tmp_path):
@@ -189,7 +189,7 @@ def test_a_state_that_is_not_named_is_pointed_out(tmp_path):
 def test_the_routes_through_tensorflow_give_way(tmp_path, route):
     report = encircle.convert(NET, tmp_path / "model.tflite", route=route, integer_io=True, **INT8)
     assert "took the direct route" in report.summary()
-    assert least_decibels(report.output, NET, FEEDS) > 28
+    assert least_sqnr(report.output, NET, FEEDS) > 28
     assert "does not take --integer-io" in refusal(by_onnxruntime(tmp_path), ".savedmodel", integer_io=True)
 
 
@@ -206,7 +206,7 @@ def test_a_float16_model_gets_integer_io_and_no_cast(tmp_path):
     path = encircle.convert(HALF, tmp_path / "m.tflite", quantize="int8", calibration=data, integer_io=True).output
     assert io_types(path) == ("int8", "int8")
     assert not float_operators(path)
-    assert least_decibels(path, HALF, {"x": data[:1]}) > 25
+    assert least_sqnr(path, HALF, {"x": data[:1]}) > 25
 
 
 def test_the_noise_of_a_float16_output_is_measured(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 import encircle
 from helpers.checks import floats, parse, run_litert, run_onnx
-from helpers.quantized import decibels, float_operators, least_decibels
+from helpers.quantized import float_operators, least_sqnr, sqnr
 
 LOWEST = np.finfo(np.float32).min
 ATTENTION = """(float[1,12,16] x, int64[1,12] seen) => (y) {{
@@ -32,7 +32,7 @@ def test_a_fill_enters_no_range_even_if_the_samples_hide_nothing(tmp_path, mask,
     calibration = {"x": data, "seen": np.ones((8, 12), np.int64)}
     path = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=calibration).output
     assert set(float_operators(path)) <= {"CAST"}
-    assert least_decibels(path, model, {"x": data[:1], "seen": (np.arange(12) < 5)[None].astype(np.int64)}) > 22
+    assert least_sqnr(path, model, {"x": data[:1], "seen": (np.arange(12) < 5)[None].astype(np.int64)}) > 22
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_normalizations_and_gelu_are_integer_kernels(tmp_path, body):
     model, feeds = parse(f"(float[1,6,32] x) => (y) {{ {body} }}", last=[-1], **constants), {"x": floats(1, 6, 32)}
     path = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds).output
     assert not float_operators(path)
-    assert least_decibels(path, model, feeds) > 27
+    assert least_sqnr(path, model, feeds) > 27
 
 
 def test_the_summary_gives_the_sqnr_and_warns_of_a_low_one(tmp_path):
@@ -59,7 +59,7 @@ def test_the_summary_gives_the_sqnr_and_warns_of_a_low_one(tmp_path):
     )
     feeds = {"x": floats(8, 8)}
     report = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds)
-    measured = decibels(run_litert(report.output, feeds)[0], run_onnx(model, feeds)[0])
+    measured = sqnr(run_litert(report.output, feeds)[0], run_onnx(model, feeds)[0])
     assert float(re.search(r"'good' ([\d.]+) dB", report.summary())[1]) == pytest.approx(measured, abs=0.1)
     [warning] = [note for note in report.notes if note.startswith("warning")]
     assert "'bad'" in warning
@@ -80,7 +80,7 @@ def test_what_was_empty_on_the_samples_stays_float(tmp_path):
     model = parse(text, last=[1], least=np.float32(50))
     path = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=floats(4, 3)).output
     assert run_litert(path, {"x": floats(4, 3)})[0].shape == (0, 3)
-    assert least_decibels(path, model, {"x": floats(4, 3) * 100}) > 100
+    assert least_sqnr(path, model, {"x": floats(4, 3) * 100}) > 100
 
 
 def test_a_model_without_floats(tmp_path):
@@ -95,7 +95,7 @@ def test_a_row_of_zeros_does_not_ruin_the_normalization_of_the_others(tmp_path):
     model = parse("(float[6,32] x) => (y) { y = LayerNormalization<epsilon = 1e-12>(x, gain) }", gain=floats(32))
     feeds = {"x": floats(6, 32) * np.float32([[1], [1], [0], [1], [1], [0]])}
     path = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds).output
-    assert least_decibels(path, model, feeds) > 27
+    assert least_sqnr(path, model, feeds) > 27
 
 
 def test_the_angles_of_a_position_embedding_stay_float(tmp_path):
@@ -103,7 +103,7 @@ def test_the_angles_of_a_position_embedding_stay_float(tmp_path):
     model = parse(text, rates=np.float32([[1, 0.3, 0.1, 0.03]]))
     feeds = {"at": np.arange(0, 1280, 20, np.float32)[:, None], "x": floats(64, 4)}
     path = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds).output
-    assert least_decibels(path, model, feeds) > 30
+    assert least_sqnr(path, model, feeds) > 30
 
 
 @pytest.mark.parametrize("fill", [-np.inf, LOWEST])
@@ -112,4 +112,4 @@ def test_a_mask_that_is_an_input(tmp_path, fill):
     feeds = {"x": floats(6, 6), "mask": np.triu(np.full((6, 6), fill, np.float32), 1)}
     path = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds).output
     assert not float_operators(path)
-    assert least_decibels(path, model, feeds) > 30
+    assert least_sqnr(path, model, feeds) > 30

@@ -8,7 +8,7 @@ from PIL import Image
 
 import encircle
 from encircle.errors import OptionError
-from encircle.ir.edge import ImageInput
+from encircle.ir.interface import ImageInput
 from encircle.runtimes.samples import Input, read_samples
 from helpers.checks import floats, parse
 

@@ -11,8 +11,8 @@ from encircle.options import Options
 from encircle.targets.loading import load_target
 from helpers.checks import run_micro
 from helpers.old_runtime import PYTHON, run_old
+from helpers.operator_kinds import KINDS
 from helpers.operator_samples import expected, finish, graph_of, sample
-from targets.test_operators import KINDS
 
 
 @pytest.mark.parametrize(("mode", "dtype"), [("int8", "int8"), ("int16x8", "int16")])

@@ -12,9 +12,9 @@ from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.targets.loading import load_target
 from helpers.checks import assert_same, feeds_for, floats, parse, run_litert, run_onnx
 from helpers.old_runtime import PYTHON, run_old
+from helpers.operator_kinds import KINDS, fits_exactly, types_of
 from helpers.operator_samples import expected, finish, graph_of, sample
 from helpers.tflite_files import code, product_model, saved
-from targets.test_operators import KINDS, fits_exactly, types_of
 
 pytestmark = pytest.mark.skipif(not PYTHON.exists(), reason="needs ./venv-setup.sh --with-old-runtime")
 TARGET = load_target("tflite-2.14")

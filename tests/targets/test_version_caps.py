@@ -7,7 +7,7 @@ import encircle
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.schema import builtin_name
 from encircle.errors import UnsupportedError
-from encircle.ir.dtypes import INT8, INT16
+from encircle.ir import INT8, INT16
 from encircle.targets.loading import load_target
 from helpers.checks import Fed, assert_same, floats, refusal, run_litert, run_onnx, single
 

@@ -9,8 +9,7 @@ from enum import Enum, auto
 import numpy as np
 
 from encircle.analysis.norms import match_norm
-from encircle.ir.dtypes import Array, is_float
-from encircle.ir.graph import Op, Value
+from encircle.ir import Array, Op, Value, is_float
 from encircle.ir.operators import COPYING, Effect
 from encircle.ir.roles import data_operands, effect_of
 
@@ -88,7 +87,7 @@ def _holds_pixels(x: Value) -> bool:
     """Return whether `x` holds 8-bit values. They are 1/255 of their range apart, so no shift reveals finer digits."""
     if cast := x.made_by("CAST"):
         return cast.inputs[0].dtype.itemsize == 1
-    image = x.graph.edge.image if x.graph and not x.producer else None
+    image = x.graph.interface.image if x.graph and not x.producer else None
     return image is not None and image.name == x.name
 
 

@@ -11,10 +11,9 @@ import numpy as np
 
 from encircle.analysis.intervals import UNBOUNDED, Interval, Intervals
 from encircle.analysis.reach import looking_through
-from encircle.ir import dims
+from encircle.ir import INT32, INT64, Graph, Op, Origin, Value, dims, is_integer
 from encircle.ir.dims import INT32_MAX
-from encircle.ir.dtypes import INT32, INT64, UINT32, UINT64, highest, is_integer, lowest
-from encircle.ir.graph import Graph, Op, Origin, Value
+from encircle.ir.dtypes import UINT32, UINT64, highest, lowest
 from encircle.ir.operators import KEEPING_ALL, Effect
 from encircle.ir.operators.elementwise import COMPARISONS
 from encircle.ir.roles import data_operands, effect_of, index_operands

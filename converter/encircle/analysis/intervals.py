@@ -12,10 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.analysis.norms import base_of, match_norm
-from encircle.ir import dims
-from encircle.ir.dims import INT32_MAX, Atom, Dim, Expr
-from encircle.ir.dtypes import BOOL, FLOAT32, INT32, DType, highest, is_float, is_integer, lowest
-from encircle.ir.graph import Op, Value
+from encircle.ir import BOOL, FLOAT32, INT32, Dim, DType, Op, Value, dims, is_float, is_integer
+from encircle.ir.dims import INT32_MAX, Atom, Expr
+from encircle.ir.dtypes import highest, lowest
 from encircle.ir.operators import LAYERS, Effect, Role
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.ir.roles import data_operands, effect_of, results_with

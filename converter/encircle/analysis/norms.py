@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from encircle.ir import dims
-from encircle.ir.graph import Op, Value
+from encircle.ir import Op, Value, dims
 from encircle.ir.operators import COPYING
 
 FLOAT32_ROUNDING = 2.0**-22

@@ -6,7 +6,7 @@ of an IF or WHILE also depend on its condition, and `through` is asked about suc
 
 from collections.abc import Callable, Iterable, Iterator, KeysView
 
-from encircle.ir.graph import Op, Value
+from encircle.ir import Op, Value
 
 Through = Callable[[Op], object]
 """Says whether a walk passes this operator."""

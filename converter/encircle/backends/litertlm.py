@@ -13,7 +13,7 @@ from encircle.backends.flatbuffer.describe import described
 from encircle.errors import InvalidModelError, OptionError, StageError
 from encircle.files import filling, writing
 from encircle.frontend.decoder.tokenizer import Tokenizer
-from encircle.ir.graph import Graph
+from encircle.ir import Graph
 from encircle.targets.spec.target import Target
 
 _MAGIC = b"LITERTLM"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import encircle
+from encircle.cli.description_text import description_lines
 from encircle.cli.parser import add_options, given_options
 from encircle.cli.terminal import stage_display
 from encircle.flags import Scope
@@ -57,8 +58,6 @@ def _inspect_arguments(parser: ArgumentParser) -> None:
 
 
 def _inspect(arguments: Namespace) -> list[str]:
-    from encircle.cli.description_text import description_lines
-
     description = encircle.inspect(arguments.source)
     return [json.dumps(description)] if arguments.json else list(description_lines(description))
 

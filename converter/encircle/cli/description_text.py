@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from encircle.verification.wording import first_few
+from encircle.errors import first_few
 
 CHARACTERS_SHOWN = 100
 

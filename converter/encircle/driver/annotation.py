@@ -11,8 +11,7 @@ from encircle.frontend.onnx.editing import assign, make_names_unique
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import all_types
 from encircle.frontend.onnx.walk import all_graphs, all_nodes, is_op, nested_graphs
-from encircle.ir.dtypes import FLOAT32, DType
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, DType, Value
 
 logger = logging.getLogger("encircle")
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)

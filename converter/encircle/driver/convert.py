@@ -25,7 +25,7 @@ from encircle.files import StrPath, claim, replacing, starting_with
 from encircle.flags import Way
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import all_nodes
-from encircle.ir.graph import Graph
+from encircle.ir import Graph
 from encircle.options import ROUTES, Options
 from encircle.report.publishing import check_reports
 from encircle.report.report import Report

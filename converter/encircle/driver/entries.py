@@ -22,7 +22,7 @@ from encircle.flags import Scope
 from encircle.frontend.lowering.lower import lower
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.reading import read
-from encircle.ir.graph import Graph
+from encircle.ir import Graph
 from encircle.modes import MODES
 from encircle.options import FLAGS, Options, keywords_for
 from encircle.passes.model_io import has_image_input
@@ -142,7 +142,7 @@ def _leave_out_entries_without_image(entries: list[Entry]) -> None:
 
 
 def _decoder_entries(run: Run, source: Source | Model, target: Target, context: int) -> list[Entry]:
-    from encircle.frontend.decoder.input_roles import find_ports
+    from encircle.frontend.decoder.input_roles import find_roles
     from encircle.frontend.decoder.signature import lower_step, step_lengths
 
     if not 2 <= context <= _LARGEST_CONTEXT:
@@ -154,7 +154,7 @@ def _decoder_entries(run: Run, source: Source | Model, target: Target, context: 
     lengths = step_lengths(context) if target.signatures else {"decode": 1}
     entries = []
     with run.stage("lower"):
-        ports = find_ports(lower(model, float32=run.options.float32))
+        ports = find_roles(lower(model, float32=run.options.float32))
         for name, count in lengths.items():
             is_decode = name == "decode"
             graph = lower_step(model, ports, count, context, with_logits=is_decode).graph

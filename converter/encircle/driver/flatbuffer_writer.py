@@ -11,7 +11,8 @@ from encircle.driver.garbage_collection import collector_paused
 from encircle.driver.run import Run
 from encircle.errors import OptionError
 from encircle.files import filling
-from encircle.ir.graph import Graph, Module
+from encircle.ir import Graph
+from encircle.ir.graph import Module
 from encircle.report.facts import Facts
 from encircle.targets.spec.target import Target
 
@@ -59,11 +60,11 @@ class FlatbufferWriter:
     def _module(self) -> Module:
         graphs = {entry.signature: entry.graph for entry in self.entries if entry.graph}
         metadata = {SOURCE_PREFIX + key: value.encode() for key, value in self.entries[0].model.metadata.items()}
-        metadata |= record_of({name: graph.edge for name, graph in graphs.items()})
+        metadata |= record_of({name: graph.interface for name, graph in graphs.items()})
         if self.labels is not None:
             from encircle.backends.flatbuffer.mediapipe_metadata import ENTRY, task_metadata
 
-            if not any(graph.edge.image for graph in graphs.values()):
+            if not any(graph.interface.image for graph in graphs.values()):
                 self.run.note(
                     "the metadata names no image input: MediaPipe's vision tasks need --image-mean and --image-std"
                 )
@@ -106,7 +107,7 @@ def _labelled_outputs(graphs: Sequence[Graph], count: int) -> dict[Graph, str | 
 
 def _class_counts(graph: Graph) -> dict[str, list[int]]:
     """Classes lie along an output's last axis, or along ONNX's channel axis."""
-    lengths = {name for axes in graph.edge.counts.values() for name in axes.values()}
+    lengths = {name for axes in graph.interface.counts.values() for name in axes.values()}
     return {
         name: [size for size in dict.fromkeys((*value.shape[-1:], *value.shape[1:2])) if isinstance(size, int)]
         for name, value in zip(graph.output_names, graph.outputs, strict=True)

@@ -11,8 +11,7 @@ from onnx import NodeProto
 
 from encircle.analysis.cancellation import Rounding
 from encircle.backends.flatbuffer.encode import schema_of
-from encircle.ir.dtypes import FLOAT16, FLOAT64, INT8, UINT8
-from encircle.ir.graph import Graph
+from encircle.ir import FLOAT16, FLOAT64, INT8, UINT8, Graph
 from encircle.options import Options
 from encircle.passes import (
     activation_fusion,
@@ -89,7 +88,7 @@ def changing_the_interface(graph: Graph, context: Context) -> Iterator[Pass]:
         inputs, outputs = {FLOAT64} - set(limits.inputs), {FLOAT64} - set(limits.outputs)
         yield _pass(model_io.floats_as_float32, inputs=inputs, outputs=outputs)
     if options.calibrates:  # Only float32 is quantized.
-        inputs, outputs = (set() if kind == "float32" else {FLOAT16, FLOAT64} for kind in options.edge_types)
+        inputs, outputs = (set() if kind == "float32" else {FLOAT16, FLOAT64} for kind in options.io_types)
         yield _pass(model_io.floats_as_float32, inputs=inputs, outputs=outputs)
     yield from _workarounds(schedule.INPUTS_AND_OUTPUTS, target)
     yield _pass(forget_halves, target, options.mode)
@@ -145,15 +144,15 @@ def quantizing(graph: Graph, context: Context) -> Iterator[Pass]:
         from encircle.driver.quantization_passes import round_small_weights
 
         yield _pass(round_small_weights, options, nodes, finish_for_litert)
-    has_integer_interface = bool(options.states) or options.edge_types != ("float32", "float32")
+    has_integer_interface = bool(options.states) or options.io_types != ("float32", "float32")
     if has_integer_interface or any(op.kind in ("QUANTIZE", "DEQUANTIZE") for op in graph.all_ops()):
         from encircle.quantization.kernels.choose_kernels import use_integer_kernels
 
         yield _pass(
             use_integer_kernels,
             target,
-            input_type=options.edge_types[0],
-            output_type=options.edge_types[1],
+            input_type=options.io_types[0],
+            output_type=options.io_types[1],
             states=options.states,
             per_tensor=options.per_tensor,
         )

@@ -13,7 +13,7 @@ from encircle.frontend.onnx.editing import keep
 from encircle.frontend.onnx.fixed_inputs import flags_that_fix
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import is_op, real_inputs
-from encircle.ir.graph import Origin
+from encircle.ir import Origin
 from encircle.options import Options
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.micro import empty_tensors

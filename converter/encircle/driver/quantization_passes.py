@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from onnx import NodeProto
 
 from encircle.errors import OptionError
-from encircle.ir.dtypes import INT8, INT16
-from encircle.ir.graph import Graph
+from encircle.ir import INT8, INT16, Graph
 from encircle.options import Options
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import DEFAULT_SQNR_TARGET
@@ -30,7 +29,7 @@ def start_calibration(
     assert options.mode
     keep_float = nodes_named(options.keep_float, graph, nodes)
     dtype, runner = INT16 if options.mode.activation_bits == 16 else INT8, _sample_runner(graph, options, finish)
-    calib = Calibration(target, dtype, runner, options.per_tensor, *options.edge_types, keep_float)
+    calib = Calibration(target, dtype, runner, options.per_tensor, *options.io_types, keep_float)
     if options.mode.widens_to_int16:
         calib.sqnr_target = DEFAULT_SQNR_TARGET if options.min_decibels is None else options.min_decibels
         runner.hold_out()
@@ -65,6 +64,6 @@ def round_small_weights(graph: Graph, options: Options, nodes: Sequence[NodeProt
 def _sample_runner(graph: Graph, options: Options, finish: Finish) -> SampleRunner:
     """Read all samples at once, so that bad data is refused before the slow part."""
     assert options.calibration is not None
-    image, states = graph.edge.image, state_indices(graph, options.states)
+    image, states = graph.interface.image, state_indices(graph, options.states)
     data = AsPixels(options.calibration, image) if image else options.calibration
     return SampleRunner(Samples(samples_for(graph, data, states)), finish, states)

@@ -22,7 +22,7 @@ from encircle.frontend.onnx.editing import rename, sort_nodes
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.saving import save
 from encircle.frontend.onnx.walk import all_bodies, defined_names, real_inputs
-from encircle.ir.graph import Graph
+from encircle.ir import Graph
 from encircle.version import __version__
 
 ONNX_TF_SETTING = "ENCIRCLE_ONNX_TF_PYTHON"

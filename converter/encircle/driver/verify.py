@@ -154,6 +154,6 @@ def _calibration_samples(options: Options, model: Model, file: Converted) -> lis
     """Return the first calibration samples, which show more than seeded ones, if they can be read again."""
     if options.data is not None or options.calibration is None or isinstance(options.calibration, Iterator):
         return []
-    inputs = [Input.declared_by(value, file.edge.image) for value in real_inputs(model.proto.graph)]
+    inputs = [Input.declared_by(value, file.interface.image) for value in real_inputs(model.proto.graph)]
     inputs = [replace(each, is_state=each.name in (options.states or ())) for each in inputs]
     return list(islice(read_samples(options.calibration, inputs, calibrating=True), _CALIBRATION_SAMPLES))

@@ -11,7 +11,7 @@ from encircle.ir.budget import Allowance
 from encircle.ir.constants import Constant
 from encircle.ir.dims import Dim, Shape, is_static, product
 from encircle.ir.dtypes import Array, DType
-from encircle.ir.edge import Edge
+from encircle.ir.interface import Interface
 
 Tag: TypeAlias = Literal["fails_on_purpose", "position_table", "wraps_indices"]
 """Tells a later stage why an operator was made.
@@ -233,7 +233,7 @@ class Graph:
         self.ops: list[Op] = []
         self.sink = Op("RETURN", [], {}, Origin("", "", ""))
         self.output_names: list[str] = []
-        self.edge = Edge()
+        self.interface = Interface()
         self.notes = {} if notes is None else notes
         self.allowance = allowance or Allowance()
         self.narrowing = Narrowing()

@@ -12,7 +12,7 @@ from encircle.ir.graph import Op, Value
 from encircle.ir.operators import OPERATORS
 
 
-def spelled_settings(op: Op) -> dict[str, Any]:
+def spelled_attributes(op: Op) -> dict[str, Any]:
     """Return the attributes as a file states them.
 
     TFLite has numbers for "the rest", "from the end" and "at most", which spare computing some dynamic dimensions at
@@ -73,7 +73,7 @@ def operands(op: Op) -> list[Value]:
     order = OPERATORS[op.kind].operands
     if not order:
         return op.inputs
-    attrs = spelled_settings(op)
+    attrs = spelled_attributes(op)
     computed = dict(zip(reversed(op.computed), reversed(op.inputs), strict=False))
 
     def operand(key: int | str) -> Value:

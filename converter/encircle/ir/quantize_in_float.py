@@ -13,13 +13,13 @@ def limits(dtype: DType) -> tuple[int, int]:
     return info.min, info.max
 
 
-def to_steps(b: Builder, x: Value, scale: Operand, zero_point: Operand, dtype: DType) -> Value:
+def to_quantized(b: Builder, x: Value, scale: Operand, zero_point: Operand, dtype: DType) -> Value:
     """Return the quantized values of `x` for `dtype`, still as floats. Halves round to even."""
     quantized, offset = b.emit("ROUND", b.div(x, scale)), b.like(zero_point, x)
     return b.clip(quantized if offset.scalar == 0 else b.add(quantized, offset), *limits(dtype))
 
 
-def from_steps(b: Builder, quantized: Value, scale: Operand, zero_point: Operand) -> Value:
+def from_quantized(b: Builder, quantized: Value, scale: Operand, zero_point: Operand) -> Value:
     """Return the floats that these quantized values stand for."""
     quantized = b.cast(quantized, FLOAT32)
     offset, factor = b.like(zero_point, quantized), b.like(scale, quantized)

@@ -14,7 +14,7 @@ def _positions(role: Role, roles: tuple[Role, ...], count: int) -> list[int]:
     return [position for position in range(count) if all_roles[position] is role]
 
 
-def input_places(op: Op, role: Role) -> list[int]:
+def input_positions(op: Op, role: Role) -> list[int]:
     """Return the positions of the inputs with this role. Computed attributes among the inputs have none."""
     return _positions(role, OPERATORS[op.kind].inputs, len(op.inputs) - len(op.computed))
 
@@ -28,11 +28,11 @@ def effect_of(op: Op) -> Effect:
 
 
 def index_operands(op: Op) -> list[Value]:
-    return [op.inputs[position] for position in input_places(op, Role.INDICES)]
+    return [op.inputs[position] for position in input_positions(op, Role.INDICES)]
 
 
 def data_operands(op: Op) -> list[Value]:
-    return [op.inputs[position] for position in input_places(op, Role.DATA)]
+    return [op.inputs[position] for position in input_positions(op, Role.DATA)]
 
 
 def data_types(op: Op) -> list[DType]:

@@ -6,12 +6,10 @@ import math
 
 import numpy as np
 
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, Array
-from encircle.ir.graph import Op, Value
+from encircle.analysis.patterns import with_scalar
+from encircle.ir import FLOAT32, Array, Builder, Op, Value
 from encircle.ir.operators import OPERATORS
 from encircle.ir.operators.value_rules import CLAMPS
-from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules
 
 recognize = Rules()

@@ -3,10 +3,8 @@
 import numpy as np
 
 from encircle.analysis.intervals import Intervals
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Op, Value
-from encircle.passes.patterns import with_scalar
+from encircle.analysis.patterns import with_scalar
+from encircle.ir import FLOAT32, Builder, Op, Value
 from encircle.passes.rewriting import Replacement, Rules
 
 guard_rules = Rules()

@@ -1,14 +1,13 @@
-"""Renumbers operators by ones that compute the same with less work, or that the layout pass sees through."""
+"""Replaces operators by ones that compute the same with less work, or that the layout pass sees through."""
 
 import numpy as np
 
 from encircle.analysis.intervals import Intervals
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, holds
-from encircle.ir.graph import Op, Value
+from encircle.analysis.patterns import is_per_channel, is_weight, with_constant
+from encircle.ir import FLOAT32, Builder, Op, Value
+from encircle.ir.dtypes import holds
 from encircle.ir.operators.elementwise import ARITHMETIC, COMPARISONS
 from encircle.ir.operators.table import broadcast_shapes
-from encircle.passes.patterns import is_per_channel, is_weight, with_constant
 from encircle.passes.rewriting import Replacement, Rules
 
 rules = Rules()

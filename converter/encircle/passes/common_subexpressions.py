@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import Graph, Op, Value
 from encircle.ir.operators import OPERATORS
 
 

@@ -9,14 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.errors import needs_fixed_sizes
-from encircle.ir import dims
-from encircle.ir.builder import Builder
+from encircle.ir import INT32, Array, Builder, Dim, DType, Graph, Op, Shape, Value, dims
 from encircle.ir.control_flow import add_input
-from encircle.ir.dims import INT32_MAX, Atom, Dim, Expr, Shape
-from encircle.ir.dtypes import INT32, Array, DType
+from encircle.ir.dims import INT32_MAX, Atom, Expr
 from encircle.ir.folding import holds_symbols
-from encircle.ir.graph import Graph, Op, Value
-from encircle.ir.operands import spelled_settings
+from encircle.ir.operands import spelled_attributes
 from encircle.ir.operators import OPERATORS
 
 _KINDS = {"floordiv": "FLOOR_DIV", "min": "MINIMUM", "mul": "MUL"}
@@ -120,7 +117,7 @@ class _Sizes:
         self._compute_inputs(op)
         if not holds_symbols(tuple(op.attrs.values())):
             return
-        attrs = spelled_settings(op)
+        attrs = spelled_attributes(op)
         names = [name for name in OPERATORS[op.kind].operands if isinstance(name, str)]
         op.computed = tuple(name for name in names if holds_symbols(attrs[name]))
         op.set_inputs([*op.inputs, *(self._tensor(np.array(attrs[name], object), INT32) for name in op.computed)])

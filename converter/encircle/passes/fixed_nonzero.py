@@ -1,13 +1,9 @@
 """Computes what WHERE finds, in tensors of a fixed length."""
 
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Shape
-from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, FLOAT32, INT32, INT64, Builder, Shape, Value, dims
 
 
-def true_places_first(b: Builder, condition: Value) -> tuple[Value, Value]:
+def true_indices_first(b: Builder, condition: Value) -> tuple[Value, Value]:
     """Return the flat index of every element, those of the true ones first, and the number of true ones."""
     marks = b.cast(b.cast(b.reshape(condition, [condition.size]), BOOL), INT32)
     # TOPK_V2 keeps equal elements in order.

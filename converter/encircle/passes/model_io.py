@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from encircle.errors import OptionError, UnsupportedError
-from encircle.ir.builder import Builder, inverse
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT8, DType, is_float
-from encircle.ir.edge import ImageInput, channels_come_first
-from encircle.ir.graph import Graph, Origin, Value
+from encircle.ir import FLOAT32, INT32, INT64, UINT8, Builder, DType, Graph, Origin, Value, is_float
+from encircle.ir.builder import inverse
+from encircle.ir.interface import ImageInput, channels_come_first
 
 
 def move_channels_last(graph: Graph, names: Collection[str] | None) -> None:
@@ -30,7 +29,7 @@ def move_channels_last(graph: Graph, names: Collection[str] | None) -> None:
         return (0, *range(2, value.rank), 1) if is_moved else None
 
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
-        if (perm := order(name, old)) and not (graph.edge.image and graph.edge.image.name == name):
+        if (perm := order(name, old)) and not (graph.interface.image and graph.interface.image.name == name):
             new = Value(old.dtype, tuple(old.shape[axis] for axis in perm), graph)
             new.order = perm
             return new, b.transpose(new, inverse(perm))
@@ -112,7 +111,7 @@ def take_pixels(
 ) -> None:
     """Let the image input take raw pixels, and normalize them in the graph. Later passes fold that into weights."""
     source = _image_input(graph, name)
-    image = graph.edge.image = _described(source, mean, std, {"bgr": bgr, "letterbox": letterbox})
+    image = graph.interface.image = _described(source, mean, std, {"bgr": bgr, "letterbox": letterbox})
     if max(image.std) < 1:
         graph.note("--image-mean and --image-std are in pixel units: multiply those for pixels of 0 to 1 by 255")
     if source.shape[-3] in (1, 3) and source.shape[-1] in (1, 3):

@@ -10,11 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.analysis.norms import match_root
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, Array
-from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.patterns import with_constant
+from encircle.analysis.patterns import with_constant
+from encircle.ir import FLOAT32, Array, Builder, Graph, Op, Value, dims
 from encircle.passes.rewriting import Replacement, rewrite
 
 _DEPTH = 4

@@ -1,7 +1,6 @@
 """Merges explicit padding, and folds it into a convolution's padding mode where the two are the same."""
 
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Op
+from encircle.ir import Builder, Op
 from encircle.ir.operators.network import same_padding, span
 from encircle.passes.rewriting import Replacement, Rules
 

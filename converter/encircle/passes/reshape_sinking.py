@@ -1,10 +1,8 @@
 """Moves reshapes down past operators that work in any shape, so that they cancel and a bias can join its layer."""
 
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Op, Value
+from encircle.analysis.patterns import is_per_channel
+from encircle.ir import Builder, Op, Value, dims
 from encircle.ir.operators import ELEMENTWISE
-from encircle.passes.patterns import is_per_channel
 from encircle.passes.rewriting import Replacement, Rules
 
 rules = Rules()

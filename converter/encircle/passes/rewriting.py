@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from encircle.errors import UNEXPECTED, bug
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import Builder, Graph, Op, Value
 
 Replacement = Value | Sequence[Value] | None
 Rule = Callable[[Builder, Op], Replacement]

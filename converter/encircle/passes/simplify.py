@@ -2,14 +2,12 @@
 
 import dataclasses
 
-from encircle.ir import dims
-from encircle.ir.builder import Builder
+from encircle.analysis.patterns import with_scalar
+from encircle.ir import Builder, Graph, Op, Value, dims
 from encircle.ir.dtypes import holds
-from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import REORDERING
 from encircle.ir.operators.movement import axis_after_reshape
 from encircle.passes.common_subexpressions import merge_duplicates
-from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules, rewrite
 
 rules = Rules()

@@ -10,9 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from encircle.errors import ConversionError
-from encircle.ir import dims
-from encircle.ir.dims import Atom, Dim, Expr, evaluate
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import Dim, Graph, Op, Value, dims
+from encircle.ir.dims import Atom, Expr, evaluate
 from encircle.ir.operators import OPERATORS
 
 Sizes = dict[Atom, int]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
 from encircle.analysis.reach import upstream
-from encircle.ir.graph import Graph, Op
+from encircle.ir import Graph, Op
 
 T = TypeVar("T")
 

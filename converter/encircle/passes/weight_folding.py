@@ -12,12 +12,10 @@ from encircle.analysis.cancellation import (
 )
 from encircle.analysis.intervals import interval_of
 from encircle.analysis.masks import SMALLEST_FILL
-from encircle.ir.builder import Builder
+from encircle.analysis.patterns import is_per_channel, is_weight, with_constant
+from encircle.ir import FLOAT32, Builder, Op, Value
 from encircle.ir.compact_weights import compact_of
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Op, Value
 from encircle.ir.operators import LAYERS
-from encircle.passes.patterns import is_per_channel, is_weight, with_constant
 from encircle.passes.rewriting import Replacement, Rules
 
 _ABSORBING = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from onnx import NodeProto
 
 from encircle.errors import OptionError
-from encircle.ir.graph import Graph, Origin
+from encircle.ir import Graph, Origin
 
 
 def nodes_named(patterns: Iterable[str], graph: Graph, nodes: Sequence[NodeProto]) -> set[Origin]:

@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT32, Array, DType
-from encircle.ir.graph import Op, Quantization, Value
+from encircle.ir import FLOAT32, Array, Constant, DType, Op, Quantization, Value
 from encircle.ir.operators import OPERATORS, Scales, kinds_with
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.ir.quantize_in_float import limits

@@ -8,7 +8,7 @@ from encircle.backends.flatbuffer.buffers import buffers_of
 from encircle.frontend.onnx import tensor_storage
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import all_tensors
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import Graph, Op, Value
 from encircle.report.facts import Facts
 from encircle.report.summary import counted, size
 

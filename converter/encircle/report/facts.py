@@ -13,7 +13,7 @@ from encircle.backends.flatbuffer.schema import TFLITE, Schema
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.tensor_storage import byte_size
 from encircle.frontend.onnx.walk import all_graphs, all_tensors
-from encircle.ir.graph import Graph, Value
+from encircle.ir import Graph, Value
 from encircle.ir.operators import version_of
 
 Facts = dict[str, Any]

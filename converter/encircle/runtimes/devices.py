@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from encircle.ir.dtypes import Array
-from encircle.runtimes.runner import Runner, Runs
+from encircle.runtimes.runner import Array, Runner, Runs
 
 _ARENA_BYTES = 2**30  # No microcontroller has this much, but only values are checked and untouched pages are free.
 

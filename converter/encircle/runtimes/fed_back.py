@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from encircle.errors import StageError
-from encircle.ir.dtypes import Array
 from encircle.runtimes.process import Ending
-from encircle.runtimes.runner import RunError, Runner, Runs, Signature, States
+from encircle.runtimes.runner import Array, RunError, Runner, Runs, Signature, States
 
 
 class _Wrapper(Runner):

@@ -6,8 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from encircle.ir.dtypes import Array
-from encircle.runtimes.runner import Runner, Runs, Signature, States
+from encircle.runtimes.runner import Array, Runner, Runs, Signature, States
 
 
 class LiteRT(Runner):

@@ -11,9 +11,8 @@ from typing import IO, Any
 import numpy as np
 
 from encircle.errors import StageError
-from encircle.ir.dtypes import Array, DType
 from encircle.runtimes.process import Ending
-from encircle.runtimes.runner import RunError, Runner, Runs
+from encircle.runtimes.runner import Array, RunError, Runner, Runs
 
 Slot = dict[str, Any]
 """This is the interpreter's description of an input or an output."""
@@ -100,7 +99,7 @@ def _keyed(slots: Sequence[Slot], indices: Mapping[str, int] | None) -> list[tup
     return [(keys.get(slot["index"], str(slot["name"])), slot) for slot in slots]
 
 
-def _carrier(dtype: DType) -> DType:
+def _carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the type in which values pass through Python's buffers. Those take few types, so others pass as bytes."""
     return dtype if dtype.name in ("float32", "float16", "int32", "int8", "uint8", "bool") else np.dtype(np.uint8)
 

@@ -14,8 +14,7 @@ from onnx.version_converter import convert_version
 
 from encircle.frontend.onnx.shape_inference import schema_of
 from encircle.frontend.onnx.walk import all_graphs, all_nodes, default_opset
-from encircle.ir.dtypes import Array
-from encircle.runtimes.runner import Runner, Runs
+from encircle.runtimes.runner import Array, Runner, Runs
 
 _OLDEST_OPSET, _FULLEST_OPSET = 7, 21
 _BESIDE_THE_CAUSE = re.compile(

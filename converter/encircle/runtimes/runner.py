@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from encircle.errors import StageError, VerificationError
-from encircle.ir.dtypes import Array
 from encircle.runtimes import child
 from encircle.runtimes.process import Ending, run_process
 
+Array = NDArray[Any]
+"""A child process would take longer to start if it imported this name from the IR."""
 logger = logging.getLogger("encircle")
 
 Runs = Iterable[Sequence[Array]]

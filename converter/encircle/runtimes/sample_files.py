@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from encircle.errors import OptionError
-from encircle.ir.dtypes import Array
+from encircle.runtimes.runner import Array
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")

@@ -15,8 +15,8 @@ from encircle.errors import OptionError
 from encircle.files import StrPath
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.frontend.onnx.shape_inference import dims_of
-from encircle.ir.dtypes import FLOAT32, INT8, UINT8, Array, DType, is_float
-from encircle.ir.edge import ImageInput, channels_come_first
+from encircle.ir import FLOAT32, INT8, UINT8, Array, DType, is_float
+from encircle.ir.interface import ImageInput, channels_come_first
 from encircle.runtimes.sample_files import (
     StoredArray,
     array_files,

@@ -14,9 +14,7 @@ import numpy as np
 
 from encircle.analysis.intervals import Intervals
 from encircle.analysis.norms import match_norm
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT32, Builder, Graph, Op, Value
 from encircle.ir.roles import is_quantized
 from encircle.passes.rewriting import Replacement, Rule, rewrite
 from encircle.targets.spec.target import Target

@@ -14,7 +14,7 @@ import numpy as np
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.describe import alone, described, signatures_of, subgraph_of
 from encircle.backends.flatbuffer.encode import ORDER_MARK
-from encircle.backends.flatbuffer.metadata import RECORD, entries_of, recorded_edge
+from encircle.backends.flatbuffer.metadata import RECORD, entries_of, recorded_interface
 from encircle.backends.flatbuffer.norms_as_builtins import spell_out_norms
 from encircle.backends.flatbuffer.schema import (
     TFLITE,
@@ -29,7 +29,7 @@ from encircle.backends.flatbuffer.schema import (
 from encircle.backends.flatbuffer.translate import translate
 from encircle.errors import OptionError, UnsupportedError
 from encircle.files import writing
-from encircle.ir.dtypes import Array, DType
+from encircle.ir import Array, DType
 from encircle.runtimes.devices import Onert
 from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.runner import RunError, Runner, Runs, Signature
@@ -103,7 +103,7 @@ class Converted:
     def _enter(self, name: str | None) -> None:
         signature = None if name is None else self._signatures[name]
         self._signature, self._subgraph = name, subgraph_of(signature)
-        self.edge = recorded_edge(entries_of(self._whole, self._all_buffers, RECORD), name)
+        self.interface = recorded_interface(entries_of(self._whole, self._all_buffers, RECORD), name)
         self.other_signatures = [other for other in self._signatures if other != name]
         self._model, self._buffers = alone(self._schema, self._whole, self._all_buffers, self._subgraph)
         self._main = self._model.subgraphs[0]
@@ -111,7 +111,7 @@ class Converted:
         self._signature_keys = {entry.tensorIndex: text(entry.name) for entry in entries}
         self.inputs = [self._tensor(index) for index in vector(self._main.inputs)]
         self._all_outputs = [self._tensor(index) for index in vector(self._main.outputs)]
-        counts = {name for axes in self.edge.counts.values() for name in axes.values()}
+        counts = {name for axes in self.interface.counts.values() for name in axes.values()}
         self.outputs = [tensor for tensor in self._all_outputs if tensor.name not in counts]
 
     def at(self, signature: str) -> Self:
@@ -157,7 +157,7 @@ class Converted:
     def run(self, runs: Runs, exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
         """Yield each output of each run, without its padding. With `exposed`, yield those tensors instead."""
         results = self._execute(runs, exposed)
-        if exposed is not None or not self.edge.counts:
+        if exposed is not None or not self.interface.counts:
             yield from results
             return
         names = [tensor.name for tensor in self._all_outputs]
@@ -167,7 +167,7 @@ class Converted:
 
     def _rows_in_use(self, tensor: Tensor, results: Mapping[str, Array]) -> Array:
         array = results[tensor.name]
-        for axis, name in self.edge.counts.get(tensor.name, {}).items():
+        for axis, name in self.interface.counts.get(tensor.name, {}).items():
             count = results[name].item() if name in results and results[name].size == 1 else None
             if not (isinstance(count, int) and 0 <= axis < array.ndim and 0 <= count <= array.shape[axis]):
                 raise RunError(f"'{name}' is {count}, which is no number of rows of output '{tensor.name}'")

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.analysis.masks import INFINITE, SMALLEST_FILL
-from encircle.frontend.decoder.input_roles import find_ports
+from encircle.frontend.decoder.input_roles import find_roles
 from encircle.frontend.decoder.signature import lower_step
 from encircle.frontend.lowering.lower import lower
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.frontend.onnx.saving import as_file
-from encircle.ir.dtypes import FLOAT32, INT32, Array
+from encircle.ir import FLOAT32, INT32, Array
 from encircle.runtimes.fed_back import FedBack, TextSampler
 from encircle.runtimes.onnx_runtime import OnnxRuntime
 from encircle.runtimes.runner import RunError, Runner, States
@@ -41,7 +41,7 @@ class DecoderTrials:
         self.source = source
         self.context, self.vocabulary = decode.inputs[2].shape[-1] or 0, decode.outputs[0].shape[-1] or 0
         self.prefills = {name: decode.at(name).inputs[0].shape[-1] or 0 for name in decode.other_signatures}
-        self.ports = find_ports(lower(source.model, float32=True))
+        self.ports = find_roles(lower(source.model, float32=True))
         presents = lower_step(source.model, self.ports, 1, self.context, with_logits=True).presents
         self.input_names = [value.name for value in source.inputs]
         outputs = [value.name for value in source.model.proto.graph.output]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from encircle.analysis.masks import INFINITE
-from encircle.ir.dtypes import Array
+from encircle.ir import Array
 
 SMALLEST_SCALE = 5e-3
 """No error is divided by less, since terms that cancel leave a tiny result with their own rounding errors."""

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import NodeProto
 
 from encircle.frontend.onnx.walk import label, used_names
-from encircle.ir.dtypes import Array
+from encircle.ir import Array
 from encircle.runtimes.runner import RunError
 from encircle.runtimes.samples import Feeds
 from encircle.verification.converted_file import Converted, Probe

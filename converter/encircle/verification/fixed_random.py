@@ -12,8 +12,7 @@ from encircle.backends.flatbuffer.schema import Schema, Table, new_operator, ope
 from encircle.frontend.onnx.editing import keep
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import all_nodes, is_op
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT32
+from encircle.ir import FLOAT32, Constant
 
 _DRAW = 0.375
 """This stands for a standard normal or uniform draw. It is the mean of neither, so that a wrong scale shows."""

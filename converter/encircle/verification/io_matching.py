@@ -10,8 +10,8 @@ from onnx import ValueInfoProto
 
 from encircle.errors import VerificationError
 from encircle.frontend.onnx.shape_inference import Dims, dims_of
-from encircle.ir.dtypes import Array, DType
-from encircle.ir.edge import ImageInput
+from encircle.ir import Array, DType
+from encircle.ir.interface import ImageInput
 from encircle.runtimes.samples import Feeds, show_dims
 from encircle.verification.converted_file import Tensor
 from encircle.verification.difference import Difference, incomparable, measure

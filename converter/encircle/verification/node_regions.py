@@ -11,7 +11,7 @@ from onnx import NodeProto, TensorProto, TypeProto, helper
 
 from encircle.frontend.onnx.editing import constants
 from encircle.frontend.onnx.shape_inference import dims_of
-from encircle.ir.dtypes import Array
+from encircle.ir import Array
 from encircle.verification.regions import STANDARD, ZEROS, Kind, Region, around, region
 from encircle.verification.source_model import Source
 

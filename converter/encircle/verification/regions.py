@@ -7,7 +7,7 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import ArrayLike
 
-from encircle.ir.dtypes import Array
+from encircle.ir import Array
 
 _REACH = 4  # Normal values seldom lie further from zero.
 _FAR = 30  # Ordinary weights change a magnitude by less than this factor.

@@ -12,8 +12,8 @@ from onnx import NodeProto, TypeProto, helper
 
 from encircle.frontend.onnx.shape_inference import Dims, dims_of
 from encircle.frontend.onnx.walk import all_tensors
-from encircle.ir.dtypes import Array, DType
-from encircle.ir.edge import ImageInput
+from encircle.ir import Array, DType
+from encircle.ir.interface import ImageInput
 from encircle.runtimes.samples import Feeds
 from encircle.verification.source_model import KEEPS_VALUES, Source, UnverifiableError
 

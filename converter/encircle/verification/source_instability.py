@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 
 from encircle.frontend.onnx.editing import constants
 from encircle.frontend.onnx.walk import used_names
-from encircle.ir.dtypes import Array
+from encircle.ir import Array
 from encircle.runtimes.runner import RunError
 from encircle.runtimes.samples import Feeds
 from encircle.verification.difference import Difference, measure

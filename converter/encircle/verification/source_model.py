@@ -16,7 +16,7 @@ from encircle.frontend.onnx.node_order import ordered_nodes
 from encircle.frontend.onnx.saving import EXTERNAL_THRESHOLD, as_file
 from encircle.frontend.onnx.shape_inference import all_types
 from encircle.frontend.onnx.walk import all_graphs, all_tensors, nested_graphs, real_inputs, subgraphs, used_names
-from encircle.ir.dtypes import Array
+from encircle.ir import Array
 from encircle.runtimes.onnx_runtime import OnnxRuntime
 from encircle.runtimes.runner import LoadError, Runs
 from encircle.runtimes.samples import Feeds

@@ -13,7 +13,7 @@ import numpy as np
 from onnx import NodeProto
 
 from encircle.frontend.onnx.walk import used_names
-from encircle.ir.dtypes import Array
+from encircle.ir import Array
 from encircle.runtimes.litert_gpu import Accelerator
 from encircle.runtimes.runner import RunError
 from encircle.runtimes.samples import Feeds

@@ -13,7 +13,7 @@ import numpy as np
 
 from encircle.errors import OptionError
 from encircle.frontend.onnx.shape_inference import Dims, dims_of
-from encircle.ir.dtypes import Array
+from encircle.ir import Array
 from encircle.runtimes.runner import LoadError, RunError
 from encircle.runtimes.samples import Data, Feeds, Input, read_samples
 from encircle.verification.converted_file import Converted
@@ -128,7 +128,7 @@ class SampleTrials:
         source = self.source
         found: list[Series] = []
         failures: list[RunError | UnverifiableError | OptionError] = []
-        for bindings in arrangements(converted.inputs, source.inputs, self.channels_last, converted.edge.image):
+        for bindings in arrangements(converted.inputs, source.inputs, self.channels_last, converted.interface.image):
             feeding = Feeding(source, converted, bindings, self.channels_last)
             try:
                 if self.data is None:
@@ -179,7 +179,9 @@ def _declared(source: Source, bindings: Sequence[Binding]) -> dict[str, Dims]:
 
 def _given(source: Source, converted: Converted, data: Data, bindings: Sequence[Binding]) -> _Samples:
     dims = _declared(source, bindings)
-    inputs = [replace(Input.declared_by(value, converted.edge.image), dims=dims[value.name]) for value in source.inputs]
+    inputs = [
+        replace(Input.declared_by(value, converted.interface.image), dims=dims[value.name]) for value in source.inputs
+    ]
     runs = partial(read_samples, data, inputs)
 
     def expectations() -> Iterator[Feeds]:
@@ -193,7 +195,7 @@ def _given(source: Source, converted: Converted, data: Data, bindings: Sequence[
 
 def _seeded(source: Source, converted: Converted, bindings: Sequence[Binding], is_rounded: bool) -> _Samples:
     """Draw one sample on which the source runs, with as few NaNs as possible."""
-    sampler, failures = Sampler(source, converted.edge.image), []
+    sampler, failures = Sampler(source, converted.interface.image), []
     bounds = {binding.name: found for binding in bindings if (found := converted.calibrated_range(binding.port))}
     for shapes in guess_shapes(_declared(source, bindings)):
         feeds = sampler.draw(shapes, bounds)

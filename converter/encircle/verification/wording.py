@@ -2,11 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-
-def first_few(names: Sequence[str], shown: int = 3) -> str:
-    """Return a list such as "a, b, c and 5 more"."""
-    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + rest
+from encircle.errors import first_few
 
 
 def outputs_in_words(names: Sequence[str]) -> str:

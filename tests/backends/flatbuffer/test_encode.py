@@ -10,10 +10,8 @@ from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.encode import write_graph, write_module
 from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.errors import UnsupportedError
-from encircle.ir.builder import Builder
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT32, INT8
-from encircle.ir.graph import Blocks, Graph, Module, Quantization, Value
+from encircle.ir import FLOAT32, INT8, Builder, Constant, Graph, Quantization, Value
+from encircle.ir.graph import Blocks, Module
 from encircle.ir.operators import version_of
 from encircle.targets.loading import load_target
 from helpers.checks import assert_same, floats, run_litert

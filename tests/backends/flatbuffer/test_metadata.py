@@ -8,9 +8,8 @@ import encircle
 from encircle.backends.flatbuffer.encode import write_module
 from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.cli.main import main
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Module, Origin
+from encircle.ir import FLOAT32, Builder, Graph, Origin
+from encircle.ir.graph import Module
 from helpers.checks import floats, parse, run_litert
 from helpers.tflite_files import product_model, saved
 

@@ -9,7 +9,7 @@ QUERY, KEY, VALUE = floats(2, 4, 3, 8), floats(2, 2, 5, 8), floats(2, 2, 5, 6)
 HIDING = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 1, 1]], bool)
 
 
-@pytest.mark.parametrize("open_axes", [(), (0, 2)])
+@pytest.mark.parametrize("dynamic_axes", [(), (0, 2)])
 @pytest.mark.parametrize(
     ("more", "attributes"),
     [
@@ -21,8 +21,8 @@ HIDING = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 1, 1]], bool)
         ([None, None, None, Fed(np.int64([2, 4]))], {"is_causal": 1}),
     ],
 )
-def test_attention(more, attributes, open_axes):
-    check_op("Attention", *(Fed(x, open_axes) for x in (QUERY, KEY, VALUE)), *more, opset=24, **attributes)
+def test_attention(more, attributes, dynamic_axes):
+    check_op("Attention", *(Fed(x, dynamic_axes) for x in (QUERY, KEY, VALUE)), *more, opset=24, **attributes)
 
 
 @pytest.mark.parametrize("right", [-1, 1])
@@ -68,13 +68,13 @@ def test_rotary_embedding(x, tables, ids, attributes, interleaved):
     check_op("RotaryEmbedding", x, cos, sin, ids, interleaved=interleaved, opset=23, **attributes)
 
 
-@pytest.mark.parametrize(("length", "open_axes"), [(1, ()), (3, ()), (3, (0, 1))])
+@pytest.mark.parametrize(("length", "dynamic_axes"), [(1, ()), (3, ()), (3, (0, 1))])
 @pytest.mark.parametrize(
     ("rule", "decays", "rates"), [("linear", 0, 0), ("gated", 8, 0), ("delta", 0, 1), ("gated_delta", 2, 2)]
 )
-def test_linear_attention(rule, decays, rates, length, open_axes):
+def test_linear_attention(rule, decays, rates, length, dynamic_axes):
     query, key, value, decay, beta = (
-        Fed(floats(2, length, width, seed=seed) / 2, open_axes) if width else None
+        Fed(floats(2, length, width, seed=seed) / 2, dynamic_axes) if width else None
         for seed, width in enumerate([16, 8, 6, decays, rates])
     )
     arguments = query, key, value, Fed(floats(2, 2, 4, 3)) if decays else None, decay, beta

@@ -5,7 +5,7 @@ import pytest
 
 import encircle
 from encircle.errors import InternalError, InvalidModelError, UnsupportedError
-from encircle.ir.builder import Builder
+from encircle.ir import Builder
 from helpers.checks import assert_same, feeds_for, floats, parse, run_litert, run_micro, run_onert, run_onnx
 
 CONSTANTS = {"five": [5], "two": 2, "half": np.float32([0.5])}

@@ -94,8 +94,8 @@ def test_gated_activation(op, gate, tmp_path):
     np.testing.assert_allclose(converted(tmp_path, op, x, Fed(y)), gate(x) * y, atol=1e-6)
 
 
-@pytest.mark.parametrize("open_axes", [(), (1,)])
-def test_log_cum_sum_exp_is_stable_for_each_prefix(open_axes, tmp_path):
+@pytest.mark.parametrize("dynamic_axes", [(), (1,)])
+def test_log_cum_sum_exp_is_stable_for_each_prefix(dynamic_axes, tmp_path):
     x = np.float32([[-1000, -999, 0, 1000, 1000], [-np.inf, 1, 2, -np.inf, 3]])
-    result = converted(tmp_path, "LogCumSumExp", Fed(x, open_axes), axis=-1)
+    result = converted(tmp_path, "LogCumSumExp", Fed(x, dynamic_axes), axis=-1)
     np.testing.assert_allclose(result, np.logaddexp.accumulate(x, 1), rtol=1e-6)

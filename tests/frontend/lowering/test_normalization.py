@@ -9,7 +9,7 @@ X = floats(2, 4, 3, 5) * 3 + 1
 STATISTICS = [floats(4, seed=seed, low=0.5, high=2) for seed in range(4)]
 
 
-@pytest.mark.parametrize("open_axes", [(), (0, 2, 3)])
+@pytest.mark.parametrize("dynamic_axes", [(), (0, 2, 3)])
 @pytest.mark.parametrize(
     ("op_type", "arguments", "attributes"),
     [
@@ -29,8 +29,8 @@ STATISTICS = [floats(4, seed=seed, low=0.5, high=2) for seed in range(4)]
         ("Dropout", [np.float32(0.5), np.False_], {"outputs": 2}),
     ],
 )
-def test_values(op_type, arguments, attributes, open_axes):
-    check_op(op_type, Fed(X, open_axes), *arguments, **attributes)
+def test_values(op_type, arguments, attributes, dynamic_axes):
+    check_op(op_type, Fed(X, dynamic_axes), *arguments, **attributes)
 
 
 def test_lp_normalization_of_zero_and_tiny_vectors():

@@ -32,7 +32,7 @@ def test_gemm(addend, attributes, given):
     check_op("Gemm", floats(3, 3), given(floats(3, 3, seed=1)), addend, **attributes)
 
 
-@pytest.mark.parametrize("open_axes", [(), (0, 1)])
+@pytest.mark.parametrize("dynamic_axes", [(), (0, 1)])
 @pytest.mark.parametrize(
     ("equation", "shapes"),
     [
@@ -49,9 +49,9 @@ def test_gemm(addend, attributes, given):
         ("ba", [(2, 3)]),
     ],
 )
-def test_einsum(equation, shapes, open_axes):
+def test_einsum(equation, shapes, dynamic_axes):
     first, *others = (floats(*shape, seed=seed) for seed, shape in enumerate(shapes))
-    check_op("Einsum", Fed(first, open_axes), *map(Fed, others), equation=equation)
+    check_op("Einsum", Fed(first, dynamic_axes), *map(Fed, others), equation=equation)
 
 
 @pytest.mark.parametrize("equation", ["ijk->i", "ij->k", "ij,jk", "ij->ii"])

@@ -10,11 +10,11 @@ GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 HIDDEN = 4
 
 
-def layer(kind, steps=5, batch=3, given="", open_axes=(), opset=21, outputs=None, **attributes):
+def layer(kind, steps=5, batch=3, given="", dynamic_axes=(), opset=21, outputs=None, **attributes):
     """`given` names the optional inputs: Bias, Lengths, initial States, Peepholes."""
     count = 2 if attributes.get("direction") == "bidirectional" else 1
     width, states = GATES[kind] * HIDDEN, 2 if kind == "LSTM" else 1
-    per_batch = (1,) if 1 in open_axes else ()
+    per_batch = (1,) if 1 in dynamic_axes else ()
     lengths = Fed(np.array([steps, 0, min(steps, 2)][:batch], np.int32), (0,) if per_batch else ())
     optional = [
         floats(count, 2 * width) if "B" in given else None,
@@ -22,7 +22,7 @@ def layer(kind, steps=5, batch=3, given="", open_axes=(), opset=21, outputs=None
         *(Fed(floats(count, batch, HIDDEN, seed=n), per_batch) if "S" in given else None for n in range(states)),
         *([floats(count, 3 * HIDDEN)] if "P" in given and kind == "LSTM" else []),
     ]
-    required = Fed(floats(steps, batch, 2), open_axes), floats(count, width, 2), floats(count, width, HIDDEN) / 2
+    required = Fed(floats(steps, batch, 2), dynamic_axes), floats(count, width, 2), floats(count, width, HIDDEN) / 2
     return single(
         kind, *required, *optional, opset=opset, outputs=outputs or 1 + states, hidden_size=HIDDEN, **attributes
     )
@@ -48,7 +48,7 @@ def test_layer(kind, attributes, unroll):
 @pytest.mark.parametrize("attributes", ATTRIBUTES[:3])
 @pytest.mark.parametrize("kind", GATES)
 def test_any_length_and_batch(kind, attributes, suffix):
-    model, _ = layer(kind, open_axes=(0, 1), **attributes)
+    model, _ = layer(kind, dynamic_axes=(0, 1), **attributes)
     sizes = [(5, 3), (1, 1), (9, 2), (2, 3)]
     check(model, *(layer(kind, *size, **attributes)[1] for size in sizes), suffix=suffix)
 
@@ -79,7 +79,7 @@ def test_file_does_not_grow_with_the_length(tmp_path):
 
 
 def test_unrolling_needs_the_length():
-    assert "--input-shape" in refusal(layer("LSTM", open_axes=(0,))[0], unroll=True)
+    assert "--input-shape" in refusal(layer("LSTM", dynamic_axes=(0,))[0], unroll=True)
     assert "limit" in refusal(layer("LSTM", steps=10_001)[0], unroll=True)
 
 

@@ -111,8 +111,8 @@ def test_a_tie_that_needs_float64_is_refused_with_dynamic_dimensions():
 @pytest.mark.parametrize(("mode", "rank"), [("nearest", 2), ("linear", 2), ("cubic", 2), ("linear", 3)])
 def test_grid_sample(mode, rank, padding_mode, align_corners):
     x, grid = floats(2, 3, *(4, 5, 3)[:rank]), floats(2, *(3, 6, 2)[:rank], rank) * 1.5
-    open_axes = (0, 2) if align_corners else ()
-    arguments = Fed(x, open_axes), Fed(grid, open_axes)
+    dynamic_axes = (0, 2) if align_corners else ()
+    arguments = Fed(x, dynamic_axes), Fed(grid, dynamic_axes)
     check_op("GridSample", *arguments, mode=mode, padding_mode=padding_mode, align_corners=align_corners)
 
 

@@ -8,7 +8,7 @@ import encircle
 from encircle.cli.main import main
 from encircle.driver.inspect import inspect
 from encircle.driver.onnx_commands import save_onnx
-from helpers.onnx_models import floats, parse
+from helpers.onnx_models import parse_as_is, uniform
 
 TEXT = """
 g (float[N,64] x, bool which) => (float[N,8] y, float[N,8] odd) {
@@ -24,8 +24,8 @@ twice <axis> (a) => (b) { both = Concat<axis: int = @axis>(a, a)  b, rest = Spli
 @pytest.fixture
 def path(tmp_path):
     """Return a model whose data file is gone."""
-    model = parse(TEXT, w=floats(64, 8))
-    values, indices = numpy_helper.from_array(floats(2), "few"), numpy_helper.from_array(np.array([1, 5]))
+    model = parse_as_is(TEXT, w=uniform(64, 8))
+    values, indices = numpy_helper.from_array(uniform(2), "few"), numpy_helper.from_array(np.array([1, 5]))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [9]))
     save_onnx(model, tmp_path / "model.onnx", external_data=True)
     (tmp_path / "model.onnx.data").unlink()
@@ -71,7 +71,7 @@ def test_command(path, capsys):
 @pytest.mark.parametrize("suffix", ["tflite", "circle"])
 def test_converted_files(tmp_path, capsys, suffix):
     output = tmp_path / f"model.{suffix}"
-    encircle.convert(parse("g (float[2,3] x) => (float[2,3] y) { y = Tanh(x) }"), output)
+    encircle.convert(parse_as_is("g (float[2,3] x) => (float[2,3] y) { y = Tanh(x) }"), output)
     assert main(["inspect", str(output)]) == 0
     text = capsys.readouterr().out
     for line in (f"format: {suffix}", "x: float32 [2, 3]", "1 TANH"):

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 from encircle.cli.main import main
 from encircle.driver.onnx_commands import legalize
 from encircle.errors import ConversionError
-from helpers.onnx_models import assert_same, floats, op_types, parse, run
+from helpers.onnx_models import assert_equivalent, op_types, parse_as_is, run, uniform
 
 END = np.iinfo(np.int64).max
 IDS = np.array([[3, 1, 2], [0, 2, 1]])
@@ -71,30 +71,30 @@ INT32_CASES = {
 
 @pytest.mark.parametrize(("text", "weights"), INT32_CASES.values(), ids=INT32_CASES)
 def test_int32(text, weights):
-    model = parse(text, 18, **weights)
+    model = parse_as_is(text, 18, **weights)
     result = legalize(model, int32=True)
-    assert_same(result, model, IDS)
+    assert_equivalent(result, model, IDS)
     interface = [*result.graph.input, *result.graph.output]
     assert TensorProto.INT64 not in [value.type.tensor_type.elem_type for value in interface]
 
 
 def test_int32_adds_no_cast_that_it_can_avoid():
     text = "g (int64[2,3] x) => (int64[6] y) { picked = Gather(table, x)  y = Reshape(picked, flat) }"
-    result = legalize(parse(text, table=np.arange(4), flat=[6]), int32=True)
+    result = legalize(parse_as_is(text, table=np.arange(4), flat=[6]), int32=True)
     assert op_types(result) == ["Gather", "Reshape"]
     assert [tensor.data_type for tensor in result.graph.initializer] == [TensorProto.INT32, TensorProto.INT64]
 
 
 def test_int32_of_a_sparse_initializer():
-    model = parse("g (int64[2,3] x) => (int64[2,3] y) { y = Add(x, few) }")
+    model = parse_as_is("g (int64[2,3] x) => (int64[2,3] y) { y = Add(x, few) }")
     values, indices = (helper.make_tensor(name, TensorProto.INT64, [1], [2]) for name in ("few", "where"))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [3]))
-    assert_same(legalize(model, int32=True), model, IDS)
+    assert_equivalent(legalize(model, int32=True), model, IDS)
 
 
 def test_int32_around_another_domain():
     text = "g (int64[2,3] x) => (int64[2,3] y) { a = Neg(x)  b = local.Mystery(a)  y = Add(b, a) }"
-    result = legalize(parse(text), int32=True)
+    result = legalize(parse_as_is(text), int32=True)
     assert op_types(result) == ["Neg", "Cast", "Mystery", "Add", "Cast"]
 
 
@@ -109,7 +109,7 @@ def test_int32_around_another_domain():
     ],
 )
 def test_int32_never_wraps(nodes, name):
-    model = parse(f"g (int64[2,3] x) => (int64[2,3] y) {{ {nodes} }}", fits=100_000)
+    model = parse_as_is(f"g (int64[2,3] x) => (int64[2,3] y) {{ {nodes} }}", fits=100_000)
     if "big" in nodes:
         model.graph.initializer.append(helper.make_tensor("big", TensorProto.INT64, [], [2**40]))
     with pytest.raises(ConversionError, match=f"tensor '{name}' holds"):
@@ -123,18 +123,18 @@ def test_keep_io_order():
         z = If(b) <then_branch = t () => (float[2] r) { "0001_c" = Abs(c)  r = Sub("0001_c", "0002_a") },
                    else_branch = e () => (float[2] r) { r = Identity(a) }>
     }"""
-    model = parse(text, w=floats(2))
+    model = parse_as_is(text, w=uniform(2))
     result = legalize(model, keep_io_order=True)
     assert [value.name for value in result.graph.input] == ["0001_c", "0002_a", "0003_b"]
     assert [value.name for value in result.graph.output] == ["0001_z", "0002_c", "0003_z", "0004_w"]
-    assert_same(result, model, floats(2, seed=1), floats(2, seed=2), True)
+    assert_equivalent(result, model, uniform(2, seed=1), uniform(2, seed=2), True)
 
 
 def test_keep_io_order_leaves_listed_weights_alone():
-    model = parse("g (float[2] a, float[2] w) => (float[2] y) { y = Add(a, w) }", 8, ir_version=3, w=floats(2))
+    model = parse_as_is("g (float[2] a, float[2] w) => (float[2] y) { y = Add(a, w) }", 8, ir_version=3, w=uniform(2))
     result = legalize(model, keep_io_order=True)
     assert [value.name for value in result.graph.input] == ["0001_a", "w"]
-    assert_same(result, model, floats(2))
+    assert_equivalent(result, model, uniform(2))
 
 
 @pytest.mark.parametrize("function_opset", [17, 16])
@@ -143,7 +143,7 @@ def test_inlines_calls_and_keeps_the_rest(function_opset):
     g (float[2] x) => (float[2] y) {{ a = local.leak<slope=0.5>(x)  y = local.leak(a) }}
     <domain: "local", opset_import: ["": {function_opset}]>
     leak <slope: float = 0.25> (x) => (y) {{ y = LeakyRelu<alpha: float = @slope>(x) }}"""
-    model = parse(text, ir_version=9)
+    model = parse_as_is(text, ir_version=9)
     model.doc_string, model.producer_name = "words", "maker"
     helper.set_model_props(model, {"key": "value"})
     before = model.SerializeToString()
@@ -156,12 +156,12 @@ def test_inlines_calls_and_keeps_the_rest(function_opset):
 
 
 def test_operator_whose_defaults_onnx_forgets():
-    model = parse("g (float[2,2,2,2] x) => (float[2,2,2,2] y) { y = MeanVarianceNormalization(x) }")
-    assert_same(legalize(model), model, floats(2, 2, 2, 2))
+    model = parse_as_is("g (float[2,2,2,2] x) => (float[2,2,2,2] y) { y = MeanVarianceNormalization(x) }")
+    assert_equivalent(legalize(model), model, uniform(2, 2, 2, 2))
 
 
 def test_mends_what_only_the_checker_minds():
-    model = parse("g (float[N] x) => (float[1] y) <float[1] a> { y = Neg(a)  a = Abs(x) }")
+    model = parse_as_is("g (float[N] x) => (float[1] y) <float[1] a> { y = Neg(a)  a = Abs(x) }")
     model.graph.name = ""
     result = legalize(model, input_shapes={"x": [3]})
     onnx.checker.check_model(result, full_check=True)
@@ -178,18 +178,18 @@ def test_mends_what_only_the_checker_minds():
 )
 def test_refuses_broken_graphs(nodes, message):
     with pytest.raises(ConversionError, match=message):
-        legalize(parse(f"g (float[2] x) => (float[2] y) {{ {nodes} }}"))
+        legalize(parse_as_is(f"g (float[2] x) => (float[2] y) {{ {nodes} }}"))
 
 
 def test_command_writes_external_data(tmp_path, capsys):
-    model = parse(
-        "g (float[1,64] x) => (float[1,64] y) { a = MatMul(x, w)  y = Add(a, b) }", w=floats(64, 64), b=floats(64)
+    model = parse_as_is(
+        "g (float[1,64] x) => (float[1,64] y) { a = MatMul(x, w)  y = Add(a, b) }", w=uniform(64, 64), b=uniform(64)
     )
     source, output = tmp_path / "model.onnx", tmp_path / "out.onnx"
     onnx.save(model, source)
     assert main(["legalize", str(source), "-o", str(output), "--external-data", "--int32"]) == 0
     assert (tmp_path / "out.onnx.data").stat().st_size == 64 * 64 * 4
-    assert_same(output, model, floats(1, 64))
+    assert_equivalent(output, model, uniform(1, 64))
 
     assert main(["legalize", str(output), "-o", str(tmp_path / "out.onnx.data")]) == 1
     assert "it is the source" in capsys.readouterr().err

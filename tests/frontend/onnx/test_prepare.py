@@ -7,7 +7,7 @@ from encircle.errors import ConversionError
 from encircle.frontend.onnx.cutting import prepare
 from encircle.frontend.onnx.reading import read
 from encircle.frontend.onnx.shape_inference import dims_of
-from helpers.onnx_models import floats, op_types, parse, run
+from helpers.onnx_models import op_types, parse_as_is, run, uniform
 
 TEXT = """
 g (float[N,4] image, float[N,2] extra) => (float[1,2] scores) <float[1,4] hidden> {
@@ -16,7 +16,7 @@ g (float[N,4] image, float[N,2] extra) => (float[1,2] scores) <float[1,4] hidden
 
 
 def prepared(text=TEXT, **options):
-    source = parse(text, w=floats(4))
+    source = parse_as_is(text, w=uniform(4))
     before = source.SerializeToString()
     model = prepare(read(source), **options).proto
     assert source.SerializeToString() == before
@@ -25,14 +25,14 @@ def prepared(text=TEXT, **options):
 
 
 def test_nothing_to_do():
-    model = read(parse(TEXT, w=floats(4)))
+    model = read(parse_as_is(TEXT, w=uniform(4)))
     assert prepare(model) is model
 
 
 @pytest.mark.parametrize("batch", [0, 3])
 def test_shapes_override_stale_declarations(batch):
     model = prepared(input_shapes={"image": [batch, 4], "extra": np.array([batch, 2])})
-    assert run(model, floats(batch, 4), floats(batch, 2))[0].shape == (batch, 2)
+    assert run(model, uniform(batch, 4), uniform(batch, 2))[0].shape == (batch, 2)
 
 
 def test_cut_between_tensors():
@@ -40,15 +40,15 @@ def test_cut_between_tensors():
     assert op_types(model) == ["Split", "Add"]
     assert not model.graph.initializer
     assert [(value.name, dims_of(value.type)) for value in model.graph.input] == [("hidden", [3, 4])]
-    x = floats(3, 4)
+    x = uniform(3, 4)
     np.testing.assert_allclose(run(model, x)[0], x[:, :2] + x[:, 2:])
 
 
 def test_cut_at_one_of_two_outputs_keeps_the_inputs_still_needed():
     model = prepared(inputs=["left"], outputs=["sum"])
     assert [value.name for value in model.graph.input] == ["left", "image"]
-    left, image = floats(1, 2), floats(1, 4)
-    np.testing.assert_allclose(run(model, left, image)[0], left + (image * floats(4))[:, 2:])
+    left, image = uniform(1, 2), uniform(1, 4)
+    np.testing.assert_allclose(run(model, left, image)[0], left + (image * uniform(4))[:, 2:])
 
 
 def test_cut_where_onnx_cannot_infer_the_shape():

@@ -15,9 +15,9 @@ from encircle.frontend.onnx import saving
 from encircle.frontend.onnx.node_order import ordered_nodes
 from encircle.frontend.onnx.reading import read
 from encircle.frontend.onnx.walk import all_tensors
-from helpers.onnx_models import assert_same, floats, parse
+from helpers.onnx_models import assert_equivalent, parse_as_is, uniform
 
-X = floats(1, 64)
+X = uniform(1, 64)
 
 
 @pytest.fixture
@@ -29,11 +29,11 @@ def model():
         y = If(yes) <then_branch = t () => (float[1,64] r) { r = MatMul(b, inner) },
                      else_branch = e () => (float[1,64] s) { s = Identity(b) }>
     }"""
-    model = parse(text, w=floats(64, 64), yes=True)
-    value = numpy_helper.from_array(floats(64, 64, seed=1))
+    model = parse_as_is(text, w=uniform(64, 64), yes=True)
+    value = numpy_helper.from_array(uniform(64, 64, seed=1))
     model.graph.node[0].attribute[0].CopyFrom(helper.make_attribute("value", value))
     inner = helper.make_tensor(
-        "inner", TensorProto.FLOAT, [64, 64], floats(64, 64, seed=2)
+        "inner", TensorProto.FLOAT, [64, 64], uniform(64, 64, seed=2)
     )  # This goes into float_data.
     model.graph.node[3].attribute[0].g.initializer.append(inner)
     return model
@@ -54,13 +54,13 @@ def test_large_weights_stay_on_disk(model, tmp_path):
     for (_, found), (_, expected) in zip(all_tensors(light.proto), all_tensors(model), strict=True):
         np.testing.assert_array_equal(light.array(found), numpy_helper.to_array(expected))
     saving.save(light, tmp_path / "copy.onnx")
-    assert_same(tmp_path / "copy.onnx", model, X)
+    assert_equivalent(tmp_path / "copy.onnx", model, X)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int64, np.bool_, ml_dtypes.bfloat16, ml_dtypes.int4])
 def test_element_types_on_disk(dtype, tmp_path):
-    weights = (floats(20_001) * 7).astype(dtype)
-    onnx.save(parse("g () => (w) { }", 21, w=weights), tmp_path / "model.onnx")
+    weights = (uniform(20_001) * 7).astype(dtype)
+    onnx.save(parse_as_is("g () => (w) { }", 21, w=weights), tmp_path / "model.onnx")
     light = read(tmp_path / "model.onnx")
     np.testing.assert_array_equal(light.array(light.proto.graph.initializer[0]), weights, strict=True)
 
@@ -68,7 +68,9 @@ def test_element_types_on_disk(dtype, tmp_path):
 @pytest.mark.parametrize("external_data", [False, True])
 def test_rewriting_never_holds_all_weights(external_data, tmp_path):
     weights = {f"w{index}": np.zeros(1 << 18, np.float32) for index in range(16)}
-    onnx.save(parse(f"g () => (float[N] y) {{ y = Sum({', '.join(weights)}) }}", **weights), tmp_path / "model.onnx")
+    onnx.save(
+        parse_as_is(f"g () => (float[N] y) {{ y = Sum({', '.join(weights)}) }}", **weights), tmp_path / "model.onnx"
+    )
     tracemalloc.start()
     legalize(tmp_path / "model.onnx", tmp_path / "out.onnx", external_data=external_data)
     _, peak = tracemalloc.get_traced_memory()
@@ -80,7 +82,7 @@ def test_what_one_file_cannot_hold_goes_beside_it(model, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "MAX_FILE_BYTES", 20_000)
     save_onnx(model, tmp_path / "out.onnx")
     assert (tmp_path / "out.onnx.data").stat().st_size == 3 * 64 * 64 * 4
-    assert_same(tmp_path / "out.onnx", model, X)
+    assert_equivalent(tmp_path / "out.onnx", model, X)
 
 
 def test_loading_named_tensors(model, external, tmp_path):
@@ -89,14 +91,14 @@ def test_loading_named_tensors(model, external, tmp_path):
     partial = load_onnx(external, external_data=False)
     load_tensors(partial, ["w"], external)
     assert [tensor["name"] for tensor in list_tensors(partial) if tensor["external"]] == ["c", "inner"]
-    np.testing.assert_array_equal(numpy_helper.to_array(partial.graph.initializer[0]), floats(64, 64))
+    np.testing.assert_array_equal(numpy_helper.to_array(partial.graph.initializer[0]), uniform(64, 64))
     with pytest.raises(ConversionError, match="nearest: 'inner'"):
         load_tensors(partial, ["iner"], external)
     with pytest.raises(ConversionError, match="give the model's path"):
         save_onnx(partial, tmp_path / "whole.onnx")
     save_onnx(partial, tmp_path / "whole.onnx", source=external)
-    assert_same(tmp_path / "whole.onnx", model, X)
-    assert_same(load_onnx(external), model, X)
+    assert_equivalent(tmp_path / "whole.onnx", model, X)
+    assert_equivalent(load_onnx(external), model, X)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +133,7 @@ def test_hugging_face_cache(model, external, tmp_path):
     for blob, path in enumerate(sorted(external.parent.iterdir())):
         (snapshot / path.name).symlink_to(path.rename(path.with_name(str(blob))))
     with saving.as_file(read(snapshot / "model.onnx")) as path:
-        assert_same(path, model, X)
+        assert_equivalent(path, model, X)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +200,11 @@ def test_mutated_files_are_refused_or_handled(tmp_path):
         all, h = GRU<hidden_size=2, direction="forward">(x, w, w)  end = local.twice(n)  y = Slice(h, zero, end) }
     <domain: "local", opset_import: ["": 17]>
     twice (a) => (b) { b = Add(a, a) }"""
-    whole, chance, path = parse(text, w=floats(1, 6, 2), zero=[0]).SerializeToString(), random.Random(0), tmp_path / "m"
+    whole, chance, path = (
+        parse_as_is(text, w=uniform(1, 6, 2), zero=[0]).SerializeToString(),
+        random.Random(0),
+        tmp_path / "m",
+    )
     tools = [inspect, lambda it: strip(it, threshold=4), lambda it: legalize(it, unroll=True, int32=True)]
     handled = 0
     for _ in range(300):

@@ -4,7 +4,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from encircle.driver.onnx_commands import legalize
 from encircle.errors import ConversionError
-from helpers.onnx_models import assert_same, floats, op_types, parse, run
+from helpers.onnx_models import assert_equivalent, op_types, parse_as_is, run, uniform
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 BATCH, FEATURES, HIDDEN = 3, 2, 5
@@ -14,16 +14,16 @@ def layer(kind, opset=17, steps=4, given="B", outputs=None, batch=BATCH, hidden=
     """`given` has a letter for each optional input: Bias, Lengths, initial H and C, Peepholes."""
     count, width = 1 + (attributes.get("direction") == "bidirectional"), GATES[kind] * hidden
     weights = {
-        "W": floats(count, width, FEATURES),
-        "R": floats(count, width, hidden),
-        "B": floats(count, 2 * width),
-        "P": floats(count, 3 * hidden),
+        "W": uniform(count, width, FEATURES),
+        "R": uniform(count, width, hidden),
+        "B": uniform(count, 2 * width),
+        "P": uniform(count, 3 * hidden),
     }
     fed = {
-        "X": floats(steps, BATCH, FEATURES),
+        "X": uniform(steps, BATCH, FEATURES),
         "L": np.array([steps, 0, 2], np.int32),
-        "H": floats(count, BATCH, hidden, seed=1),
-        "C": floats(count, BATCH, hidden, seed=2),
+        "H": uniform(count, BATCH, hidden, seed=1),
+        "C": uniform(count, BATCH, hidden, seed=2),
     }
     names = [name if name in "XWR" + given else "" for name in ("XWRBLHCP" if kind == "LSTM" else "XWRBLH")]
     outputs = outputs or ["Y", "Y_h", "Y_c"][: 2 + (kind == "LSTM")]
@@ -53,7 +53,7 @@ def layer(kind, opset=17, steps=4, given="B", outputs=None, batch=BATCH, hidden=
 def assert_unrolls(model, inputs, reference=None, **options):
     result = legalize(model, unroll=True, **options)
     assert not GATES.keys() & op_types(result)
-    assert_same(result, reference or model, *inputs)
+    assert_equivalent(result, reference or model, *inputs)
 
 
 @pytest.mark.parametrize("kind", GATES)
@@ -123,12 +123,12 @@ def test_layers_in_branches_and_functions():
     <domain: "local", opset_import: ["": 17]>
     last (x, W, R) => (h) { y, h = GRU<hidden_size=5, direction="reverse">(x, W, R) }
     """
-    model = parse(text, W=floats(1, 15, 2), R=floats(1, 15, 5))
+    model = parse_as_is(text, W=uniform(1, 15, 2), R=uniform(1, 15, 5))
     result = legalize(model, unroll=True)
     del result.functions[:]
     assert "GRU" not in op_types(result)
     for which in (True, False):
-        assert_same(result, model, floats(4, 3, 2), which)
+        assert_equivalent(result, model, uniform(4, 3, 2), which)
 
 
 def test_one_kind_only():
@@ -155,8 +155,8 @@ def test_length_that_onnx_cannot_infer():
             else_branch = b () => (p) { p = Identity(x) }>
         y, h = RNN<hidden_size=5>(part, W, R)
     }"""
-    model = parse(text, W=floats(1, 5, 2), R=floats(1, 5, 5), two=[2], zero=[0])
-    assert_unrolls(model, [floats(6, 3, 2)], input_shapes={"x": [6, 3, 2]})
+    model = parse_as_is(text, W=uniform(1, 5, 2), R=uniform(1, 5, 5), two=[2], zero=[0])
+    assert_unrolls(model, [uniform(6, 3, 2)], input_shapes={"x": [6, 3, 2]})
 
 
 def test_branch_that_the_shapes_rule_out_still_fails():
@@ -166,13 +166,13 @@ def test_branch_that_the_shapes_rule_out_still_fails():
             then_branch = a () => (float[1,3,5] h) { all, h = RNN<hidden_size=5>(x, W, R) },
             else_branch = b () => (float[1,3,5] k) { r = Reshape(x, fives)  t = Neg(r)  k = Slice(t, zero, one) }>
     }"""
-    model = parse(text, W=floats(1, 5, 2), R=floats(1, 5, 5), fives=[-1, 3, 5], zero=[0], one=[1])
+    model = parse_as_is(text, W=uniform(1, 5, 2), R=uniform(1, 5, 5), fives=[-1, 3, 5], zero=[0], one=[1])
     result = legalize(model, unroll=True, input_shapes={"x": [4, 3, 2]})
     assert not {"If", "RNN"}.intersection(op_types(result))
-    assert_same(result, model, floats(4, 3, 2), True)
+    assert_equivalent(result, model, uniform(4, 3, 2), True)
     for failing in (model, result):
         with pytest.raises(Exception, match="ONNXRuntimeError"):
-            run(failing, floats(4, 3, 2), False)
+            run(failing, uniform(4, 3, 2), False)
 
 
 def test_size_is_linear_and_weights_are_stored_once():

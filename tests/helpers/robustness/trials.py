@@ -15,7 +15,7 @@ from PIL import Image
 import encircle
 from encircle.driver.run import log_path
 from encircle.frontend.onnx.walk import all_bodies, real_inputs
-from encircle.ir.edge import ImageInput
+from encircle.ir.interface import ImageInput
 from encircle.runtimes.samples import Input, read_samples
 from helpers.checks import assert_same, floats, load_litert, parse, run_litert, run_onnx
 from helpers.robustness.confinement import Ending, attempt, confined

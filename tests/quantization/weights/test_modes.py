@@ -7,7 +7,7 @@ import encircle
 from helpers.checks import feeds_for, floats, parse, refusal, run_onnx
 from helpers.gpu import left_to_cpu, run_gpu
 from helpers.old_runtime import PYTHON, run_old
-from helpers.small_weights import CONSUMERS, decibels, outcome, source_bytes
+from helpers.small_weights import CONSUMERS, outcome, source_bytes, sqnr
 
 CNN = parse(
     """(float[2,8,9,9] image) => (scores, features) {
@@ -115,7 +115,7 @@ def test_the_old_runtime_declines_what_it_would_get_wrong(model, mode, tmp_path)
             continue
         for xnnpack in (True, False):
             [got] = run_old(path, feeds.values(), xnnpack=xnnpack)
-            assert min(map(decibels, got, run_onnx(model, feeds))) > 30
+            assert min(map(sqnr, got, run_onnx(model, feeds))) > 30
 
 
 @pytest.mark.parametrize("mode", ["float16", "dynamic-int8"])
@@ -124,7 +124,7 @@ def test_on_the_gpu(model, mode, tmp_path):
     path, feeds = tmp_path / "model.tflite", feeds_for(model)
     report = encircle.convert(model, path, quantize=mode, target="gpu", int32=True)
     got, declined = run_gpu(path, [x.astype(np.int32) if x.dtype == np.int64 else x for x in feeds.values()])
-    assert min(map(decibels, got, run_onnx(model, feeds))) > 30
+    assert min(map(sqnr, got, run_onnx(model, feeds))) > 30
     assert declined == left_to_cpu(report.notes)
     assert path.stat().st_size < 0.6 * source_bytes(model)
 

@@ -8,7 +8,7 @@ import pytest
 import encircle
 from encircle.backends.flatbuffer.describe import describe
 from encircle.driver.passes import Context, stages_for
-from encircle.ir.graph import Graph
+from encircle.ir import Graph
 from encircle.options import Options
 from encircle.targets.loading import load_target
 from encircle.targets.workarounds import schedule

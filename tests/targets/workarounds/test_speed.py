@@ -30,7 +30,7 @@ def test_long_sound_is_mirrored_without_an_index_for_each_sample(tmp_path):
     assert encircle.convert(model, tmp_path / "model.tflite").output.stat().st_size < 5_000
 
 
-@pytest.mark.parametrize("x", [floats(1, 3, 8), Fed(floats(1, 3, 4000), open_axes=(2,))], ids=["small", "open"])
+@pytest.mark.parametrize("x", [floats(1, 3, 8), Fed(floats(1, 3, 4000), dynamic_axes=(2,))], ids=["small", "open"])
 def test_other_tensors_keep_the_one_operator(x):
     assert check(*single("Pad", x, [0, 0, 2, 0, 0, 2], mode="reflect"))["MIRROR_PAD"] == 1
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from encircle.backends.flatbuffer.schema import Schema
 from encircle.errors import InternalError
-from encircle.ir.constants import SMALL_BYTES, Constant, contiguous_slabs
-from encircle.ir.dtypes import PACKED_BITS, UINT8, Array, name_of
-from encircle.ir.graph import Value
+from encircle.ir import UINT8, Array, Constant, Value
+from encircle.ir.constants import SMALL_BYTES, contiguous_slabs
+from encircle.ir.dtypes import PACKED_BITS, name_of
 
 _WORTH_THREADS = 16 << 20
 _ALONE_BYTES = 16 << 20

@@ -11,10 +11,10 @@ from encircle.backends.flatbuffer.metadata import (
     LABEL_FILE,
     RECORD,
     SOURCE_PREFIX,
-    edge_as_json,
     entries_of,
+    interface_as_json,
     packed_files,
-    recorded_edge,
+    recorded_interface,
     stated_runtime,
 )
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table, dimensions, operator_counts, text, vector
@@ -78,7 +78,7 @@ def described(path: Path, schema: Schema, model: Table, buffers: Sequence[Blob |
 
 def _for_apps(record: Mapping[str, bytes], signature: str | None) -> dict[str, Any]:
     """Describe the image input and the padded outputs of a signature, by default the first."""
-    return edge_as_json(recorded_edge(record, signature))
+    return interface_as_json(recorded_interface(record, signature))
 
 
 def _interface(schema: Schema, graph: Table) -> dict[str, Any]:

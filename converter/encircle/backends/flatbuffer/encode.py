@@ -11,10 +11,10 @@ from encircle.backends.flatbuffer.buffers import ggml_type, stored_constant
 from encircle.backends.flatbuffer.metadata import add_metadata
 from encircle.backends.flatbuffer.schema import Schema, Table, opcode_index, operator_code
 from encircle.errors import UnsupportedError
-from encircle.ir.constants import Constant
+from encircle.ir import FLOAT32, INT16, Constant, DType, Graph, Op, Quantization, Value
 from encircle.ir.dims import INT32_MAX, stored_size
-from encircle.ir.dtypes import FLOAT32, INT16, DType, name_of
-from encircle.ir.graph import Graph, Module, Op, Quantization, Value
+from encircle.ir.dtypes import name_of
+from encircle.ir.graph import Module
 from encircle.ir.operands import operands
 from encircle.ir.operators import OPERATORS, version_of
 from encircle.ir.operators.network import GATES, SEQUENCE_LSTM

@@ -10,8 +10,7 @@ import flatbuffers
 import numpy as np
 
 from encircle.backends.flatbuffer.metadata import LABEL_FILE
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Value
+from encircle.ir import FLOAT32, Graph, Value
 
 ENTRY = "TFLITE_METADATA"
 _IDENTIFIER = b"M001"
@@ -40,7 +39,7 @@ def task_metadata(labelled: Mapping[Graph, str | None]) -> bytes:
 
 def _subgraph(graph: Graph, labelled: str | None) -> _Table:
     labels: _Table = {_TENSOR_FILES: [{_FILE_NAME: LABEL_FILE, _FILE_TYPE: _AXIS_LABELS}]}
-    image = graph.edge.image and graph.edge.image.name
+    image = graph.interface.image and graph.interface.image.name
     return {
         _SUBGRAPH_INPUTS: [_tensor(x.name or "", _image(x) if x.name == image else {}) for x in graph.inputs],
         _SUBGRAPH_OUTPUTS: [_tensor(name, labels if name == labelled else {}) for name in graph.output_names],

@@ -15,9 +15,8 @@ from encircle.backends.flatbuffer.buffers import Blob
 from encircle.backends.flatbuffer.runtime_versions import oldest_runtime, parsed
 from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table, builtin_name, text
 from encircle.errors import InvalidModelError, UnsupportedError
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import UINT8
-from encircle.ir.edge import Edge, ImageInput
+from encircle.ir import UINT8, Constant
+from encircle.ir.interface import ImageInput, Interface
 
 MIN_RUNTIME_VERSION = "min_runtime_version"
 _VERSION_BYTES = 16
@@ -62,35 +61,35 @@ def stated_runtime(model: Table, buffers: Sequence[Blob | None]) -> str | None:
     return None
 
 
-def record_of(edges: Mapping[str, Edge]) -> dict[str, bytes]:
+def record_of(interfaces: Mapping[str, Interface]) -> dict[str, bytes]:
     """Return the entry for these signatures, or none if all their inputs and outputs mean what the source's do."""
-    if not any(edge.image or edge.counts for edge in edges.values()):
+    if not any(interface.image or interface.counts for interface in interfaces.values()):
         return {}
-    first, *others = edges
-    record = edge_as_json(edges[first])
+    first, *others = interfaces
+    record = interface_as_json(interfaces[first])
     if others:
-        record["signatures"] = {name: edge_as_json(edges[name]) for name in others}
+        record["signatures"] = {name: interface_as_json(interfaces[name]) for name in others}
     return {RECORD: json.dumps(record).encode()}
 
 
-def edge_as_json(edge: Edge) -> dict[str, object]:
-    return {"picture": edge.image and dataclasses.asdict(edge.image), "counts": edge.counts}
+def interface_as_json(interface: Interface) -> dict[str, object]:
+    return {"picture": interface.image and dataclasses.asdict(interface.image), "counts": interface.counts}
 
 
-def recorded_edge(entries: Mapping[str, bytes], signature: str | None = None) -> Edge:
+def recorded_interface(entries: Mapping[str, bytes], signature: str | None = None) -> Interface:
     """Return the image input and the counts of a signature.
 
     The record itself is about the first signature, and its key `signatures` holds the others.
     """
     if RECORD not in entries:
-        return Edge()
+        return Interface()
     try:
         record = json.loads(entries[RECORD])
         record = record.get("signatures", {}).get(signature, record)
         counts = {
             name: {int(axis): str(count) for axis, count in axes.items()} for name, axes in record["counts"].items()
         }
-        return Edge(record["picture"] and _image(**record["picture"]), counts)
+        return Interface(record["picture"] and _image(**record["picture"]), counts)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise InvalidModelError(f"the metadata entry '{RECORD}' is corrupted") from error
 

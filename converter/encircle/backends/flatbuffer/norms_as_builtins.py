@@ -7,10 +7,7 @@ from encircle.backends.flatbuffer.buffers import Blob
 from encircle.backends.flatbuffer.encode import append_graph, tensor_type
 from encircle.backends.flatbuffer.schema import Schema, Table, dimensions, operator_code, operator_names, text, vector
 from encircle.errors import unsupported_unless
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Origin
+from encircle.ir import FLOAT32, Builder, Graph, Origin, dims
 from encircle.targets.decompositions.reductions import instance_norm, rms_norm
 
 _NORMS = ("INSTANCE_NORM", "RMS_NORM")

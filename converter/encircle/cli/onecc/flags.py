@@ -52,7 +52,7 @@ _VALUES = {
     "output_path": ("-o", "the Circle file to write; the log goes to OUTPUT_PATH.log"),
     "input_arrays": ("-I", "the names of the inputs, with commas; checked, but the graph is not cut"),
     "output_arrays": ("-O", "the same for the outputs"),
-    "input_shapes": ("", "fix open dimensions: [1,3,224,224] for a lone input, else a[1,2],b[3]"),
+    "input_shapes": ("", "fix dynamic dimensions: [1,3,224,224] for a lone input, else a[1,2],b[3]"),
     "output_shapes": ("", "the shapes that the outputs are expected to have, in the same form"),
     "route": ("", f"{', '.join(ROUTES)}; the first by default"),
     "target": ("", "the name or file of a target; circle by default"),

@@ -10,11 +10,8 @@ from typing import Any
 from encircle.analysis.masks import SMALLEST_FILL
 from encircle.errors import UnsupportedError
 from encircle.frontend.decoder.positions import Evaluator, appends, hides_the_future, looked_up
-from encircle.ir import dims
-from encircle.ir.builder import Builder
+from encircle.ir import FLOAT32, Builder, Graph, Op, Origin, Value, dims
 from encircle.ir.dims import Expr
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op, Origin, Value
 
 _MOVERS = ("TRANSPOSE", "BROADCAST_TO", "TILE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "RESHAPE", "CAST")
 _KEEPING_FINITE = ("ADD", "SUB", "MUL", "DIV", "TANH", "MAXIMUM", "MINIMUM")

@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from encircle.errors import UnsupportedError
-from encircle.ir import dims
-from encircle.ir.dtypes import BOOL, is_float
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import BOOL, Graph, Op, Value, dims, is_float
 
 _SUMS = ("SUM", "CUMSUM")
 _USES = ("GATHER", "COS", "SIN", "SOFTMAX", *_SUMS)
@@ -24,7 +22,7 @@ class Cache(NamedTuple):
         return (*self.shape[: self.axis], length, *self.shape[self.axis + 1 :])
 
 
-class Ports(NamedTuple):
+class InputRoles(NamedTuple):
     """Names the source's inputs by role. `positions` maps each name to the input's rank."""
 
     tokens: str
@@ -33,7 +31,7 @@ class Ports(NamedTuple):
     caches: list[Cache]
 
 
-def find_ports(graph: Graph) -> Ports:
+def find_roles(graph: Graph) -> InputRoles:
     """Return the roles of the inputs of `graph`, which is the source lowered with its dynamic dimensions."""
     joins = {value: _join_of(value) for value in graph.inputs if value.rank == 4 and is_float(value.dtype)}
     if not any(joins.values()):
@@ -51,7 +49,7 @@ def find_ports(graph: Graph) -> Ports:
     if unknown := [*positions[1:], *masks[1:], *(value for value in masks if value.rank != 2)]:
         raise _unknown(unknown[0])
     caches = _caches(graph, {past: join for past, join in joins.items() if join})
-    return Ports(_name(tokens), {_name(value): value.rank for value in positions}, list(map(_name, masks)), caches)
+    return InputRoles(_name(tokens), {_name(value): value.rank for value in positions}, list(map(_name, masks)), caches)
 
 
 def _name(value: Value) -> str:

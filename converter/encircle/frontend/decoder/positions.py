@@ -12,11 +12,8 @@ import numpy as np
 from encircle.analysis.masks import SMALLEST_FILL
 from encircle.analysis.reach import downstream, producers_of, upstream
 from encircle.errors import UnsupportedError
-from encircle.ir.builder import Builder
-from encircle.ir.constants import Constant
-from encircle.ir.dims import Atom, Dim, Expr, evaluate
-from encircle.ir.dtypes import INT32, Array
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import INT32, Array, Builder, Constant, Dim, Graph, Op, Value
+from encircle.ir.dims import Atom, Expr, evaluate
 from encircle.ir.operators import OPERATORS
 from encircle.ir.operators.table import ValueRule
 

@@ -6,16 +6,13 @@ from onnx import ValueInfoProto
 
 from encircle.errors import UnsupportedError
 from encircle.frontend.decoder.fixed_cache import FixedCache
-from encircle.frontend.decoder.input_roles import Cache, Ports
+from encircle.frontend.decoder.input_roles import Cache, InputRoles
 from encircle.frontend.decoder.positions import Evaluator
 from encircle.frontend.lowering.lower import lower
 from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import dims_of
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT16, FLOAT32, INT32, is_float
-from encircle.ir.graph import Graph, Value
+from encircle.ir import FLOAT16, FLOAT32, INT32, Builder, Graph, Value, dims, is_float
 from encircle.ir.operators.table import replaced
 from encircle.passes.common_subexpressions import merge_duplicates
 
@@ -36,7 +33,7 @@ def step_lengths(context: int) -> dict[str, int]:
     return {"decode": 1} | {f"prefill_{length}": length for length in lengths}
 
 
-def lower_step(model: Model, ports: Ports, count: int, context: int, *, with_logits: bool) -> Step:
+def lower_step(model: Model, ports: InputRoles, count: int, context: int, *, with_logits: bool) -> Step:
     past = dims.symbol("past", high=context - count)
 
     def enter(b: Builder, declared: ValueInfoProto) -> Value:
@@ -73,7 +70,7 @@ def lower_step(model: Model, ports: Ports, count: int, context: int, *, with_log
     return Step(graph, presents)
 
 
-def _source_input(b: Builder, declared: ValueInfoProto, ports: Ports, past: dims.Expr, count: int) -> Value:
+def _source_input(b: Builder, declared: ValueInfoProto, ports: InputRoles, past: dims.Expr, count: int) -> Value:
     """Return the value for a source input. Only tokens and caches stay inputs: masks are ones, positions count on."""
     name, dtype = declared.name, working_type(declared_type(declared.type.tensor_type.elem_type))
     if name == ports.tokens:

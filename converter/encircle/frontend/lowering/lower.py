@@ -13,10 +13,8 @@ from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import dims_of
 from encircle.frontend.onnx.walk import real_inputs
-from encircle.ir import dims
+from encircle.ir import Builder, Graph, Origin, Value, dims
 from encircle.ir.budget import Allowance
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Graph, Origin, Value
 
 
 def lower(

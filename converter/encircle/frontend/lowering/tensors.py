@@ -8,10 +8,9 @@ import onnx
 from encircle.errors import InvalidModelError, UnsupportedError
 from encircle.frontend.onnx import tensor_storage
 from encircle.frontend.onnx.model import Model
+from encircle.ir import FLOAT16, FLOAT32, FLOAT64, Array, Constant, DType, Value
 from encircle.ir.compact_weights import Halves
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, name_of
-from encircle.ir.graph import Value
+from encircle.ir.dtypes import name_of
 
 
 def declared_type(code: int) -> DType:

@@ -10,10 +10,10 @@ import itertools
 import math
 from collections.abc import Collection, Iterable
 
-from encircle.ir.builder import Builder, inverse
-from encircle.ir.graph import Graph, Op, Value
+from encircle.analysis.patterns import is_weight
+from encircle.ir import Builder, Graph, Op, Value
+from encircle.ir.builder import inverse
 from encircle.passes.layout.plans import Order, Plan, as_it_stands, broadcasts, essence, identity, pick, planner_of
-from encircle.passes.patterns import is_weight
 
 _DYNAMIC_SIZE = 32
 """A dynamic dimension counts as this size in costs."""

@@ -8,9 +8,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from encircle.ir import dims
-from encircle.ir.dims import Shape
-from encircle.ir.graph import Op
+from encircle.ir import Op, Shape, dims
 from encircle.ir.operators import OPERATORS, Axes
 
 Order = tuple[int, ...]

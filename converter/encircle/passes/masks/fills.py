@@ -15,12 +15,10 @@ import numpy as np
 
 from encircle.analysis.intervals import Intervals, interval_of
 from encircle.analysis.masks import INFINITE, LARGEST_BIAS, SMALLEST_FILL
+from encircle.analysis.patterns import with_scalar
 from encircle.analysis.reach import looking_through
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import BOOL, FLOAT32, Array
-from encircle.ir.graph import Op, Value
+from encircle.ir import BOOL, FLOAT32, Array, Builder, Op, Value
 from encircle.ir.operators import MOVES
-from encircle.passes.patterns import with_scalar
 
 STEP = 8
 """The heights of two fills differ by this factor, so that a sum of the lesser ones stays far below the greater."""

@@ -7,9 +7,7 @@ from functools import partial
 from encircle.analysis.intervals import interval_of
 from encircle.analysis.masks import INFINITE
 from encircle.analysis.reach import upstream
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT32, Builder, Graph, Op, Value
 from encircle.passes.masks.fills import STEP, Mask
 from encircle.passes.rewriting import Replacement, Rules, rewrite
 

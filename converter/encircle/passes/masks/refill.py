@@ -11,9 +11,7 @@ from functools import partial
 
 from encircle.analysis.masks import INFINITE, SMALLEST_FILL, SWALLOWING_FILL
 from encircle.analysis.reach import downstream, users_of
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT32, Builder, Graph, Op, Value
 from encircle.ir.operators import MOVES
 from encircle.passes.masks.fills import STEP, Mask
 from encircle.passes.masks.guards import masked_operand, rewrite_guards, watched_for_nan

@@ -4,13 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import FLOAT32, INT32, highest, is_integer, lowest
-from encircle.ir.graph import Op
+from encircle.ir import FLOAT32, INT32, Builder, Dim, Op, Shape, dims, is_integer
+from encircle.ir.dtypes import highest, lowest
 from encircle.ir.operators.table import Axes, kinds_with, replaced
-from encircle.passes.fixed_nonzero import coordinates, true_places_first
+from encircle.passes.fixed_nonzero import coordinates, true_indices_first
 from encircle.passes.padded_outputs.padded_tensors import PaddedTensors
 from encircle.passes.rewriting import Replacement
 
@@ -136,7 +133,7 @@ def where(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
     [condition] = op.inputs
     shape = tensors.bound(condition.shape)
     if condition not in tensors.searches:
-        tensors.searches[condition] = true_places_first(b, tensors.filled(condition, 0))
+        tensors.searches[condition] = true_indices_first(b, tensors.filled(condition, 0))
     indices, count = tensors.searches[condition]
     tensors.lengths.define(op.output.shape[0], count, (0, dims.product(shape)))
     return coordinates(b, indices, shape)

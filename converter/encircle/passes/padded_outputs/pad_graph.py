@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 
 from encircle.errors import UnsupportedError
-from encircle.ir import control_flow, dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim, Shape
-from encircle.ir.graph import Graph, Op, Origin, Value
+from encircle.ir import Builder, Dim, Graph, Op, Origin, Shape, Value, control_flow, dims
 from encircle.passes.common_subexpressions import merge_duplicates
 from encircle.passes.padded_outputs.operator_rules import RULES
 from encircle.passes.padded_outputs.padded_tensors import PaddedTensors
@@ -48,11 +45,11 @@ def _name_counts(graph: Graph, positions: Sequence[tuple[str, int]]) -> None:
             while names[count] in taken:
                 names[count] += "_"
             taken.add(names[count])
-        graph.edge.counts.setdefault(output, {})[axis] = names[count]
+        graph.interface.counts.setdefault(output, {})[axis] = names[count]
     graph.sink.set_inputs([*results, *names])
     graph.output_names += names.values()
     for name in names.values():
-        counted = ", ".join(f"'{output}'" for output, axes in graph.edge.counts.items() if name in axes.values())
+        counted = ", ".join(f"'{output}'" for output, axes in graph.interface.counts.items() if name in axes.values())
         graph.note(f"output '{name}' is the number of rows in use of {counted}")
 
 

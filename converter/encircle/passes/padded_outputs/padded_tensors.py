@@ -10,11 +10,7 @@ import functools
 
 from encircle.analysis.intervals import Span, Spans
 from encircle.errors import unsupported_unless
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import BOOL, is_float
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, Builder, Dim, Shape, Value, dims, is_float
 from encircle.ir.operators.table import replaced
 from encircle.passes.dynamic_dimensions import emit_dim
 

@@ -5,9 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from encircle.analysis.masks import INFINITE
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT8
-from encircle.ir.graph import Graph, Op, Origin, Value
+from encircle.ir import FLOAT32, INT8, Builder, Graph, Op, Origin, Value
 from encircle.ir.quantize_in_float import limits
 from encircle.quantization.calibration.scales import PlannedQParams
 from encircle.quantization.calibration.state import Calibration, Plan

@@ -3,11 +3,10 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from encircle.analysis.masks import INFINITE
+from encircle.analysis.patterns import is_weight, with_constant
 from encircle.analysis.reach import downstream, producers_of, upstream, users_of
-from encircle.ir.dtypes import FLOAT32, is_integer
-from encircle.ir.graph import Graph, Op, Origin, Value
+from encircle.ir import FLOAT32, Graph, Op, Origin, Value, is_integer
 from encircle.ir.operators import OPERATORS, Axes, kinds_with
-from encircle.passes.patterns import is_weight, with_constant
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import MAX_INPUT_RESOLUTION_LOSS, MIN_KINDS_IN_FORMULA
 from encircle.quantization.kernels.availability import IntegerSupport

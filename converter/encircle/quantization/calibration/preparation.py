@@ -1,8 +1,6 @@
 """Prepares a float graph for calibration: masks get small fills, and operators get forms with integer kernels."""
 
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, is_float
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT32, Builder, Graph, Op, Value, is_float
 from encircle.passes.masks.refill import make_masks_finite
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.passes.simplify import simplify

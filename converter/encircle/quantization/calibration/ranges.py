@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from encircle.analysis.masks import SMALLEST_FILL
+from encircle.analysis.patterns import is_weight, with_scalar
 from encircle.analysis.reach import downstream, looking_through
-from encircle.ir.dtypes import FLOAT32, Array
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT32, Array, Graph, Op, Value
 from encircle.ir.operators.value_rules import CLAMPS
-from encircle.passes.patterns import is_weight, with_scalar
 from encircle.quantization.calibration.sqnr import output_probes
 from encircle.quantization.calibration.state import UNBOUNDED, Calibration, Observations, Range, union
 from encircle.quantization.heuristics import RSQRT_HEADROOM

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
+from encircle.ir import INT8, INT16, DType, Graph, Op, Value
 from encircle.ir.compact_weights import Codes
-from encircle.ir.dtypes import INT8, INT16, DType
-from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Scales
 from encircle.quantization.calibration.state import UNBOUNDED, Calibration, Plan, Range, union
 from encircle.quantization.heuristics import INT16_HEADROOM

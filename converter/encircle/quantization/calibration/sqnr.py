@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from encircle.errors import first_few
+from encircle.ir import INT8, Array, Graph, Value, is_float
 from encircle.ir.copying import GraphCopy
-from encircle.ir.dtypes import INT8, Array, is_float
-from encircle.ir.graph import Graph, Value
 from encircle.quantization.calibration.fake_quantization import insert_qdq
 from encircle.quantization.calibration.state import Calibration, Plan
 from encircle.quantization.heuristics import MIN_SQNR
@@ -93,9 +93,8 @@ def note_accuracy(graph: Graph, calib: Calibration) -> None:
 
 def list_sqnr(sqnr: Mapping[str, float]) -> str:
     """Return a text that lists the worst outputs, worst first."""
-    worst = sorted(sqnr, key=sqnr.__getitem__)[:_OUTPUTS_SHOWN]
-    text = ", ".join(f"'{name}' {_format(sqnr[name])}" for name in worst)
-    return f"{text} and {len(sqnr) - len(worst)} more" if len(sqnr) > len(worst) else text
+    worst = sorted(sqnr, key=sqnr.__getitem__)
+    return first_few([f"'{name}' {_format(sqnr[name])}" for name in worst], _OUTPUTS_SHOWN)
 
 
 def _format(sqnr: float) -> str:

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from encircle.ir import Array, DType, Op, Origin, Value
 from encircle.ir.compact_weights import Codes
 from encircle.ir.copying import GraphCopy
-from encircle.ir.dtypes import Array, DType
-from encircle.ir.graph import Op, Origin, Value
 from encircle.quantization.measuring.runner import SampleRunner
 from encircle.quantization.measuring.statistics import Extremes, LeastPerExponent, LeastRowMaximum
 from encircle.targets.spec.target import Target

@@ -7,9 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT32, INT8, INT32, DType
-from encircle.ir.graph import Op, Value
+from encircle.ir import FLOAT32, INT8, INT32, Constant, DType, Op, Value
 from encircle.ir.operators import OPERATORS
 from encircle.quantization.qparams import CHANNEL_AXES, quantized_constant, symmetric_quantization
 from encircle.targets.spec.target import Target

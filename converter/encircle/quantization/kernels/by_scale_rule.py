@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 
-from encircle.ir.dtypes import INT8, INT16, DType
-from encircle.ir.graph import Graph, Op, Value
+from encircle.analysis.patterns import is_weight
+from encircle.ir import INT8, INT16, DType, Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Scales
 from encircle.ir.operators.value_rules import CLAMPS
-from encircle.passes.patterns import is_weight
 from encircle.passes.rewriting import Replacement
 from encircle.quantization.heuristics import MAX_FIXED_SCALE_LOSS, MIN_CONCAT_LEVELS
 from encircle.quantization.kernels.integer_builder import IntegerBuilder, as_float_constant, quantized_source

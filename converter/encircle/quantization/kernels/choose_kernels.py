@@ -4,9 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from encircle.analysis.cancellation import Rounding
 from encircle.analysis.reach import downstream
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, is_integer
-from encircle.ir.graph import Graph, Op, Origin, Value
+from encircle.ir import FLOAT32, INT8, INT16, UINT8, Builder, Graph, Op, Origin, Value, is_integer
 from encircle.passes import activation_fusion, weight_folding
 from encircle.passes.common_subexpressions import merge_duplicates
 from encircle.passes.rewriting import Replacement, Rules, rewrite

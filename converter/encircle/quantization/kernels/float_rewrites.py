@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT8, INT16
-from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.patterns import is_per_channel, with_constant
+from encircle.analysis.patterns import is_per_channel, with_constant
+from encircle.ir import FLOAT32, INT8, INT16, Builder, Graph, Op, Value
 from encircle.passes.rewriting import Replacement, Rules, rewrite
 from encircle.quantization.kernels.integer_builder import as_float_constant
 from encircle.quantization.qparams import CHANNEL_AXES, QParams, along_axis, symmetric_quantization, upstream_qparams

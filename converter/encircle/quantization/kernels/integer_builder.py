@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, DType
-from encircle.ir.graph import Op, Value
-from encircle.ir.quantize_in_float import from_steps, to_steps
+from encircle.ir import FLOAT32, INT8, INT16, UINT8, Builder, DType, Op, Value
+from encircle.ir.quantize_in_float import from_quantized, to_quantized
 from encircle.quantization.kernels.availability import leaves_to_fallback
 from encircle.quantization.qparams import QParams, quantized_constant, upstream_qparams
 from encircle.targets.spec.target import Target
@@ -49,7 +47,7 @@ class IntegerBuilder:
         if given and given.inputs[0].is_constant and (given.inputs[0].dtype, QParams.of(given)) == (dtype, qparams):
             return quantized_constant(given.inputs[0].constant, quantization)
         if (constant := as_float_constant(self.b, x)) is not None:
-            integers = to_steps(self.b, constant, qparams.scale, quantization.zero_points[0], dtype)
+            integers = to_quantized(self.b, constant, qparams.scale, quantization.zero_points[0], dtype)
             return quantized_constant(self.b.cast(integers, dtype).constant, quantization)
         source = quantized_source(x)
         if source and (source.dtype, source.quantization) == (dtype, quantization):
@@ -120,4 +118,4 @@ def dequantize_in_float(b: Builder, op: Op) -> Value:
         shape = (len(quantization.scales), *[1] * (integers.rank - quantization.axis - 1))
     scale = b.reshape(b.constant(quantization.scales, FLOAT32), shape)
     zero_point = b.reshape(b.constant(quantization.zero_points, FLOAT32), shape)
-    return from_steps(b, plain, scale, zero_point)
+    return from_quantized(b, plain, scale, zero_point)

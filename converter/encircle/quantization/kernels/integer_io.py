@@ -7,10 +7,7 @@ import numpy as np
 
 from encircle.analysis.reach import downstream, users_of
 from encircle.errors import OptionError
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, DType, is_float
-from encircle.ir.graph import Graph, Origin, Value
+from encircle.ir import FLOAT32, Builder, Dim, DType, Graph, Origin, Value, is_float
 from encircle.quantization.kernels.integer_builder import IntegerBuilder
 from encircle.quantization.qparams import QParams, downstream_qparams, signed, upstream_qparams
 from encircle.targets.spec.target import Target

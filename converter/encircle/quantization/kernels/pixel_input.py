@@ -2,11 +2,8 @@
 
 import numpy as np
 
-from encircle.ir.builder import Builder
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT32, INT8, UINT8, Array, DType
-from encircle.ir.graph import Graph, Op, Origin, Value
-from encircle.passes.patterns import is_per_channel, with_constant
+from encircle.analysis.patterns import is_per_channel, with_constant
+from encircle.ir import FLOAT32, INT8, UINT8, Array, Builder, Constant, DType, Graph, Op, Origin, Value
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.quantization.kernels.integer_builder import IntegerBuilder
 from encircle.quantization.kernels.integer_io import retyped_input
@@ -31,7 +28,7 @@ def read_pixels_as_quantized(graph: Graph, target: Target, image_type: DType, *,
         for index, x in enumerate(graph.inputs):
             if x.dtype not in (UINT8, INT8) or not _is_only_cast(x):
                 continue
-            is_image = graph.edge.image is not None and graph.edge.image.name == x.name
+            is_image = graph.interface.image is not None and graph.interface.image.name == x.name
             q = IntegerBuilder(Builder(graph, Origin("", "", x.name or "")), target)
             dtype, qparams = image_type if is_image else x.dtype, QParams(INT8, 1.0, -symmetric_zero_point(x.dtype))
             if (is_integer_model or dtype != x.dtype) and q.has_kernel("QUANTIZE", dtype, qparams):

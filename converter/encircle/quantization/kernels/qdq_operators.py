@@ -4,8 +4,8 @@ Until then their integer side is a plain tensor, which any integer operator may 
 quantized tensor.
 """
 
-from encircle.ir.graph import Op
-from encircle.ir.quantize_in_float import limits, to_steps
+from encircle.ir import Op
+from encircle.ir.quantize_in_float import limits, to_quantized
 from encircle.passes.rewriting import Replacement
 from encircle.quantization.kernels.integer_builder import IntegerBuilder, dequantize_in_float, quantized_source
 from encircle.quantization.qparams import SELECTIONS, QParams, quantized_constant
@@ -79,4 +79,4 @@ def lower_quantize(q: IntegerBuilder, op: Op, *, is_output: bool) -> Replacement
     has_kernel = source and q.has_kernel(op.kind, source.dtype, qparams)
     if source and has_kernel and (dtype == source.dtype or q.target.takes_quantized(op.kind, dtype)):
         return q.quantize(x, qparams, dtype)
-    return q.b.cast(to_steps(q.b, x, qparams.scale, qparams.stored_as(dtype).zero_points[0], dtype), dtype)
+    return q.b.cast(to_quantized(q.b, x, qparams.scale, qparams.stored_as(dtype).zero_points[0], dtype), dtype)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from encircle.ir.dtypes import INT8, INT16, INT32, INT64, UINT8, Array, DType
-from encircle.ir.graph import Op, Quantization, Value
+from encircle.ir import INT8, INT16, INT32, INT64, UINT8, Array, DType, Op, Quantization, Value
 from encircle.ir.operators.network import GATES
 from encircle.ir.quantize_in_float import limits
 from encircle.passes.rewriting import Replacement

@@ -11,8 +11,8 @@ from encircle.backends.flatbuffer.encode import write_graph
 from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.errors import StageError
 from encircle.files import writing
+from encircle.ir import Graph, Value
 from encircle.ir.copying import GraphCopy
-from encircle.ir.graph import Graph, Value
 from encircle.quantization.heuristics import HELD_OUT_DIVISOR, MAX_HELD_OUT, SQNR_SAMPLES, SQNR_SAMPLES_WITH_STATE
 from encircle.quantization.measuring.samples import Sample, Samples
 from encircle.runtimes.litert import Observer, Statistic

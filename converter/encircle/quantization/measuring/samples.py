@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from encircle.files import writing
+from encircle.ir import Array, Dim, Graph, Op, Value
 from encircle.ir.builder import inverse
-from encircle.ir.dims import Dim, Expr, terms
-from encircle.ir.dtypes import Array
+from encircle.ir.dims import Expr, terms
 from encircle.ir.folding import holds_symbols
-from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.runtimes.samples import Data, Input, read_samples
 

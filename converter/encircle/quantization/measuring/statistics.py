@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.analysis.masks import SMALLEST_FILL
-from encircle.ir.dtypes import Array
+from encircle.runtimes.runner import Array
 
 _LONG_ROW = 1024
 """Short rows are joined to about this length, since NumPy is slow to reduce many short ones."""

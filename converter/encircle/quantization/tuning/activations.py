@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Graph, Op
+from encircle.ir import Builder, Graph, Op
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.quantization.calibration.ranges import gate_floor, observe
 from encircle.quantization.calibration.state import Calibration, Range

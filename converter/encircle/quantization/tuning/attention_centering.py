@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from encircle.ir.dtypes import Array
-from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.patterns import with_scalar
+from encircle.analysis.patterns import with_scalar
+from encircle.ir import Array, Graph, Op, Value
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import CENTERING_ROWS_PER_SAMPLE
 from encircle.quantization.measuring.statistics import Moments, Window

@@ -2,7 +2,7 @@
 
 import math
 
-from encircle.ir.graph import Graph
+from encircle.ir import Graph
 from encircle.quantization import heuristics
 from encircle.quantization.calibration.scales import PlannedQParams
 from encircle.quantization.calibration.state import Calibration

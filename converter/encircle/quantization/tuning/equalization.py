@@ -5,9 +5,8 @@ The weights of the layers before the tensor apply the factors, and those of the 
 
 import numpy as np
 
-from encircle.ir.dtypes import FLOAT32, Array
-from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.patterns import is_per_channel
+from encircle.analysis.patterns import is_per_channel
+from encircle.ir import FLOAT32, Array, Graph, Op, Value
 from encircle.quantization import heuristics
 from encircle.quantization.calibration.ranges import gate_floor
 from encircle.quantization.calibration.state import Calibration

@@ -5,9 +5,7 @@ A row is what lies along the last axis: the channels of a pixel, or the features
 
 import numpy as np
 
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT32, Array
-from encircle.ir.graph import Op, Value
+from encircle.ir import FLOAT32, Array, Constant, Op, Value
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.kernels.availability import takes_per_channel
 from encircle.quantization.qparams import CHANNEL_AXES, channels_of

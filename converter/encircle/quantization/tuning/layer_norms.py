@@ -3,9 +3,8 @@
 import math
 
 from encircle.analysis.norms import base_of, match_radicand
-from encircle.ir.builder import Builder
+from encircle.ir import Builder, Graph, Op, Value
 from encircle.ir.dims import product
-from encircle.ir.graph import Graph, Op, Value
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import WIDE_VARIANCE_RATIO

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from encircle.ir.dtypes import INT16
-from encircle.ir.graph import Graph
+from encircle.ir import INT16, Graph
 from encircle.quantization import heuristics
 from encircle.quantization.calibration.operator_selection import LAYERS
 from encircle.quantization.calibration.sqnr import list_sqnr, measure_sqnr, sqnr_of_plan

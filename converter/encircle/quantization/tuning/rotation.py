@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from encircle.analysis.norms import base_of, match_centring
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import Array
-from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.patterns import is_per_channel, with_constant
+from encircle.analysis.patterns import is_per_channel, with_constant
+from encircle.ir import Array, Builder, Graph, Op, Value
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import ROTATION_WIDTHS

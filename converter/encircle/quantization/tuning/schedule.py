@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from encircle.errors import StageError
+from encircle.ir import Graph
 from encircle.ir.copying import GraphCopy
-from encircle.ir.graph import Graph
 from encircle.quantization import heuristics
 from encircle.quantization.calibration.operator_selection import choose_operators
 from encircle.quantization.calibration.ranges import choose_ranges, observe

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from encircle.analysis.patterns import with_scalar
 from encircle.analysis.reach import downstream
+from encircle.ir import INT16, Graph, Op, Origin, Value
 from encircle.ir.copying import GraphCopy
-from encircle.ir.dtypes import INT16
-from encircle.ir.graph import Graph, Op, Origin, Value
-from encircle.passes.patterns import with_scalar
 from encircle.quantization.calibration.scales import PlannedQParams
 from encircle.quantization.calibration.sqnr import overall_sqnr, reference_outputs, sqnr_of_plan
 from encircle.quantization.calibration.state import Calibration, Plan

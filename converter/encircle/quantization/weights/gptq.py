@@ -10,10 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from encircle.ir import INT8, Array, Constant, Graph, Op, Origin, Value
 from encircle.ir.compact_weights import Codes, compact_of, spread
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import INT8, Array
-from encircle.ir.graph import Graph, Op, Origin, Value
 from encircle.quantization.heuristics import GPTQ_DAMPING, GPTQ_INT4_MAX_INPUTS, GPTQ_INT4_ROWS_PER_SAMPLE
 from encircle.quantization.measuring.runner import SampleRunner
 from encircle.quantization.measuring.statistics import Moments, Window

@@ -6,11 +6,8 @@ only the rows that it reads, and rounds nothing.
 
 import numpy as np
 
-from encircle.ir.builder import Builder
+from encircle.ir import FLOAT16, INT8, UINT8, Array, Builder, Constant, Op, Quantization, Value
 from encircle.ir.compact_weights import Codes, Halves
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT16, INT8, UINT8, Array
-from encircle.ir.graph import Op, Quantization, Value
 from encircle.quantization.qparams import quantized_constant, symmetric_zero_point
 from encircle.quantization.weights.kernel_forms import (
     Packing,

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from encircle.ir import FLOAT16, FLOAT32, INT8, Array, Constant, DType, Quantization, Value
 from encircle.ir.compact_weights import Codes
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, Array, DType
-from encircle.ir.graph import Blocks, Quantization, Value
+from encircle.ir.graph import Blocks
 from encircle.quantization.qparams import quantized_constant
 from encircle.quantization.weights.rounding import as_float16
 

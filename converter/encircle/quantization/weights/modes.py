@@ -10,10 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.errors import UnsupportedError
+from encircle.ir import FLOAT16, FLOAT32, INT8, INT16, Constant, Graph, Op, Origin, Value
 from encircle.ir.compact_weights import Codes, Halves
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, INT16
-from encircle.ir.graph import Graph, Op, Origin, Value
 from encircle.ir.operators import OPERATORS
 from encircle.modes import Mode
 from encircle.quantization.heuristics import MIN_TABLE_SIZE

@@ -1,8 +1,7 @@
 """Holds the two passes on small weights that every conversion runs. The other files load only if there are some."""
 
+from encircle.ir import FLOAT16, Graph
 from encircle.ir.compact_weights import Halves, compact_of
-from encircle.ir.dtypes import FLOAT16
-from encircle.ir.graph import Graph
 from encircle.modes import Mode
 from encircle.targets.spec.target import Target
 

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from encircle.ir import FLOAT16, FLOAT32, INT8, Array, Constant
 from encircle.ir.compact_weights import Codes, Halves, Ints, spread
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, Array
 from encircle.quantization.heuristics import INT4_CLIPPING_RATIOS
 
 BLOCK = 32

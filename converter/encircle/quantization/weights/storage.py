@@ -1,11 +1,10 @@
 """Stores each compact constant in the smallest form that the target runs right and fast, and says what that costs."""
 
-from encircle.ir.builder import Builder
+from encircle.errors import first_few
+from encircle.ir import FLOAT16, INT8, Builder, Graph, Op, Origin, Quantization, Value
 from encircle.ir.compact_weights import Codes, Halves, compact_of
-from encircle.ir.dtypes import FLOAT16, INT8
-from encircle.ir.graph import Graph, Op, Origin, Quantization, Value
 from encircle.ir.operators import OPERATORS
-from encircle.ir.quantize_in_float import from_steps
+from encircle.ir.quantize_in_float import from_quantized
 from encircle.passes.common_subexpressions import merge_duplicates
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.quantization.qparams import quantized_constant
@@ -36,8 +35,7 @@ def store_small_weights(graph: Graph, target: Target, *, asked: bool) -> None:
     fit(graph, target)
     for text, nodes in storage.costs.items():
         if not (asked and text == _ROUNDED_INPUT):
-            others = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
-            graph.note(f"{next(iter(nodes))}{others}: {text}")
+            graph.note(f"{first_few([str(node) for node in nodes], 1)}: {text}")
 
 
 class _Storage:
@@ -82,7 +80,7 @@ class _Storage:
                 return result
         self._record_cost(b, _AT_RUN_TIME)
         integers = _dequantize(b, given, Quantization((1.0,), (0,)))
-        return from_steps(b, integers, given.scales.load(), given.zero_points.load() if given.zero_points else 0)
+        return from_quantized(b, integers, given.scales.load(), given.zero_points.load() if given.zero_points else 0)
 
     def _record_cost(self, b: Builder, cost: str) -> None:
         self.costs.setdefault(cost, {})[b.origin] = None

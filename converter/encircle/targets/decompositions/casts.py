@@ -1,9 +1,8 @@
 """Changes a tensor's type with the fewest casts, and with none to a type that the target cannot hold."""
 
 from encircle.analysis.intervals import interval_of
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT64, DType, holds, is_float, is_integer
-from encircle.ir.graph import Op, Origin, Value
+from encircle.ir import FLOAT32, INT32, INT64, Builder, DType, Op, Origin, Value, is_float, is_integer
+from encircle.ir.dtypes import UINT64, holds
 from encircle.targets.spec.target import Target
 
 NARROWED = "int64 is computed in int32: values beyond 2**31 wrap around"

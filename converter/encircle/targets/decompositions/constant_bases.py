@@ -4,9 +4,7 @@ import math
 
 import numpy as np
 
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, FLOAT64, INT32, Array
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, FLOAT64, INT32, Array, Builder, Value
 from encircle.targets.decompositions.registry import FLOATS, decomposes
 
 _LAST_EXACT_EXPONENT = 149

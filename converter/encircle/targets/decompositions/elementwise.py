@@ -3,9 +3,7 @@
 import functools
 import math
 
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import BOOL, FLOAT32, INT32
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, FLOAT32, INT32, Builder, Value
 from encircle.ir.operators.table import broadcast_shapes
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.targets.decompositions.registry import BOOLS, FLOATS, INTEGERS, SIGNED, decomposes

@@ -2,13 +2,11 @@
 
 import functools
 
-from encircle.ir import dims
-from encircle.ir.builder import Builder, inverse
-from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import INT32, lowest
-from encircle.ir.graph import Value
+from encircle.ir import INT32, Builder, Dim, Shape, Value, dims
+from encircle.ir.builder import inverse
+from encircle.ir.dtypes import lowest
 from encircle.ir.operators.table import replaced
-from encircle.passes.fixed_nonzero import coordinates, true_places_first
+from encircle.passes.fixed_nonzero import coordinates, true_indices_first
 from encircle.targets.decompositions.registry import decomposes
 
 _LARGEST_TABLE = 1 << 24
@@ -110,5 +108,5 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, length: Dim 
 def where(b: Builder, condition: Value) -> Value | None:
     if condition.rank == 0:
         return None
-    positions, count = true_places_first(b, condition)
+    positions, count = true_indices_first(b, condition)
     return coordinates(b, b.slice(positions, 0, 0, *b.as_dims(count)), condition.shape)

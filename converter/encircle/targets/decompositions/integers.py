@@ -3,10 +3,21 @@
 import numpy as np
 
 from encircle.analysis.intervals import interval_of
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, UINT64, DType, is_float, is_integer, lowest
-from encircle.ir.graph import Quantization, Value
+from encircle.ir import (
+    FLOAT32,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    Builder,
+    Dim,
+    DType,
+    Quantization,
+    Value,
+    is_float,
+    is_integer,
+)
+from encircle.ir.dtypes import UINT64, lowest
 from encircle.targets.decompositions.casts import bitcast, wrapped
 from encircle.targets.decompositions.registry import INTEGERS, SIGNED, decomposes
 

@@ -3,11 +3,7 @@
 import functools
 import itertools
 
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Shape
-from encircle.ir.dtypes import INT32
-from encircle.ir.graph import Value
+from encircle.ir import INT32, Builder, Shape, Value, dims
 from encircle.ir.operators.movement import Paddings
 from encircle.ir.operators.table import replaced
 from encircle.targets.decompositions.registry import FLOATS, SIGNED, decomposes

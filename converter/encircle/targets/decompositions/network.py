@@ -7,14 +7,10 @@ from typing import Any
 import numpy as np
 
 from encircle.analysis.intervals import EXACT_IN_FLOAT32, interval_of
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import FLOAT32, INT32
-from encircle.ir.graph import Value
+from encircle.analysis.patterns import is_weight
+from encircle.ir import FLOAT32, INT32, Builder, Dim, Shape, Value, dims
 from encircle.ir.operators.network import GATES, SEQUENCE_LSTM, Ints, same_padding, span
 from encircle.ir.operators.table import broadcast_shapes, replaced
-from encircle.passes.patterns import is_weight
 from encircle.targets.decompositions.casts import convert
 from encircle.targets.decompositions.registry import FLOATS, INTEGERS, decomposes
 

@@ -5,10 +5,7 @@ import itertools
 import math
 from typing import Any
 
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Shape
-from encircle.ir.graph import Value
+from encircle.ir import Builder, Shape, Value, dims
 from encircle.ir.operators.network import Ints, same_padding, span
 from encircle.ir.operators.table import replaced
 from encircle.targets.decompositions.movement import with_three_axes

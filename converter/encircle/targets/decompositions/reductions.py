@@ -2,10 +2,7 @@
 
 import functools
 
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import BOOL, FLOAT32, is_float
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, FLOAT32, Builder, Value, dims, is_float
 from encircle.ir.operators.reductions import REDUCTIONS
 from encircle.ir.operators.table import replaced
 from encircle.targets.decompositions.indexing import positions_along

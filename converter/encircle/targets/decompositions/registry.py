@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Op, Value
+from encircle.ir import Builder, Op, Value
 from encircle.ir.roles import data_types
 from encircle.passes.rewriting import Replacement, Rule
 

@@ -1,10 +1,7 @@
 """Decomposes TOPK_V2, in which equal elements keep their order, and non-maximum suppression."""
 
-from encircle.ir import control_flow, dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT32, is_float, lowest
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, Builder, Dim, Value, control_flow, dims, is_float
+from encircle.ir.dtypes import lowest
 from encircle.targets.decompositions.indexing import positions_along
 from encircle.targets.decompositions.registry import decomposes
 

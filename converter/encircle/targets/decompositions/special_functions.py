@@ -3,8 +3,7 @@
 import functools
 import math
 
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Value
+from encircle.ir import Builder, Value
 
 ERF_POLYNOMIAL = (
     1.41933305e-07,

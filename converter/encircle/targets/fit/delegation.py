@@ -5,9 +5,7 @@ from collections import Counter
 import numpy as np
 
 from encircle.analysis.intervals import Interval, Intervals
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT32, INT64
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT32, INT32, INT64, Builder, Graph, Op, Value
 from encircle.ir.operators import Effect
 from encircle.ir.roles import data_operands, effect_of
 from encircle.passes.rewriting import Replacement

@@ -3,8 +3,7 @@
 from collections import Counter
 
 from encircle.errors import UnsupportedError
-from encircle.ir.dtypes import FLOAT64, INT32, INT64
-from encircle.ir.graph import Graph, Op
+from encircle.ir import FLOAT64, INT32, INT64, Graph, Op
 from encircle.ir.roles import data_types
 from encircle.targets.decompositions.casts import INT32_HINT, MAY_NOT_FIT
 from encircle.targets.fit.delegation import count_delegated

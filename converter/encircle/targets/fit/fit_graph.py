@@ -1,8 +1,6 @@
 """Rewrites what a target lacks into what it has, or refuses."""
 
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT64
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT32, INT64, Builder, Graph, Op, Value
 from encircle.ir.operators import OPERATORS
 from encircle.ir.roles import CONTROL_FLOW, is_quantized
 from encircle.passes.dynamic_dimensions import drop_unused_sizes

@@ -1,9 +1,8 @@
 """Takes int64 out of a graph wherever that provably changes no result."""
 
 from encircle.analysis.intervals import EXACT_IN_FLOAT16, interval_of
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import INT32, INT64, DType
-from encircle.ir.graph import Graph, Narrowing, Op, Value
+from encircle.ir import INT32, INT64, Builder, DType, Graph, Op, Value
+from encircle.ir.graph import Narrowing
 from encircle.ir.operators import Effect, Role
 from encircle.ir.roles import data_operands, effect_of, is_quantized, results_with
 from encircle.passes.rewriting import Replacement, rewrite

@@ -8,10 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from encircle.analysis.intervals import Interval, Intervals
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import INT32, INT64
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import INT32, INT64, Builder, Graph, Op, Value, dims
 from encircle.ir.roles import data_types, rank_of
 from encircle.passes.rewriting import Replacement, Rule, rewrite
 from encircle.targets.decompositions import decompositions_of

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Graph, Op
+from encircle.ir import Builder, Graph, Op
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.targets.decompositions import has_decomposition
 from encircle.targets.fit.final_check import size_flags

@@ -5,8 +5,7 @@ The builder cannot do this: a decomposition emits its layers without parameters,
 
 from dataclasses import replace
 
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Op, Quantization, Value
+from encircle.ir import Builder, Op, Quantization, Value
 from encircle.ir.operators import Effect
 from encircle.ir.roles import data_operands, effect_of, is_quantized
 

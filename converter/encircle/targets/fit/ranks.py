@@ -4,10 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias
 
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim, Shape
-from encircle.ir.graph import Op, Value
+from encircle.ir import Builder, Dim, Op, Shape, Value, dims
 from encircle.ir.operators import OPERATORS, Axes
 from encircle.ir.operators.table import replaced
 from encircle.passes.rewriting import Replacement

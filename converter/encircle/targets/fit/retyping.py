@@ -7,24 +7,11 @@ import numpy as np
 
 from encircle.analysis.intervals import interval_of, unwrapped_interval
 from encircle.errors import UnsupportedError
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import (
-    FLOAT32,
-    INT32,
-    INT64,
-    UINT32,
-    UINT64,
-    DType,
-    highest,
-    holds,
-    is_float,
-    is_integer,
-    lowest,
-)
-from encircle.ir.graph import Op, Value
+from encircle.ir import FLOAT32, INT32, INT64, Builder, DType, Op, Value, is_float, is_integer
+from encircle.ir.dtypes import UINT32, UINT64, highest, holds, lowest
 from encircle.ir.operators import OPERATORS, Effect, Role
 from encircle.ir.operators.elementwise import COMPARISONS
-from encircle.ir.roles import data_operands, effect_of, index_operands, input_places, results_with
+from encircle.ir.roles import data_operands, effect_of, index_operands, input_positions, results_with
 from encircle.passes.rewriting import Replacement, Rule
 from encircle.targets.decompositions.casts import INT32_HINT, MAY_NOT_FIT, bitcast, convert, may_narrow
 from encircle.targets.spec.target import Target
@@ -35,14 +22,14 @@ _DIGIT_BITS = 21
 
 def redo_with(b: Builder, op: Op, enter: Change, leave: Change) -> list[Value]:
     """Emit `op` again, with `enter` applied to its data operands and `leave` to its data results."""
-    positions, results = set(input_places(op, Role.DATA)), results_with(op, Role.DATA)
+    positions, results = set(input_positions(op, Role.DATA)), results_with(op, Role.DATA)
     inputs = [enter(value) if position in positions else value for position, value in enumerate(op.inputs)]
     return [leave(new) if old in results else new for old, new in zip(op.outputs, b.redo(op, *inputs), strict=True)]
 
 
 def with_int32_indices(b: Builder, op: Op) -> Replacement:
     """Emit `op` with int32 indices. That loses nothing, since an index beyond int32 would be outside any tensor."""
-    [indices], data = index_operands(op), input_places(op, Role.DATA)
+    [indices], data = index_operands(op), input_positions(op, Role.DATA)
     return b.redo(op, *(x if position in data else convert(b, indices, INT32) for position, x in enumerate(op.inputs)))
 
 

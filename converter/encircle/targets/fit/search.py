@@ -4,9 +4,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 
 from encircle.analysis.intervals import EXACT_IN_FLOAT16, unwrapped_interval
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import BOOL, INT64, is_float, is_integer
-from encircle.ir.graph import Op, Value
+from encircle.ir import BOOL, INT64, Builder, Op, Value, is_float, is_integer
 from encircle.ir.operators import Effect
 from encircle.ir.roles import data_operands, data_types, effect_of, is_quantized, rank_of
 from encircle.passes.rewriting import Rule

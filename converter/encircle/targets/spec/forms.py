@@ -4,17 +4,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from encircle.analysis.masks import INFINITE
+from encircle.analysis.patterns import is_per_channel, is_weight
 from encircle.analysis.reach import producers_of, upstream
-from encircle.ir import dims
-from encircle.ir.dtypes import FLOAT16, FLOAT32, INT8, is_float, is_integer
+from encircle.ir import FLOAT16, FLOAT32, INT8, Op, Value, dims, is_float, is_integer
 from encircle.ir.folding import holds_symbols
-from encircle.ir.graph import Op, Value
-from encircle.ir.operands import spelled_settings
+from encircle.ir.operands import spelled_attributes
 from encircle.ir.operators import ELEMENTWISE, OPERATORS, Scales
 from encircle.ir.operators.network import same_padding
 from encircle.ir.operators.versions import hybrid
 from encircle.ir.roles import index_operands
-from encircle.passes.patterns import is_per_channel, is_weight
 
 FEW_AXES = 3
 MANY_INPUTS = 10
@@ -58,7 +56,7 @@ def _is_per_axis(op: Op) -> bool:
 
 
 def _has_dynamic_attributes(op: Op) -> bool:
-    return holds_symbols(tuple(spelled_settings(op).values()))
+    return holds_symbols(tuple(spelled_attributes(op).values()))
 
 
 def _has_huge_constant(op: Op) -> bool:

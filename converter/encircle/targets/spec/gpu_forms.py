@@ -3,11 +3,11 @@
 import math
 
 from encircle.analysis.intervals import interval_of
-from encircle.ir.dtypes import FLOAT16, FLOAT32, INT32, is_integer, lowest
-from encircle.ir.graph import Op, Value
+from encircle.analysis.patterns import is_per_channel, is_weight
+from encircle.ir import FLOAT16, FLOAT32, INT32, Op, Value, is_integer
+from encircle.ir.dtypes import lowest
 from encircle.ir.operators import ELEMENTWISE, OPERATORS, Axes
 from encircle.ir.operators.network import same_padding
-from encircle.passes.patterns import is_per_channel, is_weight
 from encircle.targets.spec.forms import FEW_AXES, Form, is_grouped
 
 LARGEST_HALF = 65504.0

@@ -3,8 +3,7 @@
 import itertools
 from collections.abc import Callable
 
-from encircle.ir import dims
-from encircle.ir.graph import Op
+from encircle.ir import Op, dims
 from encircle.ir.operators.network import same_padding, span
 from encircle.targets.spec.forms import Form
 

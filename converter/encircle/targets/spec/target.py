@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.errors import UnsupportedError
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, DType
-from encircle.ir.graph import Graph, Op
+from encircle.ir import FLOAT32, INT32, INT64, DType, Graph, Op
 from encircle.ir.operators import OPERATORS, version_of
 from encircle.ir.operators.versions import oldest_version_for
 from encircle.ir.roles import data_operands, data_types, index_operands, rank_of

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from encircle.ir.dtypes import DType
+from encircle.ir import DType
 from encircle.targets.spec.target import Kernel
 
 

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import BOOL, FLOAT32
-from encircle.ir.graph import Quantization, Value
+from encircle.ir import BOOL, FLOAT32, Builder, Quantization, Value
 from encircle.targets.spec.target import Target
 
 

@@ -4,10 +4,8 @@ import math
 
 import numpy as np
 
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op, Value
-from encircle.passes.patterns import with_scalar
+from encircle.analysis.patterns import with_scalar
+from encircle.ir import FLOAT32, Builder, Graph, Op, Value
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.spec.gpu_forms import HALF_EXPONENT, LARGEST_HALF, LEAST_HALF
 from encircle.targets.spec.target import Target

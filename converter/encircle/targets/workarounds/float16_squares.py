@@ -4,11 +4,9 @@ import math
 from functools import reduce
 
 from encircle.analysis.norms import Radicand, base_of, match_radicand
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op, Value
+from encircle.analysis.patterns import with_scalar
+from encircle.ir import FLOAT32, Builder, Graph, Op, Value
 from encircle.ir.operators import COPYING
-from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules, rewrite
 from encircle.targets.spec.gpu_forms import LARGEST_HALF, LEAST_HALF
 from encircle.targets.spec.target import Target

@@ -4,13 +4,11 @@ import math
 
 from encircle.analysis.intervals import Intervals
 from encircle.analysis.norms import FLOAT32_ROUNDING, count_of, match_variance
+from encircle.analysis.patterns import with_scalar
 from encircle.analysis.reach import downstream, users_of
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, is_float
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT32, Builder, Graph, Op, Value, is_float
 from encircle.ir.operators import ELEMENTWISE, Effect
 from encircle.ir.roles import effect_of
-from encircle.passes.patterns import with_scalar
 from encircle.passes.rewriting import Replacement, Rules, rewrite
 from encircle.targets.spec.gpu_forms import LARGEST_HALF
 from encircle.targets.spec.target import Target

@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from encircle.ir.builder import Builder
+from encircle.analysis.patterns import is_weight
+from encircle.ir import FLOAT32, Builder, Graph, Op, Value
 from encircle.ir.compact_weights import compact_of
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op, Value
 from encircle.ir.operators import LAYERS, MOVES
-from encircle.passes.patterns import is_weight
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.decompositions import decompositions_of
 from encircle.targets.decompositions.registry import unfused

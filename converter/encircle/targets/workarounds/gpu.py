@@ -6,11 +6,8 @@ import numpy as np
 
 from encircle.analysis.norms import match_norm
 from encircle.analysis.reach import downstream, looking_through
-from encircle.ir.builder import Builder
+from encircle.ir import BOOL, FLOAT32, INT8, INT32, UINT8, Builder, Dim, Graph, Op, Origin, Quantization, Value
 from encircle.ir.compact_weights import Codes, compact_of
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8
-from encircle.ir.graph import Graph, Op, Origin, Quantization, Value
 from encircle.ir.operators import ELEMENTWISE
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.fit.delegation import is_delegated, partitions_of

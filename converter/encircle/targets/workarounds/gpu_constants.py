@@ -3,11 +3,7 @@
 import numpy as np
 
 from encircle.analysis.intervals import interval_of
-from encircle.ir.builder import Builder
-from encircle.ir.constants import Constant
-from encircle.ir.dims import Shape
-from encircle.ir.dtypes import FLOAT32, INT32, Array
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT32, INT32, Array, Builder, Constant, Graph, Op, Shape, Value
 from encircle.ir.operators import ELEMENTWISE, LAYERS
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.spec.gpu_forms import is_stored

@@ -5,11 +5,8 @@ import math
 import numpy as np
 
 from encircle.analysis.intervals import Intervals
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, lowest
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT32, Builder, Dim, Graph, Op, Value, dims
+from encircle.ir.dtypes import lowest
 from encircle.ir.operators import MOVES
 from encircle.ir.operators.network import same_padding
 from encircle.ir.operators.table import replaced

@@ -6,10 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from encircle.analysis.reach import downstream
-from encircle.ir import control_flow, dims
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import INT32
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import INT32, Builder, Graph, Op, Value, control_flow, dims
 from encircle.passes.rewriting import Replacement, Rules, reemitted, rewrite
 from encircle.targets.fit.search import Search, objection_to_rewrite
 from encircle.targets.spec.target import Target

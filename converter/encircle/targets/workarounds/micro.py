@@ -2,8 +2,7 @@
 
 from encircle.analysis.int32_fit import Int32Fit
 from encircle.errors import OptionError
-from encircle.ir.dtypes import INT64
-from encircle.ir.graph import Graph, Value
+from encircle.ir import INT64, Graph, Value
 from encircle.passes.model_io import narrow_to_int32
 from encircle.targets.fit.final_check import size_flags
 from encircle.targets.spec.target import Target

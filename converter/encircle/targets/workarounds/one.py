@@ -1,11 +1,8 @@
 """Avoids the faults of ONE's importer and quantizer, and of onert."""
 
-from encircle.ir import control_flow
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op, Value
+from encircle.analysis.patterns import is_weight
+from encircle.ir import FLOAT32, Builder, Graph, Op, Value, control_flow
 from encircle.passes.masks.refill import make_masks_finite
-from encircle.passes.patterns import is_weight
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.decompositions.network import matmul_with_constant_second, unfold_matmul
 from encircle.targets.spec.target import Target

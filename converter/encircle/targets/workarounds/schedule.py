@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from encircle.ir.graph import Graph
+from encircle.ir import Graph
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds import float16, gpu, litert, micro, one, xnnpack
 from encircle.targets.workarounds.float16_squares import float16_squares

@@ -6,11 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.analysis.reach import downstream
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Shape
-from encircle.ir.dtypes import FLOAT16, FLOAT32
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import FLOAT16, FLOAT32, Builder, Graph, Op, Shape, Value, dims
 from encircle.ir.operators import ELEMENTWISE
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.spec.target import Target

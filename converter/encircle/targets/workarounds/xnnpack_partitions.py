@@ -4,11 +4,8 @@ from functools import reduce
 from math import prod
 from operator import or_
 
-from encircle.ir import dims
-from encircle.ir.builder import Builder
+from encircle.ir import FLOAT32, Builder, Graph, Op, Value, dims
 from encircle.ir.dims import stored_size
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Graph, Op, Value
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.copies import copy_of
 from encircle.targets.workarounds.litert import is_sized_while_running

@@ -89,9 +89,9 @@ def detections(corners, scores, most, by_class):
     return min(len(kept), most), np.float32((kept + [[0] * 6] * most)[:most])
 
 
-@pytest.mark.parametrize("open_axes", [(), (0, 1)])
+@pytest.mark.parametrize("dynamic_axes", [(), (0, 1)])
 @pytest.mark.parametrize("form", ["corners", "for each class", "agnostic", "anchors"])
-def test_efficient_nms(form, open_axes, tmp_path):
+def test_efficient_nms(form, dynamic_axes, tmp_path):
     shape = (2, 12, 3 if form == "for each class" else 1, 2)
     centres, extents = floats(*shape, low=0, high=3), floats(*shape, low=1, high=3, seed=1)
     corners, scores = (
@@ -108,7 +108,7 @@ def test_efficient_nms(form, open_axes, tmp_path):
         attributes, scores = {"box_coding": 1, "score_activation": 1, "background_class": 0}, scores * [0, 1, 1]
     attributes |= {"class_agnostic": int(form == "agnostic"), "score_threshold": 0.6, "iou_threshold": 0.3}
     types = [TensorProto.INT32, TensorProto.FLOAT, TensorProto.FLOAT, TensorProto.INT32]
-    fed = [Fed(x, open_axes) for x in arguments]
+    fed = [Fed(x, dynamic_axes) for x in arguments]
     model, feeds = foreign("TRT::EfficientNMS_TRT", *fed, max_output_boxes=8, outputs=4, types=types, **attributes)
 
     images = zip(np.broadcast_to(corners, (2, 12, 3, 4)), scores, strict=True)

@@ -12,9 +12,8 @@ from encircle.frontend.lowering.families.normalization import layer_normalizatio
 from encircle.frontend.lowering.helpers.arguments import ints, known, single
 from encircle.frontend.lowering.helpers.sliding_windows import Ints
 from encircle.frontend.lowering.helpers.sorting import positions
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dtypes import FLOAT32, INT32
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, Builder, Value
+from encircle.ir.builder import axis_of
 
 
 def _number(argument: Value | None, what: str) -> float:

@@ -8,8 +8,7 @@ from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.frontend.onnx.shape_inference import dims_of
 from encircle.frontend.onnx.walk import CUSTOM_DOMAIN
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Value
+from encircle.ir import Builder, Value
 
 
 @lowering(f"{CUSTOM_DOMAIN}::*")

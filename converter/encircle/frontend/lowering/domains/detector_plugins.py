@@ -10,11 +10,8 @@ from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.families.sampling import grid_sample
 from encircle.frontend.lowering.helpers.arguments import shaped
 from encircle.frontend.lowering.helpers.sorting import positions
-from encircle.ir import dims
-from encircle.ir.builder import Builder
+from encircle.ir import FLOAT32, INT32, Builder, Value, dims
 from encircle.ir.control_flow import Turn, iterate
-from encircle.ir.dtypes import FLOAT32, INT32
-from encircle.ir.graph import Value
 
 _CANDIDATES = 5000
 """TensorRT considers this many of the best scores, and fewer on small GPUs."""

@@ -9,11 +9,7 @@ from encircle.frontend.lowering.families.slicing import slice_
 from encircle.frontend.lowering.helpers.arguments import shaped
 from encircle.frontend.lowering.helpers.sliding_windows import Ints
 from encircle.frontend.lowering.tensors import declared_type, working_type
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Shape
-from encircle.ir.dtypes import FLOAT32
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, Builder, Shape, Value, dims
 
 refuse("GRUUnit", because="it was removed from ONNX, and no runtime defines it")
 

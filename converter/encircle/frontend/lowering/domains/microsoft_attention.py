@@ -9,11 +9,7 @@ from encircle.frontend.lowering.families.products import matmul
 from encircle.frontend.lowering.helpers.arguments import shaped
 from encircle.frontend.lowering.helpers.sliding_windows import Ints
 from encircle.frontend.lowering.helpers.sorting import positions
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT32
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, Builder, Dim, Value, dims
 
 FILTER = -10000.0
 LOWEST = float(np.finfo(FLOAT32).min)

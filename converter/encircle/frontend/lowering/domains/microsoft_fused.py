@@ -11,9 +11,8 @@ from encircle.frontend.lowering.families.products import gemm, matmul
 from encircle.frontend.lowering.families.sampling import grid_sample
 from encircle.frontend.lowering.helpers.arguments import shaped
 from encircle.frontend.lowering.helpers.sliding_windows import Ints
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dtypes import INT32
-from encircle.ir.graph import Value
+from encircle.ir import INT32, Builder, Value
+from encircle.ir.builder import axis_of
 
 _ACTIVATIONS = {
     "Elu": ("alpha",),

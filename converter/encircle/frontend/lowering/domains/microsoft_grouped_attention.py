@@ -10,11 +10,7 @@ from encircle.frontend.lowering.families.attention import Buffer, attend, grown,
 from encircle.frontend.lowering.families.normalization import rms_normalization
 from encircle.frontend.lowering.helpers.arguments import shaped
 from encircle.frontend.lowering.helpers.sorting import positions
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT32
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, Builder, Dim, Value, dims
 
 _QUANTIZED_CACHE = "k_quant_type, v_quant_type, k_scale, v_scale, kv_cache_bit_width"
 

@@ -13,9 +13,8 @@ from encircle.frontend.lowering.families.dynamic_quantization import FINER_ROUND
 from encircle.frontend.lowering.families.quantize import dequantize
 from encircle.frontend.lowering.helpers.arguments import fixed
 from encircle.frontend.lowering.helpers.quantized_weights import compact_weights, is_quantized_constant, unpacked
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dtypes import FLOAT32, UINT8
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, UINT8, Builder, Value
+from encircle.ir.builder import axis_of
 
 _CONSTANT = "the weights, their scales and their zero points are constants"
 _INT8_ACCURACY = 4

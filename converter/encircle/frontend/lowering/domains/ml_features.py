@@ -11,10 +11,7 @@ from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.families.normalization import lp_normalization
 from encircle.frontend.lowering.helpers.arguments import wrap_indices
 from encircle.frontend.lowering.helpers.sliding_windows import Ints
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, Array, is_float
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, INT64, Array, Builder, Value, dims, is_float
 
 _NO_TEXT = "no builtin operator works on text"
 

@@ -22,10 +22,7 @@ from encircle.frontend.lowering.domains.ml_scores import (
 from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.helpers.sliding_windows import Ints
 from encircle.frontend.onnx.work_limits import limit_table
-from encircle.ir import control_flow
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, FLOAT64, INT32, Array
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, FLOAT64, INT32, Array, Builder, Value, control_flow
 
 # These are libsvm's bounds on a pair's probability, on the error at which its coupling stops, and on its rounds.
 _LEAST_PROBABILITY, _COUPLING_ERROR, _MOST_ROUNDS = 1e-7, 0.005, 100

@@ -10,9 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT32, INT64
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, INT64, Builder, Value
 
 Floats: TypeAlias = tuple[float, ...]
 Texts: TypeAlias = tuple[str, ...]

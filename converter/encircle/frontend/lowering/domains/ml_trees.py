@@ -26,10 +26,7 @@ from encircle.frontend.lowering.helpers.arguments import fixed
 from encircle.frontend.lowering.helpers.sliding_windows import Ints
 from encircle.frontend.lowering.helpers.sorting import positions
 from encircle.frontend.onnx.work_limits import limit_table
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array, DType
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, FLOAT32, INT32, INT64, Array, Builder, DType, Value, dims
 
 COMPARISONS = {
     "BRANCH_LEQ": "LESS_EQUAL",

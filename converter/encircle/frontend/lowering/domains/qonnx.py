@@ -8,9 +8,7 @@ from encircle.errors import invalid_unless, unsupported_unless
 from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.families.quantize import dequantize
 from encircle.frontend.lowering.helpers.arguments import known
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT8
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT8, Builder, Value
 
 _DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
 _BUILTINS = {"ROUND": "ROUND", "HALF_EVEN": "ROUND", "CEIL": "CEIL", "FLOOR": "FLOOR"}

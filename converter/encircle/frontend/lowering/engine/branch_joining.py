@@ -11,9 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from encircle.errors import ImpossibleNodeError, InvalidModelError, UnsupportedError, needs_fixed_sizes
-from encircle.ir import control_flow
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Origin, Value
+from encircle.ir import Builder, Origin, Value, control_flow
 
 Item: TypeAlias = Value | list[Value] | None
 """An ONNX value is lowered to a tensor, a list for a sequence, or None for an empty optional."""

@@ -16,10 +16,8 @@ from encircle.frontend.lowering.engine.float64_rules import EXACT, ROUNDED, Prec
 from encircle.frontend.lowering.tensors import declared_type, rounded_value, stored_float64
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import subgraphs
-from encircle.ir.builder import Builder
+from encircle.ir import BOOL, FLOAT32, FLOAT64, Builder, Value, is_integer
 from encircle.ir.control_flow import discard
-from encircle.ir.dtypes import BOOL, FLOAT32, FLOAT64, is_integer
-from encircle.ir.graph import Value
 
 Lower = Callable[[Builder, list[Item], dict[str, Any]], Sequence[Any]]
 """Such a function lowers the current node with the given inputs and attributes."""

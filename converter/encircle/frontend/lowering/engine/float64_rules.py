@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from encircle.analysis.intervals import EXACT_IN_FLOAT32, interval_of
-from encircle.ir import dims
-from encircle.ir.dtypes import FLOAT32, Array, is_float
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, Array, Value, dims, is_float
 
 _LARGEST_DIMENSION = 2**20
 """Arithmetic on a dynamic dimension is judged for sizes up to this."""

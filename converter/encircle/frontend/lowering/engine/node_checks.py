@@ -26,8 +26,7 @@ from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.frontend.onnx.node_order import ordered_nodes
 from encircle.frontend.onnx.shape_inference import SHAPE_BYTES, refuse_dangling_names, schema_of, types_of
 from encircle.frontend.onnx.walk import all_graphs, is_op, subgraphs
-from encircle.ir.dtypes import DType
-from encircle.ir.graph import Origin, Value
+from encircle.ir import DType, Origin, Value
 
 logger = logging.getLogger("encircle")
 _NEEDS_NO_WITNESS = ("Gather", "Reshape", "Transpose")

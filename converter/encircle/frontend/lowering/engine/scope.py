@@ -22,10 +22,7 @@ from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.node_order import ordered_nodes
 from encircle.frontend.onnx.walk import ATEN_NAMING, qualified_type, real_inputs, subgraphs
 from encircle.frontend.onnx.work_limits import MAX_NESTING, Budget
-from encircle.ir.builder import Builder
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import is_integer
-from encircle.ir.graph import Value
+from encircle.ir import Builder, Constant, Value, is_integer
 
 Observer: TypeAlias = Callable[[str, Value], None]
 """An observer is called with the name and value of each ONNX tensor as it is made, in subgraphs too."""

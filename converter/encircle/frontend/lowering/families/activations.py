@@ -3,9 +3,7 @@
 from encircle.errors import invalid_unless
 from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.families.transcendental import expm1
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, is_float
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, Builder, Value, is_float
 
 _ATANH_FIT = (1.2393345, 0.115286884, 1.04937501, 1.37954863)
 """With these as c, 2 * atanh(s) / s = c0 + c1 * s * s + c2 / (c3 - s * s), within 2e-8 for |s| <= 1/3."""

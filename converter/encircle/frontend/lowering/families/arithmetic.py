@@ -6,9 +6,8 @@ import math
 from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.families.transcendental import with_sign_of
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dtypes import BOOL, FLOAT32, is_float
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, FLOAT32, Builder, Value, is_float
+from encircle.ir.builder import axis_of
 
 # Each of these ONNX operators is one operator of the IR.
 UNARY = {

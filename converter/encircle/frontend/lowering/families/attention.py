@@ -15,12 +15,8 @@ from encircle.frontend.lowering.engine.registry import lowering, refuse
 from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.helpers.arguments import fixed
 from encircle.frontend.lowering.helpers.resampling import as_float
-from encircle.ir import dims
-from encircle.ir.builder import Builder
+from encircle.ir import BOOL, FLOAT32, INT32, Builder, Dim, Value, dims
 from encircle.ir.control_flow import Turn, iterate
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import BOOL, FLOAT32, INT32
-from encircle.ir.graph import Value
 
 refuse("ai.onnx.preview::FlexAttention", because="its definition is a preview that may still change")
 _RULES = {(False, False): "linear", (True, False): "gated", (False, True): "delta", (True, True): "gated_delta"}

@@ -12,10 +12,8 @@ from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.helpers.arguments import one_size
 from encircle.frontend.lowering.helpers.sorting import mirrored
 from encircle.frontend.lowering.tensors import declared_type
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, UINT8, UINT64, Array, DType, is_float
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, INT64, UINT8, Array, Builder, DType, Value, dims, is_float
+from encircle.ir.dtypes import UINT64
 
 ON_BITS = {"BitwiseAnd": "LOGICAL_AND", "BitwiseOr": "LOGICAL_OR", "BitwiseXor": "NOT_EQUAL"}
 _LIMITS = "a group of codes takes at most 31 bits"

@@ -3,9 +3,7 @@
 from encircle.errors import unsupported_unless
 from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.tensors import declared_type, working_type
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import BOOL, DType
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, Builder, DType, Value
 
 LIMITS = "not to strings, nor to types of under 8 bits or floats of 8"
 

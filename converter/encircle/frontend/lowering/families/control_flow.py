@@ -10,13 +10,11 @@ from encircle.frontend.lowering.helpers.arguments import one_size
 from encircle.frontend.lowering.helpers.dynamic_sequences import iterate_sequences
 from encircle.frontend.onnx.walk import real_inputs
 from encircle.frontend.onnx.work_limits import MAX_UNROLLED_STEPS, Budget, limit_steps
-from encircle.ir import dims
-from encircle.ir.builder import Builder, axis_of
+from encircle.ir import BOOL, INT32, INT64, Builder, Dim, Value, dims
+from encircle.ir.builder import axis_of
 from encircle.ir.constants import SMALL_BYTES
 from encircle.ir.control_flow import Turn, iterate
-from encircle.ir.dims import INT32_MAX, Dim
-from encircle.ir.dtypes import BOOL, INT32, INT64
-from encircle.ir.graph import Value
+from encircle.ir.dims import INT32_MAX
 from encircle.ir.operators.table import common_size
 
 Step = Callable[[Builder, Value, Sequence[Item]], list[Item]]

@@ -20,10 +20,7 @@ from encircle.frontend.lowering.helpers.sliding_windows import (
     taps_along,
     windows_over,
 )
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.graph import Value
+from encircle.ir import Builder, Dim, Value, dims
 from encircle.ir.operators.table import common_size, replaced
 
 

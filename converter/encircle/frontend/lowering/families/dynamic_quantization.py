@@ -14,10 +14,8 @@ from encircle.frontend.lowering.families.quantize import dequantize
 from encircle.frontend.lowering.helpers.quantized_weights import compact_weights, is_quantized_constant
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import all_graphs, is_op
-from encircle.ir.builder import Builder
-from encircle.ir.dtypes import FLOAT32, UINT8
-from encircle.ir.graph import Value
-from encircle.ir.quantize_in_float import to_steps
+from encircle.ir import FLOAT32, UINT8, Builder, Value
+from encircle.ir.quantize_in_float import to_quantized
 
 DOMAIN = "encircle"
 FINER_ROUNDING = "the source rounds a layer's whole input to one 8-bit scale; this file rounds it as finely or more so"
@@ -68,8 +66,8 @@ def quantize_dynamically(b: Builder, x: Value, *, node: Node) -> tuple[Value, Va
     low = b.minimum(b.reduce("REDUCE_MIN", x, range(x.rank), keep_dims=False), 0)
     high = b.maximum(b.reduce("REDUCE_MAX", x, range(x.rank), keep_dims=False), 0)
     scale = b.select(b.equal(low, high), 1, b.div(b.sub(high, low), 255))
-    zero_point = to_steps(b, b.emit("NEG", low), scale, 0, UINT8)
-    results = b.cast(to_steps(b, x, scale, zero_point, UINT8), UINT8), scale, b.cast(zero_point, UINT8)
+    zero_point = to_quantized(b, b.emit("NEG", low), scale, 0, UINT8)
+    results = b.cast(to_quantized(b, x, scale, zero_point, UINT8), UINT8), scale, b.cast(zero_point, UINT8)
     node.scope.shared[results] = x
     return results
 

@@ -12,11 +12,9 @@ from encircle.frontend.lowering.families.casts import convert
 from encircle.frontend.lowering.helpers.arguments import never_negative, one_size, sizes
 from encircle.frontend.lowering.helpers.sorting import positions
 from encircle.frontend.lowering.tensors import declared_type
-from encircle.ir import dims
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dims import INT32_MAX, Dim, Shape
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, is_float
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, INT64, Builder, Dim, Shape, Value, dims, is_float
+from encircle.ir.builder import axis_of
+from encircle.ir.dims import INT32_MAX
 
 FARTHEST_DIAGONAL = 2**30
 """This lies beyond every matrix, and still does not overflow when a row's index is added."""

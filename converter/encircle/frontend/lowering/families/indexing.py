@@ -10,11 +10,8 @@ from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.helpers.arguments import fixed, never_negative, wrap_indices
 from encircle.frontend.lowering.helpers.sorting import Combine, positions, running
 from encircle.frontend.onnx.work_limits import MAX_TABLE
-from encircle.ir import dims
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, Array, is_float, is_integer
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, INT64, Array, Builder, Dim, Shape, Value, dims, is_float, is_integer
+from encircle.ir.builder import axis_of
 from encircle.ir.operators.table import replaced
 
 COMBINERS: dict[str, Combine] = {"mul": Builder.mul, "max": Builder.maximum, "min": Builder.minimum}

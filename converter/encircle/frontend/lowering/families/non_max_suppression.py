@@ -6,11 +6,7 @@ import numpy as np
 
 from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.helpers.arguments import one_size
-from encircle.ir import control_flow, dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT32, INT64
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, INT64, Builder, Dim, Value, control_flow, dims
 
 ONE_STEP = 1.25 * 2.0**-24
 """Adding this share of a positive float32 rounds to the next one."""

@@ -7,10 +7,8 @@ from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.helpers.arguments import known
 from encircle.frontend.lowering.helpers.sliding_windows import Ints, channels_first, channels_last, per_channel
-from encircle.ir import dims
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dtypes import BOOL, FLOAT32
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, FLOAT32, Builder, Value, dims
+from encircle.ir.builder import axis_of
 
 
 def power_of_magnitude(b: Builder, x: Value, p: float) -> Value:

@@ -23,11 +23,8 @@ from encircle.frontend.lowering.helpers.sliding_windows import (
     taps_along,
     windows_over,
 )
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT32, INT64, lowest
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, INT64, Builder, Dim, Value, dims
+from encircle.ir.dtypes import lowest
 
 MAX, AVERAGE = "MAX_POOL_2D", "AVERAGE_POOL_2D"
 LOWEST = float(np.finfo(np.float32).min)

@@ -7,11 +7,7 @@ from typing import NamedTuple
 from encircle.errors import invalid_unless, unsupported_unless
 from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.helpers.arguments import fixed
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Shape
-from encircle.ir.dtypes import INT32, is_float
-from encircle.ir.graph import Value
+from encircle.ir import INT32, Builder, Shape, Value, dims, is_float
 from encircle.ir.operators.table import common_size
 
 

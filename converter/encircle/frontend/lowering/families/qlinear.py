@@ -12,10 +12,7 @@ from encircle.frontend.lowering.engine.scope import Node, lower_as
 from encircle.frontend.lowering.families.quantize import dequantize, quantize
 from encircle.frontend.lowering.helpers.arguments import fixed
 from encircle.frontend.lowering.helpers.sliding_windows import Ints
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Shape
-from encircle.ir.dtypes import FLOAT32, INT32
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, Builder, Shape, Value
 from encircle.ir.quantize_in_float import limits
 
 _EXACT = 2**24

@@ -14,11 +14,11 @@ from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.helpers.quantized_weights import compact_weights, is_quantized_constant
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.frontend.onnx.walk import all_nodes
-from encircle.ir.builder import Builder, axis_of
+from encircle.ir import FLOAT32, INT8, INT16, UINT8, Builder, Quantization, Value, is_integer
+from encircle.ir.builder import axis_of
 from encircle.ir.compact_weights import compact_of
-from encircle.ir.dtypes import FLOAT32, INT8, INT16, UINT8, UINT16, is_integer
-from encircle.ir.graph import Quantization, Value
-from encircle.ir.quantize_in_float import from_steps, to_steps
+from encircle.ir.dtypes import UINT16
+from encircle.ir.quantize_in_float import from_quantized, to_quantized
 
 KERNEL_TYPES = (INT8, UINT8, INT16, UINT16)
 SUB_BYTE_TYPES = ("int2", "uint2", "int4", "uint4")
@@ -48,7 +48,7 @@ def quantize(
 
     scale, offset = (spread(b, each, x, axis, block_size) for each in (scale, zero_point))
     if is_integer(dtype) or dtype.name in SUB_BYTE_TYPES:
-        return b.cast(to_steps(b, x, scale, offset, dtype), dtype if is_integer(dtype) else INT8)
+        return b.cast(to_quantized(b, x, scale, offset, dtype), dtype if is_integer(dtype) else INT8)
     scaled = b.add(b.div(x, scale), offset)
     unsupported_unless(scaled.is_constant, f"no kernel rounds to {dtype}")
     largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
@@ -100,14 +100,14 @@ def dequantize(
     unsupported_unless(x.is_constant or is_integer(x.dtype), f"no kernel reads {x.dtype}")
     if x.dtype.name in SUB_BYTE_TYPES:
         # Subtract the zero point now: the result fits in a byte, and kernels want weights without one.
-        x, zero_point = b.cast(from_steps(b, x, 1, spread(b, zero_point, x, axis, block_size)), INT8), None
+        x, zero_point = b.cast(from_quantized(b, x, 1, spread(b, zero_point, x, axis, block_size)), INT8), None
     per_channel = scale.size != 1
     suits_kernels = x.dtype in KERNEL_TYPES and (not per_channel or (x.is_constant and not block_size))
     if suits_kernels and (known := _parameters(scale, zero_point, axis_of(axis, x.rank) if per_channel else None)):
         fits = not per_channel or scale.shape == (x.shape[axis],)
         invalid_unless(fits, "{} scales do not fit axis {} of {}", scale.size, axis, x)
         return b.emit("DEQUANTIZE", x, quantization=known)
-    return from_steps(b, x, *(spread(b, each, x, axis, block_size) for each in (scale, zero_point)))
+    return from_quantized(b, x, *(spread(b, each, x, axis, block_size) for each in (scale, zero_point)))
 
 
 def spread(b: Builder, parameter: Value | None, x: Value, axis: int, block_size: int = 0) -> Value:

@@ -12,12 +12,8 @@ from encircle.frontend.lowering.tensors import array_value
 from encircle.frontend.onnx.recurrent import CELLS, EMITTER_OPSET, REVERSED, Attribute, Cell, Layer
 from encircle.frontend.onnx.walk import all_nodes
 from encircle.frontend.onnx.work_limits import limit_steps
-from encircle.ir import dims
-from encircle.ir.builder import Builder
+from encircle.ir import FLOAT32, Array, Builder, Shape, Value, dims
 from encircle.ir.control_flow import Turn, iterate
-from encircle.ir.dims import Shape
-from encircle.ir.dtypes import FLOAT32, Array
-from encircle.ir.graph import Value
 from encircle.ir.operators.network import GATES, SEQUENCE_LSTM
 
 _GATE_ORDER = (0, 2, 3, 1)

@@ -11,10 +11,9 @@ from encircle.frontend.lowering.families.arithmetic import FLOAT32_MAX
 from encircle.frontend.lowering.families.indexing import gather_elements
 from encircle.frontend.lowering.helpers.arguments import IntList, ints, one_int
 from encircle.frontend.lowering.helpers.sorting import running
-from encircle.ir import dims
-from encircle.ir.builder import Builder, axes_of, axis_of
-from encircle.ir.dtypes import BOOL, FLOAT32, INT64, highest, is_float, lowest
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, FLOAT32, INT64, Builder, Value, dims, is_float
+from encircle.ir.builder import axes_of, axis_of
+from encircle.ir.dtypes import highest, lowest
 
 
 class Reducer(NamedTuple):

@@ -9,11 +9,8 @@ from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.helpers.arguments import fixed
 from encircle.frontend.lowering.helpers.resampling import CROP, Method, Stretch, as_float, nearest_indices, resample
 from encircle.frontend.lowering.helpers.sliding_windows import Ints
-from encircle.ir import dims
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT32, Array, is_float
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, Array, Builder, Dim, Value, dims, is_float
+from encircle.ir.builder import axis_of
 
 LIMITS = "integers only in mode nearest"
 _FLAGS = {

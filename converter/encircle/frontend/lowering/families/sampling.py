@@ -18,11 +18,7 @@ from encircle.frontend.lowering.helpers.resampling import (
 )
 from encircle.frontend.lowering.helpers.sliding_windows import Ints, Window, channels_first, tap_indices, windows_over
 from encircle.frontend.lowering.helpers.sorting import positions
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT32, is_float
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT32, Builder, Dim, Value, dims, is_float
 
 
 @lowering("RoiAlign")

@@ -10,10 +10,8 @@ from encircle.frontend.lowering.families.casts import convert
 from encircle.frontend.lowering.helpers.arguments import one_size, shaped
 from encircle.frontend.lowering.helpers.sorting import ascending_order, mirrored, positions, true_indices
 from encircle.frontend.onnx.work_limits import limit_table
-from encircle.ir import control_flow, dims
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, FLOAT32, INT32, INT64, Array, Builder, Value, control_flow, dims
+from encircle.ir.builder import axis_of
 from encircle.ir.operators.table import replaced
 
 

@@ -18,11 +18,8 @@ from encircle.frontend.lowering.helpers.dynamic_sequences import (
     split_evenly,
 )
 from encircle.frontend.onnx.work_limits import limit_steps
-from encircle.ir import dims
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import BOOL, INT64
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, INT64, Builder, Dim, Value, dims
+from encircle.ir.builder import axis_of
 
 _ONE_RANK = "tensors of different ranks need a constant position and a known length"
 

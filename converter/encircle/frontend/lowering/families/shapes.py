@@ -16,11 +16,8 @@ from encircle.frontend.lowering.helpers.sliding_windows import (
     explicit_windows,
 )
 from encircle.frontend.onnx.work_limits import limit_table
-from encircle.ir import dims
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, INT64, is_float
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, INT64, Builder, Dim, Value, dims, is_float
+from encircle.ir.builder import axis_of
 
 
 @lowering("Shape")

@@ -7,11 +7,9 @@ from encircle.errors import invalid_unless, unsupported_unless
 from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.helpers.arguments import IntList, ints, sizes, wrap_indices
-from encircle.ir import dims
-from encircle.ir.builder import Builder, Operand, axis_of
-from encircle.ir.dims import INT32_MAX, Dim
-from encircle.ir.dtypes import INT32
-from encircle.ir.graph import Value
+from encircle.ir import INT32, Builder, Dim, Value, dims
+from encircle.ir.builder import Operand, axis_of
+from encircle.ir.dims import INT32_MAX
 
 _LONGEST_STRIDE = 2**30  # Kernels add the stride to an int32 index.
 _TO_THE_END = (INT32_MAX, 2**63 - 1)  # onnxruntime takes these for the end in either direction.

@@ -11,11 +11,8 @@ from encircle.frontend.lowering.families.casts import convert
 from encircle.frontend.lowering.helpers.arguments import one_int, one_size
 from encircle.frontend.lowering.helpers.sorting import positions
 from encircle.frontend.lowering.tensors import declared_type
-from encircle.ir import dims
-from encircle.ir.builder import Builder, axis_of
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, FLOAT64, INT64
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, FLOAT64, INT64, Builder, Dim, Value, dims
+from encircle.ir.builder import axis_of
 
 DIRECT_LENGTH = 512
 """Up to this length a transform is one matrix product. A longer one is split by its factors."""

@@ -3,8 +3,7 @@
 import math
 
 from encircle.frontend.lowering.engine.registry import lowering
-from encircle.ir.builder import Builder
-from encircle.ir.graph import Value
+from encircle.ir import Builder, Value
 
 HUGE = 2.0**12
 """Beyond this, x * x + 1 is x * x in float32."""

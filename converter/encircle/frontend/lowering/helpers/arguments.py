@@ -7,11 +7,8 @@ import numpy as np
 
 from encircle.analysis.intervals import interval_of
 from encircle.errors import invalid_unless, needs_fixed_sizes, unsupported_unless
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim, Shape, differ, is_static
-from encircle.ir.dtypes import INT32, Array, is_integer
-from encircle.ir.graph import Value
+from encircle.ir import INT32, Array, Builder, Dim, Shape, Value, dims, is_integer
+from encircle.ir.dims import differ, is_static
 
 IntList: TypeAlias = Value | Sequence[int]
 

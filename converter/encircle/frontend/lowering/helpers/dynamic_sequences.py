@@ -7,12 +7,9 @@ from typing import NamedTuple, NoReturn
 
 from encircle.errors import invalid_unless, needs_fixed_sizes, unsupported_unless
 from encircle.frontend.lowering.engine.branch_joining import Item
-from encircle.ir import control_flow, dims
-from encircle.ir.builder import Builder, axis_of
+from encircle.ir import INT32, Builder, Dim, DType, Shape, Value, control_flow, dims
+from encircle.ir.builder import axis_of
 from encircle.ir.control_flow import Turn, iterate
-from encircle.ir.dims import Dim, Shape
-from encircle.ir.dtypes import INT32, DType
-from encircle.ir.graph import Value
 from encircle.ir.operators.table import replaced
 
 Step = Callable[[Builder, Value, Sequence[Item]], tuple[Sequence[Item], Sequence[Value], Value | None]]

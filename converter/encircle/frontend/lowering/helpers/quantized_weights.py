@@ -3,11 +3,8 @@
 import numpy as np
 
 from encircle.errors import invalid_unless
-from encircle.ir.builder import Builder
+from encircle.ir import FLOAT32, INT8, UINT8, Array, Builder, Constant, Value
 from encircle.ir.compact_weights import Codes
-from encircle.ir.constants import Constant
-from encircle.ir.dtypes import FLOAT32, INT8, UINT8, Array
-from encircle.ir.graph import Value
 from encircle.ir.operators.table import replaced
 from encircle.ir.quantize_in_float import limits
 

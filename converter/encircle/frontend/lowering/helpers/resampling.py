@@ -9,11 +9,7 @@ from typing import NamedTuple
 
 from encircle.errors import InvalidModelError, needs_fixed_sizes
 from encircle.frontend.lowering.helpers.sliding_windows import channels_last
-from encircle.ir import dims
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import FLOAT32, FLOAT64, INT32
-from encircle.ir.graph import Value
+from encircle.ir import FLOAT32, FLOAT64, INT32, Builder, Dim, Value, dims
 
 CROP = "tf_crop_and_resize"
 _TIE = 1e-6

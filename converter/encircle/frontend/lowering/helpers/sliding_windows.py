@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from encircle.errors import invalid_unless, unsupported_unless
-from encircle.ir import dims
-from encircle.ir.builder import Builder, Operand
-from encircle.ir.dims import Dim
-from encircle.ir.graph import Value
+from encircle.ir import Builder, Dim, Value, dims
+from encircle.ir.builder import Operand
 from encircle.ir.operators.network import same_padding, span
 
 Ints: TypeAlias = tuple[int, ...]

@@ -4,11 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from encircle.ir import control_flow
-from encircle.ir.builder import Builder
-from encircle.ir.dims import Dim
-from encircle.ir.dtypes import BOOL, INT32, INT64, highest, is_float
-from encircle.ir.graph import Value
+from encircle.ir import BOOL, INT32, INT64, Builder, Dim, Value, control_flow, is_float
+from encircle.ir.dtypes import highest
 
 Combine = Callable[[Builder, Value, Value], Value]
 

@@ -3,9 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from encircle.errors import ConversionError, InternalError
-from encircle.ir import dims
-from encircle.ir.dims import Dim, Shape
-from encircle.ir.graph import Graph, Op, Value
+from encircle.ir import Dim, Graph, Op, Shape, Value, dims
 from encircle.ir.operators import OPERATORS
 
 

@@ -1,6 +1,6 @@
 """Answers small questions that several rules ask about an operator and its neighbours."""
 
-from encircle.ir.graph import Op, Value
+from encircle.ir import Op, Value
 
 
 def is_weight(value: Value) -> bool:

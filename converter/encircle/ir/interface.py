@@ -46,7 +46,7 @@ class ImageInput:
 
 
 @dataclass
-class Edge:
+class Interface:
     image: ImageInput | None = None
     counts: dict[str, dict[int, str]] = field(default_factory=dict)
     """This maps each padded output and axis to the output that says how many rows are in use."""
