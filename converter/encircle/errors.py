@@ -72,6 +72,10 @@ class VerificationError(ConversionError):
     """The converted model does not compute what the source computes."""
 
 
+class AccuracyError(ConversionError):
+    """Quantization keeps too little of what the source computes."""
+
+
 class InternalError(ConversionError):
     """encircle has a bug. It says nothing about the model, so no code may draw a conclusion from it."""
 

@@ -1,10 +1,13 @@
 """Finds the parts of a tensor: groups of channels so different in size that the larger would hide the smaller."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from encircle.analysis.masks import INFINITE
+from encircle.errors import first_few
+from encircle.fidelity.meanings import INDICES, PROBABILITIES
 from encircle.ir import Array
 
 _PART_RATIO = 16
@@ -17,6 +20,50 @@ _MIN_SHARE = 1 / 16
 """A smaller share of an axis is taken for dead channels, which most trained networks have."""
 _MIN_VALUES = 8
 """A channel with fewer values besides 0 may be small by chance."""
+
+
+class Part(NamedTuple):
+    elements: Array
+    """This marks its elements, and broadcasts to each sample."""
+    are_indices: bool = False
+
+    def label(self, name: str) -> str:
+        """Name this part of the tensor `name`, as in y[:, 4:84]."""
+        axes = [axis for axis, size in enumerate(self.elements.shape) if size > 1]
+        if not axes:
+            return name
+        if len(axes) > 1:
+            return f"{name}[{np.count_nonzero(self.elements):,} values from {np.argwhere(self.elements)[0].tolist()}]"
+        edges = np.flatnonzero(np.diff(self.elements.ravel(), prepend=False, append=False)).reshape(-1, 2)
+        runs = first_few([f"{start}:{end}" if end > start + 1 else str(start) for start, end in edges])
+        before = "..., " if 0 < axes[0] == self.elements.ndim - 1 else ":, " * axes[0]
+        return f"{name}[{before}{runs if len(edges) == 1 else f'({runs})'}]"
+
+
+def find_parts(samples: Sequence[Array], pieces: Array | None, first_axis: int = 0) -> list[Part]:
+    """Return the parts of a float output, given its samples and the pieces that the graph joins into it.
+
+    All probabilities are one part, and so are all indices. The rest is split by the size of its pieces, and then by
+    that of its channels, which finds parts however they were joined.
+    """
+    pieces = np.zeros((1,) * samples[0].ndim, int) if pieces is None else pieces
+    numbers = np.unique(pieces[pieces >= 0])
+    groups = np.zeros(len(numbers), int)
+    if len(numbers) > 1:
+        extremes = np.array([_extremes(samples, pieces == number) for number in numbers])
+        groups = group_by_magnitude(magnitudes_of(*extremes.T), min_share=0)
+    parts = [Part(pieces == PROBABILITIES), Part(pieces == INDICES, are_indices=True)]
+    for group in np.unique(groups):
+        among = np.isin(pieces, numbers[groups == group])
+        channels = parts_by_magnitude(samples, among, first_axis)
+        parts += [Part(among & (channels == number)) for number in np.unique(channels)]
+    return [part for part in parts if part.elements.any()]
+
+
+def _extremes(samples: Sequence[Array], among: Array) -> tuple[float, float]:
+    """Return the least and the largest of the marked values, or zeros if they are too few to tell their size."""
+    values = np.concatenate([each[among & (np.abs(each) < INFINITE)] for each in samples])
+    return (values.min(), values.max()) if np.count_nonzero(values) >= _MIN_VALUES else (0, 0)
 
 
 def group_by_magnitude(magnitudes: Array, min_share: float = _MIN_SHARE) -> Array:
@@ -49,14 +96,15 @@ def magnitudes_of(low: Array, high: Array) -> Array:
     return np.where(are_probabilities, magnitudes.max(initial=0, where=are_probabilities), magnitudes)
 
 
-def parts_by_magnitude(samples: Sequence[Array], among: Array | None = None) -> Array:
+def parts_by_magnitude(samples: Sequence[Array], among: Array | None = None, first_axis: int = 0) -> Array:
     """Return the number of each element's part, in a shape that broadcasts to each sample of a tensor.
 
-    The parts lie along the last axis that has any. Only the elements that `among` marks are looked at.
+    The parts lie along the last axis that has any, from `first_axis` on.
+    Only the elements that `among` marks are looked at.
     """
     rank = samples[0].ndim
     counted = [(np.abs(each) < INFINITE) & (each != 0) & (True if among is None else among) for each in samples]
-    for axis in reversed(range(rank)):
+    for axis in reversed(range(first_axis, rank)):
         if samples[0].shape[axis] < 2 or len({each.shape[axis] for each in samples}) > 1:
             continue
         others = tuple(other for other in range(rank) if other != axis)
