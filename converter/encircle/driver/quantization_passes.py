@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from onnx import NodeProto
 
-from encircle.errors import OptionError
+from encircle.errors import OptionError, first_few
 from encircle.ir import INT8, INT16, Graph
 from encircle.options import Options
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import DEFAULT_SQNR_TARGET
-from encircle.quantization.keep_float import nodes_named
+from encircle.quantization.keep_float import nodes_named, nodes_never_rounded
 from encircle.quantization.kernels.choose_kernels import use_integer_kernels
 from encircle.quantization.kernels.integer_io import state_indices
 from encircle.quantization.measuring.runner import SampleRunner
@@ -27,7 +27,11 @@ def start_calibration(
     graph: Graph, options: Options, target: Target, nodes: Sequence[NodeProto], finish: Finish
 ) -> Calibration:
     assert options.mode
-    keep_float = nodes_named(options.keep_float, graph, nodes)
+    exact = nodes_never_rounded(graph)
+    keep_float = nodes_named(options.keep_float, graph, nodes) | exact
+    if exact:
+        listed = first_few(sorted(map(str, exact)))
+        graph.note(f"computed in float, since rounding would spoil a spectrogram or a table: {listed}")
     dtype, runner = INT16 if options.mode.activation_bits == 16 else INT8, _sample_runner(graph, options, finish)
     calib = Calibration(target, dtype, runner, options.per_tensor, *options.io_types, keep_float)
     if options.mode.widens_to_int16:
@@ -54,8 +58,7 @@ def round_small_weights(graph: Graph, options: Options, nodes: Sequence[NodeProt
     if quantize := next((op for op in graph.all_ops() if op.kind == "QUANTIZE"), None):
         found = quantize.origin.op_type
         raise OptionError(f"the model is quantized already (it has {found}); convert it without --quantize")
-    keep_float = nodes_named(options.keep_float, graph, nodes)
-    keep_float |= {op.origin for op in graph.ops if "position_table" in op.tags}
+    keep_float = nodes_named(options.keep_float, graph, nodes) | nodes_never_rounded(graph)
     if options.calibration is not None:
         round_to_int4_with_gptq(graph, _sample_runner(graph, options, finish), keep_float)
     round_weights(graph, options.mode, keep_float)

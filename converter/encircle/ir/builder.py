@@ -11,7 +11,7 @@ from encircle.ir import dims
 from encircle.ir.compact_weights import follow_fold
 from encircle.ir.constants import SMALL_BYTES, Constant
 from encircle.ir.dims import INT32_MAX, Dim, Expr, Shape
-from encircle.ir.dtypes import INT32, INT64, Array, DType, is_integer
+from encircle.ir.dtypes import FLOAT32, INT32, INT64, Array, DType, is_integer
 from encircle.ir.folding import fold
 from encircle.ir.graph import Graph, Op, Origin, Quantization, Tag, Value
 from encircle.ir.operators import MOVES, OPERATORS
@@ -67,6 +67,12 @@ class Builder:
         """Return a constant of numbers, nested to any depth. With an integer type they may be dynamic dimensions."""
         return Value.holding(Constant.of(np.asarray(contents), dtype))
 
+    def table(self, value: Value) -> Value:
+        """Mark a float constant that the caller has made as a table, which --quantize leaves exact, and return it."""
+        if value.constant and value.dtype == FLOAT32:
+            value.constant.is_table = True
+        return value
+
     def local(self, value: Value) -> Value:
         """Return what stands for `value` in this graph, which is a new input if it comes from an enclosing one."""
         if value.graph is None or value.graph is self.graph:
@@ -97,6 +103,7 @@ class Builder:
         if len(known) == len(inputs):
             if folded := fold(kind, known, attrs, results, self.origin, allowance):
                 follow_fold(self, kind, inputs, attrs, folded)
+                _follow_tables(known, folded)
                 return [Value.holding(constant) for constant in folded]
             if allowance.denied_a_fold:
                 self.note("the model passes the limit for folding, so some constants are computed at run time")
@@ -297,6 +304,14 @@ class Builder:
     def matmul(self, x: Value, y: Value, *, adj_x: bool = False, adj_y: bool = False) -> Value:
         """Multiply tensors of two axes or more. With constant weights this later becomes FULLY_CONNECTED."""
         return self.emit("BATCH_MATMUL", x, y, adj_x=adj_x, adj_y=adj_y)
+
+
+def _follow_tables(inputs: Sequence[Constant], results: Sequence[Constant]) -> None:
+    """Keep the mark of a table that is moved or scaled. Larger weights that it is folded into stay weights."""
+    tables = [constant.nbytes for constant in inputs if constant.is_table]
+    if tables and max(tables) == max(constant.nbytes for constant in inputs):
+        for result in results:
+            result.is_table = result.dtype == FLOAT32
 
 
 def _is_per_tensor(quantization: Quantization | None) -> bool:

@@ -32,6 +32,7 @@ class Constant:
         "cost",
         "dtype",
         "ends",
+        "is_table",
         "nbytes",
         "shape",
         "small",
@@ -61,6 +62,8 @@ class Constant:
         """If this constant is the transpose of another, these are that one and the permutation."""
         self.compact: Codes | Halves | None = None
         """These floats were widened from this form of fewer bits."""
+        self.is_table = False
+        """The converter made these numbers to stand for an operator. They are no weights, and are never rounded."""
         self._make, self._key = make, None if self.small else key
         self._array: Array | None = None
 

@@ -1,12 +1,22 @@
-"""Finds the operators that --keep-float names, also where their nodes were fused into others."""
+"""Finds the nodes that --quantize leaves alone: those that --keep-float names, tables and spectrograms."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 from onnx import NodeProto
 
+from encircle.analysis.spectrograms import spectrogram_nodes
 from encircle.errors import OptionError
-from encircle.ir import Graph, Origin
+from encircle.ir import Graph, Op, Origin
+
+
+def nodes_never_rounded(graph: Graph) -> set[Origin]:
+    """Return the nodes that compute a spectrogram, or that read a table which the converter has made."""
+
+    def reads_table(op: Op) -> bool:
+        return "position_table" in op.tags or any(x.constant and x.constant.is_table for x in op.inputs)
+
+    return spectrogram_nodes(graph) | {op.origin for op in graph.all_ops() if reads_table(op)}
 
 
 def nodes_named(patterns: Iterable[str], graph: Graph, nodes: Sequence[NodeProto]) -> set[Origin]:

@@ -137,4 +137,4 @@ def label_encoder(
     # The default is the first entry of the table.
     numbered = b.mul(b.cast(matches, FLOAT32), np.arange(1, keys.size + 1))
     indices = b.cast(b.reduce("REDUCE_MAX", numbered, [-1], keep_dims=False), INT32)
-    return b.gather(b.concat([b.reshape(default, [1]), values], 0), indices, 0)
+    return b.gather(b.table(b.concat([b.reshape(default, [1]), values], 0)), indices, 0)

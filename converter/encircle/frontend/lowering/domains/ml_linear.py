@@ -151,7 +151,8 @@ def svm_classifier(
     scores = _decisions(b, x, vectors, weights, rho, kernel_type, kernel_params)
 
     won, lost = np.eye(count)[firsts], np.eye(count)[seconds]
-    votes = b.add(b.matmul(b.cast(b.less(0, scores), FLOAT32), b.constant(won - lost, FLOAT32)), lost.sum(0))
+    gains = b.table(b.constant(won - lost, FLOAT32))
+    votes = b.add(b.matmul(b.cast(b.less(0, scores), FLOAT32), gains), lost.sum(0))
     label = best_label(b, labels, votes)
     if prob_a:
         odds = b.emit("LOGISTIC", b.sub(-np.array(prob_b), b.mul(scores, np.array(prob_a))))

@@ -90,7 +90,7 @@ def reached_leaves(b: Builder, rows: Value, forest: Forest) -> Value:
 
     # One more branch stands for every leaf, so that the tables need no rows for those.
     def table(column: Array, dtype: DType) -> Value:
-        return b.constant(np.concatenate([column, column[:1]]), dtype)
+        return b.table(b.constant(np.concatenate([column, column[:1]]), dtype))
 
     features, thresholds = table(forest.features, INT32), table(forest.thresholds, FLOAT32)
     modes, nan_is_true = table(forest.modes, INT32), table(forest.nan_is_true, BOOL)
@@ -135,7 +135,7 @@ def aggregated(b: Builder, reached: Value, forest: Forest, votes: Votes, targets
     combine, empty, kind = _AGGREGATIONS[aggregate]
     weights = np.full((forest.leaves, targets), empty, FLOAT32)
     combine.at(weights, (votes.leaves, votes.targets), votes.weights)
-    scores = b.reduce(kind, b.gather(b.constant(weights, FLOAT32), reached, 0), [1], keep_dims=False)
+    scores = b.reduce(kind, b.gather(b.table(b.constant(weights, FLOAT32)), reached, 0), [1], keep_dims=False)
     return b.select(b.equal(scores, empty), 0, scores) if np.isinf(weights).any() and empty else scores
 
 

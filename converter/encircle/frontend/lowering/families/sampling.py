@@ -154,7 +154,7 @@ def affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: int = 0
         indices = b.cast(positions(b, length, axis, len(image)), FLOAT32)
         from_end = b.sub(length - 1, indices) if align_corners else b.sub(length, b.add(indices, 0.5))
         columns.append(b.broadcast_to(b.sub(1, b.div(b.mul(from_end, 2), extent)), image))
-    points = b.stack([*reversed(columns), b.full(image, 1, FLOAT32)], -1)
+    points = b.table(b.stack([*reversed(columns), b.full(image, 1, FLOAT32)], -1))
     moved = b.matmul(b.reshape(points, (1, dims.product(image), len(image) + 1)), theta, adj_y=True)
     return b.reshape(moved, (theta.shape[0], *image, len(image)))
 

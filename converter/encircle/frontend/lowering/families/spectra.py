@@ -117,7 +117,7 @@ def _rotations(b: Builder, rows: Dim, columns: Dim, length: Dim, inverse: bool) 
     steps = b.mul(b.cast(positions(b, rows, 0, 2), INT64), b.cast(b.arange(columns), INT64))
     turns = b.div(b.cast(b.binary("FLOOR_MOD", steps, length), FLOAT32), length)
     angles = b.mul(turns, math.tau if inverse else -math.tau)
-    return b.emit("COS", angles), b.emit("SIN", angles)
+    return b.table(b.emit("COS", angles)), b.table(b.emit("SIN", angles))
 
 
 @lowering("HannWindow", "HammingWindow", "BlackmanWindow")
@@ -138,7 +138,7 @@ def cosine_window(
     window = b.constant(terms[0], FLOAT32)
     for harmonic, weight in enumerate(terms[1:], start=1):
         window = b.add(b.mul(b.emit("COS", b.mul(turns, harmonic * math.tau)), weight), window)
-    return convert(b, window, declared_type(output_datatype))
+    return convert(b, b.table(window), declared_type(output_datatype))
 
 
 @lowering("MelWeightMatrix")
@@ -156,4 +156,5 @@ def mel_weight_matrix(b: Builder, *arguments: Value, output_datatype: int = Tens
     left, peak, right = (b.slice(edges, 0, first, first + bands) for first in range(3))
     beyond = b.sub(b.cast(positions(b, length // 2 + 1, 0, 2), FLOAT32), peak)
     rising, falling = b.div(beyond, b.minimum(b.sub(left, peak), -1)), b.div(beyond, b.maximum(b.sub(right, peak), 1))
-    return convert(b, b.emit("RELU", b.sub(1, b.maximum(rising, falling))), declared_type(output_datatype))
+    filters = b.table(b.emit("RELU", b.sub(1, b.maximum(rising, falling))))
+    return convert(b, filters, declared_type(output_datatype))

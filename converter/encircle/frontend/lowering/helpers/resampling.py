@@ -149,7 +149,7 @@ def _neighbours(b: Builder, stretch: Stretch, method: Method) -> tuple[Value, Va
     if excluding or method.antialias:
         total = b.reduce("SUM", weights, [1])
         weights = b.div(weights, b.select(b.equal(total, 0), 1, total))
-    return b.cast(clipped, INT32), weights
+    return b.cast(clipped, INT32), b.table(weights)
 
 
 class Tap(NamedTuple):
