@@ -217,6 +217,39 @@ def test_dynamic_quantization(kind, w, scale, zero_point, shape, is_one_operator
         ]
 
 
+@pytest.mark.parametrize("is_reshaped", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "w", "scale", "shape", "bias_shape"),
+    [
+        ("Conv", integers(np.uint8, 48, 16, 7), np.float32(0.001), (1, 16, 20), (1, 48, 1)),
+        ("MatMul", integers(np.uint8, 80, 96), floats(96, low=0.001, high=0.002), (3, 80), (1, 96)),
+    ],
+)
+def test_an_int32_bias_joins_its_layer(kind, w, scale, shape, bias_shape, is_reshaped, tmp_path):
+    addition = "r = Reshape(steps, sizes)  total = Add(sums, r)" if is_reshaped else "total = Add(steps, sums)"
+    text = f"""(float{list(shape)} x) => (y) {{
+        q, s, z = DynamicQuantizeLinear(x)  sums = {kind}Integer(q, w, z, wz)
+        unit = Mul(ws, s)  ratio = Div(bias, unit)  whole = Floor(ratio)  steps = Cast<to = 6>(whole)  {addition}
+        real = Cast<to = 1>(total)  scales = Mul(s, ws)  y = Mul(real, scales)
+    }}"""
+    bias = floats(*bias_shape).ravel() if is_reshaped else floats(*bias_shape)
+    model = parse(text, w=w, ws=scale, wz=np.uint8(128), bias=bias, sizes=np.int64(bias_shape))
+    result = outcome(model, None, tmp_path)
+    assert result.decibels > 33
+    layers = [kind for kind in result.operators.elements() if kind not in ("RESHAPE", "TRANSPOSE")]
+    assert layers == ["CONV_2D" if kind == "Conv" else "FULLY_CONNECTED"]
+
+
+def test_a_bias_in_other_units_is_not_taken_for_the_layers_own(tmp_path):
+    text = """(float[3,80] x) => (y) {
+        q, s, z = DynamicQuantizeLinear(x)  sums = MatMulInteger(q, w, z)
+        unit = Mul(s, other)  ratio = Div(bias, unit)  whole = Floor(ratio)  steps = Cast<to = 6>(whole)
+        total = Add(sums, steps)  real = Cast<to = 1>(total)  scales = Mul(s, ws)  y = Mul(real, scales)
+    }"""
+    model = parse(text, w=integers(np.int8, 80, 96), ws=np.float32(0.01), other=np.float32(0.001), bias=floats(96))
+    assert outcome(model, None, tmp_path).decibels > 80
+
+
 def test_sums_that_leave_the_model_stay_exact(tmp_path):
     model = dynamic_layer("MatMul", integers(np.int8, 80, 96), np.float32(0.1), np.int8(0), (3, 80))
     model.graph.output.append(helper.make_tensor_value_info("sums", onnx.TensorProto.INT32, None))

@@ -4,7 +4,6 @@ Such an input stays float here, since TFLite's hybrid kernels quantize it themse
 """
 
 import itertools
-from collections.abc import Mapping
 
 from onnx import NodeProto, TensorProto, helper
 
@@ -27,38 +26,66 @@ def fuse_dynamic_products(model: Model) -> Model:
         q, s, z = DynamicQuantizeLinear(x)
         y = Mul(Cast(MatMulInteger(q, w, z, w_zero)), Mul(s, w_scale))
 
-    ConvInteger may stand for MatMulInteger. The new node keeps that name, in `DOMAIN`. The nodes in between stay, and
-    are lowered only if something else reads them.
+    ConvInteger may stand for MatMulInteger, and a bias may be added before the Cast, in units of the sums:
+
+        Reshape(Cast(Floor(Div(bias, Mul(s, w_scale)))), shape)
+
+    The new node keeps the product's name, in `DOMAIN`. The nodes in between stay, and are lowered only if something
+    else reads them.
     """
     model = model.edit()
     for graph in all_graphs(model.proto.graph):
-        makers = {name: node for node in graph.node for name in node.output if name}
+        makers = _Makers({name: node for node in graph.node for name in node.output if name})
         for node in graph.node:
             if is_op(node, "Mul") and (fused := _fused(node, makers)):
                 node.CopyFrom(fused)
     return model
 
 
-def _fused(last: NodeProto, makers: Mapping[str, NodeProto]) -> NodeProto | None:
-    def maker(name: str, *op_types: str) -> NodeProto | None:
-        return makers[name] if name in makers and is_op(makers[name], *op_types) else None
+class _Makers(dict[str, NodeProto]):
+    """Maps the name of each tensor to the node that makes it."""
 
-    for sums, scales in itertools.permutations(last.input):
-        cast, factors = maker(sums, "Cast"), maker(scales, "Mul")
-        product = cast and maker(cast.input[0], "MatMulInteger", "ConvInteger")
-        rounding = product and maker(product.input[0], "DynamicQuantizeLinear")
-        if not (cast and factors and product and rounding):
+    def of(self, name: str, *op_types: str) -> NodeProto | None:
+        return self[name] if name in self and is_op(self[name], *op_types) else None
+
+    def before_cast(self, name: str, to: int) -> str:
+        """Return the tensor that a Cast to this type turns into `name`, or an empty name."""
+        cast = self.of(name, "Cast")
+        return cast.input[0] if cast and any(each.name == "to" and each.i == to for each in cast.attribute) else ""
+
+
+def _fused(last: NodeProto, makers: _Makers) -> NodeProto | None:
+    for real_sums, scales in itertools.permutations(last.input):
+        if not (factors := makers.of(scales, "Mul")):
+            continue
+        sums, *bias = _without_bias(makers.before_cast(real_sums, TensorProto.FLOAT), factors, makers)
+        product = makers.of(sums, "MatMulInteger", "ConvInteger")
+        rounding = product and makers.of(product.input[0], "DynamicQuantizeLinear")
+        if not (product and rounding):
             continue
         codes, scale, zero = rounding.output
-        given, weights, given_zero, *weights_zero = [*product.input, ""]
-        is_float = any(each.name == "to" and each.i == TensorProto.FLOAT for each in cast.attribute)
-        if is_float and zero and (given, given_zero) == (codes, zero) and scale in factors.input:
+        given, weights, given_zero, weights_zero = [*product.input, "", ""][:4]
+        if zero and (given, given_zero) == (codes, zero) and scale in factors.input:
             weights_scale = factors.input[1] if factors.input[0] == scale else factors.input[0]
-            inputs = [rounding.input[0], weights, weights_scale, *weights_zero]
+            inputs = [rounding.input[0], weights, weights_scale, weights_zero, *bias]
             fused = helper.make_node(product.op_type, inputs, last.output, product.name, domain=DOMAIN)
             fused.attribute.extend(product.attribute)
             return fused
     return None
+
+
+def _without_bias(total: str, factors: NodeProto, makers: _Makers) -> list[str]:
+    """Return the sums in `total`, then the float bias if one was quantized and added, and then its new shape if any."""
+    addition = makers.of(total, "Add")
+    for sums, addend in itertools.permutations(addition.input if addition else ["", ""]):
+        reshape = makers.of(addend, "Reshape")
+        integers, *shape = reshape.input if reshape and not reshape.attribute else [addend]
+        rounding = makers.of(makers.before_cast(integers, TensorProto.INT32), "Floor", "Round")
+        division = rounding and makers.of(rounding.input[0], "Div")
+        divisor = division and makers.of(division.input[1], "Mul")
+        if division and divisor and sorted(divisor.input) == sorted(factors.input):
+            return [sums, division.input[0], *shape]
+    return [total]
 
 
 @lowering("DynamicQuantizeLinear")
@@ -85,7 +112,7 @@ def dynamic_weights(b: Builder, w: Value, scale: Value, zero_point: Value | None
     return float_source(node, w, scale, zero_point) or dequantize(b, w, scale, zero_point, axis=axis)
 
 
-@lowering("encircle::MatMulInteger", "com.microsoft::DynamicQuantizeMatMul")
+@lowering("com.microsoft::DynamicQuantizeMatMul")
 def dynamic_matmul(
     b: Builder,
     x: Value,
@@ -103,9 +130,31 @@ def dynamic_matmul(
     return b.add(y, bias) if bias else y
 
 
-@lowering("encircle::ConvInteger")
-def dynamic_conv(
-    b: Builder, x: Value, w: Value, scale: Value, zero_point: Value | None = None, *, node: Node, **attributes: object
+@lowering("encircle::MatMulInteger", "encircle::ConvInteger")
+def dynamic_layer(
+    b: Builder,
+    x: Value,
+    w: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    bias: Value | None = None,
+    bias_shape: Value | None = None,
+    *,
+    node: Node,
+    **attributes: object,
+) -> Value:
+    """Lower a node of `fuse_dynamic_products`. Its bias stays float, which is finer than the source's integers."""
+    if node.op_type == f"{DOMAIN}::ConvInteger":
+        y = _dynamic_conv(b, x, w, scale, zero_point, node, attributes)
+    else:
+        y = dynamic_matmul(b, x, w, scale, zero_point, node=node)
+    if bias and bias_shape:  # The source reshapes between dividing by the scale and multiplying by it.
+        bias = b.mul(lower_as(b, node, "Reshape", b.div(bias, scale), bias_shape), scale)
+    return b.add(y, bias) if bias else y
+
+
+def _dynamic_conv(
+    b: Builder, x: Value, w: Value, scale: Value, zero_point: Value | None, node: Node, attributes: dict[str, object]
 ) -> Value:
     channels = (1, w.shape[0]) + (1,) * (w.rank - 2)
     is_of_channels = scale.rank <= w.rank and (scale.size == 1 or scale.shape in (channels, channels[1:]))
