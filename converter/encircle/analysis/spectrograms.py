@@ -97,7 +97,7 @@ def _is_fourier_basis(rows: Array) -> bool:
     first = slice(1, max(len(rows) // 4, _FEWEST_BINS // 2 - 2))
     power, allowed = np.square(middle[first]).sum(0), _TOLERANCE * float(np.abs(rows).max())
     factors = (middle[first] * neighbours[first]).sum(0) / np.where(power > 0, power, 1)
-    irregular = np.count_nonzero(np.abs(neighbours - factors * middle).max(1) > allowed)
+    irregular = int(np.count_nonzero(np.abs(neighbours - factors * middle).max(1) > allowed))
     # Weights that are constant or smooth from row to row fit too, but with the same factor in every column.
     telling = factors[power > allowed**2]
     return irregular <= min(_IRREGULAR_BINS, len(rows) // 4) and telling.size > 0 and bool(np.ptp(telling) > 1)
