@@ -141,8 +141,7 @@ def test_boxes_beside_scores_and_float_leftovers_are_reported(tmp_path):
     path = tmp_path / "model.tflite"
     summary = encircle.convert(parse(text, size=np.float32(320)), path, quantize="int8", calibration=data).summary()
     assert "Sin 'wave'" in summary
-    assert "Concat 'join'" in summary
-    assert "--outputs boxes,scores" in summary
+    assert "share no scale: 'join'" in summary
     assert [port["name"] for port in describe(path)["outputs"]] == ["y", "picked", "x"]
 
 

@@ -161,7 +161,14 @@ def quantizing(graph: Graph, context: Context) -> Iterator[Pass]:
 def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
     """These passes share one `Calibration`. The graph is float until `insert_qdq`."""
     from encircle.driver.quantization_passes import start_calibration, use_kernels
-    from encircle.quantization.calibration import fake_quantization, operator_selection, preparation, ranges, sqnr
+    from encircle.quantization.calibration import (
+        fake_quantization,
+        joins,
+        operator_selection,
+        preparation,
+        ranges,
+        sqnr,
+    )
     from encircle.quantization.tuning.mixed_precision import widen_activations
     from encircle.quantization.tuning.schedule import improve_accuracy
 
@@ -171,12 +178,14 @@ def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
     yield _pass(preparation.decompose_for_integers, calib, unfold_batch_matmul=options.unfold_batch_matmul)
     yield _pass(ranges.observe, calib)
     yield _pass(ranges.choose_ranges, calib)
+    yield _pass(joins.widen_uneven_outputs, calib)
     yield _pass(operator_selection.choose_operators, calib)
     yield _pass(sqnr.measure_sqnr, calib)
     yield _pass(improve_accuracy, calib, unfold_batch_matmul=options.unfold_batch_matmul)
     if calib.sqnr_target is not None:
         yield _pass(widen_activations, calib)
     yield _pass(sqnr.note_accuracy, calib)
+    yield _pass(joins.note_float_joins, calib)
     yield _pass(fake_quantization.insert_qdq, calib)
     yield _pass(use_kernels, calib, states=options.states)
 

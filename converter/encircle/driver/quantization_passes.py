@@ -46,6 +46,7 @@ def use_kernels(graph: Graph, calib: Calibration, *, states: Mapping[str, str] |
         calib.target,
         input_type=calib.input_type,
         output_type=calib.output_type,
+        int16_outputs=calib.int16_outputs,
         states=states,
         per_tensor=calib.per_tensor,
         keep_float=calib.keep_float,

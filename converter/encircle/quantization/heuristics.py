@@ -36,6 +36,10 @@ RSQRT_HEADROOM = 1.25
 
 # Operators that stay in float
 
+MIN_PART_LEVELS = 32
+"""Parts of an output share no scale if that would leave one of them fewer quantized values than this."""
+MAX_PART_FACTORS = 16
+"""A constant factor with more distinct magnitudes is a learned scale, and says nothing of an output's parts."""
 MIN_KINDS_IN_FORMULA = 4
 """A node that lowers to this many kinds of elementwise operator spells out a function, and stays in float."""
 MAX_DECOMPOSITION_TERMS = 4

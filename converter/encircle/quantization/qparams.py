@@ -106,6 +106,13 @@ def channels_of(x: Value) -> int:
     return x.shape[-1] if x.rank and isinstance(x.shape[-1], int) else 0
 
 
+def is_layer(op: Op) -> bool:
+    """Return whether `op` sums products. An outer product, as of positions and frequencies, does not count."""
+    if op.kind in ("BATCH_MATMUL", "FULLY_CONNECTED"):
+        return op.inputs[0].shape[-2 if op.attrs.get("adj_x") else -1] != 1
+    return op.kind in CHANNEL_AXES
+
+
 def float_inputs(op: Op) -> list[Value]:
     return [x for x in op.inputs if x.dtype == FLOAT32]
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from encircle.analysis.masks import INFINITE
-from encircle.ir import FLOAT32, INT8, Builder, Graph, Op, Origin, Value
+from encircle.ir import FLOAT32, INT8, INT16, Builder, Graph, Op, Origin, Value
 from encircle.ir.quantize_in_float import limits
 from encircle.quantization.calibration.scales import PlannedQParams
 from encircle.quantization.calibration.state import Calibration, Plan
@@ -29,6 +29,8 @@ class _Inserter:
         graph, calib = self.graph, self.calib
         of_inputs = [self._interface_qparams(x, calib.input_type) for x in graph.inputs]
         of_outputs = [self._interface_qparams(y, calib.output_type) for y in graph.outputs]
+        for index in calib.int16_outputs:
+            of_outputs[index] = of_outputs[index] and self.planned.of(graph.outputs[index], INT16)
         for input_index, output_index in calib.runner.states.items():
             of_outputs[output_index] = of_inputs[input_index]
 

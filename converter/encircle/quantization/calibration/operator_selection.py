@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable, Iterator
 from encircle.analysis.masks import INFINITE
 from encircle.analysis.patterns import is_weight, with_constant
 from encircle.analysis.reach import downstream, producers_of, upstream, users_of
-from encircle.ir import FLOAT32, Graph, Op, Origin, Value, is_integer
+from encircle.ir import FLOAT32, INT16, DType, Graph, Op, Origin, Value, is_integer
 from encircle.ir.operators import OPERATORS, Axes, kinds_with
+from encircle.quantization.calibration.joins import body_of, ops_from_joins
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import MAX_INPUT_RESOLUTION_LOSS, MIN_KINDS_IN_FORMULA
 from encircle.quantization.kernels.availability import IntegerSupport
-from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, float_inputs
+from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, float_inputs, is_layer
 
 LAYERS = (*CHANNEL_AXES, "BATCH_MATMUL")
 ELEMENTWISE = kinds_with(Axes.ELEMENTWISE)
@@ -29,12 +30,32 @@ def choose_operators(graph: Graph, calib: Calibration) -> None:
         return _can_be_integer(op, calib) and support.takes(op)
 
     chosen = dict.fromkeys(filter(is_chosen, graph.ops), calib.dtype)
+    _widen_from_joins(graph, calib, chosen)
     for selections, neighbours in list(_groups_of_selections(chosen)):
         has_integer_neighbour = any(op in chosen or op.kind in ("QUANTIZE", "DEQUANTIZE") for op in neighbours)
         if neighbours and not has_integer_neighbour and not any(map(_reads_table, selections)):
             for op in selections:  # Among float operators, quantizing these would only add noise.
                 del chosen[op]
     calib.plan.types = chosen
+
+
+def _widen_from_joins(graph: Graph, calib: Calibration, chosen: dict[Op, DType]) -> None:
+    """Leave the operators from an uneven join on in float, or give them int16 where floats are not wanted.
+
+    That is so with integer outputs, and in the body of a model for an NPU, which a float operator would cut in two.
+    """
+    ops = [op for op in ops_from_joins(graph, calib.plan.uneven) if op in chosen]
+    if not ops:
+        return
+    in_int16 = IntegerSupport(calib.target.for_graph(graph), INT16)
+    on_npu = body_of(graph) if calib.target.vela else ()
+    for op in ops:
+        if op in on_npu:
+            chosen[op] = INT16 if in_int16.native.takes(op) else chosen[op]
+        elif calib.output_type != "float32" and in_int16.takes(op):
+            chosen[op] = INT16
+        else:
+            del chosen[op]
 
 
 def _can_be_integer(op: Op, calib: Calibration) -> bool:
@@ -113,13 +134,6 @@ def fragile_nodes(graph: Graph) -> set[Origin]:
 
     computed = upstream([op.output for op in ends], only=is_float_arithmetic, subgraphs=False)
     return {op.origin for op in producers_of(computed)} | {node for node, ops in by_node.items() if is_formula(ops)}
-
-
-def is_layer(op: Op) -> bool:
-    """Return whether `op` sums products. An outer product, as of positions and frequencies, does not count."""
-    if op.kind in ("BATCH_MATMUL", "FULLY_CONNECTED"):
-        return op.inputs[0].shape[-2 if op.attrs.get("adj_x") else -1] != 1
-    return op.kind in LAYERS
 
 
 def is_formula(ops: Iterable[Op]) -> bool:

@@ -4,12 +4,13 @@ from encircle.ir import FLOAT32, Builder, Graph, Op, Value, is_float
 from encircle.passes.masks.refill import make_masks_finite
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.passes.simplify import simplify
-from encircle.quantization.calibration.operator_selection import ELEMENTWISE, fragile_nodes, is_formula, is_layer
+from encircle.quantization.calibration.operator_selection import ELEMENTWISE, fragile_nodes, is_formula
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import MAX_DECOMPOSITION_TERMS
 from encircle.quantization.kernels import float_rewrites
 from encircle.quantization.kernels.availability import IntegerSupport
 from encircle.quantization.measuring.statistics import Extremes
+from encircle.quantization.qparams import is_layer
 from encircle.targets.decompositions.network import unfold_matmul
 from encircle.targets.fit.ranks import with_fewer_axes
 from encircle.targets.fit.search import Search

@@ -1,6 +1,7 @@
 """Chooses the range of each float tensor: its extremes on the samples, cut to what its readers can tell apart."""
 
 import math
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from encircle.analysis.patterns import is_weight, with_scalar
 from encircle.analysis.reach import downstream, looking_through
 from encircle.ir import FLOAT32, Array, Graph, Op, Value
 from encircle.ir.operators.value_rules import CLAMPS
+from encircle.quantization.calibration.joins import ops_from_joins, uneven_tensors
 from encircle.quantization.calibration.sqnr import output_probes
 from encircle.quantization.calibration.state import UNBOUNDED, Calibration, Observations, Range, union
 from encircle.quantization.heuristics import RSQRT_HEADROOM
@@ -17,6 +19,8 @@ from encircle.quantization.measuring.statistics import Extremes, LeastPerExponen
 from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, channels_of, float_inputs
 
 _HARD_SWISH_FLOOR, _SWISH_FLOOR = -3.0, -9.0
+_HIDDEN_DEPTH = 4
+"""A hidden class lies this many scales below the lowest score, so that no rounding makes it a winner."""
 _ACTIVE_RANGES = {
     "HARD_SWISH": Range(_HARD_SWISH_FLOOR, math.inf),
     "GELU": Range(-4, math.inf),
@@ -32,7 +36,7 @@ def observe(graph: Graph, calib: Calibration) -> None:
     tensors = [x for x in tensors if not x.made_by(*REARRANGEMENTS) and not _is_layer_weight(x)]
     groups: tuple[dict[Value, Any], ...] = (
         {x: Extremes(channels_of(x) or 1) for x in tensors},
-        {op.inputs[0]: LeastRowMaximum() for op in graph.ops if op.kind == "SOFTMAX"},
+        {op.inputs[0]: LeastRowMaximum(op.attrs.get("axis", -1)) for op in graph.ops if _compares_rows(op)},
         {op.inputs[0]: LeastPerExponent() for op in graph.ops if op.kind == "RSQRT"},
     )
     probes = [probe for group in groups for probe in group.items()]
@@ -42,6 +46,22 @@ def observe(graph: Graph, calib: Calibration) -> None:
     found = iter(calib.runner.measure(graph, probes))
     calib.observations = Observations(*({x: next(found) for x in group} for group in groups))
     calib.references.setdefault(first_few, [output.arrays for output in found])
+
+
+def _compares_rows(op: Op) -> bool:
+    """Return whether `op` is a SOFTMAX, or an ARG_MAX that alone reads scores which a mask may have lowered."""
+    if op.kind == "ARG_MAX" and op.inputs[0].dtype == FLOAT32 and len(op.inputs[0].users) == 1:
+        return any(each.kind == "MINIMUM" for each in _hiding_ops(op.inputs[0]))
+    return op.kind == "SOFTMAX"
+
+
+def _hiding_ops(x: Value) -> list[Op]:
+    """Return the selections that make `x` from scores, last first. `make_masks_finite` hides scores with these."""
+    ops = []
+    while op := x.made_by("MINIMUM", "MAXIMUM", "SELECT_V2", "BROADCAST_TO", *REARRANGEMENTS):
+        ops.append(op)
+        x = float_inputs(op)[0]
+    return ops
 
 
 def _is_layer_weight(x: Value) -> bool:
@@ -65,12 +85,17 @@ def choose_ranges(graph: Graph, calib: Calibration) -> None:
             observed[op.output] = observed[op.inputs[0]]
         if op.kind == "SOFTMAX":
             floors[op] = _softmax_floor(op.inputs[0], softmax_inputs[op.inputs[0]], observed, levels)
+        elif op.kind == "ARG_MAX" and _compares_rows(op) and op.inputs[0] in softmax_inputs:
+            floors[op] = _arg_max_floor(op.inputs[0], softmax_inputs[op.inputs[0]], observed, levels)
         elif op.kind == "RSQRT":
             observed[op.output] = _range_of_rsqrt(rsqrt_inputs[op.inputs[0]], observed[op.inputs[0]], levels)
         elif _is_split_rsqrt(op):
             observed[op.output] = Range(0, RSQRT_HEADROOM * observed[op.output].high)
     observed |= {y: _range_of_constant(y) for y in float_inputs(graph.sink) if y.constant and y not in observed}
-    calib.observed_ranges, calib.plan.ranges = observed, _RangeCutter(graph, observed, floors).cut()
+    ranges = _RangeCutter(graph, observed, floors).cut()
+    if uneven := uneven_tensors(graph, observed, ranges, calib.dtype):
+        ranges = _RangeCutter(graph, observed, floors, set(ops_from_joins(graph, uneven))).cut()
+    calib.observed_ranges, calib.plan.ranges, calib.plan.uneven = observed, ranges, uneven
     for x in graph.inputs:
         if observed.get(x) == (0, 0) and x.users:
             graph.note(f"input '{x.name}' is 0 in all of the calibration data, so its scale fits no other value")
@@ -113,6 +138,13 @@ def _softmax_floor(x: Value, rows: LeastRowMaximum, observed: dict[Value, Range]
     return min(least - max(math.log(rows.length * levels), 2 * scale), 0)
 
 
+def _arg_max_floor(x: Value, rows: LeastRowMaximum, observed: dict[Value, Range], levels: float) -> float:
+    """Return a value just below all scores and all winners, at which hidden classes may saturate and still lose."""
+    scores = observed.get(float_inputs(_hiding_ops(x)[-1])[0], UNBOUNDED)
+    least = min(scores.low, rows.of_all)
+    return least - _HIDDEN_DEPTH * (scores.high - least) / levels
+
+
 def _masks_small_scores(x: Value, observed: dict[Value, Range]) -> bool:
     """Return whether `x` is a sum with small scores, so that a very low row can only be one that is fully masked."""
     masking = looking_through(x, *REARRANGEMENTS).made_by("ADD")
@@ -136,11 +168,14 @@ def _is_split_rsqrt(op: Op) -> bool:
 class _RangeCutter:
     """Cuts the observed ranges, from the outputs backward, where no reader would notice that a tensor saturates.
 
-    `floors` has the least input that matters to each SOFTMAX and gate.
+    `floors` has the least input that matters to each SOFTMAX, ARG_MAX and gate.
+    The inputs of `joins` keep their own scales.
     """
 
-    def __init__(self, graph: Graph, observed: dict[Value, Range], floors: dict[Op, float]) -> None:
-        self.graph, self.observed, self.floors = graph, observed, floors
+    def __init__(
+        self, graph: Graph, observed: dict[Value, Range], floors: dict[Op, float], joins: Container[Op] = ()
+    ) -> None:
+        self.graph, self.observed, self.floors, self.joins = graph, observed, floors, joins
         self.ranges: dict[Value, Range] = {}
         fills = [x for x, span in observed.items() if x.constant and span.magnitude >= SMALLEST_FILL]
         self.masked = downstream(fills, lambda op: op.kind in SELECTIONS or op.kind in ("ADD", "MUL"), subgraphs=False)
@@ -159,7 +194,7 @@ class _RangeCutter:
         needed = union(self._needed_by(user, x) for user in users)
         # A tensor that only a selection reads takes its range, wide as that may be, and then needs no requantization.
         is_passed_on = len(users) == len(users[0].outputs) == 1 and users[0].kind in SELECTIONS and not x.constant
-        if is_passed_on and math.isfinite(needed.width):
+        if is_passed_on and users[0] not in self.joins and math.isfinite(needed.width):
             return needed
         low, high = self.observed[x]
         if x in self.masked and needed.low > -SMALLEST_FILL / 2:

@@ -52,6 +52,8 @@ class PlannedQParams:
             given = QParams.of(user) if user.kind == "QUANTIZE" else None
             if given and given.dtype == dtype and given.covers(*self.plan.ranges[x]):
                 return given
+        if x in self.plan.uneven and dtype != self.calib.dtype:  # Its int8 parts have no headroom, so it needs none.
+            return QParams.covering(*self.plan.ranges[x], dtype)
         return _for_range(self.plan.ranges[x], dtype)
 
     def weights(self, layer: Op) -> Codes:

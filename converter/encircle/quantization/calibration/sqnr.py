@@ -11,7 +11,6 @@ from encircle.ir.copying import GraphCopy
 from encircle.quantization.calibration.fake_quantization import insert_qdq
 from encircle.quantization.calibration.state import Calibration, Plan
 from encircle.quantization.heuristics import MIN_SQNR
-from encircle.quantization.kernels.by_scale_rule import warn_of_uneven_concat
 from encircle.quantization.kernels.choose_kernels import use_integer_kernels
 from encircle.quantization.measuring.statistics import Arrays
 
@@ -77,10 +76,7 @@ def overall_sqnr(sqnr: Mapping[str, float]) -> float:
 
 
 def note_accuracy(graph: Graph, calib: Calibration) -> None:
-    """Note the SQNR of each output, and warn of a low one and of a Concat that loses one of its inputs."""
-    for op, dtype in calib.plan.types.items():
-        if op.kind == "CONCATENATION" and op.origin.op_type == "Concat":
-            warn_of_uneven_concat(graph, op, [calib.observed_ranges[x].width for x in op.inputs], dtype)
+    """Note the SQNR of each output, and warn of a low one."""
     if calib.sqnr:
         graph.note(f"SQNR on calibration data: {list_sqnr(calib.sqnr)}")
     if too_low := {name: value for name, value in calib.sqnr.items() if value < MIN_SQNR}:

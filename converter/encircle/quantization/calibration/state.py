@@ -59,9 +59,11 @@ class Plan:
     """These layers have weights from GPTQ. Those of all others are rounded to nearest."""
     biases: dict[Op, Array] = field(default_factory=dict)
     """These layers have a corrected float bias."""
+    uneven: set[Value] = field(default_factory=set)
+    """These tensors join parts whose sizes differ too much for one scale of the activations' type."""
 
     def copy(self) -> Plan:
-        return Plan(dict(self.types), dict(self.ranges), dict(self.weights), dict(self.biases))
+        return Plan(dict(self.types), dict(self.ranges), dict(self.weights), dict(self.biases), set(self.uneven))
 
     def for_copy(self, copy: GraphCopy) -> Plan:
         return Plan(
@@ -69,6 +71,7 @@ class Plan:
             {copy(value): span for value, span in self.ranges.items()},
             {copy(op): weights for op, weights in self.weights.items()},
             {copy(op): bias for op, bias in self.biases.items()},
+            {copy(value) for value in self.uneven},
         )
 
 
@@ -85,6 +88,8 @@ class Calibration:
     output_type: str = "float32"
     """Each is the name of a type, or "integer" for the type of the adjacent kernels."""
     keep_float: set[Origin] = field(default_factory=set)
+    int16_outputs: set[int] = field(default_factory=set)
+    """The outputs at these indices are int16 whatever integer type is asked for, since they are uneven."""
     sqnr_target: float | None = None
     """In the mode `mixed`, each output should reach this many dB."""
     standard_errors: float = 0

@@ -98,7 +98,7 @@ def _with_shared_scale(q: IntegerBuilder, op: Op) -> Replacement:
         return None
     if op.kind == "CONCATENATION":
         bounds = [qparams.bounds for qparams in map(upstream_qparams, op.inputs) if qparams]
-        warn_of_uneven_concat(q.b.graph, op, [high - low for low, high in bounds], dtype)
+        _warn_of_uneven_concat(q.b.graph, op, [high - low for low, high in bounds], dtype)
     inputs = q.quantize_inputs(op, dtype, shared)
     pads_with_zeros = op.kind == "PADV2" and inputs[1].scalar == shared.stored_as(dtype).zero_points[0]
     if pads_with_zeros and q.has_kernel("PAD", dtype):  # XNNPACK and NPUs take only PAD.
@@ -115,8 +115,8 @@ def _is_redundant_limit(q: IntegerBuilder, op: Op) -> bool:
     return limit.scalar < low + result.scale / 2 if op.kind == "MAXIMUM" else limit.scalar > high - result.scale / 2
 
 
-def warn_of_uneven_concat(graph: Graph, op: Op, widths: Sequence[float], dtype: DType) -> None:
-    """Warn if the ranges of the inputs have such different `widths` that one is nearly lost under a shared scale."""
+def _warn_of_uneven_concat(graph: Graph, op: Op, widths: Sequence[float], dtype: DType) -> None:
+    """Warn if a quantized source joins ranges of such different `widths` that one is nearly lost under its scale."""
     narrowest, widest = min(filter(None, widths), default=0), max(widths, default=0)
     levels = 256**dtype.itemsize
     if narrowest and levels * narrowest / widest < MIN_CONCAT_LEVELS:

@@ -28,6 +28,7 @@ def use_integer_kernels(
     *,
     input_type: str = "float32",
     output_type: str = "float32",
+    int16_outputs: Collection[int] = (),
     states: Mapping[str, str] | None = None,
     per_tensor: bool = False,
     keep_float: Collection[Origin] | None = None,
@@ -78,7 +79,7 @@ def use_integer_kernels(
     folding = weight_folding.after_layers(Rounding.NOTHING)
     rewrite(graph, Rules(float_rewrites.scaling_rules, folding, activation_fusion.fuse))
     sweep(choose, "DEQUANTIZE", *KERNELS, *_ARG_SEARCHES, *_PRODUCTS)
-    interface.retype_outputs(output_type, fed_back)
+    interface.retype_outputs(output_type, fed_back, int16_outputs)
     _note_float_nodes(graph, keep_float)
     sweep(qdq_operators.lower_dequantize, "DEQUANTIZE")
     sweep(lower_quantize, "QUANTIZE")

@@ -1,6 +1,6 @@
 """Gives a model integer inputs and outputs, and one scale to each state that an app feeds back."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,7 +86,7 @@ class IntegerInterface:
                         real = q.dequantize(q.quantize(real, inner, inner.dtype), inner)
                     x.replace_with(real)
 
-    def retype_outputs(self, wanted: str, states: Mapping[int, int]) -> None:
+    def retype_outputs(self, wanted: str, states: Mapping[int, int], int16_outputs: Collection[int]) -> None:
         """Call this after choosing kernels, while each output is a DEQUANTIZE. A state gets its input's parameters."""
         graph, outputs = self.graph, []
         fed_inputs = {output_index: graph.inputs[input_index] for input_index, output_index in states.items()}
@@ -96,7 +96,8 @@ class IntegerInterface:
                 qparams = QParams.of_tensor(fed_inputs[index]) if y.dtype == FLOAT32 else None
                 found = (qparams, fed_inputs[index].dtype) if qparams else None
             else:
-                found = self._qparams_and_type(q, y, upstream_qparams(y), wanted, "output")
+                own_type = "int16" if index in int16_outputs else wanted
+                found = self._qparams_and_type(q, y, upstream_qparams(y), own_type, "output")
             outputs.append(q.quantize(y, *found) if found else y)
         graph.sink.set_inputs(outputs)
         graph.prune()

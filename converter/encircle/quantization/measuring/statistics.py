@@ -42,14 +42,14 @@ class Extremes:
 class LeastRowMaximum:
     """Tracks the least maximum of all rows and of those that are not fully masked, and the longest row's length."""
 
-    def __init__(self) -> None:
-        self.of_all, self.of_unmasked, self.length = math.inf, math.inf, 1
+    def __init__(self, axis: int = -1) -> None:
+        self.axis, self.of_all, self.of_unmasked, self.length = axis, math.inf, math.inf, 1
 
     def add(self, array: Array) -> None:
-        maxima = array.max(-1, initial=-np.inf)
+        maxima = array.max(self.axis, initial=-np.inf)
         self.of_all = float(np.min(maxima, initial=self.of_all))
         self.of_unmasked = float(np.min(maxima, initial=self.of_unmasked, where=maxima > -SMALLEST_FILL / 2))
-        self.length = max(self.length, array.shape[-1])
+        self.length = max(self.length, array.shape[self.axis])
 
 
 class LeastPerExponent:
