@@ -10,6 +10,7 @@ from encircle.ir.operators import OPERATORS, Axes, kinds_with
 from encircle.quantization.calibration.joins import body_of, ops_from_joins
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import MAX_INPUT_RESOLUTION_LOSS, MIN_KINDS_IN_FORMULA
+from encircle.quantization.kernels.accumulators import sum_can_overflow
 from encircle.quantization.kernels.availability import IntegerSupport
 from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, float_inputs, is_layer
 
@@ -62,6 +63,8 @@ def _can_be_integer(op: Op, calib: Calibration) -> bool:
     if not OPERATORS[op.kind].scales or not float_inputs(op) or all(map(is_weight, op.inputs)):
         return False
     if op.kind in CHANNEL_AXES and not all(map(is_weight, op.inputs[1:])):
+        return False
+    if sum_can_overflow(op, calib.dtype):
         return False
     tensors = [x for x in (*op.inputs, *op.outputs) if x.dtype == FLOAT32]
     if any(0 in x.shape for x in tensors):

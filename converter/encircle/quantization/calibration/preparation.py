@@ -1,9 +1,10 @@
 """Prepares a float graph for calibration: masks get small fills, and operators get forms with integer kernels."""
 
-from encircle.ir import FLOAT32, Builder, Graph, Op, Value, is_float
+from encircle.ir import FLOAT32, INT16, Builder, Graph, Op, Value, is_float
 from encircle.passes.masks.refill import make_masks_finite
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.passes.simplify import simplify
+from encircle.quantization.calibration.long_sums import split_long_sum
 from encircle.quantization.calibration.operator_selection import ELEMENTWISE, fragile_nodes, is_formula
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import MAX_DECOMPOSITION_TERMS
@@ -32,6 +33,7 @@ def shrink_masks(graph: Graph, calib: Calibration) -> None:
 def decompose_for_integers(graph: Graph, calib: Calibration, *, unfold_batch_matmul: bool = False) -> None:
     """Rewrite operators without an integer kernel into ones that have one, so that calibration measures each."""
     support, fragile = IntegerSupport(calib.target.for_graph(graph), calib.dtype), fragile_nodes(graph)
+    may_widen = calib.sqnr_target is not None
 
     def decompose(b: Builder, op: Op) -> Replacement:
         if b.graph is not graph or op.graphs or not op.outputs or op.output.dtype != FLOAT32:
@@ -44,6 +46,8 @@ def decompose_for_integers(graph: Graph, calib: Calibration, *, unfold_batch_mat
             return uncast
         if product := float_rewrites.product_rules(b, op):
             return product
+        if shorter := split_long_sum(b, op, calib.dtype) or (may_widen and split_long_sum(b, op, INT16)):
+            return shorter
         if op.kind == "MUL" and op.output.rank > _MAX_MUL_RANK and op.output.is_static:
             return with_fewer_axes(b, op, limit=_MAX_MUL_RANK)
         for view in support.views:

@@ -9,6 +9,7 @@ from encircle.ir.operators import OPERATORS, Scales
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.passes.rewriting import Replacement
 from encircle.quantization.heuristics import MAX_FIXED_SCALE_LOSS, MIN_CONCAT_LEVELS
+from encircle.quantization.kernels.accumulators import sum_can_overflow
 from encircle.quantization.kernels.integer_builder import IntegerBuilder, as_float_constant, quantized_source
 from encircle.quantization.kernels.weighted_layers import average_as_layer, integer_layer, integer_lstm, slice_weights
 from encircle.quantization.qparams import CHANNEL_AXES, QParams, downstream_qparams, float_inputs, upstream_qparams
@@ -52,7 +53,7 @@ def _with_free_scales(q: IntegerBuilder, op: Op) -> Replacement:
             return None
         sources.append(qparams)
     dtype = q.kernel_type(op, result, *sources)
-    if not dtype:
+    if not dtype or sum_can_overflow(op, result.dtype):
         return None
     low, high = multiplier_limits(op.kind, dtype)
     if not all(low <= scale / result.scale < high for scale in effective_scales(op.kind, sources)):
@@ -77,7 +78,7 @@ def _with_dictated_scale(q: IntegerBuilder, op: Op) -> Replacement:
     if op.kind == "AVERAGE_POOL_2D" and result != wanted and (as_layer := average_as_layer(q, op)):
         return as_layer
     dtype = q.kernel_type(op, source, result, wanted)
-    if not dtype or result.scale > MAX_FIXED_SCALE_LOSS * wanted.scale:
+    if not dtype or result.scale > MAX_FIXED_SCALE_LOSS * wanted.scale or sum_can_overflow(op, source.dtype):
         return None
     return q.compute(op, q.quantize_inputs(op, dtype), result)
 

@@ -6,6 +6,7 @@ from encircle.ir import INT8, INT16, INT32, INT64, UINT8, Array, DType, Op, Quan
 from encircle.ir.operators.network import GATES
 from encircle.ir.quantize_in_float import limits
 from encircle.passes.rewriting import Replacement
+from encircle.quantization.kernels.accumulators import layer_can_overflow, needs_wide_bias
 from encircle.quantization.kernels.availability import takes_per_channel
 from encircle.quantization.kernels.integer_builder import IntegerBuilder, as_float_constant
 from encircle.quantization.qparams import (
@@ -38,8 +39,15 @@ def integer_layer(q: IntegerBuilder, op: Op) -> Replacement:
     fits = bias_scales.min() > 0 and bias_scales.max() < _MAX_MULTIPLIER * result.scale
     if not fits or not q.has_kernel(op.kind, dtype, source, result):
         return None
+    assert weights.constant
+    if dtype == INT16 and not float_biases and needs_wide_bias(weights.constant):
+        float_biases = [q.b.full(weights.shape[:1], 0, x.dtype)]
     biases = [_quantized_bias(q, bias, bias_scales, INT64 if dtype == INT16 else INT32) for bias in float_biases]
     if None in biases:
+        return None
+    shifts = sum((bias.constant.load() for bias in biases if bias and bias.constant), np.zeros(()))
+    zero_point = weights.quantization.zero_points[0]
+    if layer_can_overflow(weights.constant, zero_point, CHANNEL_AXES[op.kind], shifts, source.dtype):
         return None
     return q.compute(op, [q.quantize(x, source, dtype), weights, *filter(None, biases)], result)
 
