@@ -10,14 +10,17 @@ from onnx import helper
 
 import encircle
 import helpers.fuzz.control_steps  # noqa: F401 (registers them)
+from encircle.modes import MODES
 from helpers.fuzz import consumers, magnitudes
 from helpers.fuzz.growing import Growing, Tensor
-from helpers.fuzz.magnitude_steps import decide, standardize
+from helpers.fuzz.magnitude_steps import decide, masked_softmax, standardize
 from helpers.fuzz.measure import Measured, Unfit
 from helpers.fuzz.nodes import reads
-from helpers.fuzz.steps import STEPS
+from helpers.fuzz.steps import STEPS, arithmetic, composed_activation, conv, product
 
 SUFFIXES = {"litert": ".tflite", "circle": ".circle", "onert": ".circle", "gpu": ".tflite", "micro": ".tflite"}
+_LAYERED = (conv, product, composed_activation, arithmetic, masked_softmax)
+_FAVOURED_WEIGHT = 60
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Case:
     channels_last: bool
     xnnpack: bool
     cut: frozenset = frozenset()
+    quantize: str | None = None
+    flags: tuple = ()
+    """The names of the switches that a calibrated mode gets."""
 
     def parts(self):
         """The nodes and the inputs."""
@@ -66,6 +72,8 @@ class Case:
             return np.moveaxis(array, source, destination) if self.channels_last and array.ndim in (4, 5) else array
 
         options = {"target": self.target, "channels_last": self.channels_last, "input_shapes": input_shapes}
+        if self.quantize:
+            options |= _quantizing(MODES[self.quantize], feeds, self.flags)
         feeds = [{name: moved(array, 1, -1) for name, array in feed.items()} for feed in feeds]
         if int32:
             feeds = [{name: _narrowed(array) for name, array in feed.items()} for feed in feeds]
@@ -88,17 +96,36 @@ class Case:
         return [named[tensor.name] for tensor in self.outputs]
 
     def check(self):
+        """A quantized file only has to run, and to give the right types and shapes."""
         expected = self.expected()
         for size, results in enumerate(self.results()):
             for got, tensor in zip(results, expected, strict=True):
-                tensor.measured[size].check(got)
+                if self.quantize:
+                    assert (got.dtype, got.shape) == (tensor.dtype, tensor.values[size].shape)
+                else:
+                    tensor.measured[size].check(got)
+
+
+def _quantizing(mode, feeds, flags):
+    """The options for a mode. `mixed` holds samples out, so it needs several."""
+    options = {"quantize": mode.name}
+    if mode.calibrates or mode.takes_gptq:
+        options["calibration"] = feeds * 4
+    return options | dict.fromkeys(flags if mode.calibrates else (), True)
 
 
 def _narrowed(array):
     return array.astype(np.int32) if array.dtype == np.int64 else array
 
 
-def random_case(seed, targets=("litert", "circle"), ordinary=False):
+def case_to_quantize(seed, targets=("litert", "circle")):
+    """Two graphs in three are mostly layers, clips, shifts and masks, which quantization folds into each other."""
+    is_layered = seed % 3 > 0
+    case = random_case(seed, targets, ordinary=is_layered, favoured=_LAYERED if is_layered else ())
+    return replace(case, flags=tuple(flag for flag in ("per_tensor", "unroll") if case.graph.chance(0.25)))
+
+
+def random_case(seed, targets=("litert", "circle"), ordinary=False, favoured=()):
     """One graph in five has only numbers near 1, where the fewest nodes are unfit. With `ordinary`, all do."""
     g = Growing(seed, ordinary or seed % 5 == 0)
     _add_inputs(g, with_open_sizes=g.chance(0.3))
@@ -108,7 +135,7 @@ def random_case(seed, targets=("litert", "circle"), ordinary=False):
     wanted = g.randint(3, 20)
     for _ in range(10 * wanted):
         if len(g.nodes) < wanted:
-            _grow(g)
+            _grow(g, favoured)
     if g.chance(0.5):
         with contextlib.suppress(Unfit):
             decide(g, [tensor for tensor in g.tensors if tensor.dtype.kind == "f" and tensor.rank][-1])
@@ -131,7 +158,7 @@ def _add_inputs(g, with_open_sizes):
         g.add_input(magnitudes.inputs(g, shapes))
 
 
-def _grow(g):
+def _grow(g, favoured):
     """Mostly from the newest tensor, which makes chains; else from any, which makes branches."""
     if g.nodes and g.chance(0.04):  # a common subexpression
         node, known = g.choice(g.nodes), g.named | g.constants
@@ -141,6 +168,7 @@ def _grow(g):
         return
     x = g.tensors[-1] if g.chance(0.75) else g.choice(g.tensors)
     fitting = {step: weight for step, weight, kinds, ranks in STEPS if x.dtype.kind in kinds and x.rank in ranks}
+    fitting |= {step: _FAVOURED_WEIGHT for step in favoured if step in fitting}
     with contextlib.suppress(Unfit):
         g.choices(list(fitting), list(fitting.values()))[0](g, x)
 
@@ -161,5 +189,6 @@ def shrink(case, fails):
         if tensor not in case.outputs and any(tensor.name in reads(node) for node in case.parts()[0]):
             case = attempt(cut=case.cut | {tensor.name})
     case = attempt(channels_last=False)
+    case = attempt(flags=())
     case = attempt(xnnpack=True)
     return attempt(target="litert")

@@ -1,0 +1,25 @@
+"""Random graphs convert in each mode of --quantize to a file that runs, or are refused, but never for a bug of ours.
+
+scripts/differential.py --quantize runs any number of them.
+"""
+
+from dataclasses import replace
+
+import pytest
+
+from encircle.errors import UnsupportedError
+from encircle.modes import MODES
+from helpers.fuzz.cases import case_to_quantize
+
+COUNT = 8
+
+
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_in_every_mode(seed):
+    case, refused = case_to_quantize(seed, ["litert"]), set()
+    for mode in MODES:
+        try:
+            replace(case, quantize=mode).check()
+        except UnsupportedError:
+            refused.add(mode)
+    assert refused <= {"float16"}, "only float16 has a range that weights can exceed"
