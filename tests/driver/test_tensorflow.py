@@ -204,6 +204,7 @@ def test_many_operators_with_an_open_batch_in_litert_and_in_tensorflow(tmp_path)
         assert_same([served[value.name] for value in model.graph.output], expected)
         never_written = {"ERF", "FAIL_IF", "NAME_SHAPE", "NAME_VALUES"}
         on_the_direct_route_only = {"CUSTOM", "INSTANCE_NORM", "RMS_NORM", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
+        on_the_direct_route_only |= {"RFFT2D", "REAL", "IMAG"}
         assert set(OPERATORS) ^ set(served["exporters"]) == never_written | on_the_direct_route_only
 
 

@@ -96,7 +96,7 @@ def test_what_is_said_to_move_makes_no_new_number(kind):
 
 
 def test_target_file_may_name_builtins_that_have_no_row(tmp_path):
-    kinds = ["PACK", "ONE_HOT", "GATHER_ND", "RFFT2D"]
+    kinds = ["PACK", "ONE_HOT", "GATHER_ND", "COMPLEX_ABS"]
     lines = "".join(f'{kind} = {{ types = ["int8"], rank = 3 }}\n' for kind in kinds)
     (tmp_path / "own.toml").write_text(f'extends = "litert"\n[operators]\n{lines}')
     target = load_target(tmp_path / "own.toml")

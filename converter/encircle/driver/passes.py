@@ -98,6 +98,10 @@ def optimizing(graph: Graph, context: Context) -> Iterator[Pass]:
     """The graph is right without any of these passes."""
     options, target, _ = context
     yield _pass(prune_subgraphs)
+    if options.is_direct and not target.preferred and any("fourier_result" in op.tags for op in graph.all_ops()):
+        from encircle.passes.fast_fourier import use_fast_fourier_transforms
+
+        yield _pass(use_fast_fourier_transforms, target.for_graph(graph).takes)
     # Spelled-out activations are recognized first, before weights take their constants.
     yield _sweep("recognize", simplify.rules, cheaper_operators.rules, activation_fusion.recognize)
     yield _pass(merge_duplicates)

@@ -21,6 +21,7 @@ UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
 PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 """These types of weights, from `ml_dtypes`, take a byte an element in memory and so many bits in a file."""
 

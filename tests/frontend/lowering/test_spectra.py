@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import encircle
-from helpers.checks import Fed, assert_same, check, check_op, floats, refusal, run_litert, single
+from helpers.checks import Fed, assert_same, check, check_op, floats, parse, refusal, run_litert, run_onnx, single
+from helpers.gpu import run_gpu
+from helpers.old_runtime import PYTHON, run_old
 
 
 @pytest.mark.parametrize(("parts", "inverse", "onesided"), [(1, 0, 0), (1, 0, 1), (2, 0, 0), (2, 1, 0), (2, 1, 1)])
@@ -40,6 +42,51 @@ def test_dft_of_a_huge_prime_length_is_refused():
 def test_stft(step, window, length, onesided):
     model, feeds = single("STFT", Fed(floats(2, 41, 1), (0, 1)), step, window, length, onesided=onesided)
     check(model, feeds, feeds | {"x0": floats(1, 16, 1)})
+
+
+def spectrogram(length, shape="1,2500", before="signal = Identity(x)"):
+    text = f"""(float[{shape}] x) => (y) {{
+        {before}  samples = Unsqueeze(signal, last)  window = HannWindow(length)
+        z = STFT(samples, step, window, length)  y = ReduceL2<keepdims = 0>(z, last)
+    }}"""
+    sizes = {"length": np.int64(length), "step": np.int64(160), "last": np.int64([-1])}
+    return parse(text, **sizes, w=floats(8, 2500))
+
+
+@pytest.mark.parametrize(("length", "is_fast"), [(256, False), (400, False), (512, True), (2048, True)])
+def test_a_long_power_of_two_is_rfft2d(length, is_fast):
+    feeds = [{"x": floats(*shape)} for shape in ((1, 2500), (3, 2048))]
+    assert ("RFFT2D" in check(spectrogram(length, "N,T"), *feeds, tolerance=1e-4)) == is_fast
+
+
+@pytest.mark.parametrize("length", [512, 1024])
+def test_rfft2d_along_any_axis_of_a_padded_signal(length, tmp_path):
+    x = floats(2, 600, 3, 1)
+    model, feeds = single("DFT", x, np.int64(length), np.int64(1), onesided=1)
+    path = encircle.convert(model, tmp_path / "m.tflite").output
+    exact = np.fft.rfft(x[..., 0], length, axis=1)
+    assert_same(run_litert(path, feeds), [np.float32(np.stack([exact.real, exact.imag], -1))], 2e-6)
+    assert path.stat().st_size < 4096
+
+
+def test_tables_serve_behind_a_layer_and_on_targets_without_rfft2d():
+    assert "RFFT2D" not in check(spectrogram(512, "1,8", "signal = MatMul(x, w)"), tolerance=1e-4)
+    assert "RFFT2D" not in check(spectrogram(512), suffix=".circle", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("target", ["litert", "gpu"])
+def test_a_spectrogram_runs_beside_the_gpu(target, tmp_path):
+    model, feeds = spectrogram(512), {"x": floats(1, 2500)}
+    path = encircle.convert(model, tmp_path / "m.tflite", target=target).output
+    assert ("RFFT2D" in encircle.inspect(path)["operators"]) == (target == "litert")
+    assert_same(run_gpu(path, feeds.values())[0], run_onnx(model, feeds), 1e-4)
+
+
+@pytest.mark.skipif(not PYTHON.exists(), reason="needs ./venv-setup.sh --with-old-runtime")
+def test_rfft2d_on_the_old_runtime(tmp_path):
+    model, feeds = spectrogram(512), {"x": floats(1, 2500)}
+    path = encircle.convert(model, tmp_path / "m.tflite", target="tflite-2.14", verify=True).output
+    assert_same(run_old(path, feeds.values())[0], run_onnx(model, feeds), 1e-4)
 
 
 @pytest.mark.parametrize("op", ["HannWindow", "HammingWindow", "BlackmanWindow"])

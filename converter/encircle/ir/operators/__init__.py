@@ -2,6 +2,7 @@
 
 from encircle.ir.operators import (  # noqa: F401
     elementwise,
+    fourier,
     indexing,
     movement,
     network,

@@ -16,6 +16,8 @@ from encircle.ir.builder import axis_of
 
 DIRECT_LENGTH = 512
 """Up to this length a transform is one matrix product. A longer one is split by its factors."""
+SHORTEST_FFT = 512
+"""Below this length a matrix product is as fast as RFFT2D, and its table is small."""
 LONGEST_PRIME = 8192
 LIMITS = f"no prime factor of the length above {LONGEST_PRIME}; a dynamic length takes memory of its square"
 
@@ -40,7 +42,8 @@ def dft(
         result = _real_inverse(b, signal, one_size(b, length, "the length") if length else 2 * (x.shape[along] - 1))
     else:
         count = one_size(b, length, "the length") if length else x.shape[along]
-        result = _transform(b, _resized(b, signal, count), count // 2 + 1 if onesided else count, bool(inverse))
+        signal = _resized(b, signal, count)
+        result = _one_sided(b, signal) if onesided else _transform(b, signal, count, bool(inverse))
         result = b.div(result, count) if inverse else result
     return b.move_axis(result, -2, along)
 
@@ -56,7 +59,18 @@ def stft(
     frames = _frames(b, signal, count, one_size(b, step, "the step"))
     if window:
         frames = b.mul(frames, b.unsqueeze(window, -1))
-    return _transform(b, frames, count // 2 + 1 if onesided else count, inverse=False)
+    return _one_sided(b, frames) if onesided else _transform(b, frames, count, inverse=False)
+
+
+def _one_sided(b: Builder, signal: Value) -> Value:
+    """Return the bins up to the middle. Where RFFT2D could compute them, tags mark both ends for that rewrite."""
+    *batch, length, parts = signal.shape
+    bins = length // 2 + 1
+    if parts != 1 or not isinstance(length, int) or length < SHORTEST_FFT or length.bit_count() != 1:
+        return _transform(b, signal, bins, inverse=False)
+    rows = b.tagged(b.emit("RESHAPE", signal, shape=(dims.product(batch), 1, length)), "fourier_signal")
+    spectrum = _transform(b, b.reshape(rows, signal.shape), bins, inverse=False)
+    return b.tagged(b.emit("RESHAPE", spectrum, shape=spectrum.shape), "fourier_result")
 
 
 def _frames(b: Builder, signal: Value, length: Dim, step: Dim) -> Value:
