@@ -10,8 +10,8 @@ class Mode(NamedTuple):
     weight_bits: int
     activation_bits: int | None = None
     """It is None if the model still computes in floats. Otherwise the mode needs calibration data."""
-    widens_to_int16: bool = False
-    """Whether the most sensitive activations get 16 bits, until the outputs keep --min-decibels."""
+    widens: bool = False
+    """Whether the most sensitive activations get the target's wider type, until the outputs keep --min-decibels."""
     takes_gptq: bool = False
     """Whether a mode that needs no calibration data can use some, to round the weights better."""
 
@@ -28,6 +28,6 @@ MODES = {
         Mode("int4", weight_bits=4, takes_gptq=True),
         Mode("int8", weight_bits=8, activation_bits=8),
         Mode("int16x8", weight_bits=8, activation_bits=16),
-        Mode("mixed", weight_bits=8, activation_bits=8, widens_to_int16=True),
+        Mode("mixed", weight_bits=8, activation_bits=8, widens=True),
     )
 }

@@ -200,7 +200,7 @@ class Options:
         "--min-decibels N",
         "the SQNR in dB that --quantize mixed keeps (default: 20)",
         parse=float,
-        needs={"--quantize mixed": lambda options: options.mode and options.mode.widens_to_int16},
+        needs={"--quantize mixed": lambda options: options.mode and options.mode.widens},
     )
     integer_io: bool = _QUANTIZATION.flag(
         False, "--integer-io", "make inputs and outputs integers too", not_for=_WITHOUT_SCALES

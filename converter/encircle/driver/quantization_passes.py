@@ -34,7 +34,7 @@ def start_calibration(
         graph.note(f"computed in float, since rounding would spoil a spectrogram or a table: {listed}")
     dtype, runner = INT16 if options.mode.activation_bits == 16 else INT8, _sample_runner(graph, options, finish)
     calib = Calibration(target, dtype, runner, options.per_tensor, *options.io_types, keep_float)
-    if options.mode.widens_to_int16:
+    if options.mode.widens:
         calib.sqnr_target = DEFAULT_SQNR_TARGET if options.min_decibels is None else options.min_decibels
         runner.hold_out()
     return calib
@@ -49,7 +49,7 @@ def use_kernels(graph: Graph, calib: Calibration, *, states: Mapping[str, str] |
         int16_outputs=calib.int16_outputs,
         states=states,
         per_tensor=calib.per_tensor,
-        keep_float=calib.keep_float,
+        keep_float=calib.keep_float | {op.origin for op in calib.plan.widened},
     )
 
 

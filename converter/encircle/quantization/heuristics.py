@@ -104,5 +104,11 @@ MAX_BISECTIONS, MAX_OVERSHOOT = 3, 1
 """The search bisects up to this many times, while it exceeds its aim by more than this many dB."""
 MIN_WIDENING_COST = 0.001
 """Widening a tensor counts as this fraction of the model's multiply-adds, on top of its own."""
+INT8_SAVING_PER_MULTIPLY_ADD, INT8_SAVING_PER_WEIGHT = 0.1, 4
+"""int8 saves a layer the time of this many float multiply-adds, on a CPU without dot products, where it gains least."""
+CONVERSION_COST = 10
+"""Quantizing or dequantizing one element takes the time of this many float multiply-adds."""
+MAX_HYBRID_ROWS = 64
+"""A hybrid kernel beats the float one on any CPU for up to this many rows, where reading the weights takes longest."""
 SEGMENT_BOUNDS = (0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 1)
 """The tensors are cut at these fractions to measure each segment's noise. Early noise is often amplified most."""

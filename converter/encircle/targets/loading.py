@@ -15,7 +15,7 @@ from encircle.files import StrPath, note_read
 from encircle.ir.operators import OPERATORS
 from encircle.targets.migration import AVOIDABLE, migrated
 from encircle.targets.spec.forms import WEIGHT_FORMS
-from encircle.targets.spec.target import ANY_RANK, ANY_VERSION, FORMS, TYPES, Kernel, Target, Tensors
+from encircle.targets.spec.target import ANY_RANK, ANY_VERSION, FORMS, TYPES, Kernel, Mixed, Target, Tensors
 from encircle.targets.spec.tightening import tightened
 from encircle.targets.workarounds import schedule
 
@@ -28,7 +28,7 @@ _ACCELERATORS = [
     *(f"ethos-u85-{size}" for size in (128, 256, 512, 1024, 2048)),
 ]
 _CONSUMER_KEYS = ("activations", "every_operator", "fallback", "operators", "tensors", "vela")
-"""A file with any of these keys describes another consumer than its base, and so does not inherit the delegate."""
+"""A file with any of these keys describes another consumer than its base, and inherits no `delegate` or `mixed`."""
 
 Description: TypeAlias = dict[str, Any]
 """A description holds the fields of a `Target`."""
@@ -111,6 +111,7 @@ def _describe(path: Path, tables: dict[str, Any], *, avoids_risks: bool = True) 
         "activations": tables.get("activations", ()),
         "workarounds": tuple(name for name, is_on in tables["workarounds"].items() if is_on),
         "tensors": Tensors(**tables.get("tensors", {})),
+        "mixed": Mixed(**tables.get("mixed", {})),
         "operators": {kind: kernel_of(kernel) for kind, kernel in listed.items() if kernel is not None},
         "fallback": describe_fallback and describe_fallback(),
         "prefer": tables.get("prefer"),
@@ -165,6 +166,10 @@ def _read_tables(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
             "rank": _rank,
             **dict.fromkeys(("open_sizes", "half_precision", "bind_fallback"), _truth),
         },
+        "mixed": {
+            "widen_to": lambda name: TYPES[_one_of(("int16", "float32"))(name)],
+            "slow_in_int8": _list_of(_one_of(OPERATORS)),
+        },
         "every_operator": dict.fromkeys(("without", "wrong", "risky"), _forms),
         "operators": lambda table: _operators(path, "operators", table),
         "prefer": lambda table: None if table is False else _preferences(path, table),
@@ -174,6 +179,7 @@ def _read_tables(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
     has_base_runtime = bool(base) and _runtime_and_format(_merged(base, own)) == _runtime_and_format(base)
     if not (has_base_runtime and own.keys().isdisjoint(_CONSUMER_KEYS)):
         base.pop("delegate", None)
+        base.pop("mixed", None)
     return _merged(base, migrated(own, has_base_runtime=has_base_runtime))
 
 

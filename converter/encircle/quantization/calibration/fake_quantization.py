@@ -41,11 +41,23 @@ class _Inserter:
         for op in ops:
             self.b.origin = op.origin
             op.set_inputs(self._inputs(op))
+            if op in self.plan.widened:
+                self._widen(op)
             graph.ops.append(op)
             if op in self.plan.types:
                 self.replacements |= {y: self._result(y) for y in op.outputs}
         graph.sink.set_inputs(list(map(self._fake_quantized, graph.outputs, of_outputs)))
         graph.prune()
+
+    def _widen(self, op: Op) -> None:
+        """Keep an operator in float even between quantized tensors, and give it the plan's weights and bias."""
+        op.add_tags("widened")
+        if codes := self.plan.widened[op]:
+            inputs = list(op.inputs)
+            inputs[1 if op.kind in CHANNEL_AXES else 0] = Value.holding(codes.widened())
+            if op in self.plan.biases:
+                inputs[2:] = [self.b.constant(self.plan.biases[op], FLOAT32)]
+            op.set_inputs(inputs)
 
     def _result(self, y: Value) -> Value:
         """Fake-quantize a result. If its range is cut it loses its name, so that verification does not compare it."""
@@ -61,7 +73,8 @@ class _Inserter:
             return None
         if wanted != "integer":
             return self.planned.of(x, signed(np.dtype(wanted)))
-        adjacent_types = (self.plan.types[op] for op in (x.producer, *x.users) if op in self.plan.types)
+        types = self.plan.types | dict.fromkeys(self.plan.widened, INT16)
+        adjacent_types = (types[op] for op in (x.producer, *x.users) if op in types)
         return self.planned.of(x, next(adjacent_types, self.calib.dtype))
 
     def _inputs(self, op: Op) -> list[Value]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
-from encircle.ir import Array, DType, Op, Origin, Value
+from encircle.ir import FLOAT32, Array, DType, Op, Origin, Value
 from encircle.ir.compact_weights import Codes
 from encircle.ir.copying import GraphCopy
 from encircle.quantization.measuring.runner import SampleRunner
@@ -61,9 +61,11 @@ class Plan:
     """These layers have a corrected float bias."""
     uneven: set[Value] = field(default_factory=set)
     """These tensors join parts whose sizes differ too much for one scale of the activations' type."""
+    widened: dict[Op, Codes | None] = field(default_factory=dict)
+    """The mode `mixed` computes these operators in float, on these int8 weights if they have any."""
 
     def copy(self) -> Plan:
-        return Plan(dict(self.types), dict(self.ranges), dict(self.weights), dict(self.biases), set(self.uneven))
+        return Plan(*(getattr(self, each.name).copy() for each in fields(self)))
 
     def for_copy(self, copy: GraphCopy) -> Plan:
         return Plan(
@@ -72,6 +74,7 @@ class Plan:
             {copy(op): weights for op, weights in self.weights.items()},
             {copy(op): bias for op, bias in self.biases.items()},
             {copy(value) for value in self.uneven},
+            {copy(op): weights for op, weights in self.widened.items()},
         )
 
 
@@ -102,3 +105,8 @@ class Calibration:
     """Each float output has this many dB under the plan."""
     references: dict[range, list[list[Array]]] = field(default_factory=dict)
     """Maps a subset of the samples to the float model's results there, by output and then by sample."""
+
+    @property
+    def widens_to_float(self) -> bool:
+        """Whether this is the mode `mixed` on a target that widens to float. No rewrite may add operators then."""
+        return self.sqnr_target is not None and self.target.mixed.widen_to == FLOAT32

@@ -65,7 +65,7 @@ def use_integer_kernels(
             return integer_arg_search(q, op)
         if is_integer(op.output.dtype):
             return qdq_operators.sink_quantize(q, op) if op.kind in qdq_operators.MOVES else None
-        if op.output.dtype != FLOAT32:
+        if op.output.dtype != FLOAT32 or "widened" in op.tags:
             return None
         if op.kind not in KERNELS:
             return _as_product(q, op)

@@ -17,8 +17,10 @@ from encircle.quantization.tuning.float_layers import bias_of, float_constant, l
 def equalize_through_hard_swish(graph: Graph, calib: Calibration) -> bool:
     """Spell hard-swish as x * gate(x) with a depthwise layer as the gate, and equalize its channels.
 
-    The mode `mixed` splits every one after a layer, since only the product can be widened to int16.
+    Where the mode `mixed` widens to int16 it splits every one after a layer, since only the product has such kernels.
     """
+    if calib.widens_to_float:
+        return False
     chosen: dict[Op, Op] = {}
     for op in graph.ops:
         if op.kind != "HARD_SWISH" or op.origin in calib.keep_float:

@@ -26,6 +26,8 @@ class _Path(NamedTuple):
 
 
 def center_attention(graph: Graph, calib: Calibration) -> bool:
+    if calib.widens_to_float:
+        return False
     paths: list[_Path] = []
     for op in graph.ops:
         if op.kind == "SOFTMAX":

@@ -1,7 +1,9 @@
-"""Reads and replaces the weights of float layers, and tells which operators treat rows as a whole.
+"""Reads and replaces the weights of float layers, counts their work, and tells which operators treat rows as a whole.
 
 A row is what lies along the last axis: the channels of a pixel, or the features of a token.
 """
+
+import math
 
 import numpy as np
 
@@ -76,3 +78,20 @@ def moves_rows(op: Op) -> bool:
         case "STRIDED_SLICE":
             return x.shape[-1:] == op.output.shape[-1:] and op.attrs["strides"][-1] == 1
     return op.kind in _SPATIAL and not op.activation
+
+
+def multiply_adds(op: Op) -> float:
+    """Count the multiply-adds of a layer or a matrix product. A dynamic dimension counts as 1."""
+    return terms_per_sum(op) * static_product(*op.output.shape)
+
+
+def terms_per_sum(op: Op) -> float:
+    if op.kind == "BATCH_MATMUL":
+        return static_product(op.inputs[0].shape[-2 if op.attrs["adj_x"] else -1])
+    if op.kind in CHANNEL_AXES:
+        return static_product(*op.inputs[1].shape) / static_product(op.output.shape[-1])
+    return 0
+
+
+def static_product(*sizes: object) -> float:
+    return math.prod(size for size in sizes if isinstance(size, int))

@@ -13,6 +13,8 @@ from encircle.quantization.qparams import channels_of
 
 def variances_as_matmuls(graph: Graph, calib: Calibration) -> bool:
     """Multiply each row by itself in a BATCH_MATMUL, whose kernel rounds only the sum of the squares."""
+    if calib.widens_to_float:
+        return False
     _split_wide_variances(graph, calib)
     chosen = {op for op in graph.ops if squared_rows(op) and op.origin not in calib.keep_float}
 

@@ -1,4 +1,4 @@
-"""Widens the most sensitive activations to int16, until each output reaches the SQNR target."""
+"""Widens the most sensitive activations to int16 or to float, until each output reaches the SQNR target."""
 
 import logging
 import math
@@ -12,10 +12,11 @@ from encircle.quantization import heuristics
 from encircle.quantization.calibration.operator_selection import LAYERS
 from encircle.quantization.calibration.sqnr import list_sqnr, measure_sqnr, sqnr_of_plan
 from encircle.quantization.calibration.state import Calibration, Plan
+from encircle.quantization.tuning.float_layers import multiply_adds
+from encircle.quantization.tuning.float_widening import FloatWidening, hybrid_candidates, with_hybrid_kernels
 from encircle.quantization.tuning.sensitivity import (
     Sensitivity,
     estimate_sensitivities,
-    multiply_adds,
     noisiest_nodes,
     scaled_to_outputs,
     sqnr_with_float_ops,
@@ -25,32 +26,35 @@ logger = logging.getLogger("encircle")
 
 
 def widen_activations(graph: Graph, calib: Calibration) -> None:
-    """Change the plan's types to int16 where needed, and note how much was widened and what that gives."""
-    target, runner = calib.sqnr_target, calib.runner
+    """Widen the plan where needed, and note how much was widened and what that gives."""
+    target, runner, narrow = calib.sqnr_target, calib.runner, calib.plan
     assert target is not None
+    if calib.widens_to_float:
+        slow = [op for op in narrow.types if op.kind in calib.target.mixed.slow_in_int8]
+        calib.plan = FloatWidening(graph, calib).plan(slow)
     search = _Search(graph, replace(calib, standard_errors=heuristics.SQNR_STANDARD_ERRORS), target)
-    count = 0 if search.suffices(0) else search.fewest()
-    calib.plan = search.plan(count)
-    if count:
+    calib.plan = search.with_faster_layers(0 if search.suffices(0) else search.fewest())
+    if calib.plan.types != narrow.types:
         measure_sqnr(graph, calib)
     held_out = sqnr_of_plan(graph, calib, calib.plan, runner.held_out)
-    note = f"int16 activations in {_widened_part(calib.plan)}"
+    wide_type = calib.target.mixed.widen_to
+    note = f"{wide_type} activations in {_widened_part(calib.plan)}"
     if held_out and runner.fitting_count < len(runner.samples):
         note += f"; SQNR on {len(runner.held_out)} held-out samples: {list_sqnr(held_out)}"
     graph.note(note)
     if min(_worst(held_out), _worst(calib.sqnr)) < target:
         nodes = ", ".join(map(str, noisiest_nodes(graph, calib, search.estimates)))
         graph.note(
-            f"warning: {target:g} dB is out of reach, and more int16 would gain nothing; "
+            f"warning: {target:g} dB is out of reach, and more {wide_type} would gain nothing; "
             f"most noise is left at {nodes}, which --keep-float can take"
         )
 
 
 def _widened_part(plan: Plan) -> str:
-    wide = [op for op, dtype in plan.types.items() if dtype == INT16]
+    wide = [*plan.widened, *(op for op, dtype in plan.types.items() if dtype == INT16)]
     if not wide:
         return "no node"
-    fraction = sum(map(multiply_adds, wide)) / (sum(map(multiply_adds, plan.types)) or 1)
+    fraction = sum(map(multiply_adds, wide)) / (sum(map(multiply_adds, (*plan.types, *plan.widened))) or 1)
     return f"{len({op.origin for op in wide})} of the nodes, with {fraction:.0%} of the multiply-adds"
 
 
@@ -63,23 +67,44 @@ class _Search:
         self.estimates: list[Sensitivity] = []
         self.ranked: list[Sensitivity] = []
         self.trials: dict[int, float] = {}
+        self.to_float = FloatWidening(graph, calib) if calib.widens_to_float else None
 
     def plan(self, count: int) -> Plan:
+        ops = [op for tensor in self.ranked[:count] for op in tensor.ops]
+        if self.to_float:
+            return self.to_float.plan(ops)
         plan = self.calib.plan.copy()
-        plan.types |= {op: INT16 for tensor in self.ranked[:count] for op in tensor.ops}
+        plan.types |= dict.fromkeys(ops, INT16)
         return plan
 
     def sqnr(self, count: int) -> float:
-        """Return the SQNR of the worst output, on the held-out samples or on the first few, whichever is lower."""
         if count not in self.trials:
-            plan, runner = self.plan(count), self.calib.runner
-            # int16 layers run in float on their rounded weights, which gives the same tens of times sooner.
-            wide = [op for op, dtype in plan.types.items() if dtype == INT16 and op.kind in LAYERS]
-            subsets = runner.held_out, runner.first_few
-            results = [sqnr_with_float_ops(self.graph, self.calib, plan, wide, subset) for subset in subsets]
-            logger.debug("%d tensors widened: %s, %s", count, *results)
-            self.trials[count] = min(map(_worst, results))
+            self.trials[count] = self._measure(self.plan(count))
+            logger.debug("%d tensors widened: %.1f dB", count, self.trials[count])
         return self.trials[count]
+
+    def _measure(self, plan: Plan) -> float:
+        """Return the SQNR of the worst output, on the held-out samples or on the first few, whichever is lower."""
+        graph, calib = self.graph, self.calib
+        subsets = calib.runner.held_out, calib.runner.first_few
+        if self.to_float:
+            return min(_worst(sqnr_of_plan(graph, calib, plan, subset)) for subset in subsets)
+        # int16 layers run in float on their rounded weights, which gives the same tens of times sooner.
+        wide = [op for op, dtype in plan.types.items() if dtype == INT16 and op.kind in LAYERS]
+        return min(_worst(sqnr_with_float_ops(graph, calib, plan, wide, subset)) for subset in subsets)
+
+    def with_faster_layers(self, count: int) -> Plan:
+        """Return the plan for `count`, with hybrid kernels for as many of its float layers as the aim allows."""
+        plan = self.plan(count)
+        layers = hybrid_candidates(self.calib, plan) if self.suffices(count) else []
+        low, high, middle = 0, len(layers), len(layers)
+        for _ in range(heuristics.MAX_BISECTIONS):
+            if low < middle:
+                sqnr = self._measure(with_hybrid_kernels(plan, layers[:middle]))
+                logger.debug("%d hybrid layers: %.1f dB", middle, sqnr)
+                low, high = (middle, high) if sqnr >= self.aim else (low, middle)
+                middle = (low + high) // 2
+        return with_hybrid_kernels(plan, layers[:low])
 
     def suffices(self, count: int) -> bool:
         return self.sqnr(count) >= self.aim
@@ -107,7 +132,7 @@ class _Search:
         return high
 
     def _rank(self) -> None:
-        """Rank the tensors that can be widened by their noise for each multiply-add that would get 16 bits."""
+        """Rank the tensors that can be widened by their noise for each multiply-add that would be widened."""
         total = sum(map(multiply_adds, self.calib.plan.types)) or 1
 
         def benefit(tensor: Sensitivity) -> float:

@@ -132,7 +132,7 @@ def _diagonal_layer(b: Builder, x: Value, scales: Array, shifts: Array) -> Value
 
 
 def rotate_streams(graph: Graph, calib: Calibration) -> bool:
-    if not _streams(graph, calib):
+    if calib.widens_to_float or not _streams(graph, calib):
         return False
     _fold_norm_scales(graph, calib)
     _enclose(graph, calib, _streams(graph, calib))

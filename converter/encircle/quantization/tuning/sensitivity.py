@@ -11,7 +11,7 @@ import numpy as np
 
 from encircle.analysis.patterns import with_scalar
 from encircle.analysis.reach import downstream
-from encircle.ir import INT16, Graph, Op, Origin, Value
+from encircle.ir import INT8, INT16, Graph, Op, Origin, Value
 from encircle.ir.copying import GraphCopy
 from encircle.quantization.calibration.scales import PlannedQParams
 from encircle.quantization.calibration.sqnr import overall_sqnr, reference_outputs, sqnr_of_plan
@@ -21,7 +21,7 @@ from encircle.quantization.kernels.availability import IntegerSupport
 from encircle.quantization.measuring.statistics import RowPower
 from encircle.quantization.qparams import CHANNEL_AXES, SELECTIONS, float_inputs
 from encircle.quantization.tuning.attention_centering import scores_of
-from encircle.quantization.tuning.float_layers import float_constant
+from encircle.quantization.tuning.float_layers import float_constant, static_product, terms_per_sum
 
 _NODES_SHOWN = 4
 _ROUNDING_VARIANCE = 1 / 12
@@ -34,7 +34,7 @@ class Sensitivity(NamedTuple):
     noise: float
     """This is the power of its rounding error, relative to that of the signal."""
     ops: list[Op]
-    """These compute and read the tensor, so it has 16 bits once they all have."""
+    """These compute and read the tensor, so it is wide once they all are."""
     obstacle: Op | None
     """This one of them must stay in int8."""
 
@@ -63,8 +63,8 @@ def _sqnr_with_only(
         calib = replace(calib, input_type="float32")
     if calib.output_type == "integer":
         calib = replace(calib, output_type="float32")
-    plan = replace(plan, types={op: dtype for op, dtype in plan.types.items() if op in ops})
-    return sqnr_of_plan(graph, calib, plan, subset)
+    types = {op: dtype for op, dtype in plan.types.items() if op in ops}
+    return sqnr_of_plan(graph, calib, replace(plan, types=types, widened=dict.fromkeys(plan.widened)), subset)
 
 
 def estimate_sensitivities(graph: Graph, calib: Calibration) -> list[Sensitivity]:
@@ -79,7 +79,8 @@ def estimate_sensitivities(graph: Graph, calib: Calibration) -> list[Sensitivity
     found = []
     for x in tensors:
         ops = _ops_around(x, plan)
-        obstacle = next((op for op in ops if not in_int16.takes(op) or _is_long_softmax(op)), None)
+        obstacles = (op for op in ops if not in_int16.takes(op) or _is_long_softmax(op))
+        obstacle = None if calib.widens_to_float else next(obstacles, None)
         noise = min(scales[x] ** 2 * _ROUNDING_VARIANCE / signals[x], 1) if signals[x] else 0
         found.append(Sensitivity(noise, ops, obstacle))
     return found
@@ -110,7 +111,7 @@ def _signal_powers(graph: Graph, calib: Calibration, tensors: list[Value]) -> di
         for x, other in (product.inputs, product.inputs[::-1]):
             while x.producer and _passes_on(x.producer, calib.plan):
                 x = float_inputs(x.producer)[0]
-            signals[x] = min(powers.get(x, 0), unit / (_terms_per_sum(product) * powers[other] or 1))
+            signals[x] = min(powers.get(x, 0), unit / (terms_per_sum(product) * powers[other] or 1))
     return signals
 
 
@@ -132,31 +133,15 @@ def noisiest_nodes(graph: Graph, calib: Calibration, estimates: list[Sensitivity
     """Return the nodes with most noise under the plan, from tensors that are still int8 and from weights."""
     noise: defaultdict[Origin, float] = defaultdict(float)
     for tensor in estimates:
-        if narrow := [op for op in tensor.ops if calib.plan.types[op] != INT16]:
+        if narrow := [op for op in tensor.ops if calib.plan.types.get(op) == INT8]:
             noise[(tensor.obstacle or narrow[0]).origin] += tensor.noise
     planned = PlannedQParams(graph, calib.plan, calib)
-    for layer in planned.inputs:
+    for layer in (*planned.inputs, *calib.plan.widened):
         if layer.kind in CHANNEL_AXES and layer.inputs[1].is_constant:
-            power = float(np.square(planned.weights(layer).codes.load(), dtype=np.float32).mean())
+            weights = calib.plan.widened.get(layer) or planned.weights(layer)
+            power = float(np.square(weights.codes.load(), dtype=np.float32).mean())
             noise[layer.origin] += _ROUNDING_VARIANCE / max(power, 1)
     return sorted(noise, key=noise.__getitem__, reverse=True)[:_NODES_SHOWN]
-
-
-def multiply_adds(op: Op) -> float:
-    """Count the multiply-adds of a layer or a matrix product. A dynamic dimension counts as 1."""
-    return _terms_per_sum(op) * _static_product(*op.output.shape)
-
-
-def _terms_per_sum(op: Op) -> float:
-    if op.kind == "BATCH_MATMUL":
-        return _static_product(op.inputs[0].shape[-2 if op.attrs["adj_x"] else -1])
-    if op.kind in CHANNEL_AXES:
-        return _static_product(*op.inputs[1].shape) / _static_product(op.output.shape[-1])
-    return 0
-
-
-def _static_product(*sizes: object) -> float:
-    return math.prod(size for size in sizes if isinstance(size, int))
 
 
 def _passes_on(op: Op | None, plan: Plan) -> bool:
@@ -174,4 +159,4 @@ def _ops_around(x: Value, plan: Plan) -> list[Op]:
 
 
 def _is_long_softmax(op: Op) -> bool:
-    return op.kind == "SOFTMAX" and _static_product(op.output.shape[-1]) > MAX_INT16_SOFTMAX_CLASSES
+    return op.kind == "SOFTMAX" and static_product(op.output.shape[-1]) > MAX_INT16_SOFTMAX_CLASSES

@@ -25,7 +25,7 @@ def takes_mode(target: Target, mode: Mode) -> bool:
     """Return whether the target has the kernels for a mode."""
     if not mode.calibrates:
         return _FORMATS[mode.weight_bits].is_taken_by(target)
-    needs_int16 = mode.activation_bits == 16 or mode.widens_to_int16
+    needs_int16 = mode.activation_bits == 16 or (mode.widens and target.mixed.widen_to == INT16)
     return target.host.takes_quantized("DEQUANTIZE", INT16 if needs_int16 else INT8)
 
 

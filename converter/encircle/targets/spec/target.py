@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.errors import UnsupportedError
-from encircle.ir import FLOAT32, INT32, INT64, DType, Graph, Op
+from encircle.ir import FLOAT32, INT16, INT32, INT64, DType, Graph, Op
 from encircle.ir.operators import OPERATORS, version_of
 from encircle.ir.operators.versions import oldest_version_for
 from encircle.ir.roles import data_operands, data_types, index_operands, rank_of
@@ -56,6 +56,13 @@ class Tensors:
     bind_fallback: bool = True
 
 
+class Mixed(NamedTuple):
+    """Says what is fast on a consumer, for the mode `mixed`."""
+
+    widen_to: DType = INT16
+    slow_in_int8: tuple[str, ...] = ()
+
+
 class Lack(Enum):
     OPERATOR = auto()
     FORM = auto()
@@ -91,6 +98,7 @@ class Target:
     activations: tuple[str, ...]
     workarounds: tuple[str, ...]
     tensors: Tensors
+    mixed: Mixed
     operators: Mapping[str, Kernel]
     fallback: Target | None
     preferred: Target | None = None
