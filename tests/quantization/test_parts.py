@@ -20,6 +20,7 @@ HEADS = "b = MatMul(x, w)  r = Relu(b)  boxes = Mul(r, pixels)  c = MatMul(x, v)
 CONSTANTS = {
     "w": normal(8, 4),
     "v": normal(8, 4) / 2,
+    "both": normal(8, 8),
     "pixels": np.float32(50),
     "units": np.float32([640] * 4 + [1] * 4),
     "places": np.stack(np.meshgrid(np.arange(64), np.arange(4), indexing="ij"), -1),
@@ -33,6 +34,7 @@ JOINS = {
     "moved": "j = Concat<axis = 1>(boxes, scores)  y = Gather(j, order)",
     "scattered": "j = Concat<axis = 1>(scores, scores)  y = ScatterND(j, places, boxes)",
     "padded": "p = Pad(boxes, behind)  q = Pad(scores, before)  y = Add(p, q)",
+    "channels of a layer": "p = MatMul(x, both)  y = Mul(p, units)",
     "scaled": "s = Sigmoid(b)  j = Concat<axis = 1>(s, scores)  y = Mul(j, units)",
 }
 

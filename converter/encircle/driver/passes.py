@@ -181,6 +181,7 @@ def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
     yield _pass(preparation.shrink_masks, calib)
     yield _pass(preparation.decompose_for_integers, calib, unfold_batch_matmul=options.unfold_batch_matmul)
     yield _pass(ranges.observe, calib)
+    yield _pass(joins.separate_uneven_channels, calib)
     yield _pass(ranges.choose_ranges, calib)
     yield _pass(joins.widen_uneven_outputs, calib)
     yield _pass(operator_selection.choose_operators, calib)

@@ -38,6 +38,8 @@ RSQRT_HEADROOM = 1.25
 
 MIN_PART_LEVELS = 32
 """Parts of an output share no scale if that would leave one of them fewer quantized values than this."""
+MIN_PART_ROWS = 8
+"""A layer's channels are taken for parts only after this many rows, since fewer can be small by chance."""
 MAX_PART_FACTORS = 16
 """A constant factor with more distinct magnitudes is a learned scale, and says nothing of an output's parts."""
 MIN_KINDS_IN_FORMULA = 4

@@ -10,15 +10,18 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from encircle.analysis.masks import INFINITE, LARGEST_BIAS, SMALLEST_FILL
-from encircle.analysis.reach import downstream, looking_through, producers_of, upstream
+from encircle.analysis.reach import downstream, looking_through, producers_of, upstream, users_of
 from encircle.errors import first_few
-from encircle.ir import FLOAT32, INT8, INT16, Array, DType, Graph, Op, Value
+from encircle.fidelity.parts import group_by_magnitude, magnitudes_of
+from encircle.ir import FLOAT32, INT8, INT16, Array, Builder, DType, Graph, Op, Value
 from encircle.ir.operators import MOVES, OPERATORS
 from encircle.ir.operators.value_rules import CLAMPS
+from encircle.passes.rewriting import Replacement, rewrite
 from encircle.quantization.calibration.state import Calibration, Range
-from encircle.quantization.heuristics import INT16_HEADROOM, MAX_PART_FACTORS, MIN_PART_LEVELS
+from encircle.quantization.heuristics import INT16_HEADROOM, MAX_PART_FACTORS, MIN_PART_LEVELS, MIN_PART_ROWS
 from encircle.quantization.kernels.by_scale_rule import FIXED_RESULTS
-from encircle.quantization.qparams import REARRANGEMENTS, SELECTIONS, float_inputs, is_layer
+from encircle.quantization.measuring.statistics import Extremes
+from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, along_axis, float_inputs, is_layer
 
 _LEVELS = {INT8: 2**8, INT16: 2**15 / INT16_HEADROOM}
 """A range that starts at 0 gets this many quantized values."""
@@ -56,6 +59,44 @@ def _head(graph: Graph) -> list[Op]:
     """Return the operators behind the last layers, and those whose results are only moved on their way to an output."""
     body, moved = body_of(graph), upstream(graph.outputs, lambda op: op.kind in MOVES, subgraphs=False)
     return [op for op in graph.ops if op.outputs and (op not in body or (op.kind in MOVES and op.output in moved))]
+
+
+def separate_uneven_channels(graph: Graph, calib: Calibration) -> None:
+    """Let a last layer compute its parts at one size, if its channels fall into parts, and scale them behind it.
+
+    The layer then stays an integer kernel, and the product is a join like any other.
+    """
+    extremes = calib.observations.extremes
+    moved = upstream(graph.outputs, lambda op: op.kind in MOVES, subgraphs=False)
+
+    def separate(b: Builder, op: Op) -> Replacement:
+        if op.kind not in CHANNEL_AXES or op.output not in moved or op.output not in extremes:
+            return None
+        x, weights, *bias = op.inputs
+        is_last = not any(map(is_layer, users_of(downstream(op.outputs, subgraphs=False))))
+        is_editable = all(each.is_constant for each in (weights, *bias)) and len(weights.users) == 1
+        if not is_last or not is_editable or op.activation not in (None, "RELU") or op.origin in calib.keep_float:
+            return None
+        found = extremes[op.output]
+        if (factors := _factors_of_parts(found)) is None:
+            return None
+        stretched = b.mul(weights, along_axis(1 / factors, CHANNEL_AXES[op.kind], weights.rank))
+        [even] = b.redo(op, x, stretched, *(b.mul(each, 1 / factors) for each in bias))
+        result = b.mul(even, factors)
+        extremes[even], extremes[result] = found.times(1 / factors), extremes.pop(op.output)
+        return result
+
+    rewrite(graph, separate)
+
+
+def _factors_of_parts(extremes: Extremes) -> Array | None:
+    """Return the size of each channel's part relative to the largest, or None if all channels are one part."""
+    magnitudes = magnitudes_of(extremes.low, extremes.high)
+    if extremes.rows < MIN_PART_ROWS or not magnitudes.max() < INFINITE:
+        return None
+    parts = group_by_magnitude(magnitudes)
+    sizes = np.array([magnitudes[parts == part].max() for part in range(parts.max() + 1)])
+    return sizes[parts] / sizes[0] if parts.any() else None
 
 
 def widen_uneven_outputs(graph: Graph, calib: Calibration) -> None:
