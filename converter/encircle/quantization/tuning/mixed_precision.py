@@ -30,7 +30,8 @@ def widen_activations(graph: Graph, calib: Calibration) -> None:
     target, runner, narrow = calib.sqnr_target, calib.runner, calib.plan
     assert target is not None
     if calib.widens_to_float:
-        slow = [op for op in narrow.types if op.kind in calib.target.mixed.slow_in_int8]
+        slow_kinds = calib.target.mixed.slow_in_int8
+        slow = [op for op, dtype in narrow.types.items() if op.kind in slow_kinds or dtype == INT16]
         calib.plan = FloatWidening(graph, calib).plan(slow)
     search = _Search(graph, replace(calib, standard_errors=heuristics.SQNR_STANDARD_ERRORS), target)
     calib.plan = search.with_faster_layers(0 if search.suffices(0) else search.fewest())
