@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from google.protobuf.message import Message
@@ -17,6 +17,10 @@ ROUTES = {"direct": None, "savedmodel": Way.SAVEDMODEL_ROUTE, "onnx-tf": Way.ONN
 IO_TYPES = ("float32", "int8", "uint8", "int16")
 
 Samples = StrPath | Mapping[str, Any] | Iterable[Any]
+Results = list[dict[str, Any]]
+"""It has the outputs of each sample, as arrays by name."""
+Metric = Callable[[Results, Results], float]
+"""It takes the results of the converted model and those of the source. Higher is better."""
 Definition = StrPath | Message
 """The message is a FunctionProto or a ModelProto. To name those, --help would have to import onnx."""
 
@@ -41,7 +45,7 @@ def numbers(text: str) -> list[float]:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Holds the keywords of `encircle.convert`."""
+    """Holds the keywords of `encircle.convert`. One that is not declared as a flag is for Python only."""
 
     target: StrPath | None = _OUTPUT.flag(
         None,
@@ -198,10 +202,13 @@ class Options:
     min_decibels: float | None = _QUANTIZATION.flag(
         None,
         "--min-decibels N",
-        "the SQNR in dB that --quantize mixed keeps (default: 20)",
+        "the SQNR that each part of each output must keep (default: 10; mixed aims at 20)",
         parse=float,
-        needs={"--quantize mixed": lambda options: options.mode and options.mode.widens},
+        scope=Scope.VERIFY,
+        needs={"--quantize": lambda options: options.quantize},
     )
+    metric: Metric | None = field(default=None, repr=False)
+    min_metric: float | None = None
     integer_io: bool = _QUANTIZATION.flag(
         False, "--integer-io", "make inputs and outputs integers too", not_for=_WITHOUT_SCALES
     )
@@ -261,6 +268,12 @@ class Options:
                 object.__setattr__(self, keyword, (value,))
         if self.min_decibels is not None and not math.isfinite(self.min_decibels):
             raise OptionError(f"--min-decibels takes a number, such as 20, not {self.min_decibels!r}")
+        if (self.metric is None) != (self.min_metric is None):
+            raise OptionError("metric and min_metric need each other")
+        if self.min_metric is not None and math.isnan(self.min_metric):
+            raise OptionError("min_metric takes a number, not nan")
+        if self.metric and self.min_decibels is not None:
+            raise OptionError("metric takes the place of min_decibels, so give only one of them")
         if self.normalization and min(self.normalization[1]) <= 0:
             raise OptionError(f"--image-std takes numbers above 0, not {self.image_std}")
         if self.normalization and self.input_type == "int16":
@@ -279,6 +292,10 @@ class Options:
             for need, is_met in flag.needs.items():
                 if not is_met(self):
                     raise OptionError(f"{flag.name} needs {need}")
+        if self.metric and self.context is not None:
+            raise OptionError(f"{Way.DECODER.value} does not take metric")
+        if self.metric and not (self.quantize and (self.calibration is not None or self.verify)):
+            raise OptionError("metric needs quantize, and calibration or verify for the samples")
 
     def _given_flags(self) -> list[Flag]:
         return [flag for keyword, flag in FLAGS.items() if _is_given(getattr(self, keyword), flag)]
@@ -330,7 +347,7 @@ class Options:
         return frozenset(kind for kind, alone in asked.items() if alone or self.unroll)
 
 
-FLAGS: dict[str, Flag] = {each.name: each.metadata[Flag] for each in fields(Options)}
+FLAGS: dict[str, Flag] = {each.name: each.metadata[Flag] for each in fields(Options) if Flag in each.metadata}
 """Maps each keyword to its flag."""
 
 

@@ -140,11 +140,8 @@ def test_a_target_that_is_barely_met_gets_a_reserve(tmp_path):
 @pytest.mark.parametrize("target", ["micro", "litert"])
 def test_a_target_out_of_reach_names_the_noisiest_layer(tmp_path, target):
     model = parse("(float[16,64] x) => (y) { [dense] a = MatMul(x, w)  y = Tanh(a) }", w=WEIGHTS["w"])
-    report = convert(model, tmp_path, target=target, min_decibels=90)
-    [warning] = [note for note in report.notes if note.startswith("warning")]
-    assert "90 dB is out of reach" in warning
-    assert "'dense'" in warning
-    assert least_sqnr(report.output, model, {"x": DATA[0]}) > 40
+    with pytest.raises(encircle.ConversionError, match=r"less than 90 dB of SQNR: 'y' 4\d.*'dense'"):
+        convert(model, tmp_path, target=target, min_decibels=90)
 
 
 def test_held_out_samples_give_no_range(tmp_path):
@@ -155,7 +152,10 @@ def test_held_out_samples_give_no_range(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"quantize": "int8", "min_decibels": 20}, "--quantize mixed"), ({"min_decibels": np.nan}, "a number")],
+    [
+        ({"quantize": None, "calibration": None, "min_decibels": 20}, "needs --quantize"),
+        ({"min_decibels": np.nan}, "a number"),
+    ],
 )
 def test_a_bad_sqnr_target_is_refused(tmp_path, options, cause):
     with pytest.raises(encircle.ConversionError, match=cause):

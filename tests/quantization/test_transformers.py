@@ -53,18 +53,16 @@ def test_normalizations_and_gelu_are_integer_kernels(tmp_path, body):
     assert least_sqnr(path, model, feeds) > 27
 
 
-def test_the_summary_gives_the_sqnr_and_warns_of_a_low_one(tmp_path):
+def test_the_summary_gives_the_sqnr_and_a_low_one_is_refused(tmp_path):
     model = parse(
         "(float[8,8] x) => (good, bad) { good = Tanh(x)  far = Add(x, k)  bad = Sub(far, k) }", k=np.float32(900)
     )
     feeds = {"x": floats(8, 8)}
-    report = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds)
+    with pytest.raises(encircle.ConversionError, match=r"of SQNR: 'bad' [-\d.]+ dB; .*--keep-float"):
+        encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds)
+    report = encircle.convert(model, tmp_path / "model.tflite", quantize="int8", calibration=feeds, min_decibels=0)
     measured = sqnr(run_litert(report.output, feeds)[0], run_onnx(model, feeds)[0])
     assert float(re.search(r"'good' ([\d.]+) dB", report.summary())[1]) == pytest.approx(measured, abs=0.1)
-    [warning] = [note for note in report.notes if note.startswith("warning")]
-    assert "'bad'" in warning
-    assert "'good'" not in warning
-    assert "--keep-float" in warning
 
 
 def test_a_node_in_float_is_named_once(tmp_path):

@@ -19,7 +19,7 @@ from encircle.files import claim, guarding, note_read, refuse_irregular
 logger = logging.getLogger("encircle")
 _INPUTS = ("source", "converted", "definitions", "labels", "tokenizer")
 _SAMPLES = ("calibration", "data")
-_CALLERS_OWN = "raised by an iterator that was given to encircle"
+_CALLERS_OWN = "raised by an iterator or a function that was given to encircle"
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -43,6 +43,8 @@ def public(
         for name, value in given.arguments.items():
             if isinstance(value, Iterator):
                 given.arguments[name] = _marking_errors(value)
+            elif name == "metric" and value is not None:
+                given.arguments[name] = _marking_errors_of_calls(value)
         with only_refusals(), guarding():
             enter_named_files(given.arguments, folder_suffixes=folder_suffixes)
             return function(*given.args, **given.kwargs)
@@ -67,6 +69,19 @@ def _marking_errors(items: Iterator[object]) -> Iterator[object]:
     except Exception as error:
         error.add_note(_CALLERS_OWN)
         raise
+
+
+def _marking_errors_of_calls(function: Callable[..., Result]) -> Callable[..., Result]:
+    """What the caller's own function raises reaches the caller unchanged too."""
+
+    def marked(*arguments: object) -> Result:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            error.add_note(_CALLERS_OWN)
+            raise
+
+    return marked
 
 
 @contextmanager

@@ -173,11 +173,13 @@ def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
         ranges,
         sqnr,
     )
+    from encircle.quantization.tuning.acceptance import accept_or_refuse
     from encircle.quantization.tuning.mixed_precision import widen_activations
     from encircle.quantization.tuning.schedule import improve_accuracy
 
     options, target, nodes = context
     calib = start_calibration(graph, options, target, nodes, finish_for_litert)
+    yield _pass(sqnr.read_meanings, calib)
     yield _pass(preparation.shrink_masks, calib)
     yield _pass(preparation.decompose_for_integers, calib, unfold_batch_matmul=options.unfold_batch_matmul)
     yield _pass(ranges.observe, calib)
@@ -189,7 +191,7 @@ def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
     yield _pass(improve_accuracy, calib, unfold_batch_matmul=options.unfold_batch_matmul)
     if calib.sqnr_target is not None:
         yield _pass(widen_activations, calib)
-    yield _pass(sqnr.note_accuracy, calib)
+    yield _pass(accept_or_refuse, calib)
     yield _pass(joins.note_float_joins, calib)
     yield _pass(fake_quantization.insert_qdq, calib)
     yield _pass(use_kernels, calib, states=options.states)

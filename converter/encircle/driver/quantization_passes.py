@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 from onnx import NodeProto
 
 from encircle.errors import OptionError, first_few
-from encircle.ir import INT8, INT16, Graph
-from encircle.options import Options
+from encircle.fidelity.metric import TaskMetric
+from encircle.ir import INT8, INT16, Array, Graph
+from encircle.options import Options, Results
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import DEFAULT_SQNR_TARGET
 from encircle.quantization.keep_float import nodes_named, nodes_never_rounded
@@ -34,10 +36,27 @@ def start_calibration(
         graph.note(f"computed in float, since rounding would spoil a spectrogram or a table: {listed}")
     dtype, runner = INT16 if options.mode.activation_bits == 16 else INT8, _sample_runner(graph, options, finish)
     calib = Calibration(target, dtype, runner, options.per_tensor, *options.io_types, keep_float)
+    calib.min_decibels, calib.metric = options.min_decibels, _metric_in_file_layout(options)
     if options.mode.widens:
         calib.sqnr_target = DEFAULT_SQNR_TARGET if options.min_decibels is None else options.min_decibels
         runner.hold_out()
     return calib
+
+
+def _metric_in_file_layout(options: Options) -> TaskMetric | None:
+    """Return the user's metric for the outputs as the graph has them. The user gets them in the source's layout."""
+    if not (metric := TaskMetric.of(options.metric, options.min_metric)):
+        return None
+
+    def restored(name: str, array: Array) -> Array:
+        moved = options.channels_last
+        is_moved = array.ndim in (4, 5) if moved is True else name in (moved or ())
+        return np.moveaxis(array, -1, 1) if is_moved else array
+
+    def in_source_layout(samples: Results) -> Results:
+        return [{name: restored(name, array) for name, array in sample.items()} for sample in samples]
+
+    return metric._replace(function=lambda got, want: metric.function(in_source_layout(got), in_source_layout(want)))
 
 
 def use_kernels(graph: Graph, calib: Calibration, *, states: Mapping[str, str] | None) -> None:

@@ -19,11 +19,12 @@ from encircle.driver.formats import target_for
 from encircle.driver.preparation import prepared
 from encircle.driver.run import Run
 from encircle.errors import OptionError
+from encircle.fidelity.metric import TaskMetric
 from encircle.files import StrPath
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.reading import read
 from encircle.frontend.onnx.walk import defined_names, real_inputs
-from encircle.options import Definition, Options
+from encircle.options import Definition, Metric, Options
 from encircle.report import facts
 from encircle.report.facts import Facts
 from encircle.report.publishing import ReportPaths, check_reports, publish
@@ -47,6 +48,9 @@ def verify(
     target: StrPath | None = None,
     signature: str | None = None,
     tolerance: float | None = None,
+    min_decibels: float | None = None,
+    metric: Metric | None = None,
+    min_metric: float | None = None,
     outputs_only: bool = False,
     float32: bool = False,
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
@@ -64,9 +68,12 @@ def verify(
     start, path = time.perf_counter(), Path(converted)
     if tolerance is not None and not 0 < tolerance < 1:
         raise OptionError(f"--tolerance is a part of the largest value, between 0 and 1, not {tolerance}")
+    if tolerance is not None and (min_decibels is not None or metric):
+        raise OptionError("--tolerance takes the place of --min-decibels and of a metric, so give only one of them")
     consumer = None if target is None else target_for(path.suffix, target)
     schema = schema_of(consumer) if consumer else None
     options = Options(input_shapes=input_shapes, sizes=sizes, constants=constants, definitions=definitions)
+    options = replace(options, min_decibels=min_decibels, metric=metric, min_metric=min_metric)
     model = read(source)
     check_reports(report)
     with _flatbuffer_in(path) as flatbuffer:
@@ -76,7 +83,16 @@ def verify(
             inputs, outputs = _cut_of(model, file)
         model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
         by_layer = file.is_ours and not outputs_only
-        verdict = judge(model, file, data=data, tolerance=tolerance, by_layer=by_layer, allows_float32=float32)
+        verdict = judge(
+            model,
+            file,
+            data=data,
+            tolerance=tolerance,
+            by_layer=by_layer,
+            allows_float32=float32,
+            min_decibels=min_decibels,
+            metric=TaskMetric.of(metric, min_metric),
+        )
         result = {"path": str(path), **facts.of_description(file.description()), "file_bytes": path.stat().st_size}
     if signature is None and (others := verdict.other_signatures):
         verdict.notes.append(f"only the first signature is judged; --signature picks another: {', '.join(others)}")
@@ -134,6 +150,8 @@ def _verify_entry(whole: Run, entry: Entry, file: Converted) -> Facts:
             channels_last=options.channels_last,
             by_layer=options.is_direct and not options.outputs_only,
             allows_float32=options.float32,
+            min_decibels=options.min_decibels,
+            metric=TaskMetric.of(options.metric, options.min_metric),
         )
     if calibration:
         verdict.inputs = "calibration data"
@@ -156,4 +174,9 @@ def _calibration_samples(options: Options, model: Model, file: Converted) -> lis
         return []
     inputs = [Input.declared_by(value, file.interface.image) for value in real_inputs(model.proto.graph)]
     inputs = [replace(each, is_state=each.name in (options.states or ())) for each in inputs]
-    return list(islice(read_samples(options.calibration, inputs, calibrating=True), _CALIBRATION_SAMPLES))
+    return list(
+        islice(
+            read_samples(options.calibration, inputs, calibrating=True),
+            None if options.metric else _CALIBRATION_SAMPLES,
+        )
+    )

@@ -33,6 +33,12 @@ class Meaning(NamedTuple):
     has_rounded_length: bool = False
     """Its size comes from rounding floats, as that of synthesized speech does."""
 
+    @property
+    def needs_all_samples(self) -> bool:
+        """Whether a good model can miss the source by far on one sample, as on an image without an object."""
+        are_probabilities = self.pieces is not None and bool((self.pieces == PROBABILITIES).all())
+        return are_probabilities or self.row_axis is not None or self.has_rounded_length
+
 
 def meanings_of(graph: Graph) -> dict[str, Meaning]:
     """Return the meaning of each output of a float graph, by name."""

@@ -55,8 +55,6 @@ MAX_INT16_SOFTMAX_CLASSES = 1024
 
 # Warnings
 
-MIN_SQNR = 10
-"""The summary warns of an output with fewer dB than this."""
 MIN_CONCAT_LEVELS = 8
 """The summary warns of a Concat that leaves one of its inputs fewer quantized values than this."""
 

@@ -2,6 +2,7 @@
 
 import math
 
+from encircle.fidelity.bar import list_sqnr
 from encircle.frontend.onnx.walk import node_name
 from encircle.report import summary
 from encircle.report.facts import Facts
@@ -20,6 +21,18 @@ def of_verdict(verdict: Verdict) -> Facts:
         sqnr = _finite(difference.sqnr) if difference.is_numeric else 0.0
         return {"error": _finite(difference.error), "snr_db": sqnr, "description": description}
 
+    def output(name: str, difference: Difference) -> Facts:
+        entry, parts = {"name": name, **measured(name, difference)}, verdict.parts.get(name, {})
+        if name in verdict.pooled and parts:
+            least = min(parts.values())
+            entry["snr_db"] = 0.0 if least == -math.inf else _finite(least)
+            entry["description"] = f"SQNR over all samples: {list_sqnr(parts)}"
+        elif len(parts) > 1:
+            entry["description"] += f"; over all samples: {list_sqnr(parts)}"
+        if parts:
+            entry["parts"] = {label: _finite(max(sqnr, -100)) for label, sqnr in parts.items()}
+        return entry
+
     def located(layer: Layer) -> Facts:
         node = layer.node
         location = {"node": str(layer), "name": node_name(node), "op_type": node.op_type, "tensor": layer.tensor}
@@ -37,7 +50,7 @@ def of_verdict(verdict: Verdict) -> Facts:
         "input_shapes": {name: list(shape) for name, shape in verdict.shapes.items()},
         "quantized": verdict.quantized,
         "limit": verdict.limit,
-        "outputs": [{"name": name, **measured(name, difference)} for name, difference in verdict.outputs.items()],
+        "outputs": [output(name, difference) for name, difference in verdict.outputs.items()],
         "unjudged": list(verdict.unjudged),
         "first_difference": verdict.culprit and located(verdict.culprit),
         "unstable_at": verdict.unstable_at and located(verdict.unstable_at),

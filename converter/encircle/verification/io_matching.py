@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ValueInfoProto
@@ -81,27 +82,37 @@ def _bindings(
             yield Binding(port, declared.name, last, [dim if size is None else size for dim, size in pairs], image)
 
 
+class Match(NamedTuple):
+    """The file's counterpart of one output. `values` are dequantized and in the source's layout, if it has one."""
+
+    difference: Difference
+    values: Array | None = None
+
+
 def match_outputs(
     ports: Sequence[Tensor], results: Sequence[Array], expected: Feeds, channels_last: ChannelsLast, tolerance: float
-) -> dict[str, Difference]:
+) -> dict[str, Match]:
     """Compare each output of the source with the file's output of that name, or else with the nearest unpaired one."""
 
-    def nearest_layout(index: int, want: Array) -> Difference:
-        port, differences = ports[index], []
+    def nearest_layout(index: int, want: Array) -> Match:
+        port, matches = ports[index], []
+        values = as_source_values(port, results[index], want.dtype)
         for last in _layouts(port, channels_last if want.ndim > 2 else False):
             found = compare(port, results[index], _laid_out(want, last), tolerance)
-            differences.append(replace(found, description=f"{found.description}, channels last") if last else found)
-        return min(differences, key=lambda difference: difference.error)
+            if last:
+                found = replace(found, description=f"{found.description}, channels last")
+            matches.append(Match(found, np.moveaxis(values, -1, 1) if last and values.ndim > 2 else values))
+        return min(matches, key=lambda match: match.difference.error)
 
     named = {name: index for index, name in _pair_by_name(ports, list(expected)).items()}
     free = [index for index, port in enumerate(ports) if index not in named.values() and port.name not in named]
     matched = {name: nearest_layout(index, expected[name]) for name, index in named.items()}
     pairs = {(name, index): nearest_layout(index, expected[name]) for name in expected.keys() - named for index in free}
-    for name, index in sorted(pairs, key=lambda pair: (pairs[pair].error, pair)):
+    for name, index in sorted(pairs, key=lambda pair: (pairs[pair].difference.error, pair)):
         if name not in matched and index in free:
             matched[name] = pairs[name, index]
             free.remove(index)
-    return {name: matched.get(name) or incomparable("the file has no such output") for name in expected}
+    return {name: matched.get(name) or Match(incomparable("the file has no such output")) for name in expected}
 
 
 def compare(tensor: Tensor, stored: Array, want: Array, tolerance: float) -> Difference:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from encircle.errors import OptionError
+from encircle.fidelity.bar import bar_for
+from encircle.fidelity.metric import TaskMetric
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import dims_of
 from encircle.runtimes.litert import LiteRT
@@ -16,7 +18,7 @@ from encircle.verification.decoders import DecoderTrials
 from encircle.verification.fixed_random import can_be_fixed, source_with_fixed_draws
 from encircle.verification.float_rules import FloatRules
 from encircle.verification.io_matching import ChannelsLast
-from encircle.verification.quantized_rules import GOOD_SQNR, LOWEST_SQNR, QuantizedRules
+from encircle.verification.quantized_rules import GOOD_SQNR, QuantizedRules
 from encircle.verification.source_model import Source, UnverifiableError
 from encircle.verification.suggested_inputs import Demands, input_ranges, suggested_samples
 from encircle.verification.tracing import trace
@@ -44,6 +46,8 @@ class _Request:
     allows_float32: bool
     fixes_draws: bool = False
     excusable_sqnr: float = math.inf
+    min_decibels: float | None = None
+    metric: TaskMetric | None = None
 
 
 def judge(
@@ -55,6 +59,8 @@ def judge(
     tolerance: float | None = None,
     by_layer: bool = True,
     allows_float32: bool = False,
+    min_decibels: float | None = None,
+    metric: TaskMetric | None = None,
 ) -> Verdict:
     """Run the source and the file on the same inputs, and compare them.
 
@@ -75,6 +81,7 @@ def judge(
             source = Source(source_with_fixed_draws(model))
         trials = SampleTrials(source, None if data is None else repeatable(data), channels_last)
         request = _Request(source, trials, tolerance, by_layer, allows_float32, fixes_draws)
+    request = replace(request, min_decibels=min_decibels, metric=metric)
 
     def judge_on(runner: Runner) -> Verdict:
         return _Comparison(request, converted.on(runner)).verdict()
@@ -144,13 +151,16 @@ class _Comparison:
         given = None if runner.half else request.tolerance  # The user's tolerance is meant for float32.
         self.tolerance = given or max(FLOAT16_TOLERANCE if source.has_float16() else TOLERANCE, runner.tolerance)
         self.by_sqnr = self.is_noisy and not given
-        self.lowest_sqnr = LOWEST_SQNR if self.is_quantized else GOOD_SQNR
+        self.lowest_sqnr = bar_for(request.min_decibels) if self.is_quantized else GOOD_SQNR
         self.narrows_float64 = source.has_float64() and (
             request.allows_float32 or _has_narrowed_interface(source, converted)
         )
         self.rules: QuantizedRules | FloatRules
         if self.is_noisy:
-            self.rules = QuantizedRules(source, self.converted, given, self.lowest_sqnr, request.excusable_sqnr)
+            by_parts = self.is_quantized and not given and isinstance(request.trials, SampleTrials)
+            self.rules = QuantizedRules(
+                source, self.converted, given, self.lowest_sqnr, request.excusable_sqnr, by_parts, request.metric
+            )
         else:
             self.rules = FloatRules(source, self.tolerance, request.trials.are_seeded, self.narrows_float64)
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from encircle.errors import VerificationError
+from encircle.errors import ConversionError, InternalError, VerificationError
+from encircle.fidelity.meanings import Meaning, meanings_of
 from encircle.files import is_utf8, writing
+from encircle.frontend.lowering.lower import lower
 from encircle.frontend.onnx import tensor_storage
 from encircle.frontend.onnx.editing import assign
 from encircle.frontend.onnx.model import Model
@@ -101,6 +103,16 @@ class Source:
             if node.op_type in KEEPS_VALUES and node.input[0] in found and codes.get(node.output[0]) not in _FLOATS:
                 found.add(node.output[0])
         return found
+
+    @cached_property
+    def meanings(self) -> dict[str, Meaning]:
+        """What the outputs mean. It is empty for a source that only another converter takes."""
+        try:
+            return meanings_of(lower(self.model))
+        except InternalError:
+            raise
+        except ConversionError:
+            return {}
 
     def has_float16(self) -> bool:
         return not self._element_types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from statistics import fmean
 from typing import NamedTuple, Protocol
 
@@ -23,6 +23,7 @@ from encircle.verification.seeded_inputs import Sampler, guess_shapes, opening_s
 from encircle.verification.source_model import Source, UnverifiableError
 
 _POSITIVE = (0.05, 0.95)  # These values lie within the domain of roots, logarithms and inverse sines.
+_KEPT_BYTES = 2**30
 _Samples = tuple[Callable[[], Iterable[Feeds]], Iterable[Feeds]]
 """This pairs a function that goes through the samples anew at each call with the source's results for each."""
 
@@ -35,6 +36,8 @@ class Trial:
     inputs: list[Array]
     expected: Feeds
     outputs: dict[str, Difference]
+    results: Feeds = field(default_factory=dict)
+    """These are the file's outputs, in the form of the source's."""
 
     @property
     def agrees(self) -> bool:
@@ -57,6 +60,8 @@ class Feeding:
     converted: Converted
     bindings: Sequence[Binding]
     channels_last: ChannelsLast
+    is_noisy: bool = False
+    """The results on all samples are then measured together, and so they are kept."""
 
     def inputs_for(self, feeds: Feeds) -> list[Array]:
         return [binding.feed(feeds) for binding in self.bindings]
@@ -65,8 +70,10 @@ class Feeding:
         (runs, expectations), ports = samples, self.converted.outputs
         results = self.converted.run(map(self.inputs_for, runs()))
         for feeds, expected in zip(runs(), expectations, strict=True):
-            outputs = match_outputs(ports, list(islice(results, len(ports))), expected, self.channels_last, tolerance)
-            yield Trial(feeds, self.inputs_for(feeds), expected, _without_random_values(outputs, self.source))
+            matches = match_outputs(ports, list(islice(results, len(ports))), expected, self.channels_last, tolerance)
+            outputs = _without_random_values({name: each.difference for name, each in matches.items()}, self.source)
+            values = {name: each.values for name, each in matches.items() if each.values is not None}
+            yield Trial(feeds, self.inputs_for(feeds), expected, outputs, values)
 
 
 class Replay(NamedTuple):
@@ -78,7 +85,7 @@ class Replay(NamedTuple):
 
 @dataclass(frozen=True)
 class Series:
-    """The trials on all samples. Only the worst one keeps its arrays."""
+    """The trials on all samples. Only the worst one keeps its inputs."""
 
     worst: Trial
     differences: list[dict[str, Difference]]
@@ -86,6 +93,8 @@ class Series:
     """These outputs showed nothing on any sample, each for the given reason."""
     replay: Replay | None
     """A decoder has none, since its trial spans many runs."""
+    kept: Sequence[Trial] = ()
+    """These trials of a noisy model, from the first, keep their outputs."""
 
     def mean_share(self, output: str) -> float:
         """Return the share of an output's values that differ, over all samples."""
@@ -129,7 +138,7 @@ class SampleTrials:
         found: list[Series] = []
         failures: list[RunError | UnverifiableError | OptionError] = []
         for bindings in arrangements(converted.inputs, source.inputs, self.channels_last, converted.interface.image):
-            feeding = Feeding(source, converted, bindings, self.channels_last)
+            feeding = Feeding(source, converted, bindings, self.channels_last, is_noisy)
             try:
                 if self.data is None:
                     samples = _seeded(source, converted, bindings, is_noisy or source.has_float16())
@@ -150,12 +159,16 @@ def run_series(feeding: Feeding, samples: _Samples, tolerance: float, badness: B
     """Run the file on each sample, and sum the trials up."""
     trials, source = feeding.trials(samples, tolerance), feeding.source
     worst = next(trials)
-    differences, blind_spots = [worst.outputs], dict(_blind_spots(worst, source))
-    for trial in trials:
+    differences, blind_spots, kept = [], dict(_blind_spots(worst, source)), []
+    room = _KEPT_BYTES if feeding.is_noisy else 0
+    for trial in chain([worst], trials):
         worst = max(worst, trial, key=badness)
         differences.append(trial.outputs)
         blind_spots = {name: reason for name, reason in _blind_spots(trial, source) if name in blind_spots}
-    return Series(worst, differences, blind_spots, Replay(feeding, samples[0]))
+        if room > 0:
+            kept.append(replace(trial, feeds={}, inputs=[]))
+            room -= sum(array.nbytes for array in (*trial.expected.values(), *trial.results.values()))
+    return Series(worst, differences, blind_spots, Replay(feeding, samples[0]), kept)
 
 
 def _blind_spots(trial: Trial, source: Source) -> Iterator[tuple[str, str]]:

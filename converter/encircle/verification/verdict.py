@@ -20,6 +20,10 @@ class Verdict:
     outputs: Mapping[str, Difference] = field(default_factory=dict)
     decisions: list[str] = field(default_factory=list)
     """These outputs hold indices or truth values, and are judged by the scores behind them."""
+    parts: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """Each output of a quantized model keeps this many dB in each of its parts, over all samples."""
+    pooled: list[str] = field(default_factory=list)
+    """These outputs are judged by their parts alone."""
     unjudged: dict[str, str] = field(default_factory=dict)
     """These outputs showed nothing, each for the given reason."""
     layers: list[Layer] = field(default_factory=list)

@@ -7,9 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
+from encircle.fidelity.meanings import Meaning
+from encircle.fidelity.metric import TaskMetric
 from encircle.ir import FLOAT32, Array, DType, Op, Origin, Value
 from encircle.ir.compact_weights import Codes
 from encircle.ir.copying import GraphCopy
+from encircle.ir.interface import Interface
 from encircle.quantization.measuring.runner import SampleRunner
 from encircle.quantization.measuring.statistics import Extremes, LeastPerExponent, LeastRowMaximum
 from encircle.targets.spec.target import Target
@@ -95,6 +98,9 @@ class Calibration:
     """The outputs at these indices are int16 whatever integer type is asked for, since they are uneven."""
     sqnr_target: float | None = None
     """In the mode `mixed`, each output should reach this many dB."""
+    min_decibels: float | None = None
+    metric: TaskMetric | None = None
+    """These two set the bar below which the conversion is refused."""
     standard_errors: float = 0
     """A trial adds this many standard errors over the samples to the noise that it measures."""
     plan: Plan = field(default_factory=Plan)
@@ -102,7 +108,10 @@ class Calibration:
     observed_ranges: dict[Value, Range] = field(default_factory=dict)
     """These are the ranges of tensors and constants before they are cut to what their readers need."""
     sqnr: dict[str, float] = field(default_factory=dict)
-    """Each float output has this many dB under the plan."""
+    """Each part of each output has this many dB under the plan."""
+    meanings: dict[str, Meaning] = field(default_factory=dict)
+    interface: Interface = field(default_factory=Interface)
+    """These two say how the outputs are compared. A copy of the graph lacks its interface."""
     references: dict[range, list[list[Array]]] = field(default_factory=dict)
     """Maps a subset of the samples to the float model's results there, by output and then by sample."""
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from encircle.fidelity.bar import list_sqnr
 from encircle.ir import INT16, Graph
 from encircle.quantization import heuristics
 from encircle.quantization.calibration.operator_selection import LAYERS
-from encircle.quantization.calibration.sqnr import list_sqnr, measure_sqnr, sqnr_of_plan
+from encircle.quantization.calibration.sqnr import measure_sqnr, metric_of_plan, sqnr_of_plan
 from encircle.quantization.calibration.state import Calibration, Plan
 from encircle.quantization.tuning.float_layers import multiply_adds
 from encircle.quantization.tuning.float_widening import FloatWidening, hybrid_candidates, with_hybrid_kernels
@@ -43,7 +44,7 @@ def widen_activations(graph: Graph, calib: Calibration) -> None:
     if held_out and runner.fitting_count < len(runner.samples):
         note += f"; SQNR on {len(runner.held_out)} held-out samples: {list_sqnr(held_out)}"
     graph.note(note)
-    if min(_worst(held_out), _worst(calib.sqnr)) < target:
+    if not calib.metric and min(_worst(held_out), _worst(calib.sqnr)) < target:
         nodes = ", ".join(map(str, noisiest_nodes(graph, calib, search.estimates)))
         graph.note(
             f"warning: {target:g} dB is out of reach, and more {wide_type} would gain nothing; "
@@ -87,6 +88,9 @@ class _Search:
     def _measure(self, plan: Plan) -> float:
         """Return the SQNR of the worst output, on the held-out samples or on the first few, whichever is lower."""
         graph, calib = self.graph, self.calib
+        if calib.metric:  # It only says whether a plan suffices, so the search takes its shortest strides.
+            is_met = metric_of_plan(graph, calib, plan) >= calib.metric.minimum
+            return math.inf if is_met else self.aim - heuristics.MIN_SEARCH_STRIDE
         subsets = calib.runner.held_out, calib.runner.first_few
         if self.to_float:
             return min(_worst(sqnr_of_plan(graph, calib, plan, subset)) for subset in subsets)

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from encircle.errors import StageError
+from encircle.fidelity.bar import ruined_parts
 from encircle.ir import Graph
 from encircle.ir.copying import GraphCopy
 from encircle.quantization import heuristics
 from encircle.quantization.calibration.operator_selection import choose_operators
 from encircle.quantization.calibration.ranges import choose_ranges, observe
-from encircle.quantization.calibration.sqnr import overall_sqnr, sqnr_of_plan
+from encircle.quantization.calibration.sqnr import metric_of_plan, overall_sqnr, sqnr_of_plan
 from encircle.quantization.calibration.state import Calibration, Plan
 from encircle.quantization.kernels.availability import IntegerSupport
 from encircle.quantization.qparams import float_inputs
@@ -34,7 +35,10 @@ def improve_accuracy(graph: Graph, calib: Calibration, *, unfold_batch_matmul: b
     trials = _Trials(graph, calib)
 
     def is_good() -> bool:
-        return overall_sqnr(calib.sqnr) >= max(heuristics.GOOD_SQNR, calib.sqnr_target or 0)
+        if calib.metric:
+            return trials.metric >= calib.metric.minimum
+        has_enough = not ruined_parts(calib.sqnr, calib.min_decibels)
+        return has_enough and overall_sqnr(calib.sqnr) >= max(heuristics.GOOD_SQNR, calib.sqnr_target or 0)
 
     if is_good():
         if any(is_editable(op, calib) and has_one_scale(op, calib) for op in calib.plan.types):
@@ -71,6 +75,7 @@ class _Trials:
 
     def __init__(self, graph: Graph, calib: Calibration) -> None:
         self.graph, self.calib = graph, calib
+        self.metric = _metric(graph, calib)
 
     def rewrite(self, first: Change, *others: Change, min_gain: float, observe_again: bool = False) -> bool:
         """Keep all of these rewrites or none, and return which. They must be exact in float, and the first must apply.
@@ -106,14 +111,17 @@ class _Trials:
         """Take over the plan of `calib` if it gains `min_gain` dB, and return whether it does."""
         try:
             sqnr = sqnr_of_plan(graph, calib, calib.plan, calib.runner.first_few)
+            metric = _metric(graph, calib)
         except StageError as error:  # A kernel refuses its new scales, but the plan so far is known to run.
             logger.debug("%s: dropped, since %s", change.__name__, error)
             return False
         before, after = overall_sqnr(self.calib.sqnr), overall_sqnr(sqnr)
         is_better = after >= before + min_gain and sqnr.keys() == self.calib.sqnr.keys()
+        if metric != self.metric:  # The user's metric decides, and the SQNR only breaks its ties.
+            is_better = metric > self.metric
         logger.debug("%s: from %.1f to %.1f dB, %s", change.__name__, before, after, "kept" if is_better else "dropped")
         if is_better:
-            self.calib.plan, self.calib.sqnr = calib.plan, sqnr
+            self.calib.plan, self.calib.sqnr, self.metric = calib.plan, sqnr, metric
         return is_better
 
     def _adopt(self, copy: Graph) -> None:
@@ -123,6 +131,10 @@ class _Trials:
             x.graph = graph
         for inner in graph.walk():
             inner.notes, inner.allowance = graph.notes, graph.allowance
+
+
+def _metric(graph: Graph, calib: Calibration) -> float:
+    return metric_of_plan(graph, calib, calib.plan) if calib.metric else 0
 
 
 def _count_without_kernel(graph: Graph, calib: Calibration) -> int:
