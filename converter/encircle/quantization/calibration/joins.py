@@ -158,10 +158,17 @@ class _PartSizes:
     def of(self, x: Value) -> Array:
         if x in self.known:
             return self.known[x]
+        if x.constant and self._is_filler(x):
+            return np.zeros((), np.float32)
         source = looking_through(x, *REARRANGEMENTS).producer
         fixed = FIXED_RESULTS.get((source.kind, INT8)) if source else None
         # Probabilities are no smaller a part for being low on the samples.
         return np.array(Range(*fixed.bounds).width if fixed else self.width(x), np.float32)
+
+    def _is_filler(self, constant: Value) -> bool:
+        """Return whether a constant only pads, or saturates unnoticed as a mask's fill does. It is then no part."""
+        saturates = self.observed.get(constant) != self.cut.get(constant)
+        return saturates or all(user.kind == "PADV2" for user in constant.users)
 
     def follow(self, op: Op) -> None:
         if op.output.dtype != FLOAT32 or all(x.constant for x in float_inputs(op)):
@@ -184,7 +191,8 @@ class _PartSizes:
         is_uniform = len(data) == 1 and not self.of(data[0]).ndim and op.kind != "PAD"
         is_static = all(x.is_static for x in (*op.inputs, *op.outputs))
         if is_uniform or not evaluate or not is_static or not all(x in data or x.is_constant for x in op.inputs):
-            return [np.array(min(_least(self.of(x)) for x in data), np.float32)] * len(op.outputs)
+            least = min(_least(self.of(x)) for x in data)
+            return [np.array(min(least, self.width(y)), np.float32) for y in op.outputs]
         arrays = [np.broadcast_to(self.of(x), np.array(x.shape, int)) if x in data else x.array for x in op.inputs]
         results = evaluate(*arrays, **{name: value for name, value in op.attrs.items() if name != "activation"})
         return results if isinstance(results, list) else [results]
