@@ -39,6 +39,11 @@ def all_parts(figures: Mapping[str, Figures]) -> Figures:
     return {label: sqnr for parts in figures.values() for label, sqnr in parts.items()}
 
 
+def distribution_label(name: str) -> str:
+    """Return the label of the figure for the distribution that the logits `name` give."""
+    return f"softmax({name})"
+
+
 def _known(figures: Iterator[tuple[str, float | None]]) -> Figures:
     return {label: sqnr for label, sqnr in figures if sqnr is not None}
 
@@ -57,7 +62,7 @@ def _measure(
         yield name, sqnr_of_values(got, want, standard_errors)
     elif meaning.are_logits:
         yield name, sqnr_of_values(got, want, standard_errors)
-        yield f"softmax({name})", sqnr_of_logits(got, want, standard_errors)
+        yield distribution_label(name), sqnr_of_logits(got, want, standard_errors)
     else:
         for part in find_parts(want, meaning.pieces):
             yield part.label(name), _sqnr_of_part(part, got, want, standard_errors)

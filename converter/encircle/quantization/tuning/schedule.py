@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from encircle.errors import StageError
-from encircle.fidelity.bar import ruined_parts
+from encircle.fidelity.bar import list_sqnr, ruined_parts
+from encircle.fidelity.outputs import distribution_label
 from encircle.ir import Graph
 from encircle.ir.copying import GraphCopy
 from encircle.quantization import heuristics
@@ -33,12 +34,16 @@ Change = Callable[[Graph, Calibration], bool]
 
 def improve_accuracy(graph: Graph, calib: Calibration, *, unfold_batch_matmul: bool) -> None:
     trials = _Trials(graph, calib)
+    logger.debug("before any trial: %s", list_sqnr(calib.sqnr))
 
     def is_good() -> bool:
         if calib.metric:
             return trials.metric >= calib.metric.minimum
-        has_enough = not ruined_parts(calib.sqnr, calib.min_decibels)
-        return has_enough and overall_sqnr(calib.sqnr) >= max(heuristics.GOOD_SQNR, calib.sqnr_target or 0)
+        # A distribution's figure is far lower than that of its logits, so it only has to meet the bar.
+        distributions = set(map(distribution_label, calib.meanings))
+        of_values = {label: sqnr for label, sqnr in calib.sqnr.items() if label not in distributions}
+        meets_bar = not ruined_parts(calib.sqnr, calib.min_decibels)
+        return meets_bar and overall_sqnr(of_values) >= max(heuristics.GOOD_SQNR, calib.sqnr_target or 0)
 
     if is_good():
         if any(is_editable(op, calib) and has_one_scale(op, calib) for op in calib.plan.types):
