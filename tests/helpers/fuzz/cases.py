@@ -17,10 +17,12 @@ from helpers.fuzz.magnitude_steps import decide, masked_softmax, standardize
 from helpers.fuzz.measure import Measured, Unfit
 from helpers.fuzz.nodes import reads
 from helpers.fuzz.steps import STEPS, arithmetic, composed_activation, conv, product
+from helpers.quantized import to_floats, to_integers
 
 SUFFIXES = {"litert": ".tflite", "circle": ".circle", "onert": ".circle", "gpu": ".tflite", "micro": ".tflite"}
 _LAYERED = (conv, product, composed_activation, arithmetic, masked_softmax)
 _FAVOURED_WEIGHT = 60
+_FLAGS = ("integer_io", "per_tensor", "unroll")
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,19 @@ class Case:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model" + SUFFIXES[self.target])
             report = encircle.convert(self.model(), path, int32=int32, **options)
-            runs = consumers.run(self.target, report, feeds, self.xnnpack, len(self.outputs))
+            runs = self._run(report, feeds)
         if int32:
             runs = [[got.astype(y.dtype) for got, y in zip(run, self.outputs, strict=True)] for run in runs]
         return [[moved(array, -1, 1) for array in run] for run in runs]
+
+    def _run(self, report, feeds):
+        """Quantized inputs and outputs are floats to the caller."""
+        if "integer_io" not in self.flags:
+            return consumers.run(self.target, report, feeds, self.xnnpack, len(self.outputs))
+        ports = encircle.inspect(report.output)
+        feeds = [{port["name"]: to_integers(feed[port["name"]], port) for port in ports["inputs"]} for feed in feeds]
+        runs = consumers.run(self.target, report, feeds, self.xnnpack, len(self.outputs))
+        return [list(map(to_floats, run, ports["outputs"])) for run in runs]
 
     def expected(self):
         """The measured outputs. What follows a cut is measured again, since the cut tensor is now exact."""
@@ -122,7 +133,7 @@ def case_to_quantize(seed, targets=("litert", "circle")):
     """Two graphs in three are mostly layers, clips, shifts and masks, which quantization folds into each other."""
     is_layered = seed % 3 > 0
     case = random_case(seed, targets, ordinary=is_layered, favoured=_LAYERED if is_layered else ())
-    return replace(case, flags=tuple(flag for flag in ("per_tensor", "unroll") if case.graph.chance(0.25)))
+    return replace(case, flags=tuple(flag for flag in _FLAGS if case.graph.chance(0.3)))
 
 
 def random_case(seed, targets=("litert", "circle"), ordinary=False, favoured=()):
