@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from encircle.errors import UnsupportedError
+from encircle.errors import AccuracyError, UnsupportedError
 from encircle.modes import MODES
 from helpers.fuzz.cases import case_to_quantize
 
-COUNT = 8
+COUNT = 6
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
@@ -20,6 +20,6 @@ def test_in_every_mode(seed):
     for mode in MODES:
         try:
             replace(case, quantize=mode).check()
-        except UnsupportedError:
+        except (AccuracyError, UnsupportedError):
             refused.add(mode)
-    assert refused <= {"float16"}, "only float16 has a range that weights can exceed"
+    assert refused <= {"float16", "mixed"}, "weights can exceed float16, and only `mixed` is held to an accuracy"

@@ -118,10 +118,10 @@ class Case:
 
 
 def _quantizing(mode, feeds, flags):
-    """The options for a mode. `mixed` holds samples out, so it needs several."""
-    options = {"quantize": mode.name}
+    """The options for a mode. Any accuracy will do, except in `mixed`, which would then widen nothing."""
+    options = {"quantize": mode.name, "min_decibels": None if mode.name == "mixed" else -1000}
     if mode.calibrates or mode.takes_gptq:
-        options["calibration"] = feeds * 4
+        options["calibration"] = feeds * 4  # Some are held out.
     return options | dict.fromkeys(flags if mode.calibrates else (), True)
 
 
