@@ -108,7 +108,8 @@ def _run_stages(entry: Entry, target: Target) -> None:
     if graph is None:
         return
     nodes = all_nodes(entry.model.proto.graph) if options.quantize else ()
-    for number, (stage, passes) in enumerate(stages_for(graph, Context(options, target, nodes)), 1):
+    context = Context(options, target, nodes, entry.shared_weights)
+    for number, (stage, passes) in enumerate(stages_for(graph, context), 1):
         with run.stage(stage):
             run_passes(graph, passes)
         if options.save_intermediate and options.is_direct and stage != "check":

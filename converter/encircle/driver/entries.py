@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 
 from encircle.backends.flatbuffer.encode import SIGNATURE
 from encircle.driver.boundary import check_arguments
+from encircle.driver.passes import Context, run_passes, stages_for
 from encircle.driver.preparation import check_quantization, prepared, suggesting_flags, without_placeholders
 from encircle.driver.run import Run
 from encircle.errors import ConversionError, OptionError, UnsupportedError
@@ -28,6 +29,11 @@ from encircle.options import FLAGS, Options, keywords_for
 from encircle.passes.model_io import has_image_input
 from encircle.targets.fit.delegation import worth_unrolling
 from encircle.targets.spec.target import Target
+
+if TYPE_CHECKING:
+    from encircle.driver.quantization_passes import SharedWeights
+    from encircle.frontend.decoder.input_roles import InputRoles
+    from encircle.frontend.decoder.text_inputs import TextInputs
 
 Source = StrPath | onnx.ModelProto
 _LARGEST_CONTEXT = 32768
@@ -45,6 +51,8 @@ class Entry:
     """The route onnx-tf has none."""
     is_verified: bool = True
     """A decoder's prefill steps are verified through its decode step."""
+    shared_weights: "SharedWeights | None" = None
+    """The entries of one file have the same one, if their weights are rounded."""
 
     @property
     def signature(self) -> str:
@@ -66,6 +74,8 @@ def entries_of(run: Run, source: Source | Model, target: Target) -> list[Entry]:
             own_run = run.for_signature(name, replace(_with_own(run.options, own), fuse_lstm=fuses))
             entries.append(_entry(name, own_run, own.get("source", source), target))
     _leave_out_entries_without_image(entries)
+    if run.options.rounds_weights:
+        _share_weights(entries)
     return entries
 
 
@@ -141,6 +151,14 @@ def _leave_out_entries_without_image(entries: list[Entry]) -> None:
             entry.run.note("--image-mean does not apply: there is no image, or several inputs and no --image-input")
 
 
+def _share_weights(entries: list[Entry], text_reader: "TextInputs | None" = None) -> None:
+    from encircle.driver.quantization_passes import SharedWeights
+
+    shared = SharedWeights(text_reader)
+    for entry in entries:
+        entry.shared_weights = shared
+
+
 def _decoder_entries(run: Run, source: Source | Model, target: Target, context: int) -> list[Entry]:
     from encircle.frontend.decoder.input_roles import find_roles
     from encircle.frontend.decoder.signature import lower_step, step_lengths
@@ -159,4 +177,20 @@ def _decoder_entries(run: Run, source: Source | Model, target: Target, context: 
             is_decode = name == "decode"
             graph = lower_step(model, ports, count, context, with_logits=is_decode).graph
             entries.append(Entry(name, run.for_signature(name, run.options), model, graph, is_verified=is_decode))
+    if run.options.rounds_weights:
+        _share_weights(entries, _text_reader(run, model, ports, target, context))
     return entries
+
+
+def _text_reader(run: Run, model: Model, ports: "InputRoles", target: Target, context: int) -> "TextInputs":
+    """Return a step that reads a whole text. It is optimized as the signatures are, so it gets the same weights."""
+    from encircle.frontend.decoder.signature import lower_text_reader
+    from encircle.quantization.heuristics import OWN_TEXT_LENGTH
+
+    with run.stage("quantize"):
+        reader = lower_text_reader(model, ports, min(OWN_TEXT_LENGTH, context - 1))
+        for stage, passes in stages_for(reader.graph, Context(run.options, target)):
+            if stage == "quantize":
+                break
+            run_passes(reader.graph, passes)
+    return reader

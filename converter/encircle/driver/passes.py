@@ -5,7 +5,7 @@ A stage is a generator, and each pass runs before the next is drawn. So a stage 
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec
 
 from onnx import NodeProto
 
@@ -41,6 +41,9 @@ from encircle.targets.saturation import restore_infinities
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds import schedule
 
+if TYPE_CHECKING:
+    from encircle.driver.quantization_passes import SharedWeights
+
 Settings = ParamSpec("Settings")
 
 
@@ -56,13 +59,14 @@ class Context(NamedTuple):
     target: Target
     nodes: Sequence[NodeProto] = ()
     """The source's nodes, which --keep-float names."""
+    shared_weights: "SharedWeights | None" = None
 
 
 Stage = Callable[[Graph, Context], Iterable[Pass]]
 
 
 def changing_the_interface(graph: Graph, context: Context) -> Iterator[Pass]:
-    options, target, _ = context
+    options, target = context.options, context.target
     if options.normalization:
         yield _pass(
             model_io.take_pixels,
@@ -96,7 +100,7 @@ def changing_the_interface(graph: Graph, context: Context) -> Iterator[Pass]:
 
 def optimizing(graph: Graph, context: Context) -> Iterator[Pass]:
     """The graph is right without any of these passes."""
-    options, target, _ = context
+    options, target = context.options, context.target
     yield _pass(prune_subgraphs)
     if options.is_direct and not target.preferred and any("fourier_result" in op.tags for op in graph.all_ops()):
         from encircle.passes.fast_fourier import use_fast_fourier_transforms
@@ -135,7 +139,7 @@ def _fused_norms(options: Options, target: Target) -> list[str]:
 
 
 def quantizing(graph: Graph, context: Context) -> Iterator[Pass]:
-    options, target, nodes = context
+    options, target, nodes = context.options, context.target, context.nodes
     if any(x.dtype in (INT8, UINT8) for x in graph.inputs):
         from encircle.quantization.kernels.pixel_input import read_pixels_as_quantized
 
@@ -147,7 +151,7 @@ def quantizing(graph: Graph, context: Context) -> Iterator[Pass]:
     if options.rounds_weights:
         from encircle.driver.quantization_passes import round_small_weights
 
-        yield _pass(round_small_weights, options, nodes, finish_for_litert)
+        yield _pass(round_small_weights, options, nodes, finish_for_litert, context.shared_weights)
     has_integer_interface = bool(options.states) or options.io_types != ("float32", "float32")
     if has_integer_interface or any(op.kind in ("QUANTIZE", "DEQUANTIZE") for op in graph.all_ops()):
         from encircle.quantization.kernels.choose_kernels import use_integer_kernels
@@ -177,7 +181,7 @@ def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
     from encircle.quantization.tuning.mixed_precision import widen_activations
     from encircle.quantization.tuning.schedule import improve_accuracy
 
-    options, target, nodes = context
+    options, target, nodes = context.options, context.target, context.nodes
     calib = start_calibration(graph, options, target, nodes, finish_for_litert)
     yield _pass(sqnr.read_meanings, calib)
     yield _pass(preparation.shrink_masks, calib)
@@ -198,7 +202,7 @@ def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
 
 
 def fitting(graph: Graph, context: Context) -> Iterator[Pass]:
-    options, target, _ = context
+    options, target = context.options, context.target
     if not options.calibrates:
         yield from _workarounds(schedule.UNQUANTIZED, target)
     yield from _workarounds(schedule.BEFORE_SATURATION, target)

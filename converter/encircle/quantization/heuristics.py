@@ -17,8 +17,29 @@ GPTQ_INT8_MIN_WINDOWS, GPTQ_INT8_WINDOWS_PER_INPUT = 2048, 4
 """The covariance of an int8 layer comes from at least this many windows in all, and this many for each input."""
 GPTQ_INT4_ROWS_PER_SAMPLE = 4096
 """The covariance of an int4 layer comes from at most this many rows of each sample."""
+GPTQ_INT4_SHRINKAGE = 0.1
+"""Each input of an int4 layer gets this fraction more variance, times the ratio of inputs to observed rows."""
 BIAS_CORRECTION_MIN_WINDOWS = 16
 """A bias is not corrected by the mean of fewer windows, which would fit only the samples."""
+
+# Small weights
+
+MIN_WORDS_PER_INPUT = 8
+"""A last layer with this many results for each input scores a vocabulary, even if no table of that length is near."""
+MAX_ROW_NORM_RATIO = 3
+"""In the moments of a layer's input, no row counts as longer than this many times the median row."""
+SMOOTHING_PRIOR = 0.1
+"""Each channel's mean square is raised by this fraction of the median one, before its factor is chosen."""
+MAX_SMOOTHING_FACTOR = 32
+"""No channel is smoothed by more than this factor against the median one."""
+MIN_SMOOTHING_GAIN = 0.5
+"""An input is smoothed if that lowers its layers' noise by this many dB, since it takes one more operator."""
+OWN_TEXT_TOKENS = {16: 0, 8: 256, 4: 1024}
+"""For weights of so many bits, a decoder writes so many tokens to fit them to. Only GPTQ needs many."""
+OWN_TEXT_HELD_OUT = 128
+"""A decoder writes this many tokens more, on which its rounded weights are checked."""
+OWN_TEXT_LENGTH, OWN_TEXT_PIECE_LENGTH = 64, 4
+"""Each text has this length unless the model fixes another, and its pieces of this length are written side by side."""
 
 # Samples
 

@@ -265,9 +265,6 @@ class Converted:
     def holds_integer_weights(self) -> bool:
         return any(tensor.buffer and _has_scales(tensor) for tensor in self._all_tensors())
 
-    def holds_4_bit_weights(self) -> bool:
-        return any(self._type_of(tensor).endswith(("INT4", "Q4_0")) for tensor in self._all_tensors())
-
     def holds_float16(self) -> bool:
         return any(self._type_of(tensor) == "FLOAT16" for tensor in self._all_tensors())
 

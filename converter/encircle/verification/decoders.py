@@ -2,13 +2,15 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from encircle.analysis.masks import INFINITE, SMALLEST_FILL
+from encircle.analysis.masks import SMALLEST_FILL
+from encircle.fidelity.figures import sqnr_of_logits
 from encircle.frontend.decoder.input_roles import find_roles
-from encircle.frontend.decoder.signature import lower_step
+from encircle.frontend.decoder.signature import causal_mask, lower_step
 from encircle.frontend.lowering.lower import lower
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.frontend.onnx.saving import as_file
@@ -17,11 +19,11 @@ from encircle.runtimes.fed_back import FedBack, TextSampler
 from encircle.runtimes.onnx_runtime import OnnxRuntime
 from encircle.runtimes.runner import RunError, Runner, States
 from encircle.verification.converted_file import DECODE, STEP_INPUTS, Converted
-from encircle.verification.difference import lack_of_signal, measure
+from encircle.verification.difference import Difference, lack_of_signal, measure
 from encircle.verification.source_model import Source, UnverifiableError
 from encircle.verification.trial import Badness, Series, Trial
 
-_DECODE_STEPS = 4
+_DECODE_STEPS, _NOISY_DECODE_STEPS = 4, 24
 
 
 class _Call(NamedTuple):
@@ -53,16 +55,18 @@ class DecoderTrials:
     def run(self, converted: Converted, tolerance: float, badness: Badness, *, is_noisy: bool) -> Series:
         seeded = np.random.default_rng(0).integers(0, self.vocabulary, (1, self.context), INT32)
         expected, differences, blind_spots = {}, {}, {}
-        for calls in _plan_texts(self.prefills or {DECODE: 1}, self.context):
+        step_count = _NOISY_DECODE_STEPS if is_noisy else _DECODE_STEPS
+        for calls in _plan_texts(self.prefills or {DECODE: 1}, self.context, step_count):
             tokens, wanted = self._sampled_text(calls, seeded) if is_noisy else self._given_text(calls, seeded)
-            for position, logits in self._run_file(converted, calls, tokens):
-                name = f"logits at position {position}"
-                got, want = logits.ravel(), wanted[position].ravel().astype(FLOAT32)
+            results = dict(self._run_file(converted, calls, tokens))
+            # Noise falls unevenly on the steps, so those after one prefill are judged together.
+            for positions in _consecutive(list(results)) if is_noisy else [[position] for position in results]:
+                name = _label(positions)
+                got, want = (np.stack([side[each].ravel() for each in positions]) for side in (results, wanted))
+                expected[name] = want = want.astype(FLOAT32)
                 if lack := lack_of_signal(want):
                     blind_spots[name] = f"{lack} in the source"
-                if is_noisy:
-                    got, want = _centred(got), _centred(want)
-                expected[name], differences[name] = want, measure(got, want, tolerance)
+                differences[name] = (_measure_noisy if is_noisy else measure)(got, want, tolerance)
         return Series(Trial({}, [], expected, differences), [differences], blind_spots, replay=None)
 
     def _given_text(self, calls: Sequence[_Call], tokens: Array) -> tuple[Array, dict[int, Array]]:
@@ -103,7 +107,8 @@ class DecoderTrials:
         caches = [np.zeros([size or 0 for size in cache.shape], FLOAT32) for cache in decode.inputs[first_input:]]
         for signature, group in itertools.groupby(calls, key=lambda call: call.signature):
             steps = [call.positions for call in group]
-            runs = [[tokens[:, step], np.array(step, INT32), _mask(step, self.context), *caches] for step in steps]
+            places = [np.array(step, INT32) for step in steps]
+            runs = [[tokens[:, each], each, causal_mask(each, self.context), *caches] for each in places]
             first_output = 1 if signature == DECODE else 0  # Only the decode step gives logits.
             states = States({first_input + index: first_output + index for index in range(len(caches))})
             results = list(decode.at(signature).on(FedBack(decode.runner, states)).run(runs))
@@ -112,7 +117,7 @@ class DecoderTrials:
             caches = results[-len(caches) :]
 
 
-def _plan_texts(lengths: Mapping[str, int], context: int) -> list[list[_Call]]:
+def _plan_texts(lengths: Mapping[str, int], context: int, step_count: int) -> list[list[_Call]]:
     """Plan a call of each signature of these lengths, each followed by decode steps, in as few texts as fit."""
     texts: list[list[_Call]] = [[]]
     for signature, length in lengths.items():
@@ -122,16 +127,30 @@ def _plan_texts(lengths: Mapping[str, int], context: int) -> list[list[_Call]]:
             start = 0
         end = start + length
         texts[-1].append(_Call(signature, range(start, end)))
-        for position in range(end, min(end + _DECODE_STEPS, context)):
+        for position in range(end, min(end + step_count, context)):
             texts[-1].append(_Call(DECODE, range(position, position + 1)))
     return texts
 
 
+def _consecutive(positions: Sequence[int]) -> list[list[int]]:
+    groups = itertools.groupby(enumerate(positions), key=lambda pair: pair[1] - pair[0])
+    return [[position for _, position in group] for _, group in groups]
+
+
+def _label(positions: Sequence[int]) -> str:
+    first, last = positions[0], positions[-1]
+    return f"logits at position {first}" if first == last else f"logits at positions {first} to {last}"
+
+
+def _measure_noisy(got: Array, want: Array, tolerance: float) -> Difference:
+    """Measure rows of logits by their values and by the distributions that they give. The lower SQNR counts."""
+    difference = measure(_centred(got), _centred(want), tolerance)
+    of_distributions = sqnr_of_logits([got], [want]) if difference.is_numeric else None
+    return difference if of_distributions is None else replace(difference, sqnr=min(difference.sqnr, of_distributions))
+
+
 def _centred(logits: Array) -> Array:
-    """Subtract the mean, which a softmax ignores. It is often so large that unrelated logits would agree to 20 dB."""
-    ordinary = logits[np.abs(logits) < SMALLEST_FILL]  # A larger logit only rules its token out.
-    return np.asarray(logits - ordinary.sum() / max(ordinary.size, 1), FLOAT32)
-
-
-def _mask(positions: range, context: int) -> Array:
-    return np.where(np.arange(context) > np.array(positions)[:, None], -INFINITE, 0).astype(FLOAT32)[None, None]
+    """Subtract each row's mean, which a softmax ignores. It is often so large that any logits would agree to 20 dB."""
+    is_ordinary = np.abs(logits) < SMALLEST_FILL  # A larger logit only rules its token out.
+    sums = logits.sum(-1, keepdims=True, where=is_ordinary)
+    return np.asarray(logits - sums / np.maximum(is_ordinary.sum(-1, keepdims=True), 1), FLOAT32)

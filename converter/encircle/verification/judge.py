@@ -28,7 +28,6 @@ from encircle.verification.wording import notes_by_reason
 
 TOLERANCE = 2e-4
 FLOAT16_TOLERANCE = 1e-2
-_LOWEST_SQNR_OF_4_BIT_LOGITS = 3.0  # A small model keeps about 8 dB, and unrelated logits have -3 dB.
 _FLOAT16_ADVICE = (
     "float16 holds three digits and ends at 65,504. The file is right in float32, so force that in the app "
     "(enforce_f32), and verify it for a target file with tensors.half_precision = false"
@@ -45,7 +44,6 @@ class _Request:
     by_layer: bool
     allows_float32: bool
     fixes_draws: bool = False
-    excusable_sqnr: float = math.inf
     min_decibels: float | None = None
     metric: TaskMetric | None = None
 
@@ -72,8 +70,7 @@ def judge(
         if data is not None:
             raise OptionError("a decoder with a fixed cache does not take --data")
         converted, others = decode, []
-        excusable = _LOWEST_SQNR_OF_4_BIT_LOGITS if decode.holds_4_bit_weights() else math.inf
-        request = _Request(source, DecoderTrials(source, decode), tolerance, False, False, excusable_sqnr=excusable)
+        request = _Request(source, DecoderTrials(source, decode), tolerance, False, False)
     else:
         others = converted.other_signatures
         fixes_draws = converted.is_ours and any(map(can_be_fixed, source.all_nodes))
@@ -158,9 +155,7 @@ class _Comparison:
         self.rules: QuantizedRules | FloatRules
         if self.is_noisy:
             by_parts = self.is_quantized and not given and isinstance(request.trials, SampleTrials)
-            self.rules = QuantizedRules(
-                source, self.converted, given, self.lowest_sqnr, request.excusable_sqnr, by_parts, request.metric
-            )
+            self.rules = QuantizedRules(source, self.converted, given, self.lowest_sqnr, by_parts, request.metric)
         else:
             self.rules = FloatRules(source, self.tolerance, request.trials.are_seeded, self.narrows_float64)
 

@@ -32,8 +32,6 @@ class QuantizedRules:
     converted: Converted
     tolerance: float | None
     lowest_sqnr: float
-    excusable_sqnr: float
-    """From here up to `lowest_sqnr`, an output is left unjudged instead of failing."""
     by_parts: bool = False
     """A run in float16 and a decoder are judged by whole outputs only."""
     metric: TaskMetric | None = None
@@ -98,8 +96,7 @@ class QuantizedRules:
         outputs = self._judged_alone(series.worst)
         decisions = [name for name, each in outputs.items() if self._is_decision(name, each)]
         verdict.decisions = decisions
-        excused = self._excuse(verdict)
-        numeric = [(name, "", each) for name, each in outputs.items() if name not in decisions + excused]
+        numeric = [(name, "", each) for name, each in outputs.items() if name not in decisions]
         for name in decisions:
             scores = _scores_behind(name, verdict.layers, self.source)
             numeric += [(name, f" in the scores '{layer.tensor}'", layer.difference) for layer in scores]
@@ -108,17 +105,6 @@ class QuantizedRules:
         for name in decisions:
             if not verdict.failure:
                 self._judge_decision(verdict, name, series)
-
-    def _excuse(self, verdict: Verdict) -> list[str]:
-        """Leave the outputs unjudged whose noise may come from 4-bit weights as well as from a fault."""
-        lowest = self.lowest_sqnr
-        excused = [name for name, each in verdict.outputs.items() if self.excusable_sqnr <= each.sqnr < lowest]
-        if self.tolerance or not excused:
-            return []
-        cause = f"keeps less than {lowest:.0f} dB of SQNR, which weights of 4 bits can cause"
-        advice = "check the model's answers, or round its weights less"
-        verdict.leave_unjudged(excused, f"{outputs_in_words(excused)} {cause}: {advice}")
-        return excused
 
     def _judge_numbers(self, verdict: Verdict, output: str, where: str, difference: Difference) -> None:
         if complaint := self._complaint(difference):

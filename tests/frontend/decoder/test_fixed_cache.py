@@ -222,13 +222,11 @@ def test_verify_finds_a_wrong_prefill(monkeypatch, mode):
     table = proofs._table
     monkeypatch.setattr(proofs, "_table", lambda places, *rest: table(places, *rest) * (-1 if places.count > 1 else 1))
     message = refusal(changed(positions="learned"), context=24, verify=True, quantize=mode)
-    assert re.search(r"output 'logits at position 1[6-9]' differs", message)
+    assert re.search(r"output 'logits at (position 1[6-9]|positions 16 to 23)' differs", message)
 
 
-@pytest.mark.parametrize(
-    ("mode", "noise", "outcome"),
-    [("float16", 0.1, "verified on"), ("float16", 0.5, "differ"), ("int4", 0.5, "inconclusive"), ("int4", 1, "differ")],
-)
+@pytest.mark.parametrize("mode", ["float16", "int4"])
+@pytest.mark.parametrize(("noise", "outcome"), [(0.1, "verified on"), (0.5, "differ")])
 def test_rounded_logits_are_judged_without_their_mean(mode, noise, outcome, tmp_path, monkeypatch):
     rng, by_file = np.random.default_rng(0), decoders.DecoderTrials._run_file
 

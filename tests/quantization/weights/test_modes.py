@@ -29,7 +29,7 @@ TIED = parse(
         rows = Gather(table, ids)  h = MatMul(rows, w)  t = Transpose(table)  logits = MatMul(h, t)
     }""",
     table=floats(700, 96),
-    w=floats(96, 96),
+    w=floats(96, 96) / 96,  # The logits then have a usual size, and no close call tips their softmax.
 )
 IDS = {"ids": np.array([[0, 699, 5, 5, 300]])}
 
@@ -52,11 +52,12 @@ def test_float16(model, feeds, target, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["litert", "onert"])
-@pytest.mark.parametrize(("model", "feeds", "share"), [(CNN, None, 0.25), (TIED, IDS, 0.15)], ids=["cnn", "tied"])
+@pytest.mark.parametrize(("model", "feeds", "share"), [(CNN, None, 0.25), (TIED, IDS, 0.25)], ids=["cnn", "tied"])
 def test_int4(model, feeds, share, target, tmp_path):
     result = outcome(model, feeds, tmp_path, target, quantize="int4")
     assert result.decibels > 15
-    assert result.weight_bytes < share * source_bytes(model)
+    # A tied output layer keeps 8 bits, in which onert holds its table twice.
+    assert result.weight_bytes < (2 * share if (model, target) == (TIED, "onert") else share) * source_bytes(model)
 
 
 @pytest.mark.parametrize("mode", ["float16", "dynamic-int8", "int4"])

@@ -42,7 +42,7 @@ def find_roles(graph: Graph) -> InputRoles:
     for value in others:
         if value.rank not in (1, 2):
             raise _unknown(value)
-    counting = [value for value in others if _is_index(value)]
+    counting = [value for value in others if is_index(value)]
     tokens = _tokens(graph, [value for value in counting if value.rank == 2])
     positions = [value for value in counting if value is not tokens]
     masks = [value for value in others if value not in counting]
@@ -91,14 +91,21 @@ def _uses(value: Value) -> list[Op]:
     return list(_first_readers(value, is_end))
 
 
-def _is_index(value: Value) -> bool:
+def is_index(value: Value) -> bool:
     """Return whether `value` holds tokens or positions: it picks rows or gives angles, and is not summed."""
     kinds = {op.kind for op in _uses(value)}
     return value.dtype.kind in "iu" and kinds.isdisjoint(_SUMS) and not kinds.isdisjoint(("GATHER", "COS", "SIN"))
 
 
 def _tokens(graph: Graph, candidates: list[Value]) -> Value:
-    """Return the input that indexes a table with a row for each logit, or else the one with the longest table."""
+    found, _ = token_candidates(graph, candidates)
+    if len(found) != 1:
+        raise UnsupportedError("--context cannot tell which input holds the tokens that the embedding looks up")
+    return found[0]
+
+
+def token_candidates(graph: Graph, candidates: list[Value]) -> tuple[list[Value], int]:
+    """Return the inputs that index a table with a row for each logit, or else the longest table, and its length."""
     widths = {value.shape[-1] for value in graph.outputs if value.rank in (2, 3)}
 
     def claim(value: Value) -> tuple[bool, int]:
@@ -109,9 +116,7 @@ def _tokens(graph: Graph, candidates: list[Value]) -> Value:
     found = [value for value in candidates if claim(value) == best and best[1]]
     if len(found) > 1:  # With two tables of one length, only the names can tell.
         found = [value for value in found if "pos" not in _name(value).lower()]
-    if len(found) != 1:
-        raise UnsupportedError("--context cannot tell which input holds the tokens that the embedding looks up")
-    return found[0]
+    return found, best[1]
 
 
 def _caches(graph: Graph, joins: dict[Value, Op]) -> list[Cache]:

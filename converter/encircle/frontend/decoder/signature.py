@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from onnx import ValueInfoProto
 
+from encircle.analysis.masks import INFINITE
 from encircle.errors import UnsupportedError
 from encircle.frontend.decoder.fixed_cache import FixedCache
 from encircle.frontend.decoder.input_roles import Cache, InputRoles
 from encircle.frontend.decoder.positions import Evaluator
+from encircle.frontend.decoder.text_inputs import TextInputs
 from encircle.frontend.lowering.lower import lower
 from encircle.frontend.lowering.tensors import declared_type, working_type
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import dims_of
-from encircle.ir import FLOAT16, FLOAT32, INT32, Builder, Graph, Value, dims, is_float
+from encircle.ir import FLOAT16, FLOAT32, INT32, Array, Builder, Graph, Value, dims, is_float
 from encircle.ir.operators.table import replaced
 from encircle.passes.common_subexpressions import merge_duplicates
 
@@ -63,11 +66,27 @@ def lower_step(model: Model, ports: InputRoles, count: int, context: int, *, wit
     outputs = {cache.name: results[presents[cache.past]] for cache in ports.caches}
     logits = _logits({name: value for name, value in results.items() if name not in presents.values()})
     if with_logits:
-        outputs = {"logits": fixed.b.reshape(logits, (1, 1, logits.size))} | outputs
+        outputs = {"logits": fixed.b.reshape(logits, (1, logits.size // logits.shape[-1], logits.shape[-1]))} | outputs
     graph.sink.set_inputs(list(outputs.values()))
     graph.output_names = list(outputs)
     graph.prune()
     return Step(graph, presents)
+
+
+def lower_text_reader(model: Model, ports: InputRoles, length: int) -> TextInputs:
+    """Lower a step that reads a whole text and gives all its logits. It has the weights of the signatures."""
+    graph = lower_step(model, ports, length, length + 1, with_logits=True).graph
+    positions = np.arange(length, dtype=INT32)
+    caches = [np.zeros(cache.shape_at(length + 1), FLOAT32) for cache in ports.caches]
+    arrays = [np.zeros((1, length), INT32), positions, causal_mask(positions, length + 1), *caches]
+    vocabulary = graph.outputs[0].shape[-1]
+    assert isinstance(vocabulary, int)
+    return TextInputs(graph, arrays, 0, 0, vocabulary)
+
+
+def causal_mask(positions: Array, context: int) -> Array:
+    """Return the input `mask` for tokens at these positions."""
+    return np.where(np.arange(context) > positions[:, None], -INFINITE, 0).astype(FLOAT32)[None, None]
 
 
 def _source_input(b: Builder, declared: ValueInfoProto, ports: InputRoles, past: dims.Expr, count: int) -> Value:

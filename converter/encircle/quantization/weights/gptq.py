@@ -5,46 +5,25 @@ with a scale for each channel and int4 weights in blocks alike.
 """
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from encircle.ir import INT8, Array, Constant, Graph, Op, Origin, Value
-from encircle.ir.compact_weights import Codes, compact_of, spread
-from encircle.quantization.heuristics import GPTQ_DAMPING, GPTQ_INT4_MAX_INPUTS, GPTQ_INT4_ROWS_PER_SAMPLE
+from encircle.ir import INT8, Array, Constant, Graph, Op, Value
+from encircle.ir.compact_weights import Codes, spread
+from encircle.quantization.heuristics import GPTQ_DAMPING
 from encircle.quantization.measuring.runner import SampleRunner
 from encircle.quantization.measuring.statistics import Moments, Window
 from encircle.quantization.qparams import CHANNEL_AXES, channels_of
-from encircle.quantization.weights.rounding import BLOCK, INT8_MAX, nearest_integers, row_chunks, to_blocks
+from encircle.quantization.weights.rounding import INT8_MAX, nearest_integers, row_chunks
 
-_COVARIANCE_BUDGET = 2**26
+COVARIANCE_BUDGET = 2**26
 """One run over the samples gathers covariances of about this many elements in all."""
 _CHUNK = 2**24
 """So many weights are rounded at a time."""
 _INPUTS_PER_UPDATE = 32
 """The errors so far reach this many inputs in one matrix product."""
-
-
-def round_to_int4_with_gptq(graph: Graph, runner: SampleRunner, keep_float: Container[Origin]) -> None:
-    """Round the matrices of the main graph, except shared ones: what suits one reader would hurt the other."""
-    layers = [op for op in graph.ops if _has_own_float_matrix(op) and op.origin not in keep_float]
-    measured = input_moments(graph, runner, layers, GPTQ_INT4_MAX_INPUTS, lambda _: GPTQ_INT4_ROWS_PER_SAMPLE)
-    for layer, moments in measured:
-        weights = layer.inputs[1]
-        # No bias takes the mean error here, so the mean counts like any other direction.
-        hessian = moments.covariance + moments.mean.mT * moments.mean
-        if weights.constant and np.isfinite(hessian).all() and (nearest := to_blocks(weights.constant)):
-            layer.replace_input(weights, Value.holding(round_layer(layer, nearest, hessian).widened()))
-
-
-def _has_own_float_matrix(op: Op) -> bool:
-    if op.kind != "FULLY_CONNECTED":
-        return False
-    weights = op.inputs[1]
-    if not weights.constant or isinstance(compact_of(weights), Codes) or len(weights.users) != 1:
-        return False
-    return weights.size != 0 and BLOCK <= fan_in(op) <= GPTQ_INT4_MAX_INPUTS
 
 
 def fan_in(layer: Op) -> int:
@@ -68,7 +47,7 @@ def input_moments(
     while pending:
         probes: list[tuple[Value, Moments]] = []
         elements = 0
-        while pending and elements <= _COVARIANCE_BUDGET:
+        while pending and elements <= COVARIANCE_BUDGET:
             x, window = pending.pop(0)
             inputs = fan_in(readers[x, window][0])
             probes.append((x, Moments(window, per_sample(inputs), with_covariance=1 < inputs <= max_inputs)))
@@ -96,16 +75,19 @@ def as_matrices(layer: Op, weights: Array, groups: int) -> Array:
 
 
 def round_layer(layer: Op, nearest: Codes, hessian: Array) -> Codes:
-    """Return the layer's weights with the scales of `nearest`, rounded for this [groups, inputs, inputs] Hessian."""
+    """Return int8 weights with the scales of `nearest`, rounded for the layer's [groups, inputs, inputs] Hessian."""
     weights, scales, axis = layer.inputs[1].array, nearest.scales.load(), CHANNEL_AXES[layer.kind]
-    if nearest.bits == 8:  # One scale serves a whole row, so the row can be rounded in units of it.
-        matrices = as_matrices(layer, weights / scales, len(hessian))
-        codes = round_with_feedback(matrices, hessian, lambda column, _: np.rint(column).clip(-INT8_MAX, INT8_MAX))
-    else:
-        chunks = row_chunks(weights, _CHUNK)
-        codes = np.concatenate([_round_blocks(weights[rows], scales[rows], hessian[0], nearest) for rows in chunks])
+    matrices = as_matrices(layer, weights / scales, len(hessian))  # One scale serves a whole row, so it is the unit.
+    codes = round_with_feedback(matrices, hessian, lambda column, _: np.rint(column).clip(-INT8_MAX, INT8_MAX))
     codes = np.moveaxis(codes.reshape(np.moveaxis(weights, axis, 0).shape), 0, axis)
     return replace(nearest, codes=Constant.of(codes.astype(INT8, order="C", copy=False)))
+
+
+def round_blocks(weights: Constant, nearest: Codes, hessian: Array) -> Codes:
+    """Return a matrix in the blocks and with the scales of `nearest`, rounded for this [inputs, inputs] Hessian."""
+    numbers, scales = weights.load(), nearest.scales.load()
+    parts = [_round_blocks(numbers[rows], scales[rows], hessian, nearest) for rows in row_chunks(numbers, _CHUNK)]
+    return replace(nearest, codes=Constant.of(np.ascontiguousarray(np.concatenate(parts))))
 
 
 def _round_blocks(weights: Array, scales: Array, hessian: Array, nearest: Codes) -> Array:

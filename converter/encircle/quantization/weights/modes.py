@@ -15,10 +15,28 @@ from encircle.ir.compact_weights import Codes, Halves
 from encircle.ir.operators import OPERATORS
 from encircle.modes import Mode
 from encircle.quantization.heuristics import MIN_TABLE_SIZE
+from encircle.quantization.weights.output_layers import is_lookup, output_layers
 from encircle.quantization.weights.rounding import BLOCK, row_chunks, to_blocks, to_channels, to_halves
+from encircle.quantization.weights.smoothing import Smoothed, read_smoothed
 from encircle.targets.spec.target import Target
 
 _OUTPUT_AXES_IN_3D = {"CONV_3D": 4, "CONV_3D_TRANSPOSE": 3}
+
+
+class Rounded(NamedTuple):
+    """Holds the weights that replace a float constant, and how to read them if they are smoothed."""
+
+    weights: Constant
+    smoothed: Smoothed | None = None
+
+
+WeightPlan = dict[tuple[Hashable, int | None], Rounded]
+"""Maps the key of float weights and the axis of their channels to their rounding. Signatures share one plan, so that
+equal weights are rounded once and stored once."""
+
+
+def plan_key(weights: Constant, axis: int, mode: Mode) -> tuple[Hashable, int | None]:
+    return weights.key, None if mode.weight_bits == 16 else axis
 
 
 def takes_mode(target: Target, mode: Mode) -> bool:
@@ -29,23 +47,42 @@ def takes_mode(target: Target, mode: Mode) -> bool:
     return target.host.takes_quantized("DEQUANTIZE", INT16 if needs_int16 else INT8)
 
 
-def round_weights(graph: Graph, mode: Mode, keep_float: Container[Origin] = ()) -> None:
-    """Round the float weights of all layers and tables. Shared weights are rounded once, and stay shared."""
-    rounded: dict[Hashable, Value] = {}
-    for op in graph.all_ops():
-        found = _weights_of(op)
+def round_weights(graph: Graph, mode: Mode, keep_float: Container[Origin], plan: WeightPlan) -> None:
+    """Round the float weights of all layers and tables as `plan` says, and add those that it lacks.
+
+    Output layers come first, since they keep at least 8 bits, and a table that is tied to one follows it.
+    """
+    last = output_layers(graph)
+    values: dict[Constant, Value] = {}
+    smoothed: dict[Op, tuple[Smoothed, Value]] = {}
+    for op in dict.fromkeys([*last, *graph.all_ops()]):
+        found = weights_of(op)
         if not found or op.origin in keep_float:
             continue
         weights, axis = found
         assert weights.constant
-        key = weights.constant.key, None if mode.weight_bits == 16 else axis
-        if key not in rounded:
-            compact = _FORMATS[mode.weight_bits].round(weights.constant, axis, op.origin)
-            rounded[key] = Value.holding(compact.widened()) if compact else weights
-        op.replace_input(weights, rounded[key])
+        bits = max(mode.weight_bits, 8) if op in last else mode.weight_bits
+        key = plan_key(weights.constant, axis, mode)
+        rounded = plan.get(key)
+        if not rounded or (rounded.smoothed and not (op.kind == "FULLY_CONNECTED" or is_lookup(op))):
+            compact = rounded_to_nearest(weights.constant, axis, bits, op.origin)
+            rounded = Rounded(compact.widened() if compact else weights.constant)
+            plan.setdefault(key, rounded)
+        value = values.setdefault(rounded.weights, Value.holding(rounded.weights))
+        if rounded.smoothed:
+            smoothed[op] = rounded.smoothed, value
+        elif rounded.weights.compact:
+            op.replace_input(weights, value)
+    if smoothed:
+        read_smoothed(graph, smoothed)
 
 
-def _weights_of(op: Op) -> tuple[Value, int] | None:
+def rounded_to_nearest(weights: Constant, axis: int, bits: int, node: Origin) -> Halves | Codes | None:
+    """Return the weights of `node`, whose channels are along `axis`, in so many bits, or None if they stay float32."""
+    return _FORMATS[bits].round(weights, axis, node)
+
+
+def weights_of(op: Op) -> tuple[Value, int] | None:
     """Return the weights of `op` and the axis of their channels, unless they are integers already."""
     axis, index, min_size = _OUTPUT_AXES_IN_3D.get(op.kind, OPERATORS[op.kind].channel_axis), 1, 1
     if op.kind == "GATHER":
