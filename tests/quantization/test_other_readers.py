@@ -6,7 +6,7 @@ import encircle
 from encircle.backends.flatbuffer.describe import describe
 from helpers.checks import floats, parse, run_onnx
 from helpers.old_runtime import PYTHON, run_old
-from helpers.quantized import decibels
+from helpers.quantized import sqnr
 
 needs_old_runtime = pytest.mark.skipif(not PYTHON.exists(), reason="needs ./venv-setup.sh --with-old-runtime")
 DENSE = parse("(float[4,8] x) => (y) { y = MatMul(x, w) }", w=floats(8, 6) * floats(6))
@@ -18,7 +18,7 @@ def convert(model, x, folder, **options):
 
 def sqnr_on_old_runtime(path, model, x):
     [[got]] = run_old(path, [x])
-    return decibels(got, run_onnx(model, {"x": x})[0])
+    return sqnr(got, run_onnx(model, {"x": x})[0])
 
 
 @needs_old_runtime

@@ -1,11 +1,12 @@
 """Reads from a graph's structure what its outputs mean, which decides how each is compared."""
 
+from collections.abc import Collection
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from encircle.analysis.reach import downstream, looking_through, producers_of, upstream
-from encircle.ir import BOOL, Array, Graph, Op, Value, is_float
+from encircle.ir import BOOL, Array, Graph, Op, Value, dims, is_float
 
 PROBABILITIES, INDICES = -1, -2
 """These number the pieces that are not plain values."""
@@ -51,7 +52,7 @@ def meanings_of(graph: Graph) -> dict[str, Meaning]:
             are_decisions=_holds_decisions(y),
             are_logits=_holds_logits(name, y),
             row_axis=row_axes.get(y),
-            has_rounded_length=y in rounded and not y.is_static,
+            has_rounded_length=y in rounded and bool(_axes_sized_by_data(y, graph)),
         )
         for name, y in zip(graph.output_names, graph.outputs, strict=True)
     }
@@ -59,6 +60,12 @@ def meanings_of(graph: Graph) -> dict[str, Meaning]:
 
 def _rounds_to_integers(op: Op) -> bool:
     return op.kind == "CAST" and is_float(op.inputs[0].dtype) and op.output.dtype.kind in "iu"
+
+
+def _axes_sized_by_data(y: Value, graph: Graph) -> list[int]:
+    """Return the axes whose sizes do not follow from those of the inputs."""
+    known = {symbol for x in graph.inputs for size in x.shape for symbol in dims.symbols(size)}
+    return [axis for axis, size in enumerate(y.shape) if not known.issuperset(dims.symbols(size))]
 
 
 def _holds_decisions(y: Value) -> bool:
@@ -82,20 +89,30 @@ def _row_axes(graph: Graph, ops: list[Op]) -> dict[Value, int]:
     axes: dict[Value, int] = {}
     for op in ops:
         if op.kind == "TOPK_V2" and (count := op.output.shape[-1]) not in (1, op.inputs[0].shape[-1]):
-            picked = downstream(op.outputs)
-            axes |= {y: y.shape.index(count) for y in graph.outputs if y in picked and count in y.shape}
+            picked = _with_rows_of(op)
+            axes |= {y: y.shape.index(count) for y in graph.outputs if y in picked}
     suppressed = downstream(y for op in ops if op.kind == "NON_MAX_SUPPRESSION_V4" for y in op.outputs)
     found = downstream(op.output for op in ops if op.kind == "WHERE")
     for name, y in zip(graph.output_names, graph.outputs, strict=True):
-        dynamic = [axis for axis, size in enumerate(y.shape) if not isinstance(size, int)]
+        dynamic = _axes_sized_by_data(y, graph)
         longer = [axis for axis, size in enumerate(y.shape) if size != 1]
         if padded := graph.interface.counts.get(name):
             axes[y] = max(padded)
         elif dynamic and (y in suppressed or y in found):
-            axes[y] = dynamic[-1] if len(dynamic) < 3 else dynamic[0]  # Masks have a dynamic height and width too.
+            axes[y] = dynamic[0]
         elif longer and y in suppressed:
             axes.setdefault(y, longer[0])
     return axes
+
+
+def _with_rows_of(top_k: Op) -> Collection[Value]:
+    """Return the tensors that still have the rows of a TOPK_V2. The sum over a mixture's experts, say, has not."""
+    count = top_k.output.shape[-1]
+
+    def may_have_rows(x: Value) -> bool:
+        return count in x.shape or not is_float(x.dtype) or x.rank < 3  # Indices and flat lists are reshaped later.
+
+    return {x for x in downstream(top_k.outputs, only=may_have_rows) if count in x.shape}
 
 
 def _pieces(y: Value, numbers: dict[Value, int], depth: int) -> Array:

@@ -30,7 +30,7 @@ class Part(NamedTuple):
     def label(self, name: str) -> str:
         """Name this part of the tensor `name`, as in y[:, 4:84]."""
         axes = [axis for axis, size in enumerate(self.elements.shape) if size > 1]
-        if not axes:
+        if self.elements.all():
             return name
         if len(axes) > 1:
             return f"{name}[{np.count_nonzero(self.elements):,} values from {np.argwhere(self.elements)[0].tolist()}]"
