@@ -55,6 +55,11 @@ def test_the_bar_holds_for_verification_too(convert):
         encircle.verify(DENSE, path, min_decibels=70)
 
 
+def test_a_bar_that_nothing_would_check_is_refused(convert):
+    with pytest.raises(encircle.ConversionError, match="--min-decibels needs --verify"):
+        convert(DENSE, quantize="dynamic-int8", calibration=None, min_decibels=30)
+
+
 def test_verification_sees_scores_that_share_a_scale_with_boxes(tmp_path):
     text = "(float[1,4,50] b, float[1,2,50] s) => (y) { p = Sigmoid(s)  %s }"
     in_integers = """

@@ -37,6 +37,7 @@ class SharedWeights:
         self.plan: WeightPlan = {}
         self.text_reader = text_reader
         """No signature of a decoder with a fixed cache gives the logits of a whole text, so this graph is measured."""
+        self.has_own_text = False
 
 
 def start_calibration(
@@ -102,8 +103,11 @@ def round_small_weights(
         _fit_to_data(graph, options, finish, keep_float, shared.plan)
     elif unplanned_layers(measured, options.mode, keep_float, shared.plan):
         decoder = shared.text_reader or find_text_inputs(graph, OWN_TEXT_LENGTH)
-        if decoder and (note := _fit_to_own_text(decoder, options, finish, keep_float, shared.plan)):
+        if decoder and (note := _fit_to_own_text(decoder, options, finish, keep_float, shared)):
             graph.note(note)
+    has_samples = options.calibration is not None or options.verify or shared.has_own_text
+    if options.min_decibels is not None and not has_samples:
+        raise OptionError("--min-decibels needs --verify here, as there are no samples to measure the SQNR on")
     shared.text_reader = None
     round_weights(graph, options.mode, keep_float, shared.plan)
 
@@ -119,7 +123,7 @@ def _fit_to_data(graph: Graph, options: Options, finish: Finish, keep_float: set
 
 
 def _fit_to_own_text(
-    decoder: TextInputs, options: Options, finish: Finish, keep_float: set[Origin], plan: WeightPlan
+    decoder: TextInputs, options: Options, finish: Finish, keep_float: set[Origin], shared: SharedWeights
 ) -> str | None:
     """Fit the weights to a text that the decoder writes, check them on another, and return a note on the result."""
     assert options.mode
@@ -129,7 +133,7 @@ def _fit_to_own_text(
         return f"the weights are rounded to nearest and not checked, as the model writes no text of its own: {error}"
     if runner is None:
         return None
-    graph = decoder.graph
+    graph, plan, shared.has_own_text = decoder.graph, shared.plan, True
     if runner.fitting_count:
         fit_weights(graph, runner, options.mode, keep_float, plan)
     if options.metric:  # The user's metric takes the place of the bar, and verification applies it.

@@ -119,7 +119,8 @@ class Case:
 
 def _quantizing(mode, feeds, flags):
     """The options for a mode. Any accuracy will do, except in `mixed`, which would then widen nothing."""
-    options = {"quantize": mode.name, "min_decibels": None if mode.name == "mixed" else -1000}
+    has_bar = (mode.calibrates or mode.takes_gptq) and mode.name != "mixed"
+    options = {"quantize": mode.name, "min_decibels": -1000 if has_bar else None}
     if mode.calibrates or mode.takes_gptq:
         options["calibration"] = feeds * 4  # Some are held out.
     return options | dict.fromkeys(flags if mode.calibrates else (), True)
