@@ -45,6 +45,8 @@ OWN_TEXT_LENGTH, OWN_TEXT_PIECE_LENGTH = 64, 4
 
 SQNR_SAMPLES, SQNR_SAMPLES_WITH_STATE = 8, 64
 """The SQNR is measured on this many samples. A model with a state gets more, since its noise adds up over time."""
+SQNR_SAMPLES_OF_DETECTOR = 32
+"""A detector is measured on this many samples, since a few may show no object, and its scores are then only noise."""
 HELD_OUT_DIVISOR, MAX_HELD_OUT = 4, 16
 """The mode `mixed` holds out one in so many samples to judge its result, up to this count."""
 

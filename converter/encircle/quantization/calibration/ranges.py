@@ -9,12 +9,13 @@ import numpy as np
 from encircle.analysis.masks import SMALLEST_FILL
 from encircle.analysis.patterns import is_weight, with_scalar
 from encircle.analysis.reach import downstream, looking_through
+from encircle.fidelity.meanings import PROBABILITIES, Meaning
 from encircle.ir import FLOAT32, Array, Graph, Op, Value
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.quantization.calibration.joins import ops_from_joins, uneven_tensors
 from encircle.quantization.calibration.sqnr import output_probes
 from encircle.quantization.calibration.state import UNBOUNDED, Calibration, Observations, Range, union
-from encircle.quantization.heuristics import RSQRT_HEADROOM
+from encircle.quantization.heuristics import RSQRT_HEADROOM, SQNR_SAMPLES_OF_DETECTOR
 from encircle.quantization.measuring.statistics import Extremes, LeastPerExponent, LeastRowMaximum
 from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, channels_of, float_inputs
 
@@ -40,12 +41,20 @@ def observe(graph: Graph, calib: Calibration) -> None:
         {op.inputs[0]: LeastPerExponent() for op in graph.ops if op.kind == "RSQRT"},
     )
     probes = [probe for group in groups for probe in group.items()]
+    if any(map(_holds_detections, calib.meanings.values())):
+        calib.runner.judged_count = max(calib.runner.judged_count, SQNR_SAMPLES_OF_DETECTOR)
     first_few = calib.runner.first_few
     if first_few not in calib.references:  # Taking the outputs now spares the first trial a run.
         probes += output_probes(graph, first_few)
     found = iter(calib.runner.measure(graph, probes))
     calib.observations = Observations(*({x: next(found) for x in group} for group in groups))
     calib.references.setdefault(first_few, [output.arrays for output in found])
+
+
+def _holds_detections(meaning: Meaning) -> bool:
+    """Return whether an output has scores beside other values, or rows that are picked by their scores."""
+    are_scores = np.equal(0 if meaning.pieces is None else meaning.pieces, PROBABILITIES)
+    return meaning.row_axis is not None or bool(are_scores.any() and not are_scores.all())
 
 
 def _compares_rows(op: Op) -> bool:

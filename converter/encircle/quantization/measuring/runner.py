@@ -31,6 +31,8 @@ class SampleRunner:
         self.samples, self.states, self._finish = samples, states, finish
         self.fitting_count = len(samples)
         """Ranges and weights are fitted to this many samples, from the first. The others are held out."""
+        self.judged_count = SQNR_SAMPLES_WITH_STATE if states else SQNR_SAMPLES
+        """Trials and the summary measure the SQNR on at most this many samples."""
 
     def hold_out(self) -> None:
         """Reserve some samples for judging. They come from all over the data, unless it is one sequence."""
@@ -48,7 +50,7 @@ class SampleRunner:
     @property
     def first_few(self) -> range:
         """The indices of the samples on which trials and the summary measure the SQNR."""
-        return range(min(SQNR_SAMPLES_WITH_STATE if self.states else SQNR_SAMPLES, self.fitting_count))
+        return range(min(self.judged_count, self.fitting_count))
 
     def measure(
         self, graph: Graph, probes: Sequence[tuple[Value, SomeStatistic]], subset: range | None = None
