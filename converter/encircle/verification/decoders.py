@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.analysis.masks import SMALLEST_FILL
-from encircle.fidelity.figures import sqnr_of_logits
+from encircle.fidelity.figures import sqnr_of_logits, sqnr_of_values
 from encircle.frontend.decoder.input_roles import find_roles
 from encircle.frontend.decoder.signature import causal_mask, lower_step
 from encircle.frontend.lowering.lower import lower
@@ -23,7 +23,7 @@ from encircle.verification.difference import Difference, lack_of_signal, measure
 from encircle.verification.source_model import Source, UnverifiableError
 from encircle.verification.trial import Badness, Series, Trial
 
-_DECODE_STEPS, _NOISY_DECODE_STEPS = 4, 24
+_DECODE_STEPS, _NOISY_DECODE_STEPS = 4, 48
 
 
 class _Call(NamedTuple):
@@ -142,11 +142,18 @@ def _label(positions: Sequence[int]) -> str:
     return f"logits at position {first}" if first == last else f"logits at positions {first} to {last}"
 
 
+@np.errstate(invalid="ignore")
 def _measure_noisy(got: Array, want: Array, tolerance: float) -> Difference:
-    """Measure rows of logits by their values and by the distributions that they give. The lower SQNR counts."""
-    difference = measure(_centred(got), _centred(want), tolerance)
-    of_distributions = sqnr_of_logits([got], [want]) if difference.is_numeric else None
-    return difference if of_distributions is None else replace(difference, sqnr=min(difference.sqnr, of_distributions))
+    """Measure rows of logits as the quantizer does, by their values and by their distributions. The lower SQNR counts.
+
+    A shift of a whole row is no noise, since a softmax ignores it.
+    """
+    ours, theirs = _centred(got), _centred(want)
+    difference = measure(ours, theirs, tolerance)
+    if not difference.is_numeric:
+        return difference
+    figures = sqnr_of_values([want + (ours - theirs)], [want]), sqnr_of_logits([got], [want])
+    return replace(difference, sqnr=min((each for each in figures if each is not None), default=difference.sqnr))
 
 
 def _centred(logits: Array) -> Array:
