@@ -48,7 +48,7 @@ def widen_activations(graph: Graph, calib: Calibration) -> None:
         nodes = ", ".join(map(str, noisiest_nodes(graph, calib, search.estimates)))
         graph.note(
             f"warning: {target:g} dB is out of reach, and more {wide_type} would gain nothing; "
-            f"most noise is left at {nodes}, which --keep-float can take"
+            f"most noise is left at {nodes}"
         )
 
 
