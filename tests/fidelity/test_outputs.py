@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from encircle.fidelity.meanings import Meaning
+from encircle.fidelity.meanings import PROBABILITIES, Meaning
 from encircle.fidelity.outputs import all_parts, measure_outputs
 
 
@@ -62,3 +62,16 @@ def test_a_rounded_length_has_slack_but_the_signal_still_counts():
     for ruined in (tone(1300), 0 * tone(1040), noise):
         assert measured([ruined], [tone(1000)], has_rounded_length=True)["y"] < 10
     assert measured([tone(1040)], [tone(1000)])["y"] == -np.inf
+
+
+def test_scores_may_move_a_little_but_may_not_vanish():
+    want = np.tile(np.float32([[100], [0.02]]), 2000)
+    want[1, :3] = 0.9
+    pieces = np.array([[0], [PROBABILITIES]])
+
+    def of_scores(scores):
+        outputs = {"y": [np.stack([want[0], scores])]}
+        return measure_outputs(outputs, {"y": [want]}, {"y": Meaning(pieces=pieces)})["y"]["y[1]"]
+
+    assert 20 < of_scores(want[1] + 0.02) < 30
+    assert of_scores(0 * want[1]) < 5

@@ -14,6 +14,8 @@ from encircle.ir import Array
 
 _LENGTH_SLACK = 0.1
 """A length that comes from rounding may differ by this fraction, or by 1."""
+_SCORE_SLACK = 0.1
+"""A detector's score may move by this fraction of the largest. That lets only rows at the threshold come or go."""
 _QUANTILES = np.linspace(0.01, 0.99, 99)
 
 
@@ -27,6 +29,14 @@ def sqnr_of_values(results: Sequence[Array], references: Sequence[Array], standa
         signal += float(np.square(expected).sum())
         noises.append(float(np.square(result[ordinary] - expected).sum()))
     return _decibels(signal, noises, standard_errors)
+
+
+def sqnr_of_scores(results: Sequence[Array], references: Sequence[Array], standard_errors: float = 0) -> float | None:
+    """Return the SQNR of scores that an app compares with a threshold. An error within the slack counts a tenth."""
+    slack = _SCORE_SLACK * max(float(each.max(initial=0)) for each in references)
+    pairs = zip(results, references, strict=True)
+    forgiven = [ours - 0.9 * np.clip(ours - theirs, -slack, slack) for ours, theirs in pairs]
+    return sqnr_of_values(forgiven, references, standard_errors)
 
 
 @np.errstate(all="ignore")

@@ -6,7 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from encircle.fidelity.figures import sqnr_of_decisions, sqnr_of_logits, sqnr_of_stretched, sqnr_of_values
+from encircle.fidelity.figures import (
+    sqnr_of_decisions,
+    sqnr_of_logits,
+    sqnr_of_scores,
+    sqnr_of_stretched,
+    sqnr_of_values,
+)
 from encircle.fidelity.meanings import Meaning
 from encircle.fidelity.parts import Part, find_parts
 from encircle.fidelity.rows import MAX_ROWS, pair_rows, take_rows
@@ -73,7 +79,7 @@ def _sqnr_of_part(part: Part, got: Sequence[Array], want: Sequence[Array], stand
         got, want = ([each[np.broadcast_to(part.elements, each.shape)] for each in side] for side in (got, want))
     if part.are_indices:
         return sqnr_of_decisions([np.rint(a) != b for a, b in zip(got, want, strict=True)], standard_errors)
-    return sqnr_of_values(got, want, standard_errors)
+    return (sqnr_of_scores if part.are_scores else sqnr_of_values)(got, want, standard_errors)
 
 
 def _list_key(got: Sequence[Array], want: Sequence[Array], axis: int | None) -> object:

@@ -26,6 +26,8 @@ class Part(NamedTuple):
     elements: Array
     """This marks its elements, and broadcasts to each sample."""
     are_indices: bool = False
+    are_scores: bool = False
+    """Whether these are probabilities beside other values, as a detector's scores are beside its boxes."""
 
     def label(self, name: str) -> str:
         """Name this part of the tensor `name`, as in y[:, 4:84]."""
@@ -52,7 +54,8 @@ def find_parts(samples: Sequence[Array], pieces: Array | None, first_axis: int =
     if len(numbers) > 1:
         extremes = np.array([_extremes(samples, pieces == number) for number in numbers])
         groups = group_by_magnitude(magnitudes_of(*extremes.T), min_share=0)
-    parts = [Part(pieces == PROBABILITIES), Part(pieces == INDICES, are_indices=True)]
+    probabilities = pieces == PROBABILITIES
+    parts = [Part(probabilities, are_scores=not probabilities.all()), Part(pieces == INDICES, are_indices=True)]
     for group in np.unique(groups):
         among = np.isin(pieces, numbers[groups == group])
         channels = parts_by_magnitude(samples, among, first_axis)
