@@ -59,8 +59,7 @@ def test_data_smooths_the_layers_of_any_model(tmp_path):
     model = parse("(float[4,64] x) => (y) { y = MatMul(x, w) }", w=floats(64, 48) / gain[:, None])
     seen, unseen = floats(2, 64, 4, 64, seed=1) * gain
     plain, fitted = (
-        outcome(model, {"x": unseen[0]}, tmp_path, quantize="int4", calibration=data, min_decibels=0)
-        for data in (None, seen)
+        outcome(model, {"x": unseen[0]}, tmp_path, quantize="int4", calibration=data) for data in (None, seen)
     )
     assert fitted.decibels > plain.decibels + 6
     assert "SQNR on calibration data" in fitted.notes
