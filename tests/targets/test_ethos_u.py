@@ -91,7 +91,9 @@ def test_float_model_is_refused_with_the_flags(target):
 
 def test_truth_values_at_the_edge_are_refused():
     model = parse("(float[4] x) => (y) { t = Tanh(x) y = Less(t, x) }")
-    assert "has no bool outputs" in refusal(model, target="ethos-u85", quantize="int8", calibration=feeds_for(model))
+    assert "has no bool outputs" in refusal(
+        model, target="ethos-u85", quantize="int8", min_decibels=0, calibration=feeds_for(model)
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -65,7 +65,7 @@ def find_parts(samples: Sequence[Array], pieces: Array | None, first_axis: int =
 
 def _extremes(samples: Sequence[Array], among: Array) -> tuple[float, float]:
     """Return the least and the largest of the marked values, or zeros if they are too few to tell their size."""
-    values = np.concatenate([each[among & (np.abs(each) < INFINITE)] for each in samples])
+    values = np.concatenate([each[among & (np.abs(each) < np.float32(INFINITE))] for each in samples])
     return (values.min(), values.max()) if np.count_nonzero(values) >= _MIN_VALUES else (0, 0)
 
 
@@ -106,7 +106,9 @@ def parts_by_magnitude(samples: Sequence[Array], among: Array | None = None, fir
     Only the elements that `among` marks are looked at.
     """
     rank = samples[0].ndim
-    counted = [(np.abs(each) < INFINITE) & (each != 0) & (True if among is None else among) for each in samples]
+    counted = [
+        (np.abs(each) < np.float32(INFINITE)) & (each != 0) & (True if among is None else among) for each in samples
+    ]
     for axis in reversed(range(first_axis, rank)):
         if samples[0].shape[axis] < 2 or len({each.shape[axis] for each in samples}) > 1:
             continue
