@@ -23,6 +23,13 @@ def test_skips(tmp_path, ci, outcome):
     (tmp_path / "conftest.py").write_text(Path(__file__).with_name("conftest.py").read_text())
     (tmp_path / "test_module.py").write_text(IN_A_MODULE)
     (tmp_path / "test_tests.py").write_text(IN_TESTS)
-    command = [sys.executable, "-m", "pytest", "--continue-on-collection-errors"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-o",
+        f"pythonpath={Path(__file__).parent}",
+        "--continue-on-collection-errors",
+    ]
     run = subprocess.run(command, cwd=tmp_path, env=os.environ | {"CI": ci}, capture_output=True, text=True)
     assert outcome in run.stdout

@@ -68,7 +68,7 @@ def test_verification_sees_scores_that_share_a_scale_with_boxes(tmp_path):
         j = Concat<axis=1>(rb, rp)  q = QuantizeLinear(j, step)  y = DequantizeLinear(q, step)"""
     path = encircle.convert(parse(text % in_integers, step=np.float32(2.5)), tmp_path / "m.tflite").output
     data = {"b": np.abs(floats(1, 4, 50)) * 150, "s": floats(1, 2, 50)}
-    with pytest.raises(encircle.ConversionError, match=re.escape("below 10 dB in 'y[:, 4:6]' 0.0 dB")):
+    with pytest.raises(encircle.ConversionError, match=re.escape("below 10 dB in 'y[:, 4:6]' 1.3 dB")):
         encircle.verify(parse(text % "y = Concat<axis=1>(b, p)"), path, data=data)
 
 
