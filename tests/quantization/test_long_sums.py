@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import encircle
-from helpers.checks import parse
+from helpers.checks import parse, run_litert
 from helpers.quantized import float_operators, least_sqnr, run_on_floats
 
 CASES = {
@@ -59,3 +59,24 @@ def test_a_long_sum_of_a_quantized_source_is_computed_in_float(tmp_path):
     path = encircle.convert(model, tmp_path / "model.tflite").output
     [got] = run_on_floats(path, {"x": np.ones((1, 100001), np.float32)})
     np.testing.assert_allclose(got, 100001 * 127 / 255, atol=200)
+
+
+def test_a_bias_that_fills_its_accumulator_leaves_the_layer_in_integers(tmp_path):
+    nodes = """q = QuantizeLinear(x, step, centre) d = DequantizeLinear(q, step, centre)
+        k = DequantizeLinear<axis=0>(weights, scales) b = DequantizeLinear<axis=0>(bias, bias_scales) c = Conv(d, k, b)
+        r = QuantizeLinear(c, wide, centre) y = DequantizeLinear(r, wide, centre)"""
+    step, scales = np.float32(1 / 127), np.float32([1e-3, 1e-7])
+    model = parse(
+        f"(float[1,16,2,2] x) => (y) {{ {nodes} }}",
+        weights=np.full((2, 16, 1, 1), 127, np.int8),
+        bias=np.int32([0, 2**31 - 100_000]),
+        scales=scales,
+        bias_scales=step * scales,
+        step=step,
+        wide=np.float32(0.02),
+        centre=np.int8(0),
+    )
+    report = encircle.convert(model, tmp_path / "model.tflite")
+    [got] = run_litert(report.output, {"x": np.ones((1, 16, 2, 2), np.float32)})
+    assert report.notes == []
+    np.testing.assert_allclose(got[0, :, 0, 0], [2.04, 1.7], atol=1e-6)

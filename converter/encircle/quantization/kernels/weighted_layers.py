@@ -11,6 +11,7 @@ from encircle.quantization.kernels.availability import takes_per_channel
 from encircle.quantization.kernels.integer_builder import IntegerBuilder, as_float_constant
 from encircle.quantization.qparams import (
     CHANNEL_AXES,
+    QParams,
     along_axis,
     downstream_qparams,
     quantized_constant,
@@ -23,16 +24,22 @@ from encircle.targets.decompositions.network import convolve_each_group
 
 _MAX_MULTIPLIER = 256
 """XNNPACK fails to prepare a layer whose accumulator has this many times the scale of its result."""
+_CROWDING_BIAS = 2**30
+"""onnxruntime's quantizer gives a channel whose weights have vanished a bias that nearly fills the accumulator."""
 
 
 def integer_layer(q: IntegerBuilder, op: Op) -> Replacement:
-    x, float_weights, *float_biases = op.inputs
-    source, result = upstream_qparams(x), downstream_qparams(op.outputs)
-    weights = _quantized_weights(q, float_weights, CHANNEL_AXES[op.kind])
+    source, result = upstream_qparams(op.inputs[0]), downstream_qparams(op.outputs)
+    weights = _quantized_weights(q, op.inputs[1], CHANNEL_AXES[op.kind])
     if not source or not result or not weights or not weights.quantization:
         return None
     if weights.quantization.axis is not None and (q.per_tensor or not takes_per_channel(q.target, op, source.dtype)):
         weights = _with_one_scale(q, weights)
+    return _layer_with_weights(q, op, weights, source, result)
+
+
+def _layer_with_weights(q: IntegerBuilder, op: Op, weights: Value, source: QParams, result: QParams) -> Replacement:
+    x, _, *float_biases = op.inputs
     assert weights.quantization
     dtype = UINT8 if weights.dtype == UINT8 else source.dtype
     bias_scales = np.float32(source.scale) * np.array(weights.quantization.scales, np.float32)
@@ -47,9 +54,22 @@ def integer_layer(q: IntegerBuilder, op: Op) -> Replacement:
         return None
     shifts = sum((bias.constant.load() for bias in biases if bias and bias.constant), np.zeros(()))
     zero_point = weights.quantization.zero_points[0]
-    if layer_can_overflow(weights.constant, zero_point, CHANNEL_AXES[op.kind], shifts, source.dtype):
+    if not layer_can_overflow(weights.constant, zero_point, CHANNEL_AXES[op.kind], shifts, source.dtype):
+        return q.compute(op, [q.quantize(x, source, dtype), weights, *filter(None, biases)], result)
+    are_crowded = np.abs(shifts.astype(np.float64)) > _CROWDING_BIAS
+    if dtype != INT8 or weights.quantization.axis is None or not are_crowded.any():
         return None
-    return q.compute(op, [q.quantize(x, source, dtype), weights, *filter(None, biases)], result)
+    return _layer_with_weights(q, op, _with_doubled_scales(q, weights, are_crowded), source, result)
+
+
+def _with_doubled_scales(q: IntegerBuilder, weights: Value, channels: Array) -> Value:
+    """Make room in the accumulators of these channels. The bit that their weights lose is far below their bias."""
+    given = weights.quantization
+    assert given and given.axis is not None
+    factors = np.where(channels, 2, 1)
+    integers = q.b.constant(nearest_integers(weights.array / along_axis(factors, given.axis, weights.rank), 8), INT8)
+    scales = tuple((np.array(given.scales) * factors).tolist())
+    return quantized_constant(integers.constant, Quantization(scales, given.zero_points, given.axis))
 
 
 def integer_lstm(q: IntegerBuilder, op: Op) -> Replacement:
