@@ -45,8 +45,8 @@ def _with_keywords_of(
     """Replace a function's last parameter by the fields of `Options`, for type checkers and for `help` alike."""
 
     def decorate(function: Callable[[Source, StrPath, Options], Report]) -> _Convert[Keywords]:
-        def with_keywords(source: Source, output: StrPath, *_: Keywords.args, **keywords: Keywords.kwargs) -> Report:
-            return function(source, output, make_options(*_, **keywords))
+        def with_keywords(source: Source, output: StrPath, *rest: Keywords.args, **keywords: Keywords.kwargs) -> Report:
+            return function(source, output, make_options(*rest, **keywords))
 
         own = inspect.signature(function)
         parameters = [*list(own.parameters.values())[:-1], *inspect.signature(make_options).parameters.values()]

@@ -5,12 +5,11 @@ import math
 import numpy as np
 
 from encircle.ir import INT8, INT16, Array, Constant, DType, Op, dims
-from encircle.ir.dims import Dim
+from encircle.ir.dims import INT32_MAX, Dim
 
 _LARGEST_TERM = {INT8: 255, INT16: 2**15}
 """A quantized value lies at most this far from its zero point."""
-_INT32_MAX = 2**31 - 1
-_LAYER_ACCUMULATORS = {INT8: _INT32_MAX, INT16: 2**39 - 1}
+_LAYER_ACCUMULATORS = {INT8: INT32_MAX, INT16: 2**39 - 1}
 """An int16 layer sums in 64 bits on a CPU, but in 40 on an Ethos-U."""
 
 
@@ -26,8 +25,8 @@ def terms_of(op: Op) -> Dim:
 def most_terms(kind: str, dtype: DType) -> int:
     """Return how many terms the accumulator of a kernel without weights holds. `dtype` is the signed type."""
     if kind != "BATCH_MATMUL":
-        return _INT32_MAX // _LARGEST_TERM[dtype]
-    return (_INT32_MAX if dtype == INT8 else 2**47 - 1) // _LARGEST_TERM[dtype] ** 2
+        return INT32_MAX // _LARGEST_TERM[dtype]
+    return (INT32_MAX if dtype == INT8 else 2**47 - 1) // _LARGEST_TERM[dtype] ** 2
 
 
 def sum_can_overflow(op: Op, dtype: DType) -> bool:
@@ -53,7 +52,7 @@ def layer_can_overflow(weights: Constant, zero_point: int, axis: int, bias: Arra
 
 def needs_wide_bias(weights: Constant) -> bool:
     """Return whether an int16 FULLY_CONNECTED can overflow 32 bits, in which it sums unless it has an int64 bias."""
-    return _exceeds(weights, 0, 0, np.array(_INT32_MAX / _LARGEST_TERM[INT16]))
+    return _exceeds(weights, 0, 0, np.array(INT32_MAX / _LARGEST_TERM[INT16]))
 
 
 def _exceeds(weights: Constant, zero_point: int, axis: int, budgets: Array) -> bool:
