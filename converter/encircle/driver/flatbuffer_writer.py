@@ -8,15 +8,12 @@ from encircle.backends.flatbuffer.encode import schema_of, write_module
 from encircle.backends.flatbuffer.metadata import LABEL_FILE, SOURCE_PREFIX, append_files, record_of
 from encircle.driver.entries import Entry
 from encircle.driver.garbage_collection import collector_paused
+from encircle.driver.labels import labelled_outputs, read_labels
 from encircle.driver.run import Run
-from encircle.errors import OptionError
 from encircle.files import filling
-from encircle.ir import Graph
 from encircle.ir.graph import Module
 from encircle.report.facts import Facts
 from encircle.targets.spec.target import Target
-
-_MOST_LABEL_CHARACTERS = 8 << 20
 
 
 class Draft(NamedTuple):
@@ -33,7 +30,7 @@ class FlatbufferWriter:
     def __init__(self, run: Run, entries: Sequence[Entry], target: Target) -> None:
         """The labels are read at once, so that a bad file is refused before the slow passes."""
         self.run, self.entries, self.target = run, entries, target
-        self.labels = None if run.options.labels is None else _read_labels(Path(run.options.labels))
+        self.labels = None if run.options.labels is None else read_labels(Path(run.options.labels))
 
     def write(self, path: Path) -> Draft:
         run, target = self.run, self.target
@@ -68,48 +65,8 @@ class FlatbufferWriter:
                 self.run.note(
                     "the metadata names no image input: MediaPipe's vision tasks need --image-mean and --image-std"
                 )
-            metadata[ENTRY] = task_metadata(_labelled_outputs(list(graphs.values()), len(self.labels)))
+            metadata[ENTRY] = task_metadata(labelled_outputs(list(graphs.values()), len(self.labels)))
         return Module(graphs, metadata)
 
     def _appended_files(self) -> dict[str, bytes]:
         return {LABEL_FILE: "".join(f"{label}\n" for label in self.labels).encode()} if self.labels else {}
-
-
-def _read_labels(path: Path) -> list[str]:
-    """Return one label for each line, but for blank lines at the end."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MOST_LABEL_CHARACTERS + 1)
-    except OSError as error:
-        raise OptionError(f"--labels: {path} cannot be read: {error.strerror or error}") from error
-    except UnicodeError as error:
-        raise OptionError(f"--labels: {path} is not text in UTF-8") from error
-    if len(text) > _MOST_LABEL_CHARACTERS:
-        raise OptionError(f"--labels: {path} passes the limit of {_MOST_LABEL_CHARACTERS:,} characters")
-    if not text.strip():
-        raise OptionError(f"--labels: {path} holds no label")
-    return [line.strip() for line in text.rstrip().split("\n")]
-
-
-def _labelled_outputs(graphs: Sequence[Graph], count: int) -> dict[Graph, str | None]:
-    """Find each graph's first output that has `count` classes. Some graph must have one."""
-    classes = {graph: _class_counts(graph) for graph in graphs}
-    labelled = {
-        graph: next((name for name, sizes in outputs.items() if count in sizes), None)
-        for graph, outputs in classes.items()
-    }
-    if any(name is not None for name in labelled.values()):
-        return labelled
-    outputs = {name: sizes for each in classes.values() for name, sizes in each.items() if sizes}
-    found = [f"output '{name}' has {' or '.join(map(str, sizes))} classes" for name, sizes in outputs.items()]
-    raise OptionError(f"--labels has {count} labels, and {', '.join(found[:4]) or 'no output has a known size'}")
-
-
-def _class_counts(graph: Graph) -> dict[str, list[int]]:
-    """Classes lie along an output's last axis, or along ONNX's channel axis."""
-    lengths = {name for axes in graph.interface.counts.values() for name in axes.values()}
-    return {
-        name: [size for size in dict.fromkeys((*value.shape[-1:], *value.shape[1:2])) if isinstance(size, int)]
-        for name, value in zip(graph.output_names, graph.outputs, strict=True)
-        if name not in lengths
-    }
