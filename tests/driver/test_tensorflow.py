@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import encircle
+from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.describe import describe
+from encircle.backends.flatbuffer.schema import operator_names
 from encircle.driver.tensorflow_routes import find_onnx_tf
 from encircle.errors import StageError
 from encircle.ir.operators import OPERATORS
@@ -189,6 +191,14 @@ np.savez("out.npz", exporters=list(EXPORTERS), **results)
 """
 
 
+def options_tables(path):
+    """The name of each kind of operator's options table."""
+    schema, model, _ = container.read(path, whole=True)
+    names = operator_names(schema, model)
+    operators = [operator for graph in model.subgraphs for operator in graph.operators or ()]
+    return {names[each.opcodeIndex]: schema.name("BuiltinOptions", each.builtinOptionsType) for each in operators}
+
+
 @needs_tensorflow
 def test_many_operators_with_an_open_batch_in_litert_and_in_tensorflow(tmp_path):
     model = MANY_OPERATORS
@@ -197,6 +207,12 @@ def test_many_operators_with_an_open_batch_in_litert_and_in_tensorflow(tmp_path)
         feeds = feeds_for(model, N=batch) | {"flag": np.array(batch == 1)}
         expected = run_onnx(model, feeds)
         assert_same(run_litert(tmp_path / "m.tflite", feeds), expected)
+
+    encircle.convert(model, tmp_path / "direct.tflite")
+    ours, theirs = options_tables(tmp_path / "direct.tflite"), options_tables(tmp_path / "m.tflite")
+    shared = ours.keys() & theirs.keys()
+    assert {"RESHAPE", "CAST", "CONV_2D"} <= shared
+    assert {kind: ours[kind] for kind in shared} == {kind: theirs[kind] for kind in shared}
 
     np.savez(tmp_path / "in.npz", **feeds)
     subprocess.run([sys.executable, "-c", SERVE], cwd=tmp_path, check=True)

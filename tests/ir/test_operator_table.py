@@ -35,10 +35,11 @@ def gaps(kind, row):
     attributes = {name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY or each.default is None}
     tables = [name.removesuffix("Options") for schema in (TFLITE, CIRCLE) for name in schema.members("BuiltinOptions")]
     builtins = TFLITE.members("BuiltinOperator") | CIRCLE.members("BuiltinOperator")
-    has_own_table = kind.replace("_", "").lower() in map(str.lower, tables)
+    own_table = next((name for name in tables if name.lower() == kind.replace("_", "").lower()), None)
+    has_fields = own_table and kind not in ("CAST", "RESHAPE") and TFLITE.defaults(f"{own_table}Options")
     checks = {
         "builtin": kind in builtins or kind in NEVER_WRITTEN,
-        "options": row.options in tables if row.options else not has_own_table and not row.implied,
+        "options": row.options in tables if row.options else not has_fields and not row.implied,
         "axes": all(names & attributes for names in READ_BY_PASSES.get(row.axes, ())),
         "operands": all(name in attributes for name in row.operands if isinstance(name, str)),
         "fuses_clamp": not row.fuses_clamp or "activation" in attributes,

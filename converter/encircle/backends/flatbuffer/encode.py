@@ -49,7 +49,7 @@ def tensor_type(schema: Schema, dtype: DType) -> int:
 
 
 def _options_of(schema: Schema, op: Op, graphs: Mapping[Graph, int]) -> tuple[int, Table]:
-    """Return an operator's options table and its number in the union. onert needs the table even if it is empty."""
+    """Return an operator's options table and its number in the union."""
     row = OPERATORS[op.kind]
     if row.options is None:
         return 0, None

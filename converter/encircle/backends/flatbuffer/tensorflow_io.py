@@ -84,8 +84,8 @@ def _find(port: Port, index_by_key: dict[str, int]) -> int:
 
 def _cast(model: Table, index: int, type_name: str) -> int:
     result = _like(model.subgraphs[0].tensors[index])
-    given, result.type = result.type, TFLITE.number("TensorType", type_name)
-    return _append(model, "CAST", [index], result, "CastOptions", inDataType=given, outDataType=result.type)
+    result.type = TFLITE.number("TensorType", type_name)
+    return _append(model, "CAST", [index], result)
 
 
 def _copy(model: Table, index: int) -> int:
@@ -93,14 +93,14 @@ def _copy(model: Table, index: int) -> int:
     int32 = TFLITE.number("TensorType", "INT32")
     sizes = TFLITE.new("Tensor", name=f"{text(tensor.name)}/shape", type=int32, shape=[len(vector(tensor.shape))])
     shape = _append(model, "SHAPE", [index], sizes, "ShapeOptions", outType=int32)
-    return _append(model, "RESHAPE", [index, shape], _like(tensor), "ReshapeOptions")
+    return _append(model, "RESHAPE", [index, shape], _like(tensor))
 
 
 def _like(tensor: Table) -> Table:
     return TFLITE.new("Tensor", **vars(tensor) | {"buffer": 0})
 
 
-def _append(model: Table, name: str, inputs: list[int], result: Table, options: str, **fields: object) -> int:
+def _append(model: Table, name: str, inputs: list[int], result: Table, options: str = "", **fields: object) -> int:
     """Add an operator to the end of the main subgraph, and return the index of its result."""
     main = model.subgraphs[0]
     main.tensors.append(result)

@@ -72,17 +72,17 @@ def _declare(
 
 _unary = partial(_declare, unary)
 _unary("CEIL", np.ceil)
-_unary("COS", np.cos, options="Cos")
+_unary("COS", np.cos)
 _unary("ELU", lambda x: np.where(x > 0, x, np.expm1(x)), scales=Scales.FREE)
 _unary("ERF", np.vectorize(math.erf, otypes=[float]))  # No target has it. GELU is recognized before it is rewritten.
 _unary("EXP", np.exp, scales=Scales.FREE, options="Exp", versions={2: "int8 int16"})
 _unary("FLOOR", np.floor)
 # GELU has the attribute `approximate`. Its int16 kernel has no version of its own, so it takes the next.
 _unary("GELU", None, scales=Scales.FREE, options="Gelu", versions={2: "int8 uint8", 3: "int16"})
-_unary("HARD_SWISH", lambda x: x * np.clip(x / 6 + 0.5, 0, 1), scales=Scales.FREE, options="HardSwish")
+_unary("HARD_SWISH", lambda x: x * np.clip(x / 6 + 0.5, 0, 1), scales=Scales.FREE)
 _unary("LEAKY_RELU", leaky_relu, scales=Scales.FREE, options="LeakyRelu", versions={2: "int16"})
 _unary("LOG", np.log, versions={2: "int8 int16"})
-_unary("LOGICAL_NOT", np.logical_not, options="LogicalNot")
+_unary("LOGICAL_NOT", np.logical_not)
 _unary("LOGISTIC", lambda x: 1 / (1 + np.exp(-x)), scales=Scales.DICTATED, versions=INT8_THEN_INT16)
 _unary("NEG", np.negative, lambda x: -x, Effect.MODULAR, options="Neg")
 _unary("RELU", clamp("RELU"), scales=Scales.CLAMPED, versions={2: "int8 uint8", 3: "int16"})
@@ -91,7 +91,7 @@ _unary("RELU_0_TO_1", clamp("RELU_0_TO_1"), scales=Scales.CLAMPED)
 _unary("RELU_N1_TO_1", clamp("RELU_N1_TO_1"), scales=Scales.CLAMPED)
 _unary("ROUND", np.round)
 _unary("RSQRT", lambda x: 1 / np.sqrt(x), scales=Scales.FREE, versions=INT8_THEN_INT16)
-_unary("SIGN", np.sign, options="Sign", versions={2: "int32"})
+_unary("SIGN", np.sign, versions={2: "int32"})
 _unary("SIN", np.sin)
 _unary("SQRT", np.sqrt, versions={2: "int8 int16"})
 _unary("SQUARE", np.square, effect=Effect.MODULAR, options="Square")
@@ -101,7 +101,6 @@ _unary(
     np.abs,
     lambda x: dims.maximum(x, -x),
     scales=Scales.FREE,
-    options="Abs",
     versions={2: "int8 uint8", 3: "int16", 4: plain_int16, 5: "int32"},
 )
 
@@ -149,33 +148,32 @@ _ring(
 )
 
 _binary = partial(_declare, arithmetic)
-_binary("ATAN2", np.arctan2, options="ATan2")
+_binary("ATAN2", np.arctan2)
 _binary("DIV", activated(divide), divide_dims, options="Div", versions={2: broadcasts_five_axes})
-_binary("FLOOR_DIV", np.floor_divide, lambda x, y: x // y, options="FloorDiv", versions={2: "float32", 3: "int8 int16"})
-_binary("FLOOR_MOD", np.mod, lambda x, y: x % y, options="FloorMod", versions={2: "int8 int16"})
-_binary("LOGICAL_AND", np.logical_and, options="LogicalAnd")
-_binary("LOGICAL_OR", np.logical_or, options="LogicalOr")
-_binary("POW", power, options="Pow")
+_binary("FLOOR_DIV", np.floor_divide, lambda x, y: x // y, versions={2: "float32", 3: "int8 int16"})
+_binary("FLOOR_MOD", np.mod, lambda x, y: x % y, versions={2: "int8 int16"})
+_binary("LOGICAL_AND", np.logical_and)
+_binary("LOGICAL_OR", np.logical_or)
+_binary("POW", power)
 _binary("PRELU", lambda x, slope: np.where(x >= 0, x, x * slope), scales=Scales.FREE)
 _binary(
     "SQUARED_DIFFERENCE",
     lambda x, y: np.square(x - y),
     effect=Effect.MODULAR,
-    options="SquaredDifference",
     versions={2: "int8"},
 )
 
-_extreme = partial(_binary, effect=Effect.ORDERS, scales=Scales.SHARED, options="MaximumMinimum")
+_extreme = partial(_binary, effect=Effect.ORDERS, scales=Scales.SHARED)
 _extreme("MAXIMUM", np.maximum, dims.maximum, versions={2: "int8", 3: broadcasts_five_axes, 4: "int16"})
 _extreme("MINIMUM", np.minimum, dims.minimum, versions={2: "int8", 3: broadcasts_five_axes, 4: "int16"})
 
 _compare = partial(_declare, comparison, effect=Effect.ORDERS, results=(Role.OTHER,), versions={2: "int8"})
-_compare("EQUAL", np.equal, equal_dims, options="Equal", versions={2: "int8", 5: "int16"})
-_compare("NOT_EQUAL", np.not_equal, differ_dims, options="NotEqual", versions={2: "int8", 4: "int16"})
-_compare("LESS", np.less, less_dims, options="Less", versions=INT8_THEN_INT16)
-_compare("LESS_EQUAL", np.less_equal, lambda x, y: not less_dims(y, x), options="LessEqual")
-_compare("GREATER", np.greater, lambda x, y: less_dims(y, x), options="Greater")
-_compare("GREATER_EQUAL", np.greater_equal, at_least_dims, options="GreaterEqual", versions=INT8_THEN_INT16)
+_compare("EQUAL", np.equal, equal_dims, versions={2: "int8", 5: "int16"})
+_compare("NOT_EQUAL", np.not_equal, differ_dims, versions={2: "int8", 4: "int16"})
+_compare("LESS", np.less, less_dims, versions=INT8_THEN_INT16)
+_compare("LESS_EQUAL", np.less_equal, lambda x, y: not less_dims(y, x))
+_compare("GREATER", np.greater, lambda x, y: less_dims(y, x))
+_compare("GREATER_EQUAL", np.greater_equal, at_least_dims, versions=INT8_THEN_INT16)
 
 ARITHMETIC = frozenset(kind for kind, row in OPERATORS.items() if row.infer is arithmetic)
 COMPARISONS = frozenset(kind for kind, row in OPERATORS.items() if row.infer is comparison)
@@ -201,8 +199,6 @@ def select(condition: Value, x: Value, y: Value) -> Result:
     Effect.OPAQUE,
     evaluate=lambda x, dtype: x.astype(dtype),
     evaluate_dims=cast_dims,
-    options="Cast",
-    implied=lambda op: {"in_data_type": op.inputs[0].dtype, "out_data_type": op.output.dtype},
     versions={
         2: from_or_to("uint32"),
         3: from_or_to("int8"),
@@ -211,7 +207,7 @@ def select(condition: Value, x: Value, y: Value) -> Result:
         6: "int4",
     },
 )
-@operator("BITCAST", Axes.ELEMENTWISE, Effect.OPAQUE, evaluate=lambda x, dtype: x.view(dtype), options="Bitcast")
+@operator("BITCAST", Axes.ELEMENTWISE, Effect.OPAQUE, evaluate=lambda x, dtype: x.view(dtype))
 def cast(x: Value, *, dtype: DType) -> Result:
     """BITCAST is between types of one width."""
     return dtype, x.shape
@@ -221,7 +217,6 @@ def cast(x: Value, *, dtype: DType) -> Result:
     "QUANTIZE",
     Axes.SCALED,
     Effect.COMPUTES,
-    options="Quantize",
     versions={2: lambda op: op.output.dtype == INT16, 3: lambda op: has_many_scales(op.output), 4: from_or_to("int4")},
 )
 def quantize(x: Value, *, dtype: DType, quantization: object) -> Result:
@@ -233,7 +228,6 @@ def quantize(x: Value, *, dtype: DType, quantization: object) -> Result:
     "DEQUANTIZE",
     Axes.SCALED,
     Effect.COMPUTES,
-    options="Dequantize",
     versions={2: "int8", 3: "int16 float16", 5: lambda op: has_many_scales(op.inputs[0]), 6: "int4"},
 )
 def dequantize(x: Value, *, quantization: object = None) -> Result:

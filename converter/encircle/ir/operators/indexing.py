@@ -77,8 +77,8 @@ def scatter_nd(indices: Value, updates: Value, *, shape: Shape) -> Result:
 _by_segment = partial(operator, inputs=_INDEXED, operands=(0, 1, "count"))
 
 
-@_by_segment("UNSORTED_SEGMENT_SUM", Axes.FIXED, Effect.MODULAR, options="UnsortedSegmentSum")
-@_by_segment("UNSORTED_SEGMENT_MAX", Axes.FIXED, Effect.COMPUTES, options="UnsortedSegmentMax")
+@_by_segment("UNSORTED_SEGMENT_SUM", Axes.FIXED, Effect.MODULAR)
+@_by_segment("UNSORTED_SEGMENT_MAX", Axes.FIXED, Effect.COMPUTES)
 def segments(x: Value, ids: Value, *, count: Dim) -> Result:
     return x.dtype, (count, *x.shape[ids.rank :])
 
@@ -88,7 +88,6 @@ def segments(x: Value, ids: Value, *, count: Dim) -> Result:
     Axes.FIXED,
     Effect.MOVES,
     inputs=(Role.DATA, Role.DATA, Role.INDICES),
-    options="DynamicUpdateSlice",
     versions={2: input_of(2, "int64"), 3: "float16", 4: "int16"},
 )
 def dynamic_update_slice(x: Value, update: Value, begin: Value) -> Result:
@@ -105,7 +104,7 @@ def _range(start: Array, limit: Array, delta: Array, length: int) -> Array:
     return start + steps
 
 
-@operator("RANGE", Axes.FIXED, Effect.COMPUTES, evaluate=_range, options="Range", versions={2: "int64"})
+@operator("RANGE", Axes.FIXED, Effect.COMPUTES, evaluate=_range, versions={2: "int64"})
 def range_(start: Value, limit: Value, delta: Value, *, length: Dim) -> Result:
     """`length` is the number of elements that the three scalars give."""
     return start.dtype, (length,)
@@ -116,7 +115,6 @@ def range_(start: Value, limit: Value, delta: Value, *, length: Dim) -> Result:
     Axes.FIXED,
     Effect.COMPUTES,
     results=(Role.INDICES,),
-    options="Where",
     versions={2: lambda op: op.inputs[0].dtype != BOOL},
 )
 def where(condition: Value) -> Result:
@@ -137,7 +135,6 @@ def top_k(x: Value, *, k: Dim) -> list[Result]:
     Effect.COMPUTES,
     results=(Role.OTHER, Role.OTHER),
     operands=(0, 1, "limit", 2, 3),
-    options="NonMaxSuppressionV4",
 )
 def non_max_suppression(boxes: Value, scores: Value, iou: Value, least_score: Value, *, limit: Dim) -> list[Result]:
     """The results are the indices of the chosen boxes, padded to `limit`, and their number."""

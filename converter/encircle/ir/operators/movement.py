@@ -34,9 +34,7 @@ def _expect_sizes(shape: Shape) -> None:
     invalid_unless(not any(isinstance(dim, int) and dim < 0 for dim in shape), "{} holds a negative size", list(shape))
 
 
-@_rearranger(
-    "RESHAPE", Axes.RESHAPED, moves=lambda x, shape: x.reshape(shape), operands=(0, "shape"), options="Reshape"
-)
+@_rearranger("RESHAPE", Axes.RESHAPED, moves=lambda x, shape: x.reshape(shape), operands=(0, "shape"))
 def reshape(x: Value, *, shape: Shape) -> Result:
     _expect_sizes(shape)
     invalid_unless(not dims.differ(x.size, dims.product(shape)), "cannot reshape {} to {}", list(x.shape), list(shape))
@@ -54,7 +52,6 @@ def squeeze(x: Value) -> Result:
     Axes.PERMUTED,
     moves=lambda x, perm: x.transpose(perm),
     operands=(0, "perm"),
-    options="Transpose",
     versions={2: "int8", 3: "bool", 4: rank_above(4), 5: "int16", 6: rank_above(5), 8: rank_above(6)},
 )
 def transpose(x: Value, *, perm: tuple[int, ...]) -> Result:
@@ -127,7 +124,6 @@ def strided_slice(x: Value, *, begin: Shape, end: Shape, strides: Shape) -> Resu
     Axes.EACH,
     moves=lambda x, begin, size: x[tuple(slice(a, a + n) for a, n in zip(begin, size, strict=True))],
     operands=(0, "begin", "size"),
-    options="Slice",
     versions={2: "int8", 4: "int16", 5: rank_above(4), 6: "uint32"},
 )
 def slice_(x: Value, *, begin: Shape, size: Shape) -> Result:
@@ -157,7 +153,6 @@ def pad(x: Value, fill: Value | None = None, *, paddings: Paddings, mode: str = 
     Axes.EACH,
     moves=lambda x, multiples: np.tile(x, multiples),
     operands=(0, "multiples"),
-    options="Tile",
     versions={3: "int8"},
 )
 def tile(x: Value, *, multiples: Shape) -> Result:
@@ -171,7 +166,6 @@ def tile(x: Value, *, multiples: Shape) -> Result:
     Axes.EXPANDED,
     moves=lambda x, shape: np.broadcast_to(x, shape),
     operands=(0, "shape"),
-    options="BroadcastTo",
     versions={2: always, 3: "int8 int16"},  # Version 1 was withdrawn.
 )
 def broadcast_to(x: Value, *, shape: Shape) -> Result:
@@ -185,7 +179,6 @@ def broadcast_to(x: Value, *, shape: Shape) -> Result:
     Axes.REVERSED,
     moves=lambda x, axes: np.flip(x, axes),
     operands=(0, "axes"),
-    options="ReverseV2",
     versions={2: "bool", 3: "int8"},
 )
 def reverse(x: Value, *, axes: tuple[int, ...]) -> Result:

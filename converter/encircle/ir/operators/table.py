@@ -131,7 +131,10 @@ class Row(NamedTuple):
     operands: tuple[int | str, ...] = ()
     """These are TFLite's inputs, as positions among ours and names of attributes. It is empty if they are just ours."""
     options: str | None = None
-    """This names its options table, without "Options". The attributes that are no operands are its fields."""
+    """This names its options table, without "Options". The attributes that are no operands are its fields.
+
+    A row has one exactly where TensorFlow's converter writes one, since vendors test their importers on its files.
+    """
     implied: Callable[[Op], Mapping[str, object]] | None = None
     """This gives more fields of that table: those that repeat what the tensors say, or that have one useful value."""
     versions: Versions = MappingProxyType({})
