@@ -22,13 +22,19 @@ AVOIDED = {
     "ARG_MIN": ("float[3,4] x", "y = ArgMin(x)"),
     "CEIL": ("float[3,4] x", "y = Ceil(x)"),
     "CUMSUM": ("int32[3,5] x", "y = CumSum(x, one)"),
+    "DIV": ("int32[3,4] x", "t = Constant<value=int32{-3}>() y = Div(x, t)"),
     "FULLY_CONNECTED": ("float[3,4] x, float[5,4] v", "y = Gemm<transB=1>(x, v)"),
+    "GREATER": ("int64[3,4] x", "y = Greater(x, one)"),
+    "GREATER_EQUAL": ("int32[3,4] x, int32[4] z", "y = GreaterOrEqual(x, z)"),
     "MAXIMUM": ("int32[3,4] x, int32[4] z", "y = Max(x, z)"),
     "NEG": ("int64[3] x", "y = Neg(x)"),
+    "NOT_EQUAL": ("bool[3,4] x, bool[4] z", "y = Xor(x, z)"),
+    "POW": ("int32[3] x", "t = Constant<value=int32{5}>() y = Pow(x, t)"),
     "PRELU": ("float[2,3,4] x", "y = PRelu(x, slopes)"),
     "REDUCE_MIN": ("float[3,4] x", "y = ReduceMin(x, second)"),
     "REVERSE_V2": ("float[3,4] x", "y = Slice(x, back, far, second, back)"),
     "SCATTER_ND": ("float[3,4] x, float[1,4] u", 'y = ScatterND<reduction="add">(x, row, u)'),
+    "STRIDED_SLICE": ("bool[3,5] x", "y = Slice(x, second, back, second)"),
     "SUM": ("int32[3,5] x", "y = ReduceSum(x, second)"),
     "TOPK_V2": ("float[3,7] x", "r = Round(x) values, y = TopK(r, two)"),
     "TRANSPOSE": ("int32[3,5] x", "y = Transpose(x)"),
@@ -51,6 +57,45 @@ def test_integers_stay_out_of_floats_and_still_run_on_onert(kind, tmp_path):
     assert_same(run_onert(path, list(feeds.values())), run_onnx(model, feeds))
 
 
+def casts_from_floats(model, folder):
+    interpreter = load_litert(encircle.convert(model, folder / "m.circle").output)
+    types = {tensor["index"]: tensor["dtype"] for tensor in interpreter.get_tensor_details()}
+    return [
+        op for op in interpreter._get_ops_details() if (op["op_name"], types[op["inputs"][0]]) == ("CAST", np.float32)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes"),
+    [
+        ("float[3,7] x", "values, y = TopK(x, two)"),
+        ("float[3,4] x, int64[1,1] i, float[1,4] u", "y = ScatterND(x, i, u)"),
+        ("float[3,4] x, int64[2,4] i, float[2,4] u", 'y = ScatterElements<reduction="add">(x, i, u)'),
+        ("float[3,4] x", "r = Round(x) y = Cast<to=9>(r)"),
+        ("bool[3,4] x", "y = Transpose(x)"),
+        ("float[3,40] x", "i = ArgMax<axis=1>(x) seven = Constant<value_int=7>() y = Div(i, seven)"),
+    ],
+)
+def test_no_rewrite_casts_floats(inputs, nodes, tmp_path):
+    model = model_of(inputs, nodes)
+    feeds = feeds_for(model)
+    check(model, feeds | {"i": feeds["i"] % 3} if "i" in feeds else feeds, suffix=".circle")
+    assert not casts_from_floats(model, tmp_path)
+    assert not stops(model, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("node", ["Div(x, z)", "Transpose(x)", "Slice(x, second, back, second)"])
+def test_integers_are_exact_to_the_ends_of_their_type(node, dtype, tmp_path):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    numbers = np.array([1, least, most, least + 1, most // 3, least // 5, 2**31 - 1, -(2**31), 7, -7, 2, -2], dtype)
+    model = model_of(f"{dtype}[12,12] x, {dtype}[12,1] z", f"y = {node}")
+    operators = check(model, {"x": np.tile(numbers, (12, 1)), "z": numbers.reshape(12, 1)}, suffix=".circle")
+    assert operators.keys().isdisjoint(["DIV", "FLOOR_DIV", "STRIDED_SLICE", "TRANSPOSE"])
+    assert not casts_from_floats(model, tmp_path)
+    assert not stops(model, tmp_path)
+
+
 LOOP = 'y = Loop(three, "", x) <body = step (int64 i, bool go, float[3] v) => (go, u) { u = Ceil(v) }>'
 
 
@@ -69,9 +114,11 @@ LOOP = 'y = Loop(three, "", x) <body = step (int64 i, bool go, float[3] v) => (g
             "Loop node that makes 'y': it takes no WHILE; --unroll",
         ),
         ("float[3] x", "y = Max(x, low)", "Max node that makes 'y': it takes no MAXIMUM with an infinite or huge"),
+        ("float[3] x", "y = Cast<to=6>(x)", "Cast node that makes 'y': it takes no CAST from floats"),
+        ("float[1] x, int64[1] n", "k = Abs(n) y = Expand(x, k)", "whose result may be empty"),
         ("float[300] x", "y, places = TopK(x, two)", "it takes no TOPK_V2; --outputs"),
         ("float[1,3,4] x, float[1,2,3] s", "y = NonMaxSuppression(x, s, two)", "no NON_MAX_SUPPRESSION_V4; --outputs"),
-        ("float[1,2,3,3] x, float[1,2,2,2] g", "y = GridSample(x, g)", "indices are computed in floats"),
+        ("float[1,2,3,3] x, float[1,2,2,2] g", "y = GridSample(x, g)", "it takes no CAST from floats"),
     ],
 )
 def test_the_summary_says_where_one_quantize_stops(inputs, nodes, words, tmp_path):

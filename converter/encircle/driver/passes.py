@@ -35,7 +35,7 @@ from encircle.targets.fit.final_check import check_graph
 from encircle.targets.fit.fit_graph import avoid_faults, fit, make_zeros_at_run_time
 from encircle.targets.fit.narrowing import decide_narrowing, refuse_integer_products
 from encircle.targets.fit.optional_delegate import avoid_delegate_faults, has_data_dependent_sizes, overflows_int32
-from encircle.targets.fit.preferences import follow_preferences, note_what_stops
+from encircle.targets.fit.preferences import fit_with_preferences, note_what_stops
 from encircle.targets.loading import load_target
 from encircle.targets.saturation import restore_infinities
 from encircle.targets.spec.target import Target
@@ -208,9 +208,8 @@ def fitting(graph: Graph, context: Context) -> Iterator[Pass]:
     yield from _workarounds(schedule.BEFORE_SATURATION, target)
     yield _pass(restore_infinities, target, at_outputs=target.runtime in ("micro", "onert"))
     yield from _workarounds(schedule.BEFORE_FIT, target)
-    yield _pass(fit, target, unfold_batch_matmul=options.unfold_batch_matmul)
-    if target.preferred:
-        yield _pass(follow_preferences, target, unfold_batch_matmul=options.unfold_batch_matmul)
+    fitter = fit_with_preferences if target.preferred else fit
+    yield _pass(fitter, target, unfold_batch_matmul=options.unfold_batch_matmul)
     if target.delegate:
         yield _pass(avoid_delegate_faults, target.as_delegated())
     yield _pass(keep_weights_small, target, asked=options.rounds_weights)

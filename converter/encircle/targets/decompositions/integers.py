@@ -4,6 +4,7 @@ import numpy as np
 
 from encircle.analysis.intervals import interval_of
 from encircle.ir import (
+    BOOL,
     FLOAT32,
     INT8,
     INT32,
@@ -19,7 +20,9 @@ from encircle.ir import (
 )
 from encircle.ir.dtypes import UINT64, lowest
 from encircle.targets.decompositions.casts import bitcast, wrapped
-from encircle.targets.decompositions.registry import INTEGERS, SIGNED, decomposes
+from encircle.targets.decompositions.registry import FLOATS, INTEGERS, SIGNED, decomposes
+
+_LONGEST_TABLE = 1 << 16
 
 
 def _count(b: Builder, condition: Value, like: Value) -> Value:
@@ -82,20 +85,31 @@ def floor_divide_by_estimates(b: Builder, x: Value, y: Value) -> Value:
 
 
 @decomposes("DIV", of=SIGNED)
+def divide_by_table(b: Builder, x: Value, y: Value) -> Value | None:
+    """Look the quotient up if the divisor is one number and `x` has few values, as the result of ARG_MAX has."""
+    low, high = interval_of(x)
+    if x.dtype != INT32 or not y.scalar or high - low >= _LONGEST_TABLE:
+        return None
+    quotients = b.div(b.constant(np.arange(int(low), int(high) + 1), INT32), int(y.scalar))
+    return b.broadcast_to(b.gather(quotients, b.sub(x, int(low)), 0), y.shape)
+
+
+@decomposes("DIV", of=SIGNED)
 def divide_bit_by_bit(b: Builder, x: Value, y: Value) -> Value | None:
-    """Find all bits of the quotient side by side, from remainders alone, since a GPU's floats may be float16.
+    """Find all bits of the quotient side by side, from remainders alone, for a target whose floats may be rounded.
 
     Bit n is set if the remainder by 2**(n + 1) times the divisor reaches half of that. Both operands are made negative,
-    as the lowest int64 has no positive counterpart.
+    as the lowest integer has no positive counterpart.
     """
-    if x.dtype != INT64:
+    if x.dtype not in (INT32, INT64):
         return None
+    width, least = 8 * x.dtype.itemsize, lowest(x.dtype)
     dividend, divisor = (b.unsqueeze(b.minimum(each, b.sub(0, each)), -1) for each in (x, y))
-    worths = np.array([1 << bit for bit in range(64)], UINT64).astype(INT64)
-    lowest_divisors = np.array([lowest(INT64) // (1 << bit) for bit in range(64)] + [0])
-    has_half, has_whole = (b.binary("GREATER_EQUAL", divisor, lowest_divisors[at : at + 64]) for at in (0, 1))
+    worths = np.array([1 << bit for bit in range(width)], UINT64).astype(x.dtype)
+    lowest_divisors = np.array([least // (1 << bit) for bit in range(width)] + [0])
+    has_half, has_whole = (b.binary("GREATER_EQUAL", divisor, lowest_divisors[at : at + width]) for at in (0, 1))
     half = b.mul(divisor, worths)
-    remainder = b.binary("FLOOR_MOD", dividend, b.select(has_whole, b.add(half, half), lowest(INT64)))
+    remainder = b.binary("FLOOR_MOD", dividend, b.select(has_whole, b.add(half, half), least))
     reaches_half = b.binary("LESS_EQUAL", b.select(has_whole, remainder, dividend), half)
     bits = _count(b, b.binary("LOGICAL_AND", has_half, reaches_half), x)
     size = b.reduce("SUM", b.mul(bits, worths), [-1], keep_dims=False)
@@ -142,6 +156,11 @@ def range_by_counting(b: Builder, start: Value, limit: Value, delta: Value, *, l
     count = b.sub(limit, start) if delta.scalar == 1 else b.sub(0, b.binary("FLOOR_DIV", b.sub(start, limit), delta))
     steps = b.emit("RANGE", b.constant(0, INT32), b.cast(count, INT32), b.constant(1, INT32), length=None)
     return b.add(b.mul(b.cast(steps, INT64), delta), start)
+
+
+@decomposes("CAST", of=FLOATS)
+def cast_by_comparing(b: Builder, x: Value, *, dtype: DType) -> Value | None:
+    return b.binary("NOT_EQUAL", x, 0) if dtype == BOOL and x.dtype == FLOAT32 else None
 
 
 @decomposes("CAST")

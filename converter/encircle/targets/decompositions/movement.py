@@ -6,7 +6,7 @@ import itertools
 from encircle.ir import INT32, Builder, Shape, Value, dims
 from encircle.ir.operators.movement import Paddings
 from encircle.ir.operators.table import replaced
-from encircle.targets.decompositions.registry import FLOATS, SIGNED, decomposes
+from encircle.targets.decompositions.registry import BOOLS, FLOATS, SIGNED, decomposes
 from encircle.targets.spec.forms import MANY_INPUTS
 
 _MOST_GATHERED = 1 << 18
@@ -103,7 +103,7 @@ def reverse_by_gathering(b: Builder, x: Value, *, axes: tuple[int, ...]) -> Valu
     return x
 
 
-@decomposes("TRANSPOSE", of=SIGNED)
+@decomposes("TRANSPOSE", of=SIGNED + BOOLS)
 def transpose_by_gathering(b: Builder, x: Value, *, perm: tuple[int, ...]) -> Value | None:
     if not isinstance(x.size, int) or x.size > _MOST_GATHERED:
         return None

@@ -19,11 +19,14 @@ _ROUNDS = 4
 """What is left after neighbours have merged may need rewriting in its turn, but not forever."""
 
 
-def fit(graph: Graph, target: Target, *, unfold_batch_matmul: bool = False) -> None:
-    """Rewrite each operator that the target lacks. What the last round leaves is for `check_graph` to refuse."""
+def fit(graph: Graph, target: Target, *, unfold_batch_matmul: bool = False, preferred: Target | None = None) -> None:
+    """Rewrite each operator that the target lacks. What the last round leaves is for `check_graph` to refuse.
+
+    A rewrite that the stricter target `preferred` takes too comes before any other.
+    """
     target = target.for_graph(graph)
     check_inputs_and_outputs(graph, target)
-    fitter = _Fitter(graph, target, unfold_batch_matmul)
+    fitter = _Fitter(graph, target, unfold_batch_matmul, preferred)
     drop_unused_sizes(graph)
     narrow(graph)
     rewrite(graph, fitter.prepare)
@@ -48,8 +51,8 @@ def avoid_faults(graph: Graph, target: Target) -> None:
 class _Fitter:
     """Holds the rules of the sweeps of `fit`, and whether one of them found work."""
 
-    def __init__(self, graph: Graph, target: Target, unfold: bool) -> None:
-        self.graph, self.target, self.unfold = graph, target, unfold
+    def __init__(self, graph: Graph, target: Target, unfold: bool, preferred: Target | None = None) -> None:
+        self.graph, self.target, self.unfold, self.preferred = graph, target, unfold, preferred
         self.host = target.host
         self.has_changed = False
 
@@ -106,10 +109,17 @@ class _Fitter:
             if (left := self.host.objection(op)) is None:
                 return None
             objection = left
+        elif results := self._as_preferred(b, op):
+            return results
         for exact in (True, False):
             if results := Search(b, self.host, exact=exact).solve(op, objection):
                 return results
         raise refusal_of(self.graph, self.target, op, objection)
+
+    def _as_preferred(self, b: Builder, op: Op) -> list[Value] | None:
+        if self.preferred is None or (objection := self.preferred.objection(op)) is None:
+            return None
+        return Search(b, self.preferred, exact=True, optional=True).solve(op, objection)
 
 
 def _without_empty_tensors(b: Builder, op: Op) -> Replacement:

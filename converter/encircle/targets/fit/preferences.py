@@ -54,21 +54,29 @@ def _described(op: Op | None, preferred: Target) -> str | None:
     return f"{op.origin}: it takes no {objection.text}; {unroll}--outputs ends the model before that node"
 
 
-def follow_preferences(graph: Graph, target: Target, *, unfold_batch_matmul: bool = False) -> None:
-    """Rewrite what the table `prefer` avoids in a fitted graph, where an exact form exists.
+def fit_with_preferences(graph: Graph, target: Target, *, unfold_batch_matmul: bool = False) -> None:
+    """Fit the graph, and rewrite what the table `prefer` avoids where an exact form exists.
 
     Products that were unfolded on request stay so.
     """
+    preferred = _worth_following(graph, target, unfold_batch_matmul)
+    fit(graph, target, unfold_batch_matmul=unfold_batch_matmul, preferred=preferred)
+    if preferred := _worth_following(graph, target, unfold_batch_matmul):
+        before = list(graph.all_ops())
+        rewrite(graph, partial(_rewritten, preferred=preferred))
+        if any(op.erased for op in before):
+            fit(graph, target, preferred=preferred)  # The rewrites have put casts and reshapes around operators.
+
+
+def _worth_following(graph: Graph, target: Target, unfold_batch_matmul: bool) -> Target | None:
+    """Return the stricter target, unless its tool stops anyway: the rewrites would then cost and gain nothing."""
     preferred = _preferred(graph, target)
-    if preferred is None or _lasting_obstacle(graph, preferred):  # Then the rewrites would cost and gain nothing.
-        return
+    if preferred is None or _lasting_obstacle(graph, preferred):
+        return None
     if unfold_batch_matmul:
         operators = {kind: kernel for kind, kernel in preferred.operators.items() if kind != "BATCH_MATMUL"}
-        preferred = replace(preferred, operators=operators)
-    before = list(graph.all_ops())
-    rewrite(graph, partial(_rewritten, preferred=preferred))
-    if any(op.erased for op in before):
-        fit(graph, target)  # The rewrites have put casts and reshapes around operators.
+        return replace(preferred, operators=operators)
+    return preferred
 
 
 def _rewritten(b: Builder, op: Op, preferred: Target) -> Replacement:

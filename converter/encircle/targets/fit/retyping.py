@@ -1,7 +1,7 @@
 """Computes an operator in another type, with the same result."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -56,12 +56,12 @@ def is_exact_in(op: Op, dtype: DType) -> bool:
     return op.kind == "WHERE" or (unwrapped_interval(op).fits(dtype) and not (is_float(dtype) and op.kind == "MEAN"))
 
 
-def exact_retypings(op: Op, target: Target) -> Iterator[Rule]:
+def exact_retypings(op: Op, target: Target, among: Sequence[DType] = (INT32, FLOAT32, INT64)) -> Iterator[Rule]:
     """Yield a rule for each type that the target's kernel has and in which `op` is exact."""
     own = data_operands(op)[0].dtype
     if effect_of(op) is Effect.OPAQUE or own == FLOAT32:
         return
-    for dtype in (INT32, FLOAT32, INT64):
+    for dtype in among:
         if dtype in target.operators[op.kind].types and dtype in target.tensors.types and is_exact_in(op, dtype):
             yield functools.partial(in_type, dtype=dtype)
     if own == UINT64:
@@ -101,6 +101,21 @@ def in_digits(b: Builder, op: Op) -> Replacement:
         parts = [b.mul(part, unit) for part in redo_with(b, op, floats.__getitem__, lambda y: b.cast(y, dtype))]
         totals = list(map(b.add, totals, parts)) if totals else parts
     return totals
+
+
+def in_halves(b: Builder, op: Op) -> Replacement:
+    """Move int64 as two int32, for a target that has no kernel to move it and must not use floats."""
+    if effect_of(op) is not Effect.MOVES or data_operands(op)[0].dtype != INT64:
+        return None
+    lows = {value: b.cast(value, INT32) for value in data_operands(op)}
+
+    def high(value: Value) -> Value:
+        # No division is needed: h * 2**32 equals -h modulo 2**32 + 1.
+        negated = b.binary("FLOOR_MOD", b.sub(value, b.cast(lows[value], INT64)), 2**32 + 1)
+        return b.cast(b.sub(b.binary("FLOOR_MOD", b.sub(2**31, negated), 2**32 + 1), 2**31), INT32)
+
+    moved = (redo_with(b, op, half, lambda y: b.cast(y, INT64)) for half in (lows.__getitem__, high))
+    return [b.add(lower, b.mul(upper, 2**32)) for lower, upper in zip(*moved, strict=True)]
 
 
 def narrowed(b: Builder, op: Op, *, exact: bool) -> Replacement:

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 
 from encircle.analysis.intervals import EXACT_IN_FLOAT16, unwrapped_interval
-from encircle.ir import BOOL, INT64, Builder, Op, Value, is_float, is_integer
+from encircle.ir import BOOL, FLOAT32, INT32, INT64, Builder, Op, Value, is_float, is_integer
 from encircle.ir.operators import Effect
 from encircle.ir.roles import data_operands, data_types, effect_of, is_quantized, rank_of
 from encircle.passes.rewriting import Rule
 from encircle.targets.decompositions import decompositions_of
 from encircle.targets.decompositions.registry import unfused
 from encircle.targets.fit.ranks import with_fewer_axes, with_more_axes
-from encircle.targets.fit.retyping import exact_retypings, in_digits, narrowed, widened, with_int32_indices
+from encircle.targets.fit.retyping import exact_retypings, in_digits, in_halves, narrowed, widened, with_int32_indices
 from encircle.targets.spec.forms import FEW_AXES
 from encircle.targets.spec.target import Lack, Objection, Target
 
@@ -81,10 +81,12 @@ class Search:
             case Lack.TYPE:
                 if INT64 not in self.target.tensors.types:
                     yield functools.partial(narrowed, exact=self.exact)
-                yield from exact_retypings(op, self.target)
+                yield from exact_retypings(op, self.target, [INT32] if self.optional else [INT32, FLOAT32, INT64])
         yield from [unfused] if op.activation else decompositions_of(op)
         if objection.lack in (Lack.TYPE, Lack.VERSION):
             yield from (in_digits, widened)
+        if objection.lack is Lack.TYPE and self.optional:
+            yield from (in_halves, *exact_retypings(op, self.target, [FLOAT32]))
         if not self.exact and op.inputs:
             yield functools.partial(narrowed, exact=False)
 
