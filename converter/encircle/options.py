@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -31,6 +32,7 @@ _TENSORFLOW = (Way.SAVEDMODEL_ROUTE, Way.ONNX_TF_ROUTE, Way.SAVEDMODEL_OUTPUT)
 _WITHOUT_SCALES = (Way.SAVEDMODEL_OUTPUT, Way.DECODER)
 _WITH_OWN_INTERFACE = (Way.ONNX_TF_ROUTE, Way.DECODER)
 _NORMALIZATION = {"both --image-mean and --image-std, in pixel units": lambda options: options.normalization}
+_BYTE_UNITS = {None: 1, "k": 10**3, "m": 10**6, "ki": 2**10, "mi": 2**20}
 _VERIFY = {"--verify": lambda options: options.verify}
 _CALIBRATED_MODES = ", ".join(name for name, mode in MODES.items() if mode.calibrates or mode.takes_gptq)
 
@@ -132,6 +134,12 @@ class Options:
         False, "--fuse-lstm", "write an LSTM as one operator, which keeps its state", not_for=_TENSORFLOW
     )
     unfold_batch_matmul: bool = _GRAPH.flag(False, "--unfold-batch-matmul", "write FULLY_CONNECTED for BATCH_MATMUL")
+    max_arena: int | str | None = _GRAPH.flag(
+        None,
+        "--max-arena BYTES",
+        "fit tflite-micro's arena into so many bytes, such as 700K, or refuse",
+        not_for=_TENSORFLOW,
+    )
 
     image_mean: float | Sequence[float] | None = _APP.flag(
         None,
@@ -268,6 +276,8 @@ class Options:
                 object.__setattr__(self, keyword, (value,))
         if self.min_decibels is not None and not math.isfinite(self.min_decibels):
             raise OptionError(f"--min-decibels takes a number, such as 20, not {self.min_decibels!r}")
+        if self.max_arena is not None:
+            _byte_count(self.max_arena, "--max-arena")
         if (self.metric is None) != (self.min_metric is None):
             raise OptionError("metric and min_metric need each other")
         if self.min_metric is not None and math.isnan(self.min_metric):
@@ -341,6 +351,10 @@ class Options:
         return _floats(self.image_mean, "--image-mean"), _floats(self.image_std, "--image-std")
 
     @property
+    def arena_limit(self) -> int | None:
+        return None if self.max_arena is None else _byte_count(self.max_arena, "--max-arena")
+
+    @property
     def unrolled(self) -> frozenset[str]:
         """The ONNX operators that are to be unrolled."""
         asked = {"RNN": self.unroll_rnn, "LSTM": self.unroll_lstm, "GRU": self.unroll_gru, "Loop": False, "Scan": False}
@@ -360,6 +374,14 @@ def _is_given(value: object, flag: Flag) -> bool:
     if flag.metavar and flag.syntax is Syntax.VALUE:
         return value is not None
     return value is not None and bool(len(value) if isinstance(value, Collection) and flag.metavar else value)
+
+
+def _byte_count(given: object, flag: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,15})?) ?([km]i?)?b?", str(given).lower())
+    count = round(float(found[1]) * _BYTE_UNITS[found[2]]) if found else 0
+    if count < 1:
+        raise OptionError(f"{flag} takes a number of bytes, such as 700000, 700K or 512KiB, not {given!r}")
+    return count
 
 
 def _floats(given: Any, flag: str) -> list[float]:

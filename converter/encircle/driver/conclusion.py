@@ -1,7 +1,6 @@
 """Ends a conversion: verifies the draft if that is due, and writes the reports, also when the verification fails."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.driver.entries import Entry
@@ -39,8 +38,12 @@ def conclude(run: Run, entries: Sequence[Entry], draft: Draft, target: Target) -
         graph = graphs[0] if options.is_direct else None
         if growth := explain_growth(entries[0].model, graph, result, target.name):
             run.note(growth)
+    if target.is_lean:
+        from encircle.report.memory_facts import of_memory
+
+        result |= of_memory(graphs[0]) | {"min_runtime_version": None}
     _note_lstm_states(run, entries, SEQUENCE_LSTM in result["operators"])
-    verifications = _verifications(run, entries, draft.flatbuffer, target)
+    verifications = _verifications(run, entries, draft, target)
     transposes = [each for graph in graphs for each in explain_transposes(graph)]
     signatures = [
         facts.of_signature(entry.name, entry.model, entry.graph, verification)
@@ -73,13 +76,13 @@ def _note_lstm_states(run: Run, entries: Sequence[Entry], has_fused_lstm: bool) 
             entry.run.note(_NOT_FUSED_NOTE)
 
 
-def _verifications(run: Run, entries: Sequence[Entry], flatbuffer: Path | None, target: Target) -> list[Facts | None]:
+def _verifications(run: Run, entries: Sequence[Entry], draft: Draft, target: Target) -> list[Facts | None]:
     """Verify each entry, even without --verify if TensorFlow's converter wrote it, since that may be wrong."""
-    if flatbuffer is None or (run.options.is_direct and not run.options.verify):
+    if draft.flatbuffer is None or (run.options.is_direct and not run.options.verify):
         return [None] * len(entries)
     from encircle.driver.verify import verify_entries
 
-    return verify_entries(run, entries, flatbuffer, target)
+    return verify_entries(run, entries, draft.flatbuffer, target, draft.tensor_names)
 
 
 def _notes(run: Run, entries: Sequence[Entry]) -> list[str]:

@@ -78,6 +78,8 @@ def run_conversion(run: Run, source: Source | Model, target: Target, output_form
     _settle_options(run, output_format)
     if not run.options.is_direct or output_format.way is Way.SAVEDMODEL_OUTPUT:
         target = target.for_tensorflow()
+    if run.options.max_arena is not None and not target.is_lean:
+        raise OptionError(f"--max-arena is for the lean files of --target micro, not for target '{target.name}'")
     if run.options.keep_custom:
         target = target.with_custom_operators()
     with collector_paused():

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from encircle.driver.run import Run
-from encircle.errors import VerificationError
+from encircle.errors import UnsupportedError, VerificationError
 from encircle.report.facts import Facts
 from encircle.runtimes.devices import MicroArena, Vela
 from encircle.runtimes.runner import RunError
@@ -15,7 +15,10 @@ def device_facts(run: Run, written: Path, target: Target) -> Facts:
     """Return more keys for the report's `result`."""
     if target.runtime == "micro":
         with run.stage("arena"):
-            return {"arena_bytes": arena_bytes(run, written)}
+            arena, limit = arena_bytes(run, written), run.options.arena_limit
+        if arena and limit and arena > limit:
+            raise UnsupportedError(f"the model does not fit --max-arena {limit:,}: it takes {arena:,} bytes")
+        return {"arena_bytes": arena}
     if target.vela and run.options.verify:
         with run.stage("vela"):
             return {"vela": _compiled(run, written, Vela(target.vela))}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from encircle.backends.flatbuffer.encode import schema_of, write_module
+from encircle.backends.flatbuffer.encode import schema_of, write_lean_module, write_module
 from encircle.backends.flatbuffer.metadata import LABEL_FILE, SOURCE_PREFIX, append_files, record_of
 from encircle.driver.entries import Entry
 from encircle.driver.garbage_collection import collector_paused
@@ -24,6 +24,8 @@ class Draft(NamedTuple):
     """The model that can be run: the output itself, or the one inside it."""
     device_facts: Facts
     """What a small device's own tools say of it, as more keys for the report's `result`."""
+    tensor_names: Sequence[Sequence[str]] = ()
+    """A lean file lacks these names, by which the verification finds the inner tensors of each subgraph."""
 
 
 class FlatbufferWriter:
@@ -35,9 +37,16 @@ class FlatbufferWriter:
     def write(self, path: Path) -> Draft:
         run, target = self.run, self.target
         module = self._module()
+        names: Sequence[Sequence[str]] = ()
         if run.options.is_direct:
             with run.stage("write"), collector_paused(), filling(path) as file:
-                write_module(module, file, schema_of(target), large=target.large_files)
+                if target.is_lean:
+                    is_named = any(entry.name for entry in self.entries) or run.options.context is not None
+                    names = write_lean_module(
+                        module, file, schema_of(target), large=target.large_files, signatures=is_named
+                    )
+                else:
+                    write_module(module, file, schema_of(target), large=target.large_files)
                 append_files(file, self._appended_files())
         else:
             from encircle.backends.flatbuffer.transcode import rewrite_file
@@ -52,7 +61,7 @@ class FlatbufferWriter:
             return Draft(path, path, {})
         from encircle.driver.device_facts import device_facts
 
-        return Draft(path, path, device_facts(run, path, target))
+        return Draft(path, path, device_facts(run, path, target), names)
 
     def _module(self) -> Module:
         graphs = {entry.signature: entry.graph for entry in self.entries if entry.graph}

@@ -234,6 +234,12 @@ def finishing(graph: Graph, context: Context) -> Iterator[Pass]:
     if not target.delegate:
         yield from _workarounds(schedule.GPU_OPERANDS, target)
     yield from _workarounds(schedule.COPIES, target)
+    if target.is_lean:
+        from encircle.targets.fit.arena import fit_arena, pad_in_patches, spare_padded_copies
+
+        yield _pass(spare_padded_copies, target)
+        limit = context.options.arena_limit
+        yield _pass(pad_in_patches, target) if limit is None else _pass(fit_arena, target, limit)
 
 
 def checking(graph: Graph, context: Context) -> Iterator[Pass]:

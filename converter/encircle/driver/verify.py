@@ -128,12 +128,15 @@ def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] 
     return (None, None) if is_whole or not defined_names(graph).issuperset(inputs + outputs) else (inner, outputs)
 
 
-def verify_entries(run: Run, entries: Sequence[Entry], flatbuffer: Path, target: Target) -> list[Facts | None]:
+def verify_entries(
+    run: Run, entries: Sequence[Entry], flatbuffer: Path, target: Target, tensor_names: Sequence[Sequence[str]]
+) -> list[Facts | None]:
     """Verify each entry in the finished file."""
     with run.stage("verify"):
         file = Converted(
             flatbuffer, schema_of(target), runner_for(target) if run.options.verify else litert_for(target)
         )
+        file.name_tensors(tensor_names)
     return [_verify_entry(run, entry, file) if entry.is_verified else None for entry in entries]
 
 

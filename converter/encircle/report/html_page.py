@@ -14,6 +14,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 908, 12, 196
 _LOWEST_EXPONENT, _HIGHEST_EXPONENT = -8, 1
 _BEST_SQNR = 80
 _MOST_DOTS = 2000
+_QUARTERS = (0, 0.25, 0.5, 0.75, 1)
 _HEAD = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
@@ -59,6 +60,36 @@ def plot(verification: Facts) -> Markup:
         viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
         role="img",
         aria_label="The difference from the source at each tensor",
+    )
+
+
+def memory_plot(steps: Sequence[Facts], peak: Facts) -> Markup:
+    """Draw the live memory along the model as SVG, with a step for each operator."""
+    top = max(peak["bytes"], 1)
+    width = (_RIGHT - _LEFT) / len(steps)
+    corners, dots = [], []
+    for position, step in enumerate(steps):
+        left, y = _LEFT + width * position, _y(step["bytes"] / top)
+        corners += [f"{left:.1f},{y}", f"{left + width:.1f},{y}"]
+        title = tag("title", f"{step['node']}, as {step['operator']}: {step['bytes']:,} bytes")
+        if step is peak:
+            dots.append(tag("circle", title, cx=round(left + width / 2, 1), cy=y, r=6, class_="marked"))
+        elif len(steps) <= _MOST_DOTS:
+            dots.append(tag("circle", title, cx=round(left + width / 2, 1), cy=y, r=2.5))
+    return tag(
+        "svg",
+        *(_rule(level, f"{top * level / 1000:,.{0 if top >= 10_000 else 2}f} kB", "grid") for level in _QUARTERS),
+        tag("polyline", points=" ".join(corners)),
+        *dots,
+        tag(
+            "text",
+            f"{summary.counted(len(steps), 'operator')}, in the order in which they run",
+            x=_LEFT,
+            y=_BOTTOM + 24,
+        ),
+        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
+        role="img",
+        aria_label="The bytes of the tensors that are live at each operator",
     )
 
 
@@ -116,6 +147,8 @@ def _figures(report: Facts) -> Markup:
         "file": summary.size(result["file_bytes"]),
         "time": f"{sum(report['stages'].values()):.2f} s",
     }
+    if arena := result.get("arena_bytes"):
+        figures["arena"] = summary.size(arena)
     cards = [tag("div", tag("b", figure), label) for label, figure in figures.items()]
     shown = "not possible" if verification and not verification.get("verifiable", True) else outcome
     return tag("div", tag("div", tag("b", shown), "verification", class_=outcome), *cards, class_="figures")
@@ -135,6 +168,8 @@ def _sections(report: Facts) -> Iterator[Markup]:
             for tensor in part[f"{side}s"]
         ]
         yield _section(f"Inputs and outputs{of_signature}", _table(("", "Name", "Type", "Shape", ""), tensors))
+    if "live_memory" in result and (peak := summary.peak_of(result)):
+        yield _section("Live memory along the model", *_memory(result, peak))
     yield _side_by_side(
         _section("Operators before", _bars(source["operators"], "{:,}".format)),
         _section("Operators after", _bars(result["operators"], "{:,}".format)),
@@ -167,6 +202,14 @@ def _verification(verification: Facts) -> Iterator[Markup]:
     if losses := verification["losses"]:
         rows = [(loss["node"], *map(summary.sqnr_text, (loss["snr_db_before"], loss["snr_db"]))) for loss in losses]
         yield _table(("Layers that lose most", "Before", "After"), rows)
+
+
+def _memory(result: Facts, peak: Facts) -> Iterator[Markup]:
+    work = summary.counted(result["multiply_adds"], "multiply-add")
+    yield tag("p", f"The peak is {peak['bytes']:,} bytes of tensors, at {peak['node']}. A run takes {work}.")
+    yield memory_plot(result["live_memory"], peak)
+    if savings := summary.arena_savings(result):
+        yield tag("p", f"{savings}.")
 
 
 def _largest_weights(weights: Sequence[Facts]) -> Markup:

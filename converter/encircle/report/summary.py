@@ -6,6 +6,7 @@ from encircle.errors import one_line
 from encircle.report.facts import Facts
 
 _MOST_TENSORS = 6
+_SAVING_OPTIONS = {"channels_last": "--channels-last", "integer_io": "--integer-io", "both": "both"}
 _OUTCOMES = {
     "passed": "verified",
     "partial": "verified in part",
@@ -44,9 +45,31 @@ def _conversion(report: Facts) -> Iterator[str]:
         yield f"  min_runtime_version: {version}"
     if arena := result.get("arena_bytes"):
         yield f"  arena: {arena:,} bytes, measured on tflite-micro"
+    if "multiply_adds" in result:
+        yield from _memory(result)
     if vela := result.get("vela"):
         memory = "".join(f", {size(used)} of {area}" for area, used in vela["memory_bytes"].items())
         yield f"  Vela for {vela['accelerator']}: {counted(vela['cpu_operators'], 'CPU operator')}{memory}"
+
+
+def _memory(result: Facts) -> Iterator[str]:
+    yield f"  flash: {result['file_bytes']:,} bytes; {counted(result['multiply_adds'], 'multiply-add')}"
+    if peak := peak_of(result):
+        yield f"  peak: {peak['bytes']:,} bytes of tensors, at {peak['node']}"
+    if savings := arena_savings(result):
+        yield f"  {savings}"
+
+
+def peak_of(result: Facts) -> Facts | None:
+    """Return the step at which most memory is live."""
+    return max(result["live_memory"], key=lambda step: step["bytes"], default=None)
+
+
+def arena_savings(result: Facts) -> str:
+    """Word what other inputs and outputs would save, or return "" if no option applies."""
+    saved = {words: result["arena_savings"][key] for key, words in _SAVING_OPTIONS.items()}
+    amounts = {words: counted(size, "byte") if size else "nothing" for words, size in saved.items() if size is not None}
+    return "; ".join(f"{words} would save {amount}" for words, amount in amounts.items())
 
 
 def _graph(part: Facts) -> Iterator[str]:

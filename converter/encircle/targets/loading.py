@@ -96,7 +96,8 @@ def _describe_delegate(path: Path, table: dict[str, Any] | None) -> Description 
 
 
 def _describe(path: Path, tables: dict[str, Any], *, avoids_risks: bool = True) -> Description:
-    written: Description = {"version": 3, "large_files": False, "signatures": False} | tables.get("format", {})
+    written: Description = {"version": 3, "large_files": False, "signatures": False, "lean": False}
+    written |= tables.get("format", {})
     for key in ("bindings", "identifier"):
         if key not in written:
             raise _mistake(path, f"format.{key}", "is missing")
@@ -159,7 +160,7 @@ def _read_tables(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
             "bindings": lambda name: _bindings(_text(name), path.parent),
             "identifier": _identifier,
             "version": _integer(0, 2**32 - 1),
-            **dict.fromkeys(("large_files", "signatures"), _truth),
+            **dict.fromkeys(("large_files", "signatures", "lean"), _truth),
         },
         "tensors": {
             **dict.fromkeys(("types", "inputs", "outputs", "constants"), _types),

@@ -14,7 +14,7 @@ import numpy as np
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.describe import alone, described, signatures_of, subgraph_of
 from encircle.backends.flatbuffer.encode import ORDER_MARK
-from encircle.backends.flatbuffer.metadata import RECORD, entries_of, recorded_interface
+from encircle.backends.flatbuffer.metadata import MEMORY_PLAN, RECORD, entries_of, recorded_interface
 from encircle.backends.flatbuffer.norms_as_builtins import spell_out_norms
 from encircle.backends.flatbuffer.schema import (
     TFLITE,
@@ -114,6 +114,12 @@ class Converted:
         counts = {name for axes in self.interface.counts.values() for name in axes.values()}
         self.outputs = [tensor for tensor in self._all_outputs if tensor.name not in counts]
 
+    def name_tensors(self, names: Sequence[Sequence[str]]) -> None:
+        """Give the tensors of each subgraph the names that a lean file has left out."""
+        for subgraph, own in zip(self._whole.subgraphs, names, strict=False):
+            for tensor, name in zip(subgraph.tensors, own, strict=True):
+                tensor.name = name
+
     def at(self, signature: str) -> Self:
         if signature not in self._signatures:
             names = ", ".join(self._signatures) or "none"
@@ -208,6 +214,8 @@ class Converted:
         model, main, schema = copy.copy(self._model), copy.copy(self._main), self._schema
         model.subgraphs = [main, *model.subgraphs[1:]]
         main.outputs = [tensor.index for tensor in outputs]
+        if getattr(model, "metadata", None):  # The plan lets later tensors overwrite those that are outputs now.
+            model.metadata = [entry for entry in model.metadata if text(entry.name) != MEMORY_PLAN]
         if self.runner.reuses_outputs:
             self._copy_outputs(model, main)
         buffers = self._buffers

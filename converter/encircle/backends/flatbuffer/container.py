@@ -12,7 +12,7 @@ import flatbuffers
 import numpy as np
 
 from encircle.backends.flatbuffer.buffers import Blob, Piece, write_pieces
-from encircle.backends.flatbuffer.quick_builder import QuickBuilder
+from encircle.backends.flatbuffer.quick_builder import QuickBuilder, SharingBuilder
 from encircle.backends.flatbuffer.schema import CIRCLE, TFLITE, Schema, Table
 from encircle.backends.flatbuffer.validate import check_counts, check_model, refuse_unknown_fields
 from encircle.errors import InvalidModelError, UnsupportedError
@@ -54,14 +54,25 @@ class _Placement:
         return int(builder.EndObject())
 
 
-def write(file: BinaryIO, schema: Schema, model: Table, buffers: Sequence[Blob | None], *, large: bool = True) -> None:
-    """Write the tables, then the weights. `large` allows `offset`/`size` buffers where 2 GiB do not suffice."""
+def write(
+    file: BinaryIO,
+    schema: Schema,
+    model: Table,
+    buffers: Sequence[Blob | None],
+    *,
+    large: bool = True,
+    shares: bool = False,
+) -> None:
+    """Write the tables, then the weights.
+
+    `large` allows `offset`/`size` buffers where 2 GiB do not suffice. With `shares`, equal arrays are stored once.
+    """
     placements = [_Placement(blob if blob is not None and blob.nbytes else None) for blob in buffers]
     model = copy.copy(model)
     model.version, model.buffers = schema.version, placements
 
     tail_size = _lay_out(placements)
-    tables = _pack(schema, model) if tail_size <= FLATBUFFER_LIMIT else b""
+    tables = _pack(schema, model, shares=shares) if tail_size <= FLATBUFFER_LIMIT else b""
     if len(tables) + tail_size > FLATBUFFER_LIMIT:
         if not large or not schema.field_name("Buffer", "offset"):
             raise UnsupportedError(
@@ -88,8 +99,8 @@ def _lay_out(placements: Sequence[_Placement]) -> int:
     return end
 
 
-def _pack(schema: Schema, model: Table) -> bytes:
-    builder = QuickBuilder()
+def _pack(schema: Schema, model: Table, *, shares: bool = False) -> bytes:
+    builder = SharingBuilder() if shares else QuickBuilder()
     builder.Prep(ALIGNMENT, 0)  # This makes the finished tables a multiple of the alignment long.
     try:
         builder.Finish(model.Pack(builder), schema.identifier.encode())

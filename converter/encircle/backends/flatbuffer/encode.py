@@ -8,7 +8,7 @@ import numpy as np
 
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.buffers import ggml_type, stored_constant
-from encircle.backends.flatbuffer.metadata import add_metadata
+from encircle.backends.flatbuffer.metadata import SOURCE_PREFIX, add_entries, add_metadata
 from encircle.backends.flatbuffer.schema import Schema, Table, opcode_index, operator_code
 from encircle.errors import UnsupportedError
 from encircle.ir import FLOAT32, INT16, Constant, DType, Graph, Op, Quantization, Value
@@ -116,6 +116,29 @@ def write_module(module: Module, file: BinaryIO, schema: Schema, *, large: bool 
     container.write(file, schema, model, add_metadata(schema, model, encoder.buffers, module.metadata), large=large)
 
 
+def write_lean_module(
+    module: Module, file: BinaryIO, schema: Schema, *, large: bool = True, signatures: bool = False
+) -> list[list[str]]:
+    """Write a file for a microcontroller, and return the names that the tensors of each subgraph would have had.
+
+    tflite-micro knows no signatures, so they are written only with `signatures`.
+    """
+    from encircle.backends.flatbuffer.lean import memory_plan_entry, strip
+
+    encoder = _ModelEncoder(module, schema)
+    model = encoder.model()
+    names = [[tensor.name for tensor in subgraph.tensors] for subgraph in model.subgraphs]
+    entries = {name: content for name, content in module.metadata.items() if not name.startswith(SOURCE_PREFIX)}
+    first, *others = module.entries.values()
+    if not others:
+        entries |= memory_plan_entry(first, encoder.tensor_keys)
+    strip(schema, model)
+    if not signatures:
+        model.signatureDefs = None
+    container.write(file, schema, model, add_entries(schema, model, encoder.buffers, entries), large=large, shares=True)
+    return names
+
+
 def append_graph(
     graph: Graph, indices: Mapping[Value, int], schema: Schema, model: Table, subgraph: Table, buffers: list[Any]
 ) -> None:
@@ -139,6 +162,8 @@ class _ModelEncoder:
         self.graphs = {graph: index for index, graph in enumerate(module.graphs())}
         self.codes: dict[tuple[str, int, bytes | None], int] = {}
         self.buffers: list[Constant | None] = [None]
+        self.tensor_keys: list[Hashable] = []
+        """These stand for the tensors of all subgraphs, in order. That of a computed tensor is its value."""
         self._buffer_indices: dict[Hashable, int] = {}
 
     def model(self) -> Table:
@@ -241,6 +266,7 @@ class _GraphEncoder:
             if max(shape, default=0) > INT32_MAX:
                 raise UnsupportedError(f"tensor '{name}' has shape {shape}, and TFLite's sizes are int32")
             self.indices[key] = len(self.tensors)
+            self.model.tensor_keys.append(key)
             self.tensors.append(
                 self.schema.new(
                     "Tensor",

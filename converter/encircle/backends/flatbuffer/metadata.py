@@ -22,6 +22,8 @@ MIN_RUNTIME_VERSION = "min_runtime_version"
 _VERSION_BYTES = 16
 """TensorFlow's tools overwrite the entry in place, and expect this much room."""
 RECORD = "encircle"
+MEMORY_PLAN = "OfflineMemoryAllocation"
+"""tflite-micro puts each tensor where this entry says, so it holds only for the graph that it was made for."""
 SOURCE_PREFIX = "onnx."
 """This keeps a key of the source's `metadata_props` from naming an entry that a runtime obeys."""
 LABEL_FILE = "labels.txt"
@@ -32,12 +34,20 @@ def add_metadata(
     schema: Schema, model: Table, buffers: Sequence[Blob | None], entries: Mapping[str, bytes]
 ) -> list[Blob | None]:
     """List `entries` in `model`, and return its buffers with theirs. A TFLite model also gets its runtime version."""
-    buffers, entries = list(buffers or [None]), dict(entries)
+    buffers, entries = buffers or [None], dict(entries)
     if schema.identifier == TFLITE.identifier and schema.field_name("Model", "metadata"):
         codes = model.operatorCodes or ()
         needed = oldest_runtime((builtin_name(schema, code), getattr(code, "version", 1)) for code in codes)
         if parsed(needed) > parsed(stated_runtime(model, buffers) or ""):
             entries[MIN_RUNTIME_VERSION] = needed.encode().ljust(_VERSION_BYTES, b"\0")
+    return add_entries(schema, model, buffers, entries)
+
+
+def add_entries(
+    schema: Schema, model: Table, buffers: Sequence[Blob | None], entries: Mapping[str, bytes]
+) -> list[Blob | None]:
+    """List just `entries` in `model`, and return its buffers with theirs."""
+    buffers = list(buffers)
     if not entries:
         return buffers
     model.metadata = [entry for entry in getattr(model, "metadata", None) or () if text(entry.name) not in entries]

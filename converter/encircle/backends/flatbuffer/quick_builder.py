@@ -61,3 +61,17 @@ class QuickBuilder(flatbuffers.Builder):  # type: ignore[misc]
         self.head = head = (self.head - width) & -width
         packer.pack_into(self.Bytes, head, x)
         return len(self.Bytes) - head
+
+
+class SharingBuilder(QuickBuilder):
+    """A builder that stores equal arrays once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._arrays: dict[tuple[str, bytes], int] = {}
+
+    def CreateNumpyVector(self, array: Any) -> int:
+        key = (array.dtype.str, array.tobytes())
+        if key not in self._arrays:
+            self._arrays[key] = super().CreateNumpyVector(array)
+        return self._arrays[key]

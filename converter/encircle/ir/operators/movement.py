@@ -10,13 +10,14 @@ from encircle.errors import invalid_unless
 from encircle.ir import dims
 from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import Array
-from encircle.ir.graph import Value
+from encircle.ir.graph import Op, Value
 from encircle.ir.operators.table import Axes, Effect, Result, Scales, broadcast_shapes, common_size, operator, replaced
 from encircle.ir.operators.versions import (
     INT8_THEN_INT16,
     always,
     rank_above,
 )
+from encircle.ir.operators.windows import Border, Slide, Window
 
 Paddings = tuple[tuple[Dim, Dim], ...]
 _mover = functools.partial(operator, effect=Effect.MOVES, scales=Scales.SHARED)
@@ -134,11 +135,15 @@ def _pad(x: Array, fill: Array | int = 0, *, paddings: Any, mode: Any = None) ->
     return np.pad(x, paddings, mode.lower()) if mode else np.pad(x, paddings, constant_values=fill)
 
 
+def _pad_window(op: Op) -> Window:
+    return Window(tuple(Slide(before=before) for before, _ in op.attrs["paddings"][1:3]), Border.FILLED)
+
+
 _padder = functools.partial(_mover, evaluate=_pad, versions={2: "int8", 3: "int16", 4: rank_above(4), 5: "bool"})
 
 
-@_padder("PAD", Axes.EACH, operands=(0, "paddings"), keeps_all=True, options="Pad")
-@_padder("PADV2", Axes.EACH, operands=(0, "paddings", 1), keeps_all=True, options="PadV2")
+@_padder("PAD", Axes.EACH, operands=(0, "paddings"), keeps_all=True, window=_pad_window, options="Pad")
+@_padder("PADV2", Axes.EACH, operands=(0, "paddings", 1), keeps_all=True, window=_pad_window, options="PadV2")
 @_padder("MIRROR_PAD", Axes.EACH, operands=(0, "paddings"), options="MirrorPad", versions=INT8_THEN_INT16)
 def pad(x: Value, fill: Value | None = None, *, paddings: Paddings, mode: str = "") -> Result:
     """No amount is negative. MIRROR_PAD's `mode` is REFLECT or SYMMETRIC."""

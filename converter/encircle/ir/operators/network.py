@@ -23,6 +23,7 @@ from encircle.ir.operators.versions import (
     hybrid_per_channel,
     input_of,
 )
+from encircle.ir.operators.windows import Border, Slide, Window
 
 Ints = tuple[int, ...]
 _layer = partial(operator, effect=Effect.COMPUTES, fuses_clamp=True, scales=Scales.WEIGHTED, channel_axis=0)
@@ -51,6 +52,25 @@ def _windows(x: Value, kernel: Sequence[Dim], padding: str, strides: Ints, dilat
     return (x.shape[0], *sizes)
 
 
+def _window(op: Op, kernel: Sequence[Dim], dilations: Ints, border: Border) -> Window:
+    slides = []
+    for size, taps, dilation, stride in zip(
+        op.inputs[0].shape[1:3], kernel, dilations, op.attrs["strides"], strict=True
+    ):
+        reach = span(taps, dilation)
+        before = same_padding(size, reach, stride)[0] if op.attrs["padding"] == "SAME" else 0
+        slides.append(Slide(dims.stored_size(reach), stride, dims.stored_size(before)))
+    return Window(tuple(slides), border)
+
+
+def _conv_window(op: Op) -> Window:
+    return _window(op, op.inputs[1].shape[1:3], op.attrs["dilations"], Border.ZEROS)
+
+
+def _pool_window(op: Op) -> Window:
+    return _window(op, op.attrs["window"], (1, 1), Border.SKIPPED)
+
+
 def _channels(count: Dim, bias: Value | None) -> Dim:
     return common_size(count, bias.size, "output channels and bias") if bias else count
 
@@ -62,6 +82,7 @@ def _is_grouped(op: Op) -> bool:
 @_layer(
     "CONV_2D",
     Axes.FIXED,
+    window=_conv_window,
     options="Conv2D",
     versions={2: hybrid, 3: "int8", 4: "int16", 5: hybrid_per_channel, 6: _is_grouped, 7: _int4_weights},
 )
@@ -89,6 +110,7 @@ def _is_dilated(op: Op) -> bool:
     "DEPTHWISE_CONV_2D",
     Axes.FIXED,
     channel_axis=3,
+    window=_conv_window,
     options="DepthwiseConv2D",
     implied=lambda op: {"depth_multiplier": op.output.shape[3] // op.inputs[0].shape[3]},
     versions={2: _is_dilated, 3: "int8", 4: hybrid, 5: "int16", 6: hybrid_per_channel, 7: _int4_weights},
@@ -130,7 +152,7 @@ def transposed_conv(x: Value, weights: Value, bias: Value, *, shape: Shape, padd
     return x.dtype, shape
 
 
-_pool = partial(operator, fuses_clamp=True, options="Pool2D", versions=INT8_THEN_INT16)
+_pool = partial(operator, fuses_clamp=True, window=_pool_window, options="Pool2D", versions=INT8_THEN_INT16)
 
 
 @_pool("AVERAGE_POOL_2D", Axes.FIXED, Effect.COMPUTES, scales=Scales.DICTATED)

@@ -14,6 +14,7 @@ from encircle.ir.dims import Dim, Shape
 from encircle.ir.dtypes import DType
 from encircle.ir.graph import Op
 from encircle.ir.operators.versions import Versions, oldest_version
+from encircle.ir.operators.windows import Window
 
 Result: TypeAlias = tuple[DType, Sequence["Dim | None"]]
 """A result has a type and a shape, with None for a size that depends on the data."""
@@ -128,6 +129,8 @@ class Row(NamedTuple):
     """This is None if the operator is never quantized."""
     channel_axis: int | None = None
     """Its weights may have a scale for each index along this axis."""
+    window: Callable[[Op], Window] | None = None
+    """This says what it reads of an image of known size. One that keeps to each position says that by `axes`."""
     operands: tuple[int | str, ...] = ()
     """These are TFLite's inputs, as positions among ours and names of attributes. It is empty if they are just ours."""
     options: str | None = None

@@ -93,6 +93,7 @@ class Target:
     version: int
     large_files: bool
     signatures: bool
+    lean: bool
     runtime: str
     vela: str | None
     activations: tuple[str, ...]
@@ -114,6 +115,11 @@ class Target:
     def host(self) -> Target:
         """Return the target that must take every operator: the fallback if there is one, and else this target."""
         return self.fallback or self
+
+    @property
+    def is_lean(self) -> bool:
+        """Return whether its files go straight to tflite-micro. Vela needs what they lack, and makes its own plan."""
+        return self.lean and self.runtime == "micro" and not self.vela
 
     def as_delegated(self) -> Target:
         """Return the delegate with this target as its fallback, or this target if it names no delegate."""
@@ -191,7 +197,7 @@ class Target:
     def for_tensorflow(self) -> Target:
         """Return this target for a TensorFlow route, which reads only float weights and undoes a delegate's cures."""
         operators = {kind: replace(kernel, weights=()) for kind, kernel in self.operators.items()}
-        return replace(self, operators=operators, delegate=None)
+        return replace(self, operators=operators, delegate=None, lean=False)
 
     def with_custom_operators(self) -> Target:
         """Return this target as --keep-custom makes it. A delegate leaves custom operators to the CPU."""

@@ -1,0 +1,158 @@
+"""Makes a graph need a smaller arena on tflite-micro: by default where that costs little, and further on request."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from encircle.analysis.edge_savings import saved_bytes
+from encircle.analysis.liveness import Liveness
+from encircle.analysis.memory_plan import plan_memory
+from encircle.analysis.work import total_multiply_adds
+from encircle.errors import UnsupportedError
+from encircle.ir import Graph, Op
+from encircle.ir.copying import GraphCopy
+from encircle.ir.dims import stored_size
+from encircle.ir.operators import LAYERS
+from encircle.passes.patches.estimates import Prices
+from encircle.passes.patches.rewrite import Tiling, compute_in_patches
+from encircle.passes.patches.search import Choice, Profile, choices, promising_runs
+from encircle.passes.patches.spans import window_of
+from encircle.passes.wider_kernels import drop_cheap_pads, drop_pad, widening_before
+from encircle.targets.spec.target import Target
+
+_PADS = ("PAD", "PADV2")
+_LITTLE_WORK = 0.15
+"""Unasked, a model gets at most this share of multiply-adds more to lower its peak."""
+_WORTH_PATCHES = 0.95
+"""Unasked, patches must bring the arena down to this share."""
+_FEW_PATCHES = (1, 2, 3)
+_ESTIMATE_ERROR = 0.03
+_SMALLEST_TRIED = 6
+
+
+def _kept_bytes(op: Op) -> int:
+    """Return about what the runtime keeps for an operator: a layer has a multiplier and a shift for each channel."""
+    return 240 + (8 * stored_size(op.output.shape[-1]) if op.kind in LAYERS else 0)
+
+
+_PRICES = Prices(_kept_bytes, 170)
+
+
+def arena_of(graph: Graph) -> int:
+    liveness = Liveness(graph)
+    plan = plan_memory(liveness)
+    return (plan.size if plan else max(liveness.live_bytes())) + 1200 + sum(map(_kept_bytes, graph.all_ops()))
+
+
+class _Trial(NamedTuple):
+    arena: int
+    graph: Graph
+
+
+def spare_padded_copies(graph: Graph, target: Target) -> None:
+    """Keep PAD from holding a second copy of a tensor.
+
+    A wider kernel takes its place where that costs next to nothing. At the peak of memory it may cost a little more,
+    and where it cannot be used there, the image is padded patch by patch.
+    """
+    drop_cheap_pads(graph, target.takes)
+    spare_work = _LITTLE_WORK * total_multiply_adds(graph)
+    while pad := _pad_at_the_peak(graph):
+        widening = widening_before(next(iter(pad.output.users)))
+        if not (widening and widening.added_work <= spare_work and drop_pad(graph, widening, target.takes)):
+            break
+        spare_work -= widening.added_work
+
+
+def pad_in_patches(graph: Graph, target: Target) -> None:
+    """Compute a PAD at the peak of memory and its reader in a few patches, which takes no more multiply-adds."""
+    if not _pad_at_the_peak(graph):
+        return
+    found = choices(graph, Profile(graph), _padded_runs(graph), _PRICES, _FEW_PATCHES)
+    if best := min(found, key=lambda choice: choice.memory, default=None):
+        trial = _tried(graph, best.tilings, target)
+        if trial and trial.arena <= _WORTH_PATCHES * arena_of(graph):
+            compute_in_patches(graph, best.tilings)
+
+
+def _padded_runs(graph: Graph) -> list[range]:
+    """Return each padding together with the next operator, if only that reads it."""
+    return [
+        range(position, position + 2)
+        for position, (pad, reader) in enumerate(pairwise(graph.ops))
+        if pad.kind in _PADS and list(pad.output.users) == [reader] and window_of(pad) and window_of(reader)
+    ]
+
+
+def _pad_at_the_peak(graph: Graph) -> Op | None:
+    """Return the padding whose result is made or read where most memory is live, if only one operator reads it."""
+    if not any(op.kind in _PADS for op in graph.ops):
+        return None
+    op = _peak_of(graph)
+    pad = op if op.kind in _PADS else op.inputs and op.inputs[0].made_by(*_PADS)
+    return pad if pad and len(pad.output.users) == 1 and pad.output.graph is graph else None
+
+
+def _peak_of(graph: Graph) -> Op:
+    live = Liveness(graph).by_operator()
+    return max(live, key=live.__getitem__, default=graph.sink)
+
+
+def fit_arena(graph: Graph, target: Target, limit: int) -> None:
+    """Compute layers in patches, with the least extra work that lets the arena fit in `limit` bytes, or refuse."""
+    least = _Trial(arena_of(graph), graph)
+    if least.arena <= limit:
+        return
+    for choice in _worth_trying(graph, limit, least.arena):
+        trial = _tried(graph, choice.tilings, target)
+        if trial and trial.arena <= limit:
+            graph.note(_in_words(graph, trial.graph, choice.tilings))
+            compute_in_patches(graph, choice.tilings)
+            return
+        if trial and trial.arena < least.arena:
+            least = trial
+    raise _refusal(least, limit)
+
+
+def _worth_trying(graph: Graph, limit: int, arena: int) -> list[Choice]:
+    """Return the choices that may fit, from the least work to the most.
+
+    The smallest ones are always among them, so the least arena that a refusal names can be asked for.
+    """
+    if not any(map(window_of, graph.ops)):
+        return []
+    profile = Profile(graph)
+    found = choices(graph, profile, [*promising_runs(graph, profile), *_padded_runs(graph)], _PRICES)
+    room = limit * (1 + _ESTIMATE_ERROR) - (arena - profile.live.max())
+    smallest = sorted(found, key=lambda choice: choice.memory)[:_SMALLEST_TRIED]
+    return [choice for choice in found if choice.memory <= room or choice in smallest]
+
+
+def _tried(graph: Graph, tilings: Sequence[Tiling], target: Target) -> _Trial | None:
+    """Apply the tilings to a copy. Return None if the target lacks an operator in the form that they need."""
+    trial = GraphCopy(graph).graph
+    kept = set(trial.ops)
+    compute_in_patches(trial, tilings)
+    return _Trial(arena_of(trial), trial) if all(op in kept or target.takes(op) for op in trial.ops) else None
+
+
+def _in_words(before: Graph, after: Graph, tilings: Sequence[Tiling]) -> str:
+    count = sum(tiling.stop - tiling.start for tiling in tilings)
+    added = total_multiply_adds(after) / max(total_multiply_adds(before), 1) - 1
+    return f"to fit --max-arena, {count} operators are computed in patches, for {max(added, 0):.1%} more multiply-adds"
+
+
+def _refusal(least: _Trial, limit: int) -> UnsupportedError:
+    helping = {
+        "--channels-last": saved_bytes(least.graph, channels_last=True),
+        "--integer-io": saved_bytes(least.graph, integer_io=True),
+    }
+    flags = [flag for flag, saved in helping.items() if saved is not None]
+    helps = saved_bytes(least.graph, channels_last=True, integer_io=True)
+    peak = _peak_of(least.graph)
+    return UnsupportedError(
+        f"the model does not fit --max-arena {limit:,}: the least that it can reach is {least.arena:,} bytes,"
+        " with the peak at this node",
+        node=peak.origin if peak.origin.output else None,
+        hint=f"try {' and '.join(flags)}" if helps else "",
+    )
