@@ -170,6 +170,13 @@ class Options:
     pad_outputs: bool = _APP.flag(
         False, "--pad-outputs", "give detections their largest length, and a count", not_for=_WITH_OWN_INTERFACE
     )
+    max_length: int | None = _APP.flag(
+        None,
+        "--max-length N",
+        "bound a length that the model itself does not, such as a speech synthesizer's frames",
+        parse=int,
+        needs={"--pad-outputs": lambda options: options.pad_outputs},
+    )
 
     context: int | None = _LANGUAGE.flag(
         None,
@@ -278,6 +285,8 @@ class Options:
             raise OptionError(f"--min-decibels takes a number, such as 20, not {self.min_decibels!r}")
         if self.max_arena is not None:
             _byte_count(self.max_arena, "--max-arena")
+        if self.max_length is not None and self.max_length < 1:
+            raise OptionError(f"--max-length takes a number above 0, not {self.max_length}")
         if (self.metric is None) != (self.min_metric is None):
             raise OptionError("metric and min_metric need each other")
         if self.min_metric is not None and math.isnan(self.min_metric):

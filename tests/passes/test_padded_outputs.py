@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import encircle
-from helpers.checks import assert_same, floats, parse, refusal, run_litert, run_onert, run_onnx
+from helpers.checks import floats, parse, refusal, run_litert, run_onert
 from helpers.gpu import need_adapter
+from helpers.padded import check_padded, is_static
 
 SELECTION = """
     s = Gather<axis=1>(x, zero)
@@ -29,6 +30,8 @@ CONSTANTS = {
     "w": floats(4, 3),
     "kernel": floats(2, 1, 2, 2),
     "images": [-1, 1, 2, 2],
+    "two_axes": [0, 1],
+    "fixed_image": [1, 1, 5, 4],
 }
 FEEDS = [{"x": floats(6, 4, seed=seed)} for seed in range(4)]
 FEEDS += [{"x": np.abs(floats(6, 4))}, {"x": np.eye(6, 4, dtype=np.float32) - 0.5}]
@@ -37,25 +40,6 @@ NOTHING = {"x": -np.abs(floats(6, 4))}
 
 def selecting(body, outputs="y"):
     return parse(f"(float[6,4] x) => ({outputs}) {{ {SELECTION} {body} }}", **CONSTANTS)
-
-
-def check_padded(model, feeds, path, run=run_litert, **options):
-    encircle.convert(model, path, pad_outputs=True, **options)
-    described = encircle.inspect(path)
-    names = [output["name"] for output in described["outputs"]]
-    for feed in feeds:
-        results = dict(zip(names, run(path, feed), strict=True))
-        for name, want in zip(names, run_onnx(model, feed), strict=False):
-            got = results[name]
-            for axis, count in described["counts"].get(name, {}).items():
-                got, unused = np.split(got, results[count], axis)
-                assert not unused.any()
-            assert_same([got], [want.astype(np.int32) if want.dtype == np.int64 and options.get("int32") else want])
-    return described
-
-
-def is_static(described):
-    return all(None not in output["shape"] for output in described["outputs"])
 
 
 FOLLOWERS = {
@@ -80,6 +64,12 @@ FOLLOWERS = {
     "product": "y = ReduceProd(rows, v0)",
     "running sum": "y = CumSum(rows, zero)",
     "mean of each row": "y = ReduceMean(rows, v1)",
+    "mean": "y = ReduceMean(rows, v0)",
+    "softmax": "y = Softmax<axis=0>(rows)",
+    "running sum from the end": "y = CumSum<reverse=1>(rows, zero)",
+    "product over the rows": "y = Gemm<transA=1>(rows, rows)",
+    "reverse": "start = Neg(end) y = Slice(rows, back, start, v0, back)",
+    "repeat": "times = Concat<axis=0>(v2, v3) y = Tile(rows, times)",
     "layer": "m = MatMul(rows, w) y = Softmax(m)",
     "convolution": "i = Reshape(rows, images) y = Conv<pads=[1,1,0,0]>(i, kernel)",
     "sort": "n = Shape(column) k = Min(n, v3) y, i = TopK(column, k)",
@@ -120,18 +110,16 @@ def test_outputs_of_one_length_share_their_count(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(
-    "node",
-    ["ReduceMean(rows, v0)", "Softmax<axis=0>(rows)", "CumSum<reverse=1>(rows, zero)", "Gemm<transA=1>(rows, rows)"],
-)
-def test_what_the_unused_rows_would_change_is_refused(node):
-    message = refusal(selecting(f"[culprit] y = {node}"), pad_outputs=True)
+def test_what_the_unused_rows_would_change_is_refused():
+    body = 'i = Unsqueeze(rows, two_axes) [culprit] y = Resize<mode="linear">(i, , , fixed_image)'
+    message = refusal(selecting(body), pad_outputs=True)
     assert "node 'culprit'" in message and "unused rows" in message
 
 
 def test_a_length_without_a_bound_is_refused():
     model = parse("(int64 n) => (y) { [culprit] y = Range(zero, n, one) }", **CONSTANTS)
-    assert "node 'culprit': the length of output 'y' has no known bound" in refusal(model, pad_outputs=True)
+    message = refusal(model, pad_outputs=True)
+    assert "node 'culprit': the length of output 'y' has no known bound" in message and "--max-length" in message
 
 
 def test_the_bound_follows_a_dynamic_input(tmp_path):
@@ -139,10 +127,18 @@ def test_the_bound_follows_a_dynamic_input(tmp_path):
     check_padded(model, [{"x": floats(size, 4)} for size in (3, 9)], tmp_path / "m.tflite")
 
 
-def test_a_model_of_fixed_sizes_stays_as_it_is(tmp_path):
-    model = selecting("y = Relu(x)")
+@pytest.mark.parametrize(
+    "model",
+    [
+        parse("(float[6,4] x) => (y) { y = Relu(x) }"),
+        parse("(float[1,4,H,W] x) => (y) { y = Resize(x, , scales) }", scales=np.float32([1, 1, 1.5, 0.7])),
+    ],
+    ids=["fixed", "resized"],
+)
+def test_a_model_whose_sizes_follow_from_its_inputs_stays_as_it_is(model, tmp_path):
     for name, padded in (("a", False), ("b", True)):
-        encircle.convert(model, tmp_path / f"{name}.tflite", pad_outputs=padded)
+        report = encircle.convert(model, tmp_path / f"{name}.tflite", pad_outputs=padded)
+    assert "--pad-outputs had nothing to do" in report.summary()
     assert (tmp_path / "a.tflite").read_bytes() == (tmp_path / "b.tflite").read_bytes()
 
 

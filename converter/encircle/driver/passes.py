@@ -81,7 +81,7 @@ def changing_the_interface(graph: Graph, context: Context) -> Iterator[Pass]:
     if options.pad_outputs:
         from encircle.passes.padded_outputs.pad_graph import pad_outputs
 
-        yield _pass(pad_outputs)
+        yield _pass(pad_outputs, options.max_length)
     yield _pass(decide_narrowing, is_allowed=options.int32)
     if options.int32:
         yield _pass(model_io.narrow_to_int32)

@@ -51,7 +51,7 @@ class Builder:
         self.origin = origin or graph.sink.origin
         self.captured: dict[Value, Value] = {}
         self.failures: dict[Value, Origin] = {}
-        """These boolean scalars are true when the source would take a dropped branch. Each has its ONNX node."""
+        """These boolean scalars are true when the run must fail, as in a dropped branch. Each has its ONNX node."""
 
     def nested(self) -> Self:
         """Return a builder of a new subgraph."""

@@ -59,6 +59,20 @@ def any_failure(b: Builder) -> Value:
     return functools.reduce(functools.partial(b.binary, "LOGICAL_OR"), b.failures)
 
 
+def guarded(b: Builder, outputs: Sequence[Value]) -> list[Value]:
+    """Return the model's outputs, with one made to depend on a check that none of the builder's failures occurs."""
+    results = list(outputs)
+    if not b.failures:
+        return results
+    index = next((index for index, value in enumerate(outputs) if value.size != 0), None)
+    if index is None:
+        raise UnsupportedError("a run may have to fail, and every output is empty, so the file could not report it")
+    b.origin = next(iter(b.failures.values()))
+    zero = b.emit("FAIL_IF", any_failure(b))
+    results[index] = b.gather(b.unsqueeze(outputs[index], 0), zero, 0)
+    return results
+
+
 def inline(b: Builder, nested: Builder) -> None:
     """Move what a nested builder holds into `b`. Its values stay valid."""
     for outer, local in nested.captured.items():
@@ -104,11 +118,16 @@ class Loop:
             self._forms = covered
             discard(self.body)
 
-    def carry(self, initial: Value, advance: Callable[[Value], Value], *, grows: bool = False) -> int:
-        """Add a tensor to the state, and return its position. One that `grows` may change any of its dimensions."""
+    def carry(
+        self, initial: Value, advance: Callable[[Value], Value], *, grows: bool = False, row_size: Dim | None = None
+    ) -> int:
+        """Add a tensor to the state, and return its position.
+
+        One that `grows` may change any of its dimensions. `row_size` says how many elements it gains in each step.
+        """
         self._initial.append(initial)
         self._forms.append((initial.dtype, (None,) * initial.rank if grows else initial.shape))
-        self.before.append(_state_input(self.body, self._forms[-1]))
+        self.before.append(_state_input(self.body, self._forms[-1], row_size=row_size))
         self._after.append(advance(self.before[-1]))
         return len(self._after) - 1
 
@@ -143,11 +162,11 @@ def add_input(op: Op, value: Value) -> None:
         op.attrs = op.attrs | {"results": [*op.attrs["results"], (value.dtype, value.shape)]}
 
 
-def _state_input(b: Builder, form: Result, longest: Dim | None = None) -> Value:
+def _state_input(b: Builder, form: Result, longest: Dim | None = None, row_size: Dim | None = None) -> Value:
     dtype, sizes = form
     value = b.graph.add_input(dtype, tuple(dims.symbol() if size is None else size for size in sizes))
     if None in sizes:
-        b.emit_all("NAME_SHAPE", value, names=value.shape, longest=longest)
+        b.emit_all("NAME_SHAPE", value, names=value.shape, longest=longest, row_size=row_size)
     return value
 
 
@@ -237,8 +256,9 @@ def _append(loop: Loop, row: Value, start: dims.Moment) -> Finish:
     """Join flattened rows, and reshape them after the loop. Their number or shape is not known before it."""
     b, body = loop.outer, loop.body
     flat = body.reshape(row, [row.size])
-    position = loop.carry(b.constant([], row.dtype), lambda rows: body.concat([rows, flat], 0), grows=True)
     found = [size for size in row.shape if not start.knows(size)]
+    nothing, row_size = b.constant([], row.dtype), None if found else row.size
+    position = loop.carry(nothing, lambda rows: body.concat([rows, flat], 0), grows=True, row_size=row_size)
     sizes_position = loop.carry(b.sizes([0] * len(found)), lambda _: body.sizes(found)) if found else None
 
     def finish(last: Sequence[Value]) -> Value:

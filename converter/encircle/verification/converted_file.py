@@ -175,6 +175,9 @@ class Converted:
         array = results[tensor.name]
         for axis, name in self.interface.counts.get(tensor.name, {}).items():
             count = results[name].item() if name in results and results[name].size == 1 else None
+            if isinstance(count, int) and 0 <= axis < array.ndim and count > array.shape[axis]:
+                cause = f"'{name}' is {count}, and output '{tensor.name}' has room for {array.shape[axis]}"
+                raise RunError(cause, hint="raise --max-length")
             if not (isinstance(count, int) and 0 <= axis < array.ndim and 0 <= count <= array.shape[axis]):
                 raise RunError(f"'{name}' is {count}, which is no number of rows of output '{tensor.name}'")
             array, unused = np.split(array, [count], axis)

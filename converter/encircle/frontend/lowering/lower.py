@@ -5,7 +5,6 @@ from collections.abc import Callable
 import onnx
 
 from encircle.errors import ConversionError, InvalidModelError, UnsupportedError
-from encircle.frontend.lowering.engine.branch_joining import guarded
 from encircle.frontend.lowering.engine.node_checks import check_graph
 from encircle.frontend.lowering.engine.scope import Item, Observer, Scope
 from encircle.frontend.lowering.supported import refuse_unsupported, register_for
@@ -15,6 +14,7 @@ from encircle.frontend.onnx.shape_inference import dims_of
 from encircle.frontend.onnx.walk import real_inputs
 from encircle.ir import Builder, Graph, Origin, Value, dims
 from encircle.ir.budget import Allowance
+from encircle.ir.control_flow import guarded
 
 
 def lower(

@@ -36,10 +36,10 @@ def fail_if(condition: Value) -> Result:
 
 @operator("NAME_SHAPE", Axes.FIXED, Effect.COMPUTES)
 @operator("NAME_VALUES", Axes.FIXED, Effect.COMPUTES)
-def name_sizes(x: Value, *, names: Shape, longest: Dim | None = None) -> list[Result]:
+def name_sizes(x: Value, *, names: Shape, longest: Dim | None = None, row_size: Dim | None = None) -> list[Result]:
     """It says which symbols stand for the shape, or the int32 elements, of `x`. The last pass reads and removes it.
 
-    `longest` bounds the dynamic dimensions of a loop's state.
+    `longest` bounds the dynamic dimensions of a loop's state, and `row_size` is how many elements it gains in a step.
     """
     return []
 

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from encircle.ir import FLOAT32, INT32, Builder, Dim, Op, Shape, dims, is_integer
+from encircle.ir import FLOAT32, INT32, Builder, Dim, Op, Shape, Value, dims, is_integer
+from encircle.ir.dims import INT32_MAX
 from encircle.ir.dtypes import highest, lowest
 from encircle.ir.operators.table import Axes, kinds_with, replaced
 from encircle.passes.fixed_nonzero import coordinates, true_indices_first
+from encircle.passes.padded_outputs import windows
 from encircle.passes.padded_outputs.padded_tensors import PaddedTensors
 from encircle.passes.rewriting import Replacement
 
@@ -15,11 +17,9 @@ Rule = Callable[[Builder, PaddedTensors, Op], Replacement]
 SomeRule = TypeVar("SomeRule", bound=Rule)
 RULES: dict[str, Rule] = {}
 
+_MOST_FLOAT_STEPS = 2**30
+"""INT32_MAX rounds up in float32, and would then not fit."""
 _FAILS_ON_SECOND_OPERAND = ("DIV", "FLOOR_DIV", "FLOOR_MOD", "POW")
-_ON_IMAGES = (
-    *("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "AVERAGE_POOL_2D"),
-    *("MAX_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH"),
-)
 
 
 def rule(*kinds: str | Axes) -> Callable[[SomeRule], SomeRule]:
@@ -44,53 +44,74 @@ def elementwise(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
     return b.redo(op, *(tensors.stretched(x, op.output.shape, own) for x, own in zip(op.inputs, operands, strict=True)))
 
 
-@rule("TRANSPOSE", "SPLIT", "SPLIT_V", "CUMSUM", "TILE", "REVERSE_V2", "MIRROR_PAD", Axes.LAST, *_ON_IMAGES)
+@rule("TRANSPOSE", "SPLIT", "SPLIT_V", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", Axes.LAST)
 def along_other_axes(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
     x, *others = op.inputs
-    attrs = op.attrs | ({"shape": tensors.bound(op.attrs["shape"])} if "shape" in op.attrs else {})
-    is_disturbed = any(map(tensors.padded_axes, others)) or tensors.lengths.is_counted(tuple(attrs.values()))
+    is_disturbed = any(map(tensors.padded_axes, others)) or tensors.lengths.is_counted(tuple(op.attrs.values()))
     if is_disturbed or set(tensors.padded_axes(x)) & set(_mixed_axes(op)):
         return None
-    return b.redo(op, tensors[x], *(tensors[other] for other in others), **attrs)
+    return b.redo(op, tensors[x], *(tensors[other] for other in others))
 
 
 def _mixed_axes(op: Op) -> list[int]:
     """Return the axes along which an element of the result may come from a later row."""
-    x = op.inputs[0]
     match op.kind:
         case "TRANSPOSE":
             return []
-        case "CUMSUM" | "SPLIT" | "SPLIT_V":
-            return [op.attrs["axis"]] if op.attrs.get("reverse", True) else []
-        case "REVERSE_V2":
-            return list(op.attrs["axes"])
-        case "TILE" | "MIRROR_PAD":
-            return [axis for axis in range(x.rank) if x.shape[axis] != op.output.shape[axis]]
-    return list(range(1, x.rank)) if op.kind in _ON_IMAGES else [x.rank - 1]
+        case "SPLIT" | "SPLIT_V":
+            return [op.attrs["axis"]]
+        case "SPACE_TO_DEPTH":
+            return [1, 2, 3]
+    return [op.inputs[0].rank - 1]
 
 
-@rule("BATCH_MATMUL")
-def matmul(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
-    operands = []
-    summed_axes = -2 if op.attrs["adj_x"] else -1, -1 if op.attrs["adj_y"] else -2
-    for x, summed in zip(op.inputs, summed_axes, strict=True):
-        if tensors.lengths.is_counted(x.shape[summed]):
-            return None
-        operands.append(tensors.stretched(x, op.output.shape[:-2] + x.shape[-2:]))
-    return b.redo(op, *operands)
+rule("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", "AVERAGE_POOL_2D", "MAX_POOL_2D")(windows.sliding)
+rule("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")(windows.transposed)
+rule("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")(windows.resize)
 
 
 # These operators combine rows, and an unused one must add nothing.
 
 
-@rule("SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ANY", "REDUCE_ALL", "ARG_MAX", "ARG_MIN", "MEAN")
+@rule("BATCH_MATMUL")
+def matmul(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
+    axes = [x.rank - (2 if is_first else 1) for x, is_first in zip(op.inputs, _sums_first(op), strict=True)]
+    zeroed = [tensors.filled(x, 0, (axis,)) for x, axis in zip(op.inputs, axes, strict=True)]
+    depth = dims.minimum(*(padded.shape[axis] for padded, axis in zip(zeroed, axes, strict=True)))
+    operands = [
+        b.slice(tensors.stretched(x, op.output.shape[:-2] + x.shape[-2:], padded), axis, 0, depth)
+        for x, padded, axis in zip(op.inputs, zeroed, axes, strict=True)
+    ]
+    return b.redo(op, *operands)
+
+
+def _sums_first(op: Op) -> tuple[bool, bool]:
+    """Return for each operand of a matrix product whether it is summed along the first of its last two axes."""
+    return op.attrs["adj_x"], not op.attrs["adj_y"]
+
+
+@rule("SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ANY", "REDUCE_ALL", "ARG_MAX", "ARG_MIN", "CUMSUM")
 def reduction(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
     [x], axes = op.inputs, op.attrs["axes"] if "axes" in op.attrs else (op.attrs["axis"],)
-    if op.kind == "MEAN" and set(axes) & set(tensors.padded_axes(x)):
-        return None
     ending = op.kind.rpartition("_")[2]
     neutral = {"MAX": lowest(x.dtype), "MIN": highest(x.dtype), "PROD": 1, "ALL": 1}.get(ending, 0)
     return b.redo(op, tensors.filled(x, neutral, axes))
+
+
+@rule("MEAN")
+def mean(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
+    [x], axes = op.inputs, op.attrs["axes"]
+    count = dims.product(x.shape[axis] for axis in axes)
+    if not tensors.lengths.is_counted(count):
+        return b.redo(op, tensors[x])
+    total = b.reduce("SUM", tensors.filled(x, 0, axes), axes, keep_dims=op.attrs["keep_dims"])
+    return b.div(total, b.cast(b.reshape(tensors.lengths.tensor(dims.maximum(count, 1)), ()), x.dtype))
+
+
+@rule("SOFTMAX", "LOG_SOFTMAX")
+def softmax(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
+    [x] = op.inputs
+    return b.redo(op, tensors.filled(x, lowest(x.dtype), (x.rank - 1,)))
 
 
 @rule("TOPK_V2")
@@ -141,8 +162,27 @@ def where(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
 
 @rule("RANGE")
 def range_(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
-    start, _, delta = op.inputs
-    return b.add(b.mul(b.cast(tensors.rows(op.attrs["length"]), start.dtype), tensors[delta]), tensors[start])
+    start, limit, delta = op.inputs
+    [length] = op.output.shape
+    if op.attrs["length"] is None:
+        steps = _steps(b, tensors[start], tensors[limit], tensors[delta])
+        tensors.lengths.define(length, steps, (0, tensors.lengths.span_of_elements(steps)[1]))
+    return b.add(b.mul(b.cast(tensors.rows(length), start.dtype), tensors[delta]), tensors[start])
+
+
+def _steps(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
+    """Return the number of elements of a RANGE as an int32 scalar. Its `limit` is never behind its `start`."""
+    steps = limit if start.scalar == 0 else b.sub(limit, start)
+    if not is_integer(steps.dtype):
+        return b.cast(b.minimum(b.emit("CEIL", b.div(steps, delta)), _MOST_FLOAT_STEPS), INT32)
+    if delta.scalar != 1:
+        steps = b.emit("NEG", b.binary("FLOOR_DIV", b.emit("NEG", steps), delta))
+    return b.cast(b.minimum(steps, INT32_MAX) if steps.dtype.itemsize > INT32.itemsize else steps, INT32)
+
+
+@rule(Axes.GENERATED)
+def random(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
+    return b.redo(op, shape=tensors.bound(op.attrs["shape"]))
 
 
 @rule("BROADCAST_TO")
@@ -159,6 +199,31 @@ def gather(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
     if tensors[x].shape[axis] == 0:
         return b.full(tensors.bound(op.output.shape), 0, x.dtype)
     return b.gather(tensors[x], tensors.filled(indices, 0), axis)
+
+
+@rule("REVERSE_V2", "TILE", "MIRROR_PAD")
+def rearrangement(b: Builder, tensors: PaddedTensors, op: Op) -> Replacement:
+    [x] = op.inputs
+    changed = op.attrs.get("axes") or [axis for axis in range(x.rank) if x.shape[axis] != op.output.shape[axis]]
+    padded = tensors[x]
+    if not any(tensors.lengths.is_counted(op.output.shape[axis]) for axis in changed):
+        return b.redo(op, padded)
+    for axis in changed:
+        padded = tensors.taken(padded, _source_rows(b, tensors, op, axis), axis)
+    return padded
+
+
+def _source_rows(b: Builder, tensors: PaddedTensors, op: Op, axis: int) -> Value:
+    """Return the row of the input that each row of the result copies."""
+    size, length, rows = op.inputs[0].shape[axis], tensors.lengths.tensor, tensors.rows(op.output.shape[axis])
+    if op.kind == "REVERSE_V2":
+        return b.sub(length(size - 1), rows)
+    if op.kind == "TILE":
+        return b.binary("FLOOR_MOD", rows, length(dims.maximum(size, 1)))
+    repeats_edge = int(op.attrs["mode"] == "SYMMETRIC")
+    shifted = b.sub(rows, length(op.attrs["paddings"][axis][0]))
+    reflected = b.maximum(shifted, b.sub(-repeats_edge, shifted))
+    return b.minimum(reflected, b.sub(length(2 * size - 2 + repeats_edge), reflected))
 
 
 @rule("STRIDED_SLICE")

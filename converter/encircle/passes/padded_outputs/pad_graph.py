@@ -1,37 +1,56 @@
 """Builds the graph anew from padded tensors, through IF and WHILE, and gives the outputs their counts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from encircle.errors import UnsupportedError
 from encircle.ir import Builder, Dim, Graph, Op, Origin, Shape, Value, control_flow, dims
 from encircle.passes.common_subexpressions import merge_duplicates
+from encircle.passes.padded_outputs.lengths import MAX_LENGTH_HINT, Lengths, known_symbols, symbols_in
 from encircle.passes.padded_outputs.operator_rules import RULES
 from encircle.passes.padded_outputs.padded_tensors import PaddedTensors
 
 _Bounds = dict[tuple[int, int], Dim]
 """This maps the position of a result and one of its axes to the greatest size."""
-_COUNTING = ("WHERE", "NAME_VALUES")
 
 
-def pad_outputs(graph: Graph) -> None:
+def pad_outputs(graph: Graph, max_length: int | None) -> None:
+    known = known_symbols(graph)
+    if all(symbols_in(y.shape) <= known for op in graph.all_ops() for y in op.outputs):
+        graph.note("--pad-outputs had nothing to do, as no length depends on the data")
+        return
     old, graph.ops = graph.ops, []
-    outputs, tensors = graph.outputs, PaddedTensors(Builder(graph))
+    b, outputs = Builder(graph), graph.outputs
+    tensors = PaddedTensors(Lengths(b, max_length), known)
     _follow(tensors, old, graph.inputs, graph.inputs)
-    known = {atom for value in graph.inputs for size in value.shape for atom in dims.symbols(size)}
-    results, positions, counts = [], [], []
+    results = []
+    lengths: dict[tuple[str, int], Dim] = {}
     for name, value in zip(graph.output_names, outputs, strict=True):
-        origin = tensors.b.origin = value.producer.origin if value.producer else Origin("", "", name)
+        b.origin = value.producer.origin if value.producer else Origin("", "", name)
         results.append(tensors.filled(value, 0))
-        if not known.issuperset(atom for size in results[-1].shape for atom in dims.symbols(size)):
-            raise UnsupportedError(f"the length of output '{name}' has no known bound for --pad-outputs", node=origin)
-        positions += [(name, axis) for axis in tensors.padded_axes(value)]
-        counts += [tensors.lengths.tensor(value.shape[axis]) for axis in tensors.padded_axes(value)]
-    graph.sink.set_inputs([*results, *counts])
+        if not symbols_in(results[-1].shape) <= known:
+            cause = f"the length of output '{name}' has no known bound for --pad-outputs"
+            raise UnsupportedError(cause, node=b.origin, hint=MAX_LENGTH_HINT)
+        lengths |= {(name, axis): value.shape[axis] for axis in tensors.padded_axes(value)}
+    telling = tensors.lengths.leave_overflows_to(lengths.values())
+    graph.sink.set_inputs([*control_flow.guarded(b, results), *map(tensors.lengths.tensor, lengths.values())])
     for op in reversed(old):
         op.erase()
     graph.prune()
     merge_duplicates(graph)
-    _name_counts(graph, positions)
+    _name_counts(graph, list(lengths))
+    if max_length is not None:
+        _note_max_length(
+            b, {place: tensors.lengths.longest(size) for place, size in lengths.items() if size in telling}
+        )
+
+
+def _note_max_length(b: Builder, rooms: Mapping[tuple[str, int], Dim]) -> None:
+    """Say how an app learns that --max-length was too small. `rooms` has the outputs whose counts show it."""
+    for (output, axis), room in rooms.items():
+        count = b.graph.interface.counts[output][axis]
+        b.note(f"if '{count}' is above {room}, --max-length was too small, and the results are cut or wrong")
+    if b.failures:
+        b.note("a run fails if --max-length is too small for it, since no count can show that")
 
 
 def _name_counts(graph: Graph, positions: Sequence[tuple[str, int]]) -> None:
@@ -74,12 +93,19 @@ def _follow(tensors: PaddedTensors, ops: Sequence[Op], inputs: Sequence[Value], 
 def _is_concerned(tensors: PaddedTensors, op: Op) -> bool:
     """Return whether `op` makes or meets a counted length."""
     return (
-        op.kind in _COUNTING
+        _makes_a_length(tensors, op)
         or (op.kind == "IF" and bool(_varying_axes(op)))
         or any(tensors.padded_axes(x) or tensors.holds_lengths(x) for x in (*op.inputs, *op.outputs))
         or tensors.lengths.is_counted(tuple(op.attrs.values()))
         or any(_is_concerned(tensors, inner) for graph in op.graphs for inner in (*graph.ops, graph.sink))
     )
+
+
+def _makes_a_length(tensors: PaddedTensors, op: Op) -> bool:
+    """Without --max-length, a RANGE of unknown length stays dynamic, which does no harm unless an output has it."""
+    if op.kind == "RANGE" and op.attrs["length"] is None and tensors.lengths.max_length is not None:
+        return not symbols_in(op.output.shape) <= tensors.known
+    return op.kind == "WHERE" or (op.kind == "NAME_VALUES" and not symbols_in(op.attrs["names"]) <= tensors.known)
 
 
 def _copied(tensors: PaddedTensors, op: Op) -> list[Value]:
@@ -106,7 +132,8 @@ def _padded(tensors: PaddedTensors, op: Op) -> Sequence[Value]:
             return _branch(tensors, op)
         case "WHILE":
             return _loop(tensors, op)
-    if op.kind != "WHERE" and not tensors.lengths.is_counted((*(x.shape for x in op.inputs), *op.attrs.values())):
+    meets_a_length = tensors.lengths.is_counted((*(x.shape for x in op.inputs), *op.attrs.values()))
+    if not (meets_a_length or _makes_a_length(tensors, op)):
         return _copied(tensors, op)  # It only reads a length.
     results = RULES[op.kind](b, tensors, op) if op.kind in RULES else None
     if results is None:
@@ -145,7 +172,7 @@ def _without_lengths(
 
 def _branch(tensors: PaddedTensors, op: Op) -> Sequence[Value]:
     condition, *given = (tensors[x] for x in op.inputs)
-    arms = [(PaddedTensors(tensors.b.nested(), tensors), graph) for graph in op.graphs]
+    arms = [(tensors.within(tensors.b.nested()), graph) for graph in op.graphs]
     for arm, graph in arms:
         _follow(arm, graph.ops, graph.inputs, given)
     bounds = {
@@ -162,24 +189,35 @@ def _branch(tensors: PaddedTensors, op: Op) -> Sequence[Value]:
 
 def _loop(tensors: PaddedTensors, op: Op) -> Sequence[Value]:
     test, body = op.graphs
-    declared = {each.inputs[0]: each.attrs.get("longest") for each in body.ops if each.kind == "NAME_SHAPE"}
-    bounds = {}
+    declared = {each.inputs[0]: each.attrs for each in body.ops if each.kind == "NAME_SHAPE"}
+    bounds, unproven = {}, []
     for position, axis in _varying_axes(op):
-        if (most := declared.get(body.inputs[position])) is None:
-            raise UnsupportedError(
-                "a tensor changes its size from step to step, and has no known bound for --pad-outputs"
-            )
-        bounds[position, axis] = tensors.lengths.longest(most)
+        attrs = declared.get(body.inputs[position], {})
+        if (most := attrs.get("longest")) is not None:
+            bounds[position, axis] = tensors.lengths.longest(most)
+        elif tensors.lengths.max_length is None:
+            cause = "a tensor changes its size from step to step, and has no known bound for --pad-outputs"
+            raise UnsupportedError(cause, hint=MAX_LENGTH_HINT)
+        elif (row := attrs.get("row_size")) is not None:  # The number of its rows gets the same bound after the loop.
+            bounds[position, axis] = tensors.lengths.max_length * tensors.lengths.longest(row)
+        else:
+            bounds[position, axis] = tensors.lengths.max_length
+            unproven.append((position, axis))
+
+    def watched(inner: PaddedTensors, state: Sequence[Value]) -> list[Value]:
+        for position, axis in unproven:
+            inner.lengths.fail_above(state[position].shape[axis], bounds[position, axis])
+        return _with_lengths(inner, state, rooms, bounds)
 
     def enter(graph: Graph, b: Builder, state: Sequence[Value]) -> PaddedTensors:
-        inner = PaddedTensors(b, tensors)
-        _follow(inner, graph.ops, graph.inputs, _without_lengths(inner, graph.inputs, bounds, state))
+        inner = tensors.within(b)
+        _follow(inner, graph.ops, graph.inputs, _without_lengths(inner, graph.inputs, bounds, state[: len(first)]))
         return inner
 
     def step(b: Builder, *state: Value) -> list[Value]:
-        return _with_lengths(enter(body, b, state), body.outputs, rooms, bounds)
+        return watched(enter(body, b, state), body.outputs)
 
     rooms = [tensors.bound(value.shape) for value in op.outputs]
-    first = _with_lengths(tensors, op.inputs, rooms, bounds)
+    first = watched(tensors, op.inputs)
     last = control_flow.loop(tensors.b, first, lambda b, *state: enter(test, b, state)[test.outputs[0]], step)
     return _without_lengths(tensors, op.outputs, bounds, last)

@@ -8,61 +8,26 @@ from __future__ import annotations
 
 import functools
 
-from encircle.analysis.intervals import Span, Spans
-from encircle.errors import unsupported_unless
 from encircle.ir import BOOL, Builder, Dim, Shape, Value, dims, is_float
+from encircle.ir.dims import Atom
 from encircle.ir.operators.table import replaced
-from encircle.passes.dynamic_dimensions import emit_dim
-
-_LONGEST = 1 << 27
-"""A bound above this only says that sizes are int32."""
-
-
-class Lengths(Spans):
-    """Knows the bounds of the counted lengths, and the tensors that hold them at run time."""
-
-    def __init__(self, b: Builder, outer: Lengths | None = None) -> None:
-        super().__init__(outer)
-        self.b = b
-        self._tensors: dict[Dim, Value] = dict(outer._tensors) if outer else {}
-
-    def define(self, symbol: Dim, tensor: Value, span: Span) -> None:
-        self._tensors[symbol] = self.b.reshape(tensor, [1])
-        self.assume(symbol, span)
-
-    def longest(self, dim: Dim) -> Dim:
-        """Return the largest size that `dim` can have, which is its size in a padded tensor."""
-        if not self.is_counted(dim):
-            return dim
-        most = dims.maximum(self.span(dim)[1], 0)
-        unsupported_unless(
-            not dims.at_least(most, _LONGEST), "the length of its result has no known bound for --pad-outputs"
-        )
-        return most
-
-    def tensor(self, dim: Dim) -> Value:
-        """Return `dim` as an int32 vector of one element."""
-        if not self.is_counted(dim):
-            return self.b.sizes([dim])
-        if dim not in self._tensors:
-            self._tensors[dim] = emit_dim(self.b, dim, self.tensor, may_compare=True)
-        return self._tensors[dim]
-
-    def elements(self, x: Value) -> Value:
-        """Compute at run time a constant that holds counted lengths."""
-        sizes = x.array.ravel().tolist()
-        return self.b.cast(self.b.reshape(self.b.concat([*map(self.tensor, sizes)], 0), x.shape), x.dtype)
+from encircle.passes.padded_outputs.lengths import Lengths
 
 
 class PaddedTensors:
     """Holds the padded tensors of one graph. A method's `x` is an original tensor, and it returns a padded one."""
 
-    def __init__(self, b: Builder, outer: PaddedTensors | None = None) -> None:
-        self.b = b
-        self.lengths: Lengths = Lengths(b, outer.lengths if outer else None)
+    def __init__(self, lengths: Lengths, known: set[Atom]) -> None:
+        self.b, self.lengths = lengths.b, lengths
+        self.known = known
+        """These symbols follow from the sizes of the model's inputs, so they stay dynamic."""
         self.made: dict[Value, Value] = {}
         self.searches: dict[Value, tuple[Value, Value]] = {}
         """This holds each mask's true indices and their number. Exporters search a mask anew for each selection."""
+
+    def within(self, b: Builder) -> PaddedTensors:
+        """Return the padded tensors of the subgraph that `b` builds."""
+        return PaddedTensors(Lengths(b, self.lengths.max_length, self.lengths), self.known)
 
     def __getitem__(self, x: Value) -> Value:
         if x.constant:
@@ -88,9 +53,9 @@ class PaddedTensors:
         """Return the index of each row that a padded axis of this length has."""
         return self.b.arange(self.lengths.longest(length))
 
-    def filled(self, x: Value, fill: float, axes: tuple[int, ...] | None = None) -> Value:
-        """Return the padded `x` with `fill` in the unused rows of `axes`, or of all axes."""
-        b, padded = self.b, self[x]
+    def filled(self, x: Value, fill: float, axes: tuple[int, ...] | None = None, padded: Value | None = None) -> Value:
+        """Return the padded `x`, or `padded`, with `fill` in the rows that `x` does not use on `axes` or on all."""
+        b, padded = self.b, padded or self[x]
         for axis in self.padded_axes(x):
             if axes is None or axis in axes:
                 used = b.less(self.rows(x.shape[axis]), self.lengths.tensor(x.shape[axis]))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from encircle.errors import OptionError
 from encircle.fidelity.meanings import meanings_of
 from encircle.fidelity.outputs import Outputs, all_parts, measure_outputs
 from encircle.ir import Array, Graph, Value
@@ -54,7 +55,9 @@ def by_name(names: Sequence[str], outputs: Sequence[list[Array]], interface: Int
     found = dict(zip(names, outputs, strict=True))
     for name, axes in interface.counts.items():
         for axis, count in axes.items():
-            pairs = zip(found[name], found[count], strict=True)
+            pairs = list(zip(found[name], found[count], strict=True))
+            if any(rows.item() > array.shape[axis] for array, rows in pairs):
+                raise OptionError(f"output '{name}' has no room for a calibration sample", hint="raise --max-length")
             found[name] = [array.take(range(rows.item()), axis) for array, rows in pairs]
     counts = {count for axes in interface.counts.values() for count in axes.values()}
     return {name: arrays for name, arrays in found.items() if name not in counts}

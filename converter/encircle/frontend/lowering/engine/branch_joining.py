@@ -74,20 +74,6 @@ def settled(outcome: Outcome) -> list[Item]:
     return outcome
 
 
-def guarded(b: Builder, outputs: Sequence[Value]) -> list[Value]:
-    """Return the model's outputs, with one made to depend on a check that no dropped branch was taken."""
-    results = list(outputs)
-    if not b.failures:
-        return results
-    index = next((index for index, value in enumerate(outputs) if value.size != 0), None)
-    if index is None:
-        raise UnsupportedError("a branch cannot run, and every output is empty, so the file could not report it")
-    b.origin = next(iter(b.failures.values()))
-    zero = b.emit("FAIL_IF", control_flow.any_failure(b))
-    results[index] = b.gather(b.unsqueeze(outputs[index], 0), zero, 0)
-    return results
-
-
 def _chain(path: Path, rest: Rest, b: Builder) -> Outcome:
     return rest(b, settled(path(b)))
 
