@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from encircle.analysis.intervals import Span, Spans
 from encircle.errors import UnsupportedError
 from encircle.ir import Builder, Dim, Graph, Value, dims
-from encircle.ir.dims import Atom, Expr
+from encircle.ir.dims import INT32_MAX, Atom, Expr
 from encircle.ir.operators import OPERATORS
 from encircle.passes.dynamic_dimensions import emit_dim
 
@@ -91,15 +91,15 @@ class Lengths(Spans):
         self.b.failures[condition] = self.b.origin
         return condition
 
-    def leave_overflows_to(self, counts: Iterable[Dim]) -> list[Dim]:
-        """Drop each failure that one of `counts` shows by passing its own bound, and return those counts."""
-        telling = []
-        for count in counts:
-            root, factor, offset = _root_of(count)
-            most, condition = self._overflows.get(root, (0, None))
-            if condition and self.longest(count) == most * factor + offset:
-                self.b.failures.pop(condition, None)
-                telling.append(count)
+    def leave_overflows_to(self, counts: Collection[Dim]) -> set[Dim]:
+        """Drop each failure that one of `counts` always shows by passing its own bound, and return those counts."""
+        telling = set()
+        for root, (most, condition) in self._overflows.items():
+            beyond = Spans(self)
+            beyond.assume(root, (most + 1, INT32_MAX))
+            if shown := {count for count in counts if dims.at_least(beyond.span(count)[0], self.longest(count) + 1)}:
+                del self.b.failures[condition]
+                telling |= shown
         return telling
 
     def tensor(self, dim: Dim) -> Value:
