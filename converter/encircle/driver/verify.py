@@ -83,17 +83,22 @@ def verify(
             inputs, outputs = _cut_of(model, file)
         model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
         by_layer = file.is_ours and not outputs_only
+        is_nameless = by_layer and not file.names_inner_tensors()
         verdict = judge(
             model,
             file,
             data=data,
             tolerance=tolerance,
-            by_layer=by_layer,
+            by_layer=by_layer and not is_nameless,
             allows_float32=float32,
             min_decibels=min_decibels,
             metric=TaskMetric.of(metric, min_metric),
         )
         result = {"path": str(path), **facts.of_description(file.description()), "file_bytes": path.stat().st_size}
+    if is_nameless:
+        verdict.notes.append(
+            "only the outputs are compared, as the file names no inner tensors; convert --verify has them"
+        )
     if signature is None and (others := verdict.other_signatures):
         verdict.notes.append(f"only the first signature is judged; --signature picks another: {', '.join(others)}")
     content = facts.content(

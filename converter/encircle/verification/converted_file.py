@@ -114,6 +114,9 @@ class Converted:
         counts = {name for axes in self.interface.counts.values() for name in axes.values()}
         self.outputs = [tensor for tensor in self._all_outputs if tensor.name not in counts]
 
+    def names_inner_tensors(self) -> bool:
+        return all(tensor.name for tensor in self._main.tensors or ())
+
     def name_tensors(self, names: Sequence[Sequence[str]]) -> None:
         """Give the tensors of each subgraph the names that a lean file has left out."""
         for subgraph, own in zip(self._whole.subgraphs, names, strict=False):

@@ -79,7 +79,9 @@ def test_a_conversion_verifies_the_inner_tensors_in_spite_of_the_plan(converted)
 @pytest.mark.parametrize("target", [None, "micro"])
 def test_a_finished_file_is_verified_on_its_outputs(converted, target):
     data = [feeds_for(NETWORK)]
-    assert "verified on" in encircle.verify(NETWORK, converted[0].output, target=target, data=data).summary()
+    summary = encircle.verify(NETWORK, converted[0].output, target=target, data=data).summary()
+    assert summary.startswith("verified on")
+    assert "only the outputs are compared" in summary
     other = onnx.ModelProto()
     other.CopyFrom(NETWORK)
     other.graph.node[2].op_type = "Neg"
@@ -138,6 +140,14 @@ def test_a_wider_kernel_replaces_a_pad(tmp_path, mode, attributes, weights):
     assert "PAD" in result_of(plain)["operators"]
     assert result_of(lean)["operators"] == {"DEPTHWISE_CONV_2D": 1}
     assert_identical(lean.output, plain.output)
+
+
+def test_the_pad_of_a_grey_image_needs_no_reshapes(tmp_path):
+    model = parse("(float[1,1,8,6] x) => (y) { y = Conv<strides=[2,2], pads=[1,2,1,0]>(x, w) }", w=floats(4, 1, 3, 3))
+    report, feeds = for_micro(model, tmp_path / "grey.tflite", "float"), feeds_for(model)
+    assert result_of(report)["operators"] == {"PAD": 1, "CONV_2D": 1}
+    [got] = run_micro(report.output, [feeds["x"].transpose(0, 2, 3, 1)])
+    assert_same([got.transpose(0, 3, 1, 2)], run_onnx(model, feeds))
 
 
 @pytest.mark.parametrize("mode", ["float", "int8"])

@@ -143,16 +143,18 @@ def _in_words(before: Graph, after: Graph, tilings: Sequence[Tiling]) -> str:
 
 
 def _refusal(least: _Trial, limit: int) -> UnsupportedError:
-    helping = {
-        "--channels-last": saved_bytes(least.graph, channels_last=True),
-        "--integer-io": saved_bytes(least.graph, integer_io=True),
-    }
-    flags = [flag for flag, saved in helping.items() if saved is not None]
-    helps = saved_bytes(least.graph, channels_last=True, integer_io=True)
-    peak = _peak_of(least.graph)
+    flags, peak = _helping_flags(least.graph), _peak_of(least.graph)
     return UnsupportedError(
         f"the model does not fit --max-arena {limit:,}: the least that it can reach is {least.arena:,} bytes,"
         " with the peak at this node",
         node=peak.origin if peak.origin.output else None,
-        hint=f"try {' and '.join(flags)}" if helps else "",
+        hint=f"try {' and '.join(flags)}" if flags else "",
     )
+
+
+def _helping_flags(graph: Graph) -> list[str]:
+    flags = [] if any(y.quantization for op in graph.all_ops() for y in op.outputs) else ["--quantize int8"]
+    if saved_bytes(graph, channels_last=True, integer_io=True):
+        flags += [] if saved_bytes(graph, channels_last=True) is None else ["--channels-last"]
+        flags += [] if saved_bytes(graph, integer_io=True) is None else ["--integer-io"]
+    return flags
