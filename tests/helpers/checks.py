@@ -20,7 +20,8 @@ from encircle.backends.flatbuffer.norms_as_builtins import spell_out_norms
 from encircle.backends.flatbuffer.schema import TFLITE
 from encircle.backends.flatbuffer.translate import translate
 from encircle.driver.formats import target_for
-from encircle.runtimes.selection import litert_for
+from encircle.runtimes.compiled_model import Compiled, Session
+from encircle.runtimes.selection import litert_for, runner_for
 
 IR_VERSION = 10
 
@@ -139,6 +140,13 @@ def run_litert(interpreter, feeds):
     return [interpreter.get_tensor(slot["index"]) for slot in interpreter.get_output_details()]
 
 
+def run_compiled(session, feeds, own_shapes=None):
+    """Takes a path too. CompiledModel makes the buffers itself, but for the outputs in `own_shapes`."""
+    if not isinstance(session, Session):
+        session = Session(str(session))
+    return session.run([np.asarray(feeds[name]) for name in session.signature.inputs], own_shapes or {})
+
+
 def _infer_in_onert(path, inputs):
     import onert
 
@@ -192,13 +200,24 @@ def assert_same(got, want, tolerance=1e-5):
 
 
 def check(model, *feeds, tolerance=1e-5, suffix=".tflite", **options):
-    """Convert once, and compare LiteRT with onnxruntime on each of `feeds`. Returns the file's operator counts."""
+    """Convert once, and compare LiteRT with onnxruntime on each of `feeds`. Returns the file's operator counts.
+
+    A file for CompiledModel runs there too, and gets a buffer from the test only for outputs that the summary names.
+    """
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model" + suffix)
-        encircle.convert(model, path, **options)
-        interpreter = load_litert(path, litert_for(target_for(suffix, options.get("target"))).xnnpack)
+        notes = "\n".join(encircle.convert(model, path, **options).notes)
+        target = target_for(suffix, options.get("target"))
+        interpreter = load_litert(path, litert_for(target).xnnpack)
+        is_compiled = isinstance(runner_for(target), Compiled) and "route" not in options
+        session = Session(str(path)) if is_compiled and "CompiledModel loads no" not in notes else None
         for feed in feeds or [feeds_for(model)]:
-            assert_same(run_litert(interpreter, feed), run_onnx(model, feed), tolerance)
+            expected = run_onnx(model, feed)
+            assert_same(run_litert(interpreter, feed), expected, tolerance)
+            if session and session.takes([np.asarray(feed[name]) for name in session.signature.inputs]):
+                named = zip(session.signature.outputs, expected, strict=True)
+                own = {name: y.shape for name, y in named if f"own buffer for output '{name}'" in notes}
+                assert_same(run_compiled(session, feed, own), expected, tolerance)
         return Counter(describe(path)["operators"])
 
 

@@ -246,6 +246,7 @@ def checking(graph: Graph, context: Context) -> Iterator[Pass]:
     """These passes change nothing."""
     yield from _workarounds(schedule.REFUSALS, context.target)
     yield _pass(check_graph, context.target)
+    yield from _workarounds(schedule.NOTES, context.target)
     if context.target.preferred:
         yield _pass(note_what_stops, context.target)
 

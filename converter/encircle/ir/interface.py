@@ -50,6 +50,8 @@ class Interface:
     image: ImageInput | None = None
     counts: dict[str, dict[int, str]] = field(default_factory=dict)
     """This maps each padded output and axis to the output that says how many rows are in use."""
+    own_buffers: list[str] | None = None
+    """CompiledModel cannot size these outputs before a run. It is None if all are static, or if nobody has looked."""
 
 
 def channels_come_first(shape: Sequence[object]) -> bool | None:

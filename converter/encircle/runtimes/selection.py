@@ -1,11 +1,13 @@
 """Picks the runner for the files of a target."""
 
+from encircle.runtimes.compiled_model import Compiled
 from encircle.runtimes.devices import Micro, Onert
 from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.litert_gpu import Accelerator
 from encircle.runtimes.runner import Runner
 from encircle.targets.spec.target import TFLITE_IDENTIFIER, Target
 from encircle.targets.workarounds import schedule
+from encircle.targets.workarounds.compiled_model import compiled_model_outputs
 
 
 def runner_for(target: Target) -> Runner:
@@ -16,7 +18,8 @@ def runner_for(target: Target) -> Runner:
             return Accelerator(may_be_half=target.tensors.half_precision)
         case "micro":
             return Micro()
-    return litert_for(target)
+    interpreter = litert_for(target)
+    return Compiled() if interpreter.xnnpack and compiled_model_outputs.__name__ in target.workarounds else interpreter
 
 
 def litert_for(target: Target) -> LiteRT:

@@ -30,6 +30,7 @@ from encircle.backends.flatbuffer.translate import translate
 from encircle.errors import OptionError, UnsupportedError
 from encircle.files import writing
 from encircle.ir import Array, DType
+from encircle.runtimes.compiled_model import Compiled
 from encircle.runtimes.devices import Onert
 from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.runner import RunError, Runner, Runs, Signature
@@ -97,7 +98,8 @@ class Converted:
         self._signatures = signatures_of(self._whole)
         self.is_ours = text(self._whole.description).startswith("encircle")
         self._enter(next((name for name, each in self._signatures.items() if not subgraph_of(each)), None))
-        self.runner = runner or (Onert() if self._holds_ggml() else LiteRT(xnnpack=self._is_tflite))
+        litert = Compiled() if self._is_tflite else LiteRT(xnnpack=False)
+        self.runner = runner or (Onert() if self._holds_ggml() else litert)
         self._needs_translation = not (self._is_tflite or self.runner.reads_circle)
 
     def _enter(self, name: str | None) -> None:
@@ -211,8 +213,7 @@ class Converted:
         if not self._subgraph:
             return self.runner
         inputs, outputs = ([port.signature_key for port in side] for side in (self.inputs, self._all_outputs))
-        has_state = any(getattr(tensor, "isVariable", False) for tensor in self._all_tensors())
-        if has_state or not (self._is_tflite and self._signature and all(inputs + outputs)):
+        if self.has_state() or not (self._is_tflite and self._signature and all(inputs + outputs)):
             return None
         return self.runner.at(Signature(self._signature, inputs, outputs))
 
@@ -275,6 +276,12 @@ class Converted:
                 inputs = [graph.tensors[index] for index in vector(operator.inputs) if index >= 0]
                 outputs = [graph.tensors[index] for index in vector(operator.outputs) if index >= 0]
                 yield self._kinds[operator.opcodeIndex], inputs, outputs
+
+    def has_state(self) -> bool:
+        return any(getattr(tensor, "isVariable", False) for tensor in self._all_tensors())
+
+    def highest_rank(self) -> int:
+        return max((len(dimensions(tensor)) for tensor in self._all_tensors()), default=0)
 
     def holds_integer_weights(self) -> bool:
         return any(tensor.buffer and _has_scales(tensor) for tensor in self._all_tensors())

@@ -9,10 +9,12 @@ from encircle.fidelity.bar import bar_for
 from encircle.fidelity.metric import TaskMetric
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.shape_inference import dims_of
+from encircle.runtimes.compiled_model import Compiled
 from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.litert_gpu import SOFTWARE_DRIVER, Accelerator, NoAdapterError
 from encircle.runtimes.runner import RunError, Runner
 from encircle.runtimes.samples import Data, repeatable
+from encircle.targets.workarounds.compiled_model import MAX_RANK
 from encircle.verification.converted_file import Converted
 from encircle.verification.decoders import DecoderTrials
 from encircle.verification.fixed_random import can_be_fixed, source_with_fixed_draws
@@ -65,6 +67,8 @@ def judge(
     `by_layer` compares the inner tensors too, which needs the names that encircle gives them. A decoder with a fixed
     cache is judged through all its signatures.
     """
+    if isinstance(converted.runner, Compiled):
+        converted = converted.on(_compiled_for(converted))
     source, decode = Source(model), converted.decode_step()
     if decode and not _takes_a_fixed_cache(source):
         if data is not None:
@@ -92,6 +96,16 @@ def judge(
         verdict.failure = f"not verifiable, which is no mismatch: {error}"
     verdict.other_signatures = others
     return verdict
+
+
+def _compiled_for(converted: Converted) -> LiteRT:
+    """Return CompiledModel, or the interpreter for a file that was not made for it."""
+    own_buffers = converted.interface.own_buffers
+    is_untold = own_buffers is None and any(None in port.shape for port in converted.outputs)
+    cannot_load = converted.has_state() or converted.highest_rank() > MAX_RANK
+    if is_untold or cannot_load or not converted.is_ours:
+        return LiteRT(xnnpack=True)
+    return Compiled(own_buffers or ())
 
 
 def _takes_a_fixed_cache(source: Source) -> bool:

@@ -73,7 +73,7 @@ def stated_runtime(model: Table, buffers: Sequence[Blob | None]) -> str | None:
 
 def record_of(interfaces: Mapping[str, Interface]) -> dict[str, bytes]:
     """Return the entry for these signatures, or none if all their inputs and outputs mean what the source's do."""
-    if not any(interface.image or interface.counts for interface in interfaces.values()):
+    if all(interface == Interface() for interface in interfaces.values()):
         return {}
     first, *others = interfaces
     record = interface_as_json(interfaces[first])
@@ -83,7 +83,8 @@ def record_of(interfaces: Mapping[str, Interface]) -> dict[str, bytes]:
 
 
 def interface_as_json(interface: Interface) -> dict[str, object]:
-    return {"picture": interface.image and dataclasses.asdict(interface.image), "counts": interface.counts}
+    buffers = {} if interface.own_buffers is None else {"own_buffers": interface.own_buffers}
+    return {"picture": interface.image and dataclasses.asdict(interface.image), "counts": interface.counts, **buffers}
 
 
 def recorded_interface(entries: Mapping[str, bytes], signature: str | None = None) -> Interface:
@@ -99,7 +100,8 @@ def recorded_interface(entries: Mapping[str, bytes], signature: str | None = Non
         counts = {
             name: {int(axis): str(count) for axis, count in axes.items()} for name, axes in record["counts"].items()
         }
-        return Interface(record["picture"] and _image(**record["picture"]), counts)
+        own_buffers = list(map(str, record["own_buffers"])) if "own_buffers" in record else None
+        return Interface(record["picture"] and _image(**record["picture"]), counts, own_buffers=own_buffers)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise InvalidModelError(f"the metadata entry '{RECORD}' is corrupted") from error
 

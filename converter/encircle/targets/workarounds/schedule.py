@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from encircle.ir import Graph
 from encircle.targets.spec.target import Target
-from encircle.targets.workarounds import float16, gpu, litert, micro, one, xnnpack
+from encircle.targets.workarounds import compiled_model, float16, gpu, litert, micro, one, xnnpack
 from encircle.targets.workarounds.float16_squares import float16_squares
 from encircle.targets.workarounds.float16_sums import float16_sums, float16_variances
 from encircle.targets.workarounds.float16_underflow import float16_underflow
@@ -111,6 +111,7 @@ COPIES = Slot(
     Workaround(xnnpack.xnnpack_products_of_zero, _XNNPACK),
     Workaround(litert.shared_memory, after=[*_ADDING_RESHAPES, *_ADDING_PRODUCTS]),
     Workaround(litert.empty_outputs),
+    Workaround(compiled_model.compiled_model_outputs, after=[litert.early_preparation, litert.empty_outputs]),
     Workaround(one.reread_outputs, after=[litert.empty_outputs]),
     Workaround(one.scalar_reshapes, after=[litert.moved_loop_state, one.reread_outputs]),
     Workaround(
@@ -120,3 +121,4 @@ COPIES = Slot(
     ),
 )
 REFUSALS = Slot(Workaround(micro.empty_tensors), Workaround(micro.computed_output_sizes))
+NOTES = Slot(Workaround(compiled_model.compiled_model_buffers))
