@@ -18,6 +18,7 @@ from encircle.cli.commands import COMMANDS
 from encircle.cli.main import main, make_parser
 from example_decoder import write_example_decoder
 from example_model import example_detector, example_model, example_speech_models
+from helpers.detectors import detector
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,6 +27,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 def write_example_files():
     onnx.save(example_model(), "model.onnx")
     onnx.save(example_detector(), "yolo.onnx")
+    onnx.helper.set_model_props(plain := detector(), {"names": str([f"class {number}" for number in range(3)])})
+    onnx.save(plain, "yolov8.onnx")
     for name, model in zip(("encoder_model", "decoder_model_merged"), example_speech_models(), strict=True):
         onnx.save(model, f"{name}.onnx")
     write_example_decoder(Path("smollm2"))

@@ -13,6 +13,8 @@ class Syntax(enum.Enum):
 
     VALUE = enum.auto()
     """It is given once."""
+    OPTIONAL = enum.auto()
+    """It is given once. Without a value it stands for True."""
     REPEATED = enum.auto()
     """Each use adds one value."""
     NAMES = enum.auto()

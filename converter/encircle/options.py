@@ -33,6 +33,10 @@ _WITHOUT_SCALES = (Way.SAVEDMODEL_OUTPUT, Way.DECODER)
 _WITH_OWN_INTERFACE = (Way.ONNX_TF_ROUTE, Way.DECODER)
 _NORMALIZATION = {"both --image-mean and --image-std, in pixel units": lambda options: options.normalization}
 _BYTE_UNITS = {None: 1, "k": 10**3, "m": 10**6, "ki": 2**10, "mi": 2**20}
+_DETECTIONS = {"--detections": lambda options: options.detections}
+_USUAL_CROP = 0.875
+"""ImageNet's classifiers see 224 of 256 pixels."""
+_MOST_DETECTIONS = 100_000
 _VERIFY = {"--verify": lambda options: options.verify}
 _CALIBRATED_MODES = ", ".join(name for name, mode in MODES.items() if mode.calibrates or mode.takes_gptq)
 
@@ -144,7 +148,7 @@ class Options:
     image_mean: float | Sequence[float] | None = _APP.flag(
         None,
         "--image-mean R,G,B",
-        "take uint8 pixels, and subtract this",
+        "take raw pixels, and subtract this",
         parse=numbers,
         not_for=_WITH_OWN_INTERFACE,
         needs=_NORMALIZATION,
@@ -161,11 +165,51 @@ class Options:
     letterbox: bool = _APP.flag(
         False, "--letterbox", "resize image files with grey bars, not by stretching", needs=_NORMALIZATION
     )
-    labels: StrPath | None = _APP.flag(
+    center_crop: bool | float | None = _APP.flag(
+        None,
+        "--center-crop SHARE",
+        f"cut image files to this share of their centre (default: {_USUAL_CROP})",
+        Syntax.OPTIONAL,
+        parse=float,
+        needs=_NORMALIZATION | {"a run without --letterbox": lambda options: not options.letterbox},
+    )
+    labels: bool | StrPath | None = _APP.flag(
         None,
         "--labels FILE",
-        "write metadata with these labels, one in each line",
+        "write metadata with these labels, one in each line (default: the source's)",
+        Syntax.OPTIONAL,
         not_for=(*_WITH_OWN_INTERFACE, Way.SAVEDMODEL_OUTPUT),
+    )
+    softmax: bool | Sequence[str] = _APP.flag(
+        False,
+        "--softmax A,B",
+        "turn these logits into probabilities (default: the labelled or only output)",
+        Syntax.NAMES,
+        not_for=_WITH_OWN_INTERFACE,
+        needs={"a run without --detections": lambda options: not options.detections},
+    )
+    detections: str | None = _APP.flag(
+        None,
+        "--detections FORM",
+        "the output is boxes in pixels, then class scores: add suppression",
+        choices=("xywh", "xyxy"),
+        not_for=(*_TENSORFLOW, Way.DECODER),
+        needs={"float outputs, so no --output-type": lambda options: options.output_type in (None, "float32")},
+    )
+    classes: int | None = _APP.flag(
+        None, "--classes N", "the number of classes, if no labels tell it", parse=int, needs=_DETECTIONS
+    )
+    box_axis: int | None = _APP.flag(
+        None, "--box-axis N", "the axis of one box and its scores, if both fit", parse=int, needs=_DETECTIONS
+    )
+    max_detections: int | None = _APP.flag(
+        None, "--max-detections N", "keep at most so many (default: 100)", parse=int, needs=_DETECTIONS
+    )
+    min_score: float | None = _APP.flag(
+        None, "--min-score N", "keep the boxes above this score (default: 0.25)", parse=float, needs=_DETECTIONS
+    )
+    max_overlap: float | None = _APP.flag(
+        None, "--max-overlap N", "suppress above this IoU in a class (default: 0.45)", parse=float, needs=_DETECTIONS
     )
     pad_outputs: bool = _APP.flag(
         False, "--pad-outputs", "give detections their largest length, and a count", not_for=_WITH_OWN_INTERFACE
@@ -204,7 +248,7 @@ class Options:
     calibration: Samples | None = _QUANTIZATION.flag(
         None,
         "--calibration DATA",
-        "an .npz, or a folder of arrays or of images",
+        "an .npz, or a folder of arrays, images or WAV files",
         scope=Scope.SIGNATURE,
         not_for=[Way.DECODER],
         needs={
@@ -228,7 +272,11 @@ class Options:
         False, "--integer-io", "make inputs and outputs integers too", not_for=_WITHOUT_SCALES
     )
     input_type: str | None = _QUANTIZATION.flag(
-        None, "--input-type TYPE", "the type of the float inputs", choices=IO_TYPES, not_for=[Way.DECODER]
+        None,
+        "--input-type TYPE",
+        "the type of the image, or else of the float inputs",
+        choices=IO_TYPES,
+        not_for=[Way.DECODER],
     )
     output_type: str | None = _QUANTIZATION.flag(
         None, "--output-type TYPE", "the type of the float outputs", choices=IO_TYPES, not_for=[Way.DECODER]
@@ -297,6 +345,17 @@ class Options:
             raise OptionError(f"--image-std takes numbers above 0, not {self.image_std}")
         if self.normalization and self.input_type == "int16":
             raise OptionError("an image takes --input-type uint8, int8 or float32")
+        self._check_limits_for_apps()
+
+    def _check_limits_for_apps(self) -> None:
+        if self.crop is not None and not 0 < self.crop <= 1:
+            raise OptionError(f"--center-crop takes a share above 0 and up to 1, not {self.crop}")
+        for keyword in ("min_score", "max_overlap"):
+            if (share := getattr(self, keyword)) is not None and not 0 <= share <= 1:
+                raise OptionError(f"{FLAGS[keyword].name} takes a number from 0 to 1, not {share}")
+        for keyword in ("classes", "max_detections"):
+            if (count := getattr(self, keyword)) is not None and count not in range(1, _MOST_DETECTIONS + 1):
+                raise OptionError(f"{FLAGS[keyword].name} takes a count from 1 to {_MOST_DETECTIONS:,}, not {count}")
 
     def refuse_for(self, ways: Collection[Way | None]) -> None:
         """Refuse the first option that a conversion of these kinds cannot honour."""
@@ -340,17 +399,41 @@ class Options:
     @property
     def sets_scales(self) -> bool:
         """Whether any option puts quantization parameters into the file, which TensorFlow would lose."""
-        return bool(self.quantize or self.per_tensor or self.states) or set(self.io_types) != {"float32"}
+        has_integers = set(self.io_types) != {"float32"} or self.input_type == "int8"
+        return bool(self.quantize or self.per_tensor or self.states) or has_integers
 
     @property
     def io_types(self) -> tuple[str, str]:
-        """The types of the float inputs and outputs. "integer" stands for the type of the kernels beside them."""
+        """The types of the float inputs but the image, and of the float outputs.
+
+        "integer" stands for the type of the kernels beside them.
+        """
         default = "integer" if self.integer_io else "float32"
+        inputs = (self.image_mean is None and self.input_type) or default
         takes_uint8_pixels = self.image_mean is not None and self.input_type in (None, "uint8")
         has_int16 = self.mode is not None and self.mode.activation_bits == 16
+        if self.detections:
+            return inputs, "float32"
         if self.integer_io and self.labels and takes_uint8_pixels and not has_int16:
-            return self.input_type or default, self.output_type or "uint8"  # MediaPipe takes no int8.
-        return self.input_type or default, self.output_type or default
+            return inputs, self.output_type or "uint8"  # MediaPipe takes no int8.
+        return inputs, self.output_type or default
+
+    @property
+    def is_for_an_app(self) -> bool:
+        """Whether any option is given whose meaning depends on the model's inputs and outputs."""
+        return bool(self.normalization or self.labels not in (None, False) or self.softmax or self.detections)
+
+    @property
+    def crop(self) -> float | None:
+        if self.center_crop is None or self.center_crop is False:
+            return None
+        return _USUAL_CROP if self.center_crop is True else float(self.center_crop)
+
+    @property
+    def detection_limits(self) -> dict[str, Any]:
+        """The limits of --detections that are given, by keyword, as plain numbers."""
+        kinds = {"max_detections": int, "min_score": float, "max_overlap": float}
+        return {name: kind(getattr(self, name)) for name, kind in kinds.items() if getattr(self, name) is not None}
 
     @property
     def normalization(self) -> tuple[list[float], list[float]] | None:

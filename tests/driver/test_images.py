@@ -85,7 +85,7 @@ def test_of_several_inputs_the_image_is_named(tmp_path):
         ({"image_mean": 0, "image_std": (1, 0, 1)}, "above 0"),
         ({"image_mean": float("nan"), "image_std": 1}, "--image-mean takes a number"),
         ({"image_mean": 0, "image_std": 1, "input_type": "int16"}, "--input-type uint8, int8 or float32"),
-        ({"image_mean": 0, "image_std": 1, "target": "micro"}, "try --input-type int8"),
+        ({"image_mean": 0, "image_std": 1, "target": "micro", "input_type": "uint8"}, "try --input-type int8"),
         ({"image_mean": 0, "image_std": 1, "route": "onnx-tf"}, "--route onnx-tf does not take --image-mean"),
     ],
 )
@@ -117,6 +117,33 @@ def test_other_types_of_pixels(input_type, target, suffix, tmp_path):
     source = normalized(PIXELS[..., ::-1])
     fed = (PIXELS - 128.0).astype(np.int8) if input_type == "int8" else PIXELS.astype(np.float32)
     assert_same(run_litert(path, {"x": fed}), run_onnx(convolution(), {"x": source}))
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("micro", ".tflite"), ("onert", ".circle")])
+def test_a_target_without_uint8_gets_int8_pixels(target, suffix, tmp_path):
+    path = tmp_path / f"m{suffix}"
+    report = encircle.convert(convolution(), path, target=target, image_mean=MEAN, image_std=STD)
+    assert "pixel - 128" in report.summary()
+    want = run_onnx(convolution(), {"x": normalized(PIXELS)})
+    assert_same(run_litert(path, {"x": (PIXELS - 128.0).astype(np.int8)}), want)
+
+
+@pytest.mark.parametrize(
+    ("options", "types"),
+    [
+        ({"input_type": "int8"}, ["float32", "int8"]),
+        ({"input_type": "uint8"}, ["float32", "uint8"]),
+        ({"input_type": "float32", "quantize": "int8", "integer_io": True}, ["int8", "float32"]),
+    ],
+)
+def test_the_input_type_is_only_the_images(options, types, tmp_path):
+    model = parse("(float[1,3,8,10] gain, float[1,3,8,10] x) => (y) { y = Mul(x, gain) }")
+    data = {"x": PIXELS, "gain": floats(1, 3, 8, 10)}
+    samples = {"calibration" if "quantize" in options else "data": data, "verify": True}
+    encircle.convert(
+        model, tmp_path / "m.tflite", image_mean=MEAN, image_std=STD, image_input="x", **samples, **options
+    )
+    assert [each["type"] for each in encircle.inspect(tmp_path / "m.tflite")["inputs"]] == types
 
 
 def check_integer(path, model, feed, source):

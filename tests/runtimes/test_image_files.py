@@ -89,3 +89,12 @@ def test_a_stored_file_is_verified_on_images(tmp_path):
         )
     encircle.convert(model, tmp_path / "m.tflite", image_mean=(1, 2, 3), image_std=255, image_bgr=True, letterbox=True)
     assert "2 samples" in encircle.verify(model, tmp_path / "m.tflite", data=tmp_path).summary()
+
+
+def test_a_crop_keeps_the_centre(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 20, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(read(tmp_path, image=replace(PLAIN, crop=0.5)), [[pixels[2:6, 7:13]]])
+    model, path = parse("(float[1,4,6,3] x) => (y) { y = Neg(x) }"), tmp_path / "m.tflite"
+    encircle.convert(model, path, image_mean=0, image_std=1, center_crop=True, verify=True, data=tmp_path)
+    assert encircle.inspect(path)["picture"]["crop"] == 0.875

@@ -50,6 +50,9 @@ def _app_lines(description: Mapping[str, Any]) -> Iterator[str]:
         mean, std = (",".join(f"{number:g}" for number in image[key]) for key in ("mean", "std"))
         order = " in BGR order" if image["bgr"] else ""
         yield f"image: {image['name']}, which the file normalizes by mean {mean} and std {std}{order}"
+    if found := description.get("detections"):
+        limits = f"scores above {found['min_score']:g}, overlaps up to {found['max_overlap']:g}"
+        yield f"detections: at most {found['max_detections']} from {found['output']}, with {limits}"
     for output, axes in description.get("counts", {}).items():
         yield from (f"padded: axis {axis} of {output}, counted by {count}" for axis, count in axes.items())
 

@@ -44,6 +44,7 @@ def _settings(flag: Flag, default: object) -> dict[str, Any]:
         return {"action": "store_true"}
     by_syntax: dict[Syntax, dict[str, Any]] = {
         Syntax.VALUE: {"type": flag.parse, "choices": flag.choices},
+        Syntax.OPTIONAL: {"type": flag.parse, "nargs": "?", "const": True},
         Syntax.REPEATED: {"action": "append"},
         Syntax.NAMES: {"action": _Names, "const": True, "nargs": "?" if default is False else None},
         Syntax.PAIRS: {"action": _Pairs, "const": flag},

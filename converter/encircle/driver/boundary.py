@@ -155,6 +155,6 @@ def _paths(given: object) -> Iterator[Path]:
 def _sample_files(path: Path) -> list[Path]:
     if not os.path.isdir(path):
         return [path]
-    from encircle.runtimes.sample_files import array_files, image_files
+    from encircle.runtimes.sample_files import sample_files
 
-    return array_files(path) or image_files(path)
+    return sample_files(path)

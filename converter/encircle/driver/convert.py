@@ -84,6 +84,10 @@ def run_conversion(run: Run, source: Source | Model, target: Target, output_form
         target = target.with_custom_operators()
     with collector_paused():
         entries = entries_of(run, source, target)
+        if run.options.is_for_an_app:
+            from encircle.driver.app_interface import settle_app_interface
+
+            settle_app_interface(entries, target)
     with output_format.open(run, entries, target) as write:
         for entry in entries:
             with collector_paused(), naming_the_signature(entry.name), suggesting_flags(entry.model):

@@ -53,6 +53,9 @@ class Entry:
     """A decoder's prefill steps are verified through its decode step."""
     shared_weights: "SharedWeights | None" = None
     """The entries of one file have the same one, if their weights are rounded."""
+    labels: list[str] | None = None
+    labelled: str | None = None
+    """The file's labels name the classes of this output."""
 
     @property
     def signature(self) -> str:
@@ -94,6 +97,12 @@ def _entry(name: str | None, run: Run, source: Source | Model, target: Target) -
         return Entry(name, run, model, None)
     with run.stage("lower"), suggesting_flags(model):
         return Entry(name, run, model, _lowered(model, run.options, target))
+
+
+def lower_again(entry: Entry, model: Model, target: Target) -> None:
+    """Give an entry a changed source, and the graph of that."""
+    with entry.run.stage("lower"), suggesting_flags(model):
+        entry.model, entry.graph = model, _lowered(model, entry.run.options, target)
 
 
 def _read(run: Run, source: Source | Model, target: Target) -> Model:
@@ -147,7 +156,7 @@ def _leave_out_entries_without_image(entries: list[Entry]) -> None:
     others = [entry for entry in entries if not (entry.graph and has_image_input(entry.graph, name))]
     if len(others) < len(entries):
         for entry in others:
-            entry.run.options = replace(entry.run.options, image_mean=None, image_std=None)
+            entry.run.options = replace(entry.run.options, image_mean=None, image_std=None, input_type=None)
             entry.run.note("--image-mean does not apply: there is no image, or several inputs and no --image-input")
 
 

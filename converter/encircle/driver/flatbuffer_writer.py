@@ -8,9 +8,9 @@ from encircle.backends.flatbuffer.encode import schema_of, write_lean_module, wr
 from encircle.backends.flatbuffer.metadata import LABEL_FILE, SOURCE_PREFIX, append_files, record_of
 from encircle.driver.entries import Entry
 from encircle.driver.garbage_collection import collector_paused
-from encircle.driver.labels import labelled_outputs, read_labels
 from encircle.driver.run import Run
 from encircle.files import filling
+from encircle.ir import FLOAT32, Graph
 from encircle.ir.graph import Module
 from encircle.report.facts import Facts
 from encircle.targets.spec.target import Target
@@ -30,9 +30,8 @@ class Draft(NamedTuple):
 
 class FlatbufferWriter:
     def __init__(self, run: Run, entries: Sequence[Entry], target: Target) -> None:
-        """The labels are read at once, so that a bad file is refused before the slow passes."""
         self.run, self.entries, self.target = run, entries, target
-        self.labels = None if run.options.labels is None else read_labels(Path(run.options.labels))
+        self.labels = entries[0].labels
 
     def write(self, path: Path) -> Draft:
         run, target = self.run, self.target
@@ -67,15 +66,22 @@ class FlatbufferWriter:
         graphs = {entry.signature: entry.graph for entry in self.entries if entry.graph}
         metadata = {SOURCE_PREFIX + key: value.encode() for key, value in self.entries[0].model.metadata.items()}
         metadata |= record_of({name: graph.interface for name, graph in graphs.items()})
-        if self.labels is not None:
+        if self.labels or any(map(_needs_task_metadata, graphs.values())):
             from encircle.backends.flatbuffer.mediapipe_metadata import ENTRY, task_metadata
 
             if not any(graph.interface.image for graph in graphs.values()):
                 self.run.note(
                     "the metadata names no image input: MediaPipe's vision tasks need --image-mean and --image-std"
                 )
-            metadata[ENTRY] = task_metadata(labelled_outputs(list(graphs.values()), len(self.labels)))
+            metadata[ENTRY] = task_metadata({entry.graph: entry.labelled for entry in self.entries if entry.graph})
         return Module(graphs, metadata)
 
     def _appended_files(self) -> dict[str, bytes]:
         return {LABEL_FILE: "".join(f"{label}\n" for label in self.labels).encode()} if self.labels else {}
+
+
+def _needs_task_metadata(graph: Graph) -> bool:
+    """Return whether MediaPipe would refuse this graph without metadata, even where no labels are wanted."""
+    image = graph.interface.image
+    has_float_image = image and any(x.name == image.name and x.dtype == FLOAT32 for x in graph.inputs)
+    return bool(has_float_image or graph.interface.detections)

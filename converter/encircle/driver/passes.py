@@ -75,6 +75,7 @@ def changing_the_interface(graph: Graph, context: Context) -> Iterator[Pass]:
             as_floats=options.input_type == "float32",
             bgr=options.image_bgr,
             letterbox=options.letterbox,
+            crop=options.crop,
         )
     if options.channels_last:
         yield _pass(model_io.move_channels_last, None if options.channels_last is True else options.channels_last)
@@ -203,6 +204,11 @@ def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
 
 def fitting(graph: Graph, context: Context) -> Iterator[Pass]:
     options, target = context.options, context.target
+    if graph.interface.detections:  # Only now, since nothing of the suppression is to be quantized.
+        from encircle.passes.suppression import add_suppression
+
+        exact_rank = target.tensors.rank + 1 if target.fallback and target.tensors.half_precision else 2
+        yield _pass(add_suppression, graph.interface.detections, exact_rank=exact_rank)
     if not options.calibrates:
         yield from _workarounds(schedule.UNQUANTIZED, target)
     yield from _workarounds(schedule.BEFORE_SATURATION, target)

@@ -11,6 +11,7 @@ from encircle.fidelity.metric import TaskMetric
 from encircle.frontend.decoder.text_inputs import TextInputs, find_text_inputs
 from encircle.ir import INT8, INT16, Array, Graph, Origin
 from encircle.options import Options, Results
+from encircle.quantization.calibration.joins import decoding_nodes
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import DEFAULT_SQNR_TARGET, OWN_TEXT_LENGTH
 from encircle.quantization.keep_float import nodes_named, nodes_never_rounded
@@ -49,6 +50,8 @@ def start_calibration(
     if exact:
         listed = first_few(sorted(map(str, exact)))
         graph.note(f"computed in float, since rounding would spoil a spectrogram or a table: {listed}")
+    if graph.interface.detections:
+        keep_float |= decoding_nodes(graph)
     dtype, runner = INT16 if options.mode.activation_bits == 16 else INT8, _sample_runner(graph, options, finish)
     calib = Calibration(target, dtype, runner, options.per_tensor, *options.io_types, keep_float)
     calib.min_decibels, calib.metric = options.min_decibels, _metric_in_file_layout(options)

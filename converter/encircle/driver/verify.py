@@ -22,6 +22,7 @@ from encircle.errors import OptionError
 from encircle.fidelity.metric import TaskMetric
 from encircle.files import StrPath
 from encircle.frontend.onnx.model import Model
+from encircle.frontend.onnx.probabilities import with_probabilities
 from encircle.frontend.onnx.reading import read
 from encircle.frontend.onnx.walk import defined_names, real_inputs
 from encircle.options import Definition, Metric, Options
@@ -82,6 +83,8 @@ def verify(
         if file.is_ours and not (inputs or outputs):
             inputs, outputs = _cut_of(model, file)
         model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
+        if file.interface.softmax:
+            model = with_probabilities(model, file.interface.softmax)
         by_layer = file.is_ours and not outputs_only
         is_nameless = by_layer and not file.names_inner_tensors()
         verdict = judge(
@@ -128,6 +131,8 @@ def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] 
     """Infer the --inputs and --outputs with which the file was made, from the names of its inputs and outputs."""
     graph = model.proto.graph
     inputs, outputs = ([port.name for port in side] for side in (file.inputs, file.outputs))
+    if file.interface.detections:
+        outputs = [file.interface.detections.output]
     inner = [name for name in inputs if name not in {value.name for value in real_inputs(graph)}]
     is_whole = not inner and outputs == [value.name for value in graph.output]
     return (None, None) if is_whole or not defined_names(graph).issuperset(inputs + outputs) else (inner, outputs)

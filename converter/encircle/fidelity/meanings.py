@@ -35,10 +35,13 @@ class Meaning(NamedTuple):
     """Its size comes from rounding floats, as that of synthesized speech does."""
 
     @property
+    def are_probabilities(self) -> bool:
+        return self.pieces is not None and bool((self.pieces == PROBABILITIES).all())
+
+    @property
     def needs_all_samples(self) -> bool:
         """Whether a good model can miss the source by far on one sample, as on an image without an object."""
-        are_probabilities = self.pieces is not None and bool((self.pieces == PROBABILITIES).all())
-        return are_probabilities or self.row_axis is not None or self.has_rounded_length
+        return self.are_probabilities or self.row_axis is not None or self.has_rounded_length
 
 
 def meanings_of(graph: Graph) -> dict[str, Meaning]:
@@ -77,7 +80,7 @@ def _holds_decisions(y: Value) -> bool:
 
 def _holds_logits(name: str, y: Value) -> bool:
     classes = y.shape[-1] if 0 < y.rank <= 3 else 0
-    if not is_float(y.dtype) or classes in (0, 1):
+    if not is_float(y.dtype) or classes in (0, 1) or looking_through(y, *_KEEPING).made_by("SOFTMAX"):
         return False
     layer = looking_through(y, *_KEEPING).made_by("FULLY_CONNECTED", unfused=True)
     is_wide = layer and isinstance(classes, int) and layer.output.shape[-1] == classes >= _MIN_CLASSES

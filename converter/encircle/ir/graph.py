@@ -14,12 +14,19 @@ from encircle.ir.dtypes import Array, DType
 from encircle.ir.interface import Interface
 
 Tag: TypeAlias = Literal[
-    "fails_on_purpose", "fourier_result", "fourier_signal", "position_table", "widened", "wraps_indices"
+    "fails_on_purpose",
+    "fourier_result",
+    "fourier_signal",
+    "needs_float32",
+    "position_table",
+    "widened",
+    "wraps_indices",
 ]
 """Tells a later stage why an operator was made.
 
 fails_on_purpose: it stops the run where the source would fail, so it must reach a kernel that reports errors.
 fourier_signal, fourier_result: they are the RESHAPEs before and after a transform that RFFT2D can compute.
+needs_float32: float16 would spoil its result, so no rewrite may bring it to a GPU delegate.
 position_table: it is a GATHER from a table that the converter has made for a decoder's positions.
 widened: the mode `mixed` computes it in float, so it becomes no integer kernel even between quantized tensors.
 wraps_indices: it is a FLOOR_MOD that only turns negative indices into positive ones.

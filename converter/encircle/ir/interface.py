@@ -9,6 +9,12 @@ import numpy as np
 from encircle.ir.dtypes import FLOAT32, UINT8, Array
 
 Size = TypeVar("Size")
+BOX_COLUMNS = 4
+BOX_REACH = 4
+"""Overlaps are measured on what lies within this many widths and heights of the image's corner."""
+DETECTION_CLASSES = "detection_classes"
+DETECTION_OUTPUTS = ("detection_boxes", DETECTION_CLASSES, "detection_scores", "num_detections")
+"""These are the names and the order that TensorFlow's own detectors have."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +29,8 @@ class ImageInput:
     bgr: bool = False
     letterbox: bool = False
     """Image files keep their proportions as they are resized."""
+    crop: float | None = None
+    """Image files are cut to this share of the largest window at their centre that has the input's proportions."""
 
     def in_file_order(self, sizes: Sequence[Size]) -> tuple[Size, ...]:
         """Reorder items that follow the source's axes, so that they follow the file's."""
@@ -45,6 +53,31 @@ class ImageInput:
         return nearest
 
 
+@dataclass(frozen=True, kw_only=True)
+class Detections:
+    """The file gives `DETECTION_OUTPUTS` in place of the source's `output`, which has boxes and their class scores."""
+
+    output: str
+    are_corners: bool
+    """A box is x1, y1, x2, y2, and not its centre, width and height."""
+    box_axis: int
+    """This axis of the output holds one box and its scores."""
+    has_objectness: bool
+    """A factor of all class scores comes before them."""
+    width: int
+    height: int
+    """The image has this size, in the unit of the boxes."""
+    max_detections: int = 100
+    min_score: float = 0.25
+    max_overlap: float = 0.45
+    """A box is suppressed if its intersection over union with a better one of its class is above this."""
+
+    @property
+    def first_class(self) -> int:
+        """The class scores start at this index of `box_axis`."""
+        return BOX_COLUMNS + self.has_objectness
+
+
 @dataclass
 class Interface:
     image: ImageInput | None = None
@@ -52,6 +85,9 @@ class Interface:
     """This maps each padded output and axis to the output that says how many rows are in use."""
     own_buffers: list[str] | None = None
     """CompiledModel cannot size these outputs before a run. It is None if all are static, or if nobody has looked."""
+    detections: Detections | None = None
+    softmax: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """These outputs have a softmax along the last of the listed axes. One that lists none has a sigmoid."""
 
 
 def channels_come_first(shape: Sequence[object]) -> bool | None:

@@ -1,6 +1,7 @@
 """Changes the model's inputs and outputs on request: their layout, their types, and raw pixels for an image."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +27,8 @@ def move_channels_last(graph: Graph, names: Collection[str] | None) -> None:
 
     def order(name: str, value: Value) -> tuple[int, ...] | None:
         is_moved = value.rank in (4, 5) if names is None else name in names
-        return (0, *range(2, value.rank), 1) if is_moved else None
+        is_decoded = graph.interface.detections and graph.interface.detections.output == name
+        return (0, *range(2, value.rank), 1) if is_moved and not is_decoded else None
 
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
         if (perm := order(name, old)) and not (graph.interface.image and graph.interface.image.name == name):
@@ -108,10 +110,11 @@ def take_pixels(
     as_floats: bool,
     bgr: bool,
     letterbox: bool,
+    crop: float | None,
 ) -> None:
     """Let the image input take raw pixels, and normalize them in the graph. Later passes fold that into weights."""
     source = _image_input(graph, name)
-    image = graph.interface.image = _described(source, mean, std, {"bgr": bgr, "letterbox": letterbox})
+    image = graph.interface.image = replace(_described(source, mean, std), bgr=bgr, letterbox=letterbox, crop=crop)
     if max(image.std) < 1:
         graph.note("--image-mean and --image-std are in pixel units: multiply those for pixels of 0 to 1 by 255")
     if source.shape[-3] in (1, 3) and source.shape[-1] in (1, 3):
@@ -156,7 +159,7 @@ def _image_input(graph: Graph, name: str | None) -> Value:
     return graph.inputs[0] if name is None else inputs[name]
 
 
-def _described(source: Value, mean: Sequence[float], std: Sequence[float], switches: dict[str, bool]) -> ImageInput:
+def _described(source: Value, mean: Sequence[float], std: Sequence[float]) -> ImageInput:
     name, channels_first = source.name or "", channels_come_first(source.shape)
     if channels_first is None or not (is_float(source.dtype) or source.dtype == UINT8):
         hint = "" if source.is_static else "fix its sizes with --input-shape"
@@ -169,4 +172,4 @@ def _described(source: Value, mean: Sequence[float], std: Sequence[float], switc
     mean, std = (tuple(np.resize(np.array(numbers, float), channels).tolist()) for numbers in (mean, std))
     if source.dtype == UINT8 and (any(mean) or set(std) != {1}):
         raise OptionError(f"input '{name}' takes uint8 pixels already, so only --image-mean 0 --image-std 1 fits it")
-    return ImageInput(name=name, mean=mean, std=std, channels_first=channels_first, **switches)
+    return ImageInput(name=name, mean=mean, std=std, channels_first=channels_first)

@@ -1,4 +1,4 @@
-"""Reads samples from .npy and .npz files, a piece at a time, and from JPEG and PNG images."""
+"""Reads samples from .npy and .npz files, a piece at a time, from JPEG and PNG images, and from WAV files."""
 
 import math
 import os
@@ -18,6 +18,7 @@ from encircle.runtimes.runner import Array
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
+_SOUND_SUFFIXES = (".wav",)
 _LETTERBOX_GREY = 114
 """The YOLO family is trained with this grey."""
 
@@ -42,13 +43,26 @@ class StoredArray:
         return np.frombuffer(self._file.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)
 
 
-def array_files(path: Path) -> list[Path]:
-    """Return `path` itself, or the array files in that folder but for hidden ones, such as macOS's `._x.npy`."""
+def sample_files(path: Path) -> list[Path]:
+    """Return `path` itself, or a folder's array files, or else its images or else its sounds at any depth.
+
+    Hidden files, such as macOS's `._x.npy`, are skipped.
+    """
     if not os.path.exists(path):
         raise OptionError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
-    return [each for each in sorted(path.glob("*")) if each.suffix in _ARRAY_SUFFIXES and not each.name.startswith(".")]
+    arrays = [each for each in sorted(path.glob("*")) if each.suffix in _ARRAY_SUFFIXES and _is_shown(each, path)]
+    return arrays or _files_below(path, _IMAGE_SUFFIXES) or _files_below(path, _SOUND_SUFFIXES)
+
+
+def _files_below(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    found = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in suffixes and path.is_file())
+    return [path for path in found if _is_shown(path, folder)]
+
+
+def _is_shown(path: Path, folder: Path) -> bool:
+    return not any(part.startswith(".") for part in path.relative_to(folder).parts)
 
 
 @contextmanager
@@ -83,13 +97,27 @@ def is_image_file(path: Path) -> bool:
     return path.suffix.lower() in _IMAGE_SUFFIXES
 
 
-def image_files(folder: Path) -> list[Path]:
-    """Return the image files in a folder and its subfolders, but for hidden ones, such as macOS's `._x.jpg`."""
-    found = (path for path in sorted(folder.rglob("*")) if is_image_file(path) and path.is_file())
-    return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+def is_sound_file(path: Path) -> bool:
+    return path.suffix.lower() in _SOUND_SUFFIXES
 
 
-def read_pixels(path: Path, height: int | None, width: int | None, channels: int, *, letterbox: bool) -> Array:
+def read_sound(path: Path) -> Array:
+    """Read a WAV file as floats from -1 to 1, with a row for each channel."""
+    try:
+        import soundfile
+    except ImportError as error:
+        raise OptionError("reading WAV files needs soundfile: pip install 'encircle[audio]'") from error
+
+    try:
+        frames, _ = soundfile.read(os.fsencode(path), dtype="float32", always_2d=True)
+    except soundfile.SoundFileError as error:
+        raise OptionError("it is not a readable WAV file") from error
+    return np.asarray(frames.T)
+
+
+def read_pixels(
+    path: Path, height: int | None, width: int | None, channels: int, *, letterbox: bool, crop: float | None
+) -> Array:
     """Read an image as upright uint8 pixels with their channels last. A size of None stays as the image has it."""
     try:
         from PIL import Image, ImageOps
@@ -110,6 +138,10 @@ def read_pixels(path: Path, height: int | None, width: int | None, channels: int
     if letterbox:
         scale = min(size[0] / image.width, size[1] / image.height)
         inner = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    if crop:
+        scale = crop * min(image.width / size[0], image.height / size[1])
+        left, top = (max(whole - scale * side, 0) / 2 for whole, side in zip(image.size, size, strict=True))
+        image = image.resize(size, Image.Resampling.BILINEAR, (left, top, image.width - left, image.height - top))
     canvas = Image.new(image.mode, size, (_LETTERBOX_GREY,) * channels)
     canvas.paste(image.resize(inner, Image.Resampling.BILINEAR), ((size[0] - inner[0]) // 2, (size[1] - inner[1]) // 2))
     return np.asarray(canvas).reshape(size[1], size[0], channels)

@@ -15,15 +15,16 @@ from encircle.errors import OptionError
 from encircle.files import StrPath
 from encircle.frontend.lowering.tensors import declared_type
 from encircle.frontend.onnx.shape_inference import dims_of
-from encircle.ir import FLOAT32, INT8, UINT8, Array, DType, is_float
+from encircle.ir import FLOAT32, INT8, INT16, UINT8, Array, DType, is_float
 from encircle.ir.interface import ImageInput, channels_come_first
 from encircle.runtimes.sample_files import (
     StoredArray,
-    array_files,
-    image_files,
     is_image_file,
+    is_sound_file,
     open_arrays,
     read_pixels,
+    read_sound,
+    sample_files,
 )
 
 Data = StrPath | Mapping[str, Any] | Iterable[Any]
@@ -133,21 +134,48 @@ def _prefixed(subject: str) -> Iterator[None]:
 
 
 def _sample_files(path: Path) -> list[Path]:
-    """Return the folder's .npy and .npz files, or its images only if it has none."""
-    if files := array_files(path) or image_files(path):
+    if files := sample_files(path):
         return files
-    raise OptionError(f"{path} holds no .npy or .npz file, and no JPEG or PNG file")
+    raise OptionError(f"{path} holds no .npy or .npz file, and no JPEG, PNG or WAV file")
 
 
 def _entries(data: Data, inputs: Sequence[Input]) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
     """Yield for each entry the words that name it in an error, and a context in which it is open."""
     if isinstance(data, str | os.PathLike):
         for path in _sample_files(Path(data)):
-            yield str(path), _open_image(path, inputs) if is_image_file(path) else open_arrays(path)
+            yield str(path), _open_file(path, inputs)
     elif isinstance(data, Mapping | np.ndarray):
         yield "the data", nullcontext(data)
     else:
         yield from ((f"item {position}", nullcontext(entry)) for position, entry in enumerate(data))
+
+
+def _open_file(path: Path, inputs: Sequence[Input]) -> AbstractContextManager[Any]:
+    if is_sound_file(path):
+        return _open_sound(path, inputs)
+    return _open_image(path, inputs) if is_image_file(path) else open_arrays(path)
+
+
+@contextmanager
+def _open_sound(path: Path, inputs: Sequence[Input]) -> Iterator[Feeds]:
+    """Read a sound as the only input takes it: whole, or in windows of its length, of which the last ends in zeros."""
+    given = [each for each in inputs if not each.is_state]
+    if len(given) != 1:
+        raise OptionError(f"a sound feeds one input, and the model has {len(given)}; give .npz files with them all")
+    [wanted], sound = given, read_sound(path)
+    if not sound.size:
+        raise OptionError("it is empty")
+    axis = max((axis for axis, dim in enumerate(wanted.dims) if dim != 1), default=None)
+    others = math.prod(dim for dim in wanted.dims[:axis] if isinstance(dim, int))
+    if axis is None or others not in (1, len(sound)) or not (is_float(wanted.dtype) or wanted.dtype == INT16):
+        raise OptionError(f"input '{wanted.name}' is {wanted.dtype}{show_dims(wanted.dims)}, which is no such waveform")
+    shape = [dim if isinstance(dim, int) else 1 for dim in wanted.dims]
+    length = shape[axis] = shape[axis] if isinstance(wanted.dims[axis], int) else sound.shape[1]
+    sound = sound.mean(0, keepdims=True) if others == 1 else sound
+    if wanted.dtype == INT16:
+        sound = np.clip(np.rint(sound * 2**15), -(2**15), 2**15 - 1).astype(INT16)
+    windows = np.pad(sound, [(0, 0), (0, -sound.shape[1] % length)]).reshape(len(sound), -1, length)
+    yield {wanted.name: windows.swapaxes(0, 1).reshape(-1, *shape)}
 
 
 @contextmanager
@@ -164,7 +192,8 @@ def _open_image(path: Path, inputs: Sequence[Input]) -> Iterator[Array]:
     *batch, height, width, channels = (
         dim if isinstance(dim, int) else None for dim in image.in_file_order(wanted.dims)
     )
-    values = image.for_source(read_pixels(path, height, width, channels or len(image.mean), letterbox=image.letterbox))
+    pixels = read_pixels(path, height, width, channels or len(image.mean), letterbox=image.letterbox, crop=image.crop)
+    values = image.for_source(pixels)
     yield np.broadcast_to(values, (*(size or 1 for size in batch), *values.shape))
 
 

@@ -149,6 +149,12 @@ class Converted:
         other._kinds = operator_names(self._schema, other._model)
         return other
 
+    def ending_at(self, tensor: Tensor) -> Self:
+        """Return a copy whose only output is this tensor."""
+        other = copy.copy(self)
+        other.outputs, other._all_outputs, other._is_changed = [tensor], [tensor], True
+        return other
+
     def description(self) -> dict[str, Any]:
         """Describe the file as `inspect` does, but without the other signatures."""
         return described(self.path, self._schema, self._model, self._buffers)

@@ -17,6 +17,7 @@ from encircle.runtimes.samples import Data, repeatable
 from encircle.targets.workarounds.compiled_model import MAX_RANK
 from encircle.verification.converted_file import Converted
 from encircle.verification.decoders import DecoderTrials
+from encircle.verification.detections import before_suppression, judge_detections
 from encircle.verification.fixed_random import can_be_fixed, source_with_fixed_draws
 from encircle.verification.float_rules import FloatRules
 from encircle.verification.io_matching import ChannelsLast
@@ -157,6 +158,8 @@ class _Comparison:
         source, runner = request.source, converted.runner
         self.request, self.source, self.written = request, source, converted
         self.converted = converted.with_fixed_draws() if request.fixes_draws else converted
+        if converted.interface.detections:
+            self.converted = before_suppression(self.converted, converted.interface.detections)
         self.is_quantized = _is_quantized(source, self.converted)
         self.is_noisy = self.is_quantized or runner.half
         given = None if runner.half else request.tolerance  # The user's tolerance is meant for float32.
@@ -184,6 +187,9 @@ class _Comparison:
         verdict = self._verdict_on(series)
         if request.trials.are_seeded and series.replay and not verdict.failure:
             verdict = self._with_suggested_inputs(verdict, series, series.replay.feeding)
+        if self.written.interface.detections and series.replay and not (verdict.failure or verdict.unjudged):
+            bar = self.lowest_sqnr if self.is_noisy else None
+            judge_detections(verdict, self.written, series.replay, self.tolerance, bar)
         constant_outputs = set(source.outputs) - source.live
         if verdict.unjudged and constant_outputs.union(verdict.unjudged).issuperset(verdict.outputs):
             verdict.inconclusive = "; ".join(dict.fromkeys(verdict.unjudged.values()))

@@ -10,23 +10,24 @@ import flatbuffers
 import numpy as np
 
 from encircle.backends.flatbuffer.metadata import LABEL_FILE
-from encircle.ir import FLOAT32, Graph, Value
+from encircle.ir import FLOAT32, Array, Graph, Value
 
 ENTRY = "TFLITE_METADATA"
 _IDENTIFIER = b"M001"
 
 _Table: TypeAlias = Mapping[int, "_Field"]
-_Field: TypeAlias = "int | str | tuple[float, ...] | list[_Table] | _Table"
+_Field: TypeAlias = "int | str | Array | list[_Table] | _Table"
 """An int is an enumeration of one byte."""
 
 _MODEL_SUBGRAPHS, _MODEL_PARSER_VERSION = 3, 7
 _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 3
 _TENSOR_NAME, _TENSOR_CONTENT, _TENSOR_PROCESS_UNITS, _TENSOR_FILES = 0, 3, 4, 6
-_FILE_NAME, _FILE_TYPE, _AXIS_LABELS = 0, 2, 2
+_FILE_NAME, _FILE_TYPE, _AXIS_LABELS, _VALUE_LABELS = 0, 2, 2, 3
 _UNION_TYPE, _UNION_VALUE = 0, 1
 _FEATURE_CONTENT, _IMAGE_CONTENT, _NORMALIZATION_UNIT = 1, 2, 1
 _IMAGE_COLOR_SPACE, _RGB, _GRAYSCALE = 0, 1, 2
 _NORMALIZATION_MEAN, _NORMALIZATION_STD = 0, 1
+_BOX_CONTENT, _BOX_ORDER, _BOX_TYPE, _BOUNDARIES = 3, 0, 1, 1
 
 
 def task_metadata(labelled: Mapping[Graph, str | None]) -> bytes:
@@ -38,12 +39,30 @@ def task_metadata(labelled: Mapping[Graph, str | None]) -> bytes:
 
 
 def _subgraph(graph: Graph, labelled: str | None) -> _Table:
-    labels: _Table = {_TENSOR_FILES: [{_FILE_NAME: LABEL_FILE, _FILE_TYPE: _AXIS_LABELS}]}
     image = graph.interface.image and graph.interface.image.name
+    if graph.interface.detections:
+        outputs = _detector_outputs(has_labels=labelled is not None)
+    else:
+        outputs = [_tensor(name, _labels(_AXIS_LABELS) if name == labelled else {}) for name in graph.output_names]
     return {
         _SUBGRAPH_INPUTS: [_tensor(x.name or "", _image(x) if x.name == image else {}) for x in graph.inputs],
-        _SUBGRAPH_OUTPUTS: [_tensor(name, labels if name == labelled else {}) for name in graph.output_names],
+        _SUBGRAPH_OUTPUTS: outputs,
     }
+
+
+def _detector_outputs(*, has_labels: bool) -> list[_Table]:
+    """MediaPipe finds the four outputs by these names. By default a box is in shares of the image's size."""
+    box: _Table = {_BOX_ORDER: np.array([1, 0, 3, 2], "<u4"), _BOX_TYPE: _BOUNDARIES}  # Left, top, right and bottom.
+    return [
+        _tensor("location", {_TENSOR_CONTENT: {_UNION_TYPE: _BOX_CONTENT, _UNION_VALUE: box}}),
+        _tensor("category", _labels(_VALUE_LABELS) if has_labels else {}),
+        _tensor("score", {}),
+        _tensor("number of detections", {}),
+    ]
+
+
+def _labels(kind: int) -> _Table:
+    return {_TENSOR_FILES: [{_FILE_NAME: LABEL_FILE, _FILE_TYPE: kind}]}
 
 
 def _tensor(name: str, fields: _Table) -> _Table:
@@ -57,7 +76,7 @@ def _image(pixels: Value) -> _Table:
     }
     if pixels.dtype == FLOAT32:
         # The file normalizes by itself, since MediaPipe takes no mean for each channel.
-        normalization: _Table = {_NORMALIZATION_MEAN: (0.0,), _NORMALIZATION_STD: (1.0,)}
+        normalization: _Table = {_NORMALIZATION_MEAN: np.zeros(1, "<f4"), _NORMALIZATION_STD: np.ones(1, "<f4")}
         fields[_TENSOR_PROCESS_UNITS] = [{_UNION_TYPE: _NORMALIZATION_UNIT, _UNION_VALUE: normalization}]
     return fields
 
@@ -68,8 +87,8 @@ def _written(builder: flatbuffers.Builder, field: _Field) -> int:
         return field
     if isinstance(field, str):
         return int(builder.CreateString(field))
-    if isinstance(field, tuple):
-        return int(builder.CreateNumpyVector(np.array(field, "<f4")))
+    if isinstance(field, np.ndarray):
+        return int(builder.CreateNumpyVector(field))
     if isinstance(field, list):
         tables = [_written(builder, table) for table in field]
         builder.StartVector(4, len(tables), 4)

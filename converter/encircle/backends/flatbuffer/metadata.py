@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from encircle.backends.flatbuffer.runtime_versions import oldest_runtime, parsed
 from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table, builtin_name, text
 from encircle.errors import InvalidModelError, UnsupportedError
 from encircle.ir import UINT8, Constant
-from encircle.ir.interface import ImageInput, Interface
+from encircle.ir.interface import Detections, ImageInput, Interface
 
 MIN_RUNTIME_VERSION = "min_runtime_version"
 _VERSION_BYTES = 16
@@ -83,12 +83,17 @@ def record_of(interfaces: Mapping[str, Interface]) -> dict[str, bytes]:
 
 
 def interface_as_json(interface: Interface) -> dict[str, object]:
+    """Return the record of one signature. It has no key for a later feature that is not used, so older readers work."""
+    image, detections = interface.image, interface.detections
+    picture = image and {key: value for key, value in dataclasses.asdict(image).items() if value is not None}
+    later = {"detections": detections and dataclasses.asdict(detections), "softmax": interface.softmax}
     buffers = {} if interface.own_buffers is None else {"own_buffers": interface.own_buffers}
-    return {"picture": interface.image and dataclasses.asdict(interface.image), "counts": interface.counts, **buffers}
+    used = {key: value for key, value in later.items() if value}
+    return {"picture": picture, "counts": interface.counts, **buffers, **used}
 
 
 def recorded_interface(entries: Mapping[str, bytes], signature: str | None = None) -> Interface:
-    """Return the image input and the counts of a signature.
+    """Return how the inputs and outputs of a signature stand for the source's.
 
     The record itself is about the first signature, and its key `signatures` holds the others.
     """
@@ -101,16 +106,28 @@ def recorded_interface(entries: Mapping[str, bytes], signature: str | None = Non
             name: {int(axis): str(count) for axis, count in axes.items()} for name, axes in record["counts"].items()
         }
         own_buffers = list(map(str, record["own_buffers"])) if "own_buffers" in record else None
-        return Interface(record["picture"] and _image(**record["picture"]), counts, own_buffers=own_buffers)
+        image = record["picture"] and _image(**record["picture"])
+        detections = _detections(record["detections"]) if "detections" in record else None
+        softmax = {name: tuple(map(int, order)) for name, order in record.get("softmax", {}).items()}
+        return Interface(image, counts, own_buffers=own_buffers, detections=detections, softmax=softmax)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise InvalidModelError(f"the metadata entry '{RECORD}' is corrupted") from error
 
 
-def _image(*, name: str, mean: list[float], std: list[float], **switches: bool) -> ImageInput:
-    image = ImageInput(name=str(name), mean=tuple(map(float, mean)), std=tuple(map(float, std)), **switches)
+def _image(*, name: str, mean: list[float], std: list[float], crop: float | None = None, **flags: bool) -> ImageInput:
+    image = ImageInput(name=str(name), mean=tuple(map(float, mean)), std=tuple(map(float, std)), crop=crop, **flags)
     if len(mean) != len(std) or not all(map(math.isfinite, image.mean + image.std)) or min(image.std) <= 0:
         raise ValueError
+    if crop is not None and not 0 < crop <= 1:
+        raise ValueError
     return image
+
+
+def _detections(record: Mapping[str, Any]) -> Detections:
+    detections = Detections(**{name: kind(record[name]) for name, kind in Detections.__annotations__.items()})
+    if detections.box_axis not in range(3) or min(detections.width, detections.height, detections.max_detections) < 1:
+        raise ValueError
+    return detections
 
 
 def append_files(file: BinaryIO, contents: Mapping[str, bytes]) -> None:

@@ -13,7 +13,7 @@ from encircle.analysis.masks import INFINITE, LARGEST_BIAS, SMALLEST_FILL
 from encircle.analysis.reach import downstream, looking_through, producers_of, upstream, users_of
 from encircle.errors import first_few
 from encircle.fidelity.parts import group_by_magnitude, magnitudes_of
-from encircle.ir import FLOAT32, INT8, INT16, Array, Builder, DType, Graph, Op, Value
+from encircle.ir import FLOAT32, INT8, INT16, Array, Builder, DType, Graph, Op, Origin, Value
 from encircle.ir.operators import MOVES, OPERATORS
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.passes.rewriting import Replacement, rewrite
@@ -53,6 +53,20 @@ def ops_from_joins(graph: Graph, uneven: Collection[Value]) -> list[Op]:
 def body_of(graph: Graph) -> Collection[Op]:
     """Return the layers, and the operators on which a layer depends."""
     return producers_of(upstream([op.output for op in graph.ops if is_layer(op)], subgraphs=False))
+
+
+def decoding_nodes(graph: Graph) -> set[Origin]:
+    """Return the nodes that make a detector's output from its last layers and probabilities.
+
+    They stay in float where suppression follows, so that no box is rounded again or shares a scale with a score.
+    """
+    body = body_of(graph)
+
+    def decodes(op: Op) -> bool:
+        return op not in body and op.kind not in ("LOGISTIC", "SOFTMAX")
+
+    ops = producers_of(upstream(graph.outputs, decodes, subgraphs=False))
+    return {op.origin for op in ops if decodes(op)} - {op.origin for op in graph.ops if not decodes(op)}
 
 
 def _head(graph: Graph) -> list[Op]:

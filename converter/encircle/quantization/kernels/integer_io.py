@@ -77,6 +77,8 @@ class IntegerInterface:
         graph = self.graph
         with graph.inserting():
             for index, x in enumerate(graph.inputs):
+                if graph.interface.image and graph.interface.image.name == x.name:  # Pixels have a type of their own.
+                    continue
                 q, inner = self._builder(x.name or ""), downstream_qparams([x])
                 if x.users and (found := self._qparams_and_type(q, x, inner, wanted, "input")):
                     qparams, dtype = found

@@ -20,9 +20,30 @@ from encircle.targets.spec.target import Target
 _ARITHMETIC = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "DIV": np.divide}
 
 
+def pixel_type_of(graph: Graph, target: Target, *, calibrates: bool, keeps_scales: bool) -> DType:
+    """Return the first of uint8, int8 and float32 in which the target takes an image."""
+    q, limits = IntegerBuilder(Builder(graph), target), target.host.tensors
+
+    def takes_quantized(dtype: DType) -> bool:
+        is_only_for_outputs = dtype in limits.outputs and dtype not in limits.inputs
+        return keeps_scales and not is_only_for_outputs and q.has_kernel("QUANTIZE", dtype, _qparams_of_pixels(dtype))
+
+    if UINT8 in limits.inputs or (_is_integer_model(graph, calibrates) and takes_quantized(UINT8)):
+        return UINT8
+    return INT8 if takes_quantized(INT8) else FLOAT32
+
+
+def _is_integer_model(graph: Graph, calibrates: bool) -> bool:
+    return calibrates or any(op.kind == "QUANTIZE" for op in graph.ops)
+
+
+def _qparams_of_pixels(dtype: DType) -> QParams:
+    return QParams(INT8, 1.0, -symmetric_zero_point(dtype))
+
+
 def read_pixels_as_quantized(graph: Graph, target: Target, image_type: DType, *, calibrates: bool) -> None:
     """Drop the casts of such inputs, so that an integer model needs no float operator. An image gets `image_type`."""
-    is_integer_model = calibrates or any(op.kind == "QUANTIZE" for op in graph.ops)
+    is_integer_model = _is_integer_model(graph, calibrates)
     pixels = []
     with graph.inserting():
         for index, x in enumerate(graph.inputs):
@@ -30,7 +51,7 @@ def read_pixels_as_quantized(graph: Graph, target: Target, image_type: DType, *,
                 continue
             is_image = graph.interface.image is not None and graph.interface.image.name == x.name
             q = IntegerBuilder(Builder(graph, Origin("", "", x.name or "")), target)
-            dtype, qparams = image_type if is_image else x.dtype, QParams(INT8, 1.0, -symmetric_zero_point(x.dtype))
+            dtype, qparams = image_type if is_image else x.dtype, _qparams_of_pixels(x.dtype)
             if (is_integer_model or dtype != x.dtype) and q.has_kernel("QUANTIZE", dtype, qparams):
                 real = q.dequantize(retyped_input(graph, index, dtype), qparams)
                 pixels.append(q.dequantize(q.quantize(real, qparams, INT8), qparams))

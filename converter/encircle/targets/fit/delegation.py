@@ -71,12 +71,14 @@ def zero_or_failure(b: Builder, condition: Value, target: Target) -> Value:
 
 
 def belongs_to_fallback(op: Op, target: Target) -> bool:
-    """Return whether a rewrite of `op` for the delegate would lose a failure, or the high bits of int64.
+    """Return whether a rewrite of `op` for the delegate would lose a failure, digits, or the high bits of int64.
 
     With --int32, arithmetic goes to the delegate, unless even small inputs overflow it.
     """
     if not target.host.takes(op) or target.gets_wrong(op):
         return False
+    if "needs_float32" in op.tags:
+        return True
     wide = [x for x in (*data_operands(op), *op.outputs) if x.dtype == INT64]
     if effect_of(op) is Effect.ORDERS:  # A constant there is only a limit.
         wide = [x for x in wide if not x.constant]
