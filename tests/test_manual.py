@@ -27,7 +27,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 def write_example_files():
     onnx.save(example_model(), "model.onnx")
     onnx.save(example_detector(), "yolo.onnx")
-    onnx.helper.set_model_props(plain := detector(), {"names": str([f"class {number}" for number in range(3)])})
+    onnx.helper.set_model_props(plain := detector(shift=3), {"names": str([f"class {number}" for number in range(3)])})
     onnx.save(plain, "yolov8.onnx")
     for name, model in zip(("encoder_model", "decoder_model_merged"), example_speech_models(), strict=True):
         onnx.save(model, f"{name}.onnx")

@@ -7,7 +7,7 @@ from helpers.checks import parse
 HEIGHT, WIDTH, CELL = 48, 64, 8
 
 
-def detector(form="xywh", *, rows=False, objectness=False):
+def detector(form="xywh", *, rows=False, objectness=False, shift=0):
     """Each cell has a box of about three cells. Its three classes score the cell's red, green and blue."""
     text = f"""(float[1,3,{HEIGHT},{WIDTH}] images) => (output0) {{
         moves = Conv<strides=[{CELL},{CELL}]>(images, box_weights) flat = Reshape(moves, four)
@@ -24,7 +24,7 @@ def detector(form="xywh", *, rows=False, objectness=False):
         text,
         box_weights=np.random.default_rng(0).normal(0, 0.03, (4, 3, CELL, CELL)).astype(np.float32),
         score_weights=np.float32(colours[..., None, None] * np.ones((CELL, CELL)) / CELL**2),
-        bias=np.float32(bias),
+        bias=np.float32(bias) + shift,
         four=np.int64([1, 4, -1]),
         scored=np.int64([1, len(bias), -1]),
         reach=np.float32(2),

@@ -66,7 +66,7 @@ class FlatbufferWriter:
         graphs = {entry.signature: entry.graph for entry in self.entries if entry.graph}
         metadata = {SOURCE_PREFIX + key: value.encode() for key, value in self.entries[0].model.metadata.items()}
         metadata |= record_of({name: graph.interface for name, graph in graphs.items()})
-        if self.labels or any(map(_needs_task_metadata, graphs.values())):
+        if self.labels or (not self.target.is_lean and any(map(_needs_task_metadata, graphs.values()))):
             from encircle.backends.flatbuffer.mediapipe_metadata import ENTRY, task_metadata
 
             if not any(graph.interface.image for graph in graphs.values()):

@@ -132,7 +132,8 @@ def write_lean_module(
     first, *others = module.entries.values()
     if not others:
         entries |= memory_plan_entry(first, encoder.tensor_keys)
-    strip(schema, model)
+    detections = [graph.interface.detections for graph in module.entries.values()]
+    strip(schema, model, kept=[each.output for each in detections if each])  # `verify` starts from these tensors.
     if not signatures:
         model.signatureDefs = None
     container.write(file, schema, model, add_entries(schema, model, encoder.buffers, entries), large=large, shares=True)

@@ -3,7 +3,7 @@
 The file stays one that LiteRT loads. So each channel keeps its zero point, but equal vectors are stored once.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,21 +30,21 @@ def memory_plan_entry(graph: Graph, tensors: Sequence[Hashable]) -> dict[str, by
     return {MEMORY_PLAN: np.array([_PLAN_VERSION, 0, len(offsets), *offsets], "<i4").tobytes()}
 
 
-def strip(schema: Schema, model: Table) -> None:
-    """Drop what the runtime never reads, and store what is equal once. Inputs and outputs keep their names."""
-    _drop_names(model)
+def strip(schema: Schema, model: Table, kept: Collection[str] = ()) -> None:
+    """Drop what the runtime never reads, and store what is equal once. Inputs, outputs and `kept` keep their names."""
+    _drop_names(model, kept)
     for subgraph in model.subgraphs:
         _drop_bias_scales(subgraph, operator_names(schema, model))
     _share(model)
 
 
-def _drop_names(model: Table) -> None:
+def _drop_names(model: Table, kept: Collection[str]) -> None:
     entries = {0, *(signature.subgraphIndex for signature in model.signatureDefs or ())}
     for index, subgraph in enumerate(model.subgraphs):
         subgraph.name = None
         named = {*subgraph.inputs, *subgraph.outputs} if index in entries else set()
         for position, tensor in enumerate(subgraph.tensors):
-            if position not in named:
+            if position not in named and tensor.name not in kept:
                 tensor.name = None
 
 
