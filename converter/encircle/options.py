@@ -230,7 +230,13 @@ class Options:
         not_for=(*_TENSORFLOW, Way.C_OUTPUT),
     )
     tokenizer: StrPath | None = _LANGUAGE.flag(
-        None, "--tokenizer FILE", "the tokenizer.json for a .litertlm, if it is not beside the model"
+        None,
+        "--tokenizer FILE",
+        "the tokenizer.json for a .litertlm, if it is not beside the model",
+        scope=Scope.VERIFY,
+    )
+    chat_template: StrPath | None = _LANGUAGE.flag(
+        None, "--chat-template FILE|none", "a Jinja file in place of the model's own template", scope=Scope.VERIFY
     )
 
     quantize: str | None = _QUANTIZATION.flag(

@@ -7,8 +7,9 @@ from collections import Counter
 
 import pytest
 
-from encircle.backends.litertlm import write_bundle
+from encircle.backends.litertlm import Contents, write_bundle
 from encircle.errors import OptionError
+from encircle.frontend.chat.layout import Chat
 from encircle.frontend.decoder.tokenizer import read_tokenizer
 from example_decoder import write_example_decoder
 from helpers.robustness.mutations import damage_bytes
@@ -37,7 +38,9 @@ def test_damaged_files_are_read_or_refused(tmp_path):
         original = path.read_bytes()
         path.write_bytes(rng.choice([damage_bytes, damage_json])(rng, original))
         try:
-            write_bundle(tmp_path / "bundle", tmp_path / "empty.tflite", read_tokenizer(None, source), 8, tmp_path)
+            tokenizer = read_tokenizer(None, source)
+            contents = Contents(tokenizer, Chat(tokenizer.template, has_start=True), 8)
+            write_bundle(tmp_path / "bundle", tmp_path / "empty.tflite", contents, tmp_path)
             endings["read"] += 1
         except OptionError:
             endings["refused"] += 1

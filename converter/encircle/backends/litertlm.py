@@ -3,16 +3,17 @@
 import importlib.util
 import math
 import os
-import shutil
 import struct
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.describe import described
-from encircle.errors import InvalidModelError, OptionError, StageError
+from encircle.errors import InvalidModelError, OptionError, StageError, UnsupportedError
 from encircle.files import filling, writing
-from encircle.frontend.decoder.tokenizer import Tokenizer
+from encircle.frontend.chat.layout import Chat
+from encircle.frontend.decoder.tokenizer import SEAM, Tokenizer, description_for_litert_lm
 from encircle.ir import Graph
 from encircle.targets.spec.target import Target
 
@@ -21,6 +22,15 @@ _PREAMBLE = struct.Struct("<8s3I4xQ")
 """A bundle starts with the magic, the three numbers of its version, and the end of the header that follows."""
 _MOST_HEADER_BYTES = 1 << 24
 _COPIED_AT_ONCE = 1 << 24
+
+
+class Contents(NamedTuple):
+    """Holds what a bundle has besides its model."""
+
+    tokenizer: Tokenizer
+    chat: Chat
+    context: int
+    is_for_gpu: bool = False
 
 
 def check_bundle(decode: Graph, target: Target, tokenizer: Tokenizer, context: int) -> None:
@@ -41,26 +51,48 @@ def check_bundle(decode: Graph, target: Target, tokenizer: Tokenizer, context: i
         raise OptionError(reason, hint="give its own with --tokenizer")
 
 
-def write_bundle(output: Path, tflite: Path, tokenizer: Tokenizer, context: int, scratch: Path) -> None:
+def check_delegation(graphs: Iterable[Graph], target: Target) -> None:
+    """Refuse a bundle for the GPU that leaves an operator to the CPU, which LiteRT-LM does not allow."""
+    for op in (op for graph in graphs for op in graph.all_ops()):
+        if objection := target.objection(op):
+            reason = f"LiteRT-LM's GPU backend must take every operator, and it has no {objection.text}"
+            raise UnsupportedError(reason, node=op.origin, hint="leave out --target for a bundle that runs on the CPU")
+
+
+def write_bundle(output: Path, tflite: Path, contents: Contents, scratch: Path) -> None:
     from litert_lm_builder import litertlm_builder
+
+    metadata, vocabulary = scratch / "metadata.pb", scratch / "tokenizer.json"  # The builder goes by the suffix.
+    metadata.write_bytes(_metadata(contents))
+    drops_seams = SEAM in (contents.chat.template or "")
+    vocabulary.write_text(description_for_litert_lm(contents.tokenizer, drops_seams=drops_seams), encoding="ascii")
+
+    builder = litertlm_builder.LitertLmFileBuilder()
+    builder.add_llm_metadata(str(metadata))
+    builder.add_hf_tokenizer(str(vocabulary))
+    builder.add_tflite_model(
+        str(tflite),
+        litertlm_builder.TfLiteModelType.PREFILL_DECODE,
+        backend_constraint="cpu,gpu" if contents.is_for_gpu else "cpu",
+        prefer_activation_type="fp32" if contents.is_for_gpu else None,  # In float16 the GPU may pick other tokens.
+    )
+    with filling(output) as file:
+        builder.build(file)
+
+
+def _metadata(contents: Contents) -> bytes:
     from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
 
-    metadata = LlmMetadata(max_num_tokens=context, jinja_prompt_template=tokenizer.template)
+    tokenizer, chat = contents.tokenizer, contents.chat
+    metadata = LlmMetadata(max_num_tokens=contents.context, jinja_prompt_template=chat.template)
     metadata.llm_model_type.generic_model.SetInParent()
-    if tokenizer.start is not None:
+    if chat.has_start and tokenizer.start is not None:
         metadata.start_token.token_ids.ids.append(tokenizer.start)
     for stop in tokenizer.stops:
         metadata.stop_tokens.add().token_ids.ids.append(stop)
-    metadata_file, vocabulary = scratch / "metadata.pb", scratch / "tokenizer.json"  # The builder goes by the suffix.
-    metadata_file.write_bytes(metadata.SerializeToString())
-    shutil.copyfile(tokenizer.path, vocabulary)
-
-    builder = litertlm_builder.LitertLmFileBuilder()
-    builder.add_llm_metadata(str(metadata_file))
-    builder.add_hf_tokenizer(str(vocabulary))
-    builder.add_tflite_model(str(tflite), litertlm_builder.TfLiteModelType.PREFILL_DECODE)
-    with filling(output) as file:
-        builder.build(file)
+    if thoughts := chat.thoughts:  # LiteRT-LM then takes them out of its cache before the next message.
+        metadata.channels.add(channel_name="thought", start=thoughts.start, end=thoughts.end, is_reasoning_channel=True)
+    return bytes(metadata.SerializeToString())
 
 
 def is_bundle(path: Path) -> bool:

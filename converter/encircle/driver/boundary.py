@@ -17,7 +17,7 @@ from encircle.errors import ArgumentError, ConversionError, OperandError, Unsupp
 from encircle.files import claim, guarding, note_read, refuse_irregular
 
 logger = logging.getLogger("encircle")
-_INPUTS = ("source", "converted", "definitions", "labels", "tokenizer")
+_INPUTS = ("source", "converted", "definitions", "labels", "tokenizer", "chat_template")
 _SAMPLES = ("calibration", "data")
 _CALLERS_OWN = "raised by an iterator or a function that was given to encircle"
 Arguments = ParamSpec("Arguments")

@@ -44,6 +44,8 @@ def conclude(run: Run, entries: Sequence[Entry], draft: Draft, target: Target) -
         result |= of_memory(graphs[0]) | {"min_runtime_version": None}
     _note_lstm_states(run, entries, SEQUENCE_LSTM in result["operators"])
     verifications = _verifications(run, entries, draft, target)
+    if draft.path.suffix == ".litertlm" and verifications[0]:
+        _verify_bundle(run, entries[0], draft, target, verifications[0])
     transposes = [each for graph in graphs for each in explain_transposes(graph)]
     signatures = [
         facts.of_signature(entry.name, entry.model, entry.graph, verification)
@@ -83,6 +85,14 @@ def _verifications(run: Run, entries: Sequence[Entry], draft: Draft, target: Tar
     from encircle.driver.verify import verify_entries
 
     return verify_entries(run, entries, draft.flatbuffer, target, draft.tensor_names)
+
+
+def _verify_bundle(run: Run, decode: Entry, draft: Draft, target: Target, verification: Facts) -> None:
+    from encircle.driver.bundles import verify_bundle
+
+    with run.stage("verify"):
+        for note in verify_bundle(draft.path, decode.model.path, run.options, target, verification):
+            run.note(note)
 
 
 def _notes(run: Run, entries: Sequence[Entry]) -> list[str]:

@@ -101,8 +101,9 @@ def _settle_options(run: Run, output_format: Format) -> None:
     if not options.is_direct and options.sets_scales:
         run.note(f"--route {options.route} would lose the scales, so the model took the direct route")
         options = replace(options, route="direct")
-    if output_format.way is not Way.DECODER and options.tokenizer is not None:
-        raise OptionError("--tokenizer is for an output that ends in .litertlm")
+    for flag, given in (("--tokenizer", options.tokenizer), ("--chat-template", options.chat_template)):
+        if output_format.way is not Way.DECODER and given is not None:
+            raise OptionError(f"{flag} is for an output that ends in .litertlm")
     if output_format.way is Way.DECODER and options.context is None:
         options = replace(options, context=_USUAL_CONTEXT)
     options.refuse_for([ROUTES[options.route], output_format.way, None if options.context is None else Way.DECODER])

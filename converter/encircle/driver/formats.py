@@ -9,7 +9,7 @@ from encircle.driver.entries import Entry
 from encircle.driver.flatbuffer_writer import Draft, FlatbufferWriter
 from encircle.driver.run import Run
 from encircle.errors import OptionError
-from encircle.files import StrPath, draft_of, note_read
+from encircle.files import StrPath, draft_of
 from encircle.flags import Way
 from encircle.targets.loading import load_target
 from encircle.targets.spec.target import CIRCLE_IDENTIFIER, TFLITE_IDENTIFIER, Target
@@ -61,28 +61,10 @@ def _c_source(run: Run, entries: Sequence[Entry], target: Target) -> Iterator[Wr
         yield write
 
 
-@contextmanager
-def _bundle(run: Run, entries: Sequence[Entry], target: Target) -> Iterator[Write]:
-    from encircle.backends.litertlm import check_bundle, write_bundle
-    from encircle.frontend.decoder.tokenizer import read_tokenizer
+def _bundle(run: Run, entries: Sequence[Entry], target: Target) -> AbstractContextManager[Write]:
+    from encircle.driver.bundles import open_bundle
 
-    decode, given, context = entries[0], run.options.tokenizer, run.options.context
-    assert decode.graph is not None and context is not None
-    tokenizer = read_tokenizer(None if given is None else Path(given), decode.model.path)
-    note_read(*tokenizer.files)
-    check_bundle(decode.graph, target, tokenizer, context)
-    if not tokenizer.template:
-        run.note("there is no chat template, so the bundle is for continuing a text")
-    writer = FlatbufferWriter(run, entries, target)
-    with draft_of(run.output) as path:
-
-        def write() -> Draft:
-            draft = writer.write(run.scratch / "model.tflite")
-            with run.stage("write"):
-                write_bundle(path, draft.path, tokenizer, context, run.scratch)
-            return draft._replace(path=path)
-
-        yield write
+    return open_bundle(run, entries, target)
 
 
 @contextmanager
@@ -120,7 +102,7 @@ def target_for(suffix: str, name: StrPath | None = None, circle_schema: str | No
     name = name or output_format.default_target
     if name is None:
         raise OptionError(f"the output must end in {' or '.join(FORMATS)}, unless --target names a format")
-    target = load_target(name, circle_schema)
+    target = load_target(name, circle_schema, for_bundle=output_format.way is Way.DECODER)
     if output_format.identifier not in (None, target.identifier):
         fitting = [end for end, each in FORMATS.items() if each.identifier == target.identifier]
         advice = f"its output takes {fitting[0] if fitting else 'a suffix of its own'}"

@@ -14,6 +14,7 @@ import onnx
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.backends.litertlm import extract_model, is_bundle
 from encircle.driver.boundary import public
+from encircle.driver.bundles import verify_bundle
 from encircle.driver.entries import Entry
 from encircle.driver.formats import target_for
 from encircle.driver.preparation import prepared
@@ -60,6 +61,8 @@ def verify(
     definitions: Definition | Sequence[Definition] = (),
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    tokenizer: StrPath | None = None,
+    chat_template: StrPath | None = None,
     report: ReportPaths = None,
 ) -> Report:
     """Run an ONNX model and a converted file on the same inputs, and raise a `ConversionError` if they differ.
@@ -104,6 +107,10 @@ def verify(
         )
     if signature is None and (others := verdict.other_signatures):
         verdict.notes.append(f"only the first signature is judged; --signature picks another: {', '.join(others)}")
+    verification = of_verdict(verdict)
+    if is_bundle(path):
+        options = replace(options, tokenizer=tokenizer, chat_template=chat_template)
+        verdict.notes += verify_bundle(path, model.path, options, consumer, verification)
     content = facts.content(
         "verify",
         target=consumer.name if consumer else None,
@@ -111,7 +118,7 @@ def verify(
         result=result,
         stages={"verify": time.perf_counter() - start},
         notes=verdict.notes,
-        verification=of_verdict(verdict),
+        verification=verification,
     )
     return publish(content, report)
 

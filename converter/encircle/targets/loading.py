@@ -41,9 +41,9 @@ def built_in_names() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
 
 
-def load_target(name: StrPath, circle_schema: str | None = None) -> Target:
+def load_target(name: StrPath, circle_schema: str | None = None, *, for_bundle: bool = False) -> Target:
     """Return the built-in target of this name, or the one that this file describes."""
-    target = _target(_describe_target(name))
+    target = _target(_describe_target(name, for_bundle))
     return target if circle_schema is None else _with_circle_schema(target, str(circle_schema))
 
 
@@ -72,12 +72,14 @@ def _with_circle_schema(target: Target, version: str) -> Target:
     return replace(target, bindings=CIRCLE_SCHEMAS[version], large_files=large_files)
 
 
-def _describe_target(name: StrPath) -> Description:
+def _describe_target(name: StrPath, for_bundle: bool) -> Description:
     try:
         path = _locate(name, Path())
     except ValueError as error:
         raise OptionError(f"--target {error}") from None
     tables = _read_tables(path, ())
+    if for_bundle:
+        tables = _merged(tables, tables.get("bundle", {}))
     return _describe(path, tables) | {"delegate": _describe_delegate(path, tables.get("delegate"))}
 
 
@@ -175,7 +177,7 @@ def _read_tables(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         "operators": lambda table: _operators(path, "operators", table),
         "prefer": lambda table: None if table is False else _preferences(path, table),
     }
-    own = _table(path, "", document, keys)
+    own = _table(path, "", document, {**keys, "bundle": {key: keys[key] for key in ("operators", "workarounds")}})
     base = own.pop("extends", {})
     has_base_runtime = bool(base) and _runtime_and_format(_merged(base, own)) == _runtime_and_format(base)
     if not (has_base_runtime and own.keys().isdisjoint(_CONSUMER_KEYS)):

@@ -1,5 +1,7 @@
 """Avoids the operands in which the GPU delegates misread a constant."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from encircle.analysis.intervals import interval_of
@@ -22,7 +24,18 @@ def gpu_constants(graph: Graph, target: Target) -> None:
     """
     if not target.is_optional:
         rewrite(graph, lambda b, op: _in_another_form(b, op, target))
-    is_misread = _is_misread_by_accelerator if target.is_optional else _is_misread
+    _compute_constants(graph, target, _is_misread_by_accelerator if target.is_optional else _is_misread)
+
+
+def gpu_shared_constants(graph: Graph, target: Target) -> None:
+    """Turn each constant that LiteRT-LM's GPU backend would misread into a computed tensor.
+
+    That backend is the accelerator alone, so a table stays with its GATHER.
+    """
+    _compute_constants(graph, target, _is_misread_by_accelerator)
+
+
+def _compute_constants(graph: Graph, target: Target, is_misread: Callable[[Op, int], bool]) -> None:
     for each in graph.walk():
         computed: dict[Value, Value] = {}
         for op in reemitted(each):

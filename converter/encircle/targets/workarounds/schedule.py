@@ -10,7 +10,8 @@ from encircle.targets.workarounds import compiled_model, float16, gpu, litert, m
 from encircle.targets.workarounds.float16_squares import float16_squares
 from encircle.targets.workarounds.float16_sums import float16_sums, float16_variances
 from encircle.targets.workarounds.float16_underflow import float16_underflow
-from encircle.targets.workarounds.gpu_constants import gpu_constants
+from encircle.targets.workarounds.gpu_cache_names import gpu_cache_names
+from encircle.targets.workarounds.gpu_constants import gpu_constants, gpu_shared_constants
 from encircle.targets.workarounds.gpu_low_values import gpu_infinite_scores, gpu_low_maxima
 from encircle.targets.workarounds.xnnpack_partitions import xnnpack_stale_addresses
 
@@ -97,8 +98,10 @@ GPU_OPERANDS = Slot(
     Workaround(gpu.gpu_channel_scales, _GPU),
     Workaround(gpu.gpu_merged_operators, _GPU, after=[xnnpack.xnnpack_empty_batches, gpu_low_maxima]),
     Workaround(gpu_constants, _GPU, after=[gpu.gpu_channel_scales]),
-    Workaround(gpu.gpu_same_operands, _GPU, after=[gpu_constants]),
+    Workaround(gpu_shared_constants, _GPU, after=[gpu.gpu_channel_scales]),
+    Workaround(gpu.gpu_same_operands, _GPU, after=[gpu_constants, gpu_shared_constants]),
     Workaround(gpu.gpu_spare_channels, _GPU),
+    Workaround(gpu_cache_names, _GPU),
 )
 """For an optional delegate these run before `GPU_SCALARS`, so none of them may depend on that slot."""
 _ADDING_RESHAPES = [litert.moved_loop_state, gpu_constants, gpu.gpu_spare_channels]
