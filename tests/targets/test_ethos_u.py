@@ -51,6 +51,51 @@ def test_what_no_rewrite_helps_is_predicted(target, kinds, tmp_path):
     assert left == {"MAX_POOL_2D": 1, **kinds}
 
 
+NORMS = {
+    "lp": "y = LpNormalization<axis=-1>(m)",
+    "clamped": "n = ReduceL2(m, last) c = Clip(n, tiny) s = Shape(m) e = Expand(c, s) y = Div(m, e)",
+    "shifted": "n = ReduceL2(m, last) c = Add(n, tiny) y = Div(m, c)",
+    "response": "n = ReduceL2(m, image) a = ReduceMean(n, last) d = Add(a, tiny) q = Div(n, d) y = Mul(m, q)",
+    "scalar": "top = ReduceMax<keepdims=0>(m) t = Tanh(top) y = Mul(m, t)",
+    "dilated windows": "y = Gather<axis=3>(m, windows)",
+}
+
+
+@pytest.mark.parametrize("body", NORMS.values(), ids=NORMS)
+def test_norms_scalars_and_regular_gathers_run_on_the_npu(body, tmp_path):
+    constants = {"last": [-1], "image": [1, 2], "tiny": np.float32(1e-6), "w": floats(8, 24)}
+    windows = np.arange(3)[:, None] * 2 + np.arange(0, 18, 2)
+    model = parse(f"(float[1,5,5,8] x) => (y) {{ m = MatMul(x, w) {body} }}", windows=windows, **constants)
+    assert set(compiled(model, tmp_path, "ethos-u85")) == {"QUANTIZE", "DEQUANTIZE"}
+    feeds = feeds_for(model)
+    [got], [want] = run_litert(tmp_path / "model.tflite", feeds), run_onnx(model, feeds)
+    assert np.sum(want**2) > 10**2.4 * np.sum((got - want) ** 2)  # 24 dB
+
+
+@pytest.mark.parametrize("size", [1e-3, 100])
+def test_a_norm_of_tiny_or_large_rows_keeps_its_accuracy_on_the_npu(size, tmp_path):
+    nodes = "m = MatMul(x, w) y = LayerNormalization<epsilon=1e-12>(m, gain)"
+    model = parse(f"(float[4,8] x) => (y) {{ {nodes} }}", w=floats(8, 24) * np.float32(size), gain=np.ones(24, "f4"))
+    assert set(compiled(model, tmp_path, "ethos-u85", min_decibels=28)) == {"QUANTIZE", "DEQUANTIZE"}
+
+
+def test_a_scalar_result_is_predicted(tmp_path):
+    model = parse("(float[4,16] x) => (y) { y = ReduceSum<keepdims=0>(x) }")
+    assert compiled(model, tmp_path, "ethos-u55", integer_io=True) == {"RESHAPE": 1}
+
+
+@pytest.mark.parametrize(("count", "left"), [(65_536, 0), (65_537, 1)])
+def test_too_large_a_sum_of_weights_is_predicted(count, left, tmp_path):
+    text = f"""(float[1,{count}] x) => (y) {{
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) w = DequantizeLinear(codes, s, z)
+        m = MatMul(d, w) r = QuantizeLinear(m, wide, z) y = DequantizeLinear(r, wide, z)
+    }}"""
+    model = parse(text, codes=np.full((count, 2), 127, np.int8), s=np.float32(0.05), wide=np.float32(50), z=np.int8(0))
+    report = encircle.convert(model, tmp_path / "model.tflite", target="ethos-u55", integer_io=True, verify=True)
+    assert report.to_dict()["result"]["vela"]["cpu_operators"] == left
+    assert ("1 FULLY_CONNECTED" in report.summary()) == bool(left)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("options", [{"quantize": "int16x8"}, {"keep_float": ["h", "y"]}], ids=str)
 def test_no_operator_for_which_vela_rejects_the_file(target, options, tmp_path):

@@ -1,15 +1,19 @@
 """Prepares a float graph for calibration: masks get small fills, and operators get forms with integer kernels."""
 
-from encircle.ir import FLOAT32, INT16, Builder, Graph, Op, Value, is_float
+from functools import partial
+
+from encircle.analysis.intervals import Intervals
+from encircle.ir import FLOAT32, INT16, Builder, Graph, Op, Origin, Value, is_float
 from encircle.passes.masks.refill import make_masks_finite
-from encircle.passes.rewriting import Replacement, rewrite
+from encircle.passes.rewriting import Replacement, Rule, rewrite
 from encircle.passes.simplify import simplify
+from encircle.quantization.calibration import roots
 from encircle.quantization.calibration.long_sums import split_long_sum
 from encircle.quantization.calibration.operator_selection import ELEMENTWISE, fragile_nodes, is_formula
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import MAX_DECOMPOSITION_TERMS
 from encircle.quantization.kernels import float_rewrites
-from encircle.quantization.kernels.availability import IntegerSupport
+from encircle.quantization.kernels.availability import IntegerSupport, leaves_to_fallback
 from encircle.quantization.measuring.statistics import Extremes
 from encircle.quantization.qparams import is_layer
 from encircle.targets.decompositions.network import unfold_matmul
@@ -60,7 +64,23 @@ def decompose_for_integers(graph: Graph, calib: Calibration, *, unfold_batch_mat
         return None
 
     rewrite(graph, decompose)
+    _use_rsqrt(graph, calib, fragile)
     simplify(graph)
+
+
+def _use_rsqrt(graph: Graph, calib: Calibration, fragile: set[Origin]) -> None:
+    """Replace the divisions and roots that a delegate with an integer RSQRT would leave to its fallback."""
+    target, intervals = calib.target, Intervals()
+    if not target.fallback or "RSQRT" not in target.operators:
+        return
+
+    def replace(kind: str, rule: Rule, b: Builder, op: Op) -> Replacement:
+        is_free = op.kind == kind and b.graph is graph and op.origin not in calib.keep_float | fragile
+        return rule(b, op) if is_free and op.output.dtype == FLOAT32 and leaves_to_fallback(target, kind) else None
+
+    # Divisions come first, since they look for the roots.
+    rewrite(graph, partial(replace, "DIV", partial(roots.divide_by_rsqrt, intervals=intervals)))
+    rewrite(graph, partial(replace, "SQRT", roots.root_by_rsqrt))
 
 
 def _before_round_trip(op: Op) -> Value | None:

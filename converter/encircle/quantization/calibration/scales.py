@@ -97,6 +97,8 @@ class PlannedQParams:
             inputs = {data[0]: self.of(data[0], dtype)} | {x: _for_lstm_weights(x) for x in data[1:] if x.rank == 2}
         else:
             inputs = {x: self.of(x, dtype) for x in data}
+            if op.kind in ("ADD", "SUB") and self._is_negligible(data[-1]):
+                inputs[data[-1]] = inputs[data[0]]  # The wide scale of an empty range would coarsen the result.
             sources = [inputs[x] for x in data]
             result = self._dictated(op, sources[0]) if rule is Scales.DICTATED else self._free(op, sources)
             if op.kind in ("ADD", "SUB"):
@@ -104,6 +106,10 @@ class PlannedQParams:
                 inputs = {x: _with_min_scale(qparams, min_scale) for x, qparams in inputs.items()}
         self.inputs[op] = inputs
         self.results |= dict.fromkeys(op.outputs, result)
+
+    def _is_negligible(self, x: Value) -> bool:
+        """Return whether `x` is a constant that is all but 0, as the epsilon of BERT's norms."""
+        return x.is_constant and self.plan.ranges[x].width <= _EMPTY_WIDTH
 
     def _shared(self, op: Op, dtype: DType) -> QParams:
         """Return the parameters of the inputs if they agree and cover the result, else those of the result."""

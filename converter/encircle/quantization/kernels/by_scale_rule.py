@@ -20,7 +20,12 @@ FIXED_RESULTS = {
     ("TANH", INT8): QParams(INT8, 2**-7, 0),
     **{(kind, INT16): QParams(INT16, 2**-15, 0) for kind in ("LOGISTIC", "SOFTMAX", "TANH")},
 }
-_MULTIPLIER_LIMITS = {"ADD": (2**-10, 2**8), "SUB": (2**-10, 2**8), "LEAKY_RELU": (2**-8, 2**7)}
+_MULTIPLIER_LIMITS = {
+    "ADD": (2**-10, 2**8),
+    "SUB": (2**-10, 2**8),
+    "LEAKY_RELU": (2**-8, 2**7),
+    "RSQRT": (2**-8, 2**20),
+}
 _USUAL_MULTIPLIER_LIMITS = (2**-16, 2**8)
 
 
@@ -36,8 +41,8 @@ def multiplier_limits(kind: str, dtype: DType) -> tuple[float, float]:
 
 
 def effective_scales(kind: str, sources: Sequence[QParams]) -> list[float]:
-    """Return the scales that a kernel converts to that of its result: each input's, or that of their product."""
-    scales = [qparams.scale for qparams in sources]
+    """Return the scales that a kernel converts to its result's: each input's, its inverse root, or a product."""
+    scales = [qparams.scale**-0.5 if kind == "RSQRT" else qparams.scale for qparams in sources]
     return [math.prod(scales)] if kind in ("MUL", "BATCH_MATMUL", "PRELU") else scales
 
 

@@ -35,10 +35,23 @@ def gather_by_vector(b: Builder, x: Value, indices: Value, *, axis: int) -> Valu
 
 @decomposes("GATHER")
 def gather_by_slicing(b: Builder, x: Value, indices: Value, *, axis: int) -> Value | None:
-    if not indices.is_constant or not 0 < indices.array.size <= _FEW_SLICES:
+    runs = _even_runs(indices.array.ravel().tolist()) if indices.is_constant else []
+    if not 0 < len(runs) <= _FEW_SLICES:
         return None
-    joined = b.concat([b.slice(x, axis, position, position + 1) for position in indices.array.ravel().tolist()], axis)
+    joined = b.concat([b.slice(x, axis, run.start, run[-1] + 1, run.step) for run in runs], axis)
     return b.reshape(joined, replaced(x.shape, axis, *indices.shape))
+
+
+def _even_runs(positions: list[int]) -> list[range]:
+    """Cut a list of positions into runs that rise in equal steps. A short list stays in single positions."""
+    runs: list[range] = []
+    for position in positions:
+        last = runs[-1] if runs and len(positions) > _FEW_SLICES else range(0)
+        if last and position > last[-1] and (len(last) == 1 or position - last[-1] == last.step):
+            runs[-1] = range(last.start, position + 1, position - last[-1])
+        else:
+            runs.append(range(position, position + 1))
+    return runs
 
 
 @decomposes("SCATTER_ND")

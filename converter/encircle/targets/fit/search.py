@@ -27,6 +27,8 @@ def objection_to_rewrite(target: Target, op: Op) -> Objection | None:
 
 def awaits_neighbours(op: Op, objection: Objection) -> bool:
     """Return whether `op` is a cast or a reshape that may yet cancel against a neighbour, and so is judged later."""
+    if (op.kind, objection.lack) == ("RESHAPE", Lack.FORM):
+        return 0 in (op.inputs[0].rank, op.output.rank)
     return (op.kind, objection.lack) in (("CAST", Lack.TYPE), ("RESHAPE", Lack.RANK))
 
 
@@ -70,6 +72,8 @@ class Search:
                 yield with_int32_indices
             case Lack.FORM if "few_axes" in self.target.operators[op.kind].without:
                 yield functools.partial(with_more_axes, rank=FEW_AXES)
+            case Lack.FORM if "computed_scalar" in self.target.operators[op.kind].without:
+                yield functools.partial(with_more_axes, rank=max(rank_of(op), 1))
             case Lack.FAULT:
                 ranks = range(max(rank_of(op), 1), min(self.target.rank_limit(op.kind), _IMAGE_AXES) + 1)
                 yield from (functools.partial(with_more_axes, rank=rank) for rank in ranks)

@@ -3,7 +3,10 @@
 import itertools
 from collections.abc import Callable
 
-from encircle.ir import Op, dims
+import numpy as np
+
+from encircle.ir import INT8, INT16, Op, dims
+from encircle.ir.operators import OPERATORS
 from encircle.ir.operators.network import same_padding, span
 from encircle.targets.spec.forms import Form
 
@@ -13,6 +16,7 @@ LONGEST_AXIS = 2**16
 _TALLEST_WINDOW = 256
 _WIDEST_PADDED_AVERAGE = 8
 _MOST_CLASSES = 127
+_LARGEST_WEIGHT_SUM = {INT8: 127 * 2**16, INT16: 127 * 2**24}
 
 
 def _exceeds(size: dims.Dim, limit: int) -> bool:
@@ -114,14 +118,32 @@ def _is_large_transpose(op: Op) -> bool:
     return any(_exceeds(dims.product(some), LONGEST_AXIS) for some in itertools.combinations(shape, len(shape) - 2))
 
 
+def _has_heavy_weights(op: Op) -> bool:
+    """Return whether the magnitudes of some channel's quantized weights add up to more than Vela allows."""
+    axis = OPERATORS[op.kind].channel_axis
+    if axis is None or not op.inputs[1].quantization or op.inputs[0].dtype not in _LARGEST_WEIGHT_SUM:
+        return False
+    weights, most = op.inputs[1], _LARGEST_WEIGHT_SUM[op.inputs[0].dtype]
+    if not weights.is_constant or not _exceeds(weights.size // weights.shape[axis] * 128, most):
+        return False
+    others = tuple(other for other in range(weights.rank) if other != axis)
+    return bool(np.abs(weights.array.astype(np.int16)).sum(others, np.int64).max() > most)
+
+
+def _has_computed_scalar(op: Op) -> bool:
+    return any(x.rank == 0 and not x.constant for x in (*op.inputs, *op.outputs))
+
+
 def _only(kind: str, test: Callable[[Op], bool]) -> Callable[[Op], bool]:
     return lambda op: op.kind == kind and test(op)
 
 
 FORMS = {
+    "computed_scalar": Form("with a scalar that is no constant", _has_computed_scalar),
     "constant_indices": Form("by constant indices", lambda op: op.inputs[-1].is_constant),
     "deep_mean": Form("over a batch, channels or a long axis", _is_deep_mean),
     "from_floats": Form("from floats", lambda op: op.inputs[0].dtype.kind == "f"),
+    "heavy_weights": Form("whose weights have so large a sum", _has_heavy_weights),
     "large_transpose": Form("of this size", _is_large_transpose),
     "large_window": Form("with so large a window", _has_large_window),
     "many_classes": Form(
