@@ -69,7 +69,7 @@ def test_compiled_model_runs_in_its_arena(tmp_path):
     interpreter.invoke()
     assert_same([interpreter.get_output(0)], run_onnx(NETWORK, feeds))
     with pytest.raises(RuntimeError):
-        runtime.Interpreter.from_bytes(content, arena_size=arena - 64)
+        runtime.Interpreter.from_bytes(content, arena_size=arena - 256)
 
 
 def test_velas_result_is_embedded_as_it_is(tmp_path):
@@ -105,11 +105,17 @@ def test_each_operator_of_micro_has_its_method():
     assert all(_method(kind).isalnum() for kind in load_target("micro").operators)
 
 
-def test_without_the_runtime_no_arena_is_stated(tmp_path, monkeypatch):
-    monkeypatch.setattr("encircle.driver.device_facts.find_spec", lambda name: None)
-    report = encircle.convert(NETWORK, tmp_path / "net.cc")
-    assert report.notes == ["the arena's size is not measured: pip install --pre tflite-micro"]
+def test_no_arena_is_stated_for_a_kernel_whose_needs_are_not_known(tmp_path):
+    (target := tmp_path / "mine.toml").write_text('extends = "micro"\n[operators]\nSIGN = true\n')
+    report = encircle.convert(parse("(float[2] x) => (y) { y = Sign(x) }"), tmp_path / "net.cc", target=target)
+    assert report.notes == ["the arena's size is not stated: the memory that tflite-micro needs for SIGN is not known"]
     assert "arena" not in (tmp_path / "net.h").read_text()
+
+
+def test_a_finished_file_gets_its_arena_too(tmp_path):
+    report = encircle.convert(NETWORK, tmp_path / "net.tflite", target="micro")
+    encircle.rewrite(report.output, tmp_path / "net.cc")
+    assert f"net_arena_size = {report.to_dict()['result']['arena_bytes']};" in (tmp_path / "net.h").read_text()
 
 
 def test_both_files_are_whole_or_as_they_were(tmp_path):

@@ -29,7 +29,10 @@ def test_listed_kernels(name, mode, dtype, tmp_path):
     graph, feeds = graph_of(*samples)
     run_passes(graph, quantizing(graph, Context(Options(quantize=mode, calibration=feeds), target)))
     finish(graph, target)
-    assert {op.kind for op in graph.ops if op.output.dtype == np.float32} <= {"DEQUANTIZE", "RESHAPE", "RELU", "RELU6"}
+    in_float = {"DEQUANTIZE", "RESHAPE", "RELU", "RELU6"}
+    if (name, dtype) == ("micro", "int16"):
+        in_float.add("SOFTMAX")  # CMSIS-NN gets it wrong in int16.
+    assert {op.kind for op in graph.ops if op.output.dtype == np.float32} <= in_float
     with path.open("wb") as file:
         write_graph(graph, file, TFLITE)
 

@@ -51,7 +51,7 @@ bool {prefix}_register_operators(Resolver& resolver) {{
 #endif
 """
 _ARENA = """
-// Measured with the reference kernels on a 64-bit host. Align the arena to {alignment} bytes.
+// Enough for the reference kernels and for CMSIS-NN, scratch buffers included. Align the arena to {alignment} bytes.
 constexpr unsigned long {prefix}_arena_size = {size};
 """
 

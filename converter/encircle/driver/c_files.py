@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from encircle.backends.c_source import ETHOS_U, HEADER_START, header_text, included_name, write_array
+from encircle.backends.flatbuffer.arena import read_allocation
 from encircle.backends.flatbuffer.describe import describe
 from encircle.errors import OutputError, UnsupportedError
 from encircle.files import claim, draft_of, refuse_irregular, starting_with
@@ -36,11 +37,15 @@ def c_files(output: Path) -> Iterator[Callable[[Path, int | None], None]]:
 
 
 def embed(source: Path, output: Path, target: Target) -> None:
-    """Write a finished file, such as Vela's, as C++. Its arena is not measured, since the host has no NPU."""
+    """Write a finished file, such as Vela's, as C++. Its arena is stated if the needs of all its kernels are known."""
     described = describe(source)
     if described["format"] != "tflite":
         raise UnsupportedError(f"{source} is no TFLite file; rewrite it as a .tflite first")
     if lacking := [name for name in described["operators"] if name not in (*target.operators, ETHOS_U)]:
         raise UnsupportedError(f"target '{target.name}' has no {', '.join(lacking)}")
+    try:
+        arena_bytes = read_allocation(source).size()
+    except UnsupportedError:
+        arena_bytes = None
     with c_files(output) as write:
-        write(source, None)
+        write(source, arena_bytes)

@@ -1,12 +1,14 @@
-"""Asks a small device's own tools about a file: the arena on tflite-micro, and Vela's plan for an Ethos-U."""
+"""Says what a file needs on a small device: the arena on tflite-micro, and Vela's plan for an Ethos-U."""
 
 from importlib.util import find_spec
 from pathlib import Path
 
+from encircle.backends.flatbuffer.arena import read_allocation
+from encircle.backends.flatbuffer.encode import schema_of
 from encircle.driver.run import Run
 from encircle.errors import UnsupportedError, VerificationError
 from encircle.report.facts import Facts
-from encircle.runtimes.devices import MicroArena, Vela
+from encircle.runtimes.devices import Vela
 from encircle.runtimes.runner import RunError
 from encircle.targets.spec.target import Target
 
@@ -15,7 +17,7 @@ def device_facts(run: Run, written: Path, target: Target) -> Facts:
     """Return more keys for the report's `result`."""
     if target.runtime == "micro":
         with run.stage("arena"):
-            arena, limit = arena_bytes(run, written), run.options.arena_limit
+            arena, limit = arena_bytes(run, written, target), run.options.arena_limit
         if arena and limit and arena > limit:
             raise UnsupportedError(f"the model does not fit --max-arena {limit:,}: it takes {arena:,} bytes")
         return {"arena_bytes": arena}
@@ -25,16 +27,12 @@ def device_facts(run: Run, written: Path, target: Target) -> Facts:
     return {}
 
 
-def arena_bytes(run: Run, written: Path) -> int | None:
-    if not find_spec("tflite_micro"):
-        run.note(f"the arena's size is not measured: pip install {MicroArena.package}")
-        return None
+def arena_bytes(run: Run, written: Path, target: Target) -> int | None:
     try:
-        [size] = MicroArena().execute(written, [])
-    except RunError as error:  # The target file may describe a build with other kernels.
-        run.note(f"the arena's size is not measured: {error}")
+        return read_allocation(written, schema_of(target)).size()
+    except UnsupportedError as error:  # The target file may describe a build with other kernels.
+        run.note(f"the arena's size is not stated: {error}")
         return None
-    return int(size)
 
 
 def _compiled(run: Run, written: Path, vela: Vela) -> Facts | None:

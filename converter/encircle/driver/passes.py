@@ -218,6 +218,10 @@ def fitting(graph: Graph, context: Context) -> Iterator[Pass]:
     yield _pass(fitter, target, unfold_batch_matmul=options.unfold_batch_matmul)
     if target.delegate:
         yield _pass(avoid_delegate_faults, target.as_delegated())
+    if target.host.runtime == "micro":
+        from encircle.targets.fit.faulty_kernels import avoid_faulty_kernels
+
+        yield _pass(avoid_faulty_kernels, target)
     yield _pass(keep_weights_small, target, asked=options.rounds_weights)
 
 

@@ -44,7 +44,7 @@ def _conversion(report: Facts) -> Iterator[str]:
     if version := result.get("min_runtime_version"):
         yield f"  min_runtime_version: {version}"
     if arena := result.get("arena_bytes"):
-        yield f"  arena: {arena:,} bytes, measured on tflite-micro"
+        yield f"  arena: {arena:,} bytes on tflite-micro, with or without CMSIS-NN"
     if "multiply_adds" in result:
         yield from _memory(result)
     if vela := result.get("vela"):

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import io
-import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -35,20 +34,6 @@ class Micro(Runner):
                 interpreter.set_input(array, position)
             interpreter.invoke()
             yield from map(interpreter.get_output, range(output_count))
-
-
-class MicroArena(Micro):
-    def run(self, model: str, runs: Runs) -> Iterator[Any]:
-        """Yield the bytes of the arena that the model uses. The interpreter only prints them."""
-        from tflite_micro.python.tflite_micro import runtime
-
-        interpreter = runtime.Interpreter.from_file(model, arena_size=_ARENA_BYTES)
-        with tempfile.TemporaryFile() as printed:
-            os.dup2(printed.fileno(), 2)
-            interpreter.print_allocations()
-            printed.seek(0)
-            [total] = re.findall(rb"Arena allocation total (\d+)", printed.read())
-        yield int(total)
 
 
 class Onert(Runner):

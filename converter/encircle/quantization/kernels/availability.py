@@ -60,4 +60,6 @@ def takes_per_channel(target: Target, layer: Op, dtype: DType) -> bool:
         return op
 
     consumer = target if target.takes(kernel(1)) else target.host
+    if consumer.runtime == "micro" and consumer.gets_wrong(kernel(shape[axis])):  # Its cure keeps the scales.
+        return True
     return consumer.takes(kernel(shape[axis])) or not consumer.takes(kernel(1))

@@ -15,7 +15,8 @@ from encircle.quantization.kernels.integer_builder import IntegerBuilder
 from encircle.quantization.kernels.integer_io import IntegerInterface, note_unnamed_states, state_indices
 from encircle.quantization.kernels.weighted_layers import split_groups
 from encircle.quantization.qparams import REARRANGEMENTS, downstream_qparams, float_inputs, upstream_qparams
-from encircle.targets.spec.target import Target
+from encircle.targets.fit.search import Search
+from encircle.targets.spec.target import Lack, Target
 
 _QDQ = ("QUANTIZE", "DEQUANTIZE")
 _ARG_SEARCHES = ("ARG_MAX", "ARG_MIN")
@@ -71,7 +72,7 @@ def use_integer_kernels(
             return _as_product(q, op)
         if support.takes(op):
             return KERNELS[op.kind](q, op)
-        return split_groups(q, op) if op.kind == "CONV_2D" else None
+        return split_groups(q, op) if op.kind == "CONV_2D" else _at_another_rank(q, op, support)
 
     def lower_quantize(q: IntegerBuilder, op: Op) -> Replacement:
         return qdq_operators.lower_quantize(q, op, is_output=list(op.output.users) == [graph.sink])
@@ -93,6 +94,17 @@ def _as_product(q: IntegerBuilder, op: Op) -> Replacement:
     product = float_rewrites.product_rules(q.b, op)
     multiply = product.made_by("MUL") if isinstance(product, Value) else None
     return product if multiply and all(upstream_qparams(x) or x.scalar for x in multiply.inputs) else None
+
+
+def _at_another_rank(q: IntegerBuilder, op: Op, support: IntegerSupport) -> Replacement:
+    """Reshape an operator between quantized tensors, if its integer kernel lacks only its number of axes."""
+    if not upstream_qparams(op.inputs[0]) or not downstream_qparams(op.outputs) or not op.output.is_static:
+        return None
+    for view in support.views:
+        objection = view.objection(op)
+        if objection and objection.lack is Lack.RANK:
+            return Search(q.b, view, exact=True).solve(op, objection)
+    return None
 
 
 def _note_float_nodes(graph: Graph, keep_float: Collection[Origin] | None) -> None:

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from encircle.analysis.arena_size import allocation_of
 from encircle.analysis.edge_savings import saved_bytes
+from encircle.analysis.kernel_memory import Build, persistent_bytes, tensor_record_bytes
 from encircle.analysis.liveness import Liveness
-from encircle.analysis.memory_plan import plan_memory
 from encircle.analysis.work import total_multiply_adds
 from encircle.errors import UnsupportedError
 from encircle.ir import Graph, Op
 from encircle.ir.copying import GraphCopy
-from encircle.ir.dims import stored_size
-from encircle.ir.operators import LAYERS
 from encircle.passes.patches.estimates import Prices
 from encircle.passes.patches.rewrite import Tiling, compute_in_patches
 from encircle.passes.patches.search import Choice, Profile, choices, promising_runs
@@ -31,17 +30,15 @@ _SMALLEST_TRIED = 6
 
 
 def _kept_bytes(op: Op) -> int:
-    """Return about what the runtime keeps for an operator: a layer has a multiplier and a shift for each channel."""
-    return 240 + (8 * stored_size(op.output.shape[-1]) if op.kind in LAYERS else 0)
+    """Return what the runtime keeps for an operator and its results, on the build that keeps most."""
+    return max(persistent_bytes(op, build) + len(op.outputs) * tensor_record_bytes(build) for build in Build)
 
 
 _PRICES = Prices(_kept_bytes, 170)
 
 
 def arena_of(graph: Graph) -> int:
-    liveness = Liveness(graph)
-    plan = plan_memory(liveness)
-    return (plan.size if plan else max(liveness.live_bytes())) + 1200 + sum(map(_kept_bytes, graph.all_ops()))
+    return allocation_of(graph).size()
 
 
 class _Trial(NamedTuple):

@@ -15,10 +15,10 @@ from encircle.ir import FLOAT32, INT16, INT32, INT64, DType, Graph, Op
 from encircle.ir.operators import OPERATORS, version_of
 from encircle.ir.operators.versions import oldest_version_for
 from encircle.ir.roles import data_operands, data_types, index_operands, rank_of
-from encircle.targets.spec import forms, gpu_forms, npu_forms, one_forms
+from encircle.targets.spec import cmsis_forms, forms, gpu_forms, npu_forms, one_forms
 from encircle.targets.spec.forms import may_follow_dynamic_dimensions, weight_form
 
-FORMS = forms.FORMS | gpu_forms.FORMS | npu_forms.FORMS | one_forms.FORMS
+FORMS = forms.FORMS | cmsis_forms.FORMS | gpu_forms.FORMS | npu_forms.FORMS | one_forms.FORMS
 """A target file may name any of these forms."""
 TFLITE_IDENTIFIER, CIRCLE_IDENTIFIER = "TFL3", "CIR0"
 ANY_RANK = 64
