@@ -1,5 +1,6 @@
 """Target files: a vendor's own schema, files that extend others, and mistakes."""
 
+import importlib
 import json
 import shutil
 import subprocess
@@ -161,3 +162,10 @@ def test_unknown_suffix_needs_a_target():
 def test_each_circle_schema_gives_a_file_that_runs(version):
     assert load_target("circle", version).large_files == (version != "0.6")
     assert check(NETWORK, suffix=".circle", circle_schema=version)["CONV_2D"] == 2
+
+
+def test_no_two_forms_share_a_name():
+    spec = Path(encircle.__file__).parent / "targets/spec"
+    modules = [importlib.import_module(f"encircle.targets.spec.{path.stem}") for path in spec.glob("*forms.py")]
+    names = [name for module in modules for name in module.FORMS]
+    assert len(names) == len(set(names)) > 50

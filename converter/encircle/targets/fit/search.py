@@ -72,7 +72,7 @@ class Search:
                 yield with_int32_indices
             case Lack.FORM if "few_axes" in self.target.operators[op.kind].without:
                 yield functools.partial(with_more_axes, rank=FEW_AXES)
-            case Lack.FORM if "computed_scalar" in self.target.operators[op.kind].without:
+            case Lack.FORM if "variable_scalar" in self.target.operators[op.kind].without:
                 yield functools.partial(with_more_axes, rank=max(rank_of(op), 1))
             case Lack.FAULT:
                 ranks = range(max(rank_of(op), 1), min(self.target.rank_limit(op.kind), _IMAGE_AXES) + 1)

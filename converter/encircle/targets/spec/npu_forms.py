@@ -130,7 +130,7 @@ def _has_heavy_weights(op: Op) -> bool:
     return bool(np.abs(weights.array.astype(np.int16)).sum(others, np.int64).max() > most)
 
 
-def _has_computed_scalar(op: Op) -> bool:
+def _has_variable_scalar(op: Op) -> bool:
     return any(x.rank == 0 and not x.constant for x in (*op.inputs, *op.outputs))
 
 
@@ -139,7 +139,7 @@ def _only(kind: str, test: Callable[[Op], bool]) -> Callable[[Op], bool]:
 
 
 FORMS = {
-    "computed_scalar": Form("with a scalar that is no constant", _has_computed_scalar),
+    "variable_scalar": Form("with a scalar that is no constant", _has_variable_scalar),
     "constant_indices": Form("by constant indices", lambda op: op.inputs[-1].is_constant),
     "deep_mean": Form("over a batch, channels or a long axis", _is_deep_mean),
     "from_floats": Form("from floats", lambda op: op.inputs[0].dtype.kind == "f"),
