@@ -47,9 +47,9 @@ IMAGE = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
 IMAGE[2 * CELL : 3 * CELL, 5 * CELL : 6 * CELL, 1] = 255
 
 
-def segmenter(classes=3, opset=21):
+def segmenter(classes=3, opset=21, size=f"{HEIGHT},{WIDTH}", outputs="logits"):
     """Each of a pixel's colours is the logit of a class."""
-    text = f"(float[1,3,{HEIGHT},{WIDTH}] x) => (logits) {{ logits = Conv(x, w) }}"
+    text = f"(float[1,3,{size}] x) => ({outputs}) {{ logits = Conv(x, w) aux = Neg(logits) }}"
     model = parse(text, w=4 * np.eye(classes, 3, dtype=np.float32)[..., None, None])
     model.opset_import[0].version = opset
     onnx.helper.set_model_props(model, {"names": json.dumps(dict(enumerate(LABELS[:classes])))})
@@ -75,6 +75,7 @@ def results(tmp_path_factory):
         "detector unlabelled": (detector(), {"detections": "xywh", "classes": 3, "input_type": "float32"}),
         "segmenter float": (segmenter(), {"labels": True, "softmax": True}),
         "segmenter int8": (segmenter(), {"labels": True, "softmax": True, **int8}),
+        "segmenter with a second output": (segmenter(outputs="logits, aux"), {"labels": True, "softmax": True}),
         "embedder": (embedder, {"input_type": "float32"}),
     }
     for name, (model, options) in conversions.items():
@@ -90,11 +91,16 @@ def test_the_detector_finds_the_green_cell(variant, label, results):
     assert name == label and box == pytest.approx([32, 10, 24, 20], abs=2)
 
 
-@pytest.mark.parametrize(("variant", "tolerance"), [("float", 1e-5), ("int8", 0.01)])
+@pytest.mark.parametrize(("variant", "tolerance"), [("float", 1e-5), ("int8", 0.01), ("with a second output", 1e-5)])
 def test_the_segmenter_gives_a_mask_for_each_label(variant, tolerance, results):
     labels, masks = results[f"segmenter {variant}"]
     assert labels == LABELS
     np.testing.assert_allclose(np.moveaxis(masks, 0, -1), softmax(IMAGE / 255 * 4), atol=tolerance)
+
+
+def test_masks_need_a_fixed_size():
+    """MediaPipe would scale each image to one pixel."""
+    assert "--input-shape" in refusal(segmenter(size="H,W"), labels=True, **PIXELS)
 
 
 def test_a_float_image_needs_no_labels(results):
@@ -104,10 +110,10 @@ def test_a_float_image_needs_no_labels(results):
 @pytest.mark.parametrize("opset", [11, 21])
 def test_a_softmax_spans_the_classes_and_is_verified_later(opset, tmp_path):
     source, path = tmp_path / "m.onnx", tmp_path / "m.tflite"
-    onnx.save(segmenter(opset=opset), source)
+    onnx.save(segmenter(opset=opset, outputs="logits, aux"), source)
     assert main(["convert", str(source), "-o", str(path), "--labels", "--softmax", "--verify"]) == 0
     x = floats(1, 3, HEIGHT, WIDTH)
-    assert_same(run_litert(path, {"x": x}), [softmax(4 * np.moveaxis(x, 1, -1))])
+    assert_same(run_litert(path, {"x": x}), [-4 * x, softmax(4 * np.moveaxis(x, 1, -1))])
     assert "verified" in encircle.verify(source, path).summary()
 
 

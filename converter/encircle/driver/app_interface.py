@@ -7,11 +7,13 @@ from pathlib import Path
 from encircle.driver.detector_output import fit_source_to_detector, read_detections
 from encircle.driver.entries import Entry, lower_again, naming_the_signature
 from encircle.driver.labels import class_axes, labelled_output, labels_in, read_labels, refuse_count
+from encircle.driver.preparation import prepared
 from encircle.errors import OptionError
 from encircle.fidelity.meanings import meanings_of
 from encircle.frontend.onnx.probabilities import with_probabilities
-from encircle.ir import FLOAT32, INT8, UINT8, Graph, is_float
+from encircle.ir import FLOAT32, INT8, UINT8, Graph, dims, is_float
 from encircle.ir.interface import DETECTION_CLASSES
+from encircle.options import Options
 from encircle.quantization.kernels.pixel_input import pixel_type_of
 from encircle.targets.spec.target import Target
 
@@ -47,7 +49,7 @@ def _settle(entry: Entry, labels: list[str] | None, target: Target) -> None:
     if options.softmax:
         _add_softmax(entry, target)
     if entry.labelled and not options.detections:
-        _move_classes_of_masks_last(entry, entry.labelled)
+        _fit_to_mediapipe(entry, entry.labelled, target)
     if options.normalization and options.input_type is None:
         _pick_pixel_type(entry, target)
 
@@ -99,14 +101,33 @@ def _outputs_for_softmax(entry: Entry) -> Sequence[str]:
     return names
 
 
-def _move_classes_of_masks_last(entry: Entry, name: str) -> None:
-    """MediaPipe reads every mask as channels last, and reports no error for another layout."""
-    graph, options = _graph_of(entry), entry.run.options
-    is_mask = graph.outputs[graph.output_names.index(name)].rank == 4
-    if not is_mask or options.channels_last is True or _class_axis(entry, name) != 1:
-        return
-    if name not in (moved := options.channels_last or ()):
-        entry.run.options = replace(options, channels_last=(*moved, name))
+def _fit_to_mediapipe(entry: Entry, labelled: str, target: Target) -> None:
+    """Give a labelled model the form that MediaPipe assumes. It reports no error for another, but wrong results."""
+    graph = _graph_of(entry)
+    is_mask = graph.outputs[graph.output_names.index(labelled)].rank == 4
+    if entry.run.options.normalization and (image := _image_without_size(graph, entry.run.options.image_input)):
+        reason, hint = f"MediaPipe needs the height and width of input '{image}'", "fix them with --input-shape"
+        if is_mask:
+            raise OptionError(f"--labels: {reason}", hint=hint)
+        entry.run.note(f"{reason}: {hint}")
+    if is_mask and graph.output_names[:-1] == [labelled]:
+        lower_again(entry, prepared(entry.model, Options(outputs=graph.output_names[::-1])), target)
+        _graph_of(entry).interface = graph.interface
+        entry.run.note(f"output '{labelled}' comes second, since of two outputs MediaPipe reads that one")
+    if is_mask and _class_axis(entry, labelled) == 1:
+        _move_channels_last(entry, labelled)
+
+
+def _image_without_size(graph: Graph, name: str | None) -> str | None:
+    """Return the name of the image input if it has a dynamic dimension besides its batch."""
+    images = (x for x in graph.inputs if name in (None, x.name))
+    return next((x.name for x in images if not dims.is_static(x.shape[-3:])), None)
+
+
+def _move_channels_last(entry: Entry, name: str) -> None:
+    moved = entry.run.options.channels_last or ()
+    if moved is not True and name not in moved:
+        entry.run.options = replace(entry.run.options, channels_last=(*moved, name))
         entry.run.note(f"output '{name}' has its classes last, where MediaPipe reads them")
 
 

@@ -25,8 +25,13 @@ _LEAST_NOISE = 0.01
 def before_suppression(file: Converted, detections: Detections) -> Converted:
     """Return the file as if it ended at the source's output."""
     probe = file.probes({detections.output}).get(detections.output)
-    if probe is None:
-        raise UnverifiableError(f"the file holds no tensor '{detections.output}', from which its detections come")
+    shape = probe.tensor.shape if probe else ()
+    if (
+        probe is None
+        or detections.box_axis >= len(shape)
+        or (shape[detections.box_axis] or 0) <= detections.first_class
+    ):
+        raise UnverifiableError(f"the file lacks the boxes and scores '{detections.output}' behind its detections")
     return file.ending_at(probe.tensor)
 
 

@@ -188,7 +188,8 @@ class _Comparison:
         if request.trials.are_seeded and series.replay and not verdict.failure:
             verdict = self._with_suggested_inputs(verdict, series, series.replay.feeding)
         if self.written.interface.detections and series.replay and not (verdict.failure or verdict.unjudged):
-            bar = self.lowest_sqnr if self.is_noisy else None
+            lowest = 0 if request.metric else self.lowest_sqnr  # The user's metric has judged the noise.
+            bar = lowest if self.is_noisy else None
             judge_detections(verdict, self.written, series.replay, self.tolerance, bar)
         constant_outputs = set(source.outputs) - source.live
         if verdict.unjudged and constant_outputs.union(verdict.unjudged).issuperset(verdict.outputs):
