@@ -31,7 +31,7 @@ def _has_run_time_weights_on_no_matrix(op: Op) -> bool:
 FORMS = {
     "all_but_last": Form("that drops only the last element of a dynamic axis", _only_drops_last),
     "constant_operand": Form("with a constant operand", lambda op: any(x.is_constant for x in op.inputs)),
-    "from_floats": Form("from floats", _casts_floats),
+    "floats_to_integers": Form("from floats", _casts_floats),
     "half_pixel_centers": Form("with half-pixel centers", lambda op: bool(op.attrs.get("half_pixel_centers"))),
     "maybe_empty": Form("whose result may be empty", _may_be_empty),
     "run_time_weights_on_no_matrix": Form(
