@@ -216,3 +216,18 @@ def test_another_extension_is_called_when_forced_or_after_a_refusal(tmp_path, mo
     assert main(flags) == 7
     monkeypatch.setenv("ONE_IMPORT_ONNX_EXT_DISABLE", "Y")
     assert main(flags) == 255
+
+
+def test_a_config_asks_for_a_quantized_file_and_no_extension_writes_floats_instead(tmp_path, capsys):
+    (extension := tmp_path / "one-import-onnx-ext").write_text("#!/bin/sh\nexit 7\n")
+    extension.chmod(0o755)
+    onnx.save(WEIGHTED, "in.onnx")
+    np.savez("samples.npz", **feeds_for(WEIGHTED))
+    keys = SECTION + "target=one-npu\nquantize=int16x8\ncalibration=samples.npz\ninteger_io=True\n"
+    assert configured(keys, "--save_intermediate") == 0
+    assert {port["type"] for port in written("inputs") + written("outputs")} == {"int16"}
+    assert "BATCH_MATMUL" not in written()
+    assert "SQNR on calibration data" in capsys.readouterr().out
+    assert configured(keys + "min_decibels=200") == 255
+    assert configured(SECTION + "target=one-npu") == 255
+    assert "add --quantize int8" in capsys.readouterr().err

@@ -31,6 +31,7 @@ from encircle.passes.rewriting import Rules, rewrite
 from encircle.passes.stored_sizes import choose_stored_sizes
 from encircle.passes.subgraphs import prune_subgraphs
 from encircle.quantization.weights.passes import forget_halves, keep_weights_small
+from encircle.targets.fit import conventions
 from encircle.targets.fit.final_check import check_graph
 from encircle.targets.fit.fit_graph import avoid_faults, fit, make_zeros_at_run_time
 from encircle.targets.fit.narrowing import decide_narrowing, refuse_integer_products
@@ -132,9 +133,11 @@ def _rounding(options: Options) -> Rounding:
 
 
 def _fused_norms(options: Options, target: Target) -> list[str]:
-    """Fused norms have no integer kernels, TensorFlow lacks them, and so may the schema of a target."""
+    """Fused norms seldom have integer kernels, and TensorFlow lacks them. Tuning fuses a quantized RMS_NORM."""
     listed = [kind for kind in ("INSTANCE_NORM", "RMS_NORM") if kind in target.operators]
-    if options.quantize or not options.is_direct:
+    if options.quantize:
+        listed = [kind for kind in listed if kind == "INSTANCE_NORM" and target.operators[kind].quantized]
+    if not options.is_direct:
         return []
     return [kind for kind in listed if kind in schema_of(target).members("BuiltinOperator")]
 
@@ -186,6 +189,9 @@ def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
     calib = start_calibration(graph, options, target, nodes, finish_for_litert)
     yield _pass(sqnr.read_meanings, calib)
     yield _pass(preparation.shrink_masks, calib)
+    if target.conventions:  # No rewrite may add a float operator after calibration.
+        yield from _fitting_operators(context)
+        yield _pass(conventions.refuse_unpreferred, target, skips_quantized=True)
     yield _pass(preparation.decompose_for_integers, calib, unfold_batch_matmul=options.unfold_batch_matmul)
     yield _pass(ranges.observe, calib)
     yield _pass(joins.separate_uneven_channels, calib)
@@ -197,7 +203,7 @@ def _calibrating(graph: Graph, context: Context) -> Iterator[Pass]:
     if calib.sqnr_target is not None:
         yield _pass(widen_activations, calib)
     yield _pass(accept_or_refuse, calib)
-    yield _pass(joins.note_float_joins, calib)
+    yield _pass(joins.note_wide_joins, calib)
     yield _pass(fake_quantization.insert_qdq, calib)
     yield _pass(use_kernels, calib, states=options.states)
 
@@ -213,9 +219,7 @@ def fitting(graph: Graph, context: Context) -> Iterator[Pass]:
         yield from _workarounds(schedule.UNQUANTIZED, target)
     yield from _workarounds(schedule.BEFORE_SATURATION, target)
     yield _pass(restore_infinities, target, at_outputs=target.runtime in ("micro", "onert"))
-    yield from _workarounds(schedule.BEFORE_FIT, target)
-    fitter = fit_with_preferences if target.preferred else fit
-    yield _pass(fitter, target, unfold_batch_matmul=options.unfold_batch_matmul)
+    yield from _fitting_operators(context)
     if target.delegate:
         yield _pass(avoid_delegate_faults, target.as_delegated())
     if target.host.runtime == "micro":
@@ -223,6 +227,13 @@ def fitting(graph: Graph, context: Context) -> Iterator[Pass]:
 
         yield _pass(avoid_faulty_kernels, target)
     yield _pass(keep_weights_small, target, asked=options.rounds_weights)
+
+
+def _fitting_operators(context: Context) -> Iterator[Pass]:
+    options, target = context.options, context.target
+    yield from _workarounds(schedule.BEFORE_FIT, target)
+    fitter = fit_with_preferences if target.preferred else fit
+    yield _pass(fitter, target, unfold_batch_matmul=options.unfold_batch_matmul)
 
 
 def finishing(graph: Graph, context: Context) -> Iterator[Pass]:
@@ -257,7 +268,10 @@ def checking(graph: Graph, context: Context) -> Iterator[Pass]:
     yield from _workarounds(schedule.REFUSALS, context.target)
     yield _pass(check_graph, context.target)
     yield from _workarounds(schedule.NOTES, context.target)
-    if context.target.preferred:
+    if context.target.conventions:
+        yield _pass(conventions.refuse_floats, context.target, is_calibrated=context.options.calibrates)
+        yield _pass(conventions.refuse_unpreferred, context.target)
+    elif context.target.preferred:
         yield _pass(note_what_stops, context.target)
 
 

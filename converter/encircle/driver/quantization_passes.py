@@ -45,7 +45,9 @@ def start_calibration(
     graph: Graph, options: Options, target: Target, nodes: Sequence[NodeProto], finish: Finish
 ) -> Calibration:
     assert options.mode
-    exact = nodes_never_rounded(graph)
+    if target.conventions and options.keep_float:
+        raise OptionError(f"target '{target.name}' has no operators in float, so --keep-float does not apply")
+    exact = set() if target.conventions else nodes_never_rounded(graph)
     keep_float = nodes_named(options.keep_float, graph, nodes) | exact
     if exact:
         listed = first_few(sorted(map(str, exact)))

@@ -104,6 +104,8 @@ UNEVEN_CHANNELS = 0.5
 """Hard-swish is split in two if its median channel has less than this fraction of the widest channel's range."""
 MAX_SCALE_GROWTH = 1.6
 """An activation's result takes its operand's scale if that is less than this many times its own."""
+MIN_OUTLIER_GAIN, MIN_OUTLIER_ROWS = 4, 256
+"""A GELU's widest channels get their own branch if that divides its noise by so much, on at least so many rows."""
 WIDE_VARIANCE_RATIO = 8
 """A norm's variance is computed at two scales if its largest value is more than this many times its least."""
 ROTATION_WIDTHS = range(16, 4097)

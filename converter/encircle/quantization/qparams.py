@@ -117,6 +117,11 @@ def float_inputs(op: Op) -> list[Value]:
     return [x for x in op.inputs if x.dtype == FLOAT32]
 
 
+def meets_floats(op: Op) -> bool:
+    """Return whether `op` reads or gives a float32 tensor."""
+    return bool(op.outputs) and any(x.dtype == FLOAT32 for x in (*op.inputs, *op.outputs))
+
+
 def upstream_qparams(x: Value) -> QParams | None:
     """Return the parameters of the DEQUANTIZE that `x` comes from, directly or through selections."""
     for _ in range(_MAX_SEARCH):

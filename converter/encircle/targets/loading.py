@@ -15,7 +15,17 @@ from encircle.files import StrPath, note_read
 from encircle.ir.operators import OPERATORS
 from encircle.targets.migration import AVOIDABLE, migrated
 from encircle.targets.spec.forms import WEIGHT_FORMS
-from encircle.targets.spec.target import ANY_RANK, ANY_VERSION, FORMS, TYPES, Kernel, Mixed, Target, Tensors
+from encircle.targets.spec.target import (
+    ANY_RANK,
+    ANY_VERSION,
+    FORMS,
+    TYPES,
+    Conventions,
+    Kernel,
+    Mixed,
+    Target,
+    Tensors,
+)
 from encircle.targets.spec.tightening import tightened
 from encircle.targets.workarounds import schedule
 
@@ -27,6 +37,7 @@ _ACCELERATORS = [
     *(f"ethos-u65-{size}" for size in (256, 512)),
     *(f"ethos-u85-{size}" for size in (128, 256, 512, 1024, 2048)),
 ]
+_CONVENTIONAL_TYPES = ("uint8", "int16")
 _CONSUMER_KEYS = ("activations", "every_operator", "fallback", "operators", "tensors", "vela")
 """A file with any of these keys describes another consumer than its base, and inherits no `delegate` or `mixed`."""
 
@@ -115,6 +126,7 @@ def _describe(path: Path, tables: dict[str, Any], *, avoids_risks: bool = True) 
         "workarounds": tuple(name for name, is_on in tables["workarounds"].items() if is_on),
         "tensors": Tensors(**tables.get("tensors", {})),
         "mixed": Mixed(**tables.get("mixed", {})),
+        "conventions": Conventions(**tables["quantization"]) if tables.get("quantization") else None,
         "operators": {kind: kernel_of(kernel) for kind, kernel in listed.items() if kernel is not None},
         "fallback": describe_fallback and describe_fallback(),
         "prefer": tables.get("prefer"),
@@ -173,6 +185,11 @@ def _read_tables(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
             "widen_to": lambda name: TYPES[_one_of(("int16", "float32"))(name)],
             "slow_in_int8": _list_of(_one_of(OPERATORS)),
         },
+        "quantization": {
+            "types": _list_of(lambda name: TYPES[_one_of(_CONVENTIONAL_TYPES)(name)]),
+            "fixed_results": dict.fromkeys(OPERATORS, lambda table: _fixed_results(path, table)),
+            **dict.fromkeys(("whole_scales", "channel_scales"), _list_of(_one_of(OPERATORS))),
+        },
         "every_operator": dict.fromkeys(("without", "wrong", "risky"), _forms),
         "operators": lambda table: _operators(path, "operators", table),
         "prefer": lambda table: None if table is False else _preferences(path, table),
@@ -200,6 +217,17 @@ def _preferences(path: Path, table: object) -> dict[str, Any]:
         "operators": lambda table: _operators(path, "prefer.operators", table),
     }
     return _table(path, "prefer", table, keys)
+
+
+def _fixed_results(path: Path, table: object) -> dict[object, tuple[float, int]]:
+    """Read the parameters of one operator's result for each type. The inverse of a scale can be written exactly."""
+    name, keys = "quantization.fixed_results", {"inverse_scale": _integer(1, 2**31), "zero_point": _integer(0, 255)}
+    results: dict[object, tuple[float, int]] = {}
+    for type_name, given in _table(path, name, table, dict.fromkeys(_CONVENTIONAL_TYPES, keys)).items():
+        if given.keys() != keys.keys():
+            raise ValueError(f"needs both {' and '.join(keys)} for {type_name}")
+        results[TYPES[type_name]] = 1 / given["inverse_scale"], given["zero_point"]
+    return results
 
 
 def _operators(path: Path, name: str, table: object) -> dict[str, Any]:

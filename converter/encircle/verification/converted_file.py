@@ -14,6 +14,7 @@ import numpy as np
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.describe import alone, described, signatures_of, subgraph_of
 from encircle.backends.flatbuffer.encode import ORDER_MARK
+from encircle.backends.flatbuffer.fake_quantized import fake_quantized, follows_ones_conventions, has_scales
 from encircle.backends.flatbuffer.metadata import MEMORY_PLAN, RECORD, entries_of, recorded_interface
 from encircle.backends.flatbuffer.norms_as_builtins import spell_out_norms
 from encircle.backends.flatbuffer.schema import (
@@ -101,6 +102,7 @@ class Converted:
         litert = Compiled() if self._is_tflite else LiteRT(xnnpack=False)
         self.runner = runner or (Onert() if self._holds_ggml() else litert)
         self._needs_translation = not (self._is_tflite or self.runner.reads_circle)
+        self._is_simulated = self._needs_translation and follows_ones_conventions(self._whole, self._schema)
 
     def _enter(self, name: str | None) -> None:
         signature = None if name is None else self._signatures[name]
@@ -168,7 +170,8 @@ class Converted:
     @property
     def runtime_title(self) -> str:
         translated = "read back from disk and translated to TFLite" if self._needs_translation else ""
-        remarks = ", ".join(filter(None, (translated, self.runner.remark)))
+        simulated = "in float with each tensor rounded as the file says" if self._is_simulated else ""
+        remarks = ", ".join(filter(None, (translated, simulated, self.runner.remark)))
         return f"{self.runner.title} ({remarks})" if remarks else self.runner.title
 
     def run(self, runs: Runs, exposed: Sequence[Tensor] | None = None) -> Iterator[Array]:
@@ -232,6 +235,8 @@ class Converted:
         if self.runner.reuses_outputs:
             self._copy_outputs(model, main)
         buffers = self._buffers
+        if self._is_simulated:
+            model, buffers = fake_quantized(model, buffers, schema)
         if self._needs_translation:
             model, buffers = spell_out_norms(model, buffers, schema)
             model, schema = translate(model, schema, TFLITE), TFLITE
@@ -245,7 +250,7 @@ class Converted:
             tensor, main.outputs[position] = main.tensors[index], len(main.tensors)
             copying = partial(new_operator, self._schema, model, inputs=[index], output=len(main.tensors))
             main.tensors.append(tensor)
-            if _has_scales(tensor):
+            if has_scales(tensor):
                 main.operators.append(copying("RESHAPE", options="ReshapeOptions", newShape=dimensions(tensor)))
             else:
                 main.operators.append(copying("CAST"))
@@ -267,13 +272,13 @@ class Converted:
         """Tell whether any operator computes on quantized tensors. Widening or looking up weights is exact."""
         for kind, inputs, outputs in self._operators():
             for tensor in inputs + outputs:
-                if self._is_in_blocks(tensor) or (_has_scales(tensor) and kind not in _EXACT):
+                if self._is_in_blocks(tensor) or (has_scales(tensor) and kind not in _EXACT):
                     return True
         return False
 
     def has_calibrated_tensors(self) -> bool:
         """Tell whether any operator's result has a fixed scale, and so a limited range."""
-        return any(kind not in _EXACT and any(map(_has_scales, outputs)) for kind, _, outputs in self._operators())
+        return any(kind not in _EXACT and any(map(has_scales, outputs)) for kind, _, outputs in self._operators())
 
     def _operators(self) -> Iterator[tuple[str, list[Table], list[Table]]]:
         """Yield the kind, the inputs and the outputs of each operator in all subgraphs."""
@@ -290,7 +295,7 @@ class Converted:
         return max((len(dimensions(tensor)) for tensor in self._all_tensors()), default=0)
 
     def holds_integer_weights(self) -> bool:
-        return any(tensor.buffer and _has_scales(tensor) for tensor in self._all_tensors())
+        return any(tensor.buffer and has_scales(tensor) for tensor in self._all_tensors())
 
     def holds_float16(self) -> bool:
         return any(self._type_of(tensor) == "FLOAT16" for tensor in self._all_tensors())
@@ -327,7 +332,7 @@ class Converted:
         shape = tuple(None if size < 0 else size for size in dimensions(table))
         scale: Array | None = None
         zero_point: Array = np.zeros((), np.float32)
-        if _has_scales(table):
+        if has_scales(table):
             quantization = table.quantization
             trailing = len(shape) - quantization.quantizedDimension - 1
             spread = (-1,) + (1,) * trailing if len(quantization.scale) > 1 else ()
@@ -335,8 +340,3 @@ class Converted:
             zero_point = np.resize(np.array(vector(quantization.zeroPoint), np.float32), scale.shape)
         type_name = self._type_of(table).lower()
         return Tensor(index, text(table.name), self._signature_keys.get(index, ""), type_name, shape, scale, zero_point)
-
-
-def _has_scales(tensor: Table) -> bool:
-    quantization = getattr(tensor, "quantization", None)  # A vendor's schema may lack this field.
-    return bool(quantization and quantization.scale is not None and len(quantization.scale))

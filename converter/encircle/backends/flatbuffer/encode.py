@@ -51,6 +51,10 @@ def tensor_type(schema: Schema, dtype: DType) -> int:
 def _options_of(schema: Schema, op: Op, graphs: Mapping[Graph, int]) -> tuple[int, Table]:
     """Return an operator's options table and its number in the union."""
     row = OPERATORS[op.kind]
+    if op.kind == "CAST" and op.output.quantization:  # ONE's verifier reads the types of such a CAST from its table.
+        source, result = (tensor_type(schema, x.dtype) for x in (op.inputs[0], op.output))
+        options = schema.new("CastOptions", inDataType=source, outDataType=result)
+        return schema.number("BuiltinOptions", "CastOptions"), options
     if row.options is None:
         return 0, None
     attributes = {name: op.attrs[name] for name in op.attrs if name not in _NOT_OPTIONS and name not in row.operands}

@@ -7,9 +7,10 @@ from typing import BinaryIO
 from encircle.backends.flatbuffer import container
 from encircle.backends.flatbuffer.buffers import Blob
 from encircle.backends.flatbuffer.encode import schema_of
+from encircle.backends.flatbuffer.fake_quantized import misread_by_tflite
 from encircle.backends.flatbuffer.metadata import add_metadata, append_files, packed_files
 from encircle.backends.flatbuffer.norms_as_builtins import spell_out_norms
-from encircle.backends.flatbuffer.schema import Schema, Table, dimensions, operator_names, vector
+from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table, dimensions, operator_names, vector
 from encircle.backends.flatbuffer.translate import translate
 from encircle.errors import UnsupportedError
 from encircle.files import replacing
@@ -40,6 +41,8 @@ def rewrite_file(source: Path, file: BinaryIO, target: Target, metadata: Mapping
 def _translated(
     model: Table, buffers: list[Blob | None], given: Schema, schema: Schema, metadata: Mapping[str, bytes]
 ) -> tuple[Table, list[Blob | None]]:
+    if schema.identifier == TFLITE.identifier and (misread := misread_by_tflite(model, given)):
+        raise UnsupportedError(f"TFLite has no {misread}", hint="convert the source for it instead")
     model = translate(model, given, schema)
     return model, add_metadata(schema, model, buffers, metadata)
 

@@ -56,10 +56,13 @@ _VALUES = {
     "output_shapes": ("", "the shapes that the outputs are expected to have, in the same form"),
     "route": ("", f"{', '.join(ROUTES)}; the first by default"),
     "target": ("", "the name or file of a target; circle by default"),
+    "quantize": ("", "int8, int16x8 or mixed, in place of one-quantize; for --target one-npu"),
+    "calibration": ("", "real inputs for --quantize: an .npz, or a folder of arrays"),
+    "min_decibels": ("", "the SQNR that each part of each output must keep under --quantize"),
     "model_format": ("", "accepted, without effect"),
     "converter_version": ("", "accepted, without effect"),
 }
-_PATHS = ("input_path", "output_path", "target")
+_PATHS = ("input_path", "output_path", "target", "calibration")
 CONVERSION_SWITCHES = {
     "unroll_rnn": "leave no loop for RNN",
     "unroll_lstm": "leave no loop for LSTM",
@@ -76,6 +79,7 @@ OWN_SWITCHES = CONVERSION_SWITCHES | {
 """These switches are passed on to encircle's own extension."""
 _SWITCHES = OWN_SWITCHES | {
     "dynamic_batch_to_single_batch": "make each input's open first dimension 1",
+    "integer_io": "make the inputs and outputs of a quantized model integers too",
     "force_ext": f"convert with the {EXTENSION} beside this command, if there is one",
     "disable_ext": f"never fall back on {EXTENSION}",
     "verbose": "show the log as it is written",
@@ -105,6 +109,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"the following arguments are required: {' '.join(missing)}")
     if arguments.route and arguments.route not in ROUTES:
         parser.error(f"unknown route {arguments.route!r}: --route takes {', '.join(ROUTES)}")
+    if arguments.min_decibels:
+        try:
+            arguments.min_decibels = float(arguments.min_decibels)
+        except ValueError:
+            parser.error(f"--min_decibels takes a number, such as 20, not {arguments.min_decibels!r}")
+    else:
+        arguments.min_decibels = None
     if not (arguments.force_ext or arguments.disable_ext):
         arguments.force_ext = os.environ.get("ONE_IMPORT_ONNX_EXT_FORCE") in ("1", "Y")
         arguments.disable_ext = os.environ.get("ONE_IMPORT_ONNX_EXT_DISABLE") in ("1", "Y")

@@ -28,6 +28,7 @@ from encircle.frontend.onnx.shape_inference import forget_sizes
 from encircle.frontend.onnx.walk import real_inputs
 from encircle.options import Options
 from encircle.runtimes.process import StageExitError
+from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.one import constant_matrices
 from encircle.version import __version__
 
@@ -38,9 +39,11 @@ def import_onnx(arguments: Namespace) -> None:
     source, output = Path(arguments.input_path), Path(arguments.output_path)
     if output.is_symlink():
         output = output.resolve()  # The log goes beside the real file.
-    extension = None if arguments.disable_ext else find_extension()
+    target = target_for(".circle", arguments.target)
+    is_quantized = arguments.quantize or arguments.integer_io or target.conventions
+    extension = None if arguments.disable_ext or is_quantized else find_extension()  # It would write floats.
     note_read(*filter(None, [arguments.config, extension]))
-    enter_named_files({"source": source, "output": output})
+    enter_named_files({"source": source, "output": output, "calibration": arguments.calibration or None})
     options = Options(
         route=arguments.route or "direct",
         unroll_rnn=bool(arguments.unroll_rnn),
@@ -48,6 +51,10 @@ def import_onnx(arguments: Namespace) -> None:
         unfold_batch_matmul=bool(arguments.unfold_batch_matmul),
         int32=bool(arguments.int32),
         float32=bool(arguments.float32),
+        quantize=arguments.quantize or None,
+        calibration=arguments.calibration or None,
+        min_decibels=arguments.min_decibels,
+        integer_io=bool(arguments.integer_io),
         save_intermediate=bool(arguments.save_intermediate),
     )
     with start_run(output, options) as run:
@@ -59,11 +66,13 @@ def import_onnx(arguments: Namespace) -> None:
         if arguments.force_ext and extension:
             _run_extension(run, extension, model, arguments)
             return
-        if arguments.force_ext:
+        if arguments.force_ext and is_quantized:
+            _warn(run, f"--force_ext: {EXTENSION} does not quantize, so this command converts by itself")
+        elif arguments.force_ext:
             _warn(run, f"--force_ext: there is no executable {EXTENSION} beside this command, so it converts by itself")
         try:
             with only_refusals():
-                _convert(run, model, arguments)
+                _convert(run, model, target, arguments)
         except (InternalError, UnsupportedError, VerificationError, StageExitError) as error:
             if extension is None or is_ours(extension):
                 raise
@@ -81,14 +90,13 @@ def _with_shapes(model: Model, arguments: Namespace) -> Model:
     return model
 
 
-def _convert(run: Run, model: Model, arguments: Namespace) -> None:
+def _convert(run: Run, model: Model, target: Target, arguments: Namespace) -> None:
     expected = parse_shapes("--output_shapes", arguments.output_shapes or "", model.proto.graph.output)
-    target = target_for(".circle", arguments.target)
     if not arguments.experimental_disable_batchmatmul_unfold:
         target = replace(target, workarounds=(*target.workarounds, constant_matrices.__name__))
     if arguments.keep_io_order and arguments.save_intermediate:
         _save_legalized(run, model, arguments)
-    tflite = intermediate(run, ".tflite")
+    tflite = None if target.conventions else intermediate(run, ".tflite")  # TFLite cannot hold such a model.
     warnings = len(run.notes)
     run_conversion(run, model, target, FORMATS[".circle"])
     for note in run.notes[warnings:]:

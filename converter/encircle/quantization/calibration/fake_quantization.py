@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from encircle.analysis.masks import INFINITE
-from encircle.ir import FLOAT32, INT8, INT16, Builder, Graph, Op, Origin, Value
+from encircle.ir import FLOAT32, INT16, Builder, Graph, Op, Origin, Value
 from encircle.ir.quantize_in_float import limits
 from encircle.quantization.calibration.scales import PlannedQParams
 from encircle.quantization.calibration.state import Calibration, Plan
@@ -45,7 +45,7 @@ class _Inserter:
                 self._widen(op)
             graph.ops.append(op)
             if op in self.plan.types:
-                self.replacements |= {y: self._result(y) for y in op.outputs}
+                self.replacements |= {y: self._result(y) for y in op.outputs if y.dtype == FLOAT32}
         graph.sink.set_inputs(list(map(self._fake_quantized, graph.outputs, of_outputs)))
         graph.prune()
 
@@ -82,7 +82,7 @@ class _Inserter:
         if op not in self.plan.types or op.kind not in CHANNEL_AXES:
             return [self._fake_quantized(x, of_inputs.get(x)) for x in op.inputs]
         x, _, *bias = op.inputs
-        if op in self.plan.biases:
+        if op in self.plan.biases and not self.planned.has_int16_weights(op):  # It corrects int8 weights.
             bias = [self.b.constant(self.plan.biases[op], FLOAT32)]
         return [self._fake_quantized(x, of_inputs[x]), self._weights(op), *bias]
 
@@ -103,14 +103,14 @@ class _Inserter:
         return self.emitted[x, qparams]
 
     def _weights(self, layer: Op) -> Value:
-        """Return the layer's weights as the DEQUANTIZE of int8. Shared weights, as in an unrolled loop, stay shared."""
+        """Return the layer's weights as the DEQUANTIZE of integers. Shared weights, as of a loop, stay shared."""
         weights = layer.inputs[1]
         if not weights.is_constant:  # The source has quantized them.
             return weights
         rounded = self.planned.weights(layer)
         quantization = symmetric_quantization(rounded.scales.load(), CHANNEL_AXES[layer.kind])
         if (weights, quantization) not in self.emitted:
-            integers = self.b.constant(rounded.codes.load(), INT8)
+            integers = self.b.constant(rounded.codes.load(), rounded.codes.dtype)
             integers.name, integers.order = weights.name, weights.order
             self.emitted[weights, quantization] = self.b.emit("DEQUANTIZE", integers, quantization=quantization)
         return self.emitted[weights, quantization]

@@ -5,7 +5,7 @@ where the outputs are integers. A join in front of a layer is left to equalizati
 """
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
@@ -144,12 +144,26 @@ def _flag_for_parts(y: Value, uneven: Collection[Value]) -> str:
     return f", or end the model before the join with --outputs {','.join(filter(None, names))}"
 
 
-def note_float_joins(graph: Graph, calib: Calibration) -> None:
-    """Note the nodes that stay in float for the sake of their parts, so that no other reason is given for them."""
-    nodes = [op.origin for op in ops_from_joins(graph, calib.plan.uneven) if op not in calib.plan.types]
-    if names := [f"'{node.name or node.output}'" for node in dict.fromkeys(nodes) if node not in calib.keep_float]:
-        graph.note(f"computed in float, so that parts of very different size share no scale: {first_few(names)}")
+def note_wide_joins(graph: Graph, calib: Calibration) -> None:
+    """Note the nodes that stay in float for the sake of their parts, so that no other reason is given for them.
+
+    Where the conventions promise one type for the whole file, note those that are int16 instead.
+    """
+    ops = ops_from_joins(graph, calib.plan.uneven)
+    nodes = [op.origin for op in ops if op not in calib.plan.types]
+    if names := _quoted(node for node in nodes if node not in calib.keep_float):
+        graph.note(f"computed in float, so that parts of very different size share no scale: {names}")
     calib.keep_float.update(nodes)
+    wide = _quoted(op.origin for op in ops if calib.plan.types.get(op, calib.dtype) != calib.dtype)
+    if wide and calib.target.conventions:
+        graph.note(
+            f"computed in int16, so that parts of very different size keep their digits: {wide}; the precision is "
+            "mixed, so one-quantize will stop at this file, and --outputs before the join gives one in 8 bits alone"
+        )
+
+
+def _quoted(nodes: Iterable[Origin]) -> str:
+    return first_few([f"'{node.name or node.output}'" for node in dict.fromkeys(nodes)])
 
 
 class _PartSizes:

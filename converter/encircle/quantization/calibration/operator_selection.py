@@ -12,7 +12,7 @@ from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import MAX_INPUT_RESOLUTION_LOSS, MIN_KINDS_IN_FORMULA
 from encircle.quantization.kernels.accumulators import sum_can_overflow
 from encircle.quantization.kernels.availability import IntegerSupport
-from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, float_inputs, is_layer
+from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, float_inputs, is_layer, meets_floats
 
 LAYERS = (*CHANNEL_AXES, "BATCH_MATMUL")
 ELEMENTWISE = kinds_with(Axes.ELEMENTWISE)
@@ -23,6 +23,9 @@ _DISCONTINUOUS = ("SIN", "COS", "FLOOR", "CEIL", "ROUND", "FLOOR_DIV", "FLOOR_MO
 def choose_operators(graph: Graph, calib: Calibration) -> None:
     """Fill in the plan's types. Only the main graph is quantized, since no statistic comes from loops and branches."""
     support, fragile = IntegerSupport(calib.target.for_graph(graph), calib.dtype), fragile_nodes(graph)
+    if calib.target.conventions:
+        calib.plan.types = _all_operators(graph, calib, support)
+        return
     normalization = _float_normalization(graph, calib)
 
     def is_chosen(op: Op) -> bool:
@@ -40,6 +43,23 @@ def choose_operators(graph: Graph, calib: Calibration) -> None:
     calib.plan.types = chosen
 
 
+def _all_operators(graph: Graph, calib: Calibration, support: IntegerSupport) -> dict[Op, DType]:
+    """Choose each operator that meets floats, for a target that has none in float. Refuse one that has no range."""
+    chosen = {}
+    for op in graph.ops:
+        if op.kind in ("QUANTIZE", "DEQUANTIZE") or not meets_floats(op) or all(map(is_weight, op.inputs)):
+            continue
+        if not _has_finite_ranges(op, calib):
+            lacking = "operators in float, and this one meets infinite or huge numbers on the calibration data"
+            raise calib.target.refusal(op.origin, lacking)
+        if not support.takes(op):
+            lacking = f"quantized {op.kind}, and no operators in float"
+            raise calib.target.refusal(op.origin, lacking, hint="--outputs ends the model before that node")
+        chosen[op] = calib.dtype
+    _widen_from_joins(graph, calib, chosen)
+    return chosen
+
+
 def _widen_from_joins(graph: Graph, calib: Calibration, chosen: dict[Op, DType]) -> None:
     """Leave the operators from an uneven join on in float, or give them int16 where floats are not wanted.
 
@@ -49,7 +69,7 @@ def _widen_from_joins(graph: Graph, calib: Calibration, chosen: dict[Op, DType])
     if not ops:
         return
     in_int16 = IntegerSupport(calib.target.for_graph(graph), INT16)
-    on_npu = body_of(graph) if calib.target.vela else ()
+    on_npu = chosen if calib.target.conventions else body_of(graph) if calib.target.vela else ()
     for op in ops:
         if op in on_npu:
             chosen[op] = INT16 if in_int16.native.takes(op) else chosen[op]
@@ -64,8 +84,10 @@ def _can_be_integer(op: Op, calib: Calibration) -> bool:
         return False
     if op.kind in CHANNEL_AXES and not all(map(is_weight, op.inputs[1:])):
         return False
-    if sum_can_overflow(op, calib.dtype):
-        return False
+    return not sum_can_overflow(op, calib.dtype) and _has_finite_ranges(op, calib)
+
+
+def _has_finite_ranges(op: Op, calib: Calibration) -> bool:
     tensors = [x for x in (*op.inputs, *op.outputs) if x.dtype == FLOAT32]
     if any(0 in x.shape for x in tensors):
         return False

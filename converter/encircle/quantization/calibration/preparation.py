@@ -1,5 +1,6 @@
 """Prepares a float graph for calibration: masks get small fills, and operators get forms with integer kernels."""
 
+import math
 from functools import partial
 
 from encircle.analysis.intervals import Intervals
@@ -37,6 +38,8 @@ def shrink_masks(graph: Graph, calib: Calibration) -> None:
 def decompose_for_integers(graph: Graph, calib: Calibration, *, unfold_batch_matmul: bool = False) -> None:
     """Rewrite operators without an integer kernel into ones that have one, so that calibration measures each."""
     support, fragile = IntegerSupport(calib.target.for_graph(graph), calib.dtype), fragile_nodes(graph)
+    if calib.target.conventions:  # No node can stay in float there.
+        fragile = set()
     may_widen = calib.sqnr_target is not None
 
     def decompose(b: Builder, op: Op) -> Replacement:
@@ -50,6 +53,8 @@ def decompose_for_integers(graph: Graph, calib: Calibration, *, unfold_batch_mat
             return uncast
         if product := float_rewrites.product_rules(b, op):
             return product
+        if op.kind == "SIN" and calib.target.conventions and not support.takes(op):
+            return b.emit("COS", b.sub(op.inputs[0], math.pi / 2))
         if shorter := split_long_sum(b, op, calib.dtype) or (may_widen and split_long_sum(b, op, INT16)):
             return shorter
         if op.kind == "MUL" and op.output.rank > _MAX_MUL_RANK and op.output.is_static:
@@ -59,7 +64,7 @@ def decompose_for_integers(graph: Graph, calib: Calibration, *, unfold_batch_mat
                 return None
             start = len(graph.ops)
             results = Search(b, view, exact=True).solve(op, objection)
-            if results and not _is_series(graph.ops[start:]):
+            if results and (calib.target.conventions or not _is_series(graph.ops[start:])):
                 return results
         return None
 

@@ -4,22 +4,28 @@ import math
 
 import numpy as np
 
-from encircle.ir import INT8, INT16, DType, Graph, Op, Value
+from encircle.ir import FLOAT32, INT8, INT16, DType, Graph, Op, Value
 from encircle.ir.compact_weights import Codes
 from encircle.ir.operators import OPERATORS, Scales
+from encircle.ir.operators.elementwise import COMPARISONS
+from encircle.ir.quantize_in_float import limits
 from encircle.quantization.calibration.state import UNBOUNDED, Calibration, Plan, Range, union
 from encircle.quantization.heuristics import INT16_HEADROOM
-from encircle.quantization.kernels.availability import takes_per_channel
-from encircle.quantization.kernels.by_scale_rule import FIXED_RESULTS, effective_scales, multiplier_limits
+from encircle.quantization.kernels.availability import has_channel_scales, takes_per_channel
+from encircle.quantization.kernels.by_scale_rule import dictated_result, effective_scales, multiplier_limits
 from encircle.quantization.qparams import CHANNEL_AXES, QParams, downstream_qparams, float_inputs
-from encircle.quantization.weights.rounding import INT8_MAX, int8_scales, to_int8
+from encircle.quantization.weights.rounding import INT8_MAX, int8_scales, to_int8, to_int16
 
 _MULTIPLIER_MARGIN = 2
 """The ratios of scales stay this factor away from the limits of their kernel."""
+_TIE = 0.01
+"""A constant that lies within this fraction of a scale from a quantized value is meant to equal it."""
 _EMPTY_WIDTH = 1e-12
 """A range that is no wider says nothing about its tensor."""
 _MAX_QUANTIZED_BIAS = {INT8: 2.0**30, INT16: 2.0**38}
 """A bias may fill half of the accumulator, whose size depends on the type of the activations."""
+_MAX_BIAS_OF_INT16_WEIGHTS = 2.0**46
+"""Their products are 256 times those of int8 weights."""
 _MIN_CHANNEL_RATIO = 2.0**-20
 """Kernels lose a channel whose scale is a smaller fraction of the largest."""
 
@@ -58,18 +64,25 @@ class PlannedQParams:
 
     def weights(self, layer: Op) -> Codes:
         """Return the int8 weights that the plan has for a layer, or else round its float weights to nearest."""
-        if layer in self.plan.weights:
+        is_wide = self.has_int16_weights(layer)
+        if layer in self.plan.weights and not is_wide:
             return self.plan.weights[layer]
         x, weights, *biases = layer.inputs
         source, axis = self.inputs[layer][x], CHANNEL_AXES[layer.kind]
         scales = int8_scales(weights.array, axis)
+        rounded, most_bias = to_int8, _MAX_QUANTIZED_BIAS[source.dtype]
+        if is_wide:
+            scales, rounded, most_bias = scales * INT8_MAX / limits(INT16)[1], to_int16, _MAX_BIAS_OF_INT16_WEIGHTS
         if biases and biases[0].is_constant:  # A channel whose weights have vanished needs a scale that fits its bias.
-            scales = np.maximum(scales, np.abs(biases[0].array) / (source.scale * _MAX_QUANTIZED_BIAS[source.dtype]))
+            scales = np.maximum(scales, np.abs(biases[0].array) / (source.scale * most_bias))
         largest = scales.max() or 1.0
         assert weights.constant
-        if self.calib.per_tensor or not takes_per_channel(self.calib.target, layer, source.dtype):
-            return to_int8(weights.constant, np.array([largest]), axis)
-        return to_int8(weights.constant, np.maximum(scales, largest * _MIN_CHANNEL_RATIO), axis)
+        if (self.calib.per_tensor and not is_wide) or not takes_per_channel(self.calib.target, layer, source.dtype):
+            return rounded(weights.constant, np.array([largest]), axis)
+        return rounded(weights.constant, np.maximum(scales, largest * _MIN_CHANNEL_RATIO), axis)
+
+    def has_int16_weights(self, layer: Op) -> bool:
+        return self.calib.target.conventions is not None and self.plan.types.get(layer) == INT16
 
     def _assign_all(self, graph: Graph) -> None:
         self.results.clear()
@@ -88,10 +101,19 @@ class PlannedQParams:
 
     def _assign(self, op: Op, dtype: DType) -> None:
         rule = OPERATORS[op.kind].scales
-        data = op.inputs[:1] if rule is Scales.WEIGHTED else float_inputs(op)
+        has_own_scales = has_channel_scales(self.calib.target, op.kind, dtype, self.calib.per_tensor)
+        data = op.inputs[:1] if rule is Scales.WEIGHTED or has_own_scales else float_inputs(op)
         if rule in (Scales.SHARED, Scales.CLAMPED):
             result = self._shared(op, dtype)
             inputs = dict.fromkeys(data, result)
+        elif rule is None:
+            inputs = self._of_any_operands(op, data, dtype)
+            if op.output.dtype != FLOAT32:
+                self.inputs[op] = inputs
+                return
+            result = dictated_result(self.calib.target, op.kind, self.of(op.output, dtype))
+            if not data and op.kind == "CAST":
+                result = _exact_for_whole_numbers(result)
         elif rule is Scales.GATED:
             result = self.of(op.output, dtype)
             inputs = {data[0]: self.of(data[0], dtype)} | {x: _for_lstm_weights(x) for x in data[1:] if x.rank == 2}
@@ -111,6 +133,19 @@ class PlannedQParams:
         """Return whether `x` is a constant that is all but 0, as the epsilon of BERT's norms."""
         return x.is_constant and self.plan.ranges[x].width <= _EMPTY_WIDTH
 
+    def _of_any_operands(self, op: Op, data: list[Value], dtype: DType) -> dict[Value, QParams]:
+        """Return each operand's own parameters. A constant that may equal the other operand must round as that does."""
+        inputs = {x: self.of(x, dtype) for x in data}
+        if op.kind in COMPARISONS and sum(x.is_constant for x in inputs) == 1 < len(inputs):
+            x, constant = sorted(inputs, key=lambda each: each.is_constant)
+            steps = constant.array / inputs[x].scale
+            may_be_equal = op.kind in ("EQUAL", "NOT_EQUAL") or np.allclose(steps, np.rint(steps), 0, _TIE)
+            low, high = inputs[x].bounds
+            slack = _TIE * inputs[x].scale
+            if may_be_equal and low - slack <= constant.array.min() and constant.array.max() <= high + slack:
+                inputs[constant] = inputs[x]
+        return inputs
+
     def _shared(self, op: Op, dtype: DType) -> QParams:
         """Return the parameters of the inputs if they agree and cover the result, else those of the result."""
         data = float_inputs(op)
@@ -125,7 +160,7 @@ class PlannedQParams:
         if op.kind == "AVERAGE_POOL_2D" and op.attrs["padding"] == "VALID" and op.output.shape[1:3] == (1, 1):
             own = self._free(op, [source])  # The mean of a whole image has a far narrower range than the image.
             return own if 2 * own.scale < source.scale and isinstance(op.output.shape[3], int) else source
-        return FIXED_RESULTS.get((op.kind, source.dtype), source)
+        return dictated_result(self.calib.target, op.kind, source)
 
     def _free(self, op: Op, sources: list[QParams]) -> QParams:
         """Return parameters for the result's range. Kernels abort on a scale far below that of their inputs."""
@@ -151,6 +186,11 @@ def _for_range(span: Range, dtype: DType) -> QParams:
 
 def _with_min_scale(qparams: QParams, min_scale: float) -> QParams:
     return qparams if qparams.scale >= min_scale else qparams._replace(scale=float(np.float32(min_scale)))
+
+
+def _exact_for_whole_numbers(qparams: QParams) -> QParams:
+    """Raise a scale below 1 to a power of two, so that a FLOOR or a comparison behind a CAST sees the same numbers."""
+    return qparams._replace(scale=2.0 ** math.ceil(math.log2(qparams.scale))) if qparams.scale < 1 else qparams
 
 
 def _for_lstm_weights(weights: Value) -> QParams:

@@ -11,7 +11,7 @@ from encircle.ir.copying import GraphCopy
 from encircle.ir.interface import Interface
 from encircle.quantization.calibration.fake_quantization import insert_qdq
 from encircle.quantization.calibration.state import Calibration, Plan
-from encircle.quantization.kernels.choose_kernels import use_integer_kernels
+from encircle.quantization.kernels.choose_kernels import keep_fake_quantization, use_integer_kernels
 from encircle.quantization.measuring.statistics import Arrays
 
 _EXACT = 100.0
@@ -44,7 +44,10 @@ def _compared(graph: Graph, calib: Calibration, plan: Plan, subset: range) -> tu
     references, copy = reference_outputs(graph, calib, subset), GraphCopy(graph)
     insert_qdq(copy.graph, calib, plan.for_copy(copy))
     quantized = GraphCopy(copy.graph).graph
-    use_integer_kernels(quantized, calib.target, per_tensor=calib.per_tensor)
+    if calib.target.conventions:  # LiteRT has no kernels for them.
+        keep_fake_quantization(quantized)
+    else:
+        use_integer_kernels(quantized, calib.target, per_tensor=calib.per_tensor)
     results = [each.arrays for each in calib.runner.measure(quantized, output_probes(quantized, subset), subset)]
     names = graph.output_names
     return by_name(names, results, calib.interface), by_name(names, references, calib.interface)

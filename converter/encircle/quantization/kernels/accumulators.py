@@ -45,7 +45,7 @@ def weight_budget(dtype: DType) -> float:
     return _LAYER_ACCUMULATORS[dtype] / _LARGEST_TERM[dtype]
 
 
-def layer_can_overflow(weights: Constant, zero_point: int, axis: int, bias: Array, dtype: DType) -> bool:
+def layer_can_overflow(weights: Constant, zero_point: int | Array, axis: int, bias: Array, dtype: DType) -> bool:
     """Return whether a layer with these quantized weights and this quantized bias can overflow in some channel."""
     return _exceeds(weights, zero_point, axis, weight_budget(dtype) - np.abs(bias) / _LARGEST_TERM[dtype])
 
@@ -55,7 +55,7 @@ def needs_wide_bias(weights: Constant) -> bool:
     return _exceeds(weights, 0, 0, np.array(INT32_MAX / _LARGEST_TERM[INT16]))
 
 
-def _exceeds(weights: Constant, zero_point: int, axis: int, budgets: Array) -> bool:
+def _exceeds(weights: Constant, zero_point: int | Array, axis: int, budgets: Array) -> bool:
     """Return whether the magnitudes of some channel's weights add up to more than its budget."""
     others = tuple(other for other in range(len(weights.shape)) if other != axis)
     if math.prod(weights.shape[other] for other in others) * _LARGEST_TERM[INT8] <= budgets.min(initial=np.inf):

@@ -21,6 +21,8 @@ class IntegerSupport:
     """
 
     def __init__(self, target: Target, *dtypes: DType) -> None:
+        if target.conventions:
+            target, dtypes = target.with_binding_preferences(), tuple(map(target.stored_type, dtypes))
         self.native = _view(target, dtypes, OPERATORS)
         self.views = [self.native]
         if target.fallback:
@@ -29,6 +31,11 @@ class IntegerSupport:
 
     def takes(self, op: Op) -> bool:
         return any(view.takes(op) for view in self.views)
+
+
+def is_quantizable(target: Target, kind: str) -> bool:
+    """Return whether there is a rule for the scales of `kind`. A target with its own conventions needs none."""
+    return bool(OPERATORS[kind].scales or target.conventions)
 
 
 def leaves_to_fallback(target: Target, kind: str) -> bool:
@@ -40,13 +47,25 @@ def _view(target: Target, dtypes: Collection[DType], kinds: Collection[str]) -> 
     operators = {}
     for kind, kernel in target.operators.items():
         types = tuple(dtype for dtype in kernel.types if dtype != FLOAT32)
-        has_kernel = kind in kinds and OPERATORS[kind].scales and any(dtype in kernel.quantized for dtype in dtypes)
+        has_kernel = kind in kinds and is_quantizable(target, kind) and not set(dtypes).isdisjoint(kernel.quantized)
         operators[kind] = replace(kernel, types=(*types, FLOAT32) if has_kernel else types)
     return replace(target, operators=operators, fallback=None)
 
 
+def has_channel_scales(target: Target, kind: str, dtype: DType, per_tensor: bool) -> bool:
+    """Return whether the target's conventions give the constants of `kind` a scale for each channel.
+
+    --per-tensor holds only for 8 bits there.
+    """
+    if not target.conventions or (per_tensor and dtype.itemsize == 1):
+        return False
+    return kind in CHANNEL_AXES or kind in target.conventions.channel_scales
+
+
 def takes_per_channel(target: Target, layer: Op, dtype: DType) -> bool:
     """Return whether the integer kernel of this float layer may have a scale for each channel of its weights."""
+    if target.conventions:
+        return True
     axis, shape = CHANNEL_AXES[layer.kind], cast(tuple[int, ...], layer.inputs[1].shape)
 
     def kernel(scale_count: int) -> Op:

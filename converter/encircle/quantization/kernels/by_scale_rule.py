@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from encircle.analysis.patterns import is_weight
 from encircle.ir import INT8, INT16, DType, Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Scales
@@ -12,7 +14,15 @@ from encircle.quantization.heuristics import MAX_FIXED_SCALE_LOSS, MIN_CONCAT_LE
 from encircle.quantization.kernels.accumulators import sum_can_overflow
 from encircle.quantization.kernels.integer_builder import IntegerBuilder, as_float_constant, quantized_source
 from encircle.quantization.kernels.weighted_layers import average_as_layer, integer_layer, integer_lstm, slice_weights
-from encircle.quantization.qparams import CHANNEL_AXES, QParams, downstream_qparams, float_inputs, upstream_qparams
+from encircle.quantization.qparams import (
+    CHANNEL_AXES,
+    QParams,
+    downstream_qparams,
+    float_inputs,
+    symmetric_zero_point,
+    upstream_qparams,
+)
+from encircle.targets.spec.target import Target
 
 FIXED_RESULTS = {
     ("LOGISTIC", INT8): QParams(INT8, 2**-8, -128),
@@ -27,6 +37,17 @@ _MULTIPLIER_LIMITS = {
     "RSQRT": (2**-8, 2**20),
 }
 _USUAL_MULTIPLIER_LIMITS = (2**-16, 2**8)
+
+
+def dictated_result(target: Target, kind: str, wanted: QParams) -> QParams:
+    """Return the parameters that the target fixes for a result of `kind` in this type, or else `wanted`."""
+    if not (conventions := target.conventions):
+        return FIXED_RESULTS.get((kind, wanted.dtype), wanted)
+    stored = target.stored_type(wanted.dtype)
+    if fixed := conventions.fixed_results.get(kind, {}).get(stored):
+        scale, zero_point = fixed
+        return QParams(wanted.dtype, float(np.float32(scale)), zero_point - symmetric_zero_point(stored))
+    return wanted._replace(scale=float(math.ceil(wanted.scale))) if kind in conventions.whole_scales else wanted
 
 
 def multiplier_limits(kind: str, dtype: DType) -> tuple[float, float]:
@@ -79,7 +100,7 @@ def _with_dictated_scale(q: IntegerBuilder, op: Op) -> Replacement:
     source, wanted = upstream_qparams(op.inputs[0]), downstream_qparams(op.outputs)
     if not source or not wanted:
         return None
-    result = FIXED_RESULTS.get((op.kind, source.dtype), source)
+    result = dictated_result(q.target, op.kind, source)
     if op.kind == "AVERAGE_POOL_2D" and result != wanted and (as_layer := average_as_layer(q, op)):
         return as_layer
     dtype = q.kernel_type(op, source, result, wanted)

@@ -5,17 +5,27 @@ from collections.abc import Callable, Collection, Mapping
 from encircle.analysis.cancellation import Rounding
 from encircle.analysis.reach import downstream
 from encircle.ir import FLOAT32, INT8, INT16, UINT8, Builder, Graph, Op, Origin, Value, is_integer
+from encircle.ir.operators import OPERATORS
 from encircle.passes import activation_fusion, weight_folding
 from encircle.passes.common_subexpressions import merge_duplicates
 from encircle.passes.rewriting import Replacement, Rules, rewrite
 from encircle.quantization.kernels import float_rewrites, qdq_operators
 from encircle.quantization.kernels.availability import IntegerSupport
 from encircle.quantization.kernels.by_scale_rule import KERNELS, integer_arg_search
+from encircle.quantization.kernels.every_operator import quantized_operator
 from encircle.quantization.kernels.integer_builder import IntegerBuilder
 from encircle.quantization.kernels.integer_io import IntegerInterface, note_unnamed_states, state_indices
 from encircle.quantization.kernels.weighted_layers import split_groups
-from encircle.quantization.qparams import REARRANGEMENTS, downstream_qparams, float_inputs, upstream_qparams
+from encircle.quantization.qparams import (
+    REARRANGEMENTS,
+    QParams,
+    downstream_qparams,
+    float_inputs,
+    meets_floats,
+    upstream_qparams,
+)
 from encircle.targets.fit.search import Search
+from encircle.targets.spec.forms import is_grouped
 from encircle.targets.spec.target import Lack, Target
 
 _QDQ = ("QUANTIZE", "DEQUANTIZE")
@@ -62,6 +72,10 @@ def use_integer_kernels(
             if op.inputs[0] in model_inputs:
                 qdq_operators.annotate_input(q, op)
             return qdq_operators.hoist_dequantize(q, op)
+        if target.conventions and meets_floats(op):
+            if support.takes(op) and (results := quantized_operator(q, op)):
+                return results
+            return split_groups(q, op) if op.kind == "CONV_2D" and is_grouped(op) else None
         if op.kind in _ARG_SEARCHES:
             return integer_arg_search(q, op)
         if is_integer(op.output.dtype):
@@ -79,12 +93,29 @@ def use_integer_kernels(
 
     folding = weight_folding.after_layers(Rounding.NOTHING)
     rewrite(graph, Rules(float_rewrites.scaling_rules, folding, activation_fusion.fuse))
-    sweep(choose, "DEQUANTIZE", *KERNELS, *_ARG_SEARCHES, *_PRODUCTS)
+    kinds = OPERATORS.keys() - _QDQ if target.conventions else (*KERNELS, *_ARG_SEARCHES, *_PRODUCTS)
+    sweep(choose, "DEQUANTIZE", *kinds)
     interface.retype_outputs(output_type, fed_back, int16_outputs)
     _note_float_nodes(graph, keep_float)
     sweep(qdq_operators.lower_dequantize, "DEQUANTIZE")
     sweep(lower_quantize, "QUANTIZE")
     merge_duplicates(graph)
+
+
+def keep_fake_quantization(graph: Graph) -> None:
+    """Mark a QDQ graph so that it gets no integer kernels, and LiteRT only rounds its tensors."""
+    for op in graph.ops:
+        op.add_tags("widened")
+        if op.kind == "DEQUANTIZE" and _is_only_rounded(op):
+            op.inputs[0].quantization = op.attrs["quantization"]
+
+
+def _is_only_rounded(dequantize: Op) -> bool:
+    """Return whether this operator alone reads a QUANTIZE, with parameters that LiteRT's kernels take."""
+    qparams = QParams.of(dequantize)
+    if not qparams or qparams != QParams.of(dequantize.inputs[0].made_only_by("QUANTIZE")):
+        return False
+    return dequantize.inputs[0].dtype == qparams.dtype and (qparams.dtype == INT8 or not qparams.zero_point)
 
 
 def _as_product(q: IntegerBuilder, op: Op) -> Replacement:

@@ -37,11 +37,12 @@ class IntegerBuilder:
     def kernel_type(self, op: Op, *all_qparams: QParams) -> DType | None:
         """Return a type in which `op` has a kernel: that of a quantized input if possible, else the signed one."""
         stored = [source.dtype for source in map(quantized_source, op.inputs) if source]
-        candidates = (*stored, all_qparams[0].dtype)
+        candidates = (*stored, self.target.stored_type(all_qparams[0].dtype))
         return next((dtype for dtype in candidates if self.has_kernel(op.kind, dtype, *all_qparams)), None)
 
     def quantize(self, x: Value, qparams: QParams, dtype: DType) -> Value:
-        """Return the float tensor `x` as a quantized tensor of `dtype`."""
+        """Return the float tensor `x` as a quantized tensor of `dtype`, or of the target's own type of that size."""
+        dtype = self.target.stored_type(dtype)
         quantization = qparams.stored_as(dtype)
         given = x.made_by("DEQUANTIZE")
         if given and given.inputs[0].is_constant and (given.inputs[0].dtype, QParams.of(given)) == (dtype, qparams):
@@ -58,12 +59,13 @@ class IntegerBuilder:
 
     def _to_quantize(self, x: Value, qparams: QParams, dtype: DType) -> Value:
         """Return the tensor from which one QUANTIZE of the target makes `x` in `dtype`."""
-        if not self._takes("QUANTIZE", qparams.dtype):
+        if not self._takes("QUANTIZE", self.target.stored_type(qparams.dtype)):
             # onert makes uint8 only from floats, and int8 only from uint8.
             return _before_fake_quantization(x, qparams) if dtype == UINT8 else self.quantize(x, qparams, UINT8)
         if source := quantized_source(x):
-            # No kernel converts int16 to uint8.
-            return self.quantize(x, qparams, INT8) if (source.dtype, dtype) == (INT16, UINT8) else source
+            # No kernel of TFLite's converts int16 to uint8.
+            needs_int8 = (source.dtype, dtype) == (INT16, UINT8) and not self.target.conventions
+            return self.quantize(x, qparams, INT8) if needs_int8 else source
         own = upstream_qparams(x)
         if own and own != qparams:
             return self.quantize(x, own, dtype if own.dtype == qparams.dtype else own.dtype)

@@ -7,7 +7,7 @@ import numpy as np
 
 from encircle.analysis.reach import downstream, users_of
 from encircle.errors import OptionError
-from encircle.ir import FLOAT32, Builder, Dim, DType, Graph, Origin, Value, is_float
+from encircle.ir import FLOAT32, INT8, Builder, Dim, DType, Graph, Origin, Value, is_float
 from encircle.quantization.kernels.integer_builder import IntegerBuilder
 from encircle.quantization.qparams import QParams, downstream_qparams, signed, upstream_qparams
 from encircle.targets.spec.target import Target
@@ -75,12 +75,15 @@ class IntegerInterface:
     def retype_inputs(self, wanted: str) -> None:
         """Call this before choosing kernels, so that moves between an input and its QUANTIZE become kernels too."""
         graph = self.graph
+        of_unused = QParams(_first_quantized_type(graph), 1.0, 0)
         with graph.inserting():
             for index, x in enumerate(graph.inputs):
                 if graph.interface.image and graph.interface.image.name == x.name:  # Pixels have a type of their own.
                     continue
                 q, inner = self._builder(x.name or ""), downstream_qparams([x])
-                if x.users and (found := self._qparams_and_type(q, x, inner, wanted, "input")):
+                if not x.users and self.target.conventions:  # ONE's quantizer crashes on it if it has no scale.
+                    inner = of_unused
+                if (x.users or inner) and (found := self._qparams_and_type(q, x, inner, wanted, "input")):
                     qparams, dtype = found
                     real = q.dequantize(retyped_input(graph, index, dtype), qparams)
                     # Kernels keep the type that they are given, and more of them take the signed one.
@@ -124,12 +127,16 @@ class IntegerInterface:
             raise OptionError(
                 f"{label} has no scale, so it cannot be an integer: add --quantize int8 and --calibration"
             )
-        dtype = qparams.dtype if wanted == "integer" else np.dtype(wanted)
+        dtype = self.target.stored_type(qparams.dtype) if wanted == "integer" else np.dtype(wanted)
         if qparams.dtype != signed(dtype) or (dtype.itemsize > 1 and qparams.zero_point):
             qparams = QParams.covering(*qparams.bounds, signed(dtype))
         if not q.has_kernel("QUANTIZE", dtype, qparams):
             raise self.target.refusal(label, f"quantized {dtype}")
         return qparams, dtype
+
+
+def _first_quantized_type(graph: Graph) -> DType:
+    return next((signed(op.attrs["dtype"]) for op in graph.ops if op.kind == "QUANTIZE"), INT8)
 
 
 def _types_quantized_to(x: Value) -> list[DType]:

@@ -22,6 +22,7 @@ def hoist_dequantize(q: IntegerBuilder, op: Op) -> Replacement:
     quantize = integers.made_by("QUANTIZE")
     if quantize and QParams.of(quantize) == qparams and (source := quantized_source(quantize.inputs[0])):
         dtype = source.dtype if source.dtype.itemsize == qparams.dtype.itemsize else qparams.dtype
+        dtype = q.target.stored_type(dtype)
         if not q.has_kernel("QUANTIZE", dtype, qparams):
             return None
         result = q.quantize(quantize.inputs[0], qparams, dtype)

@@ -49,7 +49,7 @@ def _layer_with_weights(q: IntegerBuilder, op: Op, weights: Value, source: QPara
     assert weights.constant
     if dtype == INT16 and not float_biases and needs_wide_bias(weights.constant):
         float_biases = [q.b.full(weights.shape[:1], 0, x.dtype)]
-    biases = [_quantized_bias(q, bias, bias_scales, INT64 if dtype == INT16 else INT32) for bias in float_biases]
+    biases = [quantized_bias(q, bias, bias_scales, INT64 if dtype == INT16 else INT32) for bias in float_biases]
     if None in biases:
         return None
     shifts = sum((bias.constant.load() for bias in biases if bias and bias.constant), np.zeros(()))
@@ -80,7 +80,7 @@ def integer_lstm(q: IntegerBuilder, op: Op) -> Replacement:
         return None
     source, *of_weights = all_qparams
     biases = [
-        _quantized_bias(q, bias, np.array([source.scale * qparams.scale], np.float32), INT32)
+        quantized_bias(q, bias, np.array([source.scale * qparams.scale], np.float32), INT32)
         for bias, qparams in zip(op.inputs[-GATES:], of_weights[:GATES], strict=True)
     ]
     if None in biases or any(qparams.zero_point for qparams in of_weights):
@@ -119,7 +119,7 @@ def _with_one_scale(q: IntegerBuilder, weights: Value) -> Value:
     return quantized_constant(integers.constant, Quantization((float(scales.max()),), (0,)))
 
 
-def _quantized_bias(q: IntegerBuilder, bias: Value, scales: Array, dtype: DType) -> Value | None:
+def quantized_bias(q: IntegerBuilder, bias: Value, scales: Array, dtype: DType) -> Value | None:
     """Quantize a bias with the scales of the accumulators. Return None if it is not constant, or would overflow."""
     constant = as_float_constant(q.b, bias)
     if constant is None:

@@ -46,7 +46,7 @@ def _diagnose(graph: Graph, calib: Calibration) -> tuple[list[Origin], list[str]
 def _remedies(calib: Calibration, nodes: list[Origin]) -> Iterator[tuple[str, Calibration]]:
     """Yield flags that may help, each with the calibration that it leads to."""
     names = [node.name or node.output for node in nodes if node.op_type]
-    if names and not any("," in name for name in names):
+    if names and not any("," in name for name in names) and not calib.target.conventions:
         yield f"--keep-float {shlex.quote(','.join(names))}", replace(calib, keep_float={*calib.keep_float, *nodes})
     if calib.sqnr_target is None and calib.dtype == INT8:
         target = DEFAULT_SQNR_TARGET if calib.min_decibels is None else calib.min_decibels

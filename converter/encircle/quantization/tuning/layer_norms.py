@@ -2,13 +2,33 @@
 
 import math
 
-from encircle.analysis.norms import base_of, match_radicand
+from encircle.analysis.norms import base_of, match_norm, match_radicand
 from encircle.ir import Builder, Graph, Op, Value
 from encircle.ir.dims import product
 from encircle.passes.rewriting import Replacement, rewrite
 from encircle.quantization.calibration.state import Calibration
 from encircle.quantization.heuristics import WIDE_VARIANCE_RATIO
 from encircle.quantization.qparams import channels_of
+
+
+def has_fused_norm(calib: Calibration) -> bool:
+    return calib.target.takes_quantized("RMS_NORM", calib.target.stored_type(calib.dtype))
+
+
+def fuse_rms_norms(graph: Graph, calib: Calibration) -> bool:
+    """Let RMS_NORM divide rows by their length, as in the second half of a layer norm. It rounds only its result."""
+
+    def fuse(b: Builder, op: Op) -> Replacement:
+        norm = match_norm(op)
+        if not norm or not norm.epsilon or norm.reduction.kind != "MEAN" or not squared_rows(norm.reduction):
+            return None
+        x, length = norm.x, channels_of(norm.x)
+        rows = x if x.rank in (3, 4) else b.reshape(x, (1, product(x.shape[:-1]), length))
+        return b.reshape(b.emit("RMS_NORM", rows, b.full([length], 1, x.dtype), epsilon=norm.epsilon), x.shape)
+
+    before = list(graph.ops)
+    rewrite(graph, fuse)
+    return any(op.erased for op in before)
 
 
 def variances_as_matmuls(graph: Graph, calib: Calibration) -> bool:

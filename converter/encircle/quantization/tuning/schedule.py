@@ -22,7 +22,8 @@ from encircle.quantization.tuning.attention_centering import center_attention
 from encircle.quantization.tuning.bias_correction import gptq_with_bias_correction
 from encircle.quantization.tuning.equalization import equalize_channels
 from encircle.quantization.tuning.float_layers import has_one_scale, is_editable
-from encircle.quantization.tuning.layer_norms import variances_as_matmuls
+from encircle.quantization.tuning.layer_norms import fuse_rms_norms, has_fused_norm, variances_as_matmuls
+from encircle.quantization.tuning.outlier_channels import separate_outlier_channels
 from encircle.quantization.tuning.rotation import rotate_streams
 from encircle.quantization.tuning.sensitivity import sqnr_with_float_ops
 
@@ -54,13 +55,17 @@ def improve_accuracy(graph: Graph, calib: Calibration, *, unfold_batch_matmul: b
     if not trials.rewrite(equalize_through_hard_swish, min_gain=gain_of_split):
         trials.rewrite(equalize_channels, min_gain=heuristics.MIN_GAIN_OF_FREE_CHANGE)
     # These are tried together, since each alone gains nothing while the faults that the others mend remain.
-    for_transformers: list[Change] = [rotate_streams, variances_as_matmuls, center_attention]
-    if unfold_batch_matmul:
-        for_transformers.remove(variances_as_matmuls)
+    for_transformers: list[Change] = [rotate_streams, center_attention]
+    if has_fused_norm(calib):
+        for_transformers.insert(1, fuse_rms_norms)
+    elif not unfold_batch_matmul:
+        for_transformers.insert(1, variances_as_matmuls)
     while for_transformers and not is_good():
         if trials.rewrite(*for_transformers, min_gain=heuristics.MIN_GAIN_OF_ADDED_OPERATORS, observe_again=True):
             break
         del for_transformers[0]
+    if not is_good():
+        trials.rewrite(separate_outlier_channels, min_gain=heuristics.MIN_GAIN_OF_ADDED_OPERATORS, observe_again=True)
     if not is_good():
         trials.replan(reuse_input_scales)
     if not is_good() and _weights_matter(graph, calib):
@@ -93,7 +98,7 @@ class _Trials:
             return False
         for change in others:
             change(graph, calib)
-        if _count_without_kernel(graph, calib) > _count_without_kernel(self.graph, calib):
+        if _adds_float_operators(self.graph, graph, calib):
             return False
         if observe_again:
             observe(graph, calib)
@@ -142,7 +147,13 @@ def _metric(graph: Graph, calib: Calibration) -> float:
     return metric_of_plan(graph, calib, calib.plan) if calib.metric else 0
 
 
+def _adds_float_operators(before: Graph, after: Graph, calib: Calibration) -> bool:
+    """Return whether a rewrite leaves more to an NPU's host, or brings floats into a model that needed none."""
+    count = _count_without_kernel(before, calib)
+    return (not count or calib.target.fallback is not None) and _count_without_kernel(after, calib) > count
+
+
 def _count_without_kernel(graph: Graph, calib: Calibration) -> int:
-    """Count the float operators that the target cannot run in integers, and would leave to an NPU's host."""
+    """Count the float operators that the target cannot run in integers."""
     native = IntegerSupport(calib.target.for_graph(graph), calib.dtype).native
     return sum(1 for op in graph.ops if float_inputs(op) and op.outputs and not native.takes(op))

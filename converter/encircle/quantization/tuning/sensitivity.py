@@ -48,7 +48,7 @@ def sqnr_with_float_ops(
     for op in ops:
         if op.kind in CHANNEL_AXES and op.inputs[1].is_constant:
             x, _, *bias = copy(op).inputs
-            if op in plan.biases:
+            if op in plan.biases and not planned.has_int16_weights(op):
                 bias = [float_constant(plan.biases[op])]
             copy(op).set_inputs([x, float_constant(planned.weights(op).widened().load()), *bias])
     others = {copy(op) for op in plan.types.keys() - ops}

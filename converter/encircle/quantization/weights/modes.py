@@ -42,9 +42,9 @@ def plan_key(weights: Constant, axis: int, mode: Mode) -> tuple[Hashable, int | 
 def takes_mode(target: Target, mode: Mode) -> bool:
     """Return whether the target has the kernels for a mode."""
     if not mode.calibrates:
-        return _FORMATS[mode.weight_bits].is_taken_by(target)
+        return not target.conventions and _FORMATS[mode.weight_bits].is_taken_by(target)
     needs_int16 = mode.activation_bits == 16 or (mode.widens and target.mixed.widen_to == INT16)
-    return target.host.takes_quantized("DEQUANTIZE", INT16 if needs_int16 else INT8)
+    return target.host.takes_quantized("DEQUANTIZE", target.stored_type(INT16 if needs_int16 else INT8))
 
 
 def round_weights(graph: Graph, mode: Mode, keep_float: Container[Origin], plan: WeightPlan) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from encircle.ir import FLOAT16, FLOAT32, INT8, Array, Constant
+from encircle.ir import FLOAT16, FLOAT32, INT8, INT16, Array, Constant, DType
 from encircle.ir.compact_weights import Codes, Halves, Ints, spread
 from encircle.quantization.heuristics import INT4_CLIPPING_RATIOS
 
@@ -35,10 +35,19 @@ def int8_scales(weights: Array, axis: int | None) -> Array:
 
 def to_int8(weights: Constant, scales: Array, axis: int) -> Codes:
     """Round to int8 with these scales: one for each index of `axis`, or one in all."""
+    return _along_axis(weights, scales, axis, 8)
+
+
+def to_int16(weights: Constant, scales: Array, axis: int) -> Codes:
+    """Round to int16 with these scales: one for each index of `axis`, or one in all."""
+    return _along_axis(weights, scales, axis, 16)
+
+
+def _along_axis(weights: Constant, scales: Array, axis: int, bits: int) -> Codes:
     shape, block = [1] * len(weights.shape), list(weights.shape)
     if len(scales) == weights.shape[axis]:
         shape[axis], block[axis] = len(scales), 1
-    return _to_codes(weights, scales.reshape(shape), tuple(block), 8)
+    return _to_codes(weights, scales.reshape(shape), tuple(block), bits)
 
 
 def to_channels(weights: Constant, axis: int) -> Codes | None:
@@ -90,12 +99,16 @@ def _block_scales(rows: Array) -> Array:
 
 def _to_codes(weights: Constant, scales: Array, block: Ints, bits: int) -> Codes:
     stored_scales = Constant.of(scales, FLOAT32)
-    codes = Constant.derived(INT8, weights.shape, _nearest_codes, weights, stored_scales, block, bits)
+    codes = Constant.derived(_type_of(bits), weights.shape, _nearest_codes, weights, stored_scales, block, bits)
     return Codes(codes, stored_scales, None, block, bits, rounds_input=True)
 
 
+def _type_of(bits: int) -> DType:
+    return INT16 if bits > 8 else INT8
+
+
 def _nearest_codes(numbers: Array, scales: Array, block: Ints, bits: int) -> Array:
-    codes = np.empty(numbers.shape, INT8)
+    codes = np.empty(numbers.shape, _type_of(bits))
     for rows in row_chunks(numbers):
         of_rows = scales[rows] if len(scales) > 1 else scales
         codes[rows] = nearest_integers(numbers[rows] / spread(of_rows, block, numbers[rows].shape), bits)

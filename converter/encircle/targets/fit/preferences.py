@@ -38,7 +38,7 @@ def _lasting_obstacle(graph: Graph, preferred: Target) -> str | None:
         if not (preferred.tensors.open_sizes or value.is_static):
             flags = size_flags(graph)
             return f"input '{value.name}': it takes no dynamic dimensions; fix the input sizes with {flags}"
-        if value.dtype not in preferred.tensors.inputs:
+        if value.dtype not in preferred.tensors.inputs and not (value.quantization and preferred.conventions):
             return f"input '{value.name}': it takes no {value.dtype} inputs; --inputs starts the model behind the cast"
     lacking = [op for op in graph.all_ops() if op.outputs and op.kind not in preferred.operators]
     lasting = [op for op in lacking if op.kind in _TOO_COSTLY or not has_decomposition(op.kind)]

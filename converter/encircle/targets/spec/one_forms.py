@@ -10,6 +10,12 @@ def _casts_floats(op: Op) -> bool:
     return is_float(op.inputs[0].dtype) and not is_float(op.output.dtype)
 
 
+def _has_computed_bias(op: Op) -> bool:
+    """Return whether the bias is computed, or in FULLY_CONNECTED the weights beside it. Quantized weights are not."""
+    first = 1 if op.kind == "FULLY_CONNECTED" else 2
+    return len(op.inputs) > 2 and not all(map(is_weight, op.inputs[first:]))
+
+
 def _may_be_empty(op: Op) -> bool:
     return any(is_float(x.dtype) and not all(dims.at_least(size, 1) for size in x.shape) for x in op.outputs)
 
@@ -30,6 +36,7 @@ def _has_run_time_weights_on_no_matrix(op: Op) -> bool:
 
 FORMS = {
     "all_but_last": Form("that drops only the last element of a dynamic axis", _only_drops_last),
+    "computed_bias": Form("with a run-time bias", _has_computed_bias),
     "constant_operand": Form("with a constant operand", lambda op: any(x.is_constant for x in op.inputs)),
     "floats_to_integers": Form("from floats", _casts_floats),
     "half_pixel_centers": Form("with half-pixel centers", lambda op: bool(op.attrs.get("half_pixel_centers"))),

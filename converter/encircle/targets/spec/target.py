@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +64,19 @@ class Mixed(NamedTuple):
     slow_in_int8: tuple[str, ...] = ()
 
 
+class Conventions(NamedTuple):
+    """Says how a consumer without float operators wants a model quantized. Weights have the activations' type."""
+
+    types: tuple[DType, ...] = ()
+    """Tensors of 8 and of 16 bits are stored in these types."""
+    fixed_results: Mapping[str, Mapping[DType, tuple[float, int]]] = MappingProxyType({})
+    """The results of these operators have this scale and this zero point, for each type."""
+    whole_scales: tuple[str, ...] = ()
+    """The scale of these operators' results is a whole number."""
+    channel_scales: tuple[str, ...] = ()
+    """The constants of these operators have an element for each channel, and each element has its own scale."""
+
+
 class Lack(Enum):
     OPERATOR = auto()
     FORM = auto()
@@ -106,6 +120,8 @@ class Target:
     """The table `prefer` describes this stricter target, which has the name of the tool that needs it."""
     delegate: Target | None = None
     """An app may hand the file to this delegate, so its faults are avoided too."""
+    conventions: Conventions | None = None
+    """The table `quantization` gives these. Without it, TFLite's hold, and an operator may stay in float."""
     is_optional: bool = False
     """This is true of such a delegate. The file is meant for the CPU first, so a cure must cost the CPU little."""
     has_dynamic_dimensions: bool = False
@@ -132,6 +148,15 @@ class Target:
             fallback=replace(self, delegate=None),
             is_optional=True,
         )
+
+    def with_binding_preferences(self) -> Target:
+        """Return this target with only the operators that its table `prefer` takes."""
+        return replace(self, operators=self.preferred.operators) if self.preferred else self
+
+    def stored_type(self, dtype: DType) -> DType:
+        """Return the type in which this target stores a quantized tensor of the size of `dtype`."""
+        types = self.conventions.types if self.conventions else ()
+        return next((each for each in types if each.itemsize == dtype.itemsize), dtype)
 
     def for_graph(self, graph: Graph) -> Target:
         """Return this target with a record of whether `graph` is dynamic, since a static one needs no tracing."""

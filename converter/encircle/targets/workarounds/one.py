@@ -39,6 +39,14 @@ def _read_copies(graph: Graph, reader: Op, target: Target) -> None:
     reader.set_inputs([own(value) for value in reader.inputs])
 
 
+def joined_constants(graph: Graph, target: Target) -> None:
+    """Copy each quantized constant that a CONCATENATION reads, since ONE's quantizer would read it as floats."""
+    for op in reemitted(graph):
+        if op.kind == "CONCATENATION" and op.output.quantization:
+            b = Builder(graph, op.origin)
+            op.set_inputs([copy_of(b, x, target, ("RESHAPE",)) if x.constant else x for x in op.inputs])
+
+
 def scalar_reshapes(graph: Graph, target: Target) -> None:
     """Turn a RESHAPE to a scalar into a SQUEEZE, since onert crashes on the empty shape."""
     for op in graph.all_ops():

@@ -116,6 +116,7 @@ COPIES = Slot(
     Workaround(litert.empty_outputs),
     Workaround(compiled_model.compiled_model_outputs, after=[litert.early_preparation, litert.empty_outputs]),
     Workaround(one.reread_outputs, after=[litert.empty_outputs]),
+    Workaround(one.joined_constants),
     Workaround(one.scalar_reshapes, after=[litert.moved_loop_state, one.reread_outputs]),
     Workaround(
         gpu.gpu_leaving_tensors,
