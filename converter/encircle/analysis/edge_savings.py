@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from encircle.analysis.liveness import Liveness
+from encircle.analysis.memory_plan import needed_bytes
 from encircle.ir import Graph, Op, Value, is_float
 from encircle.ir.copying import GraphCopy
 
@@ -10,7 +11,7 @@ _AT_THE_EDGE = ("QUANTIZE", "DEQUANTIZE", "TRANSPOSE", "RESHAPE", "PAD")
 
 
 def saved_bytes(graph: Graph, *, channels_last: bool = False, integer_io: bool = False) -> int | None:
-    """Return by how much these options would lower the largest live set, or None if they would change nothing."""
+    """Return by how much these options would lower the peak of memory, or None if they would change nothing."""
     trial = GraphCopy(graph).graph
     spared: list[Op] = []
     for value in trial.inputs:
@@ -25,7 +26,7 @@ def saved_bytes(graph: Graph, *, channels_last: bool = False, integer_io: bool =
         return None
     for op in spared:
         op.kind = "RESHAPE"  # That takes no memory of its own.
-    return max(max(Liveness(graph).live_bytes()) - max(Liveness(trial).live_bytes()), 0)
+    return max(max(needed_bytes(Liveness(graph))) - max(needed_bytes(Liveness(trial))), 0)
 
 
 def _following(value: Value) -> Iterator[Op]:

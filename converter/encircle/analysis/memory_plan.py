@@ -8,15 +8,17 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from encircle.analysis.kernel_memory import Build, aligned, scratch_buffers
 from encircle.analysis.liveness import Lifetime, Liveness
-from encircle.ir import Value
+from encircle.ir import Op, Value
 
 _MOST_OVERLAPS = 2_000_000
 """A graph with more pairs of tensors that are live together gets no plan."""
-_EFFORT = 1_500_000
+_EFFORT = 600_000
 """The search ends once it has looked at so many such pairs."""
 _MOST_ROUNDS = 1000
 _Overlaps = Mapping[Lifetime, Sequence[Lifetime]]
+_Offsets = Mapping[Lifetime, int]
 
 
 class MemoryPlan(NamedTuple):
@@ -25,23 +27,45 @@ class MemoryPlan(NamedTuple):
 
 
 def plan_memory(liveness: Liveness) -> MemoryPlan | None:
-    """Return the smallest plan that the search finds, or None for a graph that is too large to search."""
-    overlaps = _overlaps(liveness.lifetimes)
+    """Return the smallest plan that the search finds, or None for a graph that is too large to search.
+
+    The runtime puts the scratch buffers of its kernels into the gaps, so the plan leaves room for those of any build.
+    """
+    tensors = liveness.lifetimes
+    scratch = [Lifetime(size, step, step) for step, size in enumerate(map(scratch_bytes, liveness.steps)) if size]
+    lifetimes = sorted([*tensors, *scratch], key=lambda lifetime: lifetime.first)
+    overlaps = _overlaps(lifetimes)
     if overlaps is None:
         return None
-    least = max(liveness.live_bytes())
-    effort = sum(len(others) + 1 for others in overlaps.values())
-    # The first order is that of the runtime's own planner, so no plan is worse than none.
-    order = sorted(liveness.lifetimes, key=lambda lifetime: lifetime.size)[::-1]
+    live = liveness.live_bytes()
+    least = max(live)
+    least_with_scratch = max([least, *(live[each.first] + each.size for each in scratch)])
+    limits = dict.fromkeys(tensors, least) | dict.fromkeys(scratch, least_with_scratch)
+
+    def excess(offsets: _Offsets) -> int:
+        return _size(offsets, tensors) - least + _size(offsets, lifetimes) - least_with_scratch
+
+    # The search starts from the order of the runtime's own planner.
+    order = sorted([*tensors, *scratch], key=lambda lifetime: lifetime.size)[::-1]
     best = offsets = _placed(order, overlaps)
-    draws = random.Random(0)
-    for _ in range(min(_EFFORT // max(effort, 1), _MOST_ROUNDS)):
-        if _size(best) == least:
+    draws, effort = random.Random(0), 1 + sum(len(others) + 1 for others in overlaps.values())
+    for _ in range(min(_EFFORT // effort, _MOST_ROUNDS)):
+        if not excess(best):
             break
-        order = _promoted(order, offsets, least, draws)
+        order = _promoted(order, offsets, limits, draws)
         offsets = _placed(order, overlaps)
-        best = min(best, offsets, key=_size)
-    return MemoryPlan({value: best[lifetime] for value, lifetime in liveness.of.items()}, _size(best))
+        best = min(best, offsets, key=excess)
+    return MemoryPlan({value: best[lifetime] for value, lifetime in liveness.of.items()}, _size(best, tensors))
+
+
+def scratch_bytes(op: Op | None) -> int:
+    """Return what a kernel needs beside its tensors while it runs, on the build that needs most."""
+    return max(sum(map(aligned, scratch_buffers(op, build))) for build in Build) if op and op.outputs else 0
+
+
+def needed_bytes(liveness: Liveness) -> list[int]:
+    """Return the bytes of the tensors and the scratch buffers that are in use at each step."""
+    return [size + scratch_bytes(op) for op, size in zip(liveness.steps, liveness.live_bytes(), strict=True)]
 
 
 def _overlaps(lifetimes: Sequence[Lifetime]) -> _Overlaps | None:
@@ -75,15 +99,15 @@ def _placed(order: Sequence[Lifetime], overlaps: _Overlaps) -> dict[Lifetime, in
 
 
 def _promoted(
-    order: Sequence[Lifetime], offsets: Mapping[Lifetime, int], limit: int, draws: random.Random
+    order: Sequence[Lifetime], offsets: _Offsets, limits: Mapping[Lifetime, int], draws: random.Random
 ) -> list[Lifetime]:
-    """Move each lifetime that ends above `limit` forward in the order, by a random distance so as not to cycle."""
+    """Move each lifetime that ends above its limit forward in the order, by a random distance so as not to cycle."""
     places = {
-        lifetime: place * draws.random() - 1 if offsets[lifetime] + lifetime.size > limit else place
+        lifetime: place * draws.random() - 1 if offsets[lifetime] + lifetime.size > limits[lifetime] else place
         for place, lifetime in enumerate(order)
     }
     return sorted(order, key=places.__getitem__)
 
 
-def _size(offsets: Mapping[Lifetime, int]) -> int:
-    return max((offset + lifetime.size for lifetime, offset in offsets.items()), default=0)
+def _size(offsets: _Offsets, lifetimes: Sequence[Lifetime]) -> int:
+    return max((offsets[lifetime] + lifetime.size for lifetime in lifetimes), default=0)

@@ -225,7 +225,7 @@ def fitting(graph: Graph, context: Context) -> Iterator[Pass]:
     if target.host.runtime == "micro":
         from encircle.targets.fit.faulty_kernels import avoid_faulty_kernels
 
-        yield _pass(avoid_faulty_kernels, target)
+        yield _pass(avoid_faulty_kernels, target, keeps_rows=options.max_arena is not None)
     yield _pass(keep_weights_small, target, asked=options.rounds_weights)
 
 

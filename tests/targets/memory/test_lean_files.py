@@ -125,6 +125,33 @@ def test_the_plan_holds_through_loops_and_reshapes(tmp_path):
     assert_same(run_micro(report.output, [feeds["x"]]), run_onnx(model, feeds))
 
 
+def test_a_loop_may_swap_its_states(tmp_path):
+    model = parse(
+        """(float[8] x, float[8] z) => (float[8] y, float[8] v) {
+            y, v = Loop(turns, , x, z) <body = body (int64 i, bool go, float[8] s, float[8] t)
+                    => (bool on, float[8] p, float[8] q) { on = Identity(go)  p = Add(s, t)  q = Identity(s) }>
+        }""",
+        turns=4,
+    )
+    report, feeds = encircle.convert(model, tmp_path / "loop.tflite", target="micro"), feeds_for(model)
+    assert_same(run_micro(report.output, list(feeds.values())), run_onnx(model, feeds))
+
+
+def test_the_plan_leaves_room_for_a_large_scratch_buffer(tmp_path):
+    model = parse(
+        """(float[1,4,32,32] x) => (y) {
+            a = Conv(x, wa)  r = Relu(a)  b = Conv<strides=[4,4]>(r, wb)  t = Tanh(b)
+            y = ConvTranspose<strides=[2,2]>(t, wc)
+        }""",
+        wa=floats(24, 4, 1, 1),
+        wb=floats(32, 24, 1, 1),
+        wc=floats(32, 20, 2, 2),
+    )
+    lean = for_micro(model, tmp_path / "lean.tflite")
+    plain = for_micro(model, tmp_path / "plain.tflite", target=plain_target(tmp_path))
+    assert result_of(lean)["arena_bytes"] <= result_of(plain)["arena_bytes"]
+
+
 @pytest.mark.parametrize(
     ("mode", "attributes", "weights"),
     [

@@ -68,19 +68,22 @@ def test_a_tensor_that_leaves_in_the_middle_is_joined_too(tmp_path):
     assert_fits(bottleneck(block, "y, n"), tmp_path, "float", 0.3)
 
 
-def test_a_signal_is_cut_along_its_one_axis(tmp_path):
+@pytest.mark.parametrize("mode", ["float", "int8"])
+def test_a_signal_is_cut_along_its_one_axis(tmp_path, mode):
     model = parse(
-        "(float[1,1,4000] x) => (y) { a = Conv<pads=[2,2]>(x, v)  r = Relu(a)  y = Conv<strides=[4]>(r, w) }",
+        """(float[1,1,4000] x) => (y) {
+            a = Conv<pads=[2,2]>(x, v)  r = Relu(a)  y = Conv<strides=[4], pads=[2,2]>(r, w)
+        }""",
         v=floats(16, 1, 5),
         w=floats(2, 16, 8),
     )
-    assert_fits(model, tmp_path, "float", 0.4)
+    assert_fits(model, tmp_path, mode, 0.5)
 
 
 def test_a_model_that_fits_is_left_as_it_is(tmp_path):
     model = bottleneck(BLOCKS["depthwise"])
     whole = for_micro(model, tmp_path / "whole.tflite", "float")
-    roomy = for_micro(model, tmp_path / "roomy.tflite", "float", max_arena=result_of(whole)["arena_bytes"] + 2000)
+    roomy = for_micro(model, tmp_path / "roomy.tflite", "float", max_arena=result_of(whole)["arena_bytes"])
     assert roomy.output.read_bytes() == whole.output.read_bytes()
 
 
@@ -105,6 +108,11 @@ def test_a_model_without_images_fits_or_is_refused(tmp_path):
     model = parse("(float[64,64] x) => (y) { t = Tanh(x)  y = MatMul(t, x) }")
     with pytest.raises(encircle.ConversionError, match=r"^MatMul node .* the least that it can reach"):
         encircle.convert(model, tmp_path / "model.cc", max_arena=40_000)
+
+
+def test_what_the_target_lacks_is_refused_first(tmp_path):
+    with pytest.raises(encircle.ConversionError, match="--input-shape"):
+        encircle.convert(parse("(float[N,64] x) => (y) { y = Tanh(x) }"), tmp_path / "model.cc", max_arena=10)
 
 
 @pytest.mark.parametrize(

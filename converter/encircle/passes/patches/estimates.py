@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.analysis.liveness import bytes_of
+from encircle.analysis.memory_plan import scratch_bytes
 from encircle.analysis.work import multiply_adds
 from encircle.ir import Array, Op, Value
 from encircle.ir.operators.windows import Border
@@ -67,7 +68,7 @@ def estimate(run: Run, counts: Sequence[int], prices: Prices, *, entering: int, 
         step = sum(results.values(), nothing)
         if window.border is Border.ZEROS:  # The padded copy takes the place of the operand.
             step, copies = np.maximum(step, part * is_padded), copies + is_padded
-        peak = np.maximum(peak, before + step)
+        peak = np.maximum(peak, before + step + scratch_bytes(op))
         work = work + np.outer(rows.result.length, columns.result.length) * _work(op) / _positions(op.output)
         held = {x: size for x, size in (held | results).items() if last_users.get(x, op) is not op}
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from encircle.analysis.liveness import Liveness
+from encircle.analysis.memory_plan import needed_bytes
 from encircle.analysis.work import total_multiply_adds
 from encircle.ir import Array, Graph
 from encircle.passes.patches.estimates import Estimates, Prices, estimate
@@ -41,7 +42,7 @@ class Profile:
 
     def __init__(self, graph: Graph) -> None:
         liveness, own = Liveness(graph), set(graph.ops)
-        live = np.array(liveness.live_bytes())
+        live = np.array(needed_bytes(liveness))
         self._steps = np.array([*(step for step, op in enumerate(liveness.steps) if op in own), len(live)])
         self._firsts, self._lasts, self._sizes = np.array(
             [(each.first, each.last, each.size) for each in liveness.lifetimes], np.int64

@@ -51,7 +51,8 @@ class Run(NamedTuple):
 def window_of(op: Op) -> Window | None:
     """Return the window of an operator, or None if it cannot be computed in patches."""
     row, tensors = OPERATORS[op.kind], (*op.inputs, *op.outputs)
-    if not (op.outputs and op.output.rank == _RANK and all(x.is_static for x in tensors)) or row.random:
+    is_sized = all(x.is_static and x.size for x in tensors)
+    if not (op.outputs and op.output.rank == _RANK and is_sized) or row.random:
         return None
     images = image_operands(op)
     if all(x.constant for x in images) or any(x.quantization and len(x.quantization.scales) > 1 for x in images):

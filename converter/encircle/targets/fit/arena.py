@@ -8,6 +8,7 @@ from encircle.analysis.arena_size import allocation_of
 from encircle.analysis.edge_savings import saved_bytes
 from encircle.analysis.kernel_memory import Build, persistent_bytes, tensor_record_bytes
 from encircle.analysis.liveness import Liveness
+from encircle.analysis.memory_plan import scratch_bytes
 from encircle.analysis.work import total_multiply_adds
 from encircle.errors import UnsupportedError
 from encircle.ir import Graph, Op
@@ -17,6 +18,7 @@ from encircle.passes.patches.rewrite import Tiling, compute_in_patches
 from encircle.passes.patches.search import Choice, Profile, choices, promising_runs
 from encircle.passes.patches.spans import window_of
 from encircle.passes.wider_kernels import drop_cheap_pads, drop_pad, widening_before
+from encircle.targets.fit.faulty_kernels import avoid_faulty_kernels
 from encircle.targets.spec.target import Target
 
 _PADS = ("PAD", "PADV2")
@@ -34,10 +36,11 @@ def _kept_bytes(op: Op) -> int:
     return max(persistent_bytes(op, build) + len(op.outputs) * tensor_record_bytes(build) for build in Build)
 
 
-_PRICES = Prices(_kept_bytes, 170)
+_PRICES = Prices(_kept_bytes, of_copy=170)
 
 
 def arena_of(graph: Graph) -> int:
+    """Return the size that the header will state."""
     return allocation_of(graph).size()
 
 
@@ -69,7 +72,7 @@ def pad_in_patches(graph: Graph, target: Target) -> None:
     if best := min(found, key=lambda choice: choice.memory, default=None):
         trial = _tried(graph, best.tilings, target)
         if trial and trial.arena <= _WORTH_PATCHES * arena_of(graph):
-            compute_in_patches(graph, best.tilings)
+            _apply(graph, best.tilings, target)
 
 
 def _padded_runs(graph: Graph) -> list[range]:
@@ -92,19 +95,21 @@ def _pad_at_the_peak(graph: Graph) -> Op | None:
 
 def _peak_of(graph: Graph) -> Op:
     live = Liveness(graph).by_operator()
-    return max(live, key=live.__getitem__, default=graph.sink)
+    return max(live, key=lambda op: live[op] + scratch_bytes(op), default=graph.sink)
 
 
 def fit_arena(graph: Graph, target: Target, limit: int) -> None:
     """Compute layers in patches, with the least extra work that lets the arena fit in `limit` bytes, or refuse."""
-    least = _Trial(arena_of(graph), graph)
-    if least.arena <= limit:
+    is_static = all(x.is_static for op in graph.all_ops() for x in op.inputs)
+    least = _tried(graph, (), target) if is_static else None
+    if least is None or least.arena <= limit:  # What the target lacks is a better reason to refuse, which comes next.
+        avoid_faulty_kernels(graph, target)
         return
     for choice in _worth_trying(graph, limit, least.arena):
         trial = _tried(graph, choice.tilings, target)
         if trial and trial.arena <= limit:
             graph.note(_in_words(graph, trial.graph, choice.tilings))
-            compute_in_patches(graph, choice.tilings)
+            _apply(graph, choice.tilings, target)
             return
         if trial and trial.arena < least.arena:
             least = trial
@@ -125,12 +130,18 @@ def _worth_trying(graph: Graph, limit: int, arena: int) -> list[Choice]:
     return [choice for choice in found if choice.memory <= room or choice in smallest]
 
 
+def _apply(graph: Graph, tilings: Sequence[Tiling], target: Target) -> None:
+    """A patch has another shape than the whole, and so it may meet a fault of a kernel that the whole did not."""
+    compute_in_patches(graph, tilings)
+    avoid_faulty_kernels(graph, target)
+
+
 def _tried(graph: Graph, tilings: Sequence[Tiling], target: Target) -> _Trial | None:
     """Apply the tilings to a copy. Return None if the target lacks an operator in the form that they need."""
     trial = GraphCopy(graph).graph
-    kept = set(trial.ops)
-    compute_in_patches(trial, tilings)
-    return _Trial(arena_of(trial), trial) if all(op in kept or target.takes(op) for op in trial.ops) else None
+    _apply(trial, tilings, target)
+    is_exact = not trial.notes  # A fault that has no exact cure leaves a note.
+    return _Trial(arena_of(trial), trial) if is_exact and all(map(target.host.takes, trial.ops)) else None
 
 
 def _in_words(before: Graph, after: Graph, tilings: Sequence[Tiling]) -> str:

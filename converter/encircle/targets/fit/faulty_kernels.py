@@ -19,8 +19,11 @@ from encircle.targets.spec.cmsis_forms import FORMS
 from encircle.targets.spec.target import Target
 
 
-def avoid_faulty_kernels(graph: Graph, target: Target) -> None:
-    """Cure each operator that the CPU would run and get wrong. What an NPU takes stays as it is."""
+def avoid_faulty_kernels(graph: Graph, target: Target, *, keeps_rows: bool = False) -> None:
+    """Cure each operator that the CPU would run and get wrong. What an NPU takes stays as it is.
+
+    With `keeps_rows`, 1D convolutions are left for a later call, since their cure would stand in the way of patches.
+    """
     cpu = target.host
 
     def fault_of(op: Op) -> str | None:
@@ -29,7 +32,7 @@ def avoid_faulty_kernels(graph: Graph, target: Target) -> None:
         return next((name for name in cpu.operators[op.kind].wrong if name in FORMS and FORMS[name].is_of(op)), None)
 
     def cure(b: Builder, op: Op) -> Replacement:
-        if (form := fault_of(op)) is None:
+        if (form := fault_of(op)) is None or (keeps_rows and _CURES.get(form) is _convolve_an_even_row):
             return None
         if form in _CURES:
             return _CURES[form](b, op)
@@ -77,10 +80,7 @@ def _convolve_each_group(b: Builder, op: Op) -> Value:
 
 
 def _convolve_an_even_row(b: Builder, op: Op) -> Value:
-    """Let the last window end with the row, if a few zero weights do that. Else turn the row into a column.
-
-    A column moves no data either, but its RESHAPE ends a run of layers that can be computed in patches.
-    """
+    """Let the last window end with the row, if a few zero weights do that. Else turn the row into a column."""
     x, weights, bias = op.inputs
     (batch, _, width, channels), taps, stride = x.shape, weights.shape[2], op.attrs["strides"][1]
     unread = dims.stored_size(width - (op.output.shape[2] - 1) * stride - taps)
