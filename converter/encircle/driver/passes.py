@@ -246,6 +246,7 @@ def finishing(graph: Graph, context: Context) -> Iterator[Pass]:
         yield _pass(avoid_delegate_faults, target.as_delegated())
         yield from _workarounds(schedule.GPU_OPERANDS, target)
     yield _pass(choose_stored_sizes)
+    yield from _workarounds(schedule.RULERS, target)
     yield _pass(compute_sizes)
     yield _pass(prune_subgraphs)
     yield _pass(make_zeros_at_run_time, target)

@@ -19,6 +19,7 @@ Tag: TypeAlias = Literal[
     "fourier_signal",
     "needs_float32",
     "position_table",
+    "unranked",
     "widened",
     "wraps_indices",
 ]
@@ -28,6 +29,7 @@ fails_on_purpose: it stops the run where the source would fail, so it must reach
 fourier_signal, fourier_result: they are the RESHAPEs before and after a transform that RFFT2D can compute.
 needs_float32: float16 would spoil its result, so no rewrite may bring it to a GPU delegate.
 position_table: it is a GATHER from a table that the converter has made for a decoder's positions.
+unranked: the file states no shape for its result, as for a tensor of unknown rank.
 widened: the mode `mixed` computes it in float, so it becomes no integer kernel even between quantized tensors.
 wraps_indices: it is a FLOOR_MOD that only turns negative indices into positive ones.
 """
@@ -114,6 +116,10 @@ class Value:
     @property
     def is_static(self) -> bool:
         return is_static(self.shape)
+
+    @property
+    def is_unranked(self) -> bool:
+        return self.producer is not None and "unranked" in self.producer.tags
 
     @property
     def is_constant(self) -> bool:

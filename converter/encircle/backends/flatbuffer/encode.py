@@ -267,7 +267,8 @@ class _GraphEncoder:
         if key not in self.indices:
             # This comes first, since the scales of blocks add a tensor of their own.
             quantization = value.quantization and self._quantization(value.quantization, context)
-            name, shape = self._name(value, context), [size if isinstance(size, int) else -1 for size in value.shape]
+            sizes = () if value.is_unranked else value.shape
+            name, shape = self._name(value, context), [size if isinstance(size, int) else -1 for size in sizes]
             if max(shape, default=0) > INT32_MAX:
                 raise UnsupportedError(f"tensor '{name}' has shape {shape}, and TFLite's sizes are int32")
             self.indices[key] = len(self.tensors)
@@ -277,7 +278,7 @@ class _GraphEncoder:
                     "Tensor",
                     name=name,
                     type=ggml_type(self.schema, value) or tensor_type(self.schema, value.dtype),
-                    shape=list(map(stored_size, value.shape)),
+                    shape=list(map(stored_size, sizes)),
                     shapeSignature=shape if -1 in shape else None,
                     buffer=self.model.buffer(stored_constant(value)),
                     quantization=quantization,

@@ -40,7 +40,7 @@ def times_one(b: Builder, x: Value) -> Value:
 
 def _neutral_attributes(kind: str, x: Value) -> dict[str, Any] | None:
     match kind:
-        case "CAST" if not x.quantization:
+        case "CAST" | "BITCAST" if not x.quantization:
             return {"dtype": x.dtype}
         case "RESHAPE" if x.is_static:  # Dynamic dimensions may have been computed already.
             return {"shape": x.shape}

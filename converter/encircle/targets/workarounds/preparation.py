@@ -36,7 +36,7 @@ class Preparation:
             return not self._knows(op.inputs[1:])
         if op.kind == "TRANSPOSE_CONV":
             return bool(op.computed)
-        if op.kind in ("SLICE", "TOPK_V2") and not op.inputs[0].is_static:
+        if op.kind in ("SLICE", "TOPK_V2") and not (op.inputs[0].is_static or op.inputs[0].is_unranked):
             return True
         return not self._knows(op.inputs[len(op.inputs) - len(op.computed) :])
 

@@ -13,6 +13,7 @@ from encircle.targets.workarounds.float16_underflow import float16_underflow
 from encircle.targets.workarounds.gpu_cache_names import gpu_cache_names
 from encircle.targets.workarounds.gpu_constants import gpu_constants, gpu_shared_constants
 from encircle.targets.workarounds.gpu_low_values import gpu_infinite_scores, gpu_low_maxima
+from encircle.targets.workarounds.rulers import compiled_model_sizes
 from encircle.targets.workarounds.xnnpack_partitions import xnnpack_stale_addresses
 
 Apply = Callable[[Graph, Target], None]
@@ -68,6 +69,7 @@ _GPU, _XNNPACK = Consumer.GPU, Consumer.XNNPACK
 INPUTS_AND_OUTPUTS = Slot(Workaround(micro.int64_edges))
 MASKS = Slot(Workaround(one.huge_masks))
 BEFORE_FOLDING = Slot(
+    Workaround(compiled_model.compiled_model_upsampling),
     Workaround(float16_variances, _GPU),
     Workaround(float16_sums, _GPU, after=[float16_variances]),
 )
@@ -93,6 +95,7 @@ BEFORE_FIT = Slot(
 """These may emit any operator, since `fit` follows. Those of later slots must emit what the target has."""
 AFTER_FIT = Slot(Workaround(xnnpack.xnnpack_unchecked_transposes, _XNNPACK, after=[xnnpack.xnnpack_strided_slices]))
 BEFORE_SIZES = Slot(Workaround(litert.moved_loop_state), Workaround(litert.empty_selections))
+RULERS = Slot(Workaround(compiled_model_sizes, after=[litert.moved_loop_state, litert.empty_selections]))
 GPU_SCALARS = Slot(Workaround(gpu.gpu_scalars, _GPU, after=[litert.moved_loop_state]))
 GPU_OPERANDS = Slot(
     Workaround(gpu.gpu_channel_scales, _GPU),
@@ -114,7 +117,11 @@ COPIES = Slot(
     Workaround(xnnpack.xnnpack_products_of_zero, _XNNPACK),
     Workaround(litert.shared_memory, after=[*_ADDING_RESHAPES, *_ADDING_PRODUCTS]),
     Workaround(litert.empty_outputs),
-    Workaround(compiled_model.compiled_model_outputs, after=[litert.early_preparation, litert.empty_outputs]),
+    Workaround(compiled_model.compiled_model_top_k),
+    Workaround(
+        compiled_model.compiled_model_outputs,
+        after=[litert.early_preparation, litert.empty_outputs, compiled_model.compiled_model_top_k],
+    ),
     Workaround(one.reread_outputs, after=[litert.empty_outputs]),
     Workaround(one.joined_constants),
     Workaround(one.scalar_reshapes, after=[litert.moved_loop_state, one.reread_outputs]),
