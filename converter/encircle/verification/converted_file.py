@@ -35,6 +35,7 @@ from encircle.runtimes.compiled_model import Compiled
 from encircle.runtimes.devices import Onert
 from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.runner import RunError, Runner, Runs, Signature
+from encircle.targets.workarounds.compiled_model import MAX_RANK
 from encircle.verification.fixed_random import file_with_fixed_draws
 
 DECODE = "decode"
@@ -222,7 +223,8 @@ class Converted:
         if not self._subgraph:
             return self.runner
         inputs, outputs = ([port.signature_key for port in side] for side in (self.inputs, self._all_outputs))
-        if self.has_state() or not (self._is_tflite and self._signature and all(inputs + outputs)):
+        has_state = any(getattr(tensor, "isVariable", False) for tensor in self._all_tensors())
+        if has_state or not (self._is_tflite and self._signature and all(inputs + outputs)):
             return None
         return self.runner.at(Signature(self._signature, inputs, outputs))
 
@@ -288,11 +290,10 @@ class Converted:
                 outputs = [graph.tensors[index] for index in vector(operator.outputs) if index >= 0]
                 yield self._kinds[operator.opcodeIndex], inputs, outputs
 
-    def has_state(self) -> bool:
-        return any(getattr(tensor, "isVariable", False) for tensor in self._all_tensors())
-
-    def highest_rank(self) -> int:
-        return max((len(dimensions(tensor)) for tensor in self._all_tensors()), default=0)
+    def loads_as_compiled_model(self) -> bool:
+        """Tell whether no signature has a variable or a tensor of too many axes."""
+        tensors = (tensor for graph in self._whole.subgraphs for tensor in graph.tensors or ())
+        return not any(getattr(each, "isVariable", False) or len(dimensions(each)) > MAX_RANK for each in tensors)
 
     def holds_integer_weights(self) -> bool:
         return any(tensor.buffer and has_scales(tensor) for tensor in self._all_tensors())

@@ -14,7 +14,6 @@ from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.litert_gpu import SOFTWARE_DRIVER, Accelerator, NoAdapterError
 from encircle.runtimes.runner import RunError, Runner
 from encircle.runtimes.samples import Data, repeatable
-from encircle.targets.workarounds.compiled_model import MAX_RANK
 from encircle.verification.converted_file import Converted
 from encircle.verification.decoders import DecoderTrials
 from encircle.verification.detections import before_suppression, judge_detections
@@ -103,8 +102,7 @@ def _compiled_for(converted: Converted) -> LiteRT:
     """Return CompiledModel, or the interpreter for a file that was not made for it."""
     own_buffers = converted.interface.own_buffers
     is_untold = own_buffers is None and any(None in port.shape for port in converted.outputs)
-    cannot_load = converted.has_state() or converted.highest_rank() > MAX_RANK
-    if is_untold or cannot_load or not converted.is_ours:
+    if is_untold or not (converted.is_ours and converted.loads_as_compiled_model()):
         return LiteRT(xnnpack=True)
     return Compiled(own_buffers or ())
 
