@@ -70,11 +70,13 @@ def write_bundle(output: Path, tflite: Path, contents: Contents, scratch: Path) 
     builder = litertlm_builder.LitertLmFileBuilder()
     builder.add_llm_metadata(str(metadata))
     builder.add_hf_tokenizer(str(vocabulary))
+    # In float16 the GPU may pick other tokens. The builder's own keyword for this entry prints a line.
+    in_float32 = litertlm_builder.Metadata("prefer_activation_type", "fp32", litertlm_builder.DType.STRING)
     builder.add_tflite_model(
         str(tflite),
         litertlm_builder.TfLiteModelType.PREFILL_DECODE,
         backend_constraint="cpu,gpu" if contents.is_for_gpu else "cpu",
-        prefer_activation_type="fp32" if contents.is_for_gpu else None,  # In float16 the GPU may pick other tokens.
+        additional_metadata=[in_float32] if contents.is_for_gpu else None,
     )
     with filling(output) as file:
         builder.build(file)

@@ -1,7 +1,6 @@
 """Runs a job on a chat template in a child process, under limits of time and memory that Jinja2's sandbox lacks."""
 
 import os
-import resource
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -32,6 +31,8 @@ class TemplateSandbox(Runner, Generic[Result]):
     def run(self, model: str, runs: Runs) -> Iterator[Result]:
         signal.setitimer(signal.ITIMER_PROF, self.seconds)  # The signal ends the process, even inside one operator.
         if sys.platform == "linux":  # macOS does not enforce the limit.
+            import resource
+
             in_use = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
             given = [limit for limit in resource.getrlimit(resource.RLIMIT_AS) if limit != resource.RLIM_INFINITY]
             limit = min([in_use + MOST_BYTES, *given])

@@ -1,5 +1,6 @@
 """A bundle on LiteRT-LM's GPU backend."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -34,8 +35,9 @@ def written_on_gpu(bundle):
     return result.text
 
 
-def test_the_gpu_writes_onnxruntimes_text(source):
+def test_the_gpu_writes_onnxruntimes_text(source, capsys):
     bundle = bundle_of(source, target="gpu")
+    assert not capsys.readouterr().out
     assert written_on_gpu(bundle) == continued(example_decoder(), PROMPT, 16)
     # With the usual names the text is wrong only now and then.
     assert not [each for each in encircle.inspect(bundle)["inputs"] if each["name"].startswith("kv")]
@@ -45,13 +47,17 @@ def test_the_gpu_writes_onnxruntimes_text(source):
 @pytest.mark.parametrize("quantize", ["float16", "dynamic-int8", "int4"])
 def test_small_weights_and_a_tied_table(quantize, source):
     model = example_decoder()
-    weights = {each.name: each for each in model.graph.initializer}
-    weights["head"].CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weights["embedding"]).T, "head"))
+    table = np.random.default_rng(1).normal(0, 0.3, (512, 64)).astype(np.float32)  # A smaller one would stay float.
+    for each in model.graph.initializer:
+        if each.name in ("embedding", "head"):
+            each.CopyFrom(onnx.numpy_helper.from_array(table.T if each.name == "head" else table, each.name))
+    model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = len(table)
     onnx.save(model, source)
     bundle = bundle_of(source, target="gpu", quantize=quantize)
+    assert ("EMBEDDING_LOOKUP" in encircle.inspect(bundle)["operators"]) == (quantize != "float16")
     verdict = {"failure": None, "inconclusive": None, "quantized": True}
-    [note] = verify_bundle(bundle, source, Options(), load_target("gpu"), verdict)
-    assert "GPU backend" in note and not verdict["failure"]
+    notes = verify_bundle(bundle, source, Options(), load_target("gpu"), verdict)
+    assert not verdict["failure"] and "GPU backend" in notes[0]
 
 
 def test_the_gpu_declines_a_bundle_for_the_cpu(source):

@@ -69,6 +69,8 @@ class Chat(NamedTuple):
     notes: Sequence[str] = ()
 
 
+_NO_SETTING = """\
+{%- if $name is defined and $name != none %}{{ raise_exception("this chat template takes no $name") }}{% endif %}"""
 _HEAD = """\
 {%- set spaces = $spaces %}
 {%- set commands = $commands %}
@@ -117,10 +119,7 @@ _EDITED = re.compile(r"\.(?=\w+\()|(?<=\))\[|\{(?=%)")
 def template_of(layout: Layout) -> str:
     """Return a template that Jinja2 and LiteRT-LM render alike. It fails on whatever the layout lacks."""
     commands = _mapping({role: f"[{', '.join(map(_string, words))}]" for role, words in layout.commands.items()})
-    lines = [
-        f'{{%- if {name} is defined %}}{{{{ raise_exception("this chat template takes no {name}") }}}}{{% endif %}}'
-        for name in layout.settings
-    ]
+    lines = [_filled(_NO_SETTING, name=name) for name in layout.settings]
     lines.append(_filled(_HEAD, spaces=json.dumps(SPACES), commands=commands, turns=_table(layout.turns)))
     for condition, turns in layout.variants.items():
         changes = {key: turns.get(key) for key in layout.turns | turns if turns.get(key) != layout.turns.get(key)}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from encircle.analysis.intervals import interval_of
-from encircle.ir import FLOAT32, INT32, Array, Builder, Constant, Graph, Op, Shape, Value
+from encircle.ir import FLOAT16, FLOAT32, INT32, Array, Builder, Constant, Graph, Op, Shape, Value
 from encircle.ir.operators import ELEMENTWISE, LAYERS
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.spec.gpu_forms import is_stored
@@ -30,9 +30,17 @@ def gpu_constants(graph: Graph, target: Target) -> None:
 def gpu_shared_constants(graph: Graph, target: Target) -> None:
     """Turn each constant that LiteRT-LM's GPU backend would misread into a computed tensor.
 
-    That backend is the accelerator alone, so a table stays with its GATHER.
+    That backend is the accelerator alone, so a table stays with its GATHER. It has DEQUANTIZE only for float16
+    constants, so the rows of such a table get a CAST.
     """
+    rewrite(graph, _widened_by_cast)
     _compute_constants(graph, target, _is_misread_by_accelerator)
+
+
+def _widened_by_cast(b: Builder, op: Op) -> Replacement:
+    if op.kind == "DEQUANTIZE" and op.inputs[0].dtype == FLOAT16 and not op.inputs[0].is_constant:
+        return b.emit("CAST", op.inputs[0], dtype=FLOAT32)
+    return None
 
 
 def _compute_constants(graph: Graph, target: Target, is_misread: Callable[[Op, int], bool]) -> None:
