@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import soundfile
 from PIL import Image
 
 import encircle
@@ -17,6 +18,7 @@ import operators_page
 from encircle.cli.commands import COMMANDS
 from encircle.cli.main import main, make_parser
 from example_decoder import write_example_decoder
+from example_encoder_decoder import write_example_encoder_decoder
 from example_model import example_detector, example_model, example_speech_models
 from helpers.detectors import detector
 
@@ -32,6 +34,8 @@ def write_example_files():
     for name, model in zip(("encoder_model", "decoder_model_merged"), example_speech_models(), strict=True):
         onnx.save(model, f"{name}.onnx")
     write_example_decoder(Path("smollm2"))
+    write_example_encoder_decoder(Path("whisper"))
+    soundfile.write("speech.wav", np.sin(np.arange(8000) / 9), 16000)
     Path("labels.txt").write_text("".join(f"class {number}\n" for number in range(10)), encoding="utf-8")
     Path("photos").mkdir()
     for seed, name in enumerate(["cup.jpg", "cat.jpg", "dog.png"]):

@@ -225,7 +225,7 @@ class Options:
     context: int | None = _LANGUAGE.flag(
         None,
         "--context N",
-        "give a decoder a fixed cache of so many tokens",
+        "give a decoder, or an encoder-decoder's folder, a fixed cache of so many tokens",
         parse=int,
         not_for=(*_TENSORFLOW, Way.C_OUTPUT),
     )
@@ -316,7 +316,6 @@ class Options:
         "--data DATA",
         "the inputs to verify on: an .npz, an .npy or a folder (default: seeded ones)",
         scope=_OF_THE_SOURCE,
-        not_for=[Way.DECODER],
         needs=_VERIFY,
         is_logged=False,
     )

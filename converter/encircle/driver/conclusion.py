@@ -30,7 +30,7 @@ def conclude(run: Run, entries: Sequence[Entry], draft: Draft, target: Target) -
     options, schema = run.options, schema_of(target)
     graphs = [entry.graph for entry in entries if entry.graph]
     # Reading the file back is slower, but only that shows what TensorFlow's converter has made of the graph.
-    if draft.path == draft.flatbuffer and (options.report or not options.is_direct):
+    if draft.path == draft.flatbuffer and not draft.encoder and (options.report or not options.is_direct):
         result = facts.of_file(draft.path, schema)
     else:
         result = facts.of_graphs(graphs, draft.path, schema)
@@ -79,12 +79,13 @@ def _note_lstm_states(run: Run, entries: Sequence[Entry], has_fused_lstm: bool) 
 
 
 def _verifications(run: Run, entries: Sequence[Entry], draft: Draft, target: Target) -> list[Facts | None]:
-    """Verify each entry, even without --verify if TensorFlow's converter wrote it, since that may be wrong."""
-    if draft.flatbuffer is None or (run.options.is_direct and not run.options.verify):
+    """Verify each entry, even without --verify if TensorFlow's converter wrote it or if nothing else has checked it."""
+    is_due = run.options.verify or not run.options.is_direct or entries[0].needs_check
+    if draft.flatbuffer is None or not is_due:
         return [None] * len(entries)
     from encircle.driver.verify import verify_entries
 
-    return verify_entries(run, entries, draft.flatbuffer, target, draft.tensor_names)
+    return verify_entries(run, entries, draft, target)
 
 
 def _verify_bundle(run: Run, decode: Entry, draft: Draft, target: Target, verification: Facts) -> None:

@@ -114,7 +114,8 @@ def _run_stages(entry: Entry, target: Target) -> None:
     run, graph, options = entry.run, entry.graph, entry.run.options
     if graph is None:
         return
-    nodes = all_nodes(entry.model.proto.graph) if options.quantize else ()
+    models = (entry.parts or [entry.model]) if options.quantize else ()
+    nodes = [node for model in models for node in all_nodes(model.proto.graph)]
     context = Context(options, target, nodes, entry.shared_weights)
     for number, (stage, passes) in enumerate(stages_for(graph, context), 1):
         with run.stage(stage):

@@ -1,8 +1,10 @@
 """Turns the sources of a conversion into its entries: the graphs that an app can call, each under its signature.
 
-A plain model is one entry, each --signature is one, and a decoder has one for each kind of step.
+A plain model is one entry, each --signature is one, and a decoder has one for each kind of step. An encoder-decoder
+also has one for its encoder.
 """
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,9 +17,16 @@ import onnx
 from encircle.backends.flatbuffer.encode import SIGNATURE
 from encircle.driver.boundary import check_arguments
 from encircle.driver.passes import Context, run_passes, stages_for
-from encircle.driver.preparation import check_quantization, prepared, suggesting_flags, without_placeholders
+from encircle.driver.preparation import (
+    check_quantization,
+    is_folder,
+    prepared,
+    prepared_encoder_decoder,
+    suggesting_flags,
+    without_placeholders,
+)
 from encircle.driver.run import Run
-from encircle.errors import ConversionError, OptionError, UnsupportedError
+from encircle.errors import ConversionError, OptionError, UnsupportedError, first_few
 from encircle.files import StrPath
 from encircle.flags import Scope
 from encircle.frontend.lowering.lower import lower
@@ -32,6 +41,7 @@ from encircle.targets.spec.target import Target
 
 if TYPE_CHECKING:
     from encircle.driver.quantization_passes import SharedWeights
+    from encircle.frontend.decoder.encoder_decoder import EncoderDecoder
     from encircle.frontend.decoder.input_roles import InputRoles
     from encircle.frontend.decoder.text_inputs import TextInputs
 
@@ -50,12 +60,16 @@ class Entry:
     graph: Graph | None
     """The route onnx-tf has none."""
     is_verified: bool = True
-    """A decoder's prefill steps are verified through its decode step."""
+    """A decoder's prefill steps and its encoder are verified through its decode step."""
     shared_weights: "SharedWeights | None" = None
     """The entries of one file have the same one, if their weights are rounded."""
     labels: list[str] | None = None
     labelled: str | None = None
     """The file's labels name the classes of this output."""
+    parts: "EncoderDecoder | None" = None
+    """The entries of an encoder-decoder are made of all these models."""
+    needs_check: bool = False
+    """Its weights are rounded without samples, so the file is verified even without --verify."""
 
     @property
     def signature(self) -> str:
@@ -65,7 +79,12 @@ class Entry:
 def entries_of(run: Run, source: Source | Model, target: Target) -> list[Entry]:
     """Read and lower the sources."""
     if run.options.context is not None:
+        _check_context(run.options.context, run.options)
+        if is_folder(source):
+            return _encoder_decoder_entries(run, source, target, run.options.context)
         return _decoder_entries(run, source, target, run.options.context)
+    if is_folder(source) and os.path.exists(os.path.join(source, "encoder_model.onnx")):
+        raise OptionError(f"{source} is the folder of an encoder-decoder, which needs --context")
     if not run.options.signatures:
         return [_entry(None, run, source, target)]
     _check_signatures(run.options.signatures, target)
@@ -160,34 +179,74 @@ def _leave_out_entries_without_image(entries: list[Entry]) -> None:
             entry.run.note("--image-mean does not apply: there is no image, or several inputs and no --image-input")
 
 
-def _share_weights(entries: list[Entry], text_reader: "TextInputs | None" = None) -> None:
+def _share_weights(entries: list[Entry], text_reader: "TextInputs | None" = None, *, is_checked: bool = False) -> None:
     from encircle.driver.quantization_passes import SharedWeights
 
     shared = SharedWeights(text_reader)
+    shared.has_own_text = is_checked
     for entry in entries:
         entry.shared_weights = shared
 
 
-def _decoder_entries(run: Run, source: Source | Model, target: Target, context: int) -> list[Entry]:
-    from encircle.frontend.decoder.input_roles import find_roles
-    from encircle.frontend.decoder.signature import lower_step, step_lengths
-
+def _check_context(context: int, options: Options) -> None:
     if not 2 <= context <= _LARGEST_CONTEXT:
         raise OptionError(f"--context takes a number of tokens from 2 to {_LARGEST_CONTEXT}, not {context}")
-    if run.options.calibrates:
+    if options.calibrates:
         modes = ", ".join(name for name, mode in MODES.items() if not mode.calibrates)
         raise OptionError(f"a decoder with a fixed cache takes --quantize with one of {modes}")
-    model = _read(run, source, target)
-    lengths = step_lengths(context) if target.signatures else {"decode": 1}
+
+
+def _refuse_a_bundle(run: Run, lack: str) -> None:
+    if run.output.suffix == ".litertlm":
+        raise UnsupportedError(f"LiteRT-LM {lack}", hint="write a .tflite with --context, for your own loop")
+
+
+def _decoder_entries(run: Run, source: Source | Model, target: Target, context: int) -> list[Entry]:
+    from encircle.frontend.decoder.input_roles import find_roles
+    from encircle.frontend.decoder.merged import branch_of
+    from encircle.frontend.decoder.signature import lower_step, step_lengths
+
+    if run.options.data is not None:
+        raise OptionError("a decoder with a fixed cache does not take --data")
+    model = branch_of(_read(run, source, target), with_past=True)
     entries = []
     with run.stage("lower"):
         ports = find_roles(lower(model, float32=run.options.float32))
+        lengths = step_lengths(context) if target.signatures and not ports.reads_one_token else {"decode": 1}
         for name, count in lengths.items():
             is_decode = name == "decode"
-            graph = lower_step(model, ports, count, context, with_logits=is_decode).graph
-            entries.append(Entry(name, run.for_signature(name, run.options), model, graph, is_verified=is_decode))
+            step = lower_step(model, ports, count, context, with_logits=is_decode)
+            entries.append(Entry(name, run.for_signature(name, run.options), model, step.graph, is_verified=is_decode))
+            if ports.states:
+                _refuse_a_bundle(run, f"pads its prompts, which would change the state '{ports.states[0].past}'")
+                pairs = [f"{each.name} is '{each.past}' and '{step.presents[each.past]}'" for each in ports.states]
+                run.note(f"feed each state back, from zeros: {first_few(pairs)}")
+    if ports.reads_one_token:
+        _refuse_a_bundle(run, f"needs a prefill, but '{ports.tokens}' takes one token at a time")
     if run.options.rounds_weights:
-        _share_weights(entries, _text_reader(run, model, ports, target, context))
+        _share_weights(entries, None if ports.reads_one_token else _text_reader(run, model, ports, target, context))
+    return entries
+
+
+def _encoder_decoder_entries(run: Run, folder: StrPath, target: Target, context: int) -> list[Entry]:
+    from encircle.frontend.decoder.encoding import lower_both
+
+    run.options.check_needs()
+    check_quantization(run.options, target)
+    with run.stage("read"):
+        parts = prepared_encoder_decoder(folder, run.options)
+    _refuse_a_bundle(run, "runs no encoder-decoder")
+    with run.stage("lower"):
+        encode, decode = lower_both(parts, context, float32=run.options.float32)
+    entries = [
+        Entry("decode", run.for_signature("decode", run.options), parts.later, decode, parts=parts),
+        Entry("encode", run.for_signature("encode", run.options), parts.encoder, encode, False, parts=parts),
+    ]
+    if run.options.rounds_weights:
+        entries[0].needs_check = target.runtime != "onert"  # LiteRT, which makes the check, lacks onert's weights.
+        _share_weights(entries, is_checked=entries[0].needs_check)
+        if not (entries[0].needs_check or run.options.verify):
+            run.note("the weights are rounded to nearest, and only --verify checks them")
     return entries
 
 

@@ -26,6 +26,8 @@ class Draft(NamedTuple):
     """What a small device's own tools say of it, as more keys for the report's `result`."""
     tensor_names: Sequence[Sequence[str]] = ()
     """A lean file lacks these names, by which the verification finds the inner tensors of each subgraph."""
+    encoder: Path | None = None
+    """An encoder-decoder's `encode` is in this file, if the target reads only one model from each."""
 
 
 class FlatbufferWriter:

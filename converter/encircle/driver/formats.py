@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from encircle.backends.flatbuffer.encode import schema_of
 from encircle.driver.entries import Entry
 from encircle.driver.flatbuffer_writer import Draft, FlatbufferWriter
 from encircle.driver.run import Run
@@ -41,9 +42,24 @@ class Format(NamedTuple):
 
 @contextmanager
 def _flatbuffer(run: Run, entries: Sequence[Entry], target: Target) -> Iterator[Write]:
+    if entries[0].parts and not target.signatures:
+        with _encoder_apart(run, entries, target) as write:
+            yield write
+        return
     writer = FlatbufferWriter(run, entries, target)
     with draft_of(run.output) as path:
         yield lambda: writer.write(path)
+
+
+@contextmanager
+def _encoder_apart(run: Run, entries: Sequence[Entry], target: Target) -> Iterator[Write]:
+    from encircle.driver.encoder_file import claim_encoder_file
+
+    beside = claim_encoder_file(run.output, schema_of(target))
+    run.note(f"target {target.name} reads one model from a file, so the signature encode is in {beside}")
+    decode, encode = (FlatbufferWriter(run, [entry], target) for entry in entries)
+    with draft_of(run.output) as path, draft_of(beside) as encoder:
+        yield lambda: decode.write(path)._replace(encoder=encode.write(encoder).path)
 
 
 @contextmanager

@@ -1,12 +1,18 @@
 """Applies the options that change the source before it is lowered, and suggests them in refusals."""
 
+import os
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeGuard
 
 from encircle.driver.annotation import annotate
 from encircle.driver.run import Run
-from encircle.errors import UnsupportedError
+from encircle.errors import OptionError, UnsupportedError
+from encircle.files import StrPath
 from encircle.frontend.lowering.lower import lower
 from encircle.frontend.onnx.cutting import prepare
 from encircle.frontend.onnx.editing import keep
@@ -17,6 +23,9 @@ from encircle.ir import Origin
 from encircle.options import Options
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.micro import empty_tensors
+
+if TYPE_CHECKING:
+    from encircle.frontend.decoder.encoder_decoder import EncoderDecoder
 
 
 def prepared(model: Model, options: Options) -> Model:
@@ -32,6 +41,22 @@ def prepared(model: Model, options: Options) -> Model:
         definitions=list(given) if isinstance(given, Collection) and not isinstance(given, str) else [given],
         keep_custom=options.keep_custom or (),
         annotate=annotate,
+    )
+
+
+def is_folder(source: object) -> TypeGuard[StrPath]:
+    return isinstance(source, str | os.PathLike) and os.path.isdir(source)
+
+
+def prepared_encoder_decoder(folder: StrPath, options: Options) -> "EncoderDecoder":
+    """Return the models in optimum's folder. The sizes and constants of `options` are those of the encoder."""
+    from encircle.frontend.decoder.encoder_decoder import read_encoder_decoder
+
+    if options.inputs or options.outputs:
+        raise OptionError("an encoder-decoder's folder takes neither --inputs nor --outputs")
+    for_decoders = replace(options, input_shapes=None, sizes=None, constants=None)
+    return read_encoder_decoder(
+        Path(folder), partial(prepared, options=options), partial(prepared, options=for_decoders)
     )
 
 

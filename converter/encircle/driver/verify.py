@@ -12,16 +12,20 @@ from typing import Any
 import onnx
 
 from encircle.backends.flatbuffer.encode import schema_of
+from encircle.backends.flatbuffer.schema import Schema
 from encircle.backends.litertlm import extract_model, is_bundle
 from encircle.driver.boundary import public
 from encircle.driver.bundles import verify_bundle
+from encircle.driver.encoder_file import encoder_file
 from encircle.driver.entries import Entry
+from encircle.driver.flatbuffer_writer import Draft
 from encircle.driver.formats import target_for
-from encircle.driver.preparation import prepared
+from encircle.driver.preparation import is_folder, prepared, prepared_encoder_decoder
 from encircle.driver.run import Run
 from encircle.errors import OptionError
 from encircle.fidelity.metric import TaskMetric
-from encircle.files import StrPath
+from encircle.files import StrPath, note_read
+from encircle.frontend.decoder.encoder_decoder import EncoderDecoder
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.probabilities import with_probabilities
 from encircle.frontend.onnx.reading import read
@@ -35,7 +39,8 @@ from encircle.report.verdict_facts import of_verdict
 from encircle.runtimes.samples import Data, Feeds, Input, read_samples
 from encircle.runtimes.selection import litert_for, runner_for
 from encircle.targets.spec.target import Target
-from encircle.verification.converted_file import Converted
+from encircle.verification.converted_file import ENCODE, Converted
+from encircle.verification.encoders import Encoding
 from encircle.verification.judge import judge
 
 _CALIBRATION_SAMPLES = 8
@@ -78,16 +83,24 @@ def verify(
     schema = schema_of(consumer) if consumer else None
     options = Options(input_shapes=input_shapes, sizes=sizes, constants=constants, definitions=definitions)
     options = replace(options, min_decibels=min_decibels, metric=metric, min_metric=min_metric)
-    model = read(source)
+    model = (
+        prepared_encoder_decoder(source, replace(options, inputs=inputs, outputs=outputs))
+        if is_folder(source)
+        else read(source)
+    )
     check_reports(report)
     with _flatbuffer_in(path) as flatbuffer:
         file = Converted(flatbuffer, schema, runner_for(consumer) if consumer else None)
         file = file if signature is None else file.at(signature)
-        if file.is_ours and not (inputs or outputs):
-            inputs, outputs = _cut_of(model, file)
-        model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
-        if file.interface.softmax:
-            model = with_probabilities(model, file.interface.softmax)
+        encoding = None
+        if isinstance(model, EncoderDecoder):
+            encoding, model = _encoding(model, file, encoder_file(path), schema), model.later
+        else:
+            if file.is_ours and not (inputs or outputs):
+                inputs, outputs = _cut_of(model, file)
+            model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
+            if file.interface.softmax:
+                model = with_probabilities(model, file.interface.softmax)
         by_layer = file.is_ours and not outputs_only
         is_nameless = by_layer and not file.names_inner_tensors()
         verdict = judge(
@@ -99,6 +112,7 @@ def verify(
             allows_float32=float32,
             min_decibels=min_decibels,
             metric=TaskMetric.of(metric, min_metric),
+            encoding=encoding,
         )
         result = {"path": str(path), **facts.of_description(file.description()), "file_bytes": path.stat().st_size}
     if is_nameless:
@@ -134,6 +148,16 @@ def _flatbuffer_in(path: Path) -> Iterator[Path]:
         yield flatbuffer
 
 
+def _encoding(parts: EncoderDecoder, file: Converted, beside: Path | None, schema: Schema | None) -> Encoding:
+    """Find the signature `encode` of an encoder-decoder, in its own file or in the one `beside` it."""
+    if not (decode := file.decode_step()):
+        raise OptionError(f"{file.path} was not converted with --context, so give one ONNX file in place of the folder")
+    if ENCODE in decode.other_signatures or beside is None:
+        return Encoding(parts, file.at(ENCODE))
+    note_read(beside)
+    return Encoding(parts, Converted(beside, schema, file.runner))
+
+
 def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] | None]:
     """Infer the --inputs and --outputs with which the file was made, from the names of its inputs and outputs."""
     graph = model.proto.graph
@@ -145,19 +169,20 @@ def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] 
     return (None, None) if is_whole or not defined_names(graph).issuperset(inputs + outputs) else (inner, outputs)
 
 
-def verify_entries(
-    run: Run, entries: Sequence[Entry], flatbuffer: Path, target: Target, tensor_names: Sequence[Sequence[str]]
-) -> list[Facts | None]:
+def verify_entries(run: Run, entries: Sequence[Entry], draft: Draft, target: Target) -> list[Facts | None]:
     """Verify each entry in the finished file."""
+    assert draft.flatbuffer
     with run.stage("verify"):
         file = Converted(
-            flatbuffer, schema_of(target), runner_for(target) if run.options.verify else litert_for(target)
+            draft.flatbuffer, schema_of(target), runner_for(target) if run.options.verify else litert_for(target)
         )
-        file.name_tensors(tensor_names)
-    return [_verify_entry(run, entry, file) if entry.is_verified else None for entry in entries]
+        file.name_tensors(draft.tensor_names)
+        parts = entries[0].parts
+        encoding = _encoding(parts, file, draft.encoder, schema_of(target)) if parts else None
+    return [_verify_entry(run, entry, file, encoding) if entry.is_verified else None for entry in entries]
 
 
-def _verify_entry(whole: Run, entry: Entry, file: Converted) -> Facts:
+def _verify_entry(whole: Run, entry: Entry, file: Converted, encoding: Encoding | None) -> Facts:
     """Judge one entry. On a TensorFlow route without --verify, a source that cannot be run is no error."""
     run, model, options = entry.run, entry.model, entry.run.options
     file = file.at(entry.name) if entry.name else file
@@ -172,6 +197,7 @@ def _verify_entry(whole: Run, entry: Entry, file: Converted) -> Facts:
             allows_float32=options.float32,
             min_decibels=options.min_decibels,
             metric=TaskMetric.of(options.metric, options.min_metric),
+            encoding=encoding,
         )
     if calibration:
         verdict.inputs = "calibration data"

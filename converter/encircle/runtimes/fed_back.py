@@ -1,6 +1,6 @@
 """Runs a model that reads in each run what it gave in the run before: a state, or a token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -23,16 +23,18 @@ class _Wrapper(Runner):
 class FedBack(_Wrapper):
     """A runner that carries `states` from run to run.
 
-    It yields the other outputs of each run, and after the last run the states.
+    It yields the other outputs of each run, and after the last run the states. The inputs in `given`, by their index,
+    take the place of those of every run, so that large ones are sent to the child process only once.
     """
 
-    def __init__(self, runner: Runner, states: States) -> None:
+    def __init__(self, runner: Runner, states: States, given: Mapping[int, Array] | None = None) -> None:
         super().__init__(runner)
         self.states = states
+        self.given = {index: np.ascontiguousarray(array) for index, array in (given or {}).items()}
 
     def at(self, signature: Signature) -> Runner | None:
         runner = self.runner.at(signature)
-        return runner and FedBack(runner, self.states)
+        return runner and FedBack(runner, self.states, self.given)
 
     def run(self, model: str, runs: Runs) -> Iterator[Array]:
         states, position = self.states, 0
@@ -41,7 +43,7 @@ class FedBack(_Wrapper):
             nonlocal position
             for inputs in runs:
                 position = 0
-                yield states.fed_into(inputs)
+                yield states.fed_into([self.given.get(index, array) for index, array in enumerate(inputs)])
 
         for result in self.runner.run(model, with_states()):
             if position in states.outputs:

@@ -38,9 +38,9 @@ from encircle.runtimes.runner import RunError, Runner, Runs, Signature
 from encircle.targets.workarounds.compiled_model import MAX_RANK
 from encircle.verification.fixed_random import file_with_fixed_draws
 
-DECODE = "decode"
-STEP_INPUTS = ["tokens", "input_pos", "mask"]
-"""Each signature of a decoder with a fixed cache takes these inputs, and then the caches."""
+DECODE, ENCODE = "decode", "encode"
+_CARRIED = ("kv_cache_k_0", "state_0")
+"""A decoder with a fixed cache has one of these both as an input and as an output."""
 _EXACT = ("DEQUANTIZE", "GATHER")
 
 
@@ -141,8 +141,8 @@ class Converted:
         if not (self.is_ours and DECODE in self._signatures):
             return None
         decode = self.at(DECODE)
-        inputs, caches = decode.inputs[: len(STEP_INPUTS)], decode.inputs[len(STEP_INPUTS) :]
-        return decode if caches and [tensor.name for tensor in inputs] == STEP_INPUTS else None
+        inputs, outputs = ({tensor.name for tensor in side} for side in (decode.inputs, decode.outputs))
+        return decode if "tokens" in inputs and not (inputs & outputs).isdisjoint(_CARRIED) else None
 
     def with_fixed_draws(self) -> Self:
         """Return a copy whose random operators draw a fixed number."""

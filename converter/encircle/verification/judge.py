@@ -4,11 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from encircle.errors import OptionError
 from encircle.fidelity.bar import bar_for
 from encircle.fidelity.metric import TaskMetric
 from encircle.frontend.onnx.model import Model
-from encircle.frontend.onnx.shape_inference import dims_of
 from encircle.runtimes.compiled_model import Compiled
 from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.litert_gpu import SOFTWARE_DRIVER, Accelerator, NoAdapterError
@@ -17,6 +15,7 @@ from encircle.runtimes.samples import Data, repeatable
 from encircle.verification.converted_file import Converted
 from encircle.verification.decoders import DecoderTrials
 from encircle.verification.detections import before_suppression, judge_detections
+from encircle.verification.encoders import Encoding
 from encircle.verification.fixed_random import can_be_fixed, source_with_fixed_draws
 from encircle.verification.float_rules import FloatRules
 from encircle.verification.io_matching import ChannelsLast
@@ -61,20 +60,19 @@ def judge(
     allows_float32: bool = False,
     min_decibels: float | None = None,
     metric: TaskMetric | None = None,
+    encoding: Encoding | None = None,
 ) -> Verdict:
     """Run the source and the file on the same inputs, and compare them.
 
     `by_layer` compares the inner tensors too, which needs the names that encircle gives them. A decoder with a fixed
-    cache is judged through all its signatures.
+    cache is judged through all its signatures, after its `encoding` if it has an encoder.
     """
     if isinstance(converted.runner, Compiled):
         converted = converted.on(_compiled_for(converted))
     source, decode = Source(model), converted.decode_step()
-    if decode and not _takes_a_fixed_cache(source):
-        if data is not None:
-            raise OptionError("a decoder with a fixed cache does not take --data")
+    if decode:
         converted, others = decode, []
-        request = _Request(source, DecoderTrials(source, decode), tolerance, False, False)
+        request = _Request(source, DecoderTrials(source, decode, encoding, data), tolerance, False, False)
     else:
         others = converted.other_signatures
         fixes_draws = converted.is_ours and any(map(can_be_fixed, source.all_nodes))
@@ -105,11 +103,6 @@ def _compiled_for(converted: Converted) -> LiteRT:
     if is_untold or not (converted.is_ours and converted.loads_as_compiled_model()):
         return LiteRT(xnnpack=True)
     return Compiled(own_buffers or ())
-
-
-def _takes_a_fixed_cache(source: Source) -> bool:
-    """Tell whether the source has the file's mask itself, so that the file is a plain conversion of it."""
-    return any(value.name == "mask" and len(dims_of(value.type) or ()) == 4 for value in source.inputs)
 
 
 def _judge_on_gpu(accelerator: Accelerator, judge_on: Callable[[Runner], Verdict]) -> Verdict:

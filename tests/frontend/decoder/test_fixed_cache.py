@@ -16,6 +16,7 @@ from encircle.verification import decoders, trial
 from example_decoder import TOKENS, decoder_text, example_decoder
 from helpers.checks import assert_same, parse, refusal
 from helpers.decoders import logits_of
+from helpers.gpu import need_adapter
 
 TEXT = np.random.default_rng(1).integers(0, len(TOKENS), 200).tolist()
 FORMS = [("Concat", "rotary"), ("Concat", "learned"), ("Attention", "rotary"), ("GroupQueryAttention", "rotary")]
@@ -99,10 +100,39 @@ def test_other_spellings(name, tmp_path):
 
 
 @pytest.mark.parametrize("attention", ["Concat", "Attention", "GroupQueryAttention"])
-def test_a_sliding_window_limits_the_context(attention, tmp_path):
-    model = changed(attention=attention, window=20)
-    assert "as a sliding window does; --context 20 is the largest that works" in refusal(model, context=21)
-    check(model, tmp_path / "m.tflite", 20)
+def test_a_sliding_window_may_be_shorter_than_the_context(attention, tmp_path):
+    check(changed(attention=attention, window=7), tmp_path / "m.tflite", 40)
+
+
+LOCAL_AND_GLOBAL = [
+    ("scores_1 = Add(products_1, bias)", "far = Where(is_past, nothing, lowest)  scores_1 = Add(products_1, far)")
+]
+BY_DISTANCE = {
+    "a window in some layers, as in Gemma": LOCAL_AND_GLOBAL,
+    "a window before the causal mask": [
+        (SCORES, "near = Where(is_near, products_0, lowest)  scores_0 = Where(is_past, near, lowest)")
+    ],
+    "a bias": [("bias = Where(is_seen, nothing,", "far = Cast <to = 1> (distance)  bias = Where(is_seen, far,")],
+}
+
+
+@pytest.mark.parametrize("name", BY_DISTANCE)
+def test_what_depends_on_the_distance_becomes_a_table(name, tmp_path):
+    check(changed(*BY_DISTANCE[name], window=7), tmp_path / "m.tflite", verify=True)
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("gpu", ".tflite"), ("onert", ".circle")])
+def test_a_sliding_window_on_other_consumers(target, suffix, tmp_path):
+    need_adapter() if target == "gpu" else pytest.importorskip("onert")
+    model = changed(*LOCAL_AND_GLOBAL, window=5)
+    report = encircle.convert(model, tmp_path / f"m{suffix}", context=12, target=target, verify=True).to_dict()
+    assert report["verification"]["outputs"][-1]["name"] in ("logits at position 8", "logits at position 9")
+
+
+def test_verify_goes_beyond_the_window(tmp_path):
+    path = encircle.convert(changed(window=150), tmp_path / "m.tflite", context=200).output
+    with pytest.raises(encircle.ConversionError, match=r"output 'logits at position 1[5-9]\d' differs"):
+        encircle.verify(changed(window=151), path)
 
 
 @pytest.mark.parametrize(("attention", "positions"), FORMS)
@@ -112,7 +142,10 @@ def test_the_table_of_positions_limits_the_context(attention, positions):
 
 
 REFUSED = {
-    "as ALiBi does": [("bias = Where(is_seen, nothing,", "far = Cast <to = 1> (distance)  bias = Where(is_seen, far,")],
+    "by more than the distance between tokens": [
+        ("bias = Where(is_seen, nothing,", "far = Cast <to = 1> (key_places)  bias = Where(is_seen, far,")
+    ],
+    "hides a token from itself": [("GreaterOrEqual(distance, zero)", "GreaterOrEqual(distance, one)")],
     "lets a token see the later ones": [(SCORES, "scores_0 = Identity(products_0)")],
     "see some of the later ones": [("GreaterOrEqual(distance, zero)", "GreaterOrEqual(distance, back)")],
     "Tanh node that makes 'scores_0'": [(SCORES, "low = Add(products_0, bias)  scores_0 = Tanh(low)")],
@@ -127,7 +160,7 @@ REFUSED = {
     "the whole of 'past_1_v' back": [(", float[batch,2,total,16] present_1_v", "")],
     "not 'logits', 'x_1'": [("] logits,", "] logits, float[batch,count,64] x_1,")],
     "input 'style' is none of": [("] input_ids,", "] input_ids, float[3,3,3] style,")],
-    "'input_ids' has size 1": [("[batch,count] input_ids", "[batch,1] input_ids")],
+    "'input_ids' has size 3": [("[batch,count] input_ids", "[batch,3] input_ids")],
 }
 
 
@@ -135,7 +168,9 @@ REFUSED = {
 def test_what_a_fixed_cache_would_change_is_refused(cause):
     model = changed(*REFUSED[cause], positions="learned")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64(-1), "back"))
-    assert cause in refusal(model, context=24)
+    message = refusal(model, context=24)
+    assert cause in message
+    assert "--constant" not in message
 
 
 @pytest.mark.parametrize(
@@ -157,12 +192,14 @@ def test_a_model_without_a_cache_is_refused():
     assert "a decoder whose cache grows" in refusal(parse("(float[2] x) => (y) { y = Relu(x) }"), context=8)
 
 
-def test_a_merged_decoder_needs_its_branch_chosen(tmp_path):
+@pytest.mark.parametrize("constants", [None, {"use_cache_branch": True}])
+def test_a_merged_decoder_takes_its_branch_with_a_past(constants, tmp_path):
     join = "Concat <axis = 2> (past_0_v, v_heads_0)"
     branches = f"then_branch = a () => (x) {{ x = {join} }}, else_branch = b () => (y) {{ y = Identity(v_heads_0) }}"
-    model = changed((join, f"If(use_cache) <{branches}>"), ("] input_ids,", "] input_ids, bool[1] use_cache,"))
-    assert "--constant" in refusal(model, context=24)
-    check(model, tmp_path / "m.tflite", like=example_decoder(), constants={"use_cache": True})
+    switch = ("] input_ids,", "] input_ids, bool[1] use_cache_branch,")
+    model = changed((join, f"If(use_cache_branch) <{branches}>"), switch)
+    check(model, tmp_path / "m.tflite", like=example_decoder(), constants=constants)
+    assert encircle.verify(model, tmp_path / "m.tflite").summary().startswith("verified")
 
 
 def test_a_float16_decoder_gets_a_float32_cache(tmp_path):

@@ -71,3 +71,11 @@ def test_all_phases_joined_are_one_transpose(axis, strides, rows_first):
 )
 def test_other_phases_stay_slices(phases, shape):
     assert "TRANSPOSE" not in check(joined_phases(phases, 3, shape=shape), {"x": floats(2, 6, 12, 3)})
+
+
+@pytest.mark.parametrize("perm", [[0, 1, 2], [0, 2, 1]])
+@pytest.mark.parametrize(("rows", "kind"), [(1, "SUM"), (2, "BATCH_MATMUL")])
+def test_a_large_matrix_is_not_packed_for_one_row(rows, kind, perm):
+    inputs = f"(float[4,{rows},128] x, float[4,128,128] m)"
+    model = parse(f"{inputs} => (y) {{ t = Transpose <perm = {perm}> (m)  y = MatMul(x, t) }}")
+    assert kind in check(model, {"x": floats(4, rows, 128), "m": floats(4, 128, 128)})

@@ -9,7 +9,8 @@ from typing import Any
 
 from encircle.analysis.masks import SMALLEST_FILL
 from encircle.errors import UnsupportedError
-from encircle.frontend.decoder.positions import Evaluator, appends, hides_the_future, looked_up
+from encircle.frontend.decoder.biases import Bias, looked_up_by_distance, read_bias
+from encircle.frontend.decoder.positions import Evaluator, appends, looked_up
 from encircle.ir import FLOAT32, Builder, Graph, Op, Origin, Value, dims
 from encircle.ir.dims import Expr
 
@@ -40,7 +41,10 @@ class FixedCache:
         self.written: dict[Value, Value] = {}
         self._copies: dict[Value, Value] = {}
         self._tails: dict[Value, Tail] = {}
-        self._proven: dict[tuple[object, ...], bool] = {}
+        self.biases: dict[tuple[object, ...], Bias] = {}
+        self._narrowed: dict[Value, Value] = {}
+        """The softmax of these scores adds a mask that also has a sliding window."""
+        self._appending: dict[Value, bool] = {}
         self._reader = b.graph.sink
 
     def copy(self, source: Graph, inputs: dict[Value, Value]) -> None:
@@ -50,7 +54,7 @@ class FixedCache:
                 continue
             self._reader, self.b.origin = op, op.origin
             if op.graphs:
-                raise UnsupportedError(f"--context cannot follow {op.origin}", hint="--constant may choose its branch")
+                raise UnsupportedError(f"--context cannot follow {op.origin}")
             if op.kind == "CONCATENATION" and not self.buffers.keys().isdisjoint(op.inputs):
                 if len(op.inputs) == 2 and op.inputs[0] in self.buffers:
                     self._write(op, *op.inputs)
@@ -88,9 +92,9 @@ class FixedCache:
             return False
         if [value.shape[axis] for value in join.inputs[:2]] != [1, count] or not self.evaluator.is_positional(sources):
             return False
-        if (sources,) not in self._proven:
-            self._proven[sources,] = appends(self.evaluator, sources, 1 + count, 1)
-        return self._proven[sources,]
+        if sources not in self._appending:
+            self._appending[sources] = appends(self.evaluator, sources, 1 + count, 1)
+        return self._appending[sources]
 
     def _copy_plain(self, op: Op) -> None:
         if not all(map(self._is_fixed, op.outputs)):
@@ -114,11 +118,8 @@ class FixedCache:
         elif len(long) > 1:
             raise self._unproven(op)
         elif self._is_masking(op, x):
-            key = (op.kind, *(None if value is x else value for value in op.inputs))
-            if key not in self._proven:
-                self._proven[key] = hides_the_future(self.evaluator, op, x)
-            self._pass_on(op, x, Tail.MASKED if self._proven[key] else tail)
-        elif tail is Tail.MASKED:
+            self._mask(op, x)
+        elif tail is Tail.MASKED or x in self._narrowed:
             self._keep_masked(op, x)
         elif op.kind in _MOVERS and self._keeps_positions(op, x):
             self._set(op, self._redone(op), tail)
@@ -138,6 +139,21 @@ class FixedCache:
             and not all(map(self._is_fixed, others))
         )
 
+    def _mask(self, op: Op, x: Value) -> None:
+        """Leave what `op` hides to the mask that the softmax adds, and add its bias from a table."""
+        key = (op.kind, *(None if value is x else value for value in op.inputs))
+        if key not in self.biases:
+            self.biases[key] = read_bias(self.evaluator, op, x)
+        bias, b = self.biases[key], Builder(self.b.graph, _POSITIONS)
+        window, rest = bias.window_and_rest()
+        self._pass_on(op, x, Tail.MASKED if bias.hides_the_future else self._tails[x])
+        if window.any():
+            hiding = looked_up_by_distance(b, window, self.positions)
+            self._narrowed[op.output] = b.minimum(self._narrowed.get(x, self.mask), hiding)
+        if rest.any():
+            added = looked_up_by_distance(b, rest, self.positions)
+            self._copies[op.output] = self.b.add(self._copies[op.output], added)
+
     def _are_scores(self, x: Value) -> bool:
         return (
             x.rank > 1
@@ -149,9 +165,9 @@ class FixedCache:
         """Copy an operator between the mask and the softmax, or refuse it if it could unmask a score."""
         floor = op.inputs[-1].scalar if op.kind == "MAXIMUM" else None
         if floor is not None and floor <= -SMALLEST_FILL:
-            self._pass_on(op, x, Tail.MASKED)
+            self._pass_on(op, x, self._tails[x])
         elif op.kind == "RESHAPE" and self._are_scores(op.output):
-            self._set(op, self._redone(op), Tail.MASKED)
+            self._set(op, self._redone(op), self._tails[x])
         else:
             raise self._unproven(op)
 
@@ -161,14 +177,14 @@ class FixedCache:
         if self._tails[x] is not Tail.MASKED and self.evaluator.count > 1:
             raise self.evaluator.refusal(f"{op.origin} lets a token see the later ones", 0)
         b, scores = self.b, self._copies[x]
-        mask = b.reshape(self.mask, self.mask.shape[-scores.rank :])
+        mask = b.reshape(self._narrowed.get(x, self.mask), self.mask.shape[-scores.rank :])
         self._set(op, b.redo(op, b.add(scores, mask)), Tail.ZEROS)
 
     def _multiply(self, op: Op) -> None:
         (x, y), tails = op.inputs, [self._tails.get(value) for value in op.inputs]
         inner = x.rank - (2 if op.attrs["adj_x"] else 1), y.rank - (1 if op.attrs["adj_y"] else 2)
         summed = [self._long_axis(value) == axis for value, axis in zip(op.inputs, inner, strict=True)]
-        if Tail.MASKED in tails:
+        if Tail.MASKED in tails or not self._narrowed.keys().isdisjoint(op.inputs):
             raise self._unproven(op)
         if all(summed) and Tail.ZEROS in tails and self._is_fixed(op.output):
             self._copy_plain(op)
@@ -197,6 +213,8 @@ class FixedCache:
             is_whole = op.kind == "STRIDED_SLICE" and new.shape == self._copies[op.inputs[0]].shape
             self._copies[old] = self._copies[op.inputs[0]] if is_whole else new
             self._tails[old] = tail
+            if tail is not Tail.ZEROS:
+                self._narrowed.update((old, self._narrowed[x]) for x in op.inputs if x in self._narrowed)
 
     def _redone(self, op: Op, *, is_long: bool = True) -> list[Value]:
         attrs = {name: self._sized(attribute, op, is_long=is_long) for name, attribute in op.attrs.items()}

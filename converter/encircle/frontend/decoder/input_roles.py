@@ -1,6 +1,6 @@
-"""Finds the role of each input of a decoder (tokens, positions, mask or cache) from the operators that read it."""
+"""Finds the role of each input of a decoder (tokens, positions, mask, cache or state) from its readers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from encircle.errors import UnsupportedError
@@ -22,6 +22,17 @@ class Cache(NamedTuple):
         return (*self.shape[: self.axis], length, *self.shape[self.axis + 1 :])
 
 
+class State(NamedTuple):
+    """Describes a tensor of fixed size that each step replaces, such as a recurrent or a convolution's state."""
+
+    past: str
+    name: str
+    shape: tuple[int, ...]
+
+    def shape_at(self, length: int) -> tuple[int, ...]:
+        return self.shape
+
+
 class InputRoles(NamedTuple):
     """Names the source's inputs by role. `positions` maps each name to the input's rank."""
 
@@ -29,43 +40,90 @@ class InputRoles(NamedTuple):
     positions: dict[str, int]
     masks: list[str]
     caches: list[Cache]
+    states: list[State]
+    masks_span_past: bool
+    """Without a cache, a mask may cover only the new tokens."""
+    reads_one_token: bool
+    """The source is written for one token at a time, so it can have no prefill."""
+
+    @property
+    def carried(self) -> list[Cache | State]:
+        """Each step hands these on to the next."""
+        return [*self.caches, *self.states]
+
+    @property
+    def knows_positions(self) -> bool:
+        """A decoder that has only states cannot tell how many tokens came before."""
+        return bool(self.caches or self.positions or self.masks_span_past)
 
 
-def find_roles(graph: Graph) -> InputRoles:
-    """Return the roles of the inputs of `graph`, which is the source lowered with its dynamic dimensions."""
-    joins = {value: _join_of(value) for value in graph.inputs if value.rank == 4 and is_float(value.dtype)}
-    if not any(joins.values()):
-        is_merged = any(op.kind == "IF" for op in graph.ops)
-        advice = "choose that branch with --constant" if is_merged else "export it with its past keys and values"
-        raise UnsupportedError("--context needs a decoder whose cache grows", hint=advice)
-    others = [value for value in graph.inputs if not joins.get(value)]
+def find_roles(graph: Graph, crossing: Container[str] = ()) -> InputRoles:
+    """Return the roles of the inputs of `graph`, which is the source lowered with its dynamic dimensions.
+
+    The inputs named in `crossing` come from an encoder, and have no role here.
+    """
+    inputs = [value for value in graph.inputs if value.name not in crossing]
+    joins = {value: join for value in inputs if (join := _growing_join(value))}
+    states = [value for value in inputs if value not in joins and _may_be_state(value)]
+    others = [value for value in inputs if value not in joins and value not in states]
+    counting = [value for value in others if is_index(value)]
+    if not joins and not (states and counting):
+        raise UnsupportedError(
+            "--context needs a decoder whose cache grows, or that has a state",
+            hint="export it with its past keys and values, and give an encoder-decoder by its folder",
+        )
     for value in others:
         if value.rank not in (1, 2):
-            raise _unknown(value)
-    counting = [value for value in others if is_index(value)]
+            raise unknown_input(_name(value))
     tokens = _tokens(graph, [value for value in counting if value.rank == 2])
     positions = [value for value in counting if value is not tokens]
     masks = [value for value in others if value not in counting]
     if unknown := [*positions[1:], *masks[1:], *(value for value in masks if value.rank != 2)]:
-        raise _unknown(unknown[0])
-    caches = _caches(graph, {past: join for past, join in joins.items() if join})
-    return InputRoles(_name(tokens), {_name(value): value.rank for value in positions}, list(map(_name, masks)), caches)
+        raise unknown_input(_name(unknown[0]))
+    return InputRoles(
+        _name(tokens),
+        {_name(value): value.rank for value in positions},
+        list(map(_name, masks)),
+        _caches(graph, joins),
+        [State(_name(value), f"state_{number}", _for_one_text(value)) for number, value in enumerate(states)],
+        masks_span_past=any(joins or _length_of(mask) != _length_of(tokens) for mask in masks),
+        reads_one_token=tokens.shape[1] == 1,
+    )
 
 
 def _name(value: Value) -> str:
     return value.name or ""
 
 
-def _unknown(value: Value) -> UnsupportedError:
-    return UnsupportedError(
-        f"--context: input '{value.name}' is none of tokens, positions, a mask and a cache that grows",
-        hint="give it a value with --constant",
-    )
+def _length_of(value: Value) -> int | str:
+    """Return the size of the last axis, or what the source calls it."""
+    size = value.shape[-1]
+    return size if isinstance(size, int) else "".join(atom.name for atom in dims.symbols(size))
 
 
-def _join_of(past: Value) -> Op | None:
+def unknown_input(name: str) -> UnsupportedError:
+    roles = "tokens, positions, a mask, a cache that grows and a state that an output gives back"
+    hint = "give an encoder-decoder by its folder" if "encoder" in name else ""
+    return UnsupportedError(f"--context: input '{name}' is none of {roles}", hint=hint)
+
+
+def _may_be_state(value: Value) -> bool:
+    """Return whether `value` holds floats, and its one dynamic dimension, if any, is where exporters put the batch."""
+    dynamic = [axis for axis, size in enumerate(value.shape) if not isinstance(size, int)]
+    return is_float(value.dtype) and (dynamic in ([], [0]) or (dynamic == [1] and value.rank > 2))
+
+
+def _for_one_text(state: Value) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else 1 for size in state.shape)
+
+
+def _growing_join(past: Value) -> Op | None:
+    """Return the CONCATENATION that appends to `past` along a dynamic axis, if it is a cache."""
+    if past.rank != 4 or not is_float(past.dtype):
+        return None
     readers = _first_readers(past, lambda op, _: op.kind != "CAST")
-    return next((op for op in readers if op.kind == "CONCATENATION"), None)
+    join = next((op for op in readers if op.kind == "CONCATENATION"), None)
+    return join if join and not isinstance(past.shape[join.attrs["axis"]], int) else None
 
 
 def _first_readers(start: Value, is_end: Callable[[Op, Value], bool]) -> Iterator[Op]:
@@ -131,8 +189,6 @@ def _caches(graph: Graph, joins: dict[Value, Op]) -> list[Cache]:
     for number, past in enumerate(sorted(joins, key=first_product)):
         join = joins[past]
         axis = join.attrs["axis"]
-        if isinstance(past.shape[axis], int):
-            raise UnsupportedError(f"--context needs a dynamic length of '{past.name}', but it is {past.shape[axis]}")
         shape = [1, *join.output.shape[1:]]
         shape[axis] = 0
         if not axis or not dims.is_static(shape) or dims.differ(past.shape[0], 1):

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from encircle.analysis.masks import SMALLEST_FILL
 from encircle.analysis.reach import downstream, producers_of, upstream
 from encircle.errors import UnsupportedError
 from encircle.ir import INT32, Array, Builder, Constant, Dim, Graph, Op, Value
@@ -118,28 +117,6 @@ def _at(attribute: Any, known: dict[Atom, int | None]) -> Any:
     return size
 
 
-def hides_the_future(evaluator: Evaluator, op: Op, scores: Value) -> bool:
-    """Return True if the ADD or SELECT_V2 `op` is a causal mask and False if it hides nothing. Refuse any other."""
-    given = [value for value in op.inputs if value is not scores]
-    causal = plain = True
-    for past, arrays in enumerate(evaluator.arrays(*given)):
-        if op.kind == "ADD":
-            seen, hidden = arrays[0] == 0, arrays[0] <= -SMALLEST_FILL
-        else:
-            seen = arrays[0] == (scores is op.inputs[1])
-            hidden = ~seen & (arrays[1] <= -SMALLEST_FILL)
-        total = past + evaluator.count
-        future = np.arange(total) > np.arange(past, total)[:, None]
-        if not (seen | hidden).all():
-            raise evaluator.refusal(f"{op.origin} biases the scores by position, as ALiBi does", 0)
-        if (hidden & ~future).any():
-            raise evaluator.refusal(f"{op.origin} hides earlier tokens, as a sliding window does", past)
-        causal, plain = causal and bool((hidden == future).all()), plain and bool(seen.all())
-    if not (causal or plain):
-        raise evaluator.refusal(f"{op.origin} lets a token see some of the later ones", 0)
-    return causal
-
-
 def appends(evaluator: Evaluator, sources: Value, past_at: int, new_at: int) -> bool:
     """Return whether `sources` index the whole past, which starts at `past_at`, and then the new rows at `new_at`."""
     return all(
@@ -158,10 +135,7 @@ def looked_up(b: Builder, evaluator: Evaluator, value: Value, positions: Value, 
     for axis in (axis for axis, size in enumerate(spread.shape) if size == count):
         table = _table(evaluator, value, axis)
         if len(table) == evaluator.context:
-            # Equal keys let the signatures share the table.
-            key = table.dtype, table.shape, hashlib.blake2b(table.data).digest()
-            rows = b.gather(Value.holding(Constant(table.dtype, table.shape, table.view, key=key)), positions, 0)
-            b.tagged(rows, "position_table")
+            rows = rows_of(b, table, positions)
             moved = b.move_axis(b.reshape(rows, np.moveaxis(spread, axis, 0).shape), 0, axis)
             return b.reshape(moved, first.shape)
         longest = max(longest, len(table))
@@ -170,6 +144,14 @@ def looked_up(b: Builder, evaluator: Evaluator, value: Value, positions: Value, 
     if longest > count:
         error.hints.append(f"try --context {longest}")
     raise error
+
+
+def rows_of(b: Builder, table: Array, indices: Value) -> Value:
+    """Look rows up in a table that the converter has made. Its key lets the signatures share it."""
+    table = np.ascontiguousarray(table)
+    key = table.dtype, table.shape, hashlib.blake2b(table.data).digest()
+    rows = b.gather(Value.holding(Constant(table.dtype, table.shape, table.view, key=key)), indices, 0)
+    return b.tagged(rows, "position_table")
 
 
 def _table(evaluator: Evaluator, value: Value, axis: int) -> Array:
@@ -184,4 +166,4 @@ def _table(evaluator: Evaluator, value: Value, axis: int) -> Array:
             break
         parts.append(rows if before is None else rows[-1:].copy())
         before = rows
-    return np.ascontiguousarray(np.concatenate(parts))
+    return np.concatenate(parts)

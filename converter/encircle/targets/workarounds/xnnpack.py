@@ -23,6 +23,7 @@ _SATURATED = 128.0
 _MASKING = ("ADD", "SUB", "MUL", "SELECT_V2", "PADV2", "CONCATENATION", "IF", "WHILE")
 _BOUNDED = ("SOFTMAX", "LOGISTIC", "TANH")
 _MAX_RANK = 6
+_WORTH_NOT_PACKING = 2**16
 
 
 def xnnpack_empty_batches(graph: Graph, target: Target) -> None:
@@ -127,6 +128,27 @@ class _Phase(NamedTuple):
     whole: Value
     strides: Shape
     begin: Shape
+
+
+def xnnpack_single_rows(graph: Graph, target: Target) -> None:
+    """Multiply one row by a large computed matrix element by element, and sum, as in attention for one token.
+
+    XNNPACK packs the matrix of a BATCH_MATMUL anew in each run, which for one row takes longer than the product.
+    """
+
+    def as_sum(b: Builder, op: Op) -> Replacement:
+        if op.kind != "BATCH_MATMUL" or op.attrs["adj_x"] or any(x.dtype != FLOAT32 or x.constant for x in op.inputs):
+            return None
+        row, matrix = op.inputs
+        is_large = isinstance(matrix.size, int) and matrix.size >= _WORTH_NOT_PACKING
+        if not is_large or row.shape[:-1] != (*matrix.shape[:-2], 1) or matrix.rank > 4 or matrix.made_by("DEQUANTIZE"):
+            return None
+        if op.attrs["adj_y"]:
+            return b.reshape(b.reduce("SUM", b.mul(matrix, row), [-1]), op.output.shape)
+        return b.reduce("SUM", b.mul(matrix, b.reshape(row, (*matrix.shape[:-1], 1))), [-2])
+
+    if any(op.kind == "BATCH_MATMUL" and op.output.shape[-2] == 1 for op in graph.all_ops()):
+        rewrite(graph, as_sum)
 
 
 def xnnpack_strided_slices(graph: Graph, target: Target) -> None:
