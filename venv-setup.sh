@@ -6,12 +6,13 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 usage() {
     cat <<'END'
 usage: ./venv-setup.sh [--with-tensorflow] [--with-onnx-tf] [--with-tests] [--with-lint]
-                       [--with-pictures] [--with-old-runtime] [--with-mediapipe]
+                       [--with-pictures] [--with-old-runtime] [--with-mediapipe] [--with-litert-js]
 
   --with-tensorflow  TensorFlow, for --route savedmodel and .savedmodel outputs
   --with-onnx-tf     a second environment, .venv/onnx-tf, for --route onnx-tf
   --with-pictures    Pillow, for images as --calibration and --data
   --with-mediapipe   a second environment, .venv/mediapipe, in which the tests classify
+  --with-litert-js   LiteRT.js from npm, in .venv/litert-js, which the tests run in Chromium
   --with-tests       what the tests need
   --with-lint        the linters and the type checker
   --with-old-runtime an environment .venv/tflite-2.14, in which the tests run that runtime
@@ -55,6 +56,7 @@ extras=
 with_onnx_tf=false
 with_old_runtime=false
 with_mediapipe=false
+with_litert_js=false
 for flag in "$@"; do
     case $flag in
         --with-tensorflow | --with-pictures | --with-lint) extras+=,${flag#--with-} ;;
@@ -62,6 +64,7 @@ for flag in "$@"; do
         --with-onnx-tf) with_onnx_tf=true ;;
         --with-old-runtime) with_old_runtime=true ;;
         --with-mediapipe) with_mediapipe=true ;;
+        --with-litert-js) with_litert_js=true ;;
         -h | --help) usage; exit ;;
         *) echo "venv-setup.sh: unknown flag $flag" >&2; usage >&2; exit 2 ;;
     esac
@@ -89,4 +92,8 @@ fi
 if $with_mediapipe; then # it needs a newer flatbuffers than Vela allows
     make_venv .venv/mediapipe 'v >= (3, 11)' 'MediaPipe needs a working .venv' .venv/bin/python
     install .venv/mediapipe 'mediapipe 1.5' --no-compile 'mediapipe>=1.5,<2'
+fi
+if $with_litert_js && [ ! -d .venv/litert-js/node_modules/@litertjs/core ]; then
+    npm install --silent --no-package-lock --prefix .venv/litert-js '@litertjs/core@~2.5.3' ||
+        echo "venv-setup.sh: npm did not install LiteRT.js, so the browser's tests cannot run" >&2
 fi

@@ -38,7 +38,7 @@ def move_channels_last(graph: Graph, names: Collection[str] | None) -> None:
         return None
 
     change_inputs(graph, enter)
-    _change_outputs(graph, lambda b, name, value: b.transpose(value, order(name, value) or range(value.rank)))
+    change_outputs(graph, lambda b, name, value: b.transpose(value, order(name, value) or range(value.rank)))
 
 
 def narrow_to_int32(graph: Graph) -> None:
@@ -56,7 +56,7 @@ def narrow_to_int32(graph: Graph) -> None:
         return b.cast(value, INT32)
 
     change_inputs(graph, enter)
-    _change_outputs(graph, leave)
+    change_outputs(graph, leave)
 
 
 def floats_as_float32(graph: Graph, *, inputs: Collection[DType], outputs: Collection[DType]) -> None:
@@ -68,7 +68,7 @@ def floats_as_float32(graph: Graph, *, inputs: Collection[DType], outputs: Colle
         return (new, b.cast(new, old.dtype)) if old.dtype in inputs else None
 
     change_inputs(graph, enter)
-    _change_outputs(graph, lambda b, name, y: b.cast(y, FLOAT32) if y.dtype in outputs else y)
+    change_outputs(graph, lambda b, name, y: b.cast(y, FLOAT32) if y.dtype in outputs else y)
 
 
 def separate_outputs(graph: Graph) -> None:
@@ -82,7 +82,7 @@ def separate_outputs(graph: Graph) -> None:
         copy.quantization = value.quantization
         return copy
 
-    _change_outputs(graph, leave)
+    change_outputs(graph, leave)
 
 
 def change_inputs(graph: Graph, enter: Callable[[Builder, str, Value], tuple[Value, Value] | None]) -> None:
@@ -96,7 +96,7 @@ def change_inputs(graph: Graph, enter: Callable[[Builder, str, Value], tuple[Val
     graph.prune()
 
 
-def _change_outputs(graph: Graph, leave: Callable[[Builder, str, Value], Value]) -> None:
+def change_outputs(graph: Graph, leave: Callable[[Builder, str, Value], Value]) -> None:
     named = zip(graph.output_names, graph.outputs, strict=True)
     graph.sink.set_inputs([leave(Builder(graph, Origin("", "", name)), name, value) for name, value in named])
 

@@ -62,13 +62,8 @@ class Session:
 
     def __init__(self, path: str, *, half: bool, environment: object = None) -> None:
         from ai_edge_litert.compiled_model import CompiledModel, GpuOptions, HardwareAccelerator, Options
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        described = Interpreter(path, experimental_op_resolver_type=kernels)
-        signature = next(iter(described._get_full_signature_list().values()), None)
-        self.inputs = _keyed(described.get_input_details(), signature and signature["inputs"])
-        self.outputs = _keyed(described.get_output_details(), signature and signature["outputs"])
+        self.inputs, self.outputs = edges_of(path)
         options = Options(
             HardwareAccelerator.GPU | HardwareAccelerator.CPU, gpu_options=GpuOptions(enforce_f32=not half)
         )
@@ -91,6 +86,16 @@ class Session:
         with _captured_stderr():
             self.model.run_by_name(signature, given, taken)
             return [_read(taken[key], slot) for key, slot in self.outputs]
+
+
+def edges_of(path: str) -> tuple[list[tuple[str, Slot]], list[tuple[str, Slot]]]:
+    """Return the inputs and the outputs of a file's first signature, each with its key."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    described = Interpreter(path, experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+    signature = next(iter(described._get_full_signature_list().values()), None)
+    inputs = _keyed(described.get_input_details(), signature and signature["inputs"])
+    return inputs, _keyed(described.get_output_details(), signature and signature["outputs"])
 
 
 def _keyed(slots: Sequence[Slot], indices: Mapping[str, int] | None) -> list[tuple[str, Slot]]:

@@ -5,8 +5,9 @@ import pickle
 import re
 import signal
 import subprocess
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -75,15 +76,40 @@ def run_process(
                     on_line(line)
             ending.code = process.wait()
         finally:
-            process.terminate()  # An extension has drafts and children of its own to remove.
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_SECONDS_TO_CLEAN_UP)
-            process.kill()
-            process.wait()
-            if process.stdin:
-                with suppress(BrokenPipeError):  # Closing flushes what a dead process did not read.
-                    process.stdin.close()
+            _stop(process)
     return ending
+
+
+@contextmanager
+def running(command: Sequence[StrPath], scratch: Path, on_end: Callable[[Ending], None]) -> Iterator[None]:
+    """Let `command` run for as long as the block does. `on_end` is called from another thread when it ends."""
+
+    def watch() -> None:
+        ending = Ending()
+        assert process.stdout
+        with process.stdout:
+            for printed in process.stdout:
+                ending.remember(printed.decode(errors="backslashreplace"))
+        ending.code = process.wait()
+        on_end(ending)
+
+    process = _start(command, scratch, takes_messages=False)
+    try:
+        threading.Thread(target=watch, daemon=True).start()
+        yield
+    finally:
+        _stop(process)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()  # An extension has drafts and children of its own to remove.
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_SECONDS_TO_CLEAN_UP)
+    process.kill()
+    process.wait()
+    if process.stdin:
+        with suppress(BrokenPipeError):  # Closing flushes what a dead process did not read.
+            process.stdin.close()
 
 
 def _start(command: Sequence[StrPath], scratch: Path, *, takes_messages: bool) -> subprocess.Popen[bytes]:

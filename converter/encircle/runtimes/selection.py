@@ -1,5 +1,6 @@
 """Picks the runner for the files of a target."""
 
+from encircle.runtimes.browser import Browser
 from encircle.runtimes.compiled_model import Compiled
 from encircle.runtimes.devices import Micro, Onert
 from encircle.runtimes.litert import LiteRT
@@ -16,6 +17,8 @@ def runner_for(target: Target) -> Runner:
             return Onert()
         case "gpu":
             return Accelerator(may_be_half=target.tensors.half_precision)
+        case "web":
+            return Browser()
         case "micro":
             return Micro()
     interpreter = litert_for(target)

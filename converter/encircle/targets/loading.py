@@ -165,7 +165,7 @@ def _read_tables(path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
         "extends": lambda name: _read_tables(other_file(name), readers),
         "fallback": lambda name: partial(_describe_fallback, other_file(name), readers),
         "delegate": lambda table: None if table is False else _table(path, "delegate", table, delegate_keys),
-        "runtime": _one_of(("litert", "onert", "micro", "gpu")),
+        "runtime": _one_of(("litert", "onert", "micro", "gpu", "web")),
         "vela": _one_of(_ACCELERATORS),
         "activations": _list_of(_one_of(("RELU", "RELU6", "RELU_N1_TO_1"))),
         "workarounds": dict.fromkeys(sorted(schedule.ALL), _truth),

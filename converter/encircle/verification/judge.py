@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from encircle.fidelity.bar import bar_for
 from encircle.fidelity.metric import TaskMetric
 from encircle.frontend.onnx.model import Model
+from encircle.runtimes.browser import Browser, NoBrowserError
 from encircle.runtimes.compiled_model import Compiled
 from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.litert_gpu import SOFTWARE_DRIVER, Accelerator, NoAdapterError
@@ -87,7 +88,10 @@ def judge(
 
     runner = converted.runner
     try:
-        verdict = _judge_on_gpu(runner, judge_on) if isinstance(runner, Accelerator) else judge_on(runner)
+        if isinstance(runner, Browser):
+            verdict = _judge_in_browser(runner, judge_on)
+        else:
+            verdict = _judge_on_gpu(runner, judge_on) if isinstance(runner, Accelerator) else judge_on(runner)
     except UnverifiableError as error:
         verdict = Verdict(converted.runtime_title, request.trials.in_words(False), False, TOLERANCE, samples=0)
         verdict.unverifiable = str(error)
@@ -127,6 +131,24 @@ def _judge_on_gpu(accelerator: Accelerator, judge_on: Callable[[Runner], Verdict
         verdict.notes.append(f"in float16 the outputs keep {least:.1f} dB of SQNR or more")
     verdict.notes += [f"in float16, {note}" for note in in_float16.notes if note not in verdict.notes]
     return verdict
+
+
+def _judge_in_browser(browser: Browser, judge_on: Callable[[Runner], Verdict]) -> Verdict:
+    """Judge on WebAssembly and then on WebGPU. Without a browser, the CompiledModel that it is built on stands in."""
+    try:
+        verdict = judge_on(browser)
+    except NoBrowserError as error:
+        verdict = judge_on(Compiled())
+        return replace(verdict, notes=[*verdict.notes, f"the browser was not tried, as {error}"])
+    if verdict.failure or verdict.inconclusive:
+        return verdict
+    try:
+        on_gpu = judge_on(Browser("webgpu"))
+    except NoAdapterError as error:
+        return replace(verdict, notes=[*verdict.notes, f"WebGPU was not tried, as {error}"])
+    if on_gpu.failure:
+        return replace(on_gpu, failure=f"on WebGPU, {on_gpu.failure}")
+    return replace(verdict, runtime=f"{browser.title} (on WebAssembly and WebGPU)")
 
 
 def _is_quantized(source: Source, converted: Converted) -> bool:

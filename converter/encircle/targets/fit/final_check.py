@@ -10,6 +10,7 @@ from encircle.targets.fit.delegation import count_delegated
 from encircle.targets.spec.forms import may_follow_dynamic_dimensions
 from encircle.targets.spec.target import Lack, Objection, Target
 
+_PADDING_HINT = "--pad-outputs gives them their largest size"
 _TYPE_HINTS = {INT64: "--int32 makes them int32", FLOAT64: "--float32 makes them float32"}
 
 
@@ -30,7 +31,7 @@ def check_graph(graph: Graph, target: Target) -> None:
     _check_tensors(graph, target)
     if left:
         listed = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
-        if target.runtime == "gpu":
+        if target.runtime in ("gpu", "web"):
             share = f"{count_delegated(graph, target)} of {len(graph.ops)} operators"
             listed += f"; the GPU takes only the largest part between them, {share}"
         graph.note(f"left to the CPU, as target '{target.name}' lacks them: {listed}")
@@ -73,6 +74,8 @@ def check_inputs_and_outputs(graph: Graph, target: Target) -> None:
         if value.rank > limits.rank:
             raise target.refusal(node, f"tensors of {value.rank} axes")
         if not (limits.open_sizes or value.is_static):
+            if role == "output":  # The inputs have passed, so their sizes are fixed.
+                raise target.refusal(node, "sizes that depend on the data", hint=_PADDING_HINT)
             raise target.refusal(node, "dynamic dimensions", size_flags=size_flags(graph))
 
 
@@ -82,7 +85,7 @@ def _check_tensors(graph: Graph, target: Target) -> None:
     for op in graph.all_ops():
         for value in op.outputs:
             if not (limits.open_sizes or value.is_static):
-                raise target.refusal(op.origin, "sizes that depend on the data")
+                raise target.refusal(op.origin, "sizes that depend on the data", hint=_PADDING_HINT)
             if not (value.dtype in limits.types or value.quantization or value in outputs):
                 raise target.refusal(op.origin, f"{value.dtype} tensors")
         read += [(str(op.origin), x) for x in op.inputs if x.constant and x.dtype not in limits.constants]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from encircle.ir import Graph
 from encircle.targets.spec.target import Target
-from encircle.targets.workarounds import compiled_model, float16, gpu, litert, micro, one, xnnpack
+from encircle.targets.workarounds import compiled_model, float16, gpu, litert, micro, one, web, xnnpack
 from encircle.targets.workarounds.float16_squares import float16_squares
 from encircle.targets.workarounds.float16_sums import float16_sums, float16_variances
 from encircle.targets.workarounds.float16_underflow import float16_underflow
@@ -66,7 +66,7 @@ class Slot:
 
 _GPU, _XNNPACK = Consumer.GPU, Consumer.XNNPACK
 
-INPUTS_AND_OUTPUTS = Slot(Workaround(micro.int64_edges))
+INPUTS_AND_OUTPUTS = Slot(Workaround(micro.int64_edges), Workaround(web.web_edges))
 MASKS = Slot(Workaround(one.huge_masks))
 BEFORE_FOLDING = Slot(
     Workaround(compiled_model.compiled_model_upsampling),
@@ -132,5 +132,7 @@ COPIES = Slot(
         after=[*_ADDING_RESHAPES, *_ADDING_PRODUCTS, gpu.gpu_scalars, xnnpack_stale_addresses, litert.shared_memory],
     ),
 )
-REFUSALS = Slot(Workaround(micro.empty_tensors), Workaround(micro.computed_output_sizes))
+REFUSALS = Slot(
+    Workaround(micro.empty_tensors), Workaround(micro.computed_output_sizes), Workaround(web.web_quantized_edges)
+)
 NOTES = Slot(Workaround(compiled_model.compiled_model_buffers))
