@@ -116,6 +116,12 @@ LOOP = 'y = Loop(three, "", x) <body = step (int64 i, bool go, float[3] v) => (g
         ("float[3] x", "y = Max(x, low)", "Max node that makes 'y': it takes no MAXIMUM with an infinite or huge"),
         ("float[3] x", "y = Cast<to=6>(x)", "Cast node that makes 'y': it takes no CAST from floats"),
         ("float[1] x, int64[1] n", "k = Abs(n) y = Expand(x, k)", "whose result may be empty"),
+        ("float[1] x, int64[1] n", "k = Abs(n) y = ConstantOfShape<value=int32[1]{1}>(k)", "BROADCAST_TO for int32"),
+        (
+            "float[3] x, bool c",
+            "y = If(c) <then_branch = t () => (p) { p = Sin(x) }, else_branch = e () => (q) { q = Cos(x) }>",
+            "it takes no IF",
+        ),
         ("float[300] x", "y, places = TopK(x, two)", "it takes no TOPK_V2; --outputs"),
         ("float[1,3,4] x, float[1,2,3] s", "y = NonMaxSuppression(x, s, two)", "no NON_MAX_SUPPRESSION_V4; --outputs"),
         ("float[1,2,3,3] x, float[1,2,2,2] g", "y = GridSample(x, g)", "it takes no CAST from floats"),
@@ -127,6 +133,19 @@ def test_the_summary_says_where_one_quantize_stops(inputs, nodes, words, tmp_pat
     assert note.startswith("one-quantize will stop at ")
     assert words in note
     check(model, feeds_for(model, N=2), suffix=".circle")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "start"),
+    [
+        ("y = Mod<fmod=1>(x, s)", "lose accuracy at Mod node"),
+        ("q = QuantizeLinear(x, s) d = DequantizeLinear(q, s) a = Add(d, d) y = QuantizeLinear(a, s)", "stop at"),
+    ],
+)
+def test_the_summary_says_what_else_one_quantize_cannot_do(nodes, start, tmp_path):
+    model = parse(f"(float[3] x) => (y) {{ {nodes} }}", s=np.float32(0.7))
+    [note] = [note for note in encircle.convert(model, tmp_path / "m.circle").notes if "one-quantize" in note]
+    assert note.startswith(f"one-quantize will {start}")
 
 
 def test_unrolling_helps_as_the_note_says(tmp_path):

@@ -272,7 +272,7 @@ def checking(graph: Graph, context: Context) -> Iterator[Pass]:
     if context.target.conventions:
         yield _pass(conventions.refuse_floats, context.target, is_calibrated=context.options.calibrates)
         yield _pass(conventions.refuse_unpreferred, context.target)
-    elif context.target.preferred:
+    elif context.target.preferred and not context.options.calibrates:
         yield _pass(note_what_stops, context.target)
 
 

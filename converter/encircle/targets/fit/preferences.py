@@ -16,20 +16,23 @@ _TOO_COSTLY = ("NON_MAX_SUPPRESSION_V4",)
 
 
 def note_what_stops(graph: Graph, target: Target) -> None:
-    """Note the first input or operator at which the tool of the table `prefer` will stop."""
-    preferred = _preferred(graph, target)
-    if preferred is None:
+    """Note the first input or operator at which the tool of the table `prefer` will stop, or else lose accuracy."""
+    assert target.preferred
+    tool = target.preferred.name
+    if quantized := _first_quantized(graph):
+        graph.note(f"{tool} will stop at {quantized.origin}: it is quantized already")
         return
-    left = (op for op in graph.all_ops() if not preferred.takes(op))
-    if obstacle := _lasting_obstacle(graph, preferred) or _described(next(left, None), preferred):
-        graph.note(f"{preferred.name} will stop at {obstacle}")
+    preferred = target.preferred.for_graph(graph)
+    left = [op for op in graph.all_ops() if not preferred.takes(op)]
+    stop = next((op for op in left if not preferred.gets_wrong(op)), None)
+    if obstacle := _lasting_obstacle(graph, preferred) or _described(stop, preferred):
+        graph.note(f"{tool} will stop at {obstacle}")
+    elif left and (fault := preferred.objection(left[0])):
+        graph.note(f"{tool} will lose accuracy at {left[0].origin}: it has no accurate {fault.text}")
 
 
-def _preferred(graph: Graph, target: Target) -> Target | None:
-    """Return the stricter target, or None for a quantized model, which has chosen its kernels already."""
-    if target.preferred is None or any(value.quantization for op in graph.all_ops() for value in op.outputs):
-        return None
-    return target.preferred.for_graph(graph)
+def _first_quantized(graph: Graph) -> Op | None:
+    return next((op for op in graph.all_ops() if any(value.quantization for value in op.outputs)), None)
 
 
 def _lasting_obstacle(graph: Graph, preferred: Target) -> str | None:
@@ -38,6 +41,8 @@ def _lasting_obstacle(graph: Graph, preferred: Target) -> str | None:
         if not (preferred.tensors.open_sizes or value.is_static):
             flags = size_flags(graph)
             return f"input '{value.name}': it takes no dynamic dimensions; fix the input sizes with {flags}"
+        if 0 in value.shape:
+            return f"input '{value.name}': it takes no input without elements"
         if value.dtype not in preferred.tensors.inputs and not (value.quantization and preferred.conventions):
             return f"input '{value.name}': it takes no {value.dtype} inputs; --inputs starts the model behind the cast"
     lacking = [op for op in graph.all_ops() if op.outputs and op.kind not in preferred.operators]
@@ -70,8 +75,10 @@ def fit_with_preferences(graph: Graph, target: Target, *, unfold_batch_matmul: b
 
 def _worth_following(graph: Graph, target: Target, unfold_batch_matmul: bool) -> Target | None:
     """Return the stricter target, unless its tool stops anyway: the rewrites would then cost and gain nothing."""
-    preferred = _preferred(graph, target)
-    if preferred is None or _lasting_obstacle(graph, preferred):
+    if target.preferred is None or _first_quantized(graph):
+        return None
+    preferred = target.preferred.for_graph(graph)
+    if _lasting_obstacle(graph, preferred):
         return None
     if unfold_batch_matmul:
         operators = {kind: kernel for kind, kernel in preferred.operators.items() if kind != "BATCH_MATMUL"}

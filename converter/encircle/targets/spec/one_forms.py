@@ -41,6 +41,9 @@ FORMS = {
     "floats_to_integers": Form("from floats", _casts_floats),
     "half_pixel_centers": Form("with half-pixel centers", lambda op: bool(op.attrs.get("half_pixel_centers"))),
     "maybe_empty": Form("whose result may be empty", _may_be_empty),
+    "scalar_index": Form(
+        "of a tensor by one index", lambda op: op.output.rank > 0 and any(x.rank == 0 for x in op.inputs)
+    ),
     "run_time_weights_on_no_matrix": Form(
         "with run-time weights on a vector or on dynamic dimensions", _has_run_time_weights_on_no_matrix
     ),

@@ -189,7 +189,7 @@ class Target:
             return Objection(Lack.DYNAMIC_DIMENSIONS, f"{kind} on or behind dynamic dimensions")
         if op.computed:  # The computed attributes among its inputs are no data.
             op = copy.copy(op)
-            op.inputs = op.inputs[: -len(op.computed)]
+            op.inputs, op.computed = op.inputs[: -len(op.computed)], ()
         if op.activation and op.activation not in self.activations:
             return Objection(Lack.ACTIVATION, f"{kind} with a fused {op.activation}")
         if indices := [value for value in index_operands(op) if value.dtype != INT32]:

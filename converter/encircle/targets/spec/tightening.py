@@ -36,6 +36,7 @@ def _limited(kernel: Kernel, limits: Mapping[str, Any]) -> Kernel:
         rank=min(kernel.rank, limits.get("rank", kernel.rank)),
         version=min(kernel.version, limits.get("version", kernel.version)),
         without=kernel.without + limits.get("without", ()),
+        wrong=kernel.wrong + limits.get("wrong", ()),
         open_sizes=kernel.open_sizes and limits.get("open_sizes", True),
     )
 

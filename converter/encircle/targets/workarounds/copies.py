@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from encircle.ir import BOOL, FLOAT32, Builder, Quantization, Value
+from encircle.ir import BOOL, FLOAT32, Builder, Op, Quantization, Value
 from encircle.targets.spec.target import Target
 
 
@@ -23,6 +23,14 @@ def copy_of(b: Builder, x: Value, target: Target, kinds: Sequence[str] = ()) -> 
                 return copy
             b.graph.ops.pop().set_inputs([])
     return x
+
+
+def unfolded_copy(b: Builder, x: Value) -> Value:
+    """Copy `x` with a CONCATENATION of it alone, which no pass of ONE removes. A constant is not folded either."""
+    op = Op("CONCATENATION", [x], {"axis": 0}, b.origin)
+    op.outputs = [Value(x.dtype, x.shape, b.graph, op)]
+    b.graph.ops.append(op)
+    return op.output
 
 
 def times_one(b: Builder, x: Value) -> Value:

@@ -1,12 +1,12 @@
 """Avoids the faults of ONE's importer and quantizer, and of onert."""
 
 from encircle.analysis.patterns import is_weight
-from encircle.ir import FLOAT32, Builder, Graph, Op, Value, control_flow
+from encircle.ir import BOOL, FLOAT32, INT32, INT64, Builder, Graph, Op, Origin, Value, control_flow, is_float
 from encircle.passes.masks.refill import make_masks_finite
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.decompositions.network import matmul_with_constant_second, unfold_matmul
 from encircle.targets.spec.target import Target
-from encircle.targets.workarounds.copies import copy_of
+from encircle.targets.workarounds.copies import copy_of, unfolded_copy
 
 
 def branches_without_inputs(graph: Graph, target: Target) -> None:
@@ -14,6 +14,22 @@ def branches_without_inputs(graph: Graph, target: Target) -> None:
     for op in graph.all_ops():
         if op.kind == "IF" and len(op.inputs) == 1:
             control_flow.add_input(op, op.inputs[0])
+
+
+def constant_outputs(graph: Graph, target: Target) -> None:
+    """Copy each constant output with an operator that O1 does not fold, since ONE's quantizer refuses a constant."""
+
+    def computed(b: Builder, value: Value) -> Value:
+        if not value.is_constant or value.quantization:
+            return value
+        dtype = FLOAT32 if is_float(value.dtype) else INT64 if value.dtype == INT64 else INT32
+        stored = b.with_rank(b.cast(value, dtype), max(value.rank, 1))
+        if stored.rank > target.rank_limit("CONCATENATION"):
+            return value
+        return b.cast(b.reshape(unfolded_copy(b, stored), value.shape), value.dtype)
+
+    named = zip(graph.output_names, graph.outputs, strict=True)
+    graph.sink.set_inputs([computed(Builder(graph, Origin("", "", name)), value) for name, value in named])
 
 
 def huge_masks(graph: Graph, target: Target) -> None:
@@ -45,6 +61,16 @@ def joined_constants(graph: Graph, target: Target) -> None:
         if op.kind == "CONCATENATION" and op.output.quantization:
             b = Builder(graph, op.origin)
             op.set_inputs([copy_of(b, x, target, ("RESHAPE",)) if x.constant else x for x in op.inputs])
+
+
+def scalar_gathers(graph: Graph, target: Target) -> None:
+    """Turn a RESHAPE to a scalar into a GATHER, since onert crashes on the empty shape and O1 on a SQUEEZE."""
+    for each in graph.walk():
+        for op in reemitted(each):
+            if op.kind == "RESHAPE" and op.output.rank == 0 and op.output.dtype in (FLOAT32, INT32, BOOL):
+                b = Builder(each, op.origin)
+                op.set_inputs([b.reshape(op.inputs[0], [1]), b.constant(0, INT32)])
+                op.kind, op.attrs = "GATHER", {"axis": 0}
 
 
 def scalar_reshapes(graph: Graph, target: Target) -> None:

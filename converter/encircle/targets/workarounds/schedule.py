@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from encircle.ir import Graph
 from encircle.targets.spec.target import Target
-from encircle.targets.workarounds import compiled_model, float16, gpu, litert, micro, one, web, xnnpack
+from encircle.targets.workarounds import compiled_model, float16, gpu, litert, micro, one, one_optimizer, web, xnnpack
 from encircle.targets.workarounds.float16_squares import float16_squares
 from encircle.targets.workarounds.float16_sums import float16_sums, float16_variances
 from encircle.targets.workarounds.float16_underflow import float16_underflow
 from encircle.targets.workarounds.gpu_cache_names import gpu_cache_names
 from encircle.targets.workarounds.gpu_constants import gpu_constants, gpu_shared_constants
 from encircle.targets.workarounds.gpu_low_values import gpu_infinite_scores, gpu_low_maxima
+from encircle.targets.workarounds.one_dimensions import guessed_dimensions
 from encircle.targets.workarounds.rulers import compiled_model_sizes
 from encircle.targets.workarounds.xnnpack_partitions import xnnpack_stale_addresses
 
@@ -95,7 +96,14 @@ BEFORE_FIT = Slot(
 )
 """These may emit any operator, since `fit` follows. Those of later slots must emit what the target has."""
 AFTER_FIT = Slot(Workaround(xnnpack.xnnpack_unchecked_transposes, _XNNPACK, after=[xnnpack.xnnpack_strided_slices]))
-BEFORE_SIZES = Slot(Workaround(litert.moved_loop_state), Workaround(litert.empty_selections))
+BEFORE_SIZES = Slot(
+    Workaround(litert.moved_loop_state),
+    Workaround(litert.empty_selections),
+    Workaround(one_optimizer.o1_constants),
+    Workaround(one_optimizer.o1_statistics),
+    Workaround(one_optimizer.o1_neighbours, after=[one_optimizer.o1_constants]),
+    Workaround(one.constant_outputs, after=[one_optimizer.o1_constants]),
+)
 RULERS = Slot(Workaround(compiled_model_sizes, after=[litert.moved_loop_state, litert.empty_selections]))
 GPU_SCALARS = Slot(Workaround(gpu.gpu_scalars, _GPU, after=[litert.moved_loop_state]))
 GPU_OPERANDS = Slot(
@@ -113,10 +121,11 @@ _ADDING_PRODUCTS = [gpu.gpu_merged_operators, gpu.gpu_same_operands]
 COPIES = Slot(
     Workaround(litert.early_preparation, after=[gpu_constants, gpu.gpu_same_operands]),
     Workaround(one.branches_without_inputs, after=[litert.early_preparation]),
+    Workaround(guessed_dimensions, after=[litert.early_preparation]),
     Workaround(xnnpack_stale_addresses, _XNNPACK, after=[*_ADDING_RESHAPES, *_ADDING_PRODUCTS]),
     Workaround(xnnpack.xnnpack_shared_transposes, _XNNPACK, after=[gpu.gpu_same_operands]),
     Workaround(xnnpack.xnnpack_products_of_zero, _XNNPACK),
-    Workaround(litert.shared_memory, after=[*_ADDING_RESHAPES, *_ADDING_PRODUCTS]),
+    Workaround(litert.shared_memory, after=[*_ADDING_RESHAPES, *_ADDING_PRODUCTS, guessed_dimensions]),
     Workaround(litert.empty_outputs),
     Workaround(compiled_model.compiled_model_top_k),
     Workaround(
@@ -125,6 +134,7 @@ COPIES = Slot(
     ),
     Workaround(one.reread_outputs, after=[litert.empty_outputs]),
     Workaround(one.joined_constants),
+    Workaround(one.scalar_gathers, after=[litert.moved_loop_state, one.reread_outputs]),
     Workaround(one.scalar_reshapes, after=[litert.moved_loop_state, one.reread_outputs]),
     Workaround(
         gpu.gpu_leaving_tensors,
