@@ -39,7 +39,7 @@ from encircle.targets.workarounds.compiled_model import MAX_RANK
 from encircle.verification.fixed_random import file_with_fixed_draws
 
 DECODE, ENCODE = "decode", "encode"
-_CARRIED = ("kv_cache_k_0", "state_0")
+_CARRIED = ("kv_cache_k_0", "k_cache_0", "state_0")
 """A decoder with a fixed cache has one of these both as an input and as an output."""
 _EXACT = ("DEQUANTIZE", "GATHER")
 
