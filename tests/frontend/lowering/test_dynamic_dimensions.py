@@ -145,6 +145,22 @@ def test_inputs_that_grow_between_runs(batch, nodes, tmp_path):
     run_at_sizes(model, [feeds_for(model, seed=size, S=size) for size in (1, 2, 3, 4)], tmp_path / "model.tflite")
 
 
+def test_xnnpack_gets_no_concat_of_parts_from_different_partitions(tmp_path):
+    """It could drop the copy of such a part, but only by an accident of the allocator, which no test can arrange."""
+    nodes = "a = Tanh(x) b = CumSum(a, s1) j = Concat<axis=1>(x, b) u = CumSum(j, s1) y = Tanh(u)"
+    model, path = parse(f"(float[1,S,16] x) => (y) {{ {nodes} }}", **CONSTANTS), tmp_path / "model.tflite"
+    run_at_sizes(model, [feeds_for(model, S=size) for size in (1, 2, 40)], path)
+    interpreter = load_litert(path)
+    interpreter.allocate_tensors()
+    operators = interpreter._get_ops_details()
+    [joined] = [op["outputs"][0] for op in operators if op["op_name"] == "CONCATENATION"]
+    partitions = [op for op in operators if op["op_name"] == "DELEGATE"]
+    [reader] = [op for op in operators if joined in op["inputs"]]
+    assert reader["op_name"] == "CUMSUM"
+    assert partitions
+    assert all(joined not in op["outputs"] for op in partitions)
+
+
 @pytest.mark.parametrize(
     "nodes",
     [

@@ -1,11 +1,13 @@
 """Avoids the fault by which XNNPACK loses data at the border of a partition after sizes have changed."""
 
+from collections.abc import Callable, Iterable
 from functools import reduce
 from math import prod
 from operator import or_
 
 from encircle.ir import FLOAT32, Builder, Graph, Op, Value, dims
 from encircle.ir.dims import stored_size
+from encircle.passes.rewriting import reemitted
 from encircle.targets.spec.target import Target
 from encircle.targets.workarounds.copies import copy_of
 from encircle.targets.workarounds.litert import is_sized_while_running
@@ -20,6 +22,8 @@ _COPYING = ("RESHAPE", "CONCATENATION", "SPLIT")
 def may_be_delegated(op: Op) -> bool:
     """Return whether `op` is one of the operators that XNNPACK is known to take. It takes some others too."""
     if op.kind not in _TAKEN or op.computed or any(x.rank > _MAX_RANK for x in (*op.inputs, *op.outputs)):
+        return False
+    if any(x.is_unranked for x in (*op.inputs, *op.outputs)):
         return False
     if op.kind in _LAYERS and not all(weights.is_constant for weights in op.inputs[1:]):
         return False
@@ -65,6 +69,14 @@ class Partitions:
             return False
         return all(_is_delegated(user) and self.can_join(value, user) for user in value.users)
 
+    def shared(self, tensors: Iterable[Value]) -> dict[Value, None]:
+        """Return those of `tensors` that may lie in LiteRT's memory."""
+        return dict.fromkeys(tensor for tensor in tensors if not tensor.is_constant and not self.is_inside(tensor))
+
+    def can_shelter(self, op: Op, tensors: Iterable[Value]) -> bool:
+        """Return whether copies of these operands and results would all run in the partition of `op`."""
+        return all(tensor.rank and (tensor.producer is op or self.can_join(tensor, op)) for tensor in tensors)
+
     def can_join(self, value: Value, op: Op) -> bool:
         """Return whether a copy of `value` would run in the partition of `op`."""
         return self._awaited.get(value, 0) == self._awaited_by(op)
@@ -87,25 +99,51 @@ def xnnpack_stale_addresses(graph: Graph, target: Target) -> None:
 
     - A part lay just behind the whole, where its new offset points. A cache that grows by a step meets this every time.
     - Both were empty, and so had the same address.
-    - The new workspace lies where one of them was. This needs memory that LiteRT frees in the middle of a run.
+    - The new workspace lies where one of them was. This needs memory that LiteRT frees in the middle of a run, or the
+      buffer of an input or output, which an app frees between runs.
 
     The first two cannot happen if the source or the destination is inside the partition, nor the third if both are.
     """
     if all(value.is_static for op in graph.all_ops() for value in (*op.inputs, *op.outputs)):
         return
     frees_while_running, graphs = any(map(is_sized_while_running, graph.all_ops())), list(graph.walk())
+    buffers = {*graph.inputs, *graph.outputs}
+
+    def may_be_freed(op: Op) -> bool:
+        return frees_while_running or not buffers.isdisjoint((*op.inputs, *op.outputs))
+
     for each in graphs:
-        _shelter(each, Partitions(each, target), frees_while_running, is_only_graph=len(graphs) == 1)
+        while _withhold_joins(each, target, may_be_freed, is_only_graph=len(graphs) == 1):
+            pass
+        _shelter(each, Partitions(each, target), may_be_freed, is_only_graph=len(graphs) == 1)
 
 
-def _shelter(graph: Graph, partitions: Partitions, frees_while_running: bool, *, is_only_graph: bool) -> None:
+def _withhold_joins(graph: Graph, target: Target, may_be_freed: Callable[[Op], bool], *, is_only_graph: bool) -> bool:
+    """Keep XNNPACK from each CONCATENATION whose parts no copy can bring into its partition. Say if there was any.
+
+    XNNPACK declines one with a part whose shape the file does not state. That moves the borders of the partitions.
+    """
+    partitions, changed = Partitions(graph, target), False
+    for op in reemitted(graph):
+        if op.kind != "CONCATENATION" or not (may_be_delegated(op) and may_be_freed(op)):
+            continue
+        if (is_only_graph and partitions.is_last(op)) or partitions.can_shelter(op, partitions.shared(op.inputs)):
+            continue
+        b, smallest = Builder(graph, op.origin), min(reversed(op.inputs), key=_stored_count)
+        if (copy := copy_of(b, smallest, target, ("CAST", "PAD"))) is not smallest:
+            op.replace_input(smallest, b.tagged(copy, "unranked"))
+            changed = True
+    return changed
+
+
+def _shelter(graph: Graph, partitions: Partitions, may_be_freed: Callable[[Op], bool], *, is_only_graph: bool) -> None:
     for op in graph.sweep():
         if is_only_graph and op.outputs and partitions.is_last(op):
             continue
-        if op.kind == "FULLY_CONNECTED" and frees_while_running:
+        if op.kind == "FULLY_CONNECTED" and may_be_freed(op):
             op.attrs["keep_num_dims"] = True  # The result is the same, but XNNPACK then adds no RESHAPE of its own.
         b = Builder(graph, op.origin)
-        tensors = _tensors_to_shelter(op, partitions, frees_while_running)
+        tensors = _tensors_to_shelter(op, partitions, may_be_freed(op))
         with graph.inserting(before=op):
             for operand in (tensor for tensor in tensors if tensor.producer is not op):
                 op.replace_input(operand, partitions.copy(b, operand))
@@ -115,26 +153,17 @@ def _shelter(graph: Graph, partitions: Partitions, frees_while_running: bool, *,
                 user.replace_input(result, copy)
 
 
-def _tensors_to_shelter(op: Op, partitions: Partitions, frees_while_running: bool) -> dict[Value, None]:
+def _tensors_to_shelter(op: Op, partitions: Partitions, may_be_freed: bool) -> dict[Value, None]:
     """Return the operands and results of `op` that need a copy between them and the rest of the graph."""
     if op.kind not in _COPYING or not may_be_delegated(op):
         return {}
     [whole], parts = (op.outputs, op.inputs) if op.kind == "CONCATENATION" else (op.inputs, op.outputs)
-
-    def shared(*tensors: Value) -> dict[Value, None]:
-        return dict.fromkeys(
-            tensor for tensor in tensors if not tensor.is_constant and not partitions.is_inside(tensor)
-        )
-
-    def can_shelter(tensors: dict[Value, None]) -> bool:
-        return all(tensor.rank and (tensor.producer is op or partitions.can_join(tensor, op)) for tensor in tensors)
-
-    if frees_while_running and can_shelter(tensors := shared(whole, *parts)):
+    if may_be_freed and partitions.can_shelter(op, tensors := partitions.shared([whole, *parts])):
         return tensors
-    if not shared(whole):
+    if not partitions.shared([whole]):
         return {}
-    exposed = shared(*_parts_that_may_meet(op, whole, parts))
-    return exposed if len(exposed) < 2 and can_shelter(exposed) else {whole: None}
+    exposed = partitions.shared(_parts_that_may_meet(op, whole, parts))
+    return exposed if len(exposed) < 2 and partitions.can_shelter(op, exposed) else {whole: None}
 
 
 def _parts_that_may_meet(op: Op, whole: Value, parts: list[Value]) -> list[Value]:
