@@ -85,6 +85,26 @@ def test_output_that_is_an_input(declared):
     check(model, feeds_for(model, seed=1, N=4))
 
 
+def loop_until(condition, trips):
+    body = f"""step (int64 i, bool go, int32 n, float[3] h) => (bool again, int32 m, float[3] next, float[3] row) {{
+        m = Add(n, two) next = Add(h, x) row = Neg(next) {condition} }}"""
+    nodes = f"last, z, y = Loop({trips}, , zero, x) <body = {body}>"
+    numbers = {"zero": np.int32(0), "two": np.int32(2), "five": np.int64(5), "nine": np.float32(9)}
+    return parse(f"(float[3] x) => (float[?,3] y, float[3] z) {{ {nodes} }}", one=np.int64(1), **numbers)
+
+
+@pytest.mark.parametrize("trips", ["", "one", "five"])
+@pytest.mark.parametrize("condition", ["f = Cast<to=1>(m) again = Less(f, nine)", "again = Less(i, one)"])
+def test_loop_that_counters_end_has_fixed_results(condition, trips, tmp_path):
+    check_without_own_buffers(loop_until(condition, trips), tmp_path)
+
+
+def test_loop_that_the_data_end_keeps_its_condition(tmp_path):
+    model = loop_until("t = ReduceMax<keepdims=0>(next) again = Less(t, nine)", "five")
+    assert notes_of(model, tmp_path)
+    check(model, {"x": np.float32([1, 2, 3])}, {"x": np.float32([0, 1, 0])})
+
+
 def test_static_output_of_an_operator_that_is_sized_late(tmp_path):
     nodes = "i = NonZero(x) f = Cast<to=1>(i) s = ReduceSum<keepdims=0>(f, k1) y = Identity(s) k, j = TopK(x, k2)"
     check_without_own_buffers(parse(f"(float[5] x) => (y, k) {{ {nodes} }}", **NUMBERS), tmp_path)

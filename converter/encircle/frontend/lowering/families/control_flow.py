@@ -8,17 +8,25 @@ from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.engine.scope import Body, Node
 from encircle.frontend.lowering.helpers.arguments import one_size
 from encircle.frontend.lowering.helpers.dynamic_sequences import iterate_sequences
+from encircle.frontend.lowering.helpers.trip_counts import count_steps
 from encircle.frontend.onnx.walk import real_inputs
 from encircle.frontend.onnx.work_limits import MAX_UNROLLED_STEPS, Budget, limit_steps
 from encircle.ir import BOOL, INT32, INT64, Builder, Dim, Value, dims
 from encircle.ir.builder import axis_of
 from encircle.ir.constants import SMALL_BYTES
-from encircle.ir.control_flow import Turn, iterate
+from encircle.ir.control_flow import Turn, discard, iterate
 from encircle.ir.dims import INT32_MAX
 from encircle.ir.operators.table import common_size
 
 Step = Callable[[Builder, Value, Sequence[Item]], list[Item]]
 """A step takes its index and the state. It returns, as a Loop body does, whether to go on, the state and the rows."""
+
+
+class _EndsSoonerError(Exception):
+    """The condition of a loop ends it after `count` steps, whatever the data."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
 
 
 @lowering("If", limits="branches of different rank must agree again, or one be invalid, by the end of their graph")
@@ -154,11 +162,22 @@ def _run(
 
     def turn(b: Builder, index: Value, before: Sequence[Value]) -> Turn:
         after, rows, again = advance(b, index, before)
-        return Turn(_only_tensors(after), rows, again)
+        lowered = Turn(_only_tensors(after), rows, again)
+        # With a known number of steps the stacked rows have a fixed shape. Without rows there is nothing to gain.
+        steps = count_steps(index, _only_tensors(state), before, lowered, count) if rows and not proceed else None
+        if steps is None:
+            return lowered
+        if steps == count:
+            return lowered._replace(proceed=None)
+        discard(b)
+        raise _EndsSoonerError(steps)
 
     if carries_sequences:
         return iterate_sequences(b, count, state, advance, proceed)
-    last, stacks = iterate(b, count, _only_tensors(state), turn, proceed=proceed)
+    try:
+        last, stacks = iterate(b, count, _only_tensors(state), turn, proceed=proceed)
+    except _EndsSoonerError as sooner:
+        return _run(b, node, sooner.count, state, step)
     return [*last, *stacks]
 
 
