@@ -147,3 +147,17 @@ def test_a_guessed_dimension_is_forgotten_before_it_is_used(inputs, nodes, tmp_p
 def test_a_guessed_batch_costs_a_network_nothing(tmp_path):
     nodes = "m = Max(x, low) c = Conv(m, filters) g = GlobalAveragePool(c) y = Flatten(g)"
     assert "STRIDED_SLICE" not in [step.kind for step in steps_of("float[N,2,3,3] x", nodes, tmp_path)]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "is_guarded"),
+    [
+        ("float[3,4] x, bool[3,1] m", "f = Cast<to=1>(m) h = Mul(x, f)", True),
+        ("float[3,4] x", "h = Concat<axis=0>(zeros, x)", True),
+        ("float[3,4] x", "h = Tanh(x)", False),
+    ],
+)
+def test_a_flat_row_does_not_reach_the_root_of_a_layer_norm(inputs, nodes, is_guarded, tmp_path):
+    steps = steps_of(inputs, f"{nodes} y = LayerNormalization<epsilon=1e-12>(h, four)", tmp_path)
+    [root] = [step for step in steps if step.kind == "RSQRT"]
+    assert root.operands[0].reads("SELECT_V2") == is_guarded

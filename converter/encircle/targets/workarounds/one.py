@@ -1,7 +1,10 @@
 """Avoids the faults of ONE's importer and quantizer, and of onert."""
 
+from encircle.analysis.norms import match_norm
 from encircle.analysis.patterns import is_weight
+from encircle.analysis.reach import looking_through
 from encircle.ir import BOOL, FLOAT32, INT32, INT64, Builder, Graph, Op, Origin, Value, control_flow, is_float
+from encircle.ir.roles import is_quantized
 from encircle.passes.masks.refill import make_masks_finite
 from encircle.passes.rewriting import Replacement, reemitted, rewrite
 from encircle.targets.decompositions.network import matmul_with_constant_second, unfold_matmul
@@ -35,6 +38,35 @@ def constant_outputs(graph: Graph, target: Target) -> None:
 def huge_masks(graph: Graph, target: Target) -> None:
     """Take the huge numbers out of masks. ONE's quantizer refuses the lowest float, and -1e4 ruins its ranges."""
     make_masks_finite(graph)
+
+
+def flat_rows(graph: Graph, target: Target) -> None:
+    """Give a layer norm's rows of equal values the variance 1, where the model itself makes such rows.
+
+    Their deviations are zero, so the result stays. Else the inverse root of epsilon sets the range of the RSQRT, and
+    ONE's quantizer rounds that of every other row to zero.
+    """
+    rewrite(graph, _with_unit_variance)
+
+
+def _with_unit_variance(b: Builder, op: Op) -> Replacement:
+    norm = None if is_quantized(op) else match_norm(op)
+    if not (norm and norm.epsilon > 0 and norm.uncentred and norm.x.is_static and _makes_flat_rows(norm.uncentred)):
+        return None
+    variance = norm.reduction.output
+    return b.mul(norm.x, b.emit("RSQRT", b.add(b.select(b.equal(variance, 0), 1, variance), norm.epsilon)))
+
+
+def _makes_flat_rows(x: Value) -> bool:
+    """Return whether `x` is masked or padded, or takes rows from a constant of which one has equal values."""
+    op = looking_through(x, "RESHAPE", "TRANSPOSE").producer
+    if op and op.kind == "MUL":
+        factors = [looking_through(factor, "RESHAPE") for factor in op.inputs if factor.size != op.output.size]
+        return any(factor.made_by("CAST") or not (factor.producer or factor.constant) for factor in factors)
+    if op and op.kind in ("CONCATENATION", "GATHER"):
+        tables = [table.array for table in op.inputs if table.is_constant and table.dtype == FLOAT32]
+        return any((table == table[..., :1]).all(-1).any() for table in tables)
+    return bool(op and op.kind in ("PAD", "PADV2", "SELECT_V2"))
 
 
 def reread_outputs(graph: Graph, target: Target) -> None:

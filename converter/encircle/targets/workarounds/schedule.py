@@ -90,6 +90,7 @@ BEFORE_FIT = Slot(
     Workaround(gpu_low_maxima, _GPU, after=[float16_underflow]),
     Workaround(gpu.gpu_strided_pointwise, _GPU),
     Workaround(one.constant_matrices),
+    Workaround(one.flat_rows),
     Workaround(litert.slow_kernels, after=[float16_squares]),
     Workaround(xnnpack.xnnpack_single_rows, _XNNPACK, after=[float16_sums]),
     Workaround(xnnpack.xnnpack_strided_slices, _XNNPACK),
