@@ -29,9 +29,9 @@ def bundled(source, **options):
     return engine_for(source.with_suffix(".litertlm"))
 
 
-@pytest.mark.parametrize("attention", ["Concat", "GroupQueryAttention"])
-def test_litert_lm_writes_onnxruntimes_text(attention, tmp_path):
-    text = decoder_text(attention)
+@pytest.mark.parametrize(("attention", "window"), [("Concat", -1), ("GroupQueryAttention", -1), ("Concat", 7)])
+def test_litert_lm_writes_onnxruntimes_text(attention, window, tmp_path):
+    text = decoder_text(attention, window=window)
     with bundled(write_example_decoder(tmp_path, text), context=192, verify=True) as engine:
         for parts in ([TEXT[:5]], [TEXT], [TEXT[:30], TEXT[30:41]]):
             assert written_by(engine, parts, 8) == continued(example_decoder(text), "".join(parts), 8)
