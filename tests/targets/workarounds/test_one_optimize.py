@@ -144,8 +144,14 @@ def test_a_guessed_dimension_is_forgotten_before_it_is_used(inputs, nodes, tmp_p
     assert forgetting.operands[0].kind in ("MAXIMUM", "SUB", "TILE")
 
 
-def test_a_guessed_batch_costs_a_network_nothing(tmp_path):
-    nodes = "m = Max(x, low) c = Conv(m, filters) g = GlobalAveragePool(c) y = Flatten(g)"
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "m = Max(x, low) c = Conv(m, filters) g = GlobalAveragePool(c) y = Flatten(g)",
+        "m = Max(x, low) y = Concat<axis=0>(m, x)",
+    ],
+)
+def test_a_guess_on_which_nothing_relies_costs_nothing(nodes, tmp_path):
     assert "STRIDED_SLICE" not in [step.kind for step in steps_of("float[N,2,3,3] x", nodes, tmp_path)]
 
 

@@ -48,18 +48,29 @@ class _Beliefs:
             self.b.origin = op.origin
             op.set_inputs([self._copy(x) if self._misleads(op, x) else x for x in op.inputs])
             self._follow(op)
-        misjudged = self.wrong | (self.guessed & self.vague)
+        misjudged = (self.wrong | self.guessed) & self.vague  # The importer checks only the fixed sizes of an output.
         graph.sink.set_inputs([self._copy(x, shared=False) if x in misjudged else x for x in graph.outputs])
 
     def _misleads(self, op: Op, x: Value) -> bool:
         needs_sizes = op.kind in _ON_IMAGES or (op.kind == "FULLY_CONNECTED" and x in op.inputs[1:])
+        if self._only_adds_sizes(op):
+            return False
         if x in self.wrong or (needs_sizes and x in self.vague):
             return True
         if x not in self.guessed or op.kind in _HANDING_ON or op.graphs or _has_computed_shape(op):
             return False
         return not (self.vague.isdisjoint(op.inputs) and _keeps_batch(op, x))
 
+    def _only_adds_sizes(self, op: Op) -> bool:
+        """Return whether `op` joins tensors along their only dynamic axis, where ONE has no sizes to compare."""
+        if op.kind != "CONCATENATION" or not self.vague.isdisjoint(op.inputs):
+            return False
+        return all(isinstance(size, int) != (axis == op.attrs["axis"]) for axis, size in enumerate(op.output.shape))
+
     def _follow(self, op: Op) -> None:
+        if self._only_adds_sizes(op) and any(x in self.guessed or x in self.wrong for x in op.inputs):
+            self.wrong.add(op.output)
+            return
         is_stated = op.kind in ("BROADCAST_TO", "IF", "RANGE", "SHAPE", "WHERE", "WHILE")
         is_stated |= op.kind == "GATHER" and op.inputs[1].rank == 0
         is_vague = not is_stated and _loses_sizes(op, not self.vague.isdisjoint(op.inputs))
