@@ -1,6 +1,7 @@
-"""Defines the ways in which encircle refuses. Each message is one line that names its cause."""
+"""Defines the ways in which encircle refuses and warns. Each message is one line that names its cause."""
 
 from collections.abc import Sequence
+from typing import Literal, Self
 
 _FOLDER = __file__.removesuffix("errors.py")
 
@@ -16,8 +17,35 @@ def first_few(names: Sequence[str], shown: int = 3) -> str:
     return ", ".join(names[:shown]) + rest
 
 
+class Caution(str):
+    """A note that is a warning: the file may differ from the source, fail or be slow, or a request was not met."""
+
+    effect: Literal["narrowed", "fallback", "warning"]
+    is_asked: bool
+    """A loss that a flag asks for is listed by `check`, but it is no warning."""
+
+    def __new__(
+        cls, text: str, effect: Literal["narrowed", "fallback", "warning"] = "warning", *, is_asked: bool = False
+    ) -> Self:
+        caution = super().__new__(cls, text)
+        caution.effect, caution.is_asked = effect, is_asked
+        return caution
+
+
+def is_warning(note: str) -> bool:
+    return isinstance(note, Caution) and not note.is_asked
+
+
+def prefixed(prefix: str, note: str) -> str:
+    """Return the note behind a prefix. A warning stays one."""
+    return Caution(prefix + note) if is_warning(note) else prefix + note
+
+
 class ConversionError(Exception):
     """The base of every refusal. Its text is made of the signature, the nodes, the reason and the hints."""
+
+    code = "system"
+    """Wrappers tell refusals apart by this, so no code may ever change. docs/pipelines.md lists them."""
 
     def __init__(self, reason: str, *, node: object = None, hint: str = "", size_flags: str = "") -> None:
         super().__init__(reason)
@@ -29,15 +57,20 @@ class ConversionError(Exception):
         self.size_flags = size_flags
         """The flags that would fix the input sizes, if that helps. The driver spells them out."""
 
+    @property
+    def advice(self) -> list[str]:
+        return [f"fix the input sizes with {self.size_flags}", *self.hints] if self.size_flags else self.hints
+
     def __str__(self) -> str:
         places = [f"signature '{self.signature}'"] if self.signature else []
         cause = ": ".join(map(str, [*places, *self.nodes, self.reason]))
-        sizes = [f"fix the input sizes with {self.size_flags}"] if self.size_flags else []
-        return one_line("; ".join([cause, *sizes, *self.hints]))
+        return one_line("; ".join([cause, *self.advice]))
 
 
 class InvalidModelError(ConversionError):
     """The source cannot be read, or breaks the rules of its format."""
+
+    code = "invalid_model"
 
 
 class OperandError(InvalidModelError):
@@ -51,9 +84,13 @@ class ImpossibleNodeError(InvalidModelError):
 class UnsupportedError(ConversionError):
     """The source is valid, but has no exact form on this target or passes a stated limit."""
 
+    code = "unsupported"
+
 
 class OptionError(ConversionError):
     """An option, a target file or a data file is wrong, or does not fit the model."""
+
+    code = "bad_option"
 
 
 class ArgumentError(OptionError, TypeError):
@@ -63,21 +100,37 @@ class ArgumentError(OptionError, TypeError):
 class OutputError(ConversionError):
     """The output cannot be written."""
 
+    code = "cannot_write"
+
 
 class StageError(ConversionError):
     """A stage that runs in another process is missing, failed or was killed."""
+
+    code = "stage_failed"
 
 
 class VerificationError(ConversionError):
     """The converted model does not compute what the source computes."""
 
+    code = "verification_failed"
+
 
 class AccuracyError(ConversionError):
     """Quantization keeps too little of what the source computes."""
 
+    code = "accuracy"
+
+
+class StrictError(ConversionError):
+    """There are warnings, and --strict allows none."""
+
+    code = "strict"
+
 
 class InternalError(ConversionError):
     """encircle has a bug. It says nothing about the model, so no code may draw a conclusion from it."""
+
+    code = "bug"
 
     def __str__(self) -> str:
         return f"this is a bug in encircle, please report it: {super().__str__()}"

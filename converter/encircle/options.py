@@ -325,6 +325,7 @@ class Options:
     report: StrPath | Sequence[StrPath] | None = _EVIDENCE.flag(
         None, "--report FILE", "write a .json or .html report", Syntax.REPEATED, scope=Scope.VERIFY
     )
+    strict: bool = _EVIDENCE.flag(False, "--strict", "fail on any warning", scope=Scope.VERIFY)
     save_intermediate: bool = _EVIDENCE.flag(False, "--save-intermediate", "keep working files beside the output")
 
     def __post_init__(self) -> None:

@@ -55,7 +55,7 @@ def test_reports_follow_the_schema(tmp_path):
     written = json.loads(path.read_text())
     for report in (plain, written, verify(model(), output).to_dict()):
         jsonschema.validate(report, SCHEMA)
-        assert report.keys() == SCHEMA["properties"].keys()
+        assert report.keys() == SCHEMA["properties"].keys() - {"error", "targets"}
         assert report["source"]["operators"] == {"Conv": 1, "Relu": 1}
         assert report["source"]["weight_bytes"] == 4 * 4 * 3 * 3 * 3
         assert report["result"]["operators"] == {"TRANSPOSE": 2, "CONV_2D": 1}

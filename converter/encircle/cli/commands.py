@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import encircle
 from encircle.cli.description_text import description_lines
-from encircle.cli.parser import add_options, given_options
+from encircle.cli.parser import add_json_flag, add_options, given_options
 from encircle.cli.terminal import stage_display
 from encircle.flags import Scope
 from encircle.options import FLAGS, keywords_for
@@ -30,6 +30,7 @@ def _convert_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="MODEL.onnx")
     parser.add_argument("-o", "--output", required=True, help="its suffix picks the format")
     parser.add_argument("-v", "--verbose", action="store_true", help="print the log as it is written")
+    add_json_flag(parser)
     add_options(parser, FLAGS)
 
 
@@ -44,6 +45,7 @@ def _verify_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--target", metavar="NAME|FILE", help="run on this target's runtime (default: LiteRT)")
     parser.add_argument("--signature", metavar="NAME", help="the one to verify, of several (default: the first)")
     parser.add_argument("--tolerance", type=float, help="the error allowed, over the largest value (default: 0.0002)")
+    add_json_flag(parser)
     add_options(parser, keywords_for(Scope.VERIFY))
 
 

@@ -1,11 +1,18 @@
 """Builds argparse's flags from the options. No flag is abbreviated, and none silently undoes an earlier one."""
 
 import argparse
+import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from encircle.flags import Flag, Scope, Syntax
 from encircle.options import FLAGS, Options, keywords_for
+
+
+class UsageExit(SystemExit):
+    """The exit for a wrong command line. It keeps the message, which --json prints too."""
+
+    message = ""
 
 
 class Parser(argparse.ArgumentParser):
@@ -18,6 +25,18 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self.given.clear()
         return super().parse_known_args(args, namespace)
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        if not status:
+            super().exit(status, message)
+        print(message, end="", file=sys.stderr)
+        ending = UsageExit(status)
+        ending.message = (message or "").removeprefix(f"{self.prog}: error: ").strip()
+        raise ending
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON, also for a refusal")
 
 
 def add_options(parser: argparse.ArgumentParser, keywords: Iterable[str]) -> None:

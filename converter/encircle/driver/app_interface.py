@@ -8,7 +8,7 @@ from encircle.driver.detector_output import fit_source_to_detector, read_detecti
 from encircle.driver.entries import Entry, lower_again, naming_the_signature
 from encircle.driver.labels import class_axes, labelled_output, labels_in, read_labels, refuse_count
 from encircle.driver.preparation import prepared
-from encircle.errors import OptionError
+from encircle.errors import Caution, OptionError
 from encircle.fidelity.meanings import meanings_of
 from encircle.frontend.onnx.probabilities import with_probabilities
 from encircle.ir import FLOAT32, INT8, UINT8, Graph, dims, is_float
@@ -109,7 +109,7 @@ def _fit_to_mediapipe(entry: Entry, labelled: str, target: Target) -> None:
         reason, hint = f"MediaPipe needs the height and width of input '{image}'", "fix them with --input-shape"
         if is_mask:
             raise OptionError(f"--labels: {reason}", hint=hint)
-        entry.run.note(f"{reason}: {hint}")
+        entry.run.note(Caution(f"{reason}: {hint}"))
     if is_mask and graph.output_names[:-1] == [labelled]:
         lower_again(entry, prepared(entry.model, Options(outputs=graph.output_names[::-1])), target)
         _graph_of(entry).interface = graph.interface

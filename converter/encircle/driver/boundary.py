@@ -98,9 +98,16 @@ def only_refusals() -> Iterator[None]:
         if is_refusal or _CALLERS_OWN in getattr(error, "__notes__", ()):
             raise
         if isinstance(error, OSError):
-            raise ConversionError(f"the system refused: {error}") from error
+            raise ConversionError(f"the system refused: {_without_folder(error)}") from error
         logger.debug("an unexpected error", exc_info=error)
         raise bug(error) from error
+
+
+def _without_folder(error: OSError) -> str:
+    """Word the error with only the name of its file, whose folder may be one that the user never gave."""
+    if not (error.strerror and isinstance(error.filename, str | os.PathLike)):
+        return str(error)
+    return f"{error.strerror}: {os.path.basename(error.filename)!r}"
 
 
 def _fits(value: Any, annotation: Any) -> bool:

@@ -10,7 +10,7 @@ from encircle.backends.litertlm import Contents, check_bundle, check_delegation,
 from encircle.driver.entries import Entry
 from encircle.driver.flatbuffer_writer import Draft, FlatbufferWriter
 from encircle.driver.run import Run
-from encircle.errors import OptionError, StageError, UnsupportedError
+from encircle.errors import Caution, OptionError, StageError, UnsupportedError
 from encircle.fidelity.bar import bar_for
 from encircle.files import draft_of, note_read
 from encircle.frontend.chat.layout import Chat, as_it_is
@@ -81,7 +81,7 @@ def _chat(tokenizer: Tokenizer, *, is_users_own: bool) -> Chat:
         reason = f"{subject} has no form for LiteRT-LM: {found.reason}"
         raise UnsupportedError(reason, hint=", or ".join([*hints, _OWN_TEMPLATE]))
     if found.nearest:
-        return found.nearest._replace(notes=[f"{subject} is not quite followed: {found.reason}"])
+        return found.nearest._replace(notes=[Caution(f"{subject} is not quite followed: {found.reason}")])
     note = f"{subject} is taken as it is, so only --verify shows what LiteRT-LM makes of it: {found.reason}"
     return Chat(as_it_is(source, tokens.special), has_start=False, notes=[note])
 
@@ -110,7 +110,7 @@ def verify_bundle(path: Path, model: Path | None, options: Options, target: Targ
         except OptionError as error:
             if options.tokenizer or options.chat_template:
                 raise
-            notes.append(f"the chat is not judged: {error}")
+            notes.append(Caution(f"the chat is not judged: {error}"))
     has_gpu = target is not None and target.runtime == "gpu" and not verdict["inconclusive"]
     gpu_sqnr = bar_for(options.min_decibels) if verdict["quantized"] else _FLOAT_SQNR
     found = judge_bundle(bundle, tokenizer, gpu_sqnr if has_gpu else None)

@@ -6,6 +6,7 @@ from encircle.backends.flatbuffer.encode import schema_of
 from encircle.driver.entries import Entry
 from encircle.driver.flatbuffer_writer import Draft
 from encircle.driver.run import Run
+from encircle.errors import prefixed
 from encircle.frontend.onnx.walk import all_nodes, is_op
 from encircle.ir.operators.network import SEQUENCE_LSTM
 from encircle.report import facts
@@ -64,7 +65,7 @@ def conclude(run: Run, entries: Sequence[Entry], draft: Draft, target: Target) -
         verification=worst_verification(verifications),
         signatures=signatures,
     )
-    return publish(content, options.report)
+    return publish(content, options.report, strict=options.strict)
 
 
 def _note_lstm_states(run: Run, entries: Sequence[Entry], has_fused_lstm: bool) -> None:
@@ -102,5 +103,7 @@ def _notes(run: Run, entries: Sequence[Entry]) -> list[str]:
     for entry in entries:
         for note in entry.run.notes:
             about.setdefault(note, []).append(entry.signature)
-    own = [note if len(names) == len(entries) else f"{', '.join(names)}: {note}" for note, names in about.items()]
+    own = [
+        note if len(names) == len(entries) else prefixed(f"{', '.join(names)}: ", note) for note, names in about.items()
+    ]
     return list(dict.fromkeys([*own, *run.notes]))

@@ -20,14 +20,14 @@ from encircle.driver.garbage_collection import collector_paused
 from encircle.driver.passes import Context, run_passes, stages_for
 from encircle.driver.preparation import suggesting_flags
 from encircle.driver.run import Run, start_run
-from encircle.errors import OptionError
+from encircle.errors import Caution, OptionError
 from encircle.files import StrPath, claim, replacing, starting_with
 from encircle.flags import Way
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.walk import all_nodes
 from encircle.ir import Graph
 from encircle.options import ROUTES, Options
-from encircle.report.publishing import check_reports
+from encircle.report.publishing import check_reports, refuse_warnings
 from encircle.report.report import Report
 from encircle.targets.spec.target import Target
 
@@ -92,6 +92,8 @@ def run_conversion(run: Run, source: Source | Model, target: Target, output_form
         for entry in entries:
             with collector_paused(), naming_the_signature(entry.name), suggesting_flags(entry.model):
                 _run_stages(entry, target)
+        if output_format.is_folder and run.options.strict:  # A folder has no draft, so it is refused beforehand.
+            refuse_warnings(run.notes)
         return conclude(run, entries, write(), target)
 
 
@@ -99,7 +101,7 @@ def _settle_options(run: Run, output_format: Format) -> None:
     """Fill in what the options and the format imply, and refuse an option that this conversion cannot honour."""
     options = run.options
     if not options.is_direct and options.sets_scales:
-        run.note(f"--route {options.route} would lose the scales, so the model took the direct route")
+        run.note(Caution(f"--route {options.route} would lose the scales, so the model took the direct route"))
         options = replace(options, route="direct")
     for flag, given in (("--tokenizer", options.tokenizer), ("--chat-template", options.chat_template)):
         if output_format.way is not Way.DECODER and given is not None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from encircle.backends.flatbuffer.arena import read_allocation
 from encircle.backends.flatbuffer.encode import schema_of
 from encircle.driver.run import Run
-from encircle.errors import UnsupportedError, VerificationError
+from encircle.errors import Caution, UnsupportedError, VerificationError
 from encircle.report.facts import Facts
 from encircle.runtimes.devices import Vela
 from encircle.runtimes.runner import RunError
@@ -31,13 +31,13 @@ def arena_bytes(run: Run, written: Path, target: Target) -> int | None:
     try:
         return read_allocation(written, schema_of(target)).size()
     except UnsupportedError as error:  # The target file may describe a build with other kernels.
-        run.note(f"the arena's size is not stated: {error}")
+        run.note(Caution(f"the arena's size is not stated: {error}"))
         return None
 
 
 def _compiled(run: Run, written: Path, vela: Vela) -> Facts | None:
     if not find_spec("ethosu"):
-        run.note(f"the file was not compiled for the NPU: pip install {vela.package}")
+        run.note(Caution(f"the file was not compiled for the NPU: pip install {vela.package}"))
         return None
     try:
         [facts] = vela.execute(written, [])

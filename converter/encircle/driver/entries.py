@@ -26,7 +26,7 @@ from encircle.driver.preparation import (
     without_placeholders,
 )
 from encircle.driver.run import Run
-from encircle.errors import ConversionError, OptionError, UnsupportedError, first_few
+from encircle.errors import Caution, ConversionError, OptionError, UnsupportedError, first_few
 from encircle.files import StrPath
 from encircle.flags import Scope
 from encircle.frontend.lowering.lower import lower
@@ -246,7 +246,7 @@ def _encoder_decoder_entries(run: Run, folder: StrPath, target: Target, context:
         entries[0].needs_check = target.runtime != "onert"  # LiteRT, which makes the check, lacks onert's weights.
         _share_weights(entries, is_checked=entries[0].needs_check)
         if not (entries[0].needs_check or run.options.verify):
-            run.note("the weights are rounded to nearest, and only --verify checks them")
+            run.note(Caution("the weights are rounded to nearest, and only --verify checks them"))
     return entries
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from onnx import NodeProto
 
-from encircle.errors import OptionError, UnsupportedError, first_few
+from encircle.errors import Caution, OptionError, UnsupportedError, first_few
 from encircle.fidelity.meanings import Meaning, meanings_of
 from encircle.fidelity.metric import TaskMetric
 from encircle.frontend.decoder.text_inputs import TextInputs, find_text_inputs
@@ -135,7 +135,9 @@ def _fit_to_own_text(
     try:
         runner = own_text(decoder, options.mode, keep_float, finish)
     except (RunError, UnsupportedError) as error:  # The inputs are guessed, so the model may still be fine.
-        return f"the weights are rounded to nearest and not checked, as the model writes no text of its own: {error}"
+        return Caution(
+            f"the weights are rounded to nearest and not checked, as the model writes no text of its own: {error}"
+        )
     if runner is None:
         return None
     graph, plan, shared.has_own_text = decoder.graph, shared.plan, True

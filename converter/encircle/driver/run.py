@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from encircle.driver.boundary import only_refusals
-from encircle.errors import ConversionError, InternalError, OutputError, one_line
+from encircle.errors import ConversionError, InternalError, OutputError, is_warning, one_line
 from encircle.files import StrPath, claim, may_replace, starting_with, writing
 from encircle.options import Options
+from encircle.report.summary import labelled_note
 from encircle.version import __version__
 
 logger = logging.getLogger("encircle")
@@ -73,10 +74,10 @@ class Run:
             self._log_file.write(f"{line}\n".encode())
 
     def note(self, text: str) -> None:
-        """Say something in the summary and the report."""
+        """Say something in the summary and the report. A `Caution` is a warning."""
         if text not in self.notes:
             self.notes.append(text)
-            self.log(f"note: {text}")
+            self.log(labelled_note(text, is_warning(text)))
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -22,7 +22,7 @@ from encircle.driver.flatbuffer_writer import Draft
 from encircle.driver.formats import target_for
 from encircle.driver.preparation import is_folder, prepared, prepared_encoder_decoder
 from encircle.driver.run import Run
-from encircle.errors import OptionError
+from encircle.errors import Caution, OptionError
 from encircle.fidelity.metric import TaskMetric
 from encircle.files import StrPath, note_read
 from encircle.frontend.decoder.encoder_decoder import EncoderDecoder
@@ -69,6 +69,7 @@ def verify(
     tokenizer: StrPath | None = None,
     chat_template: StrPath | None = None,
     report: ReportPaths = None,
+    strict: bool = False,
 ) -> Report:
     """Run an ONNX model and a converted file on the same inputs, and raise a `ConversionError` if they differ.
 
@@ -134,7 +135,7 @@ def verify(
         notes=verdict.notes,
         verification=verification,
     )
-    return publish(content, report)
+    return publish(content, report, strict=strict)
 
 
 @contextmanager
@@ -203,7 +204,7 @@ def _verify_entry(whole: Run, entry: Entry, file: Converted, encoding: Encoding 
         verdict.inputs = "calibration data"
     if verdict.unverifiable and not options.verify:
         verdict.failure, verdict.inconclusive = None, verdict.unverifiable
-        verdict.notes.append(f"the result is not verified: {verdict.unverifiable}")
+        verdict.notes.append(Caution(f"the result is not verified: {verdict.unverifiable}"))
     for name, difference in verdict.outputs.items():
         run.log(f"output '{name}' on {verdict.runtime}: {difference.description}")
     subject = run if verdict.other_signatures else whole  # A decoder's verdict is about all its signatures.

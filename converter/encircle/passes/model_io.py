@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from encircle.errors import OptionError, UnsupportedError
+from encircle.errors import Caution, OptionError, UnsupportedError
 from encircle.ir import FLOAT32, INT32, INT64, UINT8, Builder, DType, Graph, Origin, Value, is_float
 from encircle.ir.builder import inverse
 from encircle.ir.interface import ImageInput, channels_come_first
@@ -116,10 +116,12 @@ def take_pixels(
     source = _image_input(graph, name)
     image = graph.interface.image = replace(_described(source, mean, std), bgr=bgr, letterbox=letterbox, crop=crop)
     if max(image.std) < 1:
-        graph.note("--image-mean and --image-std are in pixel units: multiply those for pixels of 0 to 1 by 255")
+        graph.note(
+            Caution("--image-mean and --image-std are in pixel units: multiply those for pixels of 0 to 1 by 255")
+        )
     if source.shape[-3] in (1, 3) and source.shape[-1] in (1, 3):
         where = "first" if image.channels_first else "last"
-        graph.note(f"input '{image.name}' fits both layouts of an image, and was read as channels {where}")
+        graph.note(Caution(f"input '{image.name}' fits both layouts of an image, and was read as channels {where}"))
     order = image.in_file_order(range(source.rank))
 
     def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:

@@ -10,6 +10,7 @@ from encircle.backends.flatbuffer.buffers import buffers_of
 from encircle.backends.flatbuffer.describe import describe
 from encircle.backends.flatbuffer.runtime_versions import oldest_runtime
 from encircle.backends.flatbuffer.schema import TFLITE, Schema
+from encircle.errors import is_warning
 from encircle.frontend.onnx.model import Model
 from encircle.frontend.onnx.tensor_storage import byte_size
 from encircle.frontend.onnx.walk import all_graphs, all_tensors
@@ -42,7 +43,8 @@ def content(
         "result": result,
         "stages": stages,
         "transposes": transposes,
-        "notes": notes,
+        "notes": list(map(str, notes)),
+        "warnings": [str(note) for note in notes if is_warning(note)],
         "verification": verification,
         "signatures": list(signatures),
     }

@@ -156,8 +156,10 @@ def _figures(report: Facts) -> Markup:
 
 def _sections(report: Facts) -> Iterator[Markup]:
     source, result = report["source"], report["result"]
-    if report["notes"]:
-        yield _section("Notes", tag("ul", *(tag("li", note) for note in report["notes"])))
+    warnings = report.get("warnings", [])
+    for title, notes in (("Warnings", warnings), ("Notes", [each for each in report["notes"] if each not in warnings])):
+        if notes:
+            yield _section(title, tag("ul", *(tag("li", note) for note in notes)))
     for part in summary.parts(report):
         of_signature = part["name"] and f" of signature {part['name']}"
         if part["verification"]:

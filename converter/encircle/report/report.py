@@ -4,19 +4,17 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from encircle.errors import VerificationError, one_line
+from encircle.errors import StrictError, VerificationError, one_line
 from encircle.report import summary
 from encircle.report.facts import Facts
-from encircle.version import __version__
-
-FORMAT_VERSION = 1
+from encircle.report.header import HEADER
 
 
 class Report:
     """What `convert` and `verify` return."""
 
     def __init__(self, content: Facts) -> None:
-        self._content = {"format_version": FORMAT_VERSION, "encircle_version": __version__, **content}
+        self._content = {**HEADER, **content}
 
     @property
     def output(self) -> Path:
@@ -25,8 +23,13 @@ class Report:
 
     @property
     def notes(self) -> list[str]:
-        """What the user should know, such as a type that is computed in a narrower one."""
+        """What the user should know, such as a type that is computed in a narrower one. Warnings are among it."""
         return list(self._content["notes"])
+
+    @property
+    def warnings(self) -> list[str]:
+        """The notes on which `strict` fails."""
+        return list(self._content["warnings"])
 
     @property
     def inconclusive(self) -> str | None:
@@ -50,5 +53,11 @@ class Report:
 
 class MismatchError(VerificationError):
     """A verification that ran and failed. `report` has the figures."""
+
+    report: Report
+
+
+class WarnedError(StrictError):
+    """A run that ended well but for its warnings. `report` has them."""
 
     report: Report

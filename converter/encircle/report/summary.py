@@ -17,15 +17,19 @@ _OUTCOMES = {
 
 
 def summary(report: Facts) -> str:
-    verification = report["verification"]
-    was_written = report["command"] == "convert" and (not verification or verification["passed"])
+    was_written = report["command"] == "convert" and "error" not in report
     lines = [*_conversion(report)] if was_written else []
     for part in parts(report):
         if part["verification"]:
             first, *rest = _verification(part["verification"])
             lines += [f"signature {part['name']}: {first}" if part["name"] else first, *rest]
-    lines += [f"note: {note}" for note in report["notes"]]
+    lines += [labelled_note(note, note in report["warnings"]) for note in report["notes"]]
     return "\n".join(map(one_line, lines))
+
+
+def labelled_note(note: str, is_warning: bool) -> str:
+    """Return a note behind its label. Some warnings have it in their text, which reports of version 1 keep."""
+    return f"warning: {note.removeprefix('warning: ')}" if is_warning else f"note: {note}"
 
 
 def parts(report: Facts) -> list[Facts]:

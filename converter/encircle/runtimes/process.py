@@ -18,6 +18,10 @@ from encircle.runtimes.child import NEXT_MESSAGE
 
 _EXCEPTION_LINE = re.compile(r"\s*(?:\w+\.)*(\w*(?:Error|Exception|Exhausted)\w*: .*)")
 _SECONDS_TO_CLEAN_UP = 5
+_FOLDER_OF_A_FILE = re.compile(
+    r"(?<![\w.:/-])(?:/[^\s/'\"]+)+/(?=[\w.-]+\.(?:cc|cpp|h|py|so|onnx|data|tflite|circle)\b)"
+)
+"""A runtime's words go into reports, which hold neither our temporary folders nor those in which it was built."""
 _LINES_KEPT = 2
 _LONGEST_CAUSE = 300
 
@@ -31,6 +35,7 @@ class Ending:
     exception: str = ""
 
     def remember(self, line: str) -> None:
+        line = _FOLDER_OF_A_FILE.sub("", line)
         if line.strip():
             self.last_lines = [*self.last_lines, line.strip()][-_LINES_KEPT:]
         if match := _EXCEPTION_LINE.match(line):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from encircle.errors import Caution
 from encircle.fidelity.figures import sqnr_of_values
 from encircle.frontend.decoder.tokenizer import Tokenizer
 from encircle.runtimes.litert_lm import Chatting, Continuation, Messages, Prompt, Room, Writing
@@ -33,7 +34,7 @@ class BundleVerdict(NamedTuple):
 def judge_bundle(bundle: Bundle, tokenizer: Tokenizer | None, gpu_sqnr: float | None) -> BundleVerdict:
     """Hold a chat if `tokenizer` has a template. With `gpu_sqnr`, the GPU must keep that much of the CPU's result."""
     if not importlib.util.find_spec("litert_lm"):
-        return BundleVerdict([f"the bundle was not tried on LiteRT-LM: pip install {Chatting.package}"])
+        return BundleVerdict([Caution(f"the bundle was not tried on LiteRT-LM: pip install {Chatting.package}")])
     notes: list[str] = []
     try:
         if tokenizer and tokenizer.template:

@@ -5,6 +5,7 @@ from itertools import islice
 
 import numpy as np
 
+from encircle.errors import Caution
 from encircle.fidelity.bar import MIN_SQNR
 from encircle.fidelity.detections import Agreement, Found, Slack, SourceBoxes
 from encircle.fidelity.figures import sqnr_of_decisions
@@ -53,7 +54,9 @@ def judge_detections(
         return
     missed, invented = (np.concatenate(side) for side in zip(*agreements, strict=True))
     if not (missed.size or invented.size):
-        verdict.notes.append("neither side detects anything on these inputs; give images with objects as --data")
+        verdict.notes.append(
+            Caution("neither side detects anything on these inputs; give images with objects as --data")
+        )
         return
     counts = f"the file has {invented.size:,} and the source {missed.size:,}"
     wrong = f"{missed.sum():,} missed and {invented.sum():,} made up"

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 
+from encircle.errors import Caution
 from encircle.runtimes.runner import RunError
 from encircle.verification.fault_location import (
     ROUNDING,
@@ -81,7 +82,9 @@ class FloatRules:
             changed = f"rounding alone changes {outputs_in_words(list(unstable))} {extent} in onnxruntime"
             self._excuse(verdict, series, unstable, f"{changed}, and the file differs no more than that")
         else:
-            verdict.notes.append(f"the source is unstable at {suspects[0]}, so its weights are not judged; try --data")
+            verdict.notes.append(
+                Caution(f"the source is unstable at {suspects[0]}, so its weights are not judged; try --data")
+            )
 
     def _excuse(self, verdict: Verdict, series: Series, outputs: Collection[str], reason: str) -> None:
         """Leave the outputs of an unstable source unjudged, and name the layer that magnifies the rounding."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from encircle.errors import Caution, prefixed
 from encircle.fidelity.bar import bar_for
 from encircle.fidelity.metric import TaskMetric
 from encircle.frontend.onnx.model import Model
@@ -118,7 +119,7 @@ def _judge_on_gpu(accelerator: Accelerator, judge_on: Callable[[Runner], Verdict
         verdict = judge_on(accelerator)
     except NoAdapterError:
         verdict = judge_on(LiteRT(xnnpack=True))
-        reason = f"the GPU was not tried, as no adapter was found. For a software driver: {SOFTWARE_DRIVER}"
+        reason = Caution(f"the GPU was not tried, as no adapter was found. For a software driver: {SOFTWARE_DRIVER}")
         return replace(verdict, inconclusive=reason, notes=[*verdict.notes, reason])
     if verdict.failure or verdict.inconclusive or not accelerator.may_be_half:
         return verdict
@@ -129,7 +130,7 @@ def _judge_on_gpu(accelerator: Accelerator, judge_on: Callable[[Runner], Verdict
     sqnrs = [each.sqnr for name, each in in_float16.outputs.items() if name not in in_float16.decisions]
     if math.isfinite(least := min(sqnrs, default=math.inf)):
         verdict.notes.append(f"in float16 the outputs keep {least:.1f} dB of SQNR or more")
-    verdict.notes += [f"in float16, {note}" for note in in_float16.notes if note not in verdict.notes]
+    verdict.notes += [prefixed("in float16, ", note) for note in in_float16.notes if note not in verdict.notes]
     return verdict
 
 
@@ -139,13 +140,13 @@ def _judge_in_browser(browser: Browser, judge_on: Callable[[Runner], Verdict]) -
         verdict = judge_on(browser)
     except NoBrowserError as error:
         verdict = judge_on(Compiled())
-        return replace(verdict, notes=[*verdict.notes, f"the browser was not tried, as {error}"])
+        return replace(verdict, notes=[*verdict.notes, Caution(f"the browser was not tried, as {error}")])
     if verdict.failure or verdict.inconclusive:
         return verdict
     try:
         on_gpu = judge_on(Browser("webgpu"))
     except NoAdapterError as error:
-        return replace(verdict, notes=[*verdict.notes, f"WebGPU was not tried, as {error}"])
+        return replace(verdict, notes=[*verdict.notes, Caution(f"WebGPU was not tried, as {error}")])
     if on_gpu.failure:
         return replace(on_gpu, failure=f"on WebGPU, {on_gpu.failure}")
     return replace(verdict, runtime=f"{browser.title} (on WebAssembly and WebGPU)")
@@ -211,7 +212,7 @@ class _Comparison:
             verdict.notes.insert(0, "for the comparison, the normal and uniform random operators drew a fixed number")
         if self.is_quantized and request.trials.are_seeded:
             verdict.notes.append(
-                "seeded inputs say little about a quantized model's accuracy: give real ones with --data"
+                Caution("seeded inputs say little about a quantized model's accuracy: give real ones with --data")
             )
             if verdict.failure:
                 verdict.failure += "; these inputs are seeded, and real ones (--data) may do better"

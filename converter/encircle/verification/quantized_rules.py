@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from encircle.errors import Caution
 from encircle.fidelity.bar import MIN_SQNR, list_sqnr, ruined_parts
 from encircle.fidelity.metric import TaskMetric
 from encircle.fidelity.outputs import Outputs, all_parts, measure_outputs
@@ -90,7 +91,7 @@ class QuantizedRules:
                 return
         unnoted = {name: parts for name, parts in verdict.parts.items() if name in self._pooled or len(parts) > 1}
         if low := ruined_parts(all_parts(unnoted), GOOD_SQNR):
-            verdict.notes.append(f"the SQNR is low in {list_sqnr(low)}: check the task's accuracy")
+            verdict.notes.append(Caution(f"the SQNR is low in {list_sqnr(low)}: check the task's accuracy"))
 
     def _judge_worst_sample(self, verdict: Verdict, series: Series) -> None:
         outputs = self._judged_alone(series.worst)
@@ -111,7 +112,7 @@ class QuantizedRules:
             self._fail(verdict, output, f"{where}: {complaint}")
         elif difference.sqnr < GOOD_SQNR:
             figure = f"{difference.sqnr:.1f} dB of SQNR{where}"
-            verdict.notes.append(f"output '{output}' has only {figure}: check the task's accuracy")
+            verdict.notes.append(Caution(f"output '{output}' has only {figure}: check the task's accuracy"))
 
     def _fail(self, verdict: Verdict, output: str, details: str) -> None:
         verdict.failure = f"output '{output}' differs from the source{details}"

@@ -14,6 +14,7 @@ import numpy as np
 from encircle.errors import OptionError
 from encircle.frontend.onnx.shape_inference import Dims, dims_of
 from encircle.ir import Array
+from encircle.runtimes.progress import with_progress
 from encircle.runtimes.runner import LoadError, RunError
 from encircle.runtimes.samples import Data, Feeds, Input, read_samples
 from encircle.verification.converted_file import Converted
@@ -68,7 +69,7 @@ class Feeding:
 
     def trials(self, samples: _Samples, tolerance: float) -> Iterator[Trial]:
         (runs, expectations), ports = samples, self.converted.outputs
-        results = self.converted.run(map(self.inputs_for, runs()))
+        results = self.converted.run(map(self.inputs_for, with_progress("verifying the file", runs)))
         for feeds, expected in zip(runs(), expectations, strict=True):
             matches = match_outputs(ports, list(islice(results, len(ports))), expected, self.channels_last, tolerance)
             outputs = _without_random_values({name: each.difference for name, each in matches.items()}, self.source)
@@ -199,7 +200,7 @@ def _given(source: Source, converted: Converted, data: Data, bindings: Sequence[
 
     def expectations() -> Iterator[Feeds]:
         try:
-            yield from expected_of(source, runs())
+            yield from expected_of(source, with_progress("running the source", runs))
         except RunError as error:
             raise UnverifiableError(f"cannot verify against the source: {error}") from error
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from encircle.errors import Caution
 from encircle.verification.difference import Difference
 from encircle.verification.fault_location import Layer
 
@@ -41,4 +42,4 @@ class Verdict:
 
     def leave_unjudged(self, outputs: Collection[str], reason: str) -> None:
         self.unjudged |= dict.fromkeys(outputs, reason)
-        self.notes.append(reason)
+        self.notes.append(Caution(reason))

@@ -9,6 +9,7 @@ import numpy as np
 from encircle.analysis.masks import SMALLEST_FILL
 from encircle.analysis.patterns import is_weight, with_scalar
 from encircle.analysis.reach import downstream, looking_through
+from encircle.errors import Caution
 from encircle.fidelity.meanings import PROBABILITIES, Meaning
 from encircle.ir import FLOAT32, Array, Graph, Op, Value
 from encircle.ir.operators.value_rules import CLAMPS
@@ -107,7 +108,9 @@ def choose_ranges(graph: Graph, calib: Calibration) -> None:
     calib.observed_ranges, calib.plan.ranges, calib.plan.uneven = observed, ranges, uneven
     for x in graph.inputs:
         if observed.get(x) == (0, 0) and x.users:
-            graph.note(f"input '{x.name}' is 0 in all of the calibration data, so its scale fits no other value")
+            graph.note(
+                Caution(f"input '{x.name}' is 0 in all of the calibration data, so its scale fits no other value")
+            )
 
 
 def gate_floor(x: Value) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from encircle.analysis.patterns import is_weight
+from encircle.errors import Caution
 from encircle.ir import INT8, INT16, DType, Graph, Op, Value
 from encircle.ir.operators import OPERATORS, Scales
 from encircle.ir.operators.value_rules import CLAMPS
@@ -149,9 +150,11 @@ def _warn_of_uneven_concat(graph: Graph, op: Op, widths: Sequence[float], dtype:
     if narrowest and levels * narrowest / widest < MIN_CONCAT_LEVELS:
         left = math.ceil(levels * narrowest / widest)
         graph.note(
-            f"warning: Concat '{op.origin.name or op.origin.output}' puts ranges {narrowest:.3g} and {widest:.3g} wide "
-            f"under one scale, which leaves the narrow one {left} of {levels} levels; "
-            f"end the model before it with --outputs {','.join(x.name for x in op.inputs if x.name)}"
+            Caution(
+                f"warning: Concat '{op.origin.name or op.origin.output}' puts ranges {narrowest:.3g} and {widest:.3g} "
+                f"wide under one scale, which leaves the narrow one {left} of {levels} levels; "
+                f"end the model before it with --outputs {','.join(x.name for x in op.inputs if x.name)}"
+            )
         )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from encircle.analysis.cancellation import Rounding
 from encircle.analysis.reach import downstream
+from encircle.errors import Caution
 from encircle.ir import FLOAT32, INT8, INT16, UINT8, Builder, Graph, Op, Origin, Value, is_integer
 from encircle.ir.operators import OPERATORS
 from encircle.passes import activation_fusion, weight_folding
@@ -151,9 +152,9 @@ def _note_float_nodes(graph: Graph, keep_float: Collection[Origin] | None) -> No
             names.setdefault(node.op_type, []).append(node.name or node.output)
     if names:
         listed = "; ".join(_counted(op_type, found) for op_type, found in names.items())
-        graph.note(f"computed in float, for want of an integer kernel or of scales: {listed}")
+        graph.note(Caution(f"computed in float, for want of an integer kernel or of scales: {listed}", "fallback"))
     if keep_float is not None and any(op.graphs and float_inputs(op) for op in graph.ops):
-        graph.note("loops and branches stay in float; --unroll removes the loops")
+        graph.note(Caution("loops and branches stay in float; --unroll removes the loops", "fallback"))
 
 
 def _counted(op_type: str, names: list[str]) -> str:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from encircle.analysis.patterns import is_per_channel, with_constant
+from encircle.errors import Caution
 from encircle.ir import FLOAT32, INT8, INT16, Builder, Graph, Op, Value
 from encircle.passes.rewriting import Replacement, Rules, rewrite
 from encircle.quantization.kernels.integer_builder import as_float_constant
@@ -92,7 +93,12 @@ def make_int16_symmetric(graph: Graph) -> None:
         quantize, qparams = op.inputs[0].made_by("QUANTIZE"), QParams.of(op)
         if not quantize or not qparams or not _is_asymmetric(qparams) or QParams.of(quantize) != qparams:
             return None
-        b.note("16-bit tensors with a zero point became symmetric int16, with up to twice the source's scale")
+        b.note(
+            Caution(
+                "16-bit tensors with a zero point became symmetric int16, with up to twice the source's scale",
+                "narrowed",
+            )
+        )
         x = quantize.inputs[0] if quantize in repeated else _clamped(b, quantize.inputs[0], *qparams.bounds)
         quantization = QParams.covering(*qparams.bounds, INT16).stored_as(INT16)
         integers = b.emit("QUANTIZE", x, dtype=INT16, quantization=quantization)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from encircle.analysis.reach import downstream, users_of
-from encircle.errors import OptionError
+from encircle.errors import Caution, OptionError
 from encircle.ir import FLOAT32, INT8, Builder, Dim, DType, Graph, Origin, Value, is_float
 from encircle.quantization.kernels.integer_builder import IntegerBuilder
 from encircle.quantization.qparams import QParams, downstream_qparams, signed, upstream_qparams
@@ -118,10 +118,10 @@ class IntegerInterface:
         if not is_float(x.dtype) or wanted == "float32":
             return None
         if x.dtype != FLOAT32:
-            q.b.note(f"{label} stays {x.dtype}, as only calibration gives such a tensor a scale")
+            q.b.note(Caution(f"{label} stays {x.dtype}, as only calibration gives such a tensor a scale"))
             return None
         if qparams is None and self.is_calibrated:
-            q.b.note(f"{label} stays float32, as it is empty or not finite on the calibration data")
+            q.b.note(Caution(f"{label} stays float32, as it is empty or not finite on the calibration data"))
             return None
         if qparams is None:
             raise OptionError(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from encircle.errors import Caution
 from encircle.ir import INT8, INT16, INT32, INT64, UINT8, Array, DType, Op, Quantization, Value
 from encircle.ir.operators.network import GATES
 from encircle.ir.quantize_in_float import limits
@@ -114,7 +115,12 @@ def _with_one_scale(q: IntegerBuilder, weights: Value) -> Value:
     assert weights.quantization.axis is not None
     scales = np.array(weights.quantization.scales, np.float32)
     ratios = along_axis(scales / scales.max(), weights.quantization.axis, weights.rank)
-    q.b.note("the source has a scale for each channel of its weights, which were rounded again to one for each tensor")
+    q.b.note(
+        Caution(
+            "the source has a scale for each channel of its weights, which were rounded again to one for each tensor",
+            "narrowed",
+        )
+    )
     integers = q.b.constant(nearest_integers(weights.array * ratios, 8), INT8)
     return quantized_constant(integers.constant, Quantization((float(scales.max()),), (0,)))
 

@@ -1,9 +1,8 @@
 """Runs a copy of a graph on the samples in a child process, which gathers statistics of its tensors."""
 
-import logging
-import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +13,9 @@ from encircle.files import writing
 from encircle.ir import Graph, Value
 from encircle.ir.copying import GraphCopy
 from encircle.quantization.heuristics import HELD_OUT_DIVISOR, MAX_HELD_OUT, SQNR_SAMPLES, SQNR_SAMPLES_WITH_STATE
-from encircle.quantization.measuring.samples import Sample, Samples
+from encircle.quantization.measuring.samples import Samples
 from encircle.runtimes.litert import Observer, Statistic
+from encircle.runtimes.progress import with_progress
 from encircle.runtimes.runner import RunError
 
 SomeStatistic = TypeVar("SomeStatistic", bound=Statistic)
@@ -71,8 +71,10 @@ class SampleRunner:
         with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
             path = Path(folder, "probed.tflite")
             self._write(graph, exposed, path)
+            indices_read = subset or range(self.fitting_count)
+            samples = with_progress("calibrating", partial(self.samples.read, indices_read), len(indices_read))
             try:
-                return list(observer.execute(path, self._read_with_progress(subset or range(self.fitting_count))))
+                return list(observer.execute(path, samples))
             except RunError as error:
                 raise StageError(f"the model fails on the calibration data: {error}") from error
 
@@ -84,12 +86,3 @@ class SampleRunner:
         self._finish(copy.graph)
         with writing(path), path.open("wb") as file:
             write_graph(copy.graph, file, TFLITE)
-
-    def _read_with_progress(self, subset: range) -> Iterable[Sample]:
-        samples = self.samples.read(subset)
-        if not (logging.getLogger("encircle").isEnabledFor(logging.INFO) and sys.stderr.isatty()):
-            return samples
-        from tqdm import tqdm
-
-        bar: Iterable[Sample] = tqdm(samples, desc="calibrating", total=len(subset), unit="sample", leave=False)
-        return bar

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from encircle.errors import Caution
 from encircle.fidelity.bar import list_sqnr
 from encircle.ir import INT16, Graph
 from encircle.quantization import heuristics
@@ -47,8 +48,10 @@ def widen_activations(graph: Graph, calib: Calibration) -> None:
     if not calib.metric and min(_worst(held_out), _worst(calib.sqnr)) < target:
         nodes = ", ".join(map(str, noisiest_nodes(graph, calib, search.estimates)))
         graph.note(
-            f"warning: {target:g} dB is out of reach, and more {wide_type} would gain nothing; "
-            f"most noise is left at {nodes}"
+            Caution(
+                f"warning: {target:g} dB is out of reach, and more {wide_type} would gain nothing; "
+                f"most noise is left at {nodes}"
+            )
         )
 
 

@@ -1,6 +1,6 @@
 """Stores each compact constant in the smallest form that the target runs right and fast, and says what that costs."""
 
-from encircle.errors import first_few
+from encircle.errors import Caution, first_few
 from encircle.ir import FLOAT16, INT8, Builder, Graph, Op, Origin, Quantization, Value
 from encircle.ir.compact_weights import Codes, Halves, compact_of
 from encircle.ir.operators import OPERATORS
@@ -35,7 +35,8 @@ def store_small_weights(graph: Graph, target: Target, *, asked: bool) -> None:
     fit(graph, target)
     for text, nodes in storage.costs.items():
         if not (asked and text == _ROUNDED_INPUT):
-            graph.note(f"{first_few([str(node) for node in nodes], 1)}: {text}")
+            note = f"{first_few([str(node) for node in nodes], 1)}: {text}"
+            graph.note(note if text == _ROUNDED_INPUT else Caution(note))
 
 
 class _Storage:

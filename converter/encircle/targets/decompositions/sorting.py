@@ -1,5 +1,6 @@
 """Decomposes TOPK_V2, in which equal elements keep their order, and non-maximum suppression."""
 
+from encircle.errors import Caution
 from encircle.ir import FLOAT32, INT32, Builder, Dim, Value, control_flow, dims, is_float
 from encircle.ir.dtypes import lowest
 from encircle.targets.decompositions.indexing import positions_along
@@ -31,7 +32,7 @@ def top_by_ranking(b: Builder, x: Value, *, k: Dim) -> list[Value] | None:
     if not (is_short or is_last_resort):
         return None
     if is_last_resort:
-        b.note(f"{b.origin} sorts a dynamic axis by comparing each pair, so its memory grows with the square")
+        b.note(Caution(f"{b.origin} sorts a dynamic axis by comparing each pair, so its memory grows with the square"))
     square = (count, length, length)
     own, other = b.reshape(x, (count, length, 1)), b.reshape(x, (count, 1, length))
     is_earlier = b.less(positions_along(b, square, 2), positions_along(b, square, 1))

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from encircle.errors import Caution
 from encircle.ir import INT64, Array, Builder, Graph, Op, Quantization, Value, dims
 from encircle.ir.operators.network import same_padding
 from encircle.passes.rewriting import Replacement, Rule, rewrite
@@ -36,7 +37,11 @@ def avoid_faulty_kernels(graph: Graph, target: Target, *, keeps_rows: bool = Fal
             return None
         if form in _CURES:
             return _CURES[form](b, op)
-        b.note(f"computed in float, as target '{cpu.name}' gets it wrong: {op.kind} {FORMS[form].text}")
+        b.note(
+            Caution(
+                f"computed in float, as target '{cpu.name}' gets it wrong: {op.kind} {FORMS[form].text}", "fallback"
+            )
+        )
         return in_floats(b, op)
 
     if any(map(fault_of, graph.all_ops())):

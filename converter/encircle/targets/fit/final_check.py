@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from encircle.errors import UnsupportedError
+from encircle.errors import Caution, UnsupportedError
 from encircle.ir import FLOAT64, INT32, INT64, Graph, Op
 from encircle.ir.roles import data_types
 from encircle.targets.decompositions.casts import INT32_HINT, MAY_NOT_FIT
@@ -34,7 +34,7 @@ def check_graph(graph: Graph, target: Target) -> None:
         if target.runtime in ("gpu", "web"):
             share = f"{count_delegated(graph, target)} of {len(graph.ops)} operators"
             listed += f"; the GPU takes only the largest part between them, {share}"
-        graph.note(f"left to the CPU, as target '{target.name}' lacks them: {listed}")
+        graph.note(Caution(f"left to the CPU, as target '{target.name}' lacks them: {listed}", "fallback"))
 
 
 def refusal_of(graph: Graph, target: Target, op: Op, objection: Objection) -> UnsupportedError:

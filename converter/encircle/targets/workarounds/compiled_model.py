@@ -1,5 +1,6 @@
 """Suits a graph to LiteRT's CompiledModel, which is handed a buffer for each output before it runs."""
 
+from encircle.errors import Caution
 from encircle.ir import Builder, Graph, Op, Value, dims
 from encircle.ir.dims import Atom, Dim
 from encircle.ir.formulas import formula
@@ -100,9 +101,13 @@ def compiled_model_buffers(graph: Graph, target: Target) -> None:
     """Name each output whose size CompiledModel does not know before the run, and say how large its buffer must be."""
     tensors = [*graph.inputs, *graph.outputs, *(x for op in graph.all_ops() for x in (*op.inputs, *op.outputs))]
     if any(x.rank > MAX_RANK for x in tensors):
-        graph.note(f"CompiledModel loads no file with a tensor of more than {MAX_RANK} axes, so use Interpreter")
+        graph.note(
+            Caution(f"CompiledModel loads no file with a tensor of more than {MAX_RANK} axes, so use Interpreter")
+        )
     if any(op.kind == SEQUENCE_LSTM for op in graph.all_ops()):
-        graph.note("CompiledModel loads no file with a fused LSTM, so use Interpreter or leave out --fuse-lstm")
+        graph.note(
+            Caution("CompiledModel loads no file with a fused LSTM, so use Interpreter or leave out --fuse-lstm")
+        )
     dynamic = {name: y for name, y in zip(graph.output_names, graph.outputs, strict=True) if not y.is_static}
     if not dynamic:
         return
@@ -112,8 +117,10 @@ def compiled_model_buffers(graph: Graph, target: Target) -> None:
     names = {size.atom: text for size, text in axes.items() if isinstance(size, dims.Expr) and size.atom}
     for name in graph.interface.own_buffers:
         graph.note(
-            f"CompiledModel needs the app's own buffer for output '{name}', as {late[0].origin} is sized while the "
-            f"model runs. {_size_of(dynamic[name].shape, names)}"
+            Caution(
+                f"CompiledModel needs the app's own buffer for output '{name}', as {late[0].origin} is sized while the "
+                f"model runs. {_size_of(dynamic[name].shape, names)}"
+            )
         )
 
 

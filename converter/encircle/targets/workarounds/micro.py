@@ -1,7 +1,7 @@
 """Adapts or refuses what tflite-micro and an Ethos-U cannot run."""
 
 from encircle.analysis.int32_fit import Int32Fit
-from encircle.errors import OptionError
+from encircle.errors import Caution, OptionError
 from encircle.ir import INT64, Graph, Value
 from encircle.passes.model_io import narrow_to_int32
 from encircle.targets.fit.final_check import size_flags
@@ -71,4 +71,4 @@ def int64_edges(graph: Graph, target: Target) -> None:
             named = f"{label}, at {node.origin}" if node.origin.op_type else label
             raise target.refusal(named, "int64, and the values may not fit int32", hint="--int32 makes it int32")
     narrow_to_int32(graph)
-    graph.note(f"target '{target.name}' has no int64, so such inputs and outputs are int32")
+    graph.note(Caution(f"target '{target.name}' has no int64, so such inputs and outputs are int32", "narrowed"))

@@ -1,5 +1,6 @@
 """Suits the inputs and outputs of a graph to LiteRT.js, whose tensors have one of three types and a fixed size."""
 
+from encircle.errors import Caution
 from encircle.ir import FLOAT16, FLOAT32, INT32, Builder, DType, Graph, Value, is_float
 from encircle.passes.model_io import change_inputs, change_outputs
 from encircle.targets.spec.target import Target
@@ -32,7 +33,13 @@ def web_edges(graph: Graph, target: Target) -> None:
     analysis = Int32Fit(graph)
     change_outputs(graph, leave)
     if changes:
-        graph.note(f"LiteRT.js takes only float32, int32 and uint8, so {'; '.join(changes)}")
+        graph.note(
+            Caution(
+                f"LiteRT.js takes only float32, int32 and uint8, so {'; '.join(changes)}",
+                "narrowed",
+                is_asked=graph.narrowing.is_allowed,
+            )
+        )
 
 
 def _stand_in(dtype: DType, taken: tuple[DType, ...]) -> DType | None:

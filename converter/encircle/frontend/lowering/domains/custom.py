@@ -2,7 +2,7 @@
 
 from onnx import TypeProto
 
-from encircle.errors import unsupported_unless
+from encircle.errors import Caution, unsupported_unless
 from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.engine.scope import Node
 from encircle.frontend.lowering.tensors import declared_type, working_type
@@ -19,5 +19,5 @@ def custom(b: Builder, *inputs: Value, node: Node, options: Value, results: tupl
     declared = tuple(
         (working_type(declared_type(result.tensor_type.elem_type)), tuple(dims_of(result) or ())) for result in results
     )
-    b.note(f"the app must register a kernel for the custom operator '{name}'")
+    b.note(Caution(f"the app must register a kernel for the custom operator '{name}'", is_asked=True))
     return tuple(b.emit_all("CUSTOM", *inputs, name=name, payload=options.array.tobytes(), results=declared))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from encircle.errors import invalid_unless, unsupported_unless
+from encircle.errors import Caution, invalid_unless, unsupported_unless
 from encircle.frontend.lowering.domains.ml_scores import Floats, Texts, rows_of
 from encircle.frontend.lowering.engine.registry import lowering, refuse
 from encircle.frontend.lowering.engine.scope import Node
@@ -75,7 +75,7 @@ def one_hot_encoder(b: Builder, x: Value, *, cats_int64s: Ints = (), cats_string
     unsupported_unless(not cats_strings, _NO_TEXT)
     unsupported_unless(len(set(cats_int64s)) == len(cats_int64s), "a category is repeated in cats_int64s")
     if not zeros:
-        b.note("OneHotEncoder gives zeros for an unknown category, where the source fails")
+        b.note(Caution("OneHotEncoder gives zeros for an unknown category, where the source fails"))
     return b.cast(b.equal(b.unsqueeze(b.cast(x, INT64), -1), np.array(cats_int64s)), FLOAT32)
 
 

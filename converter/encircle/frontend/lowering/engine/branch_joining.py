@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from encircle.errors import ImpossibleNodeError, InvalidModelError, UnsupportedError, needs_fixed_sizes
+from encircle.errors import Caution, ImpossibleNodeError, InvalidModelError, UnsupportedError, needs_fixed_sizes
 from encircle.ir import Builder, Origin, Value, control_flow
 
 Item: TypeAlias = Value | list[Value] | None
@@ -53,7 +53,7 @@ def choose(b: Builder, condition: Value, paths: Sequence[Path]) -> Outcome:
         raise faults[0]
     if faults:
         ((index, items),) = outcomes.items()
-        b.note(f"{origin} cannot take its {_BRANCHES[1 - index]} branch, and fails if asked to: {faults[0]}")
+        b.note(Caution(f"{origin} cannot take its {_BRANCHES[1 - index]} branch, and fails if asked to: {faults[0]}"))
         control_flow.inline(b, arms[index])
         b.failures[b.reshape(condition if index else b.emit("LOGICAL_NOT", condition), ())] = origin
         return items

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from encircle.errors import ConversionError, UnsupportedError
+from encircle.errors import Caution, ConversionError, UnsupportedError
 from encircle.frontend.lowering.engine import float64_rules as rules
 from encircle.frontend.lowering.engine.branch_joining import Item
 from encircle.frontend.lowering.engine.float64_rules import EXACT, ROUNDED, Precision
@@ -151,7 +151,7 @@ class Float64Tensors:
             if not self._may_lose:
                 reason = "it computes in float64, and in float32 its result could differ by more than rounding"
                 raise UnsupportedError(reason, hint="--float32 allows that")
-            b.note("float64 is computed in float32")
+            b.note(Caution("float64 is computed in float32", "narrowed", is_asked=True))
         return precision or ROUNDED
 
 

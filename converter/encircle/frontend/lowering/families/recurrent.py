@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from encircle.analysis.reach import looking_through
-from encircle.errors import invalid_unless
+from encircle.errors import Caution, invalid_unless
 from encircle.frontend.lowering.engine.registry import lowering
 from encircle.frontend.lowering.engine.scope import Node, Scope
 from encircle.frontend.lowering.helpers.arguments import fixed
@@ -31,7 +31,7 @@ def fused_lstm(
     The results are Y, Y_h, and a stand-in for Y_c, which nothing reads.
     """
     if obstacle := _obstacle(node, [*inputs, *[None] * 8][:8], attributes):
-        b.note(f"{b.origin} is not fused, since {obstacle}")
+        b.note(Caution(f"{b.origin} is not fused, since {obstacle}"))
         return None
     x, weights, recurrence, bias = [*inputs, None][:4]
     assert x and weights and recurrence
