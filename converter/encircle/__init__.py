@@ -11,6 +11,7 @@ from encircle.errors import ConversionError
 from encircle.version import __version__
 
 if TYPE_CHECKING:
+    from encircle.driver.build import build
     from encircle.driver.convert import convert
     from encircle.driver.inspect import inspect
     from encircle.driver.onnx_commands import legalize, list_tensors, load_onnx, load_tensors, save_onnx, strip
@@ -22,6 +23,7 @@ __all__ = [
     "ConversionError",
     "Report",
     "__version__",
+    "build",
     "convert",
     "inspect",
     "legalize",

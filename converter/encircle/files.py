@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 from encircle.errors import InvalidModelError, OptionError, OutputError
 
@@ -21,7 +21,7 @@ _STANDARD_DESCRIPTORS = 3
 _RECOGNIZED_BYTES = 1 << 16
 
 
-class _Use(NamedTuple):
+class Use(NamedTuple):
     """Holds a file and what a run does with it. `real` and `inode` are the same under all of the file's names."""
 
     path: Path
@@ -30,7 +30,7 @@ class _Use(NamedTuple):
     inode: tuple[int, int] | None
 
     @classmethod
-    def of(cls, path: Path, role: str) -> "_Use":
+    def of(cls, path: Path, role: str) -> "Use":
         try:
             status = path.stat()
             inode = (status.st_dev, status.st_ino) if status.st_ino else None
@@ -40,7 +40,7 @@ class _Use(NamedTuple):
             raise OptionError(f"no file can have the name {path}") from None
         return cls(path, role, os.path.normcase(os.path.realpath(path)), inode)
 
-    def refuse_to_replace(self, other: "_Use") -> None:
+    def refuse_to_replace(self, other: "Use") -> None:
         if self.real == other.real or (self.inode and self.inode == other.inode):
             relation = "is"
         elif other.real.startswith(self.real + os.sep):
@@ -55,11 +55,27 @@ class _Use(NamedTuple):
 
 @dataclass
 class _Ledger:
-    read: dict[Path, _Use] = field(default_factory=dict)
-    written: dict[Path, _Use] = field(default_factory=dict)
+    read: dict[Path, Use] = field(default_factory=dict)
+    written: dict[Path, Use] = field(default_factory=dict)
+
+
+class Watcher(Protocol):
+    """Hears of each file that enters a ledger, and may refuse it. A build thus spans the ledgers of its conversions."""
+
+    def on_read(self, use: Use) -> None: ...
+
+    def on_claim(self, use: Use) -> None: ...
 
 
 _ledger: ContextVar[_Ledger] = ContextVar("ledger")
+_watcher: ContextVar[Watcher] = ContextVar("watcher")
+
+
+@contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    with ExitStack() as cleanup:
+        cleanup.callback(_watcher.reset, _watcher.set(watcher))
+        yield
 
 
 @contextmanager
@@ -78,9 +94,11 @@ def note_read(*paths: Path) -> None:
     ledger = _ledger.get(_Ledger())
     for path in paths:
         if path not in ledger.read:
-            use = ledger.read[path] = _Use.of(path, "the source")
+            use = ledger.read[path] = Use.of(path, "the source")
             for output in ledger.written.values():
                 output.refuse_to_replace(use)
+            if watcher := _watcher.get(None):
+                watcher.on_read(use)
 
 
 def claim(path: Path, role: str, is_ours: Callable[[Path], bool] | None = None) -> None:
@@ -88,7 +106,7 @@ def claim(path: Path, role: str, is_ours: Callable[[Path], bool] | None = None) 
 
     A side file, whose name the user never gave, comes with `is_ours`, which recognizes what an earlier run left there.
     """
-    ledger, use = _ledger.get(_Ledger()), _Use.of(path, role)
+    ledger, use = _ledger.get(_Ledger()), Use.of(path, role)
     if path in ledger.written and ledger.written[path].role == role:
         return
     for source in ledger.read.values():
@@ -98,6 +116,8 @@ def claim(path: Path, role: str, is_ours: Callable[[Path], bool] | None = None) 
         output.refuse_to_replace(use)
     if is_ours and not may_replace(path, is_ours):
         raise OutputError(f"cannot write {role} {path}: what is there is not encircle's; move it, or rename the output")
+    if watcher := _watcher.get(None):
+        watcher.on_claim(use)
     ledger.written[path] = use
 
 

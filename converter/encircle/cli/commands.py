@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import encircle
+from encircle.cli.build_command import add_build_arguments, run_build
 from encircle.cli.description_text import description_lines
 from encircle.cli.parser import add_json_flag, add_options, given_options
 from encircle.cli.terminal import stage_display
@@ -15,13 +16,14 @@ from encircle.flags import Scope
 from encircle.options import FLAGS, keywords_for
 
 if TYPE_CHECKING:
+    from encircle.driver.building.results import BuildReport
     from encircle.report.report import Report
 
 
 class Command(NamedTuple):
     purpose: str
     add_arguments: Callable[[ArgumentParser], None]
-    run: Callable[[Namespace], "Report | list[str]"]
+    run: Callable[[Namespace], "Report | BuildReport | list[str]"]
     """It returns a report, which decides the exit code, or the lines to print."""
     examples: list[str]
 
@@ -136,6 +138,12 @@ COMMANDS = {
         _verify_arguments,
         _verify,
         ["model.onnx model.tflite", "model.onnx model.circle --target onert --data inputs.npz --report report.html"],
+    ),
+    "build": Command(
+        "run the conversions that encircle.toml lists",
+        add_build_arguments,
+        run_build,
+        ["android npu", "models/encircle.toml --jobs 2"],
     ),
     "inspect": Command("describe a model file", _inspect_arguments, _inspect, ["model.onnx", "model.circle --json"]),
     "legalize": Command(

@@ -21,6 +21,7 @@ from encircle.report.refusal_facts import of_refusal
 from encircle.version import __version__
 
 if TYPE_CHECKING:
+    from encircle.driver.building.results import BuildReport
     from encircle.report.report import Report
 
 
@@ -104,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _print(outcome: "Report | list[str]", arguments: argparse.Namespace) -> None:
+def _print(outcome: "Report | BuildReport | list[str]", arguments: argparse.Namespace) -> None:
     if not isinstance(outcome, list) and getattr(arguments, "json", False):
         print(json.dumps(outcome.to_dict()))
     elif not arguments.quiet and (lines := outcome if isinstance(outcome, list) else outcome.summary().split("\n")):

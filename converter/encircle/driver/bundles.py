@@ -12,7 +12,7 @@ from encircle.driver.flatbuffer_writer import Draft, FlatbufferWriter
 from encircle.driver.run import Run
 from encircle.errors import Caution, OptionError, StageError, UnsupportedError
 from encircle.fidelity.bar import bar_for
-from encircle.files import draft_of, note_read
+from encircle.files import draft_of
 from encircle.frontend.chat.layout import Chat, as_it_is
 from encircle.frontend.decoder.tokenizer import Tokenizer, read_tokenizer
 from encircle.options import Options
@@ -55,11 +55,7 @@ def open_bundle(run: Run, entries: Sequence[Entry], target: Target) -> Iterator[
 
 
 def _tokenizer(options: Options, model: Path | None) -> Tokenizer:
-    tokenizer = read_tokenizer(
-        None if options.tokenizer is None else Path(options.tokenizer), model, options.chat_template
-    )
-    note_read(*tokenizer.files)
-    return tokenizer
+    return read_tokenizer(None if options.tokenizer is None else Path(options.tokenizer), model, options.chat_template)
 
 
 def _chat(tokenizer: Tokenizer, *, is_users_own: bool) -> Chat:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from encircle.files import note_read
 from encircle.frontend.decoder.encoder_decoder import (
     ENCODER_MASK,
     HIDDEN_STATES,
@@ -47,6 +48,7 @@ class Encoding(NamedTuple):
     def start_token(self, vocabulary: int) -> int:
         """Return the token with which the export's texts start, since a rounded model is judged on a typical one."""
         path = (self.parts.encoder.path or Path()).with_name("config.json")
+        note_read(path)
         with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
             if path.is_file():
                 return range(vocabulary).index(json.loads(path.read_bytes())["decoder_start_token_id"])

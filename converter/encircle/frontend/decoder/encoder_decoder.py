@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from encircle.errors import InvalidModelError, OptionError, UnsupportedError
+from encircle.files import note_read
 from encircle.frontend.decoder.merged import branch_of
 from encircle.frontend.onnx.editing import keep
 from encircle.frontend.onnx.model import Model
@@ -54,6 +55,7 @@ def read_encoder_decoder(
     """Read the encoder and the two separate decoders, or else the merged one."""
     if not (folder / _ENCODER).exists():
         raise OptionError(f"{folder} has no {_ENCODER}", hint="for any model but an encoder-decoder, give its file")
+    note_read(*(folder / name for name in _SEPARATE))  # It also counts that one is absent.
     if all((folder / name).exists() for name in _SEPARATE):
         first, later = (prepare_decoder(read(folder / name)) for name in _SEPARATE)
     elif (folder / _MERGED).exists():

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from encircle.errors import OptionError
-from encircle.files import StrPath
+from encircle.files import StrPath, note_read
 
 _MOST_BYTES = 128 << 20
 _CONFIG_FILES = ("generation_config.json", "genai_config.json", "config.json")
@@ -41,7 +41,6 @@ class Tokenizer(NamedTuple):
     template: str | None
     template_path: Path
     chat: ChatTokens
-    files: list[Path]
 
 
 def read_tokenizer(given: Path | None, model: Path | None, own_template: StrPath | None = None) -> Tokenizer:
@@ -53,6 +52,7 @@ def read_tokenizer(given: Path | None, model: Path | None, own_template: StrPath
         raise OptionError(f"a .litertlm needs the model's tokenizer, and {missing}", hint="give it with --tokenizer")
     folders = [path.parent, *([model.parent] if model else [])]
     names = (*_CONFIG_FILES, *_TOKENIZER_FILES)
+    note_read(path, *(folder / name for folder in folders for name in names))  # It also counts that one is absent.
     files = {name: folder / name for folder in reversed(folders) for name in names if (folder / name).exists()}
     description = _object(path)
     tokens = _tokens(description, path)
@@ -81,7 +81,7 @@ def read_tokenizer(given: Path | None, model: Path | None, own_template: StrPath
     template = None if own_template == NO_TEMPLATE or origin is path else _template_in(origin)
     if own_template not in (None, NO_TEMPLATE) and not template:
         raise OptionError(f"--chat-template: {origin} holds no template")
-    return Tokenizer(path, size, start, list(dict.fromkeys(stops)), template, origin, chat, [path, *files.values()])
+    return Tokenizer(path, size, start, list(dict.fromkeys(stops)), template, origin, chat)
 
 
 def description_for_litert_lm(tokenizer: Tokenizer, *, drops_seams: bool) -> str:

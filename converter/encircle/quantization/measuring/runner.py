@@ -14,6 +14,7 @@ from encircle.ir import Graph, Value
 from encircle.ir.copying import GraphCopy
 from encircle.quantization.heuristics import HELD_OUT_DIVISOR, MAX_HELD_OUT, SQNR_SAMPLES, SQNR_SAMPLES_WITH_STATE
 from encircle.quantization.measuring.samples import Samples
+from encircle.quantization.measuring.sharing import measured_once
 from encircle.runtimes.litert import Observer, Statistic
 from encircle.runtimes.progress import with_progress
 from encircle.runtimes.runner import RunError
@@ -74,7 +75,11 @@ class SampleRunner:
             indices_read = subset or range(self.fitting_count)
             samples = with_progress("calibrating", partial(self.samples.read, indices_read), len(indices_read))
             try:
-                return list(observer.execute(path, samples))
+                return measured_once(
+                    path,
+                    lambda: (observer, self.samples.digests(indices_read)),
+                    lambda: list(observer.execute(path, samples)),
+                )
             except RunError as error:
                 raise StageError(f"the model fails on the calibration data: {error}") from error
 

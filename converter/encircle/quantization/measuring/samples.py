@@ -1,5 +1,6 @@
 """Reads and checks the calibration data once, and keeps it on disk for any number of passes."""
 
+import hashlib
 import pickle
 import tempfile
 import weakref
@@ -30,6 +31,7 @@ class Samples:
 
     def __init__(self, samples: Iterable[Sample]) -> None:
         self._offsets: list[int] = []
+        self._digests: dict[int, bytes] = {}
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
         weakref.finalize(self, self._file.close)
         for sample in samples:
@@ -49,6 +51,13 @@ class Samples:
         for index in indices:
             self._file.seek(self._offsets[index])
             yield pickle.load(self._file)
+
+    def digests(self, indices: range) -> list[bytes]:
+        for index in indices:
+            if (offset := self._offsets[index]) not in self._digests:
+                [sample] = self.read(range(index, index + 1))
+                self._digests[offset] = hashlib.sha256(pickle.dumps(sample, pickle.HIGHEST_PROTOCOL)).digest()
+        return [self._digests[self._offsets[index]] for index in indices]
 
 
 def samples_for(graph: Graph, data: Data, states: Collection[int] = ()) -> Iterator[Sample]:
