@@ -14,10 +14,11 @@ from helpers.checks import assert_same, feeds_for, floats, parse, refusal, run_o
 
 ALL_TYPES = parse(
     """(int64[1,4] ids, bool[1,4] keep, float16[8] gain, int8[4] small, float s) => (y, best, dropped, keep, less) {
-        e = Gather(table, ids) g = Cast<to=1>(gain) m = Mul(e, g) y = Mul(m, s)
+        e = Gather(table, ids) g = Cast<to=1>(gain) r = Gather<axis=2>(e, shuffle) m = Mul(r, g) y = Mul(m, s)
         best = ArgMax<axis=2>(y) dropped = Not(keep) less = Neg(small)
     }""",
     table=floats(9, 8),
+    shuffle=[5, 0, 3, 3, 7, 1, 6, 2],
 )
 SELECTION = parse("(float[6] x) => (y) { keep = Greater(x, zero) y = Compress(x, keep) }", zero=np.float32(0))
 

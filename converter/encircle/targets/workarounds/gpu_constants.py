@@ -37,6 +37,11 @@ def gpu_shared_constants(graph: Graph, target: Target) -> None:
     _compute_constants(graph, target, _is_misread_by_accelerator)
 
 
+def web_constant_indices(graph: Graph, target: Target) -> None:
+    """Compute the constant indices of each GATHER, with which LiteRT.js fails to load a file on WebGPU."""
+    _compute_constants(graph, target, lambda op, position: op.kind == "GATHER" and position == 1)
+
+
 def _widened_by_cast(b: Builder, op: Op) -> Replacement:
     if op.kind == "DEQUANTIZE" and op.inputs[0].dtype == FLOAT16 and not op.inputs[0].is_constant:
         return b.emit("CAST", op.inputs[0], dtype=FLOAT32)

@@ -11,7 +11,7 @@ from encircle.targets.workarounds.float16_squares import float16_squares
 from encircle.targets.workarounds.float16_sums import float16_sums, float16_variances
 from encircle.targets.workarounds.float16_underflow import float16_underflow
 from encircle.targets.workarounds.gpu_cache_names import gpu_cache_names
-from encircle.targets.workarounds.gpu_constants import gpu_constants, gpu_shared_constants
+from encircle.targets.workarounds.gpu_constants import gpu_constants, gpu_shared_constants, web_constant_indices
 from encircle.targets.workarounds.gpu_low_values import gpu_infinite_scores, gpu_low_maxima
 from encircle.targets.workarounds.one_dimensions import guessed_dimensions
 from encircle.targets.workarounds.rulers import compiled_model_sizes
@@ -112,6 +112,7 @@ GPU_OPERANDS = Slot(
     Workaround(gpu.gpu_merged_operators, _GPU, after=[xnnpack.xnnpack_empty_batches, gpu_low_maxima]),
     Workaround(gpu_constants, _GPU, after=[gpu.gpu_channel_scales]),
     Workaround(gpu_shared_constants, _GPU, after=[gpu.gpu_channel_scales]),
+    Workaround(web_constant_indices, after=[gpu_constants]),
     Workaround(gpu.gpu_same_operands, _GPU, after=[gpu_constants, gpu_shared_constants]),
     Workaround(gpu.gpu_spare_channels, _GPU),
     Workaround(gpu_cache_names, _GPU),
