@@ -73,6 +73,7 @@ def casts_from_floats(model, folder):
         ("float[3,4] x, int64[2,4] i, float[2,4] u", 'y = ScatterElements<reduction="add">(x, i, u)'),
         ("float[3,4] x", "r = Round(x) y = Cast<to=9>(r)"),
         ("bool[3,4] x", "y = Transpose(x)"),
+        ("bool[1] x", "y = Squeeze(x)"),
         ("float[3,40] x", "i = ArgMax<axis=1>(x) seven = Constant<value_int=7>() y = Div(i, seven)"),
     ],
 )
@@ -115,8 +116,17 @@ LOOP = 'y = Loop(three, "", x) <body = step (int64 i, bool go, float[3] v) => (g
         ),
         ("float[3] x", "y = Max(x, low)", "Max node that makes 'y': it takes no MAXIMUM with an infinite or huge"),
         ("float[3] x", "y = Cast<to=6>(x)", "Cast node that makes 'y': it takes no CAST from floats"),
-        ("float[1] x, int64[1] n", "k = Abs(n) y = Expand(x, k)", "whose result may be empty"),
-        ("float[1] x, int64[1] n", "k = Abs(n) y = ConstantOfShape<value=int32[1]{1}>(k)", "BROADCAST_TO for int32"),
+        (
+            "float[1] x, int64[1] n",
+            "k = Abs(n) y = Expand(x, k)",
+            "Expand node that makes 'y': it takes no output whose",
+        ),
+        ("float[1] x, int64[1] n", "k = Abs(n) e = Expand(x, k) y = ReduceSum(e)", "whose result may be empty"),
+        (
+            "float[1] x, int64[1] n",
+            "k = Abs(n) c = ConstantOfShape<value=int32[1]{1}>(k) y = ReduceSum(c)",
+            "BROADCAST_TO for int32",
+        ),
         (
             "float[3] x, bool c",
             "y = If(c) <then_branch = t () => (p) { p = Sin(x) }, else_branch = e () => (q) { q = Cos(x) }>",
@@ -155,6 +165,11 @@ def test_unrolling_helps_as_the_note_says(tmp_path):
 def test_a_model_that_cannot_be_quantized_anyway_stays_lean():
     model = model_of("float[N] x", "y = Ceil(x)")
     assert check(model, feeds_for(model, N=2), suffix=".circle") == {"CEIL": 1}
+
+
+def test_a_model_whose_output_size_depends_on_the_data_stays_lean():
+    model = model_of("float[1] x, int64[1] n", "k = Abs(n) c = Ceil(x) y = Expand(c, k)")
+    assert "CEIL" in check(model, suffix=".circle")
 
 
 @pytest.mark.parametrize(

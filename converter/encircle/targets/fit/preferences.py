@@ -47,6 +47,9 @@ def _lasting_obstacle(graph: Graph, preferred: Target) -> str | None:
             return f"input '{value.name}': it takes no {value.dtype} inputs; --inputs starts the model behind the cast"
     lacking = [op for op in graph.all_ops() if op.outputs and op.kind not in preferred.operators]
     lasting = [op for op in lacking if op.kind in _TOO_COSTLY or not has_decomposition(op.kind)]
+    if not (lasting or preferred.tensors.open_sizes or all(value.is_static for value in graph.outputs)):
+        sizing = next((op for op in graph.ops if not all(value.is_static for value in op.outputs)), graph.sink)
+        return f"{sizing.origin}: it takes no output whose size depends on the data; --outputs ends the model earlier"
     # To unroll a loop is no help if what it holds is lacking too.
     return _described(min(lasting, key=lambda op: op.kind == "WHILE", default=None), preferred)
 

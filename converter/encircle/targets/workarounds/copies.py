@@ -14,7 +14,7 @@ def copy_of(b: Builder, x: Value, target: Target, kinds: Sequence[str] = ()) -> 
     """
     is_delegated = x.dtype == FLOAT32 or x.quantization
     kinds = kinds or (("PAD", "TRANSPOSE", "CAST") if is_delegated else ("CAST", "PAD", "TRANSPOSE"))
-    for taker in (target, target.host):
+    for taker in filter(None, (target.preferred, target, target.host)):
         for kind in kinds:
             if (attributes := _neutral_attributes(kind, x)) is None:
                 continue

@@ -101,8 +101,13 @@ def scalar_gathers(graph: Graph, target: Target) -> None:
         for op in reemitted(each):
             if op.kind == "RESHAPE" and op.output.rank == 0 and op.output.dtype in (FLOAT32, INT32, BOOL):
                 b = Builder(each, op.origin)
-                op.set_inputs([b.reshape(op.inputs[0], [1]), b.constant(0, INT32)])
-                op.kind, op.attrs = "GATHER", {"axis": 0}
+                row = b.reshape(op.inputs[0], [1])
+                if row.dtype == BOOL:  # ONE's interpreter gathers no truth values.
+                    op.set_inputs([b.gather(b.cast(row, INT32), 0, 0)])
+                    op.kind, op.attrs = "CAST", {"dtype": BOOL}
+                else:
+                    op.set_inputs([row, b.constant(0, INT32)])
+                    op.kind, op.attrs = "GATHER", {"axis": 0}
 
 
 def scalar_reshapes(graph: Graph, target: Target) -> None:
