@@ -30,6 +30,7 @@ from encircle.options import ROUTES, Options
 from encircle.report.publishing import check_reports, refuse_warnings
 from encircle.report.report import Report
 from encircle.targets.spec.target import Target
+from encircle.targets.workarounds.schedule import without_direct_workarounds
 
 Keywords = ParamSpec("Keywords")
 _USUAL_CONTEXT = 1024
@@ -77,7 +78,7 @@ def run_conversion(run: Run, source: Source | Model, target: Target, output_form
     _log_the_request(run, source, target)
     _settle_options(run, output_format)
     if not run.options.is_direct or output_format.way is Way.SAVEDMODEL_OUTPUT:
-        target = target.for_tensorflow()
+        target = without_direct_workarounds(target.for_tensorflow())
     if run.options.max_arena is not None and not target.is_lean:
         raise OptionError(f"--max-arena is for the lean files of --target micro, not for target '{target.name}'")
     if run.options.keep_custom:

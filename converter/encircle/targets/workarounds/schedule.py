@@ -1,6 +1,7 @@
 """Lists every workaround in the order in which it runs. `driver/passes.py` places the slots among the passes."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -148,3 +149,17 @@ REFUSALS = Slot(
     Workaround(micro.empty_tensors), Workaround(micro.computed_output_sizes), Workaround(web.web_quantized_edges)
 )
 NOTES = Slot(Workaround(compiled_model.compiled_model_buffers))
+
+_DIRECT_ONLY = (
+    compiled_model.compiled_model_buffers,
+    compiled_model.compiled_model_outputs,
+    compiled_model.compiled_model_top_k,
+    compiled_model_sizes,
+    xnnpack_stale_addresses,
+)
+
+
+def without_direct_workarounds(target: Target) -> Target:
+    """Drop the workarounds that rest on the exact tensors of a file, which TensorFlow's converter does not keep."""
+    dropped = {apply.__name__ for apply in _DIRECT_ONLY}
+    return replace(target, workarounds=tuple(name for name in target.workarounds if name not in dropped))
