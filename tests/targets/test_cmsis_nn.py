@@ -191,6 +191,36 @@ def test_softmax_takes_a_flat_input(tmp_path, mode, classes, in_float):
         np.testing.assert_allclose(got, want, atol=0.01)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "call", "kind", "scale"),
+    [(np.int16, "Tanh", "TANH", 4), (np.int8, "Sigmoid", "LOGISTIC", 10), (np.int8, "Softmax", "SOFTMAX", 1e-9)],
+)
+def test_an_activation_with_an_extreme_scale_is_computed_in_float(tmp_path, dtype, call, kind, scale):
+    model = parse(
+        f"""(float[1,5] x) => (y) {{
+            q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  a = {call}(d)
+            r = QuantizeLinear(a, fine, z)  y = DequantizeLinear(r, fine, z) }}""",
+        s=np.float32(scale),
+        fine=np.float32(1 / np.iinfo(dtype).max),
+        z=dtype(0),
+    )
+    report, x = converted(model, tmp_path / "m.tflite", None), scale * np.float32([[-2, -1, 0, 1, 2]])
+    assert any(f"gets it wrong: {kind}" in note for note in report.notes)
+    assert [operand.type for [operand], _ in operators(report.output, kind)] == [FLOAT32]
+    np.testing.assert_allclose(run_micro(report.output, [x]), run_onnx(model, {"x": x}), atol=0.01)
+
+
+@pytest.mark.parametrize("source", ["float", "int32", "int8"])
+def test_no_cast_gives_truth_values(tmp_path, source):
+    model = parse(f"({source}[2,3] x) => (y) {{ b = Cast<to=9>(x)  t = Transpose(b)  y = Not(t) }}")
+    path, x = converted(model, tmp_path / "m.tflite", None).output, feeds_for(model)["x"]
+    tables = tables_of(path)
+    names, [graph] = operator_names(TFLITE, tables), tables.subgraphs
+    casts = [graph.tensors[op.outputs[0]].type for op in graph.operators if names[op.opcodeIndex] == "CAST"]
+    assert schema.TensorType.BOOL not in casts
+    assert_same(run_micro(path, [x]), run_onnx(model, {"x": x}))
+
+
 def test_a_convolution_too_long_for_16_bits_is_computed_in_float(tmp_path):
     model = layer((1, 1, 66_000), "y = Conv<strides=[8]>(x, w)", 2, 1, 8)
     report = converted(model, tmp_path / "m.tflite")

@@ -208,3 +208,8 @@ def cast_by_quantizing(b: Builder, x: Value, *, dtype: DType) -> Value | None:
         return None
     whole = b.cast(wrapped(b, x, dtype), FLOAT32)
     return _with_unit_scale(b.emit("QUANTIZE", whole, dtype=dtype, quantization=None))
+
+
+@decomposes("CAST", of=INTEGERS)
+def cast_integers_by_comparing(b: Builder, x: Value, *, dtype: DType) -> Value | None:
+    return b.binary("NOT_EQUAL", x, 0) if dtype == BOOL else None

@@ -3,6 +3,8 @@
 Each test looks at the types too, so none holds for an operator on floats.
 """
 
+import math
+
 from encircle.analysis.kernel_memory import (
     has_channel_scales,
     is_pointwise,
@@ -21,6 +23,14 @@ _MOST_CLASSES = 511
 """The int8 SOFTMAX shifts by 32 bits or more, or aborts, once the exponentials of a row add up to 512."""
 _LANES = 8
 """Helium transposes this many rows at once, through offsets of 16 bits."""
+_SCALE_LIMITS = {
+    ("SOFTMAX", INT8): (2**-26, math.inf),
+    **{(kind, INT8): (2**-27, 8) for kind in ("LOGISTIC", "TANH")},
+    **{(kind, INT16): (0, 8 / 3) for kind in ("LOGISTIC", "TANH")},
+}
+"""Beyond these scales the kernels abort, or saturate even at 0."""
+_HARD_SWISH_RATIO = 127.99
+"""The input's scale may be up to 128 times that of the result, less what rounding the multiplier adds."""
 
 
 def _is(op: Op, dtype: object, *kinds: str) -> bool:
@@ -109,7 +119,19 @@ def _has_wide_softmax(op: Op) -> bool:
     return _is(op, INT8, "SOFTMAX") and _sizes(op.output.shape)[-1] > _MOST_CLASSES
 
 
+def _has_extreme_scale(op: Op) -> bool:
+    """Return whether an activation's kernel has no multiplier for the scale of its input. LiteRT's use tables."""
+    x, y = op.inputs[0].quantization, op.output.quantization
+    if not (x and y):
+        return False
+    if op.kind == "HARD_SWISH":
+        return x.scales[0] >= _HARD_SWISH_RATIO * y.scales[0]
+    low, high = _SCALE_LIMITS.get((op.kind, op.output.dtype), (0, math.inf))
+    return not low < x.scales[0] < high
+
+
 FORMS = {
+    "extreme_scale": Form("in integers with so large or small a scale", _has_extreme_scale),
     "int16_by_channel": Form("in int16 with a scale for each channel", _is_int16_by_channel),
     "int16_groups": Form("in int16 with groups", lambda op: _is(op, INT16, "CONV_2D") and is_grouped(op)),
     "int16_softmax": Form("in int16", lambda op: _is(op, INT16, "SOFTMAX")),

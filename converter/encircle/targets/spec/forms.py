@@ -6,7 +6,7 @@ from typing import NamedTuple
 from encircle.analysis.masks import INFINITE
 from encircle.analysis.patterns import is_per_channel, is_weight
 from encircle.analysis.reach import producers_of, upstream
-from encircle.ir import FLOAT16, FLOAT32, INT8, Op, Value, dims, is_float, is_integer
+from encircle.ir import BOOL, FLOAT16, FLOAT32, INT8, Op, Value, dims, is_float, is_integer
 from encircle.ir.folding import holds_symbols
 from encircle.ir.operands import spelled_attributes
 from encircle.ir.operators import ELEMENTWISE, OPERATORS, Scales
@@ -118,6 +118,7 @@ FORMS = {
         "with slopes along another axis than the last", lambda op: not is_per_channel(op.inputs[-1])
     ),
     "symmetric": Form("in SYMMETRIC mode", lambda op: op.attrs.get("mode") == "SYMMETRIC"),
+    "to_bool": Form("that gives truth values", lambda op: op.output.dtype == BOOL),
     "whole_image": Form("whose window may be as large as the image", _may_span_image),
 }
 

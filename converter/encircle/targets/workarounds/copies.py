@@ -13,16 +13,16 @@ def copy_of(b: Builder, x: Value, target: Target, kinds: Sequence[str] = ()) -> 
     Return `x` itself if the target takes none: such a consumer is not the runtime whose fault is being avoided.
     """
     is_delegated = x.dtype == FLOAT32 or x.quantization
-    kinds = kinds or (("PAD", "TRANSPOSE", "CAST") if is_delegated else ("CAST", "PAD", "TRANSPOSE"))
+    usual = ("PAD", "TRANSPOSE", "CAST", "SLICE") if is_delegated else ("CAST", "PAD", "TRANSPOSE")
     for taker in filter(None, (target.preferred, target, target.host)):
-        for kind in kinds:
+        for kind in kinds or usual:
             if (attributes := _neutral_attributes(kind, x)) is None:
                 continue
             copy = b.emit(kind, x, **attributes)
             if taker.takes(b.graph.ops[-1]) and not target.gets_wrong(b.graph.ops[-1]):
                 return copy
             b.graph.ops.pop().set_inputs([])
-    return x
+    return times_one(b, x) if x.dtype == BOOL and "LOGICAL_NOT" in target.host.operators else x
 
 
 def unfolded_copy(b: Builder, x: Value) -> Value:
@@ -54,6 +54,8 @@ def _neutral_attributes(kind: str, x: Value) -> dict[str, Any] | None:
             return {"shape": x.shape}
         case "PAD" if x.rank:
             return {"paddings": ((0, 0),) * x.rank}
+        case "SLICE" if x.rank and x.is_static and x.quantization:
+            return {"begin": (0,) * x.rank, "size": x.shape}
         case "TRANSPOSE" if x.rank:
             return {"perm": tuple(range(x.rank))}
     return None
