@@ -75,7 +75,7 @@ class Allocation:
 
     def _prepare_bytes(self, op: Op, build: Build) -> int:
         """Return the bytes of the records that a kernel looks at. Some ask twice, and none is freed until the end."""
-        times = 1 if op.kind == "FULLY_CONNECTED" else 2
+        times = 1 if op.kind in ("FULLY_CONNECTED", SEQUENCE_LSTM) else 2
         return times * _full_records([*self.operands[op], *op.outputs], build)
 
 
@@ -88,9 +88,7 @@ def allocation_of(graph: Graph) -> Allocation:
         Buffer(lifetime.size, lifetime.first, lifetime.last, plan and plan.offsets[value])
         for value, lifetime in liveness.of.items()
     ]
-    states = {
-        op: [Value(INT16, (2, *op.output.shape[1:])) for _ in range(2)] for op in steps if op.kind == SEQUENCE_LSTM
-    }
+    states = {op: [_state_of(op), _state_of(op)] for op in steps if op.kind == SEQUENCE_LSTM}
     read = {op: [*operands(op), *states.get(op, ())] for op in steps}
     count = len(liveness.of) + len(states) * (2 + GATES + 1)
     for each in graph.walk():
@@ -99,6 +97,14 @@ def allocation_of(graph: Graph) -> Allocation:
         count += sum(x.constant is not None for x in each.outputs)
     variables = [state for pair in states.values() for state in pair]
     return Allocation(steps, read, buffers, count, len(list(graph.walk())), variables, graph.inputs, graph.outputs)
+
+
+def _state_of(lstm: Op) -> Value:
+    """Return a tensor that is as large as the cell of a fused LSTM."""
+    y = lstm.output
+    state = Value(INT16 if y.quantization else y.dtype, y.shape[1:])
+    state.quantization = y.quantization
+    return state
 
 
 def _full_records(values: Iterable[Value], build: Build) -> int:
