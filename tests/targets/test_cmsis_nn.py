@@ -221,6 +221,26 @@ def test_no_cast_gives_truth_values(tmp_path, source):
     assert_same(run_micro(path, [x]), run_onnx(model, {"x": x}))
 
 
+def test_an_int16_layer_that_multiplies_by_128_is_computed_in_float(tmp_path):
+    model = parse(
+        """(float[1,2] x) => (y) {
+            q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  w = DequantizeLinear(codes, s)
+            m = MatMul(d, w)  r = QuantizeLinear(m, fine, z)  y = DequantizeLinear(r, fine, z) }""",
+        s=np.float32(1),
+        fine=np.float32(1 / 128),
+        z=np.int16(0),
+        codes=np.int8([[1, 2], [-3, 4]]),
+    )
+    path, x = converted(model, tmp_path / "m.tflite", None).output, np.float32([[5, -7]])
+    assert [operands[0].type for operands, _ in operators(path, "FULLY_CONNECTED")] == [FLOAT32]
+    assert_same(run_micro(path, [x]), [np.float32([[26, -18]])])
+
+
+def test_a_softmax_in_float_holds_its_row_once(tmp_path):
+    report = converted(parse("(float[1,1000] x) => (y) { y = Softmax(x) }"), tmp_path / "m.tflite")
+    assert result_of(report)["arena_bytes"] < 2 * 4000
+
+
 def test_a_convolution_too_long_for_16_bits_is_computed_in_float(tmp_path):
     model = layer((1, 1, 66_000), "y = Conv<strides=[8]>(x, w)", 2, 1, 8)
     report = converted(model, tmp_path / "m.tflite")

@@ -30,7 +30,7 @@ class Liveness:
     """Holds the steps of a run, and the lifetime of each tensor.
 
     The steps of a subgraph follow the operator that runs it. The result of a RESHAPE shares the lifetime, and so the
-    memory, of its input, since that kernel copies nothing then.
+    memory, of its input, since that kernel copies nothing then. So does that of a SOFTMAX behind a DEQUANTIZE.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -57,7 +57,7 @@ class Liveness:
         self._use(graph.inputs)
         for op in graph.ops:
             self.steps.append(op)
-            if op.kind == "RESHAPE" and op.inputs[0] in self.of:
+            if _works_in_place(op) and op.inputs[0] in self.of:
                 self.of[op.output] = self.of[op.inputs[0]]
             self._use(op.outputs)
             for inner in op.graphs:
@@ -72,3 +72,8 @@ class Liveness:
                 self.of[value].last = step
             elif size := bytes_of(value):
                 self.of[value] = Lifetime(size, step, step)
+
+
+def _works_in_place(op: Op) -> bool:
+    """Return whether the result may lie where the input does. A float SOFTMAX reads each element before writing it."""
+    return op.kind == "RESHAPE" or (op.kind == "SOFTMAX" and op.inputs[0].made_only_by("DEQUANTIZE") is not None)

@@ -107,7 +107,8 @@ def _as_pointwise_convolution(b: Builder, op: Op) -> Value:
         biases[0].quantization = Quantization(tuple(scales.tolist()), (0,) * len(scales), 0)
     pixels = b.reshape(x, (1, dims.product(x.shape[:-1]), 1, x.shape[-1]))
     filters = _holding(b, weights.array[:, None, None], weights)
-    y = b.emit("CONV_2D", pixels, filters, *biases, padding="VALID", strides=(1, 1), dilations=(1, 1), **op.attrs)
+    fused = {"activation": op.activation} if op.activation else {}
+    y = b.emit("CONV_2D", pixels, filters, *biases, padding="VALID", strides=(1, 1), dilations=(1, 1), **fused)
     y.quantization = op.output.quantization
     return b.reshape(y, op.output.shape)
 

@@ -29,8 +29,8 @@ _SCALE_LIMITS = {
     **{(kind, INT16): (0, 8 / 3) for kind in ("LOGISTIC", "TANH")},
 }
 """Beyond these scales the kernels abort, or saturate even at 0."""
-_HARD_SWISH_RATIO = 127.99
-"""The input's scale may be up to 128 times that of the result, less what rounding the multiplier adds."""
+_LARGEST_MULTIPLIER = 127.99
+"""HARD_SWISH and the int16 layers take a ratio of scales below 128, less what rounding it adds."""
 
 
 def _is(op: Op, dtype: object, *kinds: str) -> bool:
@@ -120,12 +120,14 @@ def _has_wide_softmax(op: Op) -> bool:
 
 
 def _has_extreme_scale(op: Op) -> bool:
-    """Return whether an activation's kernel has no multiplier for the scale of its input. LiteRT's use tables."""
+    """Return whether a kernel has no multiplier for the scales of its operands."""
     x, y = op.inputs[0].quantization, op.output.quantization
     if not (x and y):
         return False
     if op.kind == "HARD_SWISH":
-        return x.scales[0] >= _HARD_SWISH_RATIO * y.scales[0]
+        return x.scales[0] >= _LARGEST_MULTIPLIER * y.scales[0]
+    if _is(op, INT16, *_CONVOLUTIONS, "FULLY_CONNECTED", "BATCH_MATMUL") and (weights := op.inputs[1].quantization):
+        return x.scales[0] * max(weights.scales) >= _LARGEST_MULTIPLIER * y.scales[0]
     low, high = _SCALE_LIMITS.get((op.kind, op.output.dtype), (0, math.inf))
     return not low < x.scales[0] < high
 
