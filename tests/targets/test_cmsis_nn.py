@@ -152,7 +152,7 @@ CURES = {
 
 
 @pytest.mark.parametrize("case", CURES)
-def test_a_faulty_form_is_replaced_by_one_with_the_same_integers(tmp_path, case, monkeypatch):
+def test_a_faulty_form_is_replaced_by_one_with_the_same_integers(tmp_path, case):
     model, options, kind, holds = CURES[case]
     cured = converted(model, tmp_path / "cured.tflite", **options)
     found = operators(cured.output, kind)
@@ -160,9 +160,10 @@ def test_a_faulty_form_is_replaced_by_one_with_the_same_integers(tmp_path, case,
     assert all(holds(*each) and each[0][1].type != FLOAT32 for each in found)
     assert_near(model, cured)
 
-    monkeypatch.setattr("encircle.targets.fit.faulty_kernels.avoid_faulty_kernels", lambda graph, target: None)
-    monkeypatch.setattr("encircle.driver.passes.check_graph", lambda graph, target: None)
-    faulty, inputs = converted(model, tmp_path / "faulty.tflite", **options), list(feeds_for(model).values())
+    rows = [f"{each}.wrong = []" for each in (kind, "FULLY_CONNECTED")]
+    (trusting := tmp_path / "trusting.toml").write_text("\n".join(['extends = "micro"', "[operators]", *set(rows)]))
+    faulty = converted(model, tmp_path / "faulty.tflite", target=trusting, **options)
+    inputs = list(feeds_for(model).values())
     assert faulty.output.read_bytes() != cured.output.read_bytes()
     np.testing.assert_array_equal(run_micro(cured.output, inputs), run_micro(faulty.output, inputs))
 

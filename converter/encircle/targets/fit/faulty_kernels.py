@@ -46,7 +46,13 @@ def avoid_faulty_kernels(graph: Graph, target: Target, *, keeps_rows: bool = Fal
 
     if any(map(fault_of, graph.all_ops())):
         rewrite(graph, cure)
-        rewrite(graph, lambda b, op: merge_reshapes(b, op) if op.kind == "RESHAPE" and op.output.quantization else None)
+        rewrite(graph, _merge_inner_reshapes)
+
+
+def _merge_inner_reshapes(b: Builder, op: Op) -> Replacement:
+    """Merge the reshapes of neighbouring cures. One that makes an output may be the copy that gives it its name."""
+    is_inner = op.kind == "RESHAPE" and op.output.quantization and b.graph.sink not in op.output.users
+    return merge_reshapes(b, op) if is_inner else None
 
 
 def _holding(b: Builder, array: Array, like: Value, channels: slice = slice(None)) -> Value:
