@@ -16,6 +16,7 @@ from encircle.cli.main import main
 from encircle.driver.building.settings import read_settings
 from encircle.errors import OptionError, OutputError
 from encircle.quantization.measuring.sharing import sharing_in
+from encircle.quantization.measuring.statistics import Extremes
 from encircle.runtimes.litert import Observer
 from example_decoder import write_example_decoder
 from helpers.checks import floats, parse
@@ -227,3 +228,15 @@ def test_only_equal_measurements_are_shared(project, tmp_path, monkeypatch):
         assert count and convert("second.tflite", floats(4, 4)) == (first, 0)
         other, other_count = convert("third.tflite", floats(4, 4) * 3)
     assert other != first and other_count == count
+
+
+def test_targets_that_spell_a_graph_differently_share_its_ranges(tmp_path, monkeypatch):
+    text = """(float[1,6,8] x) => (float[1,4,8] y, float[1,2,8] z) <int64[2] sizes = {4, 2}> {
+        product = MatMul(x, w) first, second = Split <axis = 1> (product, sizes) y = Mul(first, k) z = Tanh(second) }"""
+    model, samples = parse(text, w=floats(8, 8), k=floats(1, 8)), floats(4, 6, 8)
+    observers, execute = [], Observer.execute
+    monkeypatch.setattr(Observer, "execute", lambda self, *rest: observers.append(self) or execute(self, *rest))
+    with sharing_in(tmp_path / "shared"):
+        for target, output in (("litert", "a.tflite"), ("gpu", "b.tflite"), ("one-npu", "c.circle")):
+            encircle.convert(model, output, target=target, quantize="int8", calibration=samples)
+    assert sum(any(isinstance(each, Extremes) for _, each in observer.watched) for observer in observers) == 1

@@ -13,6 +13,7 @@ from encircle.files import writing
 from encircle.ir import Graph, Value
 from encircle.ir.copying import GraphCopy
 from encircle.quantization.heuristics import HELD_OUT_DIVISOR, MAX_HELD_OUT, SQNR_SAMPLES, SQNR_SAMPLES_WITH_STATE
+from encircle.quantization.measuring.respelling import respell
 from encircle.quantization.measuring.samples import Samples
 from encircle.quantization.measuring.sharing import measured_once
 from encircle.runtimes.litert import Observer, Statistic
@@ -88,6 +89,7 @@ class SampleRunner:
         copy.graph.sink.set_inputs([copy(value) for value in outputs])
         copy.graph.output_names = [f"probe {index}" for index in range(len(copy.graph.outputs))]
         copy.graph.prune()
+        respell(copy.graph)
         self._finish(copy.graph)
         with writing(path), path.open("wb") as file:
             write_graph(copy.graph, file, TFLITE)
