@@ -111,6 +111,22 @@ def test_a_huge_row_leaves_the_others_their_variance(tmp_path):
     assert least_sqnr(convert(model, tmp_path, data).output, model, {"x": data[:1]}) > 22
 
 
+def test_a_norm_is_tuned_on_circle_too_which_has_no_integer_root(tmp_path):
+    text = "(float[1,12,8] x) => (y) { n = LayerNormalization(x, gain)  m = MatMul(n, w)  y = Add(m, gain) }"
+    model, data = parse(text, gain=np.ones(8, np.float32), w=floats(8, 8)), floats(16, 12, 8)
+    data[:, 0] *= 6
+    path = encircle.convert(model, tmp_path / "model.circle", quantize="int8", calibration=data).output
+    assert "FULLY_CONNECTED" not in float_operators(path)
+    assert sqnr(run_litert(path, {"x": data[:1]})[0], run_onnx(model, {"x": data[:1]})[0]) > 22
+
+
+def test_outliers_behind_a_gelu_get_their_own_scale(tmp_path):
+    text = "(float[32,8] x) => (y) { h = MatMul(x, up)  g = Gelu(h)  y = MatMul(g, down) }"
+    model = parse(text, up=floats(8, 16) / 3 * SPREAD, down=floats(16, 8) / SPREAD[:, None])
+    data = floats(512, 8)
+    assert least_sqnr(convert(model, tmp_path, data).output, model, {"x": data[:32]}) > 28
+
+
 def test_rows_flatter_than_any_sample_keep_their_size_beside_a_huge_row(tmp_path):
     model = parse("(float[1,12,64] x) => (y) { y = LayerNormalization(x, gain) }", gain=np.ones(64, np.float32))
     data = floats(16, 12, 64)

@@ -137,6 +137,15 @@ def test_pixels_go_straight_into_the_first_layer(tmp_path):
     assert checked_types(report.output) == {"UINT8"}
 
 
+def test_a_dropped_clamp_and_a_constant_output_leave_no_float_arithmetic(tmp_path):
+    text = "(float[4,6] x) => (y, c, r) { y = Relu(x)  c = Identity(three)  r = Resize(token, , twice) }"
+    model = parse(text, three=CONSTANTS["three"], token=CONSTANTS["token"], twice=np.float32([1, 1, 2, 2]))
+    for integer_io in (False, True):
+        _, tables, buffers = container.read(converted(model, tmp_path, integer_io=integer_io).output)
+        [graph] = tables.subgraphs
+        assert not any(buffers[graph.tensors[index].buffer] for index in graph.outputs)
+
+
 def test_a_quantized_source_needs_no_calibration(tmp_path):
     text = """(float[2,6] x) => (y) {
         q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  w = DequantizeLinear<axis = 1>(codes, scales)

@@ -14,6 +14,7 @@ from encircle.backends.flatbuffer.encode import tensor_type
 from encircle.backends.flatbuffer.schema import TFLITE, Schema, Table, new_operator, operator_names, vector
 from encircle.ir import FLOAT32, Array, DType
 from encircle.ir.operators import LAYERS
+from encircle.ir.roles import CONTROL_FLOW
 
 _ONES_TYPES = {"UINT8", "INT16"}
 _BIAS_TYPES = {"INT32", "INT64"}
@@ -92,10 +93,10 @@ class _Rewriter:
         operators, graph.operators, graph.tensors = graph.operators or (), [], list(graph.tensors or ())
         for original in operators:
             operator, name = copy.copy(original), names[original.opcodeIndex]
-            if name != "DEQUANTIZE":
+            if name not in ("DEQUANTIZE", *CONTROL_FLOW):
                 operator.inputs = [self._real(index) for index in vector(original.inputs)]
             graph.operators.append(operator)
-            if name != "QUANTIZE":
+            if name not in ("QUANTIZE", *CONTROL_FLOW):
                 operator.outputs = [self._before_rounding(index) for index in vector(original.outputs)]
 
     def _real(self, index: int) -> int:

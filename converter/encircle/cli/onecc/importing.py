@@ -94,6 +94,9 @@ def _convert(run: Run, model: Model, target: Target, arguments: Namespace) -> No
     expected = parse_shapes("--output_shapes", arguments.output_shapes or "", model.proto.graph.output)
     if not arguments.experimental_disable_batchmatmul_unfold:
         target = replace(target, workarounds=(*target.workarounds, constant_matrices.__name__))
+    elif target.conventions:
+        others = tuple(name for name in target.workarounds if name != constant_matrices.__name__)
+        target = replace(target, workarounds=others)
     if arguments.keep_io_order and arguments.save_intermediate:
         _save_legalized(run, model, arguments)
     tflite = None if target.conventions else intermediate(run, ".tflite")  # TFLite cannot hold such a model.

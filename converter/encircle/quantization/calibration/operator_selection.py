@@ -47,7 +47,8 @@ def _all_operators(graph: Graph, calib: Calibration, support: IntegerSupport) ->
     """Choose each operator that meets floats, for a target that has none in float. Refuse one that has no range."""
     chosen = {}
     for op in graph.ops:
-        if op.kind in ("QUANTIZE", "DEQUANTIZE") or not meets_floats(op) or all(map(is_weight, op.inputs)):
+        reads_quantized_weights = all(is_weight(x) and not x.constant for x in op.inputs)
+        if op.kind in ("QUANTIZE", "DEQUANTIZE") or not meets_floats(op) or reads_quantized_weights:
             continue
         if not _has_finite_ranges(op, calib):
             lacking = "operators in float, and this one meets infinite or huge numbers on the calibration data"

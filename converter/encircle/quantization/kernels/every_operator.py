@@ -33,7 +33,9 @@ def quantized_operator(q: IntegerBuilder, op: Op) -> Replacement:
     if rule is Scales.WEIGHTED:
         return _layer(q, op)
     if rule in (Scales.SHARED, Scales.CLAMPED):
-        return KERNELS[op.kind](q, op)
+        results = KERNELS[op.kind](q, op)
+        if results or not all(map(is_weight, op.inputs)):  # What moves a constant and was not folded needs a kernel.
+            return results
     return _with_any_scales(q, op)
 
 

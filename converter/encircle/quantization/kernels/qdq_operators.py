@@ -60,6 +60,8 @@ def lower_dequantize(q: IntegerBuilder, op: Op) -> Replacement:
     b, integers, qparams = q.b, op.inputs[0], QParams.of(op)
     quantize = integers.made_by("QUANTIZE")
     if quantize and qparams and QParams.of(quantize) == qparams:
+        if q.target.conventions:  # It has no float arithmetic, so the two stay operators.
+            return q.dequantize(q.quantize(quantize.inputs[0], qparams, qparams.dtype), qparams)
         low, high = (limit - qparams.zero_point for limit in limits(qparams.dtype))
         return b.mul(b.clip(b.emit("ROUND", b.div(quantize.inputs[0], qparams.scale)), low, high), qparams.scale)
     is_weights = integers.is_constant and integers.rank > 1 and integers.dtype.itemsize == 1

@@ -87,12 +87,26 @@ def _read_copies(graph: Graph, reader: Op, target: Target) -> None:
     reader.set_inputs([own(value) for value in reader.inputs])
 
 
-def joined_constants(graph: Graph, target: Target) -> None:
-    """Copy each quantized constant that a CONCATENATION reads, since ONE's quantizer would read it as floats."""
+def copied_constants(graph: Graph, target: Target) -> None:
+    """Copy each constant that is an output, or that a quantized CONCATENATION reads. ONE's quantizer stops at both."""
+
+    def read_copies(reader: Op) -> None:
+        b = Builder(graph, reader.origin)
+        reader.set_inputs([_reshaped(b, x) if x.constant else x for x in reader.inputs])
+
     for op in reemitted(graph):
         if op.kind == "CONCATENATION" and op.output.quantization:
-            b = Builder(graph, op.origin)
-            op.set_inputs([copy_of(b, x, target, ("RESHAPE",)) if x.constant else x for x in op.inputs])
+            read_copies(op)
+    read_copies(graph.sink)
+
+
+def _reshaped(b: Builder, constant: Value) -> Value:
+    """Emit a RESHAPE that changes nothing, which the builder would fold."""
+    op = Op("RESHAPE", [constant], {"shape": constant.shape}, b.origin)
+    op.outputs = [Value(constant.dtype, constant.shape, b.graph, op)]
+    op.output.quantization = constant.quantization
+    b.graph.ops.append(op)
+    return op.output
 
 
 def scalar_gathers(graph: Graph, target: Target) -> None:

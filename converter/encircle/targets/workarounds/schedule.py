@@ -136,7 +136,7 @@ COPIES = Slot(
         after=[litert.early_preparation, litert.empty_outputs, compiled_model.compiled_model_top_k],
     ),
     Workaround(one.reread_outputs, after=[litert.empty_outputs]),
-    Workaround(one.joined_constants),
+    Workaround(one.copied_constants),
     Workaround(one.scalar_gathers, after=[litert.moved_loop_state, one.reread_outputs]),
     Workaround(one.scalar_reshapes, after=[litert.moved_loop_state, one.reread_outputs]),
     Workaround(

@@ -141,7 +141,8 @@ def _shelter(graph: Graph, partitions: Partitions, may_be_freed: Callable[[Op], 
         if is_only_graph and op.outputs and partitions.is_last(op):
             continue
         if op.kind == "FULLY_CONNECTED" and may_be_freed(op):
-            op.attrs["keep_num_dims"] = True  # The result is the same, but XNNPACK then adds no RESHAPE of its own.
+            # The result is the same, but XNNPACK then adds no RESHAPE of its own. Copies of a graph share `attrs`.
+            op.attrs = op.attrs | {"keep_num_dims": True}
         b = Builder(graph, op.origin)
         tensors = _tensors_to_shelter(op, partitions, may_be_freed(op))
         with graph.inserting(before=op):
