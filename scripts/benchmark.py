@@ -98,32 +98,12 @@ def shape_flags(source: Path) -> list[str]:
     return [f"--input-shape={name}={','.join(map(str, array.shape))}" for name, array in feeds_of(source).items()]
 
 
-def interpreter_of(path: Path, feeds: dict[str, Any]) -> Any:
-    from ai_edge_litert.interpreter import Interpreter
-
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # LiteRT announces its delegate there
-    interpreter = Interpreter(str(path), num_threads=1)
-    interpreter.allocate_tensors()
-    for slot in interpreter.get_input_details():
-        interpreter.set_tensor(slot["index"], feeds[slot["name"]])
-    return interpreter
-
-
 def latency_ratio(source: Path, converted: Path) -> float:
-    """The best of interleaved runs on one thread: LiteRT with XNNPACK over onnxruntime."""
-    import onnxruntime
+    """The best latency of the file over that of its source, as `encircle bench` measures them."""
+    import encircle
 
-    feeds, options = feeds_of(source), onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    ours = interpreter_of(converted, feeds).invoke
-    session = onnxruntime.InferenceSession(source, options)
-    best, rounds, deadline = [float("inf")] * 2, 0, time.perf_counter() + 3
-    while (rounds := rounds + 1) <= 5 or time.perf_counter() < deadline:
-        for place, run in enumerate((ours, lambda: session.run(None, feeds))):
-            start = time.perf_counter()
-            run()
-            best[place] = min(best[place], time.perf_counter() - start)
-    return best[0] / best[1]
+    ours, theirs = encircle.bench(converted, source=source, data=feeds_of(source)).to_dict()["rows"]
+    return ours["latency"]["best"] / theirs["latency"]["best"]
 
 
 def write_chain(path: Path, nodes: int) -> None:
@@ -171,10 +151,10 @@ def write_large(path: Path, layers: int = 48, width: int = 4096) -> None:
 def largest_error(converted: Path) -> float:
     import numpy as np
 
+    from encircle.runtimes.litert import LiteRT
+
     expected = np.load(converted.with_name("expected.npy"))
-    interpreter = interpreter_of(converted, {"x0": np.ones_like(expected)})
-    interpreter.invoke()
-    result = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+    [result] = LiteRT(xnnpack=True).execute(converted, [[np.ones_like(expected)]])
     return float(np.abs(result - expected).max() / np.abs(expected).max())
 
 

@@ -11,6 +11,7 @@ from encircle.errors import ConversionError
 from encircle.version import __version__
 
 if TYPE_CHECKING:
+    from encircle.driver.bench import bench
     from encircle.driver.build import build
     from encircle.driver.convert import convert
     from encircle.driver.inspect import inspect
@@ -23,6 +24,7 @@ __all__ = [
     "ConversionError",
     "Report",
     "__version__",
+    "bench",
     "build",
     "convert",
     "inspect",

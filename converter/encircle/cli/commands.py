@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import encircle
+from encircle.cli.bench_command import add_bench_arguments, run_bench
 from encircle.cli.build_command import add_build_arguments, run_build
 from encircle.cli.description_text import description_lines
 from encircle.cli.parser import add_json_flag, add_options, given_options
@@ -17,13 +18,14 @@ from encircle.options import FLAGS, keywords_for
 
 if TYPE_CHECKING:
     from encircle.driver.building.results import BuildReport
+    from encircle.report.bench_report import Benchmark
     from encircle.report.report import Report
 
 
 class Command(NamedTuple):
     purpose: str
     add_arguments: Callable[[ArgumentParser], None]
-    run: Callable[[Namespace], "Report | BuildReport | list[str]"]
+    run: Callable[[Namespace], "Report | Benchmark | BuildReport | list[str]"]
     """It returns a report, which decides the exit code, or the lines to print."""
     examples: list[str]
 
@@ -138,6 +140,12 @@ COMMANDS = {
         _verify_arguments,
         _verify,
         ["model.onnx model.tflite", "model.onnx model.circle --target onert --data inputs.npz --report report.html"],
+    ),
+    "bench": Command(
+        "measure the latency, memory and time by operator of converted files",
+        add_bench_arguments,
+        run_bench,
+        ["model.tflite", "float.tflite int8.tflite --source model.onnx --data images/ --report bench.html"],
     ),
     "build": Command(
         "run the conversions that encircle.toml lists",

@@ -22,6 +22,7 @@ from encircle.version import __version__
 
 if TYPE_CHECKING:
     from encircle.driver.building.results import BuildReport
+    from encircle.report.bench_report import Benchmark
     from encircle.report.report import Report
 
 
@@ -105,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _print(outcome: "Report | BuildReport | list[str]", arguments: argparse.Namespace) -> None:
+def _print(outcome: "Report | Benchmark | BuildReport | list[str]", arguments: argparse.Namespace) -> None:
     if not isinstance(outcome, list) and getattr(arguments, "json", False):
         print(json.dumps(outcome.to_dict()))
     elif not arguments.quiet and (lines := outcome if isinstance(outcome, list) else outcome.summary().split("\n")):

@@ -90,7 +90,7 @@ def verify(
         else read(source)
     )
     check_reports(report)
-    with _flatbuffer_in(path) as flatbuffer:
+    with flatbuffer_in(path) as flatbuffer:
         file = Converted(flatbuffer, schema, runner_for(consumer) if consumer else None)
         file = file if signature is None else file.at(signature)
         encoding = None
@@ -98,7 +98,7 @@ def verify(
             encoding, model = _encoding(model, file, encoder_file(path), schema), model.later
         else:
             if file.is_ours and not (inputs or outputs):
-                inputs, outputs = _cut_of(model, file)
+                inputs, outputs = cut_of(model, file)
             model = prepared(model, replace(options, inputs=inputs, outputs=outputs))
             if file.interface.softmax:
                 model = with_probabilities(model, file.interface.softmax)
@@ -139,7 +139,7 @@ def verify(
 
 
 @contextmanager
-def _flatbuffer_in(path: Path) -> Iterator[Path]:
+def flatbuffer_in(path: Path) -> Iterator[Path]:
     """Give the file itself, or a temporary copy of the model in a bundle, since the runtimes load only whole files."""
     if not is_bundle(path):
         yield path
@@ -159,7 +159,7 @@ def _encoding(parts: EncoderDecoder, file: Converted, beside: Path | None, schem
     return Encoding(parts, Converted(beside, schema, file.runner))
 
 
-def _cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] | None]:
+def cut_of(model: Model, file: Converted) -> tuple[list[str] | None, list[str] | None]:
     """Infer the --inputs and --outputs with which the file was made, from the names of its inputs and outputs."""
     graph = model.proto.graph
     inputs, outputs = ([port.name for port in side] for side in (file.inputs, file.outputs))

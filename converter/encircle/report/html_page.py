@@ -125,10 +125,14 @@ def _y(level: float) -> float:
 
 
 def page(report: Facts) -> str:
-    style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
     title = f"{Path(report['source']['path'] or 'ONNX model').name} → {Path(report['result']['path']).name}"
+    return document(title, _subtitle(report), _figures(report), *_sections(report))
+
+
+def document(title: str, *content: Markup) -> str:
+    style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
     head = tag("head", Markup(_HEAD), tag("title", title), tag("style", style))
-    body = tag("body", tag("h1", title), _subtitle(report), _figures(report), *_sections(report))
+    body = tag("body", tag("h1", title), *content)
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 
@@ -159,33 +163,33 @@ def _sections(report: Facts) -> Iterator[Markup]:
     warnings = report.get("warnings", [])
     for title, notes in (("Warnings", warnings), ("Notes", [each for each in report["notes"] if each not in warnings])):
         if notes:
-            yield _section(title, tag("ul", *(tag("li", note) for note in notes)))
+            yield section(title, tag("ul", *(tag("li", note) for note in notes)))
     for part in summary.parts(report):
         of_signature = part["name"] and f" of signature {part['name']}"
         if part["verification"]:
-            yield _section(f"Verification{of_signature}", *_verification(part["verification"]))
+            yield section(f"Verification{of_signature}", *_verification(part["verification"]))
         tensors = [
             (side, tag("code", tensor["name"]), tensor["type"], summary.shape(tensor["shape"]), summary.scale(tensor))
             for side in ("input", "output")
             for tensor in part[f"{side}s"]
         ]
-        yield _section(f"Inputs and outputs{of_signature}", _table(("", "Name", "Type", "Shape", ""), tensors))
+        yield section(f"Inputs and outputs{of_signature}", table(("", "Name", "Type", "Shape", ""), tensors))
     if "live_memory" in result and (peak := summary.peak_of(result)):
-        yield _section("Live memory along the model", *_memory(result, peak))
-    yield _side_by_side(
-        _section("Operators before", _bars(source["operators"], "{:,}".format)),
-        _section("Operators after", _bars(result["operators"], "{:,}".format)),
+        yield section("Live memory along the model", *_memory(result, peak))
+    yield side_by_side(
+        section("Operators before", bars(source["operators"], "{:,}".format)),
+        section("Operators after", bars(result["operators"], "{:,}".format)),
     )
     if report["transposes"]:
         rows = [
             (entry["node"], summary.shape(entry["shape"]), summary.shape(entry["permutation"]), entry["reason"])
             for entry in report["transposes"]
         ]
-        yield _section("Transposes left", _table(("At", "Shape", "Order", "Why"), rows))
+        yield section("Transposes left", table(("At", "Shape", "Order", "Why"), rows))
     totals = {"in the source": source["weight_bytes"], "in the result": result["weight_bytes"]}
-    yield _side_by_side(
-        _section("Weights", _bars(totals, summary.size), _largest_weights(source["largest_weights"])),
-        _section("Stages", _bars(report["stages"], "{:.3f} s".format)),
+    yield side_by_side(
+        section("Weights", bars(totals, summary.size), _largest_weights(source["largest_weights"])),
+        section("Stages", bars(report["stages"], "{:.3f} s".format)),
     )
 
 
@@ -196,14 +200,14 @@ def _verification(verification: Facts) -> Iterator[Markup]:
         yield tag("p", verification["failure"], class_="failure")
     outputs = [(tag("code", output["name"]), output["description"]) for output in verification["outputs"]]
     if outputs:
-        yield _table(("Output", "Against the source"), outputs)
+        yield table(("Output", "Against the source"), outputs)
     if verification["layers"]:
         measure = "SQNR" if verification["quantized"] else "Error, relative to the largest value,"
         yield tag("h3", f"{measure} along the model")
         yield plot(verification)
     if losses := verification["losses"]:
         rows = [(loss["node"], *map(summary.sqnr_text, (loss["snr_db_before"], loss["snr_db"]))) for loss in losses]
-        yield _table(("Layers that lose most", "Before", "After"), rows)
+        yield table(("Layers that lose most", "Before", "After"), rows)
 
 
 def _memory(result: Facts, peak: Facts) -> Iterator[Markup]:
@@ -216,18 +220,18 @@ def _memory(result: Facts, peak: Facts) -> Iterator[Markup]:
 
 def _largest_weights(weights: Sequence[Facts]) -> Markup:
     rows = [(tag("code", each["name"]), summary.shape(each["shape"]), summary.size(each["bytes"])) for each in weights]
-    return _table(("Largest in the source", "Shape", "Size"), rows) if rows else Markup()
+    return table(("Largest in the source", "Shape", "Size"), rows) if rows else Markup()
 
 
-def _section(title: str, *content: Markup) -> Markup:
+def section(title: str, *content: Markup) -> Markup:
     return tag("section", tag("h2", title), *content)
 
 
-def _side_by_side(*sections: Markup) -> Markup:
+def side_by_side(*sections: Markup) -> Markup:
     return tag("div", *sections, class_="pair")
 
 
-def _table(headings: Iterable[str], rows: Sequence[Sequence[object]]) -> Markup:
+def table(headings: Iterable[str], rows: Sequence[Sequence[object]]) -> Markup:
     """Return a table whose rows beyond the first few are folded away."""
     head = tag("tr", *(tag("th", heading) for heading in headings))
     lines = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
@@ -237,7 +241,7 @@ def _table(headings: Iterable[str], rows: Sequence[Sequence[object]]) -> Markup:
     return shown
 
 
-def _bars(amounts: Mapping[str, float], worded: Callable[[float], str]) -> Markup:
+def bars(amounts: Mapping[str, float], worded: Callable[[float], str]) -> Markup:
     largest = max(amounts.values(), default=0) or 1
     cells = []
     for label, amount in amounts.items():

@@ -23,7 +23,7 @@ ReportPaths = StrPath | Sequence[StrPath] | None
 
 def check_reports(paths: ReportPaths) -> None:
     """Refuse, before any work, a report that cannot be written."""
-    for path in _listed(paths):
+    for path in listed(paths):
         if path.suffix.lower() not in (".json", ".html"):
             raise OptionError(f"--report {path}: the name must end in .json or .html")
         if not os.path.isdir(path.parent) or os.path.isdir(path):
@@ -34,7 +34,7 @@ def publish(content: Facts, paths: ReportPaths, *, strict: bool = False) -> Repo
     """Write the reports, and only then refuse if the verification failed, or if `strict` meets a warning."""
     error = _failure_of(content, strict)
     report = Report(content | {"error": of_error(error)} if error else content)
-    for path in _listed(paths):
+    for path in listed(paths):
         import json
 
         from encircle.report.html_page import page
@@ -65,5 +65,5 @@ def _complaint(warnings: Sequence[str]) -> str:
     return f"--strict allows no warning: {first_few(warnings, 1)}"
 
 
-def _listed(paths: ReportPaths) -> list[Path]:
+def listed(paths: ReportPaths) -> list[Path]:
     return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths or ()]

@@ -48,6 +48,8 @@ class Browser(Runner):
         self.accelerator = accelerator
         self.remark = "on WebGPU" if accelerator == "webgpu" else "on WebAssembly"
         self.tolerance = Accelerator.tolerance if accelerator == "webgpu" else 0.0
+        self.seconds: list[float] = []
+        """The page has measured these for its runs."""
 
     def for_inner_tensors(self) -> Runner:
         """Inner tensors may have types that LiteRT.js cannot hand out."""
@@ -86,6 +88,7 @@ class Browser(Runner):
                 raise LoadError(f"{self.title} cannot load it {self.remark}: {cause}")
             is_loaded = True
             results += [body] if kind == "output" else []
+            self.seconds += [float(body)] if kind == "seconds" else []
         return results
 
 

@@ -63,6 +63,8 @@ class OnnxRuntime(Runner):
     """This is off by default, since fusions round differently from the definitions and quantized ones may saturate."""
     weights_folder: Path | None = None
     """The model's data files lie here, if not beside it."""
+    threads: int | None = None
+    """A timed run sets this. It then keeps its memory between runs, as in an app."""
 
     def run(self, model: str, runs: Runs) -> Iterator[Array]:
         try:
@@ -82,7 +84,8 @@ class OnnxRuntime(Runner):
         if not self.optimizes:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
-        options.enable_cpu_mem_arena = False
+        options.enable_cpu_mem_arena = self.threads is not None
+        options.intra_op_num_threads = self.threads or 0
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning slows a busy machine.
         key = "session.model_external_initializers_file_folder_path"  # A model that is given as bytes needs this.
         options.add_session_config_entry(key, str(self.weights_folder or Path(model).parent))

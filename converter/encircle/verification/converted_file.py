@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -35,6 +36,7 @@ from encircle.runtimes.compiled_model import Compiled
 from encircle.runtimes.devices import Onert
 from encircle.runtimes.litert import LiteRT
 from encircle.runtimes.runner import RunError, Runner, Runs, Signature
+from encircle.runtimes.timing import Job
 from encircle.targets.workarounds.compiled_model import MAX_RANK
 from encircle.verification.fixed_random import file_with_fixed_draws
 
@@ -205,6 +207,23 @@ class Converted:
         if in_place and self._is_tflite and not in_place.reads_circle:
             yield from in_place.execute(self.path, runs)
             return
+        with self._on_disk(in_place is not None, self._all_outputs if exposed is None else exposed) as path:
+            yield from (self.runner if exposed is None else self.runner.for_inner_tensors()).execute(path, runs)
+
+    @contextmanager
+    def job(self, inputs: Sequence[Array]) -> Iterator[Job]:
+        """Give a call of this signature for timing. It runs the file itself wherever the runtime can."""
+        in_place = self._runner_in_place() is not None and not self._needs_translation
+        with self._on_disk(in_place, self._all_outputs) as path:
+            job = Job(self.runner, str(path), inputs, len(self._all_outputs))
+            if in_place and self._subgraph and self._signature:
+                keys = ([port.signature_key for port in side] for side in (self.inputs, self._all_outputs))
+                job = job._replace(signature=Signature(self._signature, *keys), subgraph=self._subgraph)
+            yield job
+
+    @contextmanager
+    def _on_disk(self, in_place: bool, outputs: Sequence[Tensor]) -> Iterator[Path]:
+        """Give a link to the file, or a copy of this signature that the runtime can read."""
         suffix = ".tflite" if self._needs_translation or self._is_tflite else ".circle"
         with tempfile.TemporaryDirectory(prefix="encircle-") as folder:
             path = Path(folder, "model" + suffix)  # onert picks its loader by the suffix.
@@ -212,8 +231,8 @@ class Converted:
                 if in_place and not self._needs_translation:
                     path.symlink_to(self.path.absolute())
                 else:
-                    self._write_copy(path, self._all_outputs if exposed is None else exposed)
-            yield from (self.runner if exposed is None else self.runner.for_inner_tensors()).execute(path, runs)
+                    self._write_copy(path, outputs)
+            yield path
 
     def _runner_in_place(self) -> Runner | None:
         """Return a runner that runs this signature without a copy of the file, if there is one.

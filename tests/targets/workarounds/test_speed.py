@@ -36,7 +36,9 @@ def test_other_tensors_keep_the_one_operator(x):
 
 
 def test_slow_kernel_stays_where_the_target_has_no_other(tmp_path):
-    (target := tmp_path / "mine.toml").write_text("extends = 'litert'\n[operators]\nGATHER = false\nCONCATENATION = false")
+    (target := tmp_path / "mine.toml").write_text(
+        "extends = 'litert'\n[operators]\nGATHER = false\nCONCATENATION = false"
+    )
     model, feeds = single("Pad", floats(1, 30, 400), [0, 0, 2, 0, 0, 2], mode="reflect")
     assert check(model, feeds, target=target) == {"MIRROR_PAD": 1}
 
