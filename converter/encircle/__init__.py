@@ -13,19 +13,23 @@ from encircle.version import __version__
 if TYPE_CHECKING:
     from encircle.driver.bench import bench
     from encircle.driver.build import build
+    from encircle.driver.check import check
     from encircle.driver.convert import convert
     from encircle.driver.inspect import inspect
     from encircle.driver.onnx_commands import legalize, list_tensors, load_onnx, load_tensors, save_onnx, strip
     from encircle.driver.rewrite import rewrite
     from encircle.driver.verify import verify
+    from encircle.report.check_report import CheckReport
     from encircle.report.report import Report
 
 __all__ = [
+    "CheckReport",
     "ConversionError",
     "Report",
     "__version__",
     "bench",
     "build",
+    "check",
     "convert",
     "inspect",
     "legalize",
@@ -37,7 +41,7 @@ __all__ = [
     "strip",
     "verify",
 ]
-_MODULES = {"Report": "report.report"} | dict.fromkeys(
+_MODULES = {"Report": "report.report", "CheckReport": "report.check_report"} | dict.fromkeys(
     ["legalize", "strip", "list_tensors", "load_onnx", "load_tensors", "save_onnx"], "driver.onnx_commands"
 )
 

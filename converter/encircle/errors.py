@@ -32,6 +32,20 @@ class Caution(str):
         return caution
 
 
+class Cure(str):
+    """A hint that says which keywords of `convert` it means, so that `check` can try it.
+
+    A keyword is None if only the user can give its value.
+    """
+
+    keywords: dict[str, object]
+
+    def __new__(cls, text: str, **keywords: object) -> Self:
+        cure = super().__new__(cls, text)
+        cure.keywords = keywords
+        return cure
+
+
 def is_warning(note: str) -> bool:
     return isinstance(note, Caution) and not note.is_asked
 
@@ -56,6 +70,8 @@ class ConversionError(Exception):
         self.hints = [hint] if hint else []
         self.size_flags = size_flags
         """The flags that would fix the input sizes, if that helps. The driver spells them out."""
+        self.more_problems = 0
+        """The same target refuses the model for at least so many other causes."""
 
     @property
     def advice(self) -> list[str]:
@@ -64,7 +80,9 @@ class ConversionError(Exception):
     def __str__(self) -> str:
         places = [f"signature '{self.signature}'"] if self.signature else []
         cause = ": ".join(map(str, [*places, *self.nodes, self.reason]))
-        return one_line("; ".join([cause, *self.advice]))
+        problems = "1 more problem" if self.more_problems == 1 else f"{self.more_problems} more problems"
+        more = [f"`encircle check` lists {problems}"] if self.more_problems else []
+        return one_line("; ".join([cause, *self.advice, *more]))
 
 
 class InvalidModelError(ConversionError):

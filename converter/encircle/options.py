@@ -461,6 +461,8 @@ class Options:
 
 FLAGS: dict[str, Flag] = {each.name: each.metadata[Flag] for each in fields(Options) if Flag in each.metadata}
 """Maps each keyword to its flag."""
+NOT_FOR_CHECK = ("route", "tokenizer", "chat_template", "verify", "data", "outputs_only", "report", "save_intermediate")
+"""These keywords are about a file that is written, so `check` takes all others."""
 
 
 def keywords_for(scope: Scope) -> list[str]:

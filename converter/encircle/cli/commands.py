@@ -14,7 +14,7 @@ from encircle.cli.description_text import description_lines
 from encircle.cli.parser import add_json_flag, add_options, given_options
 from encircle.cli.terminal import stage_display
 from encircle.flags import Scope
-from encircle.options import FLAGS, keywords_for
+from encircle.options import FLAGS, NOT_FOR_CHECK, keywords_for
 
 if TYPE_CHECKING:
     from encircle.driver.building.results import BuildReport
@@ -41,6 +41,28 @@ def _convert_arguments(parser: ArgumentParser) -> None:
 def _convert(arguments: Namespace) -> "Report":
     with stage_display(sys.stderr.isatty() and not (arguments.quiet or arguments.verbose)):
         return encircle.convert(arguments.source, arguments.output, **given_options(arguments))
+
+
+def _check_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="MODEL.onnx")
+    parser.add_argument(
+        "--target",
+        action="append",
+        default=SUPPRESS,
+        metavar="NAME|FILE",
+        help="list this target's problems; repeat it for several (default: a table of all)",
+    )
+    add_json_flag(parser)
+    add_options(parser, [keyword for keyword in FLAGS if keyword not in ("target", *NOT_FOR_CHECK)])
+
+
+def _check(arguments: Namespace) -> list[str]:
+    with stage_display(sys.stderr.isatty() and not arguments.quiet):
+        report = encircle.check(arguments.source, **given_options(arguments))
+    if report.error:
+        vars(report.error)["report"] = report  # The command prints it before the error, as for a failed verification.
+        raise report.error
+    return [json.dumps(report.to_dict())] if arguments.json else report.summary().split("\n")
 
 
 def _verify_arguments(parser: ArgumentParser) -> None:
@@ -134,6 +156,12 @@ COMMANDS = {
             "model.onnx -o model.tflite --input-shape image=1,3,224,224 --verify",
             "model.onnx -o model.tflite --channels-last --quantize int8 --calibration images/",
         ],
+    ),
+    "check": Command(
+        "list all that each target would refuse, narrow or leave to a fallback",
+        _check_arguments,
+        _check,
+        ["model.onnx", "model.onnx --target micro --target gpu --size batch=1"],
     ),
     "verify": Command(
         "compare a converted model with its ONNX source",

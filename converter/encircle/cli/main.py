@@ -109,8 +109,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _print(outcome: "Report | Benchmark | BuildReport | list[str]", arguments: argparse.Namespace) -> None:
     if not isinstance(outcome, list) and getattr(arguments, "json", False):
         print(json.dumps(outcome.to_dict()))
-    elif not arguments.quiet and (lines := outcome if isinstance(outcome, list) else outcome.summary().split("\n")):
-        print("\n".join(map(one_line, lines)))
+    elif getattr(arguments, "json", False) or not arguments.quiet:
+        lines = outcome if isinstance(outcome, list) else outcome.summary().split("\n")
+        print("".join(f"{one_line(line)}\n" for line in lines), end="")
 
 
 def _print_refusal(command: str, error: ConversionError, arguments: argparse.Namespace) -> None:

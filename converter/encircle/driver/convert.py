@@ -4,7 +4,6 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import ParamSpec, Protocol
 
@@ -14,26 +13,23 @@ import onnx
 
 from encircle.driver.boundary import public
 from encircle.driver.conclusion import conclude
-from encircle.driver.entries import Entry, Source, entries_of, naming_the_signature
+from encircle.driver.entries import Entry, Source, naming_the_signature
 from encircle.driver.formats import FORMATS, Format, format_of, refuse_other_format, target_for
 from encircle.driver.garbage_collection import collector_paused
-from encircle.driver.passes import Context, run_passes, stages_for
+from encircle.driver.opening import open_entries, stages_of
+from encircle.driver.passes import run_passes
 from encircle.driver.preparation import suggesting_flags
 from encircle.driver.run import Run, start_run
-from encircle.errors import Caution, OptionError
+from encircle.errors import Cure, UnsupportedError
 from encircle.files import StrPath, claim, replacing, starting_with
-from encircle.flags import Way
 from encircle.frontend.onnx.model import Model
-from encircle.frontend.onnx.walk import all_nodes
 from encircle.ir import Graph
-from encircle.options import ROUTES, Options
+from encircle.options import Options
 from encircle.report.publishing import check_reports, refuse_warnings
 from encircle.report.report import Report
 from encircle.targets.spec.target import Target
-from encircle.targets.workarounds.schedule import without_direct_workarounds
 
 Keywords = ParamSpec("Keywords")
-_USUAL_CONTEXT = 1024
 
 
 class _Convert(Protocol[Keywords]):
@@ -71,24 +67,16 @@ def convert(source: Source, output: StrPath, options: Options) -> Report:
         if output.suffix not in FORMATS:
             refuse_other_format(output)
         check_reports(options.report)
-        return run_conversion(run, source, target, format_of(output.suffix))
+        try:
+            return run_conversion(run, source, target, format_of(output.suffix))
+        except UnsupportedError as error:
+            _complete_refusal(error, run, source, target)
+            raise
 
 
 def run_conversion(run: Run, source: Source | Model, target: Target, output_format: Format) -> Report:
     _log_the_request(run, source, target)
-    _settle_options(run, output_format)
-    if not run.options.is_direct or output_format.way is Way.SAVEDMODEL_OUTPUT:
-        target = without_direct_workarounds(target.for_tensorflow())
-    if run.options.max_arena is not None and not target.is_lean:
-        raise OptionError(f"--max-arena is for the lean files of --target micro, not for target '{target.name}'")
-    if run.options.keep_custom:
-        target = target.with_custom_operators()
-    with collector_paused():
-        entries = entries_of(run, source, target)
-        if run.options.is_for_an_app:
-            from encircle.driver.app_interface import settle_app_interface
-
-            settle_app_interface(entries, target)
+    entries, target = open_entries(run, source, target, output_format)
     with output_format.open(run, entries, target) as write:
         for entry in entries:
             with collector_paused(), naming_the_signature(entry.name), suggesting_flags(entry.model):
@@ -98,29 +86,23 @@ def run_conversion(run: Run, source: Source | Model, target: Target, output_form
         return conclude(run, entries, write(), target)
 
 
-def _settle_options(run: Run, output_format: Format) -> None:
-    """Fill in what the options and the format imply, and refuse an option that this conversion cannot honour."""
-    options = run.options
-    if not options.is_direct and options.sets_scales:
-        run.note(Caution(f"--route {options.route} would lose the scales, so the model took the direct route"))
-        options = replace(options, route="direct")
-    for flag, given in (("--tokenizer", options.tokenizer), ("--chat-template", options.chat_template)):
-        if output_format.way is not Way.DECODER and given is not None:
-            raise OptionError(f"{flag} is for an output that ends in .litertlm")
-    if output_format.way is Way.DECODER and options.context is None:
-        options = replace(options, context=_USUAL_CONTEXT)
-    options.refuse_for([ROUTES[options.route], output_format.way, None if options.context is None else Way.DECODER])
-    run.options = options
+def _complete_refusal(error: UnsupportedError, run: Run, source: Source, target: Target) -> None:
+    """Drop the hints that the user has followed already, and count the target's other problems."""
+    from encircle.driver.checking.cures import is_followed
+    from encircle.driver.checking.diagnosis import count_other_problems
+
+    error.hints = [hint for hint in error.hints if not is_followed(hint, run.options)]
+    has_cure = error.size_flags or any(isinstance(hint, Cure) for hint in error.hints)
+    # Without a cure, a lowering would only end at the same node again.
+    if run.options.is_direct and "write" not in run.stages and (has_cure or "optimize" in run.stages):
+        error.more_problems = count_other_problems(error, source, run.options, target)
 
 
 def _run_stages(entry: Entry, target: Target) -> None:
     run, graph, options = entry.run, entry.graph, entry.run.options
     if graph is None:
         return
-    models = (entry.parts or [entry.model]) if options.quantize else ()
-    nodes = [node for model in models for node in all_nodes(model.proto.graph)]
-    context = Context(options, target, nodes, entry.shared_weights)
-    for number, (stage, passes) in enumerate(stages_for(graph, context), 1):
+    for number, (stage, passes) in enumerate(stages_of(entry, target), 1):
         with run.stage(stage):
             run_passes(graph, passes)
         if options.save_intermediate and options.is_direct and stage != "check":

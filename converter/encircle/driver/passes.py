@@ -32,7 +32,7 @@ from encircle.passes.stored_sizes import choose_stored_sizes
 from encircle.passes.subgraphs import prune_subgraphs
 from encircle.quantization.weights.passes import forget_halves, keep_weights_small
 from encircle.targets.fit import conventions
-from encircle.targets.fit.final_check import check_graph
+from encircle.targets.fit.final_check import check_graph, check_inputs_and_outputs
 from encircle.targets.fit.fit_graph import avoid_faults, fit, make_zeros_at_run_time
 from encircle.targets.fit.narrowing import decide_narrowing, refuse_integer_products
 from encircle.targets.fit.optional_delegate import avoid_delegate_faults, has_data_dependent_sizes, overflows_int32
@@ -124,6 +124,10 @@ def optimizing(graph: Graph, context: Context) -> Iterator[Pass]:
     yield _sweep("fold_after_layers", simplify.rules, reshape_sinking.rules, pad_folding.rules, after_layers)
     yield _sweep("fold_before_layers", simplify.rules, before_layers, activation_fusion.fuse)
     yield _pass(merge_duplicates)
+    if options.calibration is not None and not target.conventions:  # With conventions, `fit` itself comes first.
+        from encircle.targets.fit.early_check import refuse_before_calibration
+
+        yield _pass(refuse_before_calibration, target, lambda copy: run_passes(copy, _fitting_operators(context)))
 
 
 def _rounding(options: Options) -> Rounding:
@@ -232,6 +236,7 @@ def fitting(graph: Graph, context: Context) -> Iterator[Pass]:
 def _fitting_operators(context: Context) -> Iterator[Pass]:
     options, target = context.options, context.target
     yield from _workarounds(schedule.BEFORE_FIT, target)
+    yield _pass(check_inputs_and_outputs, target)  # `check` tries its cures here, before a fit that they would change.
     fitter = fit_with_preferences if target.preferred else fit
     yield _pass(fitter, target, unfold_batch_matmul=options.unfold_batch_matmul)
 

@@ -115,6 +115,17 @@ class Run:
         return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="encircle-")))
 
 
+class DryRun(Run):
+    """A run that writes no file, not even a log."""
+
+    def __init__(self, options: Options) -> None:
+        self.output, self.options = Path("model"), options
+        self.stages, self.notes = {}, []
+
+    def log(self, line: str) -> None:
+        pass
+
+
 @contextmanager
 def start_run(output: Path, options: Options) -> Iterator[Run]:
     """Open the log, and end it with the outcome."""

@@ -61,7 +61,7 @@ class Builder:
 
     def note(self, text: str) -> None:
         """Tell the user something in the summary and the report."""
-        self.graph.note(text)
+        self.graph.note(text, self.origin)
 
     def constant(self, contents: Contents, dtype: DType) -> Value:
         """Return a constant of numbers, nested to any depth. With an integer type they may be dynamic dimensions."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from encircle.errors import ConversionError
 from encircle.ir.budget import Allowance
 from encircle.ir.constants import Constant
 from encircle.ir.dims import Dim, Shape, is_static, product
@@ -239,13 +240,26 @@ class Op:
         return f"{self.kind}({self.inputs}, {self.attrs}) -> {self.outputs}"
 
 
+@dataclass
+class Findings:
+    """Gathers what a target lacks, where a run is to find all problems and not to end at the first."""
+
+    refusals: list[ConversionError] = field(default_factory=list)
+    fallbacks: list[ConversionError] = field(default_factory=list)
+    """Each says why the target leaves one operator to its fallback."""
+
+
+Notes: TypeAlias = dict[str, dict[Origin, None]]
+"""It has each note with the nodes that it is about, as far as those are known."""
+
+
 class Graph:
     """Lists operators in execution order. A subgraph is closed: it reads only constants and its own inputs.
 
     The outputs are the inputs of `sink`, so that they count as uses. Subgraphs share `notes` and `allowance`.
     """
 
-    def __init__(self, notes: dict[str, None] | None = None, allowance: Allowance | None = None) -> None:
+    def __init__(self, notes: Notes | None = None, allowance: Allowance | None = None) -> None:
         self.inputs: list[Value] = []
         self.ops: list[Op] = []
         self.sink = Op("RETURN", [], {}, Origin("", "", ""))
@@ -254,6 +268,7 @@ class Graph:
         self.notes = {} if notes is None else notes
         self.allowance = allowance or Allowance()
         self.narrowing = Narrowing()
+        self.findings: Findings | None = None
 
     @property
     def outputs(self) -> list[Value]:
@@ -263,9 +278,15 @@ class Graph:
         self.inputs.append(Value(dtype, shape, self))
         return self.inputs[-1]
 
-    def note(self, text: str) -> None:
+    def note(self, text: str, *nodes: Origin) -> None:
         """Tell the user something in the summary and the report. A note that repeats is shown once."""
-        self.notes[text] = None
+        self.notes.setdefault(text, {}).update(dict.fromkeys(nodes))
+
+    def refuse(self, error: ConversionError) -> None:
+        """Raise the error, or only record it if this graph gathers its `findings`."""
+        if self.findings is None:
+            raise error
+        self.findings.refusals.append(error)
 
     @contextmanager
     def inserting(self, *, before: Op | None = None) -> Iterator[None]:

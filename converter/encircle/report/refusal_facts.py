@@ -15,6 +15,7 @@ def of_error(error: ConversionError) -> dict[str, Any]:
         "signature": error.signature,
         "node": str(error.nodes[-1]) if error.nodes else None,
         "hint": "; ".join(error.advice) or None,
+        "more_problems": error.more_problems,
     }
 
 

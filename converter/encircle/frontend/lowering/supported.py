@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from encircle.errors import UnsupportedError
+from encircle.errors import Cure, UnsupportedError
 from encircle.frontend.lowering.engine.registry import LOWERINGS, find, reason_for_refusal, refuse
 from encircle.frontend.lowering.families import (  # noqa: F401
     activations,
@@ -95,10 +95,15 @@ def refuse_unsupported(model: Model) -> None:
     error = UnsupportedError(f"unsupported operators: {'; '.join(entries)}")
     if not all(reasons.values()):
         error.hints.append(
-            "--define FILE gives an operator as an ONNX function, and --keep-custom leaves it to your app"
+            Cure(
+                "--define FILE gives an operator as an ONNX function, and --keep-custom leaves it to your app",
+                keep_custom=[op_type for op_type in found if not reasons[op_type]],
+            )
         )
     if outputs := outputs_before(model.proto.graph, lambda node: qualified_type(node) in found):
-        error.hints.append(f"--outputs {shlex.quote(','.join(outputs))} ends the model before that")
+        error.hints.append(
+            Cure(f"--outputs {shlex.quote(','.join(outputs))} ends the model before that", outputs=outputs)
+        )
     raise error
 
 

@@ -118,16 +118,22 @@ def _constant(value: ValueInfoProto, given: ArrayLike) -> np.ndarray:
     return array
 
 
-def flags_that_fix(graph: GraphProto) -> str:
-    """Return the fewest flags that fix every dynamic dimension of the inputs, with N for each number."""
+def fewest_fixes(graph: GraphProto) -> tuple[list[str], dict[str, Dims]]:
+    """Return the names for --size and the inputs for --input-shape that fix every dynamic dimension in fewest flags."""
     shapes = {value.name: dims_of(value.type) or [] for value in real_inputs(graph)}
     shapes = {name: dims for name, dims in shapes.items() if not all(isinstance(dim, int) for dim in dims)}
-
-    def by_shape(name: str, dims: Dims) -> str:
-        return "--input-shape " + shlex.quote(f"{name}={_spelled([d if isinstance(d, int) else 'N' for d in dims])}")
-
     named = {name: dims for name, dims in shapes.items() if None not in dims and set(dims).isdisjoint(_ANONYMOUS)}
     terms = [term for dims in named.values() for dim in dims if isinstance(dim, str) for term in _terms(dim)]
-    by_names = [f"--size {shlex.quote(f'{term}=N')}" for term in dict.fromkeys(terms) if not term.isdecimal()]
-    by_names += [by_shape(name, dims) for name, dims in shapes.items() if name not in named]
-    return " ".join(by_names if len(by_names) < len(shapes) else (by_shape(*entry) for entry in shapes.items()))
+    names = [term for term in dict.fromkeys(terms) if not term.isdecimal()]
+    unnamed = {name: dims for name, dims in shapes.items() if name not in named}
+    return (names, unnamed) if len(names) + len(unnamed) < len(shapes) else ([], shapes)
+
+
+def flags_that_fix(graph: GraphProto) -> str:
+    """Return the fewest flags that fix every dynamic dimension of the inputs, with N for each number."""
+    names, shapes = fewest_fixes(graph)
+    flags = [f"--size {shlex.quote(f'{name}=N')}" for name in names]
+    for name, dims in shapes.items():
+        spelled = _spelled([dim if isinstance(dim, int) else "N" for dim in dims])
+        flags.append(f"--input-shape {shlex.quote(f'{name}={spelled}')}")
+    return " ".join(flags)

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from encircle.analysis.intervals import Span, Spans
-from encircle.errors import UnsupportedError
+from encircle.errors import Cure, UnsupportedError
 from encircle.ir import Builder, Dim, Graph, Value, dims
 from encircle.ir.dims import INT32_MAX, Atom, Expr
 from encircle.ir.operators import OPERATORS
 from encircle.passes.dynamic_dimensions import emit_dim
 
 NAMING = ("NAME_SHAPE", "NAME_VALUES")
-MAX_LENGTH_HINT = "give it one with --max-length"
+_EXAMPLE_LENGTH = 100
+"""`check` tries its advice with this bound, and says that it is an example."""
+MAX_LENGTH_HINT = Cure("give it one with --max-length", max_length=_EXAMPLE_LENGTH)
 _LONGEST = 1 << 27
 """A bound above this only says that sizes are int32."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from encircle.errors import UnsupportedError
+from encircle.errors import Cure, UnsupportedError
 from encircle.ir import Builder, Dim, Graph, Op, Origin, Shape, Value, control_flow, dims
 from encircle.passes.common_subexpressions import merge_duplicates
 from encircle.passes.padded_outputs.lengths import MAX_LENGTH_HINT, Lengths, known_symbols, symbols_in
@@ -138,7 +138,8 @@ def _padded(tensors: PaddedTensors, op: Op) -> Sequence[Value]:
     results = RULES[op.kind](b, tensors, op) if op.kind in RULES else None
     if results is None:
         raise UnsupportedError(
-            "the unused rows of --pad-outputs would change its result", hint="end the model before it with --outputs"
+            "the unused rows of --pad-outputs would change its result",
+            hint=Cure("end the model before it with --outputs", outputs=None),
         )
     return [results] if isinstance(results, Value) else results
 

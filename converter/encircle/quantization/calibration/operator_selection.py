@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from encircle.analysis.masks import INFINITE
 from encircle.analysis.patterns import is_weight, with_constant
 from encircle.analysis.reach import downstream, producers_of, upstream, users_of
+from encircle.errors import Cure
 from encircle.ir import FLOAT32, INT16, DType, Graph, Op, Origin, Value, is_integer
 from encircle.ir.operators import OPERATORS, Axes, kinds_with
 from encircle.quantization.calibration.joins import body_of, ops_from_joins
@@ -55,7 +56,9 @@ def _all_operators(graph: Graph, calib: Calibration, support: IntegerSupport) ->
             raise calib.target.refusal(op.origin, lacking)
         if not support.takes(op):
             lacking = f"quantized {op.kind}, and no operators in float"
-            raise calib.target.refusal(op.origin, lacking, hint="--outputs ends the model before that node")
+            raise calib.target.refusal(
+                op.origin, lacking, hint=Cure("--outputs ends the model before that node", outputs=None)
+            )
         chosen[op] = calib.dtype
     _widen_from_joins(graph, calib, chosen)
     return chosen

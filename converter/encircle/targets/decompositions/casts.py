@@ -1,14 +1,14 @@
 """Changes a tensor's type with the fewest casts, and with none to a type that the target cannot hold."""
 
 from encircle.analysis.intervals import interval_of
-from encircle.errors import Caution
+from encircle.errors import Caution, Cure
 from encircle.ir import FLOAT32, INT32, INT64, Builder, DType, Op, Origin, Value, is_float, is_integer
 from encircle.ir.dtypes import UINT64, holds
 from encircle.targets.spec.target import Target
 
 NARROWED = Caution("int64 is computed in int32: values beyond 2**31 wrap around", "narrowed", is_asked=True)
 MAY_NOT_FIT = ", and the values may not fit int32"
-INT32_HINT = "--int32 allows computing them in it"
+INT32_HINT = Cure("--int32 allows computing them in it", int32=True)
 """These two end the refusal of an operator on int64."""
 
 

@@ -1,11 +1,13 @@
 """Refuses what a target with the table `quantization` does not take: an operator in float, or what `prefer` avoids."""
 
+from encircle.errors import Cure
 from encircle.ir import Graph, Op, is_float
 from encircle.ir.roles import is_quantized
 from encircle.targets.fit.final_check import refusal_of
 from encircle.targets.spec.target import Target
 
-_EARLIER_END = "--outputs ends the model before that node"
+_QUANTIZE = Cure("add --quantize int8 and --calibration", quantize="int8", calibration=None)
+_EARLIER_END = Cure("--outputs ends the model before that node", outputs=None)
 
 
 def refuse_unpreferred(graph: Graph, target: Target, *, skips_quantized: bool = False) -> None:
@@ -15,16 +17,18 @@ def refuse_unpreferred(graph: Graph, target: Target, *, skips_quantized: bool = 
         if not (skips_quantized and is_quantized(op)) and (objection := strict.objection(op)):
             refusal = refusal_of(graph, strict, op, objection)
             refusal.hints.append(_EARLIER_END)
-            raise refusal
+            graph.refuse(refusal)
 
 
 def refuse_floats(graph: Graph, target: Target, *, is_calibrated: bool) -> None:
     """Refuse the first operator that computes in float."""
     for op in graph.all_ops():
         if _computes_in_float(op):
-            if not is_calibrated:
-                raise target.refusal(op.origin, "operators in float", hint="add --quantize int8 and --calibration")
-            raise target.refusal(op.origin, f"{op.kind} in float, and this one cannot be quantized", hint=_EARLIER_END)
+            if is_calibrated:
+                lacking, hint = f"{op.kind} in float, and this one cannot be quantized", _EARLIER_END
+            else:
+                lacking, hint = "operators in float", _QUANTIZE
+            graph.refuse(target.refusal(op.origin, lacking, hint=hint))
 
 
 def _computes_in_float(op: Op) -> bool:

@@ -105,7 +105,8 @@ class _Fitter:
             if objection.lack is Lack.FAULT and self.host.takes(op):
                 if lifted := declined(b, op, self.target):
                     return lifted
-                raise refusal_of(self.graph, self.target, op, objection)
+                self.graph.refuse(refusal_of(self.graph, self.target, op, objection))
+                return None
             if (left := self.host.objection(op)) is None:
                 return None
             objection = left
@@ -114,7 +115,8 @@ class _Fitter:
         for exact in (True, False):
             if results := Search(b, self.host, exact=exact).solve(op, objection):
                 return results
-        raise refusal_of(self.graph, self.target, op, objection)
+        self.graph.refuse(refusal_of(self.graph, self.target, op, objection))
+        return None
 
     def _as_preferred(self, b: Builder, op: Op) -> list[Value] | None:
         if self.preferred is None or (objection := self.preferred.objection(op)) is None:

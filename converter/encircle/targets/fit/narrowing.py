@@ -1,6 +1,7 @@
 """Takes int64 out of a graph wherever that provably changes no result."""
 
 from encircle.analysis.intervals import EXACT_IN_FLOAT16, interval_of
+from encircle.errors import Cure
 from encircle.ir import INT32, INT64, Builder, DType, Graph, Op, Value
 from encircle.ir.graph import Narrowing
 from encircle.ir.operators import Effect, Role
@@ -30,7 +31,9 @@ def refuse_integer_products(graph: Graph, target: Target) -> None:
         is_result = op.kind == "CAST" and op.output.dtype == INT32
         if is_result and op.origin.op_type in _INTEGER_PRODUCTS and interval_of(op.output).magnitude > EXACT_IN_FLOAT16:
             raise target.refusal(
-                op.origin, "exact form of it, as its floats may be float16", hint="--int32 allows that loss"
+                op.origin,
+                "exact form of it, as its floats may be float16",
+                hint=Cure("--int32 allows that loss", int32=True),
             )
 
 

@@ -1,10 +1,10 @@
 """Adapts or refuses what tflite-micro and an Ethos-U cannot run."""
 
 from encircle.analysis.int32_fit import Int32Fit
-from encircle.errors import Caution, OptionError
+from encircle.errors import Caution, Cure, OptionError
 from encircle.ir import INT64, Graph, Value
 from encircle.passes.model_io import narrow_to_int32
-from encircle.targets.fit.final_check import size_flags
+from encircle.targets.fit.final_check import PADDING_HINT, size_flags
 from encircle.targets.spec.target import Target
 
 
@@ -21,7 +21,8 @@ def computed_output_sizes(graph: Graph, target: Target) -> None:
             needed += [(str(op.origin), "loop state", value) for value in op.graphs[1].outputs]
     for label, role, value in needed:
         if value in sized_late and not value.is_static:
-            raise target.refusal(label, f"{role} whose size is computed while running", size_flags=size_flags(graph))
+            lacking, flags = f"{role} whose size is computed while running", size_flags(graph)
+            graph.refuse(target.refusal(label, lacking, hint="" if flags else PADDING_HINT, size_flags=flags))
 
 
 def _sized_late(graph: Graph) -> set[Value]:
@@ -41,7 +42,7 @@ def empty_tensors(graph: Graph, target: Target) -> None:
     tensors = [(f"tensor '{name}'", value) for name, value in named]
     for label, value in [*tensors, *((op.origin, value) for op in graph.all_ops() for value in op.inputs)]:
         if 0 in value.shape:
-            raise target.refusal(label, "tensors without elements")
+            graph.refuse(target.refusal(label, "tensors without elements"))
 
 
 def float_models(graph: Graph, target: Target) -> None:
@@ -50,7 +51,7 @@ def float_models(graph: Graph, target: Target) -> None:
     if not any(x.quantization for x in computed) and any(x.dtype.kind == "f" for x in computed):
         raise OptionError(
             f"target '{target.name}' computes in integers only, and all of this model would run in float on the CPU",
-            hint="add --quantize int8 --calibration DATA",
+            hint=Cure("add --quantize int8 --calibration DATA", quantize="int8", calibration=None),
         )
 
 
@@ -69,6 +70,7 @@ def int64_edges(graph: Graph, target: Target) -> None:
         if value.users and not analysis.fits(value):
             node = value.producer or next(iter(value.users))
             named = f"{label}, at {node.origin}" if node.origin.op_type else label
-            raise target.refusal(named, "int64, and the values may not fit int32", hint="--int32 makes it int32")
+            hint = Cure("--int32 makes it int32", int32=True)
+            graph.refuse(target.refusal(named, "int64, and the values may not fit int32", hint=hint))
     narrow_to_int32(graph)
     graph.note(Caution(f"target '{target.name}' has no int64, so such inputs and outputs are int32", "narrowed"))

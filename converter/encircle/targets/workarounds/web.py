@@ -1,6 +1,6 @@
 """Suits the inputs and outputs of a graph to LiteRT.js, whose tensors have one of three types and a fixed size."""
 
-from encircle.errors import Caution
+from encircle.errors import Caution, Cure
 from encircle.ir import FLOAT16, FLOAT32, INT32, Builder, DType, Graph, Value, is_float
 from encircle.passes.model_io import change_inputs, change_outputs
 from encircle.targets.spec.target import Target
@@ -25,7 +25,7 @@ def web_edges(graph: Graph, target: Target) -> None:
             return old
         if not (graph.narrowing.is_allowed or analysis.fits(old)):
             cause = f"{old.dtype} outputs, and the values may not fit int32"
-            raise target.refusal(f"output '{name}'", cause, hint="--int32 makes it int32")
+            graph.refuse(target.refusal(f"output '{name}'", cause, hint=Cure("--int32 makes it int32", int32=True)))
         changes.append(f"output '{name}' is {dtype}, not {old.dtype}")
         return b.cast(old, dtype)
 
@@ -59,4 +59,5 @@ def web_quantized_edges(graph: Graph, target: Target) -> None:
     ]
     for role, name, value, taken in tensors:
         if value.dtype not in taken:
-            raise target.refusal(f"{role} '{name}'", f"{value.dtype} {role}s", hint=f"use --{role}-type uint8")
+            hint = Cure(f"use --{role}-type uint8", **{f"{role}_type": "uint8"})
+            graph.refuse(target.refusal(f"{role} '{name}'", f"{value.dtype} {role}s", hint=hint))

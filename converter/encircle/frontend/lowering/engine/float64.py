@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from encircle.errors import Caution, ConversionError, UnsupportedError
+from encircle.errors import Caution, ConversionError, Cure, UnsupportedError
 from encircle.frontend.lowering.engine import float64_rules as rules
 from encircle.frontend.lowering.engine.branch_joining import Item
 from encircle.frontend.lowering.engine.float64_rules import EXACT, ROUNDED, Precision
@@ -150,7 +150,7 @@ class Float64Tensors:
         if precision is None:
             if not self._may_lose:
                 reason = "it computes in float64, and in float32 its result could differ by more than rounding"
-                raise UnsupportedError(reason, hint="--float32 allows that")
+                raise UnsupportedError(reason, hint=Cure("--float32 allows that", float32=True))
             b.note(Caution("float64 is computed in float32", "narrowed", is_asked=True))
         return precision or ROUNDED
 
