@@ -54,22 +54,24 @@ def improve_accuracy(graph: Graph, calib: Calibration, *, unfold_batch_matmul: b
     gain_of_split = heuristics.MIN_GAIN_OF_ADDED_OPERATORS if calib.sqnr_target is None else -math.inf
     if not trials.rewrite(equalize_through_hard_swish, min_gain=gain_of_split):
         trials.rewrite(equalize_channels, min_gain=heuristics.MIN_GAIN_OF_FREE_CHANGE)
-    # These are tried together, since each alone gains nothing while the faults that the others mend remain.
-    for_transformers: list[Change] = [rotate_streams, center_attention]
-    if has_fused_norm(calib):
-        for_transformers.insert(1, fuse_rms_norms)
-    elif not unfold_batch_matmul:
-        for_transformers.insert(1, variances_as_matmuls)
-    while for_transformers and not is_good():
-        if trials.rewrite(*for_transformers, min_gain=heuristics.MIN_GAIN_OF_ADDED_OPERATORS, observe_again=True):
+    for changes in _for_transformers(calib, unfold_batch_matmul):
+        if is_good() or trials.rewrite(*changes, min_gain=heuristics.MIN_GAIN_OF_ADDED_OPERATORS, observe_again=True):
             break
-        del for_transformers[0]
     if not is_good():
         trials.rewrite(separate_outlier_channels, min_gain=heuristics.MIN_GAIN_OF_ADDED_OPERATORS, observe_again=True)
     if not is_good():
         trials.replan(reuse_input_scales)
     if not is_good() and _weights_matter(graph, calib):
         trials.replan(gptq_with_bias_correction)
+
+
+def _for_transformers(calib: Calibration, unfold_batch_matmul: bool) -> list[list[Change]]:
+    """Return the sets of changes to try, the largest first. One alone gains nothing while the others' faults remain."""
+    for_norms: list[list[Change]] = [[fuse_rms_norms]] if has_fused_norm(calib) else []
+    if not unfold_batch_matmul:
+        for_norms.append([variances_as_matmuls])
+    rotated = [[rotate_streams, *each, center_attention] for each in for_norms or [[]]]
+    return [*rotated, *([*each, center_attention] for each in for_norms), [center_attention]]
 
 
 def _weights_matter(graph: Graph, calib: Calibration) -> bool:
