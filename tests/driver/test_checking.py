@@ -108,6 +108,11 @@ def test_a_flag_that_needs_another_comes_with_it():
     assert found["has_example_numbers"]
 
 
+def test_other_sizes_are_tried_if_the_model_does_not_take_the_first():
+    model = parse("(float[?,?,?] x) => (y) { y = Conv(x, w) }", w=floats(2, 1, 200))
+    assert checked(model, "micro")["flags"] == ["--input-shape", "x=1,1,256"]
+
+
 def test_problems_behind_a_refused_lowering_are_found():
     model = parse("(float[N,4] x) => (float[N,4] y) { [odd] y = Relu(x) }")
     model.graph.node[0].op_type, model.graph.node[0].domain = "Warp", "acme"

@@ -1,6 +1,6 @@
 """Turns the hints of a refusal into options that can be tried, and those into flags."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,13 +10,13 @@ from encircle.errors import ConversionError, Cure
 from encircle.flags import Syntax
 from encircle.frontend.onnx.fixed_inputs import fewest_fixes
 from encircle.frontend.onnx.model import Model
-from encircle.frontend.onnx.shape_inference import dims_of
+from encircle.frontend.onnx.shape_inference import Dims, dims_of
 from encircle.frontend.onnx.walk import real_inputs
 from encircle.options import FLAGS, Options
 
 Keywords = dict[str, Any]
-_EXAMPLE_SIZES = (64, 224, 1)
-"""A dynamic dimension other than the batch is tried at these sizes. Many models take only some."""
+_EXAMPLES = ((64, 64), (224, 224), (1, 256), (1, 1))
+"""Dynamic dimensions but the batch are tried at these sizes, for inner axes and the last, as models take only some."""
 SIZES = ("sizes", "input_shapes")
 WITH_EXAMPLES = (*SIZES, "max_length")
 """The numbers for these keywords are only examples, since the model does not tell them."""
@@ -43,18 +43,24 @@ def cures_for(error: ConversionError, source: object, options: Options) -> Itera
 
 def _example_sizes(model: Model) -> Iterator[Keywords]:
     names, shapes = fewest_fixes(model.proto.graph)
-    declared = [dims_of(value.type) or [] for value in real_inputs(model.proto.graph)]
-    batches = {dims[0] for dims in declared if len(dims) > 1} - {dims[-1] for dims in declared if len(dims) > 1}
-    for size in _EXAMPLE_SIZES if names or shapes else ():
-        sizes = {name: 1 if name in batches else size for name in names}
-        fixed = {
-            name: [
-                dim if isinstance(dim, int) else 1 if dim in batches or (axis == 0 and len(dims) > 1) else size
-                for axis, dim in enumerate(dims)
-            ]
-            for name, dims in shapes.items()
-        }
+    declared = [dims for value in real_inputs(model.proto.graph) if len(dims := dims_of(value.type) or []) > 1]
+    lengths = {dims[-1] for dims in declared}
+    batches = {dims[0] for dims in declared} - lengths
+    for inner, last in _EXAMPLES if names or shapes else ():
+        sizes = {name: 1 if name in batches else last if name in lengths else inner for name in names}
+        fixed = {name: _example_shape(dims, batches, inner, last) for name, dims in shapes.items()}
         yield {keyword: value for keyword, value in (("sizes", sizes), ("input_shapes", fixed)) if value}
+
+
+def _example_shape(dims: Dims, batches: Container[object], inner: int, last: int) -> list[int]:
+    def size(axis: int, dim: int | str | None) -> int:
+        if isinstance(dim, int):
+            return dim
+        if (dim is not None and dim in batches) or (axis == 0 and len(dims) > 1):
+            return 1
+        return last if axis == len(dims) - 1 else inner
+
+    return [size(axis, dim) for axis, dim in enumerate(dims)]
 
 
 def merged(first: Keywords, second: Keywords) -> Keywords:
