@@ -84,7 +84,7 @@ def test_each_target_runs_on_its_consumer(tmp_path, name, target, package, runti
     model = parse("(float[1,16,32,32] x) => (y) { y = Conv(x, w) }", w=floats(16, 16, 3, 3))
     [row] = rows_of(encircle.convert(model, tmp_path / name, target=target).output, target=target)
     assert runtime in row["runtime"] and "CONV_2D" in {kind for _, kind in timed_nodes(row)}
-    assert ("not on" in row["method"]) == ("XNNPACK" in row["method"]) == (target is not None)
+    assert row["profiled_elsewhere"] == ("XNNPACK" in row["method"]) == (target is not None)
 
 
 def test_a_decoder_has_a_row_for_each_signature(tmp_path):

@@ -166,7 +166,11 @@ def _rows_of(shared: _Bench, path: Path, target: StrPath | None) -> list[_Row]:
 def _facts(path: str, signature: str | None, runtime: str, size: int, job: Job, names: Sequence[str]) -> Facts:
     shapes = {name: list(array.shape) for name, array in zip(names, job.inputs, strict=True)}
     known = {"path": path, "signature": signature, "runtime": runtime, "file_bytes": size, "input_shapes": shapes}
-    return known | dict.fromkeys(("peak_bytes", "latency", "outputs", "operators", "method")) | {"is_source": False}
+    return (
+        known
+        | dict.fromkeys(("peak_bytes", "latency", "outputs", "operators", "method"))
+        | dict.fromkeys(("is_source", "profiled_elsewhere"), False)
+    )
 
 
 def _inputs(shared: _Bench, file: Converted, *, is_decoder: bool, is_compared: bool) -> list[Array]:
@@ -268,4 +272,4 @@ def _add_operators(shared: _Bench, rows: Sequence[_Row], seconds: float) -> None
         method = _METHOD if has_kernels else "LiteRT's profiler"
         if job is row.job and sum(event.seconds for event in events) > _MOST_SHARE * row.facts["latency"]["best"]:
             shared.notes.append("the operators take longer than the whole, since the profiler also counts other load")
-        row.facts["method"] = method if job is row.job else f"a run on the CPU, not on {row.job.runner.title}: {method}"
+        row.facts |= {"method": method, "profiled_elsewhere": job is not row.job}

@@ -113,8 +113,10 @@ def nodes_of(row: Facts) -> list[list[str]]:
 
 def sum_text(row: Facts) -> str:
     whole, best = sum(operator["seconds"] for operator in row["operators"]), row["latency"]["best"]
-    share = f", {whole / best:.0%} of its best run" if best else ""
-    return f"{counted(len(row['operators']), 'operator')} take {duration(whole)}{share}"
+    text = f"{counted(len(row['operators']), 'operator')} take {duration(whole)}"
+    if row["profiled_elsewhere"]:
+        return f"{text} with LiteRT on the CPU, which stands in for {row['runtime']}"
+    return f"{text}, {whole / best:.0%} of its best run" if best else text
 
 
 def _lines(report: Facts) -> Iterator[str]:
