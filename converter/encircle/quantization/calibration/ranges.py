@@ -11,11 +11,12 @@ from encircle.analysis.patterns import is_weight, with_scalar
 from encircle.analysis.reach import downstream, looking_through
 from encircle.errors import Caution
 from encircle.fidelity.meanings import PROBABILITIES, Meaning
-from encircle.ir import FLOAT32, Array, Graph, Op, Value
+from encircle.ir import FLOAT32, INT8, Array, Graph, Op, Value
 from encircle.ir.operators.value_rules import CLAMPS
 from encircle.quantization.calibration.joins import ops_from_joins, uneven_tensors
 from encircle.quantization.calibration.sqnr import output_probes
 from encircle.quantization.calibration.state import UNBOUNDED, Calibration, Observations, Range, union
+from encircle.quantization.calibration.symmetric_factors import symmetric_factors
 from encircle.quantization.heuristics import RSQRT_HEADROOM, SQNR_SAMPLES_OF_DETECTOR
 from encircle.quantization.measuring.statistics import Extremes, LeastPerExponent, LeastRowMaximum
 from encircle.quantization.qparams import CHANNEL_AXES, REARRANGEMENTS, SELECTIONS, channels_of, float_inputs
@@ -105,6 +106,8 @@ def choose_ranges(graph: Graph, calib: Calibration) -> None:
     ranges = _RangeCutter(graph, observed, floors).cut()
     if uneven := uneven_tensors(graph, observed, ranges, calib.dtype):
         ranges = _RangeCutter(graph, observed, floors, set(ops_from_joins(graph, uneven))).cut()
+    if calib.dtype == INT8 and "BATCH_MATMUL" in calib.target.mixed.slow_in_int8 and not calib.widens_to_float:
+        ranges |= symmetric_factors(graph, ranges)
     calib.observed_ranges, calib.plan.ranges, calib.plan.uneven = observed, ranges, uneven
     for x in graph.inputs:
         if observed.get(x) == (0, 0) and x.users:

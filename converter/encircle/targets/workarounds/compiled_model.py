@@ -1,7 +1,9 @@
 """Suits a graph to LiteRT's CompiledModel, which is handed a buffer for each output before it runs."""
 
+from dataclasses import replace
+
 from encircle.errors import Caution
-from encircle.ir import Builder, Graph, Op, Value, dims
+from encircle.ir import Builder, Graph, Op, Quantization, Value, dims
 from encircle.ir.dims import Atom, Dim
 from encircle.ir.formulas import formula
 from encircle.ir.operators.network import SEQUENCE_LSTM, same_padding
@@ -19,12 +21,17 @@ def compiled_model_upsampling(graph: Graph, target: Target) -> None:
     LiteRT sizes the former only in a run, and XNNPACK does not take it.
     """
     if any(op.kind == "TRANSPOSE_CONV" and not op.output.is_static for op in graph.all_ops()):
-        rewrite(graph, _by_phases)
+        rewrite(graph, _dynamic_by_phases)
 
 
-def _by_phases(b: Builder, op: Op) -> Replacement:
+def _dynamic_by_phases(b: Builder, op: Op) -> Replacement:
     if op.kind != "TRANSPOSE_CONV" or op.output.is_static or not all(x.is_constant for x in op.inputs[1:]):
         return None
+    return by_phases(b, op)
+
+
+def by_phases(b: Builder, op: Op) -> Value:
+    """Return the result of a TRANSPOSE_CONV with constant weights, from a convolution with a filter for each phase."""
     (x, weights, bias), strides, shape = op.inputs, op.attrs["strides"], op.output.shape
     kernel = weights.shape[1:3]
     taps = [dims.ceil_divide(size, stride) for size, stride in zip(kernel, strides, strict=True)]
@@ -35,14 +42,29 @@ def _by_phases(b: Builder, op: Op) -> Replacement:
         (count - 1 - start // stride, dims.maximum(dims.ceil_divide(start + wanted, stride) - size, 0))
         for count, start, stride, wanted, size in zip(taps, starts, strides, shape[1:3], x.shape[1:3], strict=True)
     ]
-    filters = _phase_filters(b, weights, taps, strides)
-    biases = b.concat([bias] * (strides[0] * strides[1]), 0)
+    phase_count = strides[0] * strides[1]
+    filters = _phase_filters(b, _stored(weights), taps, strides)
+    biases = b.concat([_stored(bias)] * phase_count, 0)
+    filters.quantization, biases.quantization = (_repeated(each.quantization, phase_count) for each in (weights, bias))
     padded = b.pad(x, [(0, 0), *margins, (0, 0)])
     phases = b.emit("CONV_2D", padded, filters, biases, padding="VALID", strides=(1, 1), dilations=(1, 1))
+    phases.quantization = op.output.quantization
     y = _interleaved(b, phases, strides)
     for axis, (start, stride) in enumerate(zip(starts, strides, strict=True), 1):
         y = b.slice(y, axis, start % stride, start % stride + shape[axis])
     return y
+
+
+def _stored(constant: Value) -> Value:
+    """Return a constant without its quantization parameters, so that it can be folded."""
+    assert constant.constant
+    return Value.holding(constant.constant)
+
+
+def _repeated(quantization: Quantization | None, times: int) -> Quantization | None:
+    if quantization is None or len(quantization.scales) == 1:
+        return quantization
+    return replace(quantization, scales=quantization.scales * times, zero_points=quantization.zero_points * times)
 
 
 def _phase_filters(b: Builder, weights: Value, taps: list[Dim], strides: tuple[int, int]) -> Value:

@@ -17,6 +17,7 @@ from encircle.targets.workarounds.gpu_low_values import gpu_infinite_scores, gpu
 from encircle.targets.workarounds.one_dimensions import guessed_dimensions
 from encircle.targets.workarounds.rulers import compiled_model_sizes
 from encircle.targets.workarounds.xnnpack_partitions import xnnpack_stale_addresses
+from encircle.targets.workarounds.xnnpack_speed import xnnpack_int8_hard_swish, xnnpack_narrow_upsampling
 
 Apply = Callable[[Graph, Target], None]
 
@@ -95,6 +96,8 @@ BEFORE_FIT = Slot(
     Workaround(litert.slow_kernels, after=[float16_squares]),
     Workaround(xnnpack.xnnpack_single_rows, _XNNPACK, after=[float16_sums]),
     Workaround(xnnpack.xnnpack_strided_slices, _XNNPACK),
+    Workaround(xnnpack_narrow_upsampling, _XNNPACK, after=[float16_underflow, float16_squares]),
+    Workaround(xnnpack_int8_hard_swish, _XNNPACK),
 )
 """These may emit any operator, since `fit` follows. Those of later slots must emit what the target has."""
 AFTER_FIT = Slot(Workaround(xnnpack.xnnpack_unchecked_transposes, _XNNPACK, after=[xnnpack.xnnpack_strided_slices]))
