@@ -93,6 +93,7 @@ class Runner(ABC):
             command = [sys.executable, "-P", child.__file__, str(model), str(results)]
             ending = run_process(command, Path(folder), self._log, itertools.chain([self], contiguous))
             if ending.code:
+                ending.last_lines = [line.replace(str(model), model.name) for line in ending.last_lines]
                 raise self.failure(ending)
             with results.open("rb") as file:
                 while file.peek(1):

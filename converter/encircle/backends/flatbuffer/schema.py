@@ -134,6 +134,7 @@ def _definition(bindings: str, name: str, suffix: str = "") -> Any:
 
 @cache
 def _load(bindings: str) -> ModuleType:
+    name = Path(bindings).name  # A path was made absolute, and a refusal names no folder that the user did not give.
     try:
         if bindings.endswith(".py"):
             module = _load_file(Path(bindings))
@@ -143,9 +144,9 @@ def _load(bindings: str) -> ModuleType:
             module = _load_folder(Path(bindings))
         model = importlib.import_module(f"{module.__name__}.Model") if hasattr(module, "__path__") else module
     except Exception as error:  # The user's own module may raise anything.
-        raise OptionError(f"cannot load the schema bindings {bindings}: {error}") from error
+        raise OptionError(f"cannot load the schema bindings {name}: {error}") from error
     if not hasattr(model, "ModelT"):
-        raise OptionError(f"the bindings {bindings} have no ModelT: make them with flatc --python --gen-object-api")
+        raise OptionError(f"the bindings {name} have no ModelT: make them with flatc --python --gen-object-api")
     return module
 
 
