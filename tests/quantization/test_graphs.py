@@ -71,6 +71,14 @@ def test_a_divisor_that_rounds_to_zero_does_not_abort(tmp_path):
     np.testing.assert_allclose(run_litert(path, feed)[0], feed["x"] / feed["z"], rtol=1e-5)
 
 
+def test_a_hard_swish_whose_results_are_far_smaller_than_its_inputs(tmp_path):
+    model = parse("(float[4] x) => (y, z) { y = HardSwish(x) z = Abs(x) }")
+    feed = {"x": np.float32([-900, -500, -100, 0.5])}
+    options = {"target": "micro", "quantize": "int8", "calibration": [feed], "min_decibels": -100}
+    path = encircle.convert(model, tmp_path / "model.tflite", **options).output
+    np.testing.assert_allclose(run_litert(path, feed)[0], run_onnx(model, feed)[0], atol=0.5)
+
+
 def test_dynamic_dimensions_stay_dynamic_and_an_input_of_zeros_is_warned_of(tmp_path):
     model = parse("(float[N,6] x, float[N,6] state) => (y) { s = Add(x, state) y = Sigmoid(s) }")
     data = {"x": floats(4, 6), "state": np.zeros((4, 6), np.float32)}

@@ -35,6 +35,7 @@ _MULTIPLIER_LIMITS = {
     "ADD": (2**-10, 2**8),
     "SUB": (2**-10, 2**8),
     "LEAKY_RELU": (2**-8, 2**7),
+    "HARD_SWISH": (2**-16, 2**7),
     "RSQRT": (2**-8, 2**20),
 }
 _USUAL_MULTIPLIER_LIMITS = (2**-16, 2**8)
