@@ -85,7 +85,7 @@ def test_labels_go_to_the_signature_with_that_many_classes(tmp_path):
 def test_an_app_that_resets_as_the_note_says_is_right_on_every_run_of_every_signature(tmp_path):
     path = tmp_path / "m.tflite"
     report, _ = converted(LSTM, path, signatures={"one": {}, "another": {}}, fuse_lstm=True)
-    reset, unfused = sorted(report.notes, key=lambda note: RESET not in note)[:2]
+    reset, unfused = (note for note in report.notes if note not in report.warnings)
     assert reset.startswith(f"one: {RESET}")
     assert unfused.startswith("another: --fuse-lstm holds for the first signature only")
     fused = ["UNIDIRECTIONAL_SEQUENCE_LSTM" in each["operators"] for each in report.to_dict()["signatures"]]
