@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 
 usage() {
     cat <<'END'
-usage: ./venv-setup.sh [--with-tensorflow] [--with-onnx-tf] [--with-tests] [--with-lint]
+usage: ./venv-setup.sh [--with-tensorflow] [--with-onnx-tf] [--with-tests] [--with-lint] [--with-docs]
                        [--with-pictures] [--with-old-runtime] [--with-mediapipe] [--with-litert-js]
 
   --with-tensorflow  TensorFlow, for --route savedmodel and .savedmodel outputs
@@ -15,6 +15,7 @@ usage: ./venv-setup.sh [--with-tensorflow] [--with-onnx-tf] [--with-tests] [--wi
   --with-litert-js   LiteRT.js from npm, in .venv/litert-js, which the tests run in Chromium
   --with-tests       what the tests need
   --with-lint        the linters and the type checker
+  --with-docs        MkDocs, which builds the manual into a site
   --with-old-runtime an environment .venv/tflite-2.14, in which the tests run that runtime
 
 PYTHON picks the interpreter (3.11 or later), ONNX_TF_PYTHON the one for the other environments (3.9 to 3.11).
@@ -59,7 +60,7 @@ with_mediapipe=false
 with_litert_js=false
 for flag in "$@"; do
     case $flag in
-        --with-tensorflow | --with-pictures | --with-lint) extras+=,${flag#--with-} ;;
+        --with-tensorflow | --with-pictures | --with-lint | --with-docs) extras+=,${flag#--with-} ;;
         --with-tests) extras+=,test ;;
         --with-onnx-tf) with_onnx_tf=true ;;
         --with-old-runtime) with_old_runtime=true ;;

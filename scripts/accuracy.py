@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the table of docs/accuracy.md: what each mode of --quantize keeps of each model's task.
+"""Prints the table of docs/performance.md: what each mode of --quantize keeps of each model's task.
 
     scripts/accuracy.py models/resnet=top-class models/yolo=detections --modes int8 mixed
 

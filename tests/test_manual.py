@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its generated page is current."""
+"""The manual's examples run, its links lead somewhere, and its generated pages are current."""
 
 import argparse
 import re
@@ -14,16 +14,18 @@ import soundfile
 from PIL import Image
 
 import encircle
-import operators_page
+import reference_pages
 from encircle.cli.commands import COMMANDS
 from encircle.cli.main import main, make_parser
+from encircle.targets.loading import built_in_names
 from example_decoder import write_example_decoder
 from example_encoder_decoder import write_example_encoder_decoder
 from example_model import example_detector, example_model, example_speech_models
 from helpers.detectors import detector
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def write_example_files():
@@ -37,6 +39,7 @@ def write_example_files():
     write_example_encoder_decoder(Path("whisper"))
     soundfile.write("speech.wav", np.sin(np.arange(8000) / 9), 16000)
     Path("labels.txt").write_text("".join(f"class {number}\n" for number in range(10)), encoding="utf-8")
+    np.savez("samples.npz", image=np.random.default_rng(0).normal(size=(32, 3, 32, 32)).astype(np.float32))
     Path("photos").mkdir()
     for seed, name in enumerate(["cup.jpg", "cat.jpg", "dog.png"]):
         Image.fromarray(np.random.default_rng(seed).integers(0, 256, (30, 40, 3), np.uint8)).save(f"photos/{name}")
@@ -88,14 +91,23 @@ def test_examples_and_links(page, tmp_path, monkeypatch):
                 run_command(*shlex.split(line, comments=True))
 
 
-def test_the_page_of_operators_is_current():
-    assert operators_page.PAGE.read_text(encoding="utf-8") == operators_page.page(), "run scripts/operators_page.py"
+@pytest.mark.parametrize("name", reference_pages.PAGES)
+def test_generated_pages_are_current(name):
+    written = (reference_pages.DOCS / name).read_text(encoding="utf-8")
+    assert written == reference_pages.page(name), "run scripts/reference_pages.py"
+
+
+def test_the_readme_names_every_page_command_and_target():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    targets = set(built_in_names()) - {"ethos-u-cpu"}  # It is only the fallback of other targets.
+    names = [f"`{name}`" for name in (*COMMANDS, *targets)] + [f"docs/{page.name}" for page in MANUAL]
+    assert [name for name in names if name not in readme] == []
 
 
 def test_every_onnx_operator_is_converted_or_has_a_reason():
-    page = operators_page.page()
+    page = reference_pages.page("operators.md")
     schemas = onnx.defs.get_all_schemas_with_history()
-    known = {s.name for s in schemas if not s.domain and s.since_version <= operators_page.NEWEST_OPSET}
+    known = {s.name for s in schemas if not s.domain and s.since_version <= reference_pages.NEWEST_OPSET}
     assert not known - set(re.findall(r"\w+", page))
 
 

@@ -58,8 +58,12 @@ class Options:
         "--target NAME|FILE",
         "the consumer, such as onert, gpu or micro, or a .toml file (default: by the suffix)",
     )
-    circle_schema: str | None = _OUTPUT.flag(None, "--circle-schema VERSION", "0.6 to 0.10 (default)")
-    route: str = _OUTPUT.flag("direct", "--route ROUTE", "direct (default) needs no TensorFlow", choices=ROUTES)
+    circle_schema: str | None = _OUTPUT.flag(
+        None, "--circle-schema VERSION", "the version of Circle's schema, from 0.6 to 0.10 (default)"
+    )
+    route: str = _OUTPUT.flag(
+        "direct", "--route ROUTE", "who writes the file; direct (default) needs no TensorFlow", choices=ROUTES
+    )
 
     input_shapes: Mapping[str, Sequence[int | None]] | None = _GRAPH.flag(
         None,
@@ -105,7 +109,7 @@ class Options:
     keep_custom: Sequence[str] = _GRAPH.flag(
         (),
         "--keep-custom DOMAIN::OP",
-        "write a custom operator",
+        "write this operator as a custom one, whose kernel your app has",
         Syntax.NAMES,
         not_for=_TENSORFLOW,
         needs={
@@ -124,11 +128,15 @@ class Options:
     channels_last: bool | Sequence[str] = _GRAPH.flag(
         False,
         "--channels-last A,B",
-        "make these inputs and outputs NHWC (default: all with 4 or 5 axes)",
+        "move axis 1 of these inputs and outputs to the end, as in NHWC (default: all with 4 or 5 axes)",
         Syntax.NAMES,
         not_for=_WITH_OWN_INTERFACE,
     )
-    int32: bool = _GRAPH.flag(False, "--int32", "leave no int64, at the inputs and outputs either")
+    int32: bool = _GRAPH.flag(
+        False,
+        "--int32",
+        "compute int64 in int32, where values beyond 2**31 wrap, and make such inputs and outputs int32",
+    )
     float32: bool = _GRAPH.flag(False, "--float32", "allow float64 to be computed in float32", scope=Scope.VERIFY)
     unroll: bool = _GRAPH.flag(False, "--unroll", "leave no loop whose trip count is known")
     unroll_rnn: bool = _GRAPH.flag(False, "--unroll-rnn", "unroll RNN nodes only", scope=Scope.LEGALIZE)
@@ -137,7 +145,9 @@ class Options:
     fuse_lstm: bool = _GRAPH.flag(
         False, "--fuse-lstm", "write an LSTM as one operator, which keeps its state", not_for=_TENSORFLOW
     )
-    unfold_batch_matmul: bool = _GRAPH.flag(False, "--unfold-batch-matmul", "write FULLY_CONNECTED for BATCH_MATMUL")
+    unfold_batch_matmul: bool = _GRAPH.flag(
+        False, "--unfold-batch-matmul", "write FULLY_CONNECTED for BATCH_MATMUL, which some NPU compilers lack"
+    )
     max_arena: int | str | None = _GRAPH.flag(
         None,
         "--max-arena BYTES",
@@ -148,13 +158,17 @@ class Options:
     image_mean: float | Sequence[float] | None = _APP.flag(
         None,
         "--image-mean R,G,B",
-        "take raw pixels, and subtract this",
+        "take raw pixels, channels last, and subtract this mean, in pixel units",
         parse=numbers,
         not_for=_WITH_OWN_INTERFACE,
         needs=_NORMALIZATION,
     )
     image_std: float | Sequence[float] | None = _APP.flag(
-        None, "--image-std R,G,B", "and divide by this; both in pixel units", parse=numbers, needs=_NORMALIZATION
+        None,
+        "--image-std R,G,B",
+        "divide the pixels by this standard deviation, in pixel units",
+        parse=numbers,
+        needs=_NORMALIZATION,
     )
     image_input: str | None = _APP.flag(
         None, "--image-input NAME", "the image, if the model has several inputs", needs=_NORMALIZATION
@@ -212,7 +226,10 @@ class Options:
         None, "--max-overlap N", "suppress above this IoU in a class (default: 0.45)", parse=float, needs=_DETECTIONS
     )
     pad_outputs: bool = _APP.flag(
-        False, "--pad-outputs", "give detections their largest length, and a count", not_for=_WITH_OWN_INTERFACE
+        False,
+        "--pad-outputs",
+        "give results whose length depends on the data their largest length, and a count",
+        not_for=_WITH_OWN_INTERFACE,
     )
     max_length: int | None = _APP.flag(
         None,
@@ -242,7 +259,7 @@ class Options:
     quantize: str | None = _QUANTIZATION.flag(
         None,
         "--quantize MODE",
-        ", ".join(MODES),
+        "the first three modes round the weights; the others compute in integers",
         choices=MODES,
         not_for=[Way.SAVEDMODEL_OUTPUT],
         needs={
@@ -302,7 +319,7 @@ class Options:
     keep_float: Sequence[str] = _QUANTIZATION.flag(
         (),
         "--keep-float A,B",
-        "leave these nodes in float",
+        "leave these nodes in float; name a node or its output, with * for any text",
         Syntax.NAMES,
         scope=Scope.SIGNATURE,
         needs={"--quantize": lambda options: options.quantize},
@@ -314,7 +331,7 @@ class Options:
     data: Samples | None = _EVIDENCE.flag(
         None,
         "--data DATA",
-        "the inputs to verify on: an .npz, an .npy or a folder (default: seeded ones)",
+        "the inputs to verify on: an .npz, an .npy, an image, a WAV file or a folder (default: seeded ones)",
         scope=_OF_THE_SOURCE,
         needs=_VERIFY,
         is_logged=False,
@@ -323,10 +340,12 @@ class Options:
         False, "--outputs-only", "compare no inner tensors, which is quicker", scope=Scope.VERIFY, needs=_VERIFY
     )
     report: StrPath | Sequence[StrPath] | None = _EVIDENCE.flag(
-        None, "--report FILE", "write a .json or .html report", Syntax.REPEATED, scope=Scope.VERIFY
+        None, "--report FILE", "write a .json or .html report; repeat it for both", Syntax.REPEATED, scope=Scope.VERIFY
     )
     strict: bool = _EVIDENCE.flag(False, "--strict", "fail on any warning", scope=Scope.VERIFY)
-    save_intermediate: bool = _EVIDENCE.flag(False, "--save-intermediate", "keep working files beside the output")
+    save_intermediate: bool = _EVIDENCE.flag(
+        False, "--save-intermediate", "keep the graph after each stage, or TensorFlow's files, beside the output"
+    )
 
     def __post_init__(self) -> None:
         for keyword, flag in FLAGS.items():

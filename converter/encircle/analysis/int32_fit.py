@@ -2,7 +2,10 @@
 
 The uses of a value are followed backward, and what they say goes forward again through the interval analysis. Unlike
 an interval, this is no proof for every input, so it only allows int32 where a target has no exact form.
-docs/number-types.md states the rule.
+
+A value fits if it is an index somewhere, since the table's size then bounds it everywhere; if it serves only as an
+index or a size; if it is a mask or a loop's counter; or if it is computed from such values within int32. One that Mod,
+Div or Clip reduces before it indexes does not fit: it may be a hash or a timestamp.
 """
 
 from collections.abc import Iterator, Sequence

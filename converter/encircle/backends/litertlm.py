@@ -122,7 +122,7 @@ def extract_model(path: Path, output: Path) -> None:
 
 def _need_builder() -> None:
     if not importlib.util.find_spec("litert_lm_builder"):
-        raise StageError("a .litertlm file needs litert-lm-builder: pip install 'encircle[language]'")
+        raise StageError("a .litertlm file needs litert-lm-builder: pip install 'path/to/encircle[language]'")
 
 
 def _read_bundle(path: Path) -> tuple[dict[str, Any], range]:

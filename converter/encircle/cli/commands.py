@@ -31,8 +31,13 @@ class Command(NamedTuple):
 
 
 def _convert_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="MODEL.onnx")
-    parser.add_argument("-o", "--output", required=True, help="its suffix picks the format")
+    parser.add_argument("source", metavar="MODEL.onnx", help="the source")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        help="a .tflite, .circle, .cc, .litertlm or .savedmodel; its suffix picks the format",
+    )
     parser.add_argument("-v", "--verbose", action="store_true", help="print the log as it is written")
     add_json_flag(parser)
     add_options(parser, FLAGS)
@@ -44,7 +49,7 @@ def _convert(arguments: Namespace) -> "Report":
 
 
 def _check_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="MODEL.onnx")
+    parser.add_argument("source", metavar="MODEL.onnx", help="the source")
     parser.add_argument(
         "--target",
         action="append",
@@ -66,8 +71,8 @@ def _check(arguments: Namespace) -> list[str]:
 
 
 def _verify_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="MODEL.onnx")
-    parser.add_argument("converted", metavar="CONVERTED", help="a .tflite or .circle file, from any converter")
+    parser.add_argument("source", metavar="MODEL.onnx", help="the source")
+    parser.add_argument("converted", metavar="CONVERTED", help="a .tflite, .circle or .litertlm, from any converter")
     parser.add_argument("--target", metavar="NAME|FILE", help="run on this target's runtime (default: LiteRT)")
     parser.add_argument("--signature", metavar="NAME", help="the one to verify, of several (default: the first)")
     parser.add_argument("--tolerance", type=float, help="the error allowed, over the largest value (default: 0.0002)")
@@ -91,8 +96,8 @@ def _inspect(arguments: Namespace) -> list[str]:
 
 
 def _legalize_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="MODEL.onnx")
-    parser.add_argument("-o", "--output", required=True, metavar="OUT.onnx")
+    parser.add_argument("source", metavar="MODEL.onnx", help="the source")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT.onnx", help="the result")
     parser.add_argument("--unroll", action="store_true", help="unroll RNN, LSTM and GRU nodes")
     parser.add_argument("--int32", action="store_true", help="turn int64 into int32 wherever ONNX allows it")
     parser.add_argument("--keep-io-order", action="store_true", help="number inputs and outputs: 0001_a, 0002_c")
@@ -113,8 +118,8 @@ def _legalize(arguments: Namespace) -> list[str]:
 
 
 def _strip_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="MODEL.onnx")
-    parser.add_argument("-o", "--output", required=True, metavar="OUT.onnx")
+    parser.add_argument("source", metavar="MODEL.onnx", help="the source")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT.onnx", help="the result")
     parser.add_argument(
         "--threshold", type=int, default=128, metavar="N", help="keep constants of up to N elements (default: 128)"
     )

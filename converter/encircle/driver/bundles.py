@@ -84,7 +84,7 @@ def _chat(tokenizer: Tokenizer, *, is_users_own: bool) -> Chat:
 
 def _need_jinja() -> None:
     if not importlib.util.find_spec("jinja2"):
-        raise StageError("a chat template needs Jinja2: pip install 'encircle[language]'")
+        raise StageError("a chat template needs Jinja2: pip install 'path/to/encircle[language]'")
 
 
 def verify_bundle(path: Path, model: Path | None, options: Options, target: Target | None, verdict: Facts) -> list[str]:

@@ -88,7 +88,7 @@ def _rename_for_tensorflow(model: Model) -> tuple[list[Port], list[Port]]:
 def _export(run: Run, graph: Graph) -> tuple[Path, list[Port], list[Port]]:
     """Export a SavedModel to the scratch folder, and return it with its inputs and outputs."""
     if not importlib.util.find_spec("tensorflow"):
-        advice = "run ./venv-setup.sh --with-tensorflow, or pip install 'encircle[tensorflow]'"
+        advice = "run ./venv-setup.sh --with-tensorflow, or pip install 'path/to/encircle[tensorflow]'"
         raise StageError(f"a SavedModel needs TensorFlow, which is not installed: {advice}")
     source, folder = run.scratch / "graph.tflite", run.scratch / "model.savedmodel"
     with run.stage("write"), writing(source), source.open("wb") as file:

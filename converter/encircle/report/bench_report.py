@@ -33,7 +33,7 @@ class Benchmark:
         return "\n".join(map(one_line, _lines(self._content)))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the JSON report, as docs/bench.md describes it."""
+        """Return the JSON report, as docs/pipelines.md describes it."""
         return copy.deepcopy(self._content)
 
 

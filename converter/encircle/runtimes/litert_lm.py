@@ -45,7 +45,7 @@ class Continuation(NamedTuple):
 
 class _LiteRtLm(Runner):
     title = "LiteRT-LM"
-    package = "'encircle[litert-lm]'"
+    package = "'path/to/encircle[litert-lm]'"
 
     def _engine(self, bundle: str, *, on_gpu: bool = False) -> Any:
         from litert_lm import Backend, Engine

@@ -106,7 +106,7 @@ def read_sound(path: Path) -> Array:
     try:
         import soundfile
     except ImportError as error:
-        raise OptionError("reading WAV files needs soundfile: pip install 'encircle[audio]'") from error
+        raise OptionError("reading WAV files needs soundfile: pip install 'path/to/encircle[audio]'") from error
 
     try:
         frames, _ = soundfile.read(os.fsencode(path), dtype="float32", always_2d=True)
@@ -122,7 +122,7 @@ def read_pixels(
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
-        raise OptionError("reading images needs Pillow: pip install 'encircle[pictures]'") from error
+        raise OptionError("reading images needs Pillow: pip install 'path/to/encircle[pictures]'") from error
 
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=("JPEG", "PNG")) as stored:

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 class TemplateSandbox(Runner, Generic[Result]):
     title = "Jinja2"
-    package = "'encircle[language]'"
+    package = "'path/to/encircle[language]'"
 
     def __init__(self, job: Callable[[], Result]) -> None:
         self.job, self.seconds = job, MOST_SECONDS

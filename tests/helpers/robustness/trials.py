@@ -183,7 +183,7 @@ def _compare(got, want, tolerance):
 
 
 def _is_comparable(source):
-    """Random operators draw other numbers in each runtime, and docs/operators.md has the ends of float32."""
+    """Random operators draw other numbers in each runtime, and docs/limits.md has the ends of float32."""
     model = onnx.load(source)
     weights = [numpy_helper.to_array(tensor) for tensor in model.graph.initializer]
     is_tame = all((np.abs(array) < 1e20).all() for array in weights if array.dtype.kind == "f")

@@ -49,14 +49,14 @@ def single_batches(inputs: Sequence[ValueInfoProto]) -> None:
 # Each flag with a value maps to its short form, if it has one, and its help.
 _VALUES = {
     "input_path": ("-i", "the ONNX model"),
-    "output_path": ("-o", "the Circle file to write; the log goes to OUTPUT_PATH.log"),
+    "output_path": ("-o", "the Circle file to write, whatever its suffix; the log goes to OUTPUT_PATH.log"),
     "input_arrays": ("-I", "the names of the inputs, with commas; checked, but the graph is not cut"),
     "output_arrays": ("-O", "the same for the outputs"),
     "input_shapes": ("", "fix dynamic dimensions: [1,3,224,224] for a lone input, else a[1,2],b[3]"),
     "output_shapes": ("", "the shapes that the outputs are expected to have, in the same form"),
-    "route": ("", f"{', '.join(ROUTES)}; the first by default"),
+    "route": ("", f"one of {', '.join(ROUTES)}; the first by default"),
     "target": ("", "the name or file of a target; circle by default"),
-    "quantize": ("", "int8, int16x8 or mixed, in place of one-quantize; for --target one-npu"),
+    "quantize": ("", "use int8, int16x8 or mixed in place of one-quantize; for --target one-npu"),
     "calibration": ("", "real inputs for --quantize: an .npz, or a folder of arrays"),
     "min_decibels": ("", "the SQNR that each part of each output must keep under --quantize"),
     "model_format": ("", "accepted, without effect"),
@@ -78,7 +78,7 @@ OWN_SWITCHES = CONVERSION_SWITCHES | {
 }
 """These switches are passed on to encircle's own extension."""
 _SWITCHES = OWN_SWITCHES | {
-    "dynamic_batch_to_single_batch": "make each input's open first dimension 1",
+    "dynamic_batch_to_single_batch": "make each input's dynamic first dimension 1",
     "integer_io": "make the inputs and outputs of a quantized model integers too",
     "force_ext": f"convert with the {EXTENSION} beside this command, if there is one",
     "disable_ext": f"never fall back on {EXTENSION}",
@@ -95,7 +95,7 @@ examples:
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     """Parse the command line, and complete it from the config file and the environment. A usage error exits with 2."""
-    parser = _make_parser()
+    parser = make_parser()
     arguments = parser.parse_args(argv)
     if arguments.install_driver or arguments.install_extension:
         return arguments
@@ -126,7 +126,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _make_parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = Parser(
         allow_abbrev=True,  # ONE's own command takes abbreviations.
         prog=DRIVER,

@@ -1,1 +1,1 @@
-"""Rounds weights for every mode, and stores them for a model that computes in floats (docs/small-weights.md)."""
+"""Rounds weights for every mode, and stores them for a model that computes in floats."""

@@ -133,15 +133,49 @@ def _has_extreme_scale(op: Op) -> bool:
 
 
 FORMS = {
-    "extreme_scale": Form("in integers with so large or small a scale", _has_extreme_scale),
+    "extreme_scale": Form(
+        "in integers with so large or small a scale",
+        _has_extreme_scale,
+        "LOGISTIC, TANH, SOFTMAX, HARD_SWISH or an int16 layer, with scales that the kernel cannot hold.",
+    ),
     "int16_by_channel": Form("in int16 with a scale for each channel", _is_int16_by_channel),
     "int16_groups": Form("in int16 with groups", lambda op: _is(op, INT16, "CONV_2D") and is_grouped(op)),
-    "int16_softmax": Form("in int16", lambda op: _is(op, INT16, "SOFTMAX")),
-    "int8_long_transpose": Form("in int8 of so long an axis", _is_long_transpose),
-    "int8_many_classes": Form(f"in int8 over more than {_MOST_CLASSES} classes", _has_wide_softmax),
-    "int8_row_broadcast": Form("in int8 that broadcasts over rows", _broadcasts_over_a_row),
-    "int8_stacked_rows": Form("in int8 with one scale and more than 2 axes", _is_stacked_by_tensor),
-    "int8_uneven_row": Form("in int8 whose windows do not end with the image's one row", _has_uneven_row),
-    "int8_uneven_upsampling": Form("in int8 with this padding and these strides", _has_uneven_upsampling),
-    "long_integer_axis": Form("in integers along so long an axis", _has_long_axis),
+    "int16_softmax": Form(
+        "in int16", lambda op: _is(op, INT16, "SOFTMAX"), "SOFTMAX in int16, which doubles a row now and then."
+    ),
+    "int8_long_transpose": Form(
+        "in int8 of so long an axis",
+        _is_long_transpose,
+        "TRANSPOSE in int8 of the last two of 2 or 4 axes, beyond 65,535 rows or 9,362 columns.",
+    ),
+    "int8_many_classes": Form(
+        f"in int8 over more than {_MOST_CLASSES} classes",
+        _has_wide_softmax,
+        "SOFTMAX in int8 over more than 511 classes, which aborts on a flat input.",
+    ),
+    "int8_row_broadcast": Form(
+        "in int8 that broadcasts over rows",
+        _broadcasts_over_a_row,
+        "MAXIMUM or MINIMUM in int8 with an operand that has one number for each row of an image.",
+    ),
+    "int8_stacked_rows": Form(
+        "in int8 with one scale and more than 2 axes",
+        _is_stacked_by_tensor,
+        "FULLY_CONNECTED in int8 with one scale, more than 2 axes, and a multiple of 4 inputs.",
+    ),
+    "int8_uneven_row": Form(
+        "in int8 whose windows do not end with the image's one row",
+        _has_uneven_row,
+        "An int8 convolution of one row that leaves its end unread, or pads by more than 2 with a stride.",
+    ),
+    "int8_uneven_upsampling": Form(
+        "in int8 with this padding and these strides",
+        _has_uneven_upsampling,
+        "An int8 TRANSPOSE_CONV of up to 16 channels or strides above 2, with rows in no whole strides.",
+    ),
+    "long_integer_axis": Form(
+        "in integers along so long an axis",
+        _has_long_axis,
+        "An integer convolution along more than 65,535 elements, or a depthwise one along 32,767.",
+    ),
 }

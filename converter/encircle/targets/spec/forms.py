@@ -27,6 +27,8 @@ class Form(NamedTuple):
 
     text: str
     is_of: Callable[[Op], bool]
+    meaning: str = ""
+    """This defines the form for docs/forms.md, where `text` alone does not."""
 
 
 def is_grouped(op: Op) -> bool:
@@ -89,29 +91,43 @@ def _enters_subgraph(x: Value) -> bool:
 
 
 FORMS = {
-    "any": Form("that is right", lambda op: True),
+    "any": Form("that is right", lambda op: True, "An operator in any form."),
     "batched": Form("with a batch above 1", lambda op: op.output.shape[:1] != (1,)),
     "broadcast": Form("that broadcasts", lambda op: any(x.shape != op.output.shape for x in op.inputs)),
     "broadcast_both": Form("that broadcasts both operands", lambda op: all(_is_stretched(x, op) for x in op.inputs)),
     "broadcast_choices": Form(
-        "that broadcasts its choices", lambda op: any(x.rank and x.shape != op.output.shape for x in op.inputs[1:])
+        "that broadcasts its choices",
+        lambda op: any(x.rank and x.shape != op.output.shape for x in op.inputs[1:]),
+        "SELECT_V2 that broadcasts its choices, unless they are scalars.",
     ),
     "broadcast_first": Form("that broadcasts its input", lambda op: op.inputs[0].shape != op.output.shape),
     "constant_first": Form("with a constant first operand", lambda op: op.inputs[0].is_constant),
-    "dropped_axes": Form("that drops axes", lambda op: op.attrs.get("keep_dims") is False),
+    "dropped_axes": Form(
+        "that drops axes", lambda op: op.attrs.get("keep_dims") is False, "A reduction without `keep_dims`."
+    ),
     "few_axes": Form(f"of fewer than {FEW_AXES} axes", lambda op: op.output.rank < FEW_AXES),
     "float_indices": Form("whose indices are computed in floats", _has_float_indices),
     "grouped": Form("with groups", is_grouped),
     "integers": Form(
         "for integers or truth values", lambda op: not (is_float(op.output.dtype) or op.output.quantization)
     ),
-    "huge_constant": Form("with an infinite or huge constant", _has_huge_constant),
+    "huge_constant": Form(
+        "with an infinite or huge constant",
+        _has_huge_constant,
+        "An operator with a float constant of 1e30 or more, other than weights and the fill of PADV2.",
+    ),
     "many_inputs": Form(f"of more than {MANY_INPUTS} tensors", lambda op: len(op.inputs) > MANY_INPUTS),
     "open_image": Form("on a dynamic height or width", lambda op: not dims.is_static(op.inputs[0].shape[1:3])),
-    "open_settings": Form("with attributes that are known only at run time", _has_dynamic_attributes),
+    "open_settings": Form(
+        "with attributes that are known only at run time",
+        _has_dynamic_attributes,
+        "An operator whose paddings, sizes or bounds are known only at run time.",
+    ),
     "per_axis": Form("with a scale for each channel", _is_per_axis),
     "run_time_operands": Form("with run-time weights or indices", lambda op: not all(map(is_weight, op.inputs[1:]))),
-    "scalar": Form("of scalars", lambda op: any(x.rank == 0 for x in op.inputs)),
+    "scalar": Form(
+        "of scalars", lambda op: any(x.rank == 0 for x in op.inputs), "An operator with an operand of rank 0."
+    ),
     "several_axes": Form("along several axes", lambda op: len(op.attrs.get("axes", ())) > 1),
     "shaped_indices": Form("with indices that are no vector", lambda op: any(x.rank != 1 for x in index_operands(op))),
     "slope_off_last_axis": Form(
@@ -119,7 +135,11 @@ FORMS = {
     ),
     "symmetric": Form("in SYMMETRIC mode", lambda op: op.attrs.get("mode") == "SYMMETRIC"),
     "to_bool": Form("that gives truth values", lambda op: op.output.dtype == BOOL),
-    "whole_image": Form("whose window may be as large as the image", _may_span_image),
+    "whole_image": Form(
+        "whose window may be as large as the image",
+        _may_span_image,
+        "CONV_2D, padded only at the end, whose window may be as large as the image.",
+    ),
 }
 
 

@@ -172,20 +172,48 @@ def _is_along_channels(op: Op) -> bool:
 FORMS = {
     "along_channels": Form("along the last axis", _is_along_channels),
     "broadcast_batches": Form("that broadcasts its matrices", _has_broadcast_batches),
-    "misread_operand": Form("whose constant or condition is not aligned", _has_misread_operand),
+    "misread_operand": Form(
+        "whose constant or condition is not aligned",
+        _has_misread_operand,
+        "An operator whose constant or condition the GPU accelerator aligns wrongly.",
+    ),
     "adjoint": Form("that transposes an operand", lambda op: bool(op.attrs.get("adj_x") or op.attrs.get("adj_y"))),
-    "computed_scalar": Form("on a computed scalar", _has_computed_scalar),
+    "computed_scalar": Form(
+        "on a computed scalar",
+        _has_computed_scalar,
+        "An operator other than RESHAPE, with a tensor of rank 0 that is no constant.",
+    ),
     "exclusive_or_reverse": Form(
         "that is exclusive or reverse", lambda op: bool(op.attrs.get("exclusive") or op.attrs.get("reverse"))
     ),
     "floats": Form("of floats", lambda op: op.inputs[0].dtype == FLOAT32),
     "long_axis": Form(f"along more than {_LONG_AXIS} elements", _has_long_axis),
     "huge_fill": Form("with a fill beyond float16", _has_huge_fill),
-    "negative_base": Form("whose base may be negative", _may_raise_negatives),
-    "no_image": Form("of fewer than 4 axes", lambda op: not _is_image(op.inputs[0])),
-    "odd_groups": Form("with groups that are no multiple of 4 channels", _has_odd_groups),
-    "padded_by_result": Form("whose padding does not follow from its input", _is_padded_unlike_its_input),
-    "run_time_bias": Form("with a run-time bias", _has_run_time_bias),
+    "negative_base": Form(
+        "whose base may be negative",
+        _may_raise_negatives,
+        "POW whose base may be negative and whose exponent may be whole.",
+    ),
+    "no_image": Form(
+        "of fewer than 4 axes",
+        lambda op: not _is_image(op.inputs[0]),
+        "An operator of fewer than 4 axes, unless of 3 with a first size of 1.",
+    ),
+    "odd_groups": Form(
+        "with groups that are no multiple of 4 channels",
+        _has_odd_groups,
+        "CONV_2D with groups that are no multiple of 4 channels, or that have run-time weights.",
+    ),
+    "padded_by_result": Form(
+        "whose padding does not follow from its input",
+        _is_padded_unlike_its_input,
+        "TRANSPOSE_CONV whose SAME padding differs from that of a convolution of its input.",
+    ),
+    "run_time_bias": Form(
+        "with a run-time bias",
+        _has_run_time_bias,
+        "A layer whose bias is not constant, or FULLY_CONNECTED with a bias and run-time weights.",
+    ),
     "run_time_multiplier": Form("with run-time weights that multiply the channels", _has_run_time_multiplier),
     "slope_off_channels": Form(
         "whose slope is not one for each channel",
@@ -194,11 +222,19 @@ FORMS = {
     "steep_slope": Form("with a slope outside 0 to 1", lambda op: not 0 <= op.attrs.get("alpha", 0) <= 1),
     "tiny_factor": Form("by a power of two below float16", _has_tiny_factor),
     "three_axes": Form("of 3 axes", lambda op: op.output.rank == 3),
-    "unaligned": Form("whose operands differ in rank", _is_unaligned),
+    "unaligned": Form(
+        "whose operands differ in rank",
+        _is_unaligned,
+        "An elementwise operator on different ranks, or with a constant that varies along axis 0 of 2 or 3.",
+    ),
     "under_four_axes": Form("of fewer than 4 axes", lambda op: op.output.rank < 4),
-    "uneven_batches": Form("whose matrices are not in one row of equal length", _has_uneven_batches),
+    "uneven_batches": Form(
+        "whose matrices are not in one row of equal length",
+        _has_uneven_batches,
+        "BATCH_MATMUL that broadcasts, or whose first size is not a batch of 1.",
+    ),
     "vector": Form("of one axis", lambda op: op.inputs[0].rank == 1),
-    "wrapping": Form("that may wrap around", _may_wrap),
+    "wrapping": Form("that may wrap around", _may_wrap, "CAST to 8 or 16 bits of numbers that may not fit."),
     "padded_batch": Form("that pads its first axis", _pads_batch),
     "pointwise_multiplier": Form("with 1x1 weights that multiply the channels", _has_pointwise_multiplier),
 }

@@ -141,27 +141,69 @@ def _only(kind: str, test: Callable[[Op], bool]) -> Callable[[Op], bool]:
 FORMS = {
     "variable_scalar": Form("with a scalar that is no constant", _has_variable_scalar),
     "constant_indices": Form("by constant indices", lambda op: op.inputs[-1].is_constant),
-    "deep_mean": Form("over a batch, channels or a long axis", _is_deep_mean),
+    "deep_mean": Form(
+        "over a batch, channels or a long axis",
+        _is_deep_mean,
+        "MEAN with a batch, over the channels of an image, or over an axis longer than 4,096.",
+    ),
     "from_floats": Form("from floats", lambda op: op.inputs[0].dtype.kind == "f"),
-    "heavy_weights": Form("whose weights have so large a sum", _has_heavy_weights),
-    "large_transpose": Form("of this size", _is_large_transpose),
-    "large_window": Form("with so large a window", _has_large_window),
+    "heavy_weights": Form(
+        "whose weights have so large a sum",
+        _has_heavy_weights,
+        "A layer whose weights add up to more than 8,323,072 in a channel, or 256 times that for int16.",
+    ),
+    "large_transpose": Form(
+        "of this size",
+        _is_large_transpose,
+        "TRANSPOSE that moves more than 65,536 elements along one axis, or with a batch in all but two.",
+    ),
+    "large_window": Form(
+        "with so large a window",
+        _has_large_window,
+        "A pool of more than 256 rows, or an average of more than 8 x 8 pixels with padding.",
+    ),
     "many_classes": Form(
         f"of more than {_MOST_CLASSES} classes",
         lambda op: _exceeds(op.inputs[0].shape[-1], _MOST_CLASSES),
     ),
     "many_rows": Form(
-        "of so many rows", lambda op: _exceeds(dims.product(op.inputs[0].shape[-3:-1]), LONGEST_AXIS - 1)
+        "of so many rows",
+        lambda op: _exceeds(dims.product(op.inputs[0].shape[-3:-1]), LONGEST_AXIS - 1),
+        "An operator with more than 65,535 elements in the two axes before the last.",
     ),
-    "not_first_axis": Form("along a later axis", lambda op: op.attrs.get("axis", 0) != 0),
+    "not_first_axis": Form(
+        "along a later axis", lambda op: op.attrs.get("axis", 0) != 0, "An operator along another axis than the first."
+    ),
     "not_last_axis": Form(
-        "along an earlier axis", lambda op: op.attrs.get("axis") not in (None, op.inputs[0].rank - 1)
+        "along an earlier axis",
+        lambda op: op.attrs.get("axis") not in (None, op.inputs[0].rank - 1),
+        "An operator along another axis than the last.",
     ),
-    "odd_result": Form("with a result of this size", _only("TRANSPOSE_CONV", _has_odd_result)),
-    "odd_upsampling": Form("with these strides", _only("TRANSPOSE_CONV", _has_odd_upsampling)),
-    "resize_beyond_8": Form("by other factors than 2, 4 or 8", _resizes_beyond_8),
+    "odd_result": Form(
+        "with a result of this size",
+        _only("TRANSPOSE_CONV", _has_odd_result),
+        "TRANSPOSE_CONV whose result does not follow from its strides.",
+    ),
+    "odd_upsampling": Form(
+        "with these strides",
+        _only("TRANSPOSE_CONV", _has_odd_upsampling),
+        "TRANSPOSE_CONV whose strides are not both 1 or 2.",
+    ),
+    "resize_beyond_8": Form(
+        "by other factors than 2, 4 or 8",
+        _resizes_beyond_8,
+        "A resize by other factors than 2, 4 or 8; from pixel centres, bilinear only of one image by 2.",
+    ),
     "strided_off_image": Form("with a stride in the batch or the channels", _is_strided_off_image),
-    "uneven_resize": Form("by this factor", _resizes_unevenly),
-    "wide_padded_stride": Form(f"with padding and a stride above {WIDEST_STRIDE}", _has_wide_padded_stride),
+    "uneven_resize": Form(
+        "by this factor",
+        _resizes_unevenly,
+        "A bilinear resize by no power of two, or one to the nearest corner by no whole factor.",
+    ),
+    "wide_padded_stride": Form(
+        f"with padding and a stride above {WIDEST_STRIDE}",
+        _has_wide_padded_stride,
+        "An operator with a stride above 3, and padding or dilation.",
+    ),
     "wide_stride": Form(f"with a stride above {WIDEST_STRIDE}", _has_wide_stride),
 }

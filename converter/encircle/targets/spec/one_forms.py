@@ -36,13 +36,19 @@ def _has_run_time_weights_on_no_matrix(op: Op) -> bool:
 
 FORMS = {
     "all_but_last": Form("that drops only the last element of a dynamic axis", _only_drops_last),
-    "computed_bias": Form("with a run-time bias", _has_computed_bias),
+    "computed_bias": Form(
+        "with a run-time bias", _has_computed_bias, "As `run_time_bias`, but dequantized integers count as constant."
+    ),
     "constant_operand": Form("with a constant operand", lambda op: any(x.is_constant for x in op.inputs)),
-    "floats_to_integers": Form("from floats", _casts_floats),
+    "floats_to_integers": Form("from floats", _casts_floats, "CAST from floats to integers or booleans."),
     "half_pixel_centers": Form("with half-pixel centers", lambda op: bool(op.attrs.get("half_pixel_centers"))),
-    "maybe_empty": Form("whose result may be empty", _may_be_empty),
+    "maybe_empty": Form(
+        "whose result may be empty", _may_be_empty, "An operator whose float result may have no elements."
+    ),
     "scalar_index": Form(
-        "of a tensor by one index", lambda op: op.output.rank > 0 and any(x.rank == 0 for x in op.inputs)
+        "of a tensor by one index",
+        lambda op: op.output.rank > 0 and any(x.rank == 0 for x in op.inputs),
+        "GATHER by an index of rank 0, unless its result has that rank too.",
     ),
     "run_time_weights_on_no_matrix": Form(
         "with run-time weights on a vector or on dynamic dimensions", _has_run_time_weights_on_no_matrix

@@ -87,7 +87,7 @@ def _interleaved(b: Builder, phases: Value, strides: tuple[int, int]) -> Value:
 
 
 def compiled_model_top_k(graph: Graph, target: Target) -> None:
-    """Let TOPK_V2 read a copy whose shape the file does not state, since a -1 there makes it wait for the run."""
+    """Let TOPK_V2 read a copy whose shape the file does not state, since a -1 there makes LiteRT size it late."""
     for each in graph.walk():
         if not any(op.kind == "TOPK_V2" and not op.inputs[0].is_static for op in each.ops):
             continue
@@ -100,7 +100,7 @@ def compiled_model_top_k(graph: Graph, target: Target) -> None:
 
 
 def compiled_model_outputs(graph: Graph, target: Target) -> None:
-    """Copy each output that would never reach its buffer.
+    """Copy each output that would never reach its buffer in CompiledModel.
 
     Those are inputs, and results for which the kernel takes memory of its own: to size them late, or to compute them
     early.

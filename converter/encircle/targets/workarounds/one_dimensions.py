@@ -23,7 +23,10 @@ _SLICED_AXES = 5
 
 
 def guessed_dimensions(graph: Graph, target: Target) -> None:
-    """Make ONE forget a size that it has guessed, before an operator that would rely on it."""
+    """Hide a size that ONE has guessed behind a slice of the whole tensor, before an operator that would rely on it.
+
+    ONE infers 1 or 0 for many dynamic dimensions, and optimizes for that size.
+    """
     for each in graph.walk():
         if not all(x.is_static for op in each.ops for x in (*op.inputs, *op.outputs)):
             _Beliefs(each).correct()

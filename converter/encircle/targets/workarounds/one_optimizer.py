@@ -71,7 +71,10 @@ def _readers(x: Value, *through: str) -> list[Op]:
 
 
 def o1_statistics(graph: Graph, target: Target) -> None:
-    """Respell the means and variances that O1 would merge along the wrong axes."""
+    """Respell the means and variances that one-optimize would merge along the wrong axes at level O1.
+
+    The second of two MEANs drops its axes, and a MUL takes the place of SQUARE.
+    """
     rewrite(graph, _statistics)
 
 
@@ -95,7 +98,10 @@ def _multiply_deviations(b: Builder, op: Op) -> Replacement:
 
 
 def o1_neighbours(graph: Graph, target: Target) -> None:
-    """Put a copy between two operators that O1 would merge wrongly."""
+    """Put a copy between two operators that one-optimize would merge wrongly at level O1.
+
+    The sum of two layers of one input is such a pair.
+    """
     for each in graph.walk():
         for op in reemitted(each):
             for find in () if is_quantized(op) else _NEIGHBOURS.get(op.kind, ()):

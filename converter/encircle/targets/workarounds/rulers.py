@@ -22,9 +22,10 @@ from encircle.targets.workarounds.micro import empty_tensors
 
 
 def compiled_model_sizes(graph: Graph, target: Target) -> None:
-    """Put a ruler before each operator that needs a size which follows from the inputs' sizes, but which no tensor has.
+    """Compute the sizes that follow from the inputs' sizes on the shapes of empty tensors, which are called rulers.
 
-    `compute_sizes` then reads the size from the ruler's shape, and CompiledModel knows the outputs' sizes before a run.
+    LiteRT adds and divides sizes only during a run, but CompiledModel needs the outputs' sizes before it. A ruler
+    stands before each operator that needs a size which no tensor has, and that size is read from the ruler's shape.
     """
     given = {atom for x in graph.inputs for size in x.shape for atom in dims.symbols(size)}
     if given and empty_tensors.__name__ not in target.workarounds:

@@ -7,7 +7,10 @@ from encircle.targets.spec.target import Target
 
 
 def web_edges(graph: Graph, target: Target) -> None:
-    """Give float32 or int32 to the inputs and outputs of other types, and refuse an output that would lose by that."""
+    """Give float32 or int32 to the inputs and outputs of other types, and refuse an output that would lose by that.
+
+    LiteRT.js has arrays of float32, int32 and uint8 only.
+    """
     from encircle.analysis.int32_fit import Int32Fit
 
     limits, changes = target.tensors, []

@@ -1,4 +1,8 @@
-"""Decides which float64 operators stay within float32's rounding. docs/number-types.md states these rules in words."""
+"""Decides which float64 operators stay within float32's rounding.
+
+Each tensor is exact in float32, or rounded. A float64 input is rounded, and so is a constant such as 0.1. What is cast
+from float32 or from small integers is exact. Nodes that read only constants are folded in float64, and never get here.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
