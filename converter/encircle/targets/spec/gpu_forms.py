@@ -186,7 +186,7 @@ FORMS = {
     "exclusive_or_reverse": Form(
         "that is exclusive or reverse", lambda op: bool(op.attrs.get("exclusive") or op.attrs.get("reverse"))
     ),
-    "floats": Form("of floats", lambda op: op.inputs[0].dtype == FLOAT32),
+    "floats": Form("of floats", lambda op: op.inputs[0].dtype == FLOAT32, "An operator on floats."),
     "long_axis": Form(f"along more than {_LONG_AXIS} elements", _has_long_axis),
     "huge_fill": Form("with a fill beyond float16", _has_huge_fill),
     "negative_base": Form(

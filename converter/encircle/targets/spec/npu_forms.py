@@ -140,13 +140,13 @@ def _only(kind: str, test: Callable[[Op], bool]) -> Callable[[Op], bool]:
 
 FORMS = {
     "variable_scalar": Form("with a scalar that is no constant", _has_variable_scalar),
-    "constant_indices": Form("by constant indices", lambda op: op.inputs[-1].is_constant),
+    "constant_indices": Form("by constant indices", lambda op: op.inputs[-1].is_constant, "GATHER by constants."),
     "deep_mean": Form(
         "over a batch, channels or a long axis",
         _is_deep_mean,
         "MEAN with a batch, over the channels of an image, or over an axis longer than 4,096.",
     ),
-    "from_floats": Form("from floats", lambda op: op.inputs[0].dtype.kind == "f"),
+    "from_floats": Form("from floats", lambda op: op.inputs[0].dtype.kind == "f", "An operator whose input is float."),
     "heavy_weights": Form(
         "whose weights have so large a sum",
         _has_heavy_weights,
