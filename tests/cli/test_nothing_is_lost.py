@@ -31,6 +31,7 @@ def folder(tmp_path, monkeypatch):
     Path("labels.txt").write_text("label\n" * 32)
     Path("functions.txt").write_text('<domain: "acme", opset_import: ["": 21]> Same (x) => (y) { y = Identity(x) }')
     Path("board.toml").write_text('extends = "base.toml"\nfallback = "host.toml"\n')
+    Path("npu.toml").write_text('extends = "circle"\n')
     Path("base.toml").write_text('extends = "litert"\n')
     Path("host.toml").write_text('extends = "litert"\n')
     Path("vendor.toml").write_text('extends = "litert"\n[format]\nbindings = "bindings.py"\n')
@@ -90,7 +91,7 @@ def test_convert_writes_to_nothing_that_it_reads(read, written, link, capsys):
         (tflite2circle.main, "m.tflite out.circle", "m.tflite"),
         (one_import_onnx.main, "-C m.cfg -o out.circle", "m.cfg"),
         (one_import_onnx.main, "-C m.cfg -o out.circle", "split.onnx.data"),
-        (one_import_onnx.main, "-C m.cfg -o out.circle --target board.toml", "base.toml"),
+        (one_import_onnx.main, "-C m.cfg -o out.circle --target npu.toml", "npu.toml"),
     ],
 )
 def test_neither_do_the_other_commands(command, words, read, capsys):

@@ -129,8 +129,9 @@ def _withhold_joins(graph: Graph, target: Target, may_be_freed: Callable[[Op], b
             continue
         if (is_only_graph and partitions.is_last(op)) or partitions.can_shelter(op, partitions.shared(op.inputs)):
             continue
-        b, smallest = Builder(graph, op.origin), min(reversed(op.inputs), key=_stored_count)
-        if (copy := copy_of(b, smallest, target, ("CAST", "PAD"))) is not smallest:
+        computed = [part for part in reversed(op.inputs) if not part.constant]  # The copy of a constant is folded.
+        b, smallest = Builder(graph, op.origin), min(computed, key=_stored_count, default=None)
+        if smallest and (copy := copy_of(b, smallest, target, ("CAST", "PAD"))) is not smallest:
             op.replace_input(smallest, b.tagged(copy, "unranked"))
             changed = True
     return changed
