@@ -91,8 +91,9 @@ class Session:
                 buffer.write(np.ascontiguousarray(array).reshape(-1).view(_BYTE))
         before, types = self._output_shapes(), dict(zip(output_names, self._types, strict=True))
         made = [name for name in output_names if name not in own_shapes]
-        taken = {name: model.create_output_buffer_by_name(key, name) for name in made}
-        for name, shape in own_shapes.items():  # The buffer must also fit the shape that the last run has left.
+        empty = {name: before[name] for name in made if 0 in before[name]}  # LiteRT 2.3 makes no buffer for these.
+        taken = {name: model.create_output_buffer_by_name(key, name) for name in made if name not in empty}
+        for name, shape in (own_shapes | empty).items():  # The buffer must also fit the shape of the last run.
             count = max(math.prod(shape), math.prod(before[name]), 1)
             taken[name] = TensorBuffer.create_from_host_memory(np.zeros(count * types[name].itemsize, _BYTE))
         model.run_by_name(key, given, taken)
