@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 
 import encircle
-from helpers.checks import assert_same, check, feeds_for, floats, load_litert, parse, refusal, run_onert, run_onnx
+from helpers.checks import (
+    assert_same,
+    check,
+    feeds_for,
+    floats,
+    load_litert,
+    parse,
+    refusal,
+    run_litert,
+    run_onert,
+    run_onnx,
+)
 
 CONSTANTS = {"zero": 0, "one": 1, "first": [0], "second": [1], "two": [2], "back": [-1], "far": [-99], "row": [[1]]}
 CONSTANTS |= {"w": floats(2, 2, 1, 1), "slopes": floats(3, 1), "margins": [1] * 10, "low": np.float32(-1e38)}
@@ -257,3 +268,11 @@ def test_int8_operators_that_the_importer_lacks_stay_in_float(node, tmp_path):
     types = {tensor["index"]: tensor["dtype"] for tensor in interpreter.get_tensor_details()}
     lacking = [op for op in interpreter._get_ops_details() if op["op_name"] in ("MAXIMUM", "MINIMUM", "EXP", "ELU")]
     assert [types[op["inputs"][0]] for op in lacking] == [np.float32]
+
+
+def test_a_log_sum_exp_does_not_stop_one_quantize(tmp_path):
+    model = model_of("float[5,2] x", "y = ReduceLogSumExp(x, second)")
+    assert stops(model, tmp_path) == []
+    x = np.float32([[1, 2], [0, -3], [500, 400], [-np.inf, -np.inf], [np.inf, 1]])
+    [got], want = run_litert(tmp_path / "m.circle", {"x": x}), np.logaddexp(x[:, :1], x[:, 1:])
+    np.testing.assert_allclose(got, np.nan_to_num(want), rtol=1e-5)  # ONE's ADD stops at the largest float.

@@ -16,6 +16,7 @@ from encircle.ir.interface import Interface
 
 Tag: TypeAlias = Literal[
     "fails_on_purpose",
+    "finite_peak",
     "fourier_result",
     "fourier_signal",
     "needs_float32",
@@ -27,6 +28,7 @@ Tag: TypeAlias = Literal[
 """Tells a later stage why an operator was made.
 
 fails_on_purpose: it stops the run where the source would fail, so it must reach a kernel that reports errors.
+finite_peak: it ends a clamp that only keeps a LogSumExp's shift finite, and any finite number does for an infinite one.
 fourier_signal, fourier_result: they are the RESHAPEs before and after a transform that RFFT2D can compute.
 needs_float32: float16 would spoil its result, so no rewrite may bring it to a GPU delegate.
 position_table: it is a GATHER from a table that the converter has made for a decoder's positions.

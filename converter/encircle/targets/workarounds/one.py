@@ -40,6 +40,22 @@ def huge_masks(graph: Graph, target: Target) -> None:
     make_masks_finite(graph)
 
 
+def huge_clamps(graph: Graph, target: Target) -> None:
+    """Keep a LogSumExp's shift finite without the largest float, which ONE's quantizer refuses.
+
+    A shift whose half equals its quarter is infinite or all but zero, even on kernels that saturate. It becomes zero.
+    """
+
+    def rule(b: Builder, op: Op) -> Replacement:
+        raised = op.inputs[0].made_by("MAXIMUM") if "finite_peak" in op.tags else None
+        if raised is None:
+            return None
+        peak = raised.inputs[0]
+        return b.select(b.equal(b.mul(peak, 0.5), b.mul(peak, 0.25)), 0, peak)
+
+    rewrite(graph, rule)
+
+
 def flat_rows(graph: Graph, target: Target) -> None:
     """Give a layer norm's rows of equal values the variance 1, where the model itself makes such rows.
 

@@ -72,6 +72,7 @@ _GPU, _XNNPACK = Consumer.GPU, Consumer.XNNPACK
 INPUTS_AND_OUTPUTS = Slot(Workaround(micro.int64_edges), Workaround(web.web_edges))
 MASKS = Slot(Workaround(one.huge_masks))
 BEFORE_FOLDING = Slot(
+    Workaround(one.huge_clamps),
     Workaround(compiled_model.compiled_model_upsampling),
     Workaround(float16_variances, _GPU),
     Workaround(float16_sums, _GPU, after=[float16_variances]),

@@ -65,7 +65,7 @@ class Reducer(NamedTuple):
         """Subtract the largest element first, so that exp cannot overflow. It is kept finite, as inf - inf is NaN."""
         b, real = self.b, self.b.cast(x, FLOAT32)
         peak = b.clip(Reducer(b, self.axes, keep_dims=True).maximum(real), -FLOAT32_MAX, FLOAT32_MAX)
-        rest = self.log_sum(b.emit("EXP", b.sub(real, peak)))
+        rest = self.log_sum(b.emit("EXP", b.sub(real, b.tagged(peak, "finite_peak"))))
         return b.add(rest, b.reshape(peak, rest.shape))
 
 
