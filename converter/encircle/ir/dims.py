@@ -266,6 +266,13 @@ def symbols(dim: Dim) -> set[Atom]:
     return {atom for atom in seen if not atom.arguments}
 
 
+def symbols_in(item: object) -> set[Atom]:
+    """Return the symbols of a dimension, or of those in tuples at any depth."""
+    if isinstance(item, tuple):
+        return {atom for part in item for atom in symbols_in(part)}
+    return symbols(item) if isinstance(item, Expr) else set()
+
+
 def is_data(dim: Dim) -> bool:
     """Return whether `dim` depends on the elements of a tensor, rather than on sizes alone."""
     return any(atom.low < 0 for atom in symbols(dim))

@@ -61,14 +61,15 @@ def narrow_to_int32(graph: Graph) -> None:
 
 def floats_as_float32(graph: Graph, *, inputs: Collection[DType], outputs: Collection[DType]) -> None:
     """Give float32 to the inputs and outputs that have one of the listed types."""
-
-    def enter(b: Builder, name: str, old: Value) -> tuple[Value, Value] | None:
-        new = Value(FLOAT32, old.shape, graph)
-        new.order = old.order
-        return (new, b.cast(new, old.dtype)) if old.dtype in inputs else None
-
-    change_inputs(graph, enter)
+    change_inputs(graph, lambda b, name, old: retyped_input(b, old, FLOAT32) if old.dtype in inputs else None)
     change_outputs(graph, lambda b, name, y: b.cast(y, FLOAT32) if y.dtype in outputs else y)
+
+
+def retyped_input(b: Builder, old: Value, dtype: DType) -> tuple[Value, Value]:
+    """Return an input of another type in place of `old`, and its cast to the old type, for `change_inputs`."""
+    new = Value(dtype, old.shape, b.graph)
+    new.order = old.order
+    return new, b.cast(new, old.dtype)
 
 
 def separate_outputs(graph: Graph) -> None:

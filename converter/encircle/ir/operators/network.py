@@ -35,6 +35,16 @@ def span(kernel: Dim, dilation: int) -> Dim:
     return (kernel - 1) * dilation + 1
 
 
+def kernel_of(op: Op) -> Shape:
+    """Return the taps of a convolution or a pool along each axis of the image."""
+    return op.attrs.get("window") or op.inputs[1].shape[slice(3) if op.inputs[1].rank == 5 else slice(1, 3)]
+
+
+def spans_of(op: Op) -> list[Dim]:
+    """Return how many elements the window of a convolution or a pool spans along each axis of the image."""
+    return list(map(span, kernel_of(op), op.attrs.get("dilations", (1, 1, 1))))
+
+
 def same_padding(size: Dim, reach: Dim, stride: int) -> tuple[Dim, Dim]:
     """Return what SAME adds before and after an axis. The odd element goes to the end."""
     total = dims.maximum((dims.ceil_divide(size, stride) - 1) * stride + reach - size, 0)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from encircle.analysis.intervals import Span, Spans
 from encircle.errors import Cure, UnsupportedError
 from encircle.ir import Builder, Dim, Graph, Value, dims
-from encircle.ir.dims import INT32_MAX, Atom, Expr
+from encircle.ir.dims import INT32_MAX, Atom, symbols_in
 from encircle.ir.operators import OPERATORS
 from encircle.passes.dynamic_dimensions import emit_dim
 
@@ -17,13 +17,6 @@ _EXAMPLE_LENGTH = 100
 MAX_LENGTH_HINT = Cure("give it one with --max-length", max_length=_EXAMPLE_LENGTH)
 _LONGEST = 1 << 27
 """A bound above this only says that sizes are int32."""
-
-
-def symbols_in(item: object) -> set[Atom]:
-    """Return the symbols of a dimension, or of those in tuples at any depth."""
-    if isinstance(item, tuple):
-        return {atom for part in item for atom in symbols_in(part)}
-    return dims.symbols(item) if isinstance(item, Expr) else set()
 
 
 def known_symbols(graph: Graph) -> set[Atom]:

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from encircle.errors import Cure, UnsupportedError
 from encircle.ir import Builder, Dim, Graph, Op, Origin, Shape, Value, control_flow, dims
+from encircle.ir.dims import symbols_in
 from encircle.passes.common_subexpressions import merge_duplicates
-from encircle.passes.padded_outputs.lengths import MAX_LENGTH_HINT, Lengths, known_symbols, symbols_in
+from encircle.passes.padded_outputs.lengths import MAX_LENGTH_HINT, Lengths, known_symbols
 from encircle.passes.padded_outputs.operator_rules import RULES
 from encircle.passes.padded_outputs.padded_tensors import PaddedTensors
 

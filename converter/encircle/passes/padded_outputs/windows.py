@@ -4,7 +4,7 @@ import math
 
 from encircle.ir import Builder, Op, Shape, Value, dims
 from encircle.ir.dtypes import lowest
-from encircle.ir.operators.network import same_padding, span
+from encircle.ir.operators.network import same_padding, spans_of
 from encircle.passes.padded_outputs.padded_tensors import PaddedTensors
 from encircle.passes.rewriting import Replacement
 
@@ -33,7 +33,7 @@ def _with_border(b: Builder, tensors: PaddedTensors, op: Op, padded: Value, bord
     if margins == _margins_before(op, padded.shape):
         return b.redo(op, padded, *weights)[0]
     # With a stride, SAME's first margin depends on the length, so the rows are shifted at run time.
-    for axis, (margin, reach) in enumerate(zip(margins, _spans(op), strict=True), 1):
+    for axis, (margin, reach) in enumerate(zip(margins, spans_of(op), strict=True), 1):
         positions = b.add(b.arange(padded.shape[axis] + reach - 1), tensors.lengths.tensor(reach - margin))
         amounts = [(reach, reach) if each == axis else (0, 0) for each in range(x.rank)]
         padded = b.gather(b.pad(padded, amounts, border), positions, axis)
@@ -74,11 +74,5 @@ def _padded_image_axes(tensors: PaddedTensors, x: Value) -> tuple[int, ...]:
     return tuple(axis for axis in tensors.padded_axes(x) if axis != 0)
 
 
-def _spans(op: Op) -> list[dims.Dim]:
-    """Return how many rows a window spans on each axis of the image."""
-    kernel = op.attrs.get("window") or op.inputs[1].shape[slice(3) if op.inputs[1].rank == 5 else slice(1, 3)]
-    return list(map(span, kernel, op.attrs.get("dilations", (1, 1, 1))))
-
-
 def _margins_before(op: Op, shape: Shape) -> list[dims.Dim]:
-    return [before for before, _ in map(same_padding, shape[1:-1], _spans(op), op.attrs["strides"])]
+    return [before for before, _ in map(same_padding, shape[1:-1], spans_of(op), op.attrs["strides"])]

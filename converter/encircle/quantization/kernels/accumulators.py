@@ -1,9 +1,8 @@
 """Says which sums can overflow the accumulator of their integer kernel, for some input within its range."""
 
-import math
-
 import numpy as np
 
+from encircle.analysis.weight_sums import weights_exceed
 from encircle.ir import INT8, INT16, Array, Constant, DType, Op, dims
 from encircle.ir.dims import INT32_MAX, Dim
 
@@ -47,17 +46,9 @@ def weight_budget(dtype: DType) -> float:
 
 def layer_can_overflow(weights: Constant, zero_point: int | Array, axis: int, bias: Array, dtype: DType) -> bool:
     """Return whether a layer with these quantized weights and this quantized bias can overflow in some channel."""
-    return _exceeds(weights, zero_point, axis, weight_budget(dtype) - np.abs(bias) / _LARGEST_TERM[dtype])
+    return weights_exceed(weights, zero_point, axis, weight_budget(dtype) - np.abs(bias) / _LARGEST_TERM[dtype])
 
 
 def needs_wide_bias(weights: Constant) -> bool:
     """Return whether an int16 FULLY_CONNECTED can overflow 32 bits, in which it sums unless it has an int64 bias."""
-    return _exceeds(weights, 0, 0, np.array(INT32_MAX / _LARGEST_TERM[INT16]))
-
-
-def _exceeds(weights: Constant, zero_point: int | Array, axis: int, budgets: Array) -> bool:
-    """Return whether the magnitudes of some channel's weights add up to more than its budget."""
-    others = tuple(other for other in range(len(weights.shape)) if other != axis)
-    if math.prod(weights.shape[other] for other in others) * _LARGEST_TERM[INT8] <= budgets.min(initial=np.inf):
-        return False
-    return bool((np.abs(weights.load().astype(np.int16) - zero_point).sum(others, np.int64) > budgets).any())
+    return weights_exceed(weights, 0, 0, np.array(INT32_MAX / _LARGEST_TERM[INT16]))

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from encircle.analysis.weight_sums import weights_exceed
 from encircle.ir import INT8, INT16, Op, dims
 from encircle.ir.operators import OPERATORS
-from encircle.ir.operators.network import same_padding, span
+from encircle.ir.operators.network import kernel_of, same_padding, spans_of
 from encircle.targets.spec.forms import Form
 
 WIDEST_STRIDE = 3
@@ -23,13 +24,8 @@ def _exceeds(size: dims.Dim, limit: int) -> bool:
     return not isinstance(size, int) or size > limit
 
 
-def _window(op: Op) -> dims.Shape:
-    return op.attrs.get("window") or op.inputs[1].shape[1:3]
-
-
 def _is_padded(op: Op) -> bool:
-    spans = map(span, _window(op), op.attrs.get("dilations", (1, 1)))
-    margins = map(same_padding, op.inputs[0].shape[1:3], spans, op.attrs["strides"])
+    margins = map(same_padding, op.inputs[0].shape[1:3], spans_of(op), op.attrs["strides"])
     return op.attrs["padding"] == "SAME" and any(margin != (0, 0) for margin in margins)
 
 
@@ -94,14 +90,14 @@ def _resizes_unevenly(op: Op) -> bool:
 
 def _has_odd_result(op: Op) -> bool:
     """Return whether the result of a TRANSPOSE_CONV has another size than its strides and padding give."""
-    axes = zip(op.inputs[0].shape[1:3], _window(op), op.attrs["strides"], op.output.shape[1:3], strict=True)
+    axes = zip(op.inputs[0].shape[1:3], kernel_of(op), op.attrs["strides"], op.output.shape[1:3], strict=True)
     is_cut = op.attrs["padding"] == "SAME"
     return any(size * step + (0 if is_cut else dims.maximum(taps - step, 0)) != end for size, taps, step, end in axes)
 
 
 def _has_odd_upsampling(op: Op) -> bool:
     """Return whether the strides are not both 1 or both 2. An axis of one pixel, one tap and stride 1 is ignored."""
-    axes = zip(op.inputs[0].shape[1:3], _window(op), op.attrs["strides"], strict=True)
+    axes = zip(op.inputs[0].shape[1:3], kernel_of(op), op.attrs["strides"], strict=True)
     return {step for size, taps, step in axes if (size, taps, step) != (1, 1, 1)} not in (set(), {1}, {2})
 
 
@@ -124,10 +120,7 @@ def _has_heavy_weights(op: Op) -> bool:
     if axis is None or not op.inputs[1].quantization or op.inputs[0].dtype not in _LARGEST_WEIGHT_SUM:
         return False
     weights, most = op.inputs[1], _LARGEST_WEIGHT_SUM[op.inputs[0].dtype]
-    if not weights.is_constant or not _exceeds(weights.size // weights.shape[axis] * 128, most):
-        return False
-    others = tuple(other for other in range(weights.rank) if other != axis)
-    return bool(np.abs(weights.array.astype(np.int16)).sum(others, np.int64).max() > most)
+    return bool(weights.constant and weights_exceed(weights.constant, 0, axis, np.array(most, float)))
 
 
 def _has_variable_scalar(op: Op) -> bool:

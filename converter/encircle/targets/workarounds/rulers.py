@@ -27,7 +27,7 @@ def compiled_model_sizes(graph: Graph, target: Target) -> None:
     LiteRT adds and divides sizes only during a run, but CompiledModel needs the outputs' sizes before it. A ruler
     stands before each operator that needs a size which no tensor has, and that size is read from the ruler's shape.
     """
-    given = {atom for x in graph.inputs for size in x.shape for atom in dims.symbols(size)}
+    given = dims.symbols_in(tuple(x.shape for x in graph.inputs))
     if given and empty_tensors.__name__ not in target.workarounds:
         _Rulers(graph, given).run()
 

@@ -2,7 +2,7 @@
 
 from encircle.errors import Caution, Cure
 from encircle.ir import FLOAT16, FLOAT32, INT32, Builder, DType, Graph, Value, is_float
-from encircle.passes.model_io import change_inputs, change_outputs
+from encircle.passes.model_io import change_inputs, change_outputs, retyped_input
 from encircle.targets.spec.target import Target
 
 
@@ -19,9 +19,7 @@ def web_edges(graph: Graph, target: Target) -> None:
         if (dtype := _stand_in(old.dtype, limits.inputs)) is None:
             return None
         changes.append(f"input '{name}' is {dtype}, not {old.dtype}")
-        new = Value(dtype, old.shape, graph)
-        new.order = old.order
-        return new, b.cast(new, old.dtype)
+        return retyped_input(b, old, dtype)
 
     def leave(b: Builder, name: str, old: Value) -> Value:
         if (dtype := _stand_in(old.dtype, limits.outputs)) is None:
